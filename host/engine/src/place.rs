@@ -1,0 +1,229 @@
+//! The places that files are copied from and to, as users type them.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+const BUCKET_SCHEMES: [&str; 2] = ["s3", "gs"];
+const NODE_PLACEHOLDER: &str = "{node}";
+
+/// Where files are, or are to go.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// `PATH`, on this machine.
+    Driver(PathBuf),
+    /// `NODE:PATH`, `[IPv6]:PATH` or `*:PATH`. A relative path starts at the node's home.
+    Node { nodes: Nodes, path: PathBuf },
+    /// A whole `s3://` or `gs://` URI.
+    Bucket(String),
+}
+
+/// The nodes that a place names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Nodes {
+    Every,
+    /// A node's id, or one of its addresses.
+    One(String),
+}
+
+/// Why some text names no place.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PlaceError {
+    #[error("a place cannot be empty; write PATH, NODE:PATH, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX")]
+    Empty,
+    #[error("{0}:// is not supported; the schemes that work are s3:// and gs://")]
+    Scheme(String),
+    #[error("{0:?} names no bucket; write s3://BUCKET/PREFIX or gs://BUCKET/PREFIX, in UTF-8")]
+    Bucket(String),
+    #[error(
+        "{0:?} is not NODE:PATH; write an IPv6 address as [ADDRESS]:PATH, and start a local path with ./"
+    )]
+    Node(String),
+}
+
+impl Place {
+    /// Parses a place. As with `scp`, a colon before the first slash makes it a node's.
+    pub fn parse(text: impl AsRef<OsStr>) -> Result<Self, PlaceError> {
+        let text = text.as_ref();
+        let bytes = text.as_bytes();
+        let colon = bytes.iter().take_while(|&&byte| byte != b'/').position(|&byte| byte == b':');
+        let (before, after) = match (bytes.first(), colon) {
+            (None, _) => return Err(PlaceError::Empty),
+            (Some(b'.' | b'~'), _) | (_, None) => return Ok(Self::Driver(text.into())),
+            (_, Some(colon)) => (String::from_utf8_lossy(&bytes[..colon]), &bytes[colon + 1..]),
+        };
+        if after.starts_with(b"//") && before.starts_with(|c: char| c.is_ascii_alphabetic()) {
+            return bucket(&before, text);
+        }
+        let node = match before.as_ref() {
+            "*" => Some((Nodes::Every, after)),
+            name if name.starts_with('[') => bracketed_address(bytes),
+            // A second colon at once is an IPv6 address that lacks its brackets.
+            name if is_node_name(name) && !after.starts_with(b":") => Some((Nodes::One(name.into()), after)),
+            _ => None,
+        };
+        let (nodes, path) = node.ok_or_else(|| PlaceError::Node(text.to_string_lossy().into()))?;
+        let path = if path.is_empty() { b"." } else { path };
+        Ok(Self::Node { nodes, path: OsStr::from_bytes(path).into() })
+    }
+
+    /// Makes a driver's path absolute: `~` stands for `home`, and a relative path starts at `base`.
+    #[must_use]
+    pub fn anchored(self, base: &Path, home: Option<&Path>) -> Self {
+        let Self::Driver(path) = self else { return self };
+        // On bytes, because `Path` would drop the ending of `folder/.`, which matters to `cp`.
+        Self::Driver(match (path.as_os_str().as_bytes().strip_prefix(b"~"), home) {
+            (Some(rest @ ([] | [b'/', ..])), Some(home)) => {
+                OsString::from_vec([home.as_os_str().as_bytes(), rest].concat()).into()
+            }
+            _ => base.join(path),
+        })
+    }
+
+    /// Whether the place holds `{node}`, and so differs from node to node.
+    pub fn mentions_node(&self) -> bool {
+        self.for_node("") != *self
+    }
+
+    /// The place with each `{node}` replaced by a node's id.
+    pub fn for_node(&self, id: &str) -> Self {
+        match self {
+            Self::Driver(path) => Self::Driver(fill(path, id)),
+            Self::Node { nodes, path } => Self::Node { nodes: nodes.clone(), path: fill(path, id) },
+            Self::Bucket(uri) => Self::Bucket(uri.replace(NODE_PLACEHOLDER, id)),
+        }
+    }
+}
+
+fn bucket(scheme: &str, uri: &OsStr) -> Result<Place, PlaceError> {
+    if !BUCKET_SCHEMES.contains(&scheme) {
+        return Err(PlaceError::Scheme(scheme.escape_debug().to_string()));
+    }
+    uri.to_str()
+        .filter(|uri| uri.split('/').nth(2).is_some_and(|name| !name.is_empty()))
+        .map(|uri| Place::Bucket(uri.into()))
+        .ok_or_else(|| PlaceError::Bucket(uri.to_string_lossy().into()))
+}
+
+fn bracketed_address(text: &[u8]) -> Option<(Nodes, &[u8])> {
+    let end = text.windows(2).position(|pair| pair == b"]:")?;
+    let address: Ipv6Addr = str::from_utf8(text.get(1..end)?).ok()?.parse().ok()?;
+    Some((Nodes::One(address.to_string()), &text[end + 2..]))
+}
+
+fn is_node_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+}
+
+fn fill(path: &Path, id: &str) -> PathBuf {
+    let mut filled = Vec::new();
+    for chunk in path.as_os_str().as_bytes().utf8_chunks() {
+        filled.extend(chunk.valid().replace(NODE_PLACEHOLDER, id).bytes());
+        filled.extend(chunk.invalid());
+    }
+    OsString::from_vec(filled).into()
+}
+
+impl FromStr for Place {
+    type Err = PlaceError;
+
+    fn from_str(text: &str) -> Result<Self, PlaceError> {
+        Self::parse(text)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Driver(path) => write!(f, "{}", path.display()),
+            Self::Node { nodes, path } => write!(f, "{nodes}:{}", path.display()),
+            Self::Bucket(uri) => f.write_str(uri),
+        }
+    }
+}
+
+impl fmt::Display for Nodes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Every => f.write_str("*"),
+            Self::One(address) if address.contains(':') => write!(f, "[{address}]"),
+            Self::One(name) => f.write_str(name),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn on(node: &str, path: &str) -> Place {
+        Place::Node { nodes: Nodes::One(node.into()), path: path.into() }
+    }
+
+    #[test]
+    fn each_form_parses_and_prints_as_it_was_typed() {
+        let driver = |path: &str| Place::Driver(path.into());
+        for (text, place) in [
+            ("out", driver("out")),
+            ("/data/12:00.log", driver("/data/12:00.log")),
+            ("./12:00.log", driver("./12:00.log")),
+            (".hidden:name", driver(".hidden:name")),
+            ("logs/12:00.log", driver("logs/12:00.log")),
+            ("[0].json", driver("[0].json")),
+            ("worker-0:/data", on("worker-0", "/data")),
+            ("worker-0:~/12:00.log", on("worker-0", "~/12:00.log")),
+            ("10.0.0.7:data", on("10.0.0.7", "data")),
+            ("[fd00::7]:/a]:b", on("fd00::7", "/a]:b")),
+            ("*:/tmp/results", Place::Node { nodes: Nodes::Every, path: "/tmp/results".into() }),
+            ("s3://bucket", Place::Bucket("s3://bucket".into())),
+            ("gs://bucket/a:b", Place::Bucket("gs://bucket/a:b".into())),
+        ] {
+            assert_eq!(Place::parse(text).as_ref(), Ok(&place), "{text}");
+            assert_eq!(place.to_string(), text);
+        }
+    }
+
+    #[test]
+    fn node_without_a_path_means_its_home() {
+        assert_eq!(Place::parse("worker-0:"), Ok(on("worker-0", ".")));
+    }
+
+    #[test]
+    fn only_a_drivers_path_is_anchored() {
+        for (text, expected) in
+            [("~/out/.", "/me/out/."), ("~out", "/base/~out"), ("/out", "/out"), ("w1:~/out", "w1:~/out")]
+        {
+            let place = Place::parse(text).unwrap().anchored("/base".as_ref(), Some("/me".as_ref()));
+            assert_eq!(place.to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn other_schemes_are_refused_with_those_that_work() {
+        let message = Place::parse("hdfs://cluster/data").unwrap_err().to_string();
+        assert_eq!(message, "hdfs:// is not supported; the schemes that work are s3:// and gs://");
+    }
+
+    #[test]
+    fn malformed_places_are_refused() {
+        assert_eq!(Place::parse(""), Err(PlaceError::Empty));
+        for text in ["s3://", "gs:///prefix"] {
+            assert_eq!(Place::parse(text), Err(PlaceError::Bucket(text.into())));
+        }
+        for text in [":/data", "fd00::7:/data", "[fd00::7]", "[nope]:/data", "a b:/data", "work*:/data"] {
+            assert_eq!(Place::parse(text), Err(PlaceError::Node(text.into())));
+        }
+    }
+
+    #[test]
+    fn placeholder_is_filled_in_a_path_that_is_not_utf8() {
+        let place = Place::parse(OsStr::from_bytes(b"out/{node}/\xff{node}")).unwrap();
+        assert!(place.mentions_node());
+        assert_eq!(place.for_node("w1"), Place::Driver(OsStr::from_bytes(b"out/w1/\xffw1").into()));
+        assert!(!place.for_node("w1").mentions_node());
+    }
+}
