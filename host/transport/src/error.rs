@@ -1,0 +1,48 @@
+use std::path::PathBuf;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a node or its cluster could not be reached. Each message says what to do next.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// There is no usable kubeconfig, or no such context in it.
+    #[error("{0}")]
+    Kubeconfig(String),
+
+    /// The kubeconfig's credentials could not be obtained.
+    #[error("{0}")]
+    Credentials(String),
+
+    #[error(
+        "cannot reach Kubernetes at {server}: {cause}. Check your network, or choose another cluster with \
+         --context or --kubeconfig"
+    )]
+    Unreachable { server: String, cause: String },
+
+    #[error("Kubernetes at {server} does not accept your credentials, even read afresh. Log in again")]
+    Unauthorized { server: String },
+
+    #[error("{message}. Ask the cluster's administrator for {needed}")]
+    Forbidden { message: String, needed: String },
+
+    #[error("Kubernetes refused to {action} ({code}): {message}")]
+    Refused { action: String, code: u16, message: String },
+
+    #[error("there is no pod {pod} in namespace {namespace}. `nodeferry nodes` lists what there is")]
+    NoSuchPod { namespace: String, pod: String },
+
+    #[error("pod {pod} is gone, and a new pod has its name. Run the command again to reach the new one")]
+    Replaced { pod: String },
+
+    #[error("pod {pod} has no container {container}. Choose one of: {}", .containers.join(", "))]
+    NoSuchContainer { pod: String, container: String, containers: Vec<String> },
+
+    #[error("container {container} of pod {pod} is not running ({reason}). See `nodeferry logs {pod}`")]
+    NotRunning { pod: String, container: String, reason: String },
+
+    #[error("local node {node} is gone: there is no folder {}", .home.display())]
+    NoHome { node: String, home: PathBuf },
+
+    #[error("cannot start a program on local node {node}: {source}")]
+    Local { node: String, source: std::io::Error },
+}

@@ -1,0 +1,197 @@
+//! Requests to the API server, under credentials that are renewed as they expire.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use http::{Method, StatusCode};
+use http_body_util::BodyExt;
+use kube::client::{Body, Connection};
+use kube::{Client, Config};
+use tokio::sync::{Mutex, OnceCell};
+
+use super::kubeconfig::{Settings, Target};
+use super::recent::RecentPods;
+use super::session::Session;
+use crate::{Error, Result};
+
+/// For the server's answer to begin, and again for the rest of it.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
+/// How often a request is sent when the server says that it is too busy to look at it.
+const THROTTLED_ATTEMPTS: u32 = 4;
+
+/// One identity's way to one cluster. It reads and connects to nothing until it is used.
+pub struct Api {
+    settings: Settings,
+    loaded: OnceCell<(Target, Config)>,
+    session: Mutex<Option<Arc<Session>>>,
+    pub(super) recent: RecentPods,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub method: Method,
+    /// With its query, already escaped.
+    pub path: String,
+    pub content_type: Option<String>,
+    pub body: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub struct Response {
+    pub status: u16,
+    pub retry_after: Option<Duration>,
+    pub body: Bytes,
+}
+
+impl Request {
+    pub(super) fn get(path: String) -> Self {
+        Self { path, ..Self::default() }
+    }
+
+    fn to_http(&self) -> kube::Result<http::Request<Vec<u8>>> {
+        let mut request = http::Request::builder()
+            .method(self.method.clone())
+            .uri(&self.path)
+            .header(ACCEPT, "application/json, */*")
+            .header(USER_AGENT, concat!("nodeferry/", env!("CARGO_PKG_VERSION")));
+        if let Some(content_type) = &self.content_type {
+            request = request.header(CONTENT_TYPE, content_type);
+        }
+        request.body(self.body.clone()).map_err(kube::Error::HttpError)
+    }
+}
+
+/// What the server said in place of what was asked for.
+pub(super) struct Refusal {
+    pub(super) code: u16,
+    pub(super) message: String,
+}
+
+impl Refusal {
+    pub(super) fn parse(code: u16, body: &[u8]) -> Self {
+        let status = serde_json::from_slice::<serde_json::Value>(body).unwrap_or_default();
+        let text = String::from_utf8_lossy(body);
+        Self { code, message: status["message"].as_str().unwrap_or(text.trim()).chars().take(1000).collect() }
+    }
+}
+
+impl Api {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, loaded: OnceCell::new(), session: Mutex::default(), recent: RecentPods::default() }
+    }
+
+    /// Which cluster and namespace are meant. This reads the kubeconfig, and asks no server.
+    pub async fn target(&self) -> Result<&Target> {
+        Ok(&self.loaded().await?.0)
+    }
+
+    /// Any answer of the server is a response, except one that refuses the credentials.
+    pub async fn send(&self, request: &Request) -> Result<Response> {
+        let asked = Instant::now();
+        let (head, body) = self.stream(request).await?.into_parts();
+        let body = self.collect(body).await?;
+        if request.method == Method::GET && head.status.is_success() {
+            self.recent.remember(&request.path, &body, asked);
+        }
+        let retry_after = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        Ok(Response { status: head.status.as_u16(), retry_after: retry_after.map(Duration::from_secs), body })
+    }
+
+    pub(super) async fn stream(&self, request: &Request) -> Result<http::Response<Body>> {
+        let send = |client: Client| async move { client.send(request.to_http()?.map(Body::from)).await };
+        self.attempt(send, |response| response.status().as_u16()).await
+    }
+
+    pub(super) async fn collect(&self, body: Body) -> Result<Bytes> {
+        Ok(self.within_deadline(body.collect()).await?.to_bytes())
+    }
+
+    /// Opens a WebSocket.
+    pub(super) async fn upgrade(&self, request: &Request) -> Result<Result<Connection, Refusal>> {
+        let connect = |client: Client| async move {
+            match client.connect(request.to_http()?).await {
+                Err(kube::Error::Api(status)) => {
+                    Ok(Err(Refusal { code: status.code, message: status.message }))
+                }
+                connected => connected.map(Ok),
+            }
+        };
+        let switched = StatusCode::SWITCHING_PROTOCOLS.as_u16();
+        self.attempt(connect, |answer| answer.as_ref().map_or_else(|refusal| refusal.code, |_| switched))
+            .await
+    }
+
+    /// Repeats a request only after the two answers which prove that the server did not act on it.
+    async fn attempt<T, F>(&self, request: impl Fn(Client) -> F, status: impl Fn(&T) -> u16) -> Result<T>
+    where
+        F: Future<Output = kube::Result<T>>,
+    {
+        let mut session = self.session(None).await?;
+        let (mut renewed, mut attempts) = (false, 1);
+        loop {
+            let answer = self.within_deadline(request(session.client.clone())).await?;
+            match status(&answer) {
+                401 if renewed => {
+                    return Err(Error::Unauthorized { server: self.target().await?.server.clone() });
+                }
+                401 => {
+                    session = self.session(Some(&session)).await?;
+                    renewed = true;
+                }
+                429 if attempts < THROTTLED_ATTEMPTS => {
+                    tokio::time::sleep(Duration::from_millis(500) * attempts).await;
+                    attempts += 1;
+                }
+                _ => return Ok(answer),
+            }
+        }
+    }
+
+    /// The current session, or a new one in place of an expired or `refused` one. Requests that ask
+    /// at the same time share one run of the credential plugin.
+    async fn session(&self, refused: Option<&Arc<Session>>) -> Result<Arc<Session>> {
+        let asked = Instant::now();
+        let (target, first_config) = self.loaded().await?;
+        let mut current = self.session.lock().await;
+        let config = match &*current {
+            None => first_config.clone(),
+            Some(session) if refused.is_some_and(|refused| Arc::ptr_eq(refused, session)) => {
+                self.settings.reload(target).await?
+            }
+            Some(session) if session.is_expiring() && session.opened < asked => {
+                self.settings.reload(target).await?
+            }
+            Some(session) => return Ok(session.clone()),
+        };
+        let session = Session::open(config, self.settings.interactive).await?;
+        Ok(current.insert(Arc::new(session)).clone())
+    }
+
+    async fn loaded(&self) -> Result<&(Target, Config)> {
+        self.loaded.get_or_try_init(|| self.settings.load()).await
+    }
+
+    async fn within_deadline<T>(&self, step: impl Future<Output = kube::Result<T>>) -> Result<T> {
+        let cause = match tokio::time::timeout(ANSWER_DEADLINE, step).await {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(kube::Error::Auth(error))) => {
+                return Err(Error::Credentials(format!(
+                    "cannot renew your credentials: {error}. Log in again"
+                )));
+            }
+            Ok(Err(error)) => root_cause(&error),
+            Err(_) => format!("no answer in {}", humantime::format_duration(ANSWER_DEADLINE)),
+        };
+        Err(Error::Unreachable { server: self.target().await?.server.clone(), cause })
+    }
+}
+
+/// The outer layers say only "client error".
+fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}

@@ -1,0 +1,13 @@
+//! Kubernetes: one identity's connection to an API server, and exec on its pods.
+
+mod api;
+mod credential_plugin;
+mod exec;
+mod kubeconfig;
+mod pod;
+mod recent;
+mod session;
+
+pub use api::{Api, Request, Response};
+pub use kubeconfig::{Settings, Target};
+pub use pod::{LogOptions, PodAddress, PodTransport};

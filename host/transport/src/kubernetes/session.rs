@@ -1,0 +1,72 @@
+//! A client that holds one set of credentials.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use futures::FutureExt;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::{Body, ConfigExt};
+use kube::{Client, Config};
+use tower::{BoxError, ServiceBuilder, ServiceExt};
+
+use super::credential_plugin;
+use crate::{Error, Result};
+
+/// For the name lookup, TCP and TLS together.
+const CONNECT_DEADLINE: Duration = Duration::from_secs(8);
+const KEEPALIVE: Duration = Duration::from_secs(15);
+/// Credentials are renewed this long before they expire, so that none expires on its way.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(10);
+
+pub(super) struct Session {
+    pub(super) client: Client,
+    pub(super) opened: Instant,
+    expires: Option<SystemTime>,
+}
+
+impl Session {
+    pub(super) async fn open(mut config: Config, interactive: bool) -> Result<Self> {
+        let expires = credential_plugin::apply(&mut config.auth_info, interactive).await?;
+        let client = client(config).map_err(|error| {
+            Error::Credentials(format!("cannot use the kubeconfig's certificates or credentials: {error}"))
+        })?;
+        Ok(Self { client, opened: Instant::now(), expires })
+    }
+
+    pub(super) fn is_expiring(&self) -> bool {
+        self.expires.is_some_and(|expires| SystemTime::now() + EXPIRY_MARGIN >= expires)
+    }
+}
+
+fn client(mut config: Config) -> kube::Result<Client> {
+    // kube would retry fifteen times with long waits, and time out an exec whose input is blocked.
+    config.default_retry = false;
+    config.write_timeout = None;
+    config.connect_timeout = Some(CONNECT_DEADLINE);
+    if config.proxy_url.is_some() {
+        return Client::try_from(config);
+    }
+
+    // kube's own connector leaves Nagle's algorithm on, which adds 40 ms to every exec.
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_keepalive(Some(KEEPALIVE));
+    tcp.set_keepalive_interval(Some(KEEPALIVE));
+    let tls = config.rustls_https_connector_with_connector(tcp)?;
+    let connector = tower::service_fn(move |uri: http::Uri| {
+        tokio::time::timeout(CONNECT_DEADLINE, tls.clone().oneshot(uri))
+            .map(|connected| connected.unwrap_or_else(|_| Err(BoxError::from("the connection timed out"))))
+            .boxed()
+    });
+    let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build::<_, Body>(connector);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(http);
+    Ok(Client::new(service, config.default_namespace))
+}
