@@ -1,0 +1,97 @@
+//! Creates pods. Their names follow from the idempotency key, so a repeat makes none twice.
+
+use std::collections::BTreeMap;
+
+use nodeferry_sdk::provider::kubernetes::Query;
+use nodeferry_sdk::provider::{Cluster, Launch};
+use nodeferry_sdk::{Error, ErrorKind, Result, Value, json};
+use serde::Deserialize;
+
+use crate::pod::{self, Pod};
+use crate::{Config, fingerprint, tags};
+
+/// Marks the pods of one launch.
+pub(crate) const LABEL: &str = "nodeferry.dev/launch";
+
+/// A node type's config: a pod's manifest, of which only `spec` is needed.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Template {
+    api_version: Option<String>,
+    kind: Option<String>,
+    #[serde(default)]
+    metadata: Metadata,
+    spec: Value,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    name: Option<String>,
+    generate_name: Option<String>,
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+    #[serde(default)]
+    annotations: BTreeMap<String, String>,
+    #[serde(flatten)]
+    rest: BTreeMap<String, Value>,
+}
+
+pub(crate) fn create(cluster: &Cluster<Config>, launch: &Launch) -> Result<Vec<Pod>> {
+    let template: Template = launch.config()?;
+    if template.kind.as_deref().is_some_and(|kind| kind != "Pod") {
+        return Err(Error::invalid_config("the node type's config must be a Pod, or only a pod's `spec`"));
+    }
+    let launch_id = fingerprint(&format!("{}/{}", cluster.name, launch.idempotency_key));
+    let Metadata { name, generate_name, .. } = &template.metadata;
+    let stem = stem(generate_name.as_ref().or(name.as_ref()).unwrap_or(&cluster.name));
+    let mut manifest = manifest(template, cluster.config.selector.as_deref(), launch, &launch_id);
+
+    let pods = cluster.config.pods()?;
+    let mut made: Vec<Pod> =
+        pods.list(&Query::keeping(pod::FIELDS).labels(format!("{LABEL}={launch_id}")))?;
+    let create = |index| {
+        let name = format!("{stem}-{:.10}", fingerprint(&format!("{launch_id}/{index}")));
+        if let Some(position) = made.iter().position(|pod| pod.name() == name) {
+            return Ok(made.swap_remove(position));
+        }
+        manifest["metadata"]["name"] = json!(name);
+        match pods.create(&manifest) {
+            // A call with the same key is running beside this one.
+            Err(error) if error.kind == ErrorKind::Conflict => pods.get(&name)?.ok_or(error),
+            created => created,
+        }
+    };
+    (0..launch.count).map(create).collect()
+}
+
+/// The start of a pod's name, short enough for the whole to be a host name.
+fn stem(text: &str) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
+    text.chars().map(plain).take(52).collect::<String>().trim_matches('-').to_owned()
+}
+
+fn manifest(template: Template, selector: Option<&str>, launch: &Launch, launch_id: &str) -> Value {
+    let mut metadata = json!(template.metadata.rest);
+    metadata["labels"] = json!(template.metadata.labels);
+    metadata["annotations"] = json!(template.metadata.annotations);
+    let tags = tags::patch(&launch.tags);
+    for part in ["labels", "annotations"] {
+        for (key, value) in tags[part].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
+        {
+            // Services and policies select by the template's labels, so a tag leaves those alone.
+            if part == "annotations" || metadata[part].get(key).is_none() {
+                metadata[part][key] = value.clone();
+            }
+        }
+    }
+    // A pod that the selector did not match would be lost to its own cluster.
+    for (key, value) in selector.unwrap_or_default().split(',').filter_map(|term| term.split_once('=')) {
+        if !key.ends_with('!') {
+            metadata["labels"][key.trim()] = json!(value.trim_start_matches('=').trim());
+        }
+    }
+    metadata["labels"][LABEL] = json!(launch_id);
+    let api_version = template.api_version.unwrap_or_else(|| "v1".to_owned());
+    json!({"apiVersion": api_version, "kind": "Pod", "metadata": metadata, "spec": template.spec})
+}

@@ -1,0 +1,160 @@
+//! Nodes that are pods: the cluster's own, or those that a selector adopts.
+//!
+//! Nothing here keeps clusters apart. The host does that, by the grant that `traits` asks for.
+
+mod launch;
+mod pod;
+mod tags;
+
+use nodeferry_sdk::provider::kubernetes::{Collection, Query, current_namespace};
+use nodeferry_sdk::provider::{Cluster, Filter, Launch, Node, Provider, Termination, Traits};
+use nodeferry_sdk::{Description, NodeId, Pairs, Plugin, Result, Value, describe, json};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::pod::Pod;
+
+/// Up to this many ids are fetched one by one, which costs the same however many pods there are.
+const MOST_SINGLE_LOOKUPS: usize = 4;
+
+struct Kubernetes;
+
+nodeferry_sdk::export_provider!(Kubernetes);
+
+#[derive(Default, Deserialize)]
+struct Config {
+    namespace: Option<String>,
+    selector: Option<String>,
+    container: Option<String>,
+    manage: Option<bool>,
+}
+
+impl Config {
+    fn namespace(&self) -> Result<String> {
+        self.namespace.clone().map_or_else(current_namespace, Ok)
+    }
+
+    fn pods(&self) -> Result<Collection> {
+        Ok(Collection::core("pods", &self.namespace()?))
+    }
+
+    fn manages(&self) -> bool {
+        self.manage.unwrap_or(self.selector.is_none())
+    }
+
+    fn grants(&self, namespace: &str) -> Value {
+        let verbs: &[&str] =
+            if self.manages() { &["get", "list", "create", "patch", "delete"] } else { &["get", "list"] };
+        let mut rule = json!({"resources": ["pods"], "verbs": verbs, "namespaces": [namespace]});
+        if let Some(selector) = &self.selector {
+            rule["selector"] = json!(selector);
+        }
+        json!({"kubernetes": [rule], "connect": {"pods": [namespace]}})
+    }
+
+    fn nodes(&self, pods: Vec<Pod>) -> Vec<Node> {
+        pods.into_iter().map(|pod| pod.into_node(self.container.as_deref())).collect()
+    }
+}
+
+impl Plugin for Kubernetes {
+    type Config = Config;
+
+    fn describe() -> Description {
+        describe!().grants(Config::default().grants("default")).schema(json!({
+            "type": "object",
+            "additionalProperties": false,
+            "properties": {
+                "namespace": {
+                    "type": "string",
+                    "minLength": 1,
+                    "description": "Where the pods are. By default, the current namespace.",
+                },
+                "selector": {
+                    "type": "string",
+                    "description": "Adopts the pods that match this label selector. Empty matches all.",
+                },
+                "container": {
+                    "type": "string",
+                    "minLength": 1,
+                    "description": "The container to connect to. By default, the pod's default one.",
+                },
+                "manage": {
+                    "type": "boolean",
+                    "description": "Whether pods may be created, tagged and terminated. \
+                        By default, only if there is no selector.",
+                },
+            },
+        }))
+    }
+}
+
+impl Provider for Kubernetes {
+    fn traits(Cluster { config, .. }: &Cluster<Config>) -> Result<Traits> {
+        Ok(Traits::needing(config.grants(&config.namespace()?)).read_only(!config.manages()))
+    }
+
+    fn list(Cluster { config, .. }: &Cluster<Config>, filter: &Filter) -> Result<Vec<Node>> {
+        let pods = config.pods()?;
+        let found = match &filter.ids {
+            // A written grant may be wider than the config's selector, which only a list applies.
+            Some(ids)
+                if ids.len() <= MOST_SINGLE_LOOKUPS
+                    && config.selector.as_ref().is_none_or(String::is_empty) =>
+            {
+                ids.iter().filter_map(|id| pods.get(id).transpose()).collect::<Result<_>>()?
+            }
+            ids => {
+                let query = Query { label_selector: config.selector.clone(), ..Query::keeping(pod::FIELDS) };
+                match ids.as_deref() {
+                    Some([id]) => pods.list(&query.fields(format!("metadata.name={id}")))?,
+                    _ if filter.include_terminated => pods.list(&query)?,
+                    _ => pods.list(&query.fields("status.phase!=Succeeded,status.phase!=Failed"))?,
+                }
+            }
+        };
+        Ok(config.nodes(found))
+    }
+
+    fn create(cluster: &Cluster<Config>, launch: &Launch) -> Result<Vec<Node>> {
+        Ok(cluster.config.nodes(launch::create(cluster, launch)?))
+    }
+
+    fn set_tags(Cluster { config, .. }: &Cluster<Config>, id: &str, tags: &Pairs) -> Result<()> {
+        config.pods()?.merge_patch::<IgnoredAny>(id, &json!({"metadata": tags::patch(tags)})).map(drop)
+    }
+
+    fn terminate(Cluster { config, .. }: &Cluster<Config>, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
+        let pods = config.pods()?;
+        Ok(Termination::each(ids, |id| pods.delete(id)))
+    }
+}
+
+/// A short, stable stand-in for any text, valid in a name and as a label's value. FNV-1a, with a
+/// last mix so that texts which differ in one character share no prefix.
+fn fingerprint(text: &str) -> String {
+    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+    let hash = text.bytes().fold(0xcbf2_9ce4_8422_2325, step);
+    format!("{:016x}", (hash ^ (hash >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rule(config: Value) -> Value {
+        serde_json::from_value::<Config>(config).unwrap().grants("ns")["kubernetes"][0].clone()
+    }
+
+    #[test]
+    fn adopted_pods_are_read_only_unless_managed() {
+        assert_eq!(rule(json!({"selector": ""}))["verbs"], json!(["get", "list"]));
+        assert_eq!(rule(json!({"selector": "a=b", "manage": true}))["verbs"], rule(json!({}))["verbs"]);
+    }
+
+    #[test]
+    fn only_a_selector_widens_the_scope_past_the_cluster() {
+        assert_eq!(rule(json!({})).get("selector"), None);
+        assert_eq!(rule(json!({"selector": ""}))["selector"], "");
+    }
+}

@@ -1,0 +1,62 @@
+//! Short ways to make and read a provider's records.
+
+use serde::de::DeserializeOwned;
+
+use super::{Filter, Launch, Node, NodeState, Termination, Traits};
+use crate::{Error, NodeId, Result, Value};
+
+impl Node {
+    /// A node with no tag, address or connection. Add those with `Node { .., ..Node::new(..) }`.
+    pub fn new(id: impl Into<NodeId>, state: NodeState) -> Self {
+        Self {
+            id: id.into(),
+            state,
+            reason: None,
+            created: None,
+            tags: Vec::new(),
+            internal_addresses: Vec::new(),
+            external_addresses: Vec::new(),
+            host_addresses: Vec::new(),
+            connection: None,
+            extra: Vec::new(),
+        }
+    }
+}
+
+impl Filter {
+    pub fn matches(&self, node: &Node) -> bool {
+        (self.include_terminated || node.state != NodeState::Terminated)
+            && self.ids.as_ref().is_none_or(|ids| ids.contains(&node.id))
+            && self.tags.iter().all(|tag| node.tags.contains(tag))
+    }
+}
+
+impl Launch {
+    /// The node type's config.
+    pub fn config<Config: DeserializeOwned>(&self) -> Result<Config> {
+        crate::parse_config(&self.config)
+            .map_err(|error| Error::invalid_config(format!("the node type's config: {}", error.message)))
+    }
+}
+
+impl Termination {
+    /// Terminates nodes one by one, so that one failure does not stop the rest.
+    pub fn each(ids: Vec<NodeId>, mut terminate: impl FnMut(&str) -> Result<()>) -> Vec<Self> {
+        ids.into_iter().map(|id| Self { error: terminate(&id).err(), id, extra: Vec::new() }).collect()
+    }
+}
+
+impl Traits {
+    /// A provider that can change nodes, and needs these grants for this config.
+    pub fn needing(grants: Value) -> Self {
+        Self { read_only: false, max_terminate_batch: None, grants: grants.to_string(), extra: Vec::new() }
+    }
+
+    pub fn read_only(self, read_only: bool) -> Self {
+        Self { read_only, ..self }
+    }
+
+    pub fn max_terminate_batch(self, most: u32) -> Self {
+        Self { max_terminate_batch: Some(most), ..self }
+    }
+}
