@@ -1,0 +1,36 @@
+//! Loads, limits and calls plugins.
+//!
+//! A [`Runtime`] compiles a [`Plugin`]. With a config, that becomes a [`Provider`] or a [`Policy`],
+//! each call of which runs in an instance of its own. All that a plugin asks for is checked against
+//! its [`Grants`] before a backend sees it, and all that it answers is checked before a caller does.
+
+mod backend;
+mod bindings;
+mod cache;
+mod capability;
+mod error;
+mod grants;
+mod limits;
+mod node;
+mod plugin;
+pub mod policy;
+mod provider;
+mod runtime;
+mod sandbox;
+mod schema;
+mod source;
+mod text;
+mod world;
+
+pub use crate::backend::{Backends, KubernetesApi, LocalNode, LocalNodes, Snapshot, StateStore};
+pub use crate::error::{Error, ErrorKind, Failure};
+pub use crate::grants::{CLUSTER_LABEL, ConnectGrant, Grants, KubernetesGrant, Selector, Verb};
+pub use crate::limits::Limits;
+pub use crate::node::{
+    Connection, Filter, InvalidNodeId, Launch, Node, NodeId, NodeState, PodConnection, Tags, Termination,
+};
+pub use crate::plugin::{Description, Plugin};
+pub use crate::policy::Policy;
+pub use crate::provider::{Finding, NodeType, Provider, ProviderSetup};
+pub use crate::runtime::Runtime;
+pub use crate::source::{PluginSource, built_in_names};

@@ -1,0 +1,75 @@
+//! What the embedder supplies, for capabilities to act through.
+//!
+//! A backend checks no grant: the runtime has done so before it calls. A call that runs out of wall
+//! time drops the backend's future, so each must be safe to cancel.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+use crate::error::Failure;
+use crate::node::NodeId;
+
+/// The backends of one cluster. Make them lazy: most providers use only one.
+#[derive(Clone)]
+pub struct Backends {
+    pub kubernetes: Arc<dyn KubernetesApi>,
+    pub state: Arc<dyn StateStore>,
+    pub local_nodes: Arc<dyn LocalNodes>,
+}
+
+/// An authenticated line to one API server.
+#[async_trait]
+pub trait KubernetesApi: Send + Sync {
+    /// The namespace of the user's context, or the one on the command line.
+    async fn current_namespace(&self) -> Result<String, Failure>;
+
+    /// Sends a request whose URI is only a path and a query, and reads the whole answer.
+    ///
+    /// Any status is `Ok`. Fail with `Unavailable` if the server cannot be reached, and with a kind
+    /// that is not retried if there is no kubeconfig or no credential.
+    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<http::Response<Bytes>, Failure>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Snapshot {
+    pub value: Vec<u8>,
+    pub revision: u64,
+}
+
+/// One value for each plugin name, within one cluster. A name is safe as a file name.
+#[async_trait]
+pub trait StateStore: Send + Sync {
+    /// The default snapshot until the first swap.
+    async fn load(&self, plugin: &str) -> Result<Snapshot, Failure>;
+
+    /// Stores `value` durably under a new revision, if the present one is `revision`. Atomic across
+    /// processes.
+    async fn swap(&self, plugin: &str, revision: u64, value: Vec<u8>) -> Result<bool, Failure>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LocalNode {
+    pub id: NodeId,
+    pub key: String,
+    pub created: SystemTime,
+    /// A loopback address that no other node of the cluster has.
+    pub address: IpAddr,
+}
+
+/// One cluster's nodes on this machine.
+#[async_trait]
+pub trait LocalNodes: Send + Sync {
+    /// Makes a home and starts `command` there, unless it is empty. If a node has this key already,
+    /// returns that one. The key is a plugin's text: not safe as a file name.
+    async fn create(&self, key: &str, command: &[String]) -> Result<LocalNode, Failure>;
+
+    /// Oldest first.
+    async fn list(&self) -> Result<Vec<LocalNode>, Failure>;
+
+    /// Ends the node's command and deletes its home. A node that is already gone is no error.
+    async fn remove(&self, id: &NodeId) -> Result<(), Failure>;
+}

@@ -1,0 +1,275 @@
+//! The objects that one grant puts in a plugin's reach.
+//!
+//! The server scopes only lists. For a change, the host reads the object, checks its labels, and
+//! makes the change conditional on the version that it read: so an object that is relabelled or
+//! replaced in between is not touched.
+
+use bytes::Bytes;
+use http::Method;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::patch::Patch;
+use super::request::{self, JSON, check_size, for_guest, from_guest, garbled, parse};
+use super::trim::Keep;
+use crate::backend::KubernetesApi;
+use crate::bindings::wit::kubernetes::Collection;
+use crate::capability::Access;
+use crate::error::{ErrorKind, Failure};
+use crate::grants::{CLUSTER_LABEL, KubernetesGrant, Labels, Selector, Verb};
+use crate::node::is_plain_name;
+use crate::text::quoted;
+
+const PAGE_SIZE: &str = "1000";
+/// How often to begin again when a list expires, or an object changes under a change.
+const MOST_ATTEMPTS: u32 = 10;
+
+#[derive(Deserialize)]
+struct Object {
+    metadata: Metadata,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    uid: Option<String>,
+    resource_version: Option<String>,
+    labels: Option<Labels>,
+}
+
+/// An object in scope, as it was a moment ago.
+struct Seen {
+    body: Bytes,
+    uid: String,
+    version: String,
+    labels: Labels,
+}
+
+#[derive(Clone)]
+pub(super) struct Objects<'a> {
+    access: &'a Access,
+    grant: &'a KubernetesGrant,
+    verb: Verb,
+    /// The path up to the namespace.
+    api: String,
+    namespace: String,
+    plural: String,
+}
+
+impl<'a> Objects<'a> {
+    pub(super) async fn granted(
+        access: &'a Access,
+        collection: Collection,
+        verb: Verb,
+    ) -> Result<Self, Failure> {
+        let Collection { group, version, plural, namespace, .. } = collection;
+        let namespace = match namespace {
+            Some(namespace) => namespace,
+            None => access.backends.kubernetes.current_namespace().await?,
+        };
+        for (what, part, may_be_empty) in [
+            ("group", &group, true),
+            ("version", &version, false),
+            ("resource", &plural, false),
+            ("namespace", &namespace, true),
+        ] {
+            if !(is_plain_name(part) || may_be_empty && part.is_empty()) {
+                return Err(
+                    ErrorKind::InvalidConfig.because(format!("{} is not a Kubernetes {what}", quoted(part)))
+                );
+            }
+        }
+        let grant = access.grants.for_kubernetes(verb, &group, &plural, &namespace)?;
+        let api =
+            if group.is_empty() { format!("/api/{version}") } else { format!("/apis/{group}/{version}") };
+        Ok(Self { access, grant, verb, api, namespace, plural })
+    }
+
+    fn server(&self) -> &dyn KubernetesApi {
+        &*self.access.backends.kubernetes
+    }
+
+    fn scope(&self) -> &Selector {
+        self.grant.selector.as_ref().unwrap_or(&self.access.own)
+    }
+
+    fn path(&self) -> String {
+        let Self { api, namespace, plural, .. } = self;
+        if namespace.is_empty() {
+            format!("{api}/{plural}")
+        } else {
+            format!("{api}/namespaces/{namespace}/{plural}")
+        }
+    }
+
+    /// A name cannot reach a subresource or add a query. The names of roles hold `:`.
+    fn path_of(&self, name: &str) -> Result<String, Failure> {
+        if !is_plain_name(&name.replace(':', "-")) {
+            return Err(
+                ErrorKind::InvalidConfig.because(format!("{} is not a Kubernetes name", quoted(name)))
+            );
+        }
+        Ok(format!("{}/{name}", self.path()))
+    }
+
+    pub(super) async fn list(
+        &self,
+        labels: Option<&str>,
+        fields: Option<&str>,
+        keep: &[String],
+    ) -> Result<Vec<String>, Failure> {
+        let keep = Keep::new(keep)?;
+        let terms = [self.scope().as_str(), labels.unwrap_or_default().trim()];
+        let labels = terms.into_iter().filter(|terms| !terms.is_empty()).collect::<Vec<_>>().join(",");
+        let (mut items, mut bytes, mut token, mut attempts) = (Vec::new(), 0, String::new(), 1);
+        loop {
+            let fields = fields.unwrap_or_default();
+            let pairs = [
+                ("limit", PAGE_SIZE),
+                ("labelSelector", &labels),
+                ("fieldSelector", fields),
+                ("continue", &token),
+            ];
+            let query = url::form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(pairs.into_iter().filter(|(_, value)| !value.is_empty()))
+                .finish();
+            let page = match request::get(self.server(), &format!("{}?{query}", self.path())).await {
+                Err(expired) if expired.kind == ErrorKind::Conflict && attempts < MOST_ATTEMPTS => {
+                    (items, bytes, token, attempts) = (Vec::new(), 0, String::new(), attempts + 1);
+                    continue;
+                }
+                body => keep.page(&body?).map_err(garbled)?,
+            };
+            bytes += page.items.iter().map(String::len).sum::<usize>();
+            check_size(bytes)?;
+            items.extend(page.items);
+            token = page.token;
+            if token.is_empty() {
+                return Ok(items);
+            }
+        }
+    }
+
+    pub(super) fn are_pods(&self) -> bool {
+        self.grant.group.is_empty() && self.plural == "pods"
+    }
+
+    /// Over all of the grant's namespaces, and by the host's own count: a plugin's list may hide some.
+    pub(super) async fn count_living_pods(&self) -> Result<usize, Failure> {
+        let everywhere = [String::new()];
+        let is_everywhere = self.grant.namespaces.iter().any(|name| name.is_empty() || name == "*");
+        let mut count = 0;
+        for namespace in if is_everywhere { &everywhere[..] } else { &self.grant.namespaces } {
+            let pods = Self { namespace: namespace.clone(), ..self.clone() };
+            let unfinished = Some("status.phase!=Succeeded,status.phase!=Failed");
+            let pods = pods.list(None, unfinished, &["metadata.deletionTimestamp".to_owned()]).await?;
+            count += pods.iter().filter(|pod| !pod.contains("deletionTimestamp")).count();
+        }
+        Ok(count)
+    }
+
+    async fn see(&self, name: &str) -> Result<Seen, Failure> {
+        let body = request::get(self.server(), &self.path_of(name)?).await?;
+        let Object { metadata: Metadata { uid, resource_version, labels } } = parse(&body)?;
+        let labels = labels.unwrap_or_default();
+        if !self.scope().matches(&labels) {
+            let kind = if self.verb == Verb::Get { ErrorKind::NotFound } else { ErrorKind::Denied };
+            return Err(kind.because(format!(
+                "may not {} {}/{name}, which is not in cluster {}: its labels do not match `{}`. \
+                 Only a `selector` in the `kubernetes` grant reaches other objects",
+                self.verb,
+                self.plural,
+                self.access.cluster,
+                self.scope()
+            )));
+        }
+        Ok(Seen { body, uid: uid.unwrap_or_default(), version: resource_version.unwrap_or_default(), labels })
+    }
+
+    pub(super) async fn get(&self, name: &str) -> Result<String, Failure> {
+        for_guest(self.see(name).await?.body)
+    }
+
+    /// Refuses labels that would put an object out of scope, or into another cluster.
+    fn check_labels(&self, labels: &Labels, cluster: Option<&String>) -> Result<(), Failure> {
+        let fault = if labels.get(CLUSTER_LABEL) != cluster {
+            format!("only the host sets the label {CLUSTER_LABEL}")
+        } else if !self.scope().matches(labels) {
+            format!("its labels would not match `{}`", self.scope())
+        } else {
+            return Ok(());
+        };
+        let message = format!("may not move an object out of cluster {}: {fault}", self.access.cluster);
+        Err(ErrorKind::Denied.because(message))
+    }
+
+    pub(super) async fn create(&self, object: &str) -> Result<String, Failure> {
+        #[derive(Deserialize)]
+        struct Manifest {
+            #[serde(default)]
+            metadata: Map<String, Value>,
+            #[serde(flatten)]
+            rest: Map<String, Value>,
+        }
+        let Manifest { mut metadata, rest: mut object } = from_guest(object)?;
+        let labels: Option<Labels> = from_guest(&metadata.get("labels").unwrap_or(&Value::Null).to_string())?;
+        let mut labels = labels.unwrap_or_default();
+        labels.entry(CLUSTER_LABEL.to_owned()).or_insert_with(|| self.access.cluster.clone());
+        self.check_labels(&labels, Some(&self.access.cluster))?;
+        metadata.insert("labels".to_owned(), json!(labels));
+        object.insert("metadata".to_owned(), metadata.into());
+        // The server refuses a `metadata.namespace` that differs from the path's.
+        let path = format!("{}?fieldManager=nodeferry&fieldValidation=Strict", self.path());
+        for_guest(
+            request::send(self.server(), Method::POST, &path, JSON, Value::from(object).to_string()).await?,
+        )
+    }
+
+    pub(super) async fn patch(&self, name: &str, patch: &Patch) -> Result<String, Failure> {
+        let path = format!("{}?fieldManager=nodeferry&fieldValidation=Strict", self.path_of(name)?);
+        let body = |seen: &Seen| {
+            self.check_labels(&patch.labels_after(seen.labels.clone())?, seen.labels.get(CLUSTER_LABEL))?;
+            patch.only_at(&seen.version)
+        };
+        for_guest(self.change(name, Method::PATCH, &path, patch.content_type(), body).await?)
+    }
+
+    pub(super) async fn delete(
+        &self,
+        name: &str,
+        uid: Option<&str>,
+        grace: Option<u32>,
+    ) -> Result<(), Failure> {
+        let body = |seen: &Seen| {
+            if uid.is_some_and(|uid| uid != seen.uid) {
+                return Err(ErrorKind::Conflict.because(format!("{}/{name} has been replaced", self.plural)));
+            }
+            let preconditions = json!({"uid": seen.uid, "resourceVersion": seen.version});
+            Ok(
+                json!({"preconditions": preconditions, "gracePeriodSeconds": grace, "propagationPolicy": "Background"}),
+            )
+        };
+        self.change(name, Method::DELETE, &self.path_of(name)?, JSON, body).await.map(drop)
+    }
+
+    /// `body` must make the request conditional on the version seen.
+    async fn change(
+        &self,
+        name: &str,
+        method: Method,
+        path: &str,
+        content_type: &str,
+        body: impl Fn(&Seen) -> Result<Value, Failure>,
+    ) -> Result<Bytes, Failure> {
+        let mut attempts = 1;
+        loop {
+            let body = body(&self.see(name).await?)?.to_string();
+            match request::send(self.server(), method.clone(), path, content_type, body).await {
+                Err(changed) if changed.kind == ErrorKind::Conflict && attempts < MOST_ATTEMPTS => {
+                    attempts += 1
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! What a guest can import, and the state of the one call that it serves.
+//!
+//! A denial is an error value that the guest can handle, never a trap.
+
+mod kubernetes;
+mod local_nodes;
+mod log;
+mod state;
+mod system;
+
+use std::sync::Arc;
+
+use wasmtime::Engine;
+use wasmtime::component::{HasSelf, Linker, ResourceTable};
+use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
+
+use self::log::Log;
+pub(crate) use self::system::random;
+use crate::backend::Backends;
+use crate::bindings::wit;
+use crate::error::{ErrorKind, Failure};
+use crate::grants::{Grants, Selector};
+use crate::sandbox::{MOST_HANDLES, MemoryBudget};
+
+/// What one configured provider may reach.
+#[derive(Clone)]
+pub(crate) struct Access {
+    pub(crate) cluster: String,
+    /// Matches the objects that carry the cluster's label.
+    pub(crate) own: Selector,
+    pub(crate) grants: Grants,
+    pub(crate) backends: Backends,
+    /// The name that its state is kept under. None for a call that may have no state.
+    pub(crate) state_name: Option<String>,
+    pub(crate) max_nodes: Option<u32>,
+}
+
+impl Access {
+    /// Checked where nodes are made too, since a plugin can make more than it was asked to.
+    pub(crate) fn check_room(&self, present: usize, more: u32) -> Result<(), Failure> {
+        match self.max_nodes {
+            Some(most) if present + more as usize > most as usize => {
+                Err(ErrorKind::OverLimit.because(format!(
+                    "cannot add {more} to the {present} nodes of cluster {}: `limits.max_nodes` is {most}",
+                    self.cluster
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) struct Call {
+    pub(crate) log: Log,
+    pub(crate) memory: MemoryBudget,
+    /// None for `describe`, and for a policy.
+    access: Option<Arc<Access>>,
+    /// How many pods are in scope, once `max_nodes` has made the host count them.
+    pods: Option<usize>,
+    /// Made on first use: most guests never call WASI.
+    wasi: Option<Box<(WasiCtx, ResourceTable)>>,
+}
+
+impl Call {
+    pub(crate) fn new(plugin: Arc<str>, memory: u64, access: Option<Arc<Access>>) -> Self {
+        Self { log: Log::new(plugin), memory: MemoryBudget::new(memory), access, pods: None, wasi: None }
+    }
+
+    fn access(&self) -> Result<Arc<Access>, Failure> {
+        self.access.clone().ok_or_else(|| ErrorKind::Denied.because("this call may reach no backend"))
+    }
+}
+
+impl WasiView for Call {
+    fn ctx(&mut self) -> WasiCtxView<'_> {
+        let (ctx, table) = &mut **self.wasi.get_or_insert_with(|| {
+            let mut table = ResourceTable::new();
+            table.set_max_capacity(MOST_HANDLES);
+            let mut empty = WasiCtx::builder();
+            empty.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false).max_random_size(64 << 10);
+            Box::new((empty.build(), table))
+        });
+        WasiCtxView { ctx, table }
+    }
+}
+
+impl wit::types::Host for Call {}
+impl wit::provider_types::Host for Call {}
+impl wit::policy_types::Host for Call {}
+
+/// WASI has over a hundred functions, so it is linked only for a component that imports it.
+pub(crate) fn linker(engine: &Engine, with_wasi: bool) -> wasmtime::Result<Linker<Call>> {
+    let mut linker = Linker::new(engine);
+    wit::log::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
+    wit::system::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
+    wit::state::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
+    wit::kubernetes::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
+    wit::local_nodes::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
+    if with_wasi {
+        wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+    }
+    Ok(linker)
+}

@@ -1,0 +1,71 @@
+//! Failures, in terms that a caller can act on.
+
+use std::time::Duration;
+
+/// A failure of one plugin: of loading it, configuring it or calling it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("plugin {plugin}: {failure}")]
+pub struct Error {
+    /// The built-in's name, or the file with the name that it gives itself.
+    pub plugin: String,
+    pub failure: Failure,
+}
+
+impl Error {
+    pub fn kind(&self) -> ErrorKind {
+        self.failure.kind
+    }
+}
+
+/// What went wrong. Backends return it, and plugins pass it on or make their own.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: ErrorKind,
+    /// What failed and what to do next. A plugin's words in it are safe to print.
+    pub message: String,
+    pub retry_after: Option<Duration>,
+    /// What an autoscaler groups failed launches by.
+    pub launch_category: Option<String>,
+}
+
+impl Failure {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), retry_after: None, launch_category: None }
+    }
+
+    pub(crate) fn of(self, plugin: &str) -> Error {
+        Error { plugin: plugin.to_owned(), failure: self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ErrorKind {
+    /// The user must change the config or the request.
+    InvalidConfig,
+    /// A grant, or the backend's own permission, is missing.
+    Denied,
+    NotFound,
+    /// The thing exists already, or changed since it was read.
+    Conflict,
+    NoCapacity,
+    /// The backend asks for fewer requests.
+    Throttled,
+    /// The backend cannot be reached. Use it only where trying again may help.
+    Unavailable,
+    Other,
+    /// The file or name is no plugin that this host can run in that role.
+    Unloadable,
+    /// The call went over a limit, and was stopped.
+    OverLimit,
+    /// The plugin trapped or panicked.
+    Trapped,
+    /// The plugin's answer breaks the contract, and none of it was used.
+    BadReply,
+}
+
+impl ErrorKind {
+    pub(crate) fn because(self, message: impl Into<String>) -> Failure {
+        Failure::new(self, message)
+    }
+}

@@ -1,0 +1,224 @@
+//! A compiled plugin: what it is, and where its exports are.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::Value;
+use wasmtime::Store;
+use wasmtime::component::{Component, Instance, InstancePre};
+
+use crate::bindings::exports::{bootstrap, diagnose, identity, lifecycle, policy, provider, render, scaling};
+use crate::capability::{self, Call};
+use crate::error::{Error, ErrorKind, Failure};
+use crate::limits::Limits;
+use crate::sandbox::{Allowance, Sandbox};
+use crate::schema::Schema;
+use crate::source::PluginSource;
+use crate::text::{printable, quoted, sentence};
+use crate::world::{self, World};
+
+const MOST_SCHEMA_BYTES: usize = 256 << 10;
+
+/// What a plugin says about itself. The strings are safe to print.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Description {
+    pub name: String,
+    pub version: String,
+    pub summary: String,
+    pub config_schema: Value,
+    /// What a typical config needs. Only to be shown.
+    pub grants: Value,
+    pub wants_changes: bool,
+}
+
+/// A compiled component. It has no config and no grant, so tenants may share it. Cheap to clone.
+#[derive(Clone)]
+pub struct Plugin {
+    source: PluginSource,
+    /// Names it in messages. A file's has the path, since any file can claim a built-in's name.
+    label: Arc<str>,
+    compiled: Arc<Compiled>,
+}
+
+pub(crate) struct Compiled {
+    sandbox: Arc<Sandbox>,
+    digest: String,
+    description: Description,
+    schema: Schema,
+    linked: InstancePre<Call>,
+    exports: Exports,
+}
+
+pub(crate) enum Exports {
+    Provider(Arc<ProviderExports>),
+    Policy(policy::GuestIndices),
+}
+
+pub(crate) struct ProviderExports {
+    pub(crate) provider: provider::GuestIndices,
+    pub(crate) bootstrap: Option<bootstrap::GuestIndices>,
+    pub(crate) scaling: Option<scaling::GuestIndices>,
+    pub(crate) lifecycle: Option<lifecycle::GuestIndices>,
+    pub(crate) render: Option<render::GuestIndices>,
+    pub(crate) diagnose: Option<diagnose::GuestIndices>,
+}
+
+impl Plugin {
+    pub(crate) fn new(source: PluginSource, compiled: Arc<Compiled>) -> Self {
+        let label = match &source {
+            PluginSource::BuiltIn(_) => source.to_string(),
+            PluginSource::File(_) => format!("{} ({source})", compiled.description.name),
+        };
+        Self { source, label: label.into(), compiled }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.compiled.description.name
+    }
+
+    pub fn source(&self) -> &PluginSource {
+        &self.source
+    }
+
+    /// `sha256:` and the hash of the component's bytes.
+    pub fn digest(&self) -> &str {
+        &self.compiled.digest
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.compiled.description
+    }
+
+    pub(crate) fn exports(&self) -> &Exports {
+        &self.compiled.exports
+    }
+
+    pub(crate) fn check_config(&self, config: &Value) -> Result<String, Error> {
+        self.compiled.schema.check(config).map_err(|failure| self.blame(failure))
+    }
+
+    pub(crate) fn blame(&self, failure: Failure) -> Error {
+        failure.of(&self.label)
+    }
+
+    /// Runs `work` on a fresh instance.
+    pub(crate) async fn call<T, Work: Future<Output = wasmtime::Result<T>>>(
+        &self,
+        allowance: Allowance,
+        access: Option<Arc<capability::Access>>,
+        work: impl FnOnce(Store<Call>, Instance) -> Work,
+    ) -> Result<T, Failure> {
+        let call = Call::new(self.label.clone(), allowance.memory, access);
+        self.compiled.sandbox.run(&self.compiled.linked, call, allowance, work).await
+    }
+}
+
+impl fmt::Debug for Plugin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}", self.label, self.digest())
+    }
+}
+
+fn mismatch(error: wasmtime::Error) -> Failure {
+    ErrorKind::Unloadable.because(format!(
+        "does not fit this nodeferry's plugin contract, so rebuild it with this release's SDK: {}",
+        sentence(&format!("{error:#}"))
+    ))
+}
+
+impl Compiled {
+    pub(crate) async fn new(
+        sandbox: Arc<Sandbox>,
+        component: &Component,
+        digest: String,
+    ) -> Result<Self, Failure> {
+        let (linked, exports) = link(component)?;
+        let identity = identity::GuestIndices::new(&linked).map_err(mismatch)?;
+        let allowance = Allowance::of_provider(&Limits::default());
+        let call = Call::new(digest.as_str().into(), allowance.memory, None);
+        let exported = &exports;
+        let describe = |mut store, instance| async move {
+            exported.check_types(&mut store, &instance).map_err(mismatch)?;
+            identity.load(&mut store, &instance).map_err(mismatch)?.call_describe(&mut store).await
+        };
+        let description = sandbox.run(&linked, call, allowance, describe).await?;
+        let description = parse(description).map_err(|fault| ErrorKind::Unloadable.because(fault))?;
+        let schema = Schema::new(&description.config_schema)?;
+        Ok(Self { sandbox, digest, description, schema, linked, exports })
+    }
+}
+
+fn link(component: &Component) -> Result<(InstancePre<Call>, Exports), Failure> {
+    let (engine, shape) = (component.engine(), component.component_type());
+    let imports: Vec<_> = shape.imports(engine).map(|(name, _)| name).collect();
+    let exports: Vec<_> = shape.exports(engine).map(|(name, _)| name).collect();
+    let world = world::recognise(&imports, &exports)?;
+    let link = || {
+        let uses_wasi = imports.iter().any(|name| name.starts_with("wasi:"));
+        let linked = capability::linker(engine, uses_wasi)?.instantiate_pre(component)?;
+        // An optional interface that is there but incomplete is an error, not an absence.
+        macro_rules! optional {
+            ($interface:ident) => {{
+                let prefix = concat!("nodeferry:plugin/", stringify!($interface), "@");
+                let is_exported = exports.iter().any(|name| name.starts_with(prefix));
+                is_exported.then(|| $interface::GuestIndices::new(&linked)).transpose()?
+            }};
+        }
+        let exports = match world {
+            World::Policy => Exports::Policy(policy::GuestIndices::new(&linked)?),
+            World::Provider => Exports::Provider(Arc::new(ProviderExports {
+                provider: provider::GuestIndices::new(&linked)?,
+                bootstrap: optional!(bootstrap),
+                scaling: optional!(scaling),
+                lifecycle: optional!(lifecycle),
+                render: optional!(render),
+                diagnose: optional!(diagnose),
+            })),
+        };
+        Ok((linked, exports))
+    };
+    link().map_err(mismatch)
+}
+
+impl Exports {
+    /// Wasmtime compares a function's type only when it is loaded from an instance. Doing that once
+    /// now refuses a wrong plugin before it replaces a working one.
+    fn check_types(&self, store: &mut Store<Call>, instance: &Instance) -> wasmtime::Result<()> {
+        match self {
+            Self::Policy(policy) => policy.load(store, instance).map(drop),
+            Self::Provider(exports) => {
+                exports.bootstrap.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
+                exports.scaling.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
+                exports.lifecycle.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
+                exports.render.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
+                exports.diagnose.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
+                exports.provider.load(store, instance).map(drop)
+            }
+        }
+    }
+}
+
+fn parse(description: identity::Description) -> Result<Description, String> {
+    let name = description.name;
+    let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    if !(1..=63).contains(&name.len()) || !name.bytes().all(is_plain) || name.starts_with('-') {
+        return Err(format!(
+            "calls itself {}: a name is 1 to 63 lower-case letters, digits and `-`",
+            quoted(&name)
+        ));
+    }
+    let json = |what: &str, text: &str| match text.len() {
+        ..=MOST_SCHEMA_BYTES => {
+            serde_json::from_str(text).map_err(|error| format!("its {what} is not JSON: {error}"))
+        }
+        _ => Err(format!("its {what} is over the limit of {} KiB", MOST_SCHEMA_BYTES >> 10)),
+    };
+    Ok(Description {
+        name,
+        version: printable(&description.version, 64),
+        summary: printable(&description.summary, 200),
+        config_schema: json("config schema", &description.config_schema)?,
+        grants: json("list of grants", &description.grants)?,
+        wants_changes: description.wants_changes,
+    })
+}

@@ -1,0 +1,278 @@
+//! A provider plugin with its config, grants and backends.
+
+mod optional;
+mod records;
+mod retry;
+
+use std::collections::BTreeSet;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use serde_json::Value;
+use tokio::sync::Mutex;
+use wasmtime::Store;
+use wasmtime::component::Instance;
+
+pub use self::optional::{Finding, NodeType};
+use crate::backend::Backends;
+use crate::bindings::wit::{provider_types as wit, types};
+use crate::capability::{Access, Call, random};
+use crate::error::{Error, ErrorKind, Failure};
+use crate::grants::{CLUSTER_LABEL, Grants};
+use crate::limits::Limits;
+use crate::node::{Connection, Filter, Launch, Node, NodeId, Tags, Termination, is_plain_name};
+use crate::plugin::{Exports, Plugin, ProviderExports};
+use crate::sandbox::Allowance;
+use crate::source::PluginSource;
+use crate::text::{quoted, sentence};
+
+pub struct ProviderSetup {
+    pub cluster: String,
+    pub config: Value,
+    /// If none, a built-in gets what it asks for under this config, and any other plugin nothing.
+    /// Pass none only on behalf of the user whose credentials the backends hold.
+    pub grants: Option<Grants>,
+    pub limits: Limits,
+    pub backends: Backends,
+}
+
+/// Cheap to clone. Calls run side by side, and each is safe to drop.
+#[derive(Clone)]
+pub struct Provider {
+    plugin: Plugin,
+    exports: Arc<ProviderExports>,
+    cluster: Arc<wit::Cluster>,
+    access: Arc<Access>,
+    limits: Limits,
+    read_only: bool,
+    terminate_batch: Option<NonZeroU32>,
+    /// Held from counting nodes to creating more, so that two launches cannot both take the last room.
+    launching: Arc<Mutex<()>>,
+}
+
+impl Provider {
+    /// Checks the config, first against the plugin's schema and then with the plugin itself.
+    pub async fn new(plugin: Plugin, setup: ProviderSetup) -> Result<Self, Error> {
+        let Exports::Provider(exports) = plugin.exports() else {
+            return Err(plugin.blame(ErrorKind::Unloadable.because("is a sync policy, not a node provider")));
+        };
+        let ProviderSetup { cluster, config, grants, limits, backends } = setup;
+        let own = format!("{CLUSTER_LABEL}={cluster}").parse().ok().filter(|_| is_plain_name(&cluster));
+        let own = own.ok_or_else(|| {
+            plugin.blame(
+                ErrorKind::InvalidConfig.because(format!("{} cannot name a cluster", quoted(&cluster))),
+            )
+        })?;
+        let max_nodes = limits.max_nodes;
+        let mut provider = Self {
+            exports: exports.clone(),
+            cluster: Arc::new(wit::Cluster {
+                name: cluster.clone(),
+                config: plugin.check_config(&config)?,
+                extra: Vec::new(),
+            }),
+            access: Arc::new(Access {
+                cluster,
+                own,
+                grants: Grants::default(),
+                backends,
+                state_name: None,
+                max_nodes,
+            }),
+            plugin,
+            limits,
+            read_only: true,
+            terminate_batch: None,
+            launching: Arc::default(),
+        };
+        let traits = provider.traits().await?;
+        provider.read_only = traits.read_only;
+        provider.terminate_batch = traits.max_terminate_batch.and_then(NonZeroU32::new);
+        let grants = match (grants, provider.plugin.source()) {
+            (Some(written), _) => written,
+            (None, PluginSource::BuiltIn(_)) => provider.implied_grants(&traits.grants)?,
+            (None, PluginSource::File(_)) => Grants::default(),
+        };
+        let access = Arc::make_mut(&mut provider.access);
+        (access.grants, access.state_name) = (grants, Some(provider.plugin.name().to_owned()));
+        Ok(provider)
+    }
+
+    async fn traits(&self) -> Result<wit::ProviderTraits, Error> {
+        self.call(|mut store, instance| async move {
+            self.exports.provider.load(&mut store, &instance)?.call_traits(&mut store, &self.cluster).await
+        })
+        .await
+    }
+
+    /// A built-in copies these from its config, so a fault in them is the config's.
+    fn implied_grants(&self, json: &str) -> Result<Grants, Error> {
+        // By way of a value, so that the message has no position in text that the user never saw.
+        serde_json::from_str::<Value>(json).and_then(serde_json::from_value).map_err(|error| {
+            self.plugin.blame(ErrorKind::InvalidConfig.because(sentence(&error.to_string())))
+        })
+    }
+
+    pub fn plugin(&self) -> &Plugin {
+        &self.plugin
+    }
+
+    /// Those in force.
+    pub fn grants(&self) -> &Grants {
+        &self.access.grants
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.read_only
+    }
+
+    /// Call this before every connection to a node.
+    pub fn check_connection(&self, connection: &Connection) -> Result<(), Error> {
+        self.access.grants.check_connection(connection).map_err(|failure| self.plugin.blame(failure))
+    }
+
+    /// The whole list, in the provider's order, or an error.
+    pub async fn list(&self, filter: &Filter) -> Result<Vec<Node>, Error> {
+        let asked = &records::filter(filter);
+        let nodes = self
+            .call(|mut store, instance| async move {
+                let guest = self.exports.provider.load(&mut store, &instance)?;
+                guest.call_list_nodes(&mut store, &self.cluster, asked).await
+            })
+            .await?;
+        let mut nodes = records::nodes(nodes).map_err(|fault| self.bad_reply(fault))?;
+        // A caller may terminate what it gets, so a provider that ignores the filter must not widen it.
+        records::keep_matching(&mut nodes, filter);
+        Ok(nodes)
+    }
+
+    /// Returns exactly `launch.count` nodes, without waiting for them to run.
+    pub async fn create(&self, launch: &Launch) -> Result<Vec<Node>, Error> {
+        self.check_writable("create")?;
+        let key = match &launch.idempotency_key {
+            Some(key) => key.clone(),
+            None => format!("{:016x}", random().map_err(|failure| self.plugin.blame(failure))?),
+        };
+        let asked = &records::launch(launch, key).map_err(|failure| self.plugin.blame(failure))?;
+        let _launching = match self.limits.max_nodes {
+            Some(_) => {
+                let launching = self.launching.lock().await;
+                let present = self.list(&Filter::default()).await?.len();
+                self.access
+                    .check_room(present, launch.count)
+                    .map_err(|failure| self.plugin.blame(failure))?;
+                Some(launching)
+            }
+            None => None,
+        };
+        let nodes = self
+            .call(|mut store, instance| async move {
+                let guest = self.exports.provider.load(&mut store, &instance)?;
+                guest.call_create(&mut store, &self.cluster, asked).await
+            })
+            .await?;
+        if nodes.len() != launch.count as usize {
+            return Err(self.bad_reply(format!(
+                "{} nodes were asked for, and it gave {}",
+                launch.count,
+                nodes.len()
+            )));
+        }
+        records::nodes(nodes).map_err(|fault| self.bad_reply(fault))
+    }
+
+    /// Adds or replaces these tags, and keeps the node's others.
+    pub async fn set_tags(&self, id: &NodeId, tags: &Tags) -> Result<(), Error> {
+        self.check_writable("tag")?;
+        let (id, tags) =
+            (&id.to_string(), &records::tags_to_set(tags).map_err(|failure| self.plugin.blame(failure))?);
+        self.call(|mut store, instance| async move {
+            let guest = self.exports.provider.load(&mut store, &instance)?;
+            guest.call_set_tags(&mut store, &self.cluster, id, tags).await
+        })
+        .await
+    }
+
+    /// One result for each distinct id, in order. A failure of one node or batch stops no other.
+    pub async fn terminate(&self, ids: &[NodeId]) -> Result<Vec<Termination>, Error> {
+        self.check_writable("terminate")?;
+        let mut seen = BTreeSet::new();
+        let ids: Vec<_> = ids.iter().filter(|id| seen.insert(*id)).cloned().collect();
+        let mut terminations = Vec::with_capacity(ids.len());
+        for batch in ids.chunks(self.terminate_batch.map_or(usize::MAX, |most| most.get() as usize)) {
+            let results =
+                self.terminate_batch(batch).await.unwrap_or_else(|error| vec![Err(error); batch.len()]);
+            terminations
+                .extend(batch.iter().cloned().zip(results).map(|(id, result)| Termination { id, result }));
+        }
+        Ok(terminations)
+    }
+
+    async fn terminate_batch(&self, batch: &[NodeId]) -> Result<Vec<Result<(), Error>>, Error> {
+        let ids = &batch.iter().map(NodeId::to_string).collect::<Vec<_>>();
+        let mut retries = retry::Retries::new(self.limits.wall_time);
+        loop {
+            let answers = self
+                .call(|mut store, instance| async move {
+                    let guest = self.exports.provider.load(&mut store, &instance)?;
+                    guest.call_terminate(&mut store, &self.cluster, ids).await
+                })
+                .await?;
+            let results = records::terminations(batch, answers);
+            // Terminating is safe to repeat, so the whole batch goes again for the sake of one node.
+            let passing =
+                results.iter().filter_map(|result| result.as_ref().err()).find(|f| retry::may_pass(f));
+            if let Some(failure) = passing.cloned()
+                && retries.wait_after(&failure).await
+            {
+                continue;
+            }
+            return Ok(results.into_iter().map(|result| result.map_err(|f| self.plugin.blame(f))).collect());
+        }
+    }
+
+    fn check_writable(&self, verb: &str) -> Result<(), Error> {
+        if !self.read_only {
+            return Ok(());
+        }
+        let message = format!(
+            "is read-only under this config, so it cannot {verb} nodes. \
+             Adopted nodes are left alone unless the provider's config says `manage: true`"
+        );
+        Err(self.plugin.blame(ErrorKind::Denied.because(message)))
+    }
+
+    fn bad_reply(&self, fault: String) -> Error {
+        self.plugin.blame(ErrorKind::BadReply.because(format!("its answer was refused: {fault}")))
+    }
+
+    async fn call<T, Work>(&self, work: impl Fn(Store<Call>, Instance) -> Work) -> Result<T, Error>
+    where
+        Work: Future<Output = wasmtime::Result<Result<T, types::Error>>>,
+    {
+        self.call_with(Some(self.access.clone()), work).await
+    }
+
+    /// Repeats a call that may succeed later. The contract makes every call safe to repeat.
+    async fn call_with<T, Work>(
+        &self,
+        access: Option<Arc<Access>>,
+        work: impl Fn(Store<Call>, Instance) -> Work,
+    ) -> Result<T, Error>
+    where
+        Work: Future<Output = wasmtime::Result<Result<T, types::Error>>>,
+    {
+        let mut retries = retry::Retries::new(self.limits.wall_time);
+        loop {
+            let failure =
+                match self.plugin.call(Allowance::of_provider(&self.limits), access.clone(), &work).await {
+                    Ok(Ok(answer)) => return Ok(answer),
+                    Ok(Err(error)) => Failure::from(error),
+                    Err(failure) => failure,
+                };
+            if !retries.wait_after(&failure).await {
+                return Err(self.plugin.blame(failure));
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! One budget for all the memories and tables of a call. Wasmtime's own limits each one alone.
+
+use wasmtime::ResourceLimiter;
+
+use super::{MOST_INSTANCES, MOST_MEMORIES, MOST_TABLES};
+use crate::error::ErrorKind;
+
+pub(crate) struct MemoryBudget {
+    limit: u64,
+    used: u64,
+}
+
+impl MemoryBudget {
+    pub(crate) fn new(limit: u64) -> Self {
+        Self { limit, used: 0 }
+    }
+
+    /// Stops the call. A mere refusal would end in the guest's own abort, which says nothing.
+    fn spend(&mut self, bytes: usize) -> wasmtime::Result<bool> {
+        self.used = self.used.saturating_add(bytes as u64);
+        if self.used <= self.limit {
+            return Ok(true);
+        }
+        let limit = match self.limit {
+            bytes if bytes.is_multiple_of(1 << 20) => format!("{} MiB", bytes >> 20),
+            bytes => format!("{bytes} bytes"),
+        };
+        let message =
+            format!("needed more than its memory limit of {limit}, and was stopped (see `limits.memory`)");
+        Err(ErrorKind::OverLimit.because(message).into())
+    }
+}
+
+impl ResourceLimiter for MemoryBudget {
+    fn memory_growing(&mut self, current: usize, desired: usize, _: Option<usize>) -> wasmtime::Result<bool> {
+        self.spend(desired.saturating_sub(current))
+    }
+
+    fn table_growing(&mut self, current: usize, desired: usize, _: Option<usize>) -> wasmtime::Result<bool> {
+        self.spend(desired.saturating_sub(current).saturating_mul(size_of::<usize>()))
+    }
+
+    fn instances(&self) -> usize {
+        MOST_INSTANCES as usize
+    }
+
+    fn tables(&self) -> usize {
+        MOST_TABLES as usize
+    }
+
+    fn memories(&self) -> usize {
+        MOST_MEMORIES as usize
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memories_and_tables_share_one_budget() {
+        let mut budget = MemoryBudget::new(1000);
+        assert!(budget.memory_growing(0, 400, None).unwrap());
+        assert!(budget.memory_growing(0, 400, None).unwrap());
+        assert!(budget.table_growing(0, 100, None).is_err());
+    }
+}

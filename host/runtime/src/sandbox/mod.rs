@@ -1,0 +1,196 @@
+//! Runs one call in a fresh instance, and stops it at its limits.
+//!
+//! There are two clocks. A timeout cannot stop a guest that spins, and epochs do not fire while the
+//! host waits for a backend. So the guest yields on every tick, which lets the meter count its
+//! processor time and the timeout count the rest. Either stops the call by dropping it.
+
+mod memory;
+mod ticker;
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use humantime::format_duration;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::sync::Semaphore;
+use wasmtime::component::{Instance, InstancePre};
+use wasmtime::{
+    Config, Engine, InstanceAllocationStrategy, PoolingAllocationConfig, Store, Trap, UpdateDeadline,
+    WasmFeatures,
+};
+
+pub(crate) use self::memory::MemoryBudget;
+use self::ticker::Ticker;
+use crate::capability::Call;
+use crate::error::{ErrorKind, Failure};
+use crate::limits::{Limits, REPLY_BYTES};
+use crate::text::sentence;
+
+/// Further calls wait their turn. The pool holds the most that this many can use, so none can
+/// starve another.
+const MOST_CALLS: u32 = 64;
+const MOST_MEMORIES: u32 = 2;
+const MOST_TABLES: u32 = 8;
+/// A component in Python links a module for each native library.
+const MOST_INSTANCES: u32 = 256;
+const MOST_TABLE_ELEMENTS: usize = 100_000;
+pub(crate) const MOST_HANDLES: usize = 1024;
+
+/// What one call may spend.
+#[derive(Clone, Copy)]
+pub(crate) struct Allowance {
+    cpu_time: Duration,
+    /// The key under `limits` that sets `cpu_time`.
+    cpu_key: &'static str,
+    wall_time: Duration,
+    pub(crate) memory: u64,
+}
+
+impl Allowance {
+    pub(crate) fn of_provider(limits: &Limits) -> Self {
+        let Limits { provider_cpu_time: cpu_time, wall_time, memory, .. } = *limits;
+        Self { cpu_time, cpu_key: "provider_cpu_time", wall_time, memory }
+    }
+
+    pub(crate) fn of_policy(limits: &Limits) -> Self {
+        Self { cpu_time: limits.policy_cpu_time, cpu_key: "policy_cpu_time", ..Self::of_provider(limits) }
+    }
+}
+
+pub(crate) struct Sandbox {
+    engine: Engine,
+    ticker: Ticker,
+    turns: Semaphore,
+}
+
+impl Sandbox {
+    pub(crate) fn new() -> Result<Self, Failure> {
+        let failed =
+            |cause: String| ErrorKind::Other.because(format!("cannot start the plugin sandbox: {cause}"));
+        let engine = Engine::new(&pooled())
+            .or_else(|error| {
+                tracing::debug!("no pool for plugin calls, which will be slower: {error:#}");
+                Engine::new(&frugal())
+            })
+            .map_err(|error| failed(format!("{error:#}")))?;
+        let ticker = Ticker::start(engine.clone()).map_err(|error| failed(error.to_string()))?;
+        Ok(Self { engine, ticker, turns: Semaphore::new(MOST_CALLS as usize) })
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    pub(crate) async fn run<T, Work: Future<Output = wasmtime::Result<T>>>(
+        &self,
+        linked: &InstancePre<Call>,
+        call: Call,
+        allowance: Allowance,
+        work: impl FnOnce(Store<Call>, Instance) -> Work,
+    ) -> Result<T, Failure> {
+        let last_error = call.log.last_error();
+        let run = async {
+            let _turn = self.turns.acquire().await?;
+            let mut store = self.store(call);
+            let instance = linked.instantiate_async(&mut store).await?;
+            work(store, instance).await
+        };
+        match tokio::time::timeout(allowance.wall_time, self.metered(allowance, run)).await {
+            Ok(outcome) => outcome.map_err(|error| explain(&error, last_error.lock().take())),
+            Err(_) => Err(ErrorKind::OverLimit.because(format!(
+                "did not answer within its wall time of {}, and was stopped (see `limits.wall_time`)",
+                format_duration(allowance.wall_time)
+            ))),
+        }
+    }
+
+    fn store(&self, call: Call) -> Store<Call> {
+        let mut store = Store::new(&self.engine, call);
+        store.limiter(|call| &mut call.memory);
+        store.set_hostcall_fuel(REPLY_BYTES);
+        store.set_max_component_handles(MOST_HANDLES);
+        store.set_epoch_deadline(1);
+        // Tokio's own yield lets it serve timers and sockets first; waking at once would not.
+        store.epoch_deadline_callback(|_| {
+            Ok(UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now())))
+        });
+        store
+    }
+
+    /// Counts the thread's own clock, so that a busy machine does not fail an honest plugin.
+    async fn metered<T>(
+        &self,
+        allowance: Allowance,
+        run: impl Future<Output = wasmtime::Result<T>>,
+    ) -> wasmtime::Result<T> {
+        let thread_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let mut run = pin!(run);
+        let mut spent = Duration::ZERO;
+        poll_fn(|context| {
+            let _ticking = self.ticker.keep_ticking();
+            let start = thread_time();
+            let progress = run.as_mut().poll(context);
+            if progress.is_pending() {
+                spent += thread_time().saturating_sub(start);
+            }
+            if spent <= allowance.cpu_time {
+                return progress;
+            }
+            let (limit, key) = (format_duration(allowance.cpu_time), allowance.cpu_key);
+            let message = format!("used up its CPU time of {limit}, and was stopped (see `limits.{key}`)");
+            Poll::Ready(Err(ErrorKind::OverLimit.because(message).into()))
+        })
+        .await
+    }
+}
+
+fn explain(error: &wasmtime::Error, last_error: Option<String>) -> Failure {
+    if let Some(failure) = error.downcast_ref::<Failure>() {
+        return failure.clone();
+    }
+    let cause = sentence(&error.root_cause().to_string());
+    let cause = cause.strip_prefix("wasm trap: ").unwrap_or(&cause);
+    ErrorKind::Trapped.because(match (error.downcast_ref::<Trap>(), last_error) {
+        (Some(Trap::UnreachableCodeReached), Some(logged)) => format!("trapped: {logged}"),
+        (_, Some(logged)) => format!("trapped: {cause}, after it logged: {logged}"),
+        (_, None) => format!("trapped: {cause}"),
+    })
+}
+
+fn restricted() -> Config {
+    let mut config = Config::new();
+    config.epoch_interruption(true);
+    // No supported language needs these, and most of Wasmtime's advisories are about them.
+    let unneeded = WasmFeatures::GC | WasmFeatures::THREADS | WasmFeatures::MEMORY64 | WasmFeatures::CM_ASYNC;
+    config.wasm_features(unneeded, false);
+    // Registering unwind tables is a large part of loading, and only native debuggers use them.
+    config.native_unwind_info(false);
+    config
+}
+
+fn pooled() -> Config {
+    let mut pool = PoolingAllocationConfig::new();
+    pool.total_component_instances(MOST_CALLS)
+        .total_stacks(MOST_CALLS)
+        .max_memories_per_component(MOST_MEMORIES)
+        .max_memories_per_module(MOST_MEMORIES)
+        .total_memories(MOST_CALLS * MOST_MEMORIES)
+        .max_tables_per_component(MOST_TABLES)
+        .max_tables_per_module(MOST_TABLES)
+        .total_tables(MOST_CALLS * MOST_TABLES)
+        .table_elements(MOST_TABLE_ELEMENTS)
+        .max_core_instances_per_component(MOST_INSTANCES)
+        .total_core_instances(MOST_CALLS * MOST_INSTANCES);
+    let mut config = restricted();
+    config.allocation_strategy(InstanceAllocationStrategy::Pooling(pool));
+    config
+}
+
+/// For a process whose address space is limited: a memory reserves little, and moves as it grows.
+fn frugal() -> Config {
+    let mut config = restricted();
+    config.memory_reservation(0).memory_reservation_for_growth(16 << 20).memory_guard_size(64 << 10);
+    config
+}

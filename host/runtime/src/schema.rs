@@ -1,0 +1,102 @@
+//! Checks a config against its plugin's own JSON Schema.
+
+use jsonschema::error::ValidationErrorKind;
+use jsonschema::{ValidationError, Validator};
+use serde_json::Value;
+
+use crate::error::{ErrorKind, Failure};
+use crate::text::{printable, quoted, sentence};
+
+const MOST_FAULTS_SHOWN: usize = 5;
+
+pub(crate) struct Schema {
+    document: Value,
+    validator: Validator,
+}
+
+impl Schema {
+    pub(crate) fn new(document: &Value) -> Result<Self, Failure> {
+        let validator = jsonschema::options().offline().build(document).map_err(|error| {
+            ErrorKind::Unloadable.because(sentence(&format!("its config schema is not valid: {error}")))
+        })?;
+        Ok(Self { document: document.clone(), validator })
+    }
+
+    /// Returns the config as a plugin receives it. Null, which is what an absent key gives, is `{}`.
+    pub(crate) fn check(&self, config: &Value) -> Result<String, Failure> {
+        let empty = Value::Object(serde_json::Map::new());
+        let config = if config.is_null() { &empty } else { config };
+        let faults: Vec<_> = self
+            .validator
+            .iter_errors(config)
+            .take(MOST_FAULTS_SHOWN)
+            .map(|fault| self.explain(&fault))
+            .collect();
+        if faults.is_empty() {
+            Ok(config.to_string())
+        } else {
+            Err(ErrorKind::InvalidConfig.because(faults.join("; ")))
+        }
+    }
+
+    /// Shows no value, which may be a secret.
+    fn explain(&self, fault: &ValidationError<'_>) -> String {
+        let place = format!("config{}", fault.instance_path().as_str().replace('/', "."));
+        let object = fault.schema_path().as_str().strip_suffix("/additionalProperties");
+        let cause = match (fault.kind(), object) {
+            (ValidationErrorKind::AdditionalProperties { unexpected }, Some(object)) => {
+                let properties =
+                    self.document.pointer(&format!("{object}/properties")).and_then(Value::as_object);
+                let known: Vec<_> = properties.into_iter().flatten().map(|(key, _)| key.as_str()).collect();
+                unexpected.iter().map(|key| unknown_key(key, &known)).collect::<Vec<_>>().join("; ")
+            }
+            (ValidationErrorKind::FalseSchema, Some(_)) => "no key is allowed here".to_owned(),
+            _ => fault.masked_with("the value").to_string(),
+        };
+        printable(&format!("{place}: {cause}"), 600)
+    }
+}
+
+fn unknown_key(key: &str, known: &[&str]) -> String {
+    let distance =
+        |candidate: &str| strsim::damerau_levenshtein(&key.to_lowercase(), &candidate.to_lowercase());
+    let nearest = known.iter().filter(|known| distance(known) <= 2).min_by_key(|known| distance(known));
+    let help = match nearest {
+        Some(nearest) => format!("did you mean `{nearest}`?"),
+        None if known.is_empty() => "no key is allowed here".to_owned(),
+        None => format!("the keys are {}", known.join(", ")),
+    };
+    format!("unknown key {} ({help})", quoted(key))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn fault(config: Value) -> String {
+        let properties = json!({"every": {"type": "string"}, "keep": {"type": "integer"}});
+        let schema = json!({"type": "object", "additionalProperties": false, "properties": properties});
+        Schema::new(&schema).unwrap().check(&config).unwrap_err().message
+    }
+
+    #[test]
+    fn an_unknown_key_gets_the_nearest_or_else_all() {
+        assert_eq!(fault(json!({"evrey": "5m"})), "config: unknown key `evrey` (did you mean `every`?)");
+        assert_eq!(fault(json!({"colour": 1})), "config: unknown key `colour` (the keys are every, keep)");
+    }
+
+    #[test]
+    fn a_wrong_value_is_placed_and_not_shown() {
+        assert_eq!(fault(json!({"keep": "secret"})), r#"config.keep: the value is not of type "integer""#);
+    }
+
+    #[test]
+    fn a_schema_cannot_make_the_host_read_a_file() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "{}").unwrap();
+        let schema = json!({"$ref": format!("file://{}", file.path().display())});
+        assert_eq!(Schema::new(&schema).err().unwrap().kind, ErrorKind::Unloadable);
+    }
+}

@@ -1,0 +1,74 @@
+//! Where a plugin's bytes come from.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use crate::error::{ErrorKind, Failure};
+use crate::limits::COMPONENT_BYTES;
+use crate::text::printable;
+
+static BUILT_INS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/built_ins.rs"));
+
+pub fn built_in_names() -> impl Iterator<Item = &'static str> {
+    BUILT_INS.iter().map(|(name, _)| *name)
+}
+
+/// What a config's `plugin` key names.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum PluginSource {
+    BuiltIn(String),
+    File(PathBuf),
+}
+
+impl PluginSource {
+    /// Text with a `/` or a `.` is a file, relative to `folder`, so that no file in the current
+    /// folder can stand in for a built-in.
+    pub fn parse(text: &str, folder: &Path) -> Self {
+        if text.contains(['/', '.']) && !text.contains("://") {
+            Self::File(folder.join(text).components().collect())
+        } else {
+            Self::BuiltIn(text.to_owned())
+        }
+    }
+
+    pub(crate) fn read(&self) -> Result<Cow<'static, [u8]>, Failure> {
+        match self {
+            Self::BuiltIn(name) => match BUILT_INS.iter().find(|(known, _)| known == name) {
+                Some((_, bytes)) => Ok(Cow::Borrowed(*bytes)),
+                None => Err(format!(
+                    "there is no such built-in plugin: name one of {}, or a file such as ./plugin.wasm",
+                    built_in_names().collect::<Vec<_>>().join(", ")
+                )),
+            },
+            Self::File(path) => {
+                read_file(path).map(Cow::Owned).map_err(|error| format!("cannot be read: {error}"))
+            }
+        }
+        .map_err(|message| ErrorKind::Unloadable.because(message))
+    }
+}
+
+fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+    // Opening a pipe would wait for ever.
+    if !fs::metadata(path)?.is_file() {
+        return Err(io::Error::other("it is not a file"));
+    }
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(COMPONENT_BYTES + 1).read_to_end(&mut bytes)? as u64 > COMPONENT_BYTES {
+        return Err(io::Error::other(format!("it is over the limit of {} MiB", COMPONENT_BYTES >> 20)));
+    }
+    Ok(bytes)
+}
+
+impl fmt::Display for PluginSource {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = match self {
+            Self::BuiltIn(name) => Cow::from(name),
+            Self::File(path) => path.to_string_lossy(),
+        };
+        formatter.pad(&printable(&text, usize::MAX))
+    }
+}
