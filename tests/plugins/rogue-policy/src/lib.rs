@@ -1,0 +1,90 @@
+//! A policy that misbehaves as its config says.
+//!
+//! When it behaves, it copies everything at `start` and when a node joins, and nothing otherwise.
+
+use std::hint::black_box;
+
+use nodeferry_sdk::policy::{Decision, Event, Hold, Hop, Job, Place, Policy, Prune, Transfer};
+use nodeferry_sdk::{Description, Instant, Plugin, Result, describe, json};
+use serde::Deserialize;
+
+struct Rogue;
+
+nodeferry_sdk::export_policy!(Rogue);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Config {
+    misdeed: Misdeed,
+    on: Occasion,
+    /// What it names when it escapes or prunes.
+    path: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Misdeed {
+    #[default]
+    None,
+    Trap,
+    Spin,
+    /// Transfers a path outside its job.
+    Escape,
+    /// Holds a folder outside its job.
+    Hold,
+    /// Prunes on the driver, with or without leave.
+    Prune,
+    /// Uses the hop from a bucket, whether or not the job has one.
+    StrayHop,
+    /// Keeps more state than it may.
+    Hoard,
+    /// Always asks to be woken at once.
+    Restless,
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Occasion {
+    Start,
+    /// Every event but `start`, so that it passes the check before a swap.
+    #[default]
+    Later,
+}
+
+impl Plugin for Rogue {
+    type Config = Config;
+
+    fn describe() -> Description {
+        describe!().schema(json!({"type": "object"}))
+    }
+}
+
+impl Policy for Rogue {
+    type State = String;
+
+    fn decide(job: &Job<Config>, state: &mut String, now: Instant, event: Event) -> Result<Decision> {
+        let Config { misdeed, on, path } = &job.config;
+        let path = |default| [path.as_deref().unwrap_or(default)];
+        let is_due = (event == Event::Start) == (*on == Occasion::Start);
+        let mut decision = Decision::default();
+        match if is_due { misdeed } else { &Misdeed::None } {
+            Misdeed::None if matches!(event, Event::Start | Event::NodeJoined(_)) => {
+                job.hops.iter().for_each(|hop| decision.act(Transfer::over(hop.clone())));
+            }
+            Misdeed::None => {}
+            Misdeed::Trap => panic!("the rogue policy gives up"),
+            Misdeed::Spin => while black_box(true) {},
+            Misdeed::Escape => decision.act(Transfer::over(job.hops[0].clone()).paths(path("../outside"))),
+            Misdeed::Hold => decision.act(Hold::new(path("../outside")[0], ["done"])),
+            Misdeed::Prune => decision.act(Prune::new([Place::Driver], path("precious"))),
+            Misdeed::StrayHop => decision.act(Transfer::over(Hop::BucketToDriver)),
+            Misdeed::Hoard => *state = "x".repeat(2 << 20),
+            Misdeed::Restless => decision.wake_by(now),
+        }
+        // So that a later event comes even in a job with no node.
+        if event == Event::Start && !is_due && !matches!(misdeed, Misdeed::None) {
+            decision.wake_by(now);
+        }
+        Ok(decision)
+    }
+}
