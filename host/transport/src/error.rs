@@ -25,6 +25,10 @@ pub enum Error {
     #[error("{message}. Ask the cluster's administrator for {needed}")]
     Forbidden { message: String, needed: String },
 
+    /// In practice, a command of more than 64 KiB.
+    #[error("cannot put that in a request to Kubernetes: {0}. Pass long input through stdin")]
+    Malformed(String),
+
     #[error("Kubernetes refused to {action} ({code}): {message}")]
     Refused { action: String, code: u16, message: String },
 

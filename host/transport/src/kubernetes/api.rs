@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use http::header::{HeaderValue, USER_AGENT};
 use http::{Method, StatusCode};
 use http_body_util::BodyExt;
 use kube::client::{Body, Connection};
@@ -29,38 +29,12 @@ pub struct Api {
     pub(super) recent: RecentPods,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Request {
-    pub method: Method,
-    /// With its query, already escaped.
-    pub path: String,
-    pub content_type: Option<String>,
-    pub body: Vec<u8>,
-}
+/// Its URI is only a path and a query.
+type Request = http::Request<Vec<u8>>;
 
-#[derive(Debug)]
-pub struct Response {
-    pub status: u16,
-    pub retry_after: Option<Duration>,
-    pub body: Bytes,
-}
-
-impl Request {
-    pub(super) fn get(path: String) -> Self {
-        Self { path, ..Self::default() }
-    }
-
-    fn to_http(&self) -> kube::Result<http::Request<Vec<u8>>> {
-        let mut request = http::Request::builder()
-            .method(self.method.clone())
-            .uri(&self.path)
-            .header(ACCEPT, "application/json, */*")
-            .header(USER_AGENT, concat!("nodeferry/", env!("CARGO_PKG_VERSION")));
-        if let Some(content_type) = &self.content_type {
-            request = request.header(CONTENT_TYPE, content_type);
-        }
-        request.body(self.body.clone()).map_err(kube::Error::HttpError)
-    }
+pub(super) fn get(path: &str) -> Result<Request> {
+    let malformed = |error: http::Error| Error::Malformed(error.to_string());
+    http::Request::get(path).body(Vec::new()).map_err(malformed)
 }
 
 /// What the server said in place of what was asked for.
@@ -88,19 +62,18 @@ impl Api {
     }
 
     /// Any answer of the server is a response, except one that refuses the credentials.
-    pub async fn send(&self, request: &Request) -> Result<Response> {
+    pub async fn send(&self, request: Request) -> Result<http::Response<Bytes>> {
         let asked = Instant::now();
-        let (head, body) = self.stream(request).await?.into_parts();
+        let (head, body) = self.stream(&request).await?.into_parts();
         let body = self.collect(body).await?;
-        if request.method == Method::GET && head.status.is_success() {
-            self.recent.remember(&request.path, &body, asked);
+        if request.method() == Method::GET && head.status.is_success() {
+            self.recent.remember(request.uri().path(), &body, asked);
         }
-        let retry_after = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        Ok(Response { status: head.status.as_u16(), retry_after: retry_after.map(Duration::from_secs), body })
+        Ok(http::Response::from_parts(head, body))
     }
 
     pub(super) async fn stream(&self, request: &Request) -> Result<http::Response<Body>> {
-        let send = |client: Client| async move { client.send(request.to_http()?.map(Body::from)).await };
+        let send = |client: Client| async move { client.send(signed(request).map(Body::from)).await };
         self.attempt(send, |response| response.status().as_u16()).await
     }
 
@@ -111,7 +84,7 @@ impl Api {
     /// Opens a WebSocket.
     pub(super) async fn upgrade(&self, request: &Request) -> Result<Result<Connection, Refusal>> {
         let connect = |client: Client| async move {
-            match client.connect(request.to_http()?).await {
+            match client.connect(signed(request)).await {
                 Err(kube::Error::Api(status)) => {
                     Ok(Err(Refusal { code: status.code, message: status.message }))
                 }
@@ -186,6 +159,14 @@ impl Api {
         };
         Err(Error::Unreachable { server: self.target().await?.server.clone(), cause })
     }
+}
+
+/// A copy that names its sender, for the cluster's audit log.
+fn signed(request: &Request) -> Request {
+    let mut request = request.clone();
+    let sender = HeaderValue::from_static(concat!("nodeferry/", env!("CARGO_PKG_VERSION")));
+    request.headers_mut().insert(USER_AGENT, sender);
+    request
 }
 
 /// The outer layers say only "client error".

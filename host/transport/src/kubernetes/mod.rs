@@ -8,6 +8,6 @@ mod pod;
 mod recent;
 mod session;
 
-pub use api::{Api, Request, Response};
+pub use api::Api;
 pub use kubeconfig::{Settings, Target};
 pub use pod::{LogOptions, PodAddress, PodTransport};

@@ -9,7 +9,7 @@ use http_body_util::BodyExt;
 use tokio_util::io::StreamReader;
 use url::form_urlencoded;
 
-use super::api::{Api, Refusal, Request};
+use super::api::{Api, Refusal, get};
 use super::exec;
 use super::recent::Pod;
 use crate::{Command, Error, Identity, Process, Reader, Result, Transport};
@@ -37,6 +37,7 @@ pub struct PodTransport {
     container: String,
     identity: Identity,
     direct_addresses: Vec<IpAddr>,
+    first_seen: Arc<Pod>,
 }
 
 impl PodTransport {
@@ -52,9 +53,15 @@ impl PodTransport {
                 .iter()
                 .filter_map(|address| address.ip.parse().ok())
                 .collect(),
+            first_seen: pod,
             api,
             address,
         })
+    }
+
+    /// Whether the container ran when this transport was opened.
+    pub fn was_running(&self) -> bool {
+        self.require_running(&self.first_seen).is_ok()
     }
 
     pub async fn logs(&self, options: LogOptions) -> Result<Reader> {
@@ -63,7 +70,7 @@ impl PodTransport {
             .append_pair("previous", &options.previous.to_string())
             .append_pair("follow", &options.follow.to_string())
             .finish();
-        let request = Request::get(format!("{}/log?{query}", self.address.path()));
+        let request = get(&format!("{}/log?{query}", self.address.path()))?;
         let (head, body) = self.api.stream(&request).await?.into_parts();
         if !head.status.is_success() {
             let refusal = Refusal::parse(head.status.as_u16(), &self.api.collect(body).await?);
@@ -116,7 +123,7 @@ impl Transport for PodTransport {
             .append_pair("tty", &command.terminal.is_some().to_string())
             .extend_pairs(command.argv.iter().map(|argument| ("command", argument)))
             .finish();
-        let request = Request::get(format!("{}/exec?{query}", self.address.path()));
+        let request = get(&format!("{}/exec?{query}", self.address.path()))?;
         // kubectl gets by with `create`, since it can fall back from WebSockets to SPDY.
         let needed = "the verbs get and create on pods/exec";
         let connection = self.api.upgrade(&request).await?;
@@ -139,12 +146,12 @@ impl PodAddress {
         {
             return Ok(pod);
         }
-        let response = api.send(&Request::get(self.path())).await?;
-        let pod = match (response.status, serde_json::from_slice::<Pod>(&response.body)) {
+        let response = api.send(get(&self.path())?).await?;
+        let pod = match (response.status().as_u16(), serde_json::from_slice::<Pod>(response.body())) {
             (200, Ok(pod)) => pod,
             (code, _) => {
                 return Err(self.refused(
-                    Refusal::parse(code, &response.body),
+                    Refusal::parse(code, response.body()),
                     "show",
                     "the verb get on pods",
                 ));

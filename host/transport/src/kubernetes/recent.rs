@@ -92,7 +92,7 @@ impl RecentPods {
         if body.len() > LARGEST_BODY {
             return;
         }
-        let segments: Vec<&str> = path.split('?').next().unwrap_or(path).split('/').collect();
+        let segments: Vec<&str> = path.split('/').collect();
         let pods = match segments[..] {
             ["", "api", "v1", "namespaces", _, "pods"] => {
                 serde_json::from_slice(body).map(|list: PodList| list.items)
