@@ -1,0 +1,19 @@
+//! Clusters and sync jobs: joins the plugin runtime, the transports, sync and buckets.
+//!
+//! The engine prints nothing, and reports through return values and `tracing`. All that belongs to
+//! one user hangs off a [`Host`], so that one process can serve many.
+
+pub mod cluster;
+pub mod config;
+mod environment;
+mod error;
+mod host;
+pub mod place;
+mod state;
+
+pub use cluster::Cluster;
+pub use config::Config;
+pub use environment::Environment;
+pub use error::{Cause, Error, ErrorKind, Result};
+pub use host::Host;
+pub use state::StateFolder;

@@ -1,0 +1,30 @@
+//! What a provider's capabilities act through, once the runtime has checked its grants.
+
+mod kubernetes;
+mod local_command;
+mod local_nodes;
+mod plugin_state;
+
+use nodeferry_runtime::{ErrorKind as FailureKind, Failure};
+
+pub(super) use self::kubernetes::KubernetesBackend;
+pub(super) use self::local_nodes::LocalNodeFolder;
+pub(super) use self::plugin_state::PluginState;
+use crate::{Error, ErrorKind, Result};
+
+fn failure(error: impl Into<Error>) -> Failure {
+    let error = error.into();
+    let kind = match error.kind() {
+        ErrorKind::Usage => FailureKind::InvalidConfig,
+        ErrorKind::NotFound => FailureKind::NotFound,
+        ErrorKind::Denied => FailureKind::Denied,
+        ErrorKind::Unavailable => FailureKind::Unavailable,
+        ErrorKind::Failure => FailureKind::Other,
+    };
+    Failure::new(kind, error.to_string())
+}
+
+/// Work on files runs to its end even if the plugin's call is cancelled, so none is left half done.
+async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T, Failure> {
+    tokio::task::spawn_blocking(work).await.map_err(failure)?.map_err(failure)
+}

@@ -1,0 +1,79 @@
+//! From an address to its node.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::{Cluster, Filter, Node, NodeState};
+use crate::{Error, ErrorKind, Result};
+
+impl Cluster {
+    /// The node at `10.0.0.7`, `tcp://10.0.0.7:4021` or `[fd00::7]:4021`.
+    pub async fn find(&self, text: &str) -> Result<Node> {
+        let address = parse_address(text).ok_or_else(|| {
+            Error::usage(format!(
+                "`{text}` holds no IP address. Write 10.0.0.7, tcp://10.0.0.7:4021 or [fd00::7]:4021"
+            ))
+        })?;
+        let nodes = self.nodes(Filter::default()).await?;
+        match candidates(&nodes, address)[..] {
+            [node] => Ok(node.clone()),
+            [] => Err(Error::new(
+                ErrorKind::NotFound,
+                format!(
+                    "no living node in {} has the address {address}. `nodeferry nodes` lists them",
+                    self.describe().await
+                ),
+            )),
+            ref several => {
+                let ids: Vec<&str> = several.iter().map(|node| node.id.as_str()).collect();
+                Err(Error::failure(format!(
+                    "{} nodes share the address {address}. Name one of them: {}",
+                    ids.len(),
+                    ids.join(", ")
+                )))
+            }
+        }
+    }
+}
+
+pub(super) fn parse_address(text: &str) -> Option<IpAddr> {
+    let text = text.trim();
+    let authority = text.split_once("://").map_or(text, |(_, rest)| rest).split('/').next()?;
+    let bare = authority.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(authority);
+    let address: IpAddr =
+        bare.parse().or_else(|_| authority.parse().map(|socket: SocketAddr| socket.ip())).ok()?;
+    Some(address.to_canonical())
+}
+
+/// The nodes whose own address this is, or else those that run on a machine with it.
+fn candidates(nodes: &[Node], address: IpAddr) -> Vec<&Node> {
+    let living = nodes.iter().filter(|node| node.state != NodeState::Terminated);
+    let owns = |node: &&Node| {
+        node.internal_addresses.contains(&address) || node.external_addresses.contains(&address)
+    };
+    let owners: Vec<&Node> = living.clone().filter(owns).collect();
+    if owners.is_empty() {
+        living.filter(|node| node.host_addresses.contains(&address)).collect()
+    } else {
+        owners
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn address_is_read_out_of_any_worker_url() {
+        for text in
+            ["10.0.0.7", "10.0.0.7:4021", "tcp://10.0.0.7:4021", "http://10.0.0.7/x", "::ffff:10.0.0.7"]
+        {
+            assert_eq!(parse_address(text), Some([10, 0, 0, 7].into()), "{text}");
+        }
+        for text in ["fd00::7", "FD00:0::0007", "[fd00::7]", "[fd00::7]:4021", "tls://[fd00::7]:4021/"] {
+            assert_eq!(parse_address(text), "fd00::7".parse().ok(), "{text}");
+        }
+        for text in ["", "worker-1", "10.0.0", "tcp://host:4021", "10.0.0.7:port"] {
+            assert_eq!(parse_address(text), None, "{text}");
+        }
+    }
+}

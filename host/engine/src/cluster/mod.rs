@@ -1,0 +1,274 @@
+//! A cluster: a provider's nodes, and the ways to reach them.
+
+mod backends;
+mod find;
+mod up;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use nodeferry_runtime::{Backends, Connection, Provider, ProviderSetup};
+pub use nodeferry_runtime::{Filter, Node, NodeId, NodeState, Tags, Termination};
+pub use nodeferry_transport::kubernetes::LogOptions;
+use nodeferry_transport::kubernetes::{PodAddress, PodTransport};
+use nodeferry_transport::{Reader, Transport};
+use parking_lot::RwLock;
+
+use self::backends::{KubernetesBackend, LocalNodeFolder, PluginState};
+pub use self::up::{Growth, NODE_TYPE_TAG};
+use crate::state::private_folder;
+use crate::{Config, Error, ErrorKind, Host, Result};
+
+pub struct Cluster {
+    host: Arc<Host>,
+    name: String,
+    folder: ClusterFolder,
+    /// Swapped together by a reload. A call under way finishes on the provider that it began with.
+    current: RwLock<(Arc<Config>, Provider)>,
+}
+
+/// A cluster's state folder. The backends need it before it is known, since it depends on the
+/// namespaces that the provider turns out to use.
+#[derive(Clone, Default)]
+struct ClusterFolder(Arc<OnceLock<PathBuf>>);
+
+impl ClusterFolder {
+    fn path(&self) -> Result<PathBuf> {
+        self.0
+            .get()
+            .cloned()
+            .ok_or_else(|| Error::failure("a provider has no state until `traits` has returned"))
+    }
+}
+
+impl Cluster {
+    /// Loads the provider and checks its config. No node is touched.
+    pub async fn open(host: Arc<Host>, config: Config) -> Result<Arc<Self>> {
+        let (provider, folder) = load_provider(&host, &config).await?;
+        let name = config.cluster.clone();
+        Ok(Arc::new(Self { host, name, folder, current: RwLock::new((Arc::new(config), provider)) }))
+    }
+
+    /// The config file as it is now, under the same command line.
+    pub fn reread_config(&self) -> Result<Config> {
+        let config = self.config();
+        match &config.file {
+            Some(file) => Config::load(file, self.host.environment())?.select(config.selection.clone()),
+            None => Ok(Config::clone(&config)),
+        }
+    }
+
+    /// Swaps in a config and its provider, read afresh. If either is refused, the old ones stay.
+    pub async fn reload(&self, config: Config) -> Result<()> {
+        let (provider, folder) = load_provider(&self.host, &config).await?;
+        if folder.path()? != self.folder.path()? {
+            return Err(Error::usage(format!(
+                "the config now describes a cluster other than {}: its name or its namespace differs. Undo \
+                 that, or stop this process and start another",
+                self.name
+            )));
+        }
+        *self.current.write() = (Arc::new(config), provider);
+        Ok(())
+    }
+
+    pub fn host(&self) -> &Arc<Host> {
+        &self.host
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.current.read().0.clone()
+    }
+
+    pub fn provider(&self) -> Provider {
+        self.current.read().1.clone()
+    }
+
+    /// The cluster's private state folder, made if need be.
+    pub fn folder(&self) -> Result<PathBuf> {
+        private_folder(self.folder.path()?)
+    }
+
+    /// Oldest first.
+    pub async fn nodes(&self, filter: Filter) -> Result<Vec<Node>> {
+        let mut nodes = self.provider().list(&filter).await?;
+        nodes.sort_by(|a, b| (a.created, &a.id).cmp(&(b.created, &b.id)));
+        Ok(nodes)
+    }
+
+    /// What `*` and `--all` stand for.
+    pub async fn running_nodes(&self) -> Result<Vec<Node>> {
+        let config = self.config();
+        if config.file.is_none() && config.selection.selector.is_none() {
+            return Err(Error::usage(
+                "without a config file, `*` and --all would mean every pod in the namespace. Choose some with \
+                 -l, as in -l app=ray",
+            ));
+        }
+        let mut nodes = self.nodes(Filter::default()).await?;
+        nodes.retain(|node| node.state == NodeState::Running);
+        Ok(nodes)
+    }
+
+    /// The node that a user means by an id or an address. Found by its id, it may be in any state.
+    pub async fn resolve(&self, word: &str) -> Result<Node> {
+        if let Ok(id) = word.parse()
+            && let Some(node) = self.provider().list(&Filter::id(id)).await?.pop()
+        {
+            return Ok(node);
+        }
+        if find::parse_address(word).is_some() {
+            return self.find(word).await;
+        }
+        let message =
+            format!("there is no node {word} in {}. `nodeferry nodes` lists them", self.describe().await);
+        Err(Error::new(ErrorKind::NotFound, message))
+    }
+
+    /// The way to run programs on a node, if the provider's grants cover it.
+    pub async fn transport(&self, node: &Node, container: Option<&str>) -> Result<Arc<dyn Transport>> {
+        let runs = node.state == NodeState::Running;
+        match self.connect(node, container).await? {
+            // A pod that is being deleted runs on for its grace period: the last chance for its files.
+            Connected::Pod(pod) if runs || pod.was_running() => Ok(Arc::new(pod)),
+            Connected::Local(id) if runs => {
+                Ok(Arc::new(LocalNodeFolder(self.folder.clone()).transport(&node.id, &id)?))
+            }
+            _ => Err(not_running(node)),
+        }
+    }
+
+    /// What the node's own command has printed.
+    pub async fn logs(&self, node: &Node, container: Option<&str>, options: LogOptions) -> Result<Reader> {
+        match self.connect(node, container).await? {
+            Connected::Pod(pod) => Ok(pod.logs(options).await?),
+            Connected::Local(id) => LocalNodeFolder(self.folder.clone()).logs(&id, options).await,
+        }
+    }
+
+    /// Adds or replaces tags, and keeps the node's others.
+    pub async fn tag(&self, node: &Node, tags: &Tags) -> Result<()> {
+        Ok(self.managing("tag")?.set_tags(&node.id, tags).await?)
+    }
+
+    /// Terminates at once: flushing comes first, and is the caller's.
+    pub async fn terminate(&self, nodes: &[Node]) -> Result<Vec<Termination>> {
+        let ids: Vec<NodeId> = nodes.iter().map(|node| node.id.clone()).collect();
+        Ok(self.managing("terminate")?.terminate(&ids).await?)
+    }
+
+    /// Removes what belongs to the cluster as a whole, once its nodes are terminated.
+    pub async fn destroy(&self) -> Result<()> {
+        Ok(self.managing("terminate")?.destroy().await?)
+    }
+
+    /// The provider, unless it may only look. `action` is what was to be done to nodes.
+    pub fn managing(&self, action: &str) -> Result<Provider> {
+        let provider = self.provider();
+        if !provider.is_read_only() {
+            return Ok(provider);
+        }
+        Err(Error::usage(match self.config().file {
+            None => format!(
+                "without a config file, nodeferry does not {action} pods. Write a nodeferry.yaml, or pass one \
+                 with -f"
+            ),
+            Some(_) => format!(
+                "cluster {} only adopts its nodes, so nodeferry does not {action} them. To allow that, set \
+                 `manage: true` in the provider's config",
+                self.name
+            ),
+        }))
+    }
+
+    async fn connect(&self, node: &Node, container: Option<&str>) -> Result<Connected> {
+        let connection = node.connection.as_ref().ok_or_else(|| not_running(node))?;
+        self.provider().check_connection(connection)?;
+        match (connection, container) {
+            (Connection::Pod(pod), _) => {
+                let address = PodAddress {
+                    namespace: pod.namespace.clone(),
+                    name: pod.name.clone(),
+                    uid: pod.uid.clone(),
+                    container: container.map(str::to_owned).or_else(|| pod.container.clone()),
+                };
+                let api = self.host.kubernetes().clone();
+                Ok(Connected::Pod(PodTransport::open(api, node.id.as_str(), address).await?))
+            }
+            (Connection::Local(id), None) => Ok(Connected::Local(id.clone())),
+            (Connection::Local(_), Some(_)) => {
+                Err(Error::usage(format!("{} is a local node, and has no containers. Leave out -c", node.id)))
+            }
+            (Connection::Unsupported(way), _) => Err(Error::failure(format!(
+                "node {} is reached by {way}, which this nodeferry lacks",
+                node.id
+            ))),
+        }
+    }
+
+    /// Where nodes were looked for.
+    async fn describe(&self) -> String {
+        let config = self.config();
+        if config.file.is_some() {
+            return format!("cluster {}", self.name);
+        }
+        let namespace = self.host.kubernetes().target().await.map_or("", |target| &target.namespace);
+        match &config.selection.selector {
+            Some(selector) => format!("namespace {namespace} under -l {selector}"),
+            None => format!("namespace {namespace} (-n chooses another)"),
+        }
+    }
+}
+
+enum Connected {
+    Pod(PodTransport),
+    Local(NodeId),
+}
+
+fn not_running(node: &Node) -> Error {
+    let (id, reason) =
+        (&node.id, node.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default());
+    let (kind, message) = match node.state {
+        NodeState::Pending => {
+            (ErrorKind::Unavailable, format!("is still pending{reason}. Try again once it runs"))
+        }
+        NodeState::Running => {
+            (ErrorKind::Unavailable, "offers no way to connect. See its provider's config".into())
+        }
+        NodeState::Terminated => {
+            (ErrorKind::NotFound, format!("has terminated{reason}. See `nodeferry logs {id}`"))
+        }
+    };
+    Error::new(kind, format!("node {id} {message}"))
+}
+
+async fn load_provider(host: &Host, config: &Config) -> Result<(Provider, ClusterFolder)> {
+    let folder = ClusterFolder::default();
+    let setup = ProviderSetup {
+        cluster: config.cluster.clone(),
+        config: config.provider.config.clone(),
+        grants: config.provider.grants.clone(),
+        limits: config.limits.clone(),
+        backends: Backends {
+            kubernetes: Arc::new(KubernetesBackend(host.kubernetes().clone())),
+            state: Arc::new(PluginState(folder.clone())),
+            local_nodes: Arc::new(LocalNodeFolder(folder.clone())),
+        },
+    };
+    let provider = Provider::new(host.runtime().load(&config.provider.plugin).await?, setup).await?;
+
+    // One name in two namespaces, or on two servers, is two clusters.
+    let grants = provider.grants();
+    let namespaces = grants.kubernetes.iter().flat_map(|grant| &grant.namespaces).chain(&grants.connect.pods);
+    let mut scope = Vec::from_iter(BTreeSet::from_iter(namespaces.cloned()));
+    if !scope.is_empty() {
+        scope.push(host.kubernetes().target().await?.server.clone());
+    }
+    folder.0.get_or_init(|| host.state().cluster_path(&config.cluster, &scope));
+    Ok((provider, folder))
+}

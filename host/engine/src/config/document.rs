@@ -1,0 +1,225 @@
+//! Reads a YAML file into a tree that remembers its lines, and expands `{$file}` and `{$env}`.
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_saphyr::{Spanned, UserMessageFormatter};
+
+use crate::{Environment, Error};
+
+/// For a config file, and again for all the files that it includes.
+const LARGEST_FILE: u64 = 4 << 20;
+
+pub(super) struct Item {
+    pub(super) line: u64,
+    pub(super) value: Value,
+}
+
+pub(super) enum Value {
+    Null,
+    Bool(bool),
+    Number(serde_json::Number),
+    Text(String),
+    List(Vec<Item>),
+    /// Keys are text.
+    Map(Vec<(Item, Item)>),
+}
+
+/// What is wrong with a file, and where.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub(super) struct Fault {
+    pub(super) line: Option<u64>,
+    /// The keys that lead to it, innermost first.
+    pub(super) keys: Vec<String>,
+    pub(super) message: String,
+}
+
+impl Fault {
+    pub(super) fn new(message: impl fmt::Display) -> Self {
+        Self { line: None, keys: Vec::new(), message: message.to_string() }
+    }
+
+    pub(super) fn at(line: u64, message: impl fmt::Display) -> Self {
+        Self { line: Some(line), ..Self::new(message) }
+    }
+
+    pub(super) fn in_file(mut self, file: &Path) -> Error {
+        let line = self.line.filter(|line| *line > 0).map(|line| format!(":{line}")).unwrap_or_default();
+        self.keys.reverse();
+        let keys = if self.keys.is_empty() { String::new() } else { format!("{}: ", self.keys.join(".")) };
+        Error::usage(format!("{}{line}: {keys}{}", file.display(), self.message))
+    }
+}
+
+pub(super) fn read(file: &Path, environment: &Environment) -> Result<Item, Fault> {
+    let text = read_text(file, LARGEST_FILE).map_err(Fault::new)?;
+    let mut document = parse(&text)?;
+    document.expand(environment, &mut { LARGEST_FILE })?;
+    Ok(document)
+}
+
+/// Reads UTF-8 or UTF-16, with or without a byte-order mark.
+fn read_text(path: &Path, most: u64) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| format!("cannot read it: {error}"))? as u64 > most {
+        return Err(format!("it is over the limit of {} MiB", LARGEST_FILE >> 20));
+    }
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, []) = bytes.as_chunks() else { return None };
+        char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] | [1..=127, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=127, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.ok_or("it is neither UTF-8 nor UTF-16. Save it as UTF-8")?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+fn parse(text: &str) -> Result<Item, Fault> {
+    // The default budget bounds depth, size and alias expansion. `on` and `no` stay text, and `0755`
+    // is octal, as in the file modes of a pod's spec.
+    let options =
+        serde_saphyr::options! { strict_booleans: true, legacy_octal_numbers: true, with_snippet: false };
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+        let mut cause = &error;
+        while let serde_saphyr::Error::AliasError { error, .. } = cause {
+            cause = error;
+        }
+        let message = match cause {
+            serde_saphyr::Error::DuplicateMappingKey { key: Some(key), .. } => {
+                format!("the key `{key}` is repeated. Keep one")
+            }
+            serde_saphyr::Error::MultipleDocuments { .. } => "a second document starts here. Keep one".into(),
+            serde_saphyr::Error::UnknownAnchor { .. } => {
+                "a value that starts with `*` needs quotes, unless it names an anchor above".into()
+            }
+            serde_saphyr::Error::Budget { .. } => "the file is nested too deeply, or expands too far".into(),
+            _ => serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, cause).into_owned(),
+        };
+        Fault { line: error.location().map(|location| location.line()), ..Fault::new(message) }
+    })
+}
+
+impl Item {
+    pub(super) fn get(&self, key: &str) -> Option<&Item> {
+        let Value::Map(entries) = &self.value else { return None };
+        entries.iter().find(|(name, _)| name.text() == Some(key)).map(|(_, item)| item)
+    }
+
+    pub(super) fn text(&self) -> Option<&str> {
+        match &self.value {
+            Value::Text(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    fn expand(&mut self, environment: &Environment, allowance: &mut u64) -> Result<(), Fault> {
+        if let Some(text) =
+            self.reference(environment, *allowance).map_err(|why| Fault::at(self.line, why))?
+        {
+            *allowance = allowance.saturating_sub(text.len() as u64);
+            self.value = Value::Text(text);
+        }
+        match &mut self.value {
+            Value::List(items) => items.iter_mut().try_for_each(|item| item.expand(environment, allowance)),
+            Value::Map(entries) => {
+                entries.iter_mut().try_for_each(|(_, item)| item.expand(environment, allowance))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The text that this item stands for, if it is `{$file: PATH}` or `{$env: NAME}`.
+    fn reference(&self, environment: &Environment, allowance: u64) -> Result<Option<String>, String> {
+        let alone = matches!(&self.value, Value::Map(entries) if entries.len() == 1);
+        match (self.get("$file").map(Item::text), self.get("$env").map(Item::text)) {
+            (None, None) => Ok(None),
+            (Some(Some(path)), None) if alone => {
+                let path = environment.path(Path::new(path));
+                let text =
+                    read_text(&path, allowance).map_err(|why| format!("$file {}: {why}", path.display()))?;
+                // Editors end a file with a newline, which is no part of a token or a name.
+                Ok(Some(text.strip_suffix('\n').unwrap_or(&text).to_owned()))
+            }
+            (None, Some(Some(name))) if alone => match environment.variable(name).map(|value| value.to_str())
+            {
+                Some(Some(value)) => Ok(Some(value.to_owned())),
+                Some(None) => Err(format!("the variable {name} is not UTF-8")),
+                None => Err(format!("the variable {name} is not set")),
+            },
+            _ => Err("write {$file: PATH} or {$env: NAME}, with no other key".into()),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Item {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Spanned { value, defined, .. } = Spanned::deserialize(deserializer)?;
+        Ok(Self { line: defined.line(), value })
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ValueVisitor)
+    }
+}
+
+struct ValueVisitor;
+
+impl<'de> Visitor<'de> for ValueVisitor {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("text, a number, a list or a mapping")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_none<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(Value::Bool(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(Value::Number(value.into()))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(Value::Number(value.into()))
+    }
+
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<Value, E> {
+        serde_json::Number::from_f64(value)
+            .map(Value::Number)
+            .ok_or_else(|| E::custom("a number must be finite"))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        Ok(Value::Text(value.to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| list.next_element().transpose()).collect::<Result<_, _>>().map(Value::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
+        let mut entries = Vec::new();
+        while let Some((key, item)) = map.next_entry::<Spanned<String>, Item>()? {
+            entries.push((Item { line: key.defined.line(), value: Value::Text(key.value) }, item));
+        }
+        Ok(Value::Map(entries))
+    }
+}

@@ -1,0 +1,254 @@
+//! The config file.
+
+mod decode;
+mod document;
+mod rate;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use nodeferry_runtime::{Grants, Limits, PluginSource, policy};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+
+use self::document::Fault;
+pub use self::rate::parse_rate;
+use crate::place::Place;
+use crate::{Environment, Error, Result};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// Checked before the rest is read, since a newer file may have keys that this release lacks.
+    #[serde(default, rename = "version")]
+    _version: serde::de::IgnoredAny,
+    #[serde(deserialize_with = "name")]
+    pub cluster: String,
+    pub provider: ProviderConfig,
+    #[serde(default, deserialize_with = "named")]
+    pub node_types: BTreeMap<String, NodeType>,
+    #[serde(default, deserialize_with = "named")]
+    pub sync: BTreeMap<String, JobConfig>,
+    #[serde(default)]
+    pub limits: Limits,
+    /// Absolute. None when there is no config file.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+    #[serde(skip)]
+    pub selection: Selection,
+}
+
+/// The command line's `-n` and `-l`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selection {
+    pub namespace: Option<String>,
+    pub selector: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ProviderConfig {
+    #[serde(deserialize_with = "plugin")]
+    pub plugin: PluginSource,
+    #[serde(default)]
+    pub config: Value,
+    /// If none, a built-in plugin gets what its config implies, and any other gets nothing.
+    pub grants: Option<Grants>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NodeType {
+    pub count: u32,
+    pub config: Value,
+}
+
+impl Default for NodeType {
+    fn default() -> Self {
+        Self { count: 1, config: Value::Null }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JobConfig {
+    #[serde(deserialize_with = "place")]
+    pub from: Place,
+    #[serde(deserialize_with = "place")]
+    pub to: Place,
+    /// The second hop: always a bucket.
+    #[serde(default, deserialize_with = "bucket")]
+    pub upload: Option<Place>,
+    #[serde(default)]
+    pub policy: PluginConfig,
+    #[serde(default)]
+    pub exclude: Vec<String>,
+    #[serde(default)]
+    pub delete: bool,
+    #[serde(default)]
+    pub prune: Vec<policy::Place>,
+    #[serde(default)]
+    pub route: Route,
+    /// Bytes a second.
+    #[serde(default, deserialize_with = "rate")]
+    pub bandwidth: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Route {
+    #[default]
+    Auto,
+    Exec,
+    Direct,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PluginConfig {
+    #[serde(deserialize_with = "plugin")]
+    pub plugin: PluginSource,
+    #[serde(default)]
+    pub config: Value,
+}
+
+impl Default for PluginConfig {
+    fn default() -> Self {
+        Self { plugin: PluginSource::BuiltIn("periodic".into()), config: Value::Null }
+    }
+}
+
+impl Config {
+    /// Reads a config file. Paths in it become absolute, starting from the file's folder.
+    pub fn load(path: &Path, environment: &Environment) -> Result<Self> {
+        let file = environment.path(path);
+        let beside = environment.within(file.parent().unwrap_or(&file));
+        let shown = file.strip_prefix(environment.current_folder()).unwrap_or(&file);
+        let mut config = Self::read(&file, &beside).map_err(|fault| fault.in_file(shown))?;
+        config.provider.plugin = beside.anchor_plugin(config.provider.plugin);
+        for job in config.sync.values_mut() {
+            job.from = beside.place(job.from.clone());
+            job.to = beside.place(job.to.clone());
+            job.policy.plugin = beside.anchor_plugin(job.policy.plugin.clone());
+        }
+        Ok(Self { file: Some(file), ..config })
+    }
+
+    fn read(file: &Path, environment: &Environment) -> Result<Self, Fault> {
+        let document = document::read(file, environment)?;
+        if let Some(item) = document.get("version") {
+            let version: u32 = decode::decode(item)?;
+            if version != VERSION {
+                let remedy = if version > VERSION { "Upgrade nodeferry" } else { "Write `version: 1`" };
+                return Err(Fault::at(
+                    item.line,
+                    format!("this nodeferry cannot read version {version}. {remedy}"),
+                ));
+            }
+        }
+        decode::decode(&document)
+    }
+
+    /// What stands in for a config file: the pods of one namespace, read-only.
+    pub fn without_file(selection: Selection) -> Self {
+        Self {
+            _version: serde::de::IgnoredAny,
+            cluster: "default".into(),
+            provider: ProviderConfig {
+                plugin: PluginSource::BuiltIn("kubernetes".into()),
+                config: json!({"selector": selection.selector.as_deref().unwrap_or_default()}),
+                grants: None,
+            },
+            node_types: BTreeMap::new(),
+            sync: BTreeMap::new(),
+            limits: Limits::default(),
+            file: None,
+            selection,
+        }
+    }
+
+    /// Applies the command line to a file's config. A selector only ever narrows: one that was
+    /// ignored, or that replaced the file's, would turn `down` on nodes that were not meant.
+    pub fn select(mut self, selection: Selection) -> Result<Self> {
+        let provider = &mut self.provider.config;
+        if let (Some(namespace), Some(configured)) = (&selection.namespace, provider.get_mut("namespace")) {
+            *configured = namespace.as_str().into();
+        }
+        if let Some(selector) = &selection.selector {
+            let Some(Value::String(configured)) = provider.get_mut("selector") else {
+                return Err(Error::usage(format!(
+                    "-l chooses among adopted pods, but cluster {} adopts none. Name its nodes, or run the \
+                     command where there is no config file",
+                    self.cluster
+                )));
+            };
+            *configured = [configured.as_str(), selector].join(",").trim_matches(',').to_owned();
+        }
+        Ok(Self { selection, ..self })
+    }
+}
+
+/// A name that can serve as a Kubernetes label's value, a file name and one word of a command.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+struct Name(String);
+
+impl TryFrom<String> for Name {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let alphanumeric = |character: char| character.is_ascii_alphanumeric();
+        let valid = text.len() <= 63
+            && text.starts_with(alphanumeric)
+            && text.ends_with(alphanumeric)
+            && text.chars().all(|character| alphanumeric(character) || "._-".contains(character));
+        if !valid {
+            return Err(format!(
+                "`{text}` is not a valid name. Use up to 63 letters, digits, `.`, `_` and `-`, and start and \
+                 end with a letter or digit"
+            ));
+        }
+        Ok(Self(text))
+    }
+}
+
+fn name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Ok(Name::deserialize(deserializer)?.0)
+}
+
+fn named<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<BTreeMap<String, T>, D::Error> {
+    let entries = BTreeMap::<Name, T>::deserialize(deserializer)?;
+    Ok(entries.into_iter().map(|(name, value)| (name.0, value)).collect())
+}
+
+fn plugin<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PluginSource, D::Error> {
+    Ok(PluginSource::parse(&String::deserialize(deserializer)?, Path::new("")))
+}
+
+fn place<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Place, D::Error> {
+    Place::parse(String::deserialize(deserializer)?).map_err(D::Error::custom)
+}
+
+fn bucket<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Place>, D::Error> {
+    let Some(text) = Option::<String>::deserialize(deserializer)? else { return Ok(None) };
+    match Place::parse(&text).map_err(D::Error::custom)? {
+        bucket @ Place::Bucket(_) => Ok(Some(bucket)),
+        _ => Err(D::Error::custom(format!(
+            "`{text}` is not a bucket. Write s3://BUCKET/PREFIX or gs://BUCKET/PREFIX"
+        ))),
+    }
+}
+
+fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    Option::<String>::deserialize(deserializer)?
+        .map(|text| parse_rate(&text))
+        .transpose()
+        .map_err(D::Error::custom)
+}

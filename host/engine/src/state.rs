@@ -1,0 +1,139 @@
+//! What the host keeps on disk between runs, in folders that only its user can enter.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// One user's state. Folders are made when they are first asked for, so that a command which keeps
+/// nothing works on a read-only home.
+#[derive(Clone, Debug)]
+pub struct StateFolder {
+    root: PathBuf,
+}
+
+impl StateFolder {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    /// What each source last delivered. Clusters share it, since they may share a destination.
+    pub fn ledgers(&self) -> Result<PathBuf> {
+        private_folder(self.root.join("ledgers"))
+    }
+
+    /// What is known of buckets' contents.
+    pub fn buckets(&self) -> Result<PathBuf> {
+        private_folder(self.root.join("buckets"))
+    }
+
+    /// Where a cluster's folder is or would be. `scope` tells apart clusters of one name.
+    pub(crate) fn cluster_path(&self, name: &str, scope: &[String]) -> PathBuf {
+        let digest = blake3::hash(format!("{name}\n{}", scope.join("\n")).as_bytes()).to_hex();
+        // Short, because a socket's path may not be long.
+        self.root.join("clusters").join(format!("{name:.20}-{:.12}", digest.as_str()))
+    }
+}
+
+pub(crate) fn private_folder(path: PathBuf) -> Result<PathBuf> {
+    let remedy = "Set XDG_STATE_HOME to a folder of your own";
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(&path).and_then(|()| fs::metadata(&path));
+    let shown = path.display();
+    let metadata = made.map_err(|error| {
+        Error::failure(format!("cannot make the state folder {shown}: {error}. {remedy}"))
+    })?;
+    if metadata.uid() != rustix::process::geteuid().as_raw() {
+        return Err(Error::failure(format!("the state folder {shown} belongs to another user. {remedy}")));
+    }
+    Ok(path)
+}
+
+/// Waits for the lock at `path`, which holds across processes until the file is dropped.
+pub(crate) fn lock(path: &Path) -> Result<File> {
+    let file = File::options().create(true).append(true).open(path);
+    file.and_then(|file| file.lock().map(|()| file)).map_err(|error| Error::io("lock", path, error))
+}
+
+/// A small JSON file that is replaced whole.
+pub(crate) trait Record: Default + Serialize + DeserializeOwned {
+    const VERSION: u32;
+
+    /// The default if there is no file.
+    fn read(path: &Path) -> Result<Self> {
+        let bytes = match fs::read(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
+            read => read.map_err(|error| Error::io("read", path, error))?,
+        };
+        let shown = path.display();
+        let damaged = |error| Error::failure(format!("{shown} is damaged ({error}). Restore or remove it"));
+        let Versioned { version, record: NoFields {} } = serde_json::from_slice(&bytes).map_err(damaged)?;
+        if version > Self::VERSION {
+            return Err(Error::failure(format!(
+                "{shown} was written by a newer nodeferry, in format {version}. Upgrade nodeferry"
+            )));
+        }
+        serde_json::from_slice(&bytes).map_err(damaged)
+    }
+
+    /// After a crash, the file holds either the old record or the new.
+    fn write(&self, path: &Path) -> Result<()> {
+        let replace = || -> io::Result<()> {
+            let folder = path.parent().unwrap_or(Path::new("."));
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            file.write_all(&serde_json::to_vec(&Versioned { version: Self::VERSION, record: self })?)?;
+            file.as_file().sync_all()?;
+            file.persist(path)?;
+            File::open(folder)?.sync_all()
+        };
+        replace().map_err(|error| Error::io("write", path, error))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+#[derive(Deserialize)]
+struct NoFields {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+    struct Count {
+        count: u32,
+    }
+
+    impl Record for Count {
+        const VERSION: u32 = 1;
+    }
+
+    #[test]
+    fn record_reads_back_and_a_newer_format_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("count.json");
+        assert_eq!(Count::read(&path).unwrap(), Count::default());
+        Count { count: 3 }.write(&path).unwrap();
+        assert_eq!(Count::read(&path).unwrap(), Count { count: 3 });
+        fs::write(&path, r#"{"version": 2, "count": "three"}"#).unwrap();
+        assert!(Count::read(&path).unwrap_err().to_string().contains("newer nodeferry"));
+    }
+
+    #[test]
+    fn only_the_user_can_enter_a_state_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let ledgers = StateFolder::new(folder.path().join("nodeferry")).ledgers().unwrap();
+        for made in [&ledgers, ledgers.parent().unwrap()] {
+            assert_eq!(fs::metadata(made).unwrap().mode() & 0o777, 0o700);
+        }
+    }
+}
