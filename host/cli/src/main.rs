@@ -1,1 +1,49 @@
-fn main() {}
+//! The command line: parses, calls the engine, prints.
+
+mod commands;
+mod logging;
+mod output;
+mod session;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use nodeferry_engine::Error;
+
+use crate::commands::Command;
+use crate::session::{Globals, Session};
+
+/// Runs commands on, and moves files between, the nodes of a Ray or Dask cluster.
+#[derive(Parser)]
+#[command(version, max_term_width = 110, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  nodeferry demo                      see it all work, with no cluster
+  nodeferry cp my-pod:/data ./data    copy from a pod, with no config file
+  nodeferry up && nodeferry watch     start the nodes of nodeferry.yaml, and run its sync jobs";
+
+fn main() -> ExitCode {
+    let Cli { command, globals } = Cli::parse();
+    logging::start(globals.verbose);
+    let failure_code = command.failure_code();
+    run(command, globals).unwrap_or_else(|error| {
+        output::error(&error);
+        failure_code(&error)
+    })
+}
+
+fn run(command: Command, globals: Globals) -> Result<ExitCode, Error> {
+    let runtime = tokio::runtime::Runtime::new()
+        .map_err(|error| Error::failure(format!("cannot start worker threads: {error}")))?;
+    let result = runtime.block_on(async { command.run(&Session::new(globals)?).await });
+    // A thread that is still reading stdin must not keep the process alive.
+    runtime.shutdown_background();
+    result
+}

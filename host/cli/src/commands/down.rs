@@ -1,0 +1,106 @@
+use std::process::ExitCode;
+
+use nodeferry_engine::cluster::{Filter, Node, NodeId, NodeState};
+use nodeferry_engine::{Cluster, Error, Result};
+use serde::Serialize;
+
+use crate::output;
+use crate::session::Session;
+
+/// Flush the sync jobs of nodes, then terminate the nodes
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  nodeferry down\n  nodeferry down 10.0.0.7 --yes")]
+pub(crate) struct Args {
+    /// Their ids or addresses [default: the whole cluster]
+    #[arg(value_name = "NODE")]
+    nodes: Vec<String>,
+    /// Do not ask first
+    #[arg(short, long)]
+    yes: bool,
+    /// Do not flush: what the nodes have not yet sent is lost
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Serialize)]
+struct Fate {
+    id: NodeId,
+    terminated: bool,
+    error: Option<String>,
+}
+
+pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
+    let cluster = session.cluster().await?;
+    cluster.managing("terminate")?;
+    let nodes = choose(&cluster, &args.nodes).await?;
+    if !args.yes && !nodes.is_empty() {
+        confirm(&cluster, &nodes, args.force)?;
+    }
+    let mut fates = Vec::new();
+    for termination in cluster.terminate(&nodes).await? {
+        let error = termination.result.err().map(|error| error.to_string());
+        fates.push(Fate { id: termination.id, terminated: error.is_none(), error });
+    }
+    report(&fates, session)?;
+    if fates.iter().any(|fate| !fate.terminated) {
+        return Ok(ExitCode::FAILURE);
+    }
+    if args.nodes.is_empty() {
+        cluster.destroy().await?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Nodes that ended by themselves are included, so that nothing of them is left behind.
+async fn choose(cluster: &Cluster, words: &[String]) -> Result<Vec<Node>> {
+    if words.is_empty() {
+        return cluster.nodes(Filter { include_terminated: true, ..Filter::default() }).await;
+    }
+    let mut nodes: Vec<Node> = Vec::new();
+    for word in words {
+        let node = cluster.resolve(word).await?;
+        if nodes.iter().all(|chosen| chosen.id != node.id) {
+            nodes.push(node);
+        }
+    }
+    Ok(nodes)
+}
+
+fn confirm(cluster: &Cluster, nodes: &[Node], force: bool) -> Result<()> {
+    const NAMED: usize = 10;
+    let mut names: Vec<&str> = nodes.iter().take(NAMED).map(|node| node.id.as_str()).collect();
+    if nodes.len() > NAMED {
+        names.push("…");
+    }
+    let unflushed = force && nodes.iter().any(|node| node.state == NodeState::Running);
+    let question = format!(
+        "Terminate {} of cluster {} ({}){}?",
+        output::count(nodes.len(), "node"),
+        cluster.name(),
+        names.join(", "),
+        if unflushed { ", without flushing" } else { "" }
+    );
+    match output::confirm(&question) {
+        Some(true) => Ok(()),
+        Some(false) => Err(Error::failure("nothing was terminated")),
+        None => Err(Error::usage(
+            "there was no answer, so nothing was terminated. Pass --yes to skip the question",
+        )),
+    }
+}
+
+fn report(fates: &[Fate], session: &Session) -> Result<()> {
+    for fate in fates {
+        match &fate.error {
+            Some(error) => output::error(&format_args!("{} is not terminated: {error}", fate.id)),
+            None if session.json => {}
+            None => output::line(format_args!("terminated {}", fate.id))?,
+        }
+    }
+    if session.json {
+        output::json(&fates)?;
+    } else if fates.is_empty() {
+        output::note("No nodes.");
+    }
+    Ok(())
+}

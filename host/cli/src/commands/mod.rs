@@ -1,0 +1,42 @@
+//! One file a command.
+
+mod down;
+mod find;
+mod logs;
+mod nodes;
+mod tag;
+mod up;
+
+use std::process::ExitCode;
+
+use nodeferry_engine::{Error, ErrorKind, Result};
+
+use crate::session::Session;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    Up(up::Args),
+    Down(down::Args),
+    Nodes(nodes::Args),
+    Tag(tag::Args),
+    Logs(logs::Args),
+    Find(find::Args),
+}
+
+impl Command {
+    pub(crate) async fn run(self, session: &Session) -> Result<ExitCode> {
+        match self {
+            Self::Up(args) => up::run(args, session).await,
+            Self::Down(args) => down::run(args, session).await,
+            Self::Nodes(args) => nodes::run(args, session).await,
+            Self::Tag(args) => tag::run(args, session).await,
+            Self::Logs(args) => logs::run(args, session).await,
+            Self::Find(args) => find::run(args, session).await,
+        }
+    }
+
+    /// How this command exits when it fails.
+    pub(crate) fn failure_code(&self) -> fn(&Error) -> ExitCode {
+        |error| ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 })
+    }
+}

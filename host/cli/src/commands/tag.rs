@@ -1,0 +1,37 @@
+use std::process::ExitCode;
+
+use nodeferry_engine::Result;
+
+use super::nodes;
+use crate::output;
+use crate::session::Session;
+
+/// Add or replace tags of a node
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  nodeferry tag 10.0.0.7 role=trainer owner=ada")]
+pub(crate) struct Args {
+    /// Its id or address
+    node: String,
+    /// The tags to set; the node keeps its others
+    #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_tag)]
+    tags: Vec<(String, String)>,
+}
+
+pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
+    let cluster = session.cluster().await?;
+    let mut node = cluster.resolve(&args.node).await?;
+    let mut tags = args.tags.into_iter().collect();
+    cluster.tag(&node, &tags).await?;
+    node.tags.append(&mut tags);
+    if session.json {
+        output::json(&nodes::to_json(&node))?;
+    } else {
+        nodes::print(&[node], session)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(super) fn parse_tag(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}

@@ -1,0 +1,98 @@
+//! The flags that every command takes, and the host and cluster that they lead to.
+
+use std::cell::OnceCell;
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use clap::builder::NonEmptyStringValueParser;
+use nodeferry_engine::config::Selection;
+use nodeferry_engine::{Cluster, Config, Environment, Error, Host, Result, StateFolder};
+use nodeferry_runtime::Runtime;
+use nodeferry_transport::kubernetes::Settings;
+
+const DEFAULT_FILES: [&str; 2] = ["nodeferry.yaml", "nodeferry.yml"];
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options for every command")]
+pub(crate) struct Globals {
+    /// The config file [default: ./nodeferry.yaml, if there is one]
+    #[arg(short, long, global = true)]
+    file: Option<PathBuf>,
+    /// The Kubernetes namespace
+    #[arg(short, long, global = true, value_parser = NonEmptyStringValueParser::new())]
+    namespace: Option<String>,
+    /// Only the pods with these labels, as in app=ray
+    #[arg(short = 'l', long, global = true, value_parser = NonEmptyStringValueParser::new())]
+    selector: Option<String>,
+    /// The kubeconfig's context
+    #[arg(long, global = true)]
+    context: Option<String>,
+    /// The kubeconfig [default: $KUBECONFIG, ~/.kube/config, or this pod's service account]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Print results as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// Log what happens in detail
+    #[arg(short, long, global = true)]
+    pub(crate) verbose: bool,
+}
+
+/// One run of the program. It loads only what its command asks for.
+pub(crate) struct Session {
+    pub(crate) json: bool,
+    pub(crate) environment: Environment,
+    globals: Globals,
+    host: OnceCell<Arc<Host>>,
+}
+
+impl Session {
+    pub(crate) fn new(globals: Globals) -> Result<Self> {
+        let folder = std::env::current_dir().map_err(|error| {
+            Error::failure(format!("cannot use the current folder: {error}. Change to another"))
+        })?;
+        let environment = Environment::new(std::env::vars_os(), folder);
+        Ok(Self { json: globals.json, environment, globals, host: OnceCell::new() })
+    }
+
+    pub(crate) fn host(&self) -> Result<Arc<Host>> {
+        if let Some(host) = self.host.get() {
+            return Ok(host.clone());
+        }
+        let runtime = Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")))?;
+        let state = StateFolder::new(self.environment.state_home()?);
+        let host = Host::new(self.environment.clone(), runtime, state, self.kubernetes()?);
+        Ok(self.host.get_or_init(|| host).clone())
+    }
+
+    pub(crate) fn config(&self) -> Result<Config> {
+        let Globals { file, namespace, selector, .. } = &self.globals;
+        let selection = Selection { namespace: namespace.clone(), selector: selector.clone() };
+        // A dangling link counts as a file: falling back to every pod of a namespace would surprise.
+        let default = || DEFAULT_FILES.iter().map(Path::new).find(|path| path.symlink_metadata().is_ok());
+        match file.as_deref().or_else(default) {
+            Some(file) => Config::load(file, &self.environment)?.select(selection),
+            None => Ok(Config::without_file(selection)),
+        }
+    }
+
+    pub(crate) async fn cluster(&self) -> Result<Arc<Cluster>> {
+        let config = self.config()?;
+        Cluster::open(self.host()?, config).await
+    }
+
+    fn kubernetes(&self) -> Result<Settings> {
+        let named = self.globals.kubeconfig.as_deref().map(|path| self.environment.path(path));
+        if let Some(path) = named.as_ref().filter(|path| !path.exists()) {
+            return Err(Error::usage(format!("there is no file {}. Check --kubeconfig", path.display())));
+        }
+        Ok(Settings {
+            in_cluster: named.is_none() && self.environment.variable("KUBERNETES_SERVICE_HOST").is_some(),
+            kubeconfigs: named.map_or_else(|| self.environment.kubeconfigs(), |path| vec![path]),
+            context: self.globals.context.clone(),
+            namespace: self.globals.namespace.clone(),
+            interactive: std::io::stdin().is_terminal(),
+        })
+    }
+}

@@ -1,0 +1,27 @@
+//! What the tests stand on: a user's machine, a namespace of the test cluster, and trees of files.
+
+mod namespace;
+mod process;
+mod sandbox;
+mod tree;
+
+use std::time::{Duration, Instant};
+
+pub(crate) use namespace::{Namespace, Pod};
+pub(crate) use process::{Output, Run, Running};
+pub(crate) use sandbox::Sandbox;
+pub(crate) use tree::{Item, Tree, assert_same_tree};
+
+/// No test waits for this long unless it has failed, even on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+#[track_caller]
+pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(
+            (started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(500)),
+        );
+    }
+}

@@ -1,0 +1,14 @@
+//! End-to-end tests: they run the `nodeferry` binary as a user would.
+//!
+//! Those that need Kubernetes are ignored by plain `cargo test`. `tests/run` runs them all.
+
+// clippy.toml lifts these only inside test functions.
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod harness;
+
+mod authentication;
+mod find;
+mod local_nodes;
+mod pods;
+mod refusals;
