@@ -12,6 +12,8 @@ use crate::{Environment, Error};
 
 /// For a config file, and again for all the files that it includes.
 const LARGEST_FILE: u64 = 4 << 20;
+/// At the deepest nesting that it allows, the parser can overflow an ordinary thread's stack.
+const PARSER_STACK: usize = 32 << 20;
 
 pub(super) struct Item {
     pub(super) line: u64,
@@ -57,7 +59,8 @@ impl Fault {
 
 pub(super) fn read(file: &Path, environment: &Environment) -> Result<Item, Fault> {
     let text = read_text(file, LARGEST_FILE).map_err(Fault::new)?;
-    let mut document = parse(&text)?;
+    let parser = std::thread::Builder::new().stack_size(PARSER_STACK).spawn(move || parse(&text));
+    let mut document = parser.map_err(Fault::new)?.join().map_err(|_| Fault::new("the YAML parser crashed"))??;
     document.expand(environment, &mut { LARGEST_FILE })?;
     Ok(document)
 }
