@@ -1,0 +1,66 @@
+//! What a destination already has of a file: its old version, and what an earlier attempt received.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+
+use super::blocks::{self, MAX_BLOCKS, NO_BLOCK};
+use super::destination::Writer;
+use super::scratch::Temporary;
+use crate::Status;
+use crate::wire::message::{Signature, Wanted};
+
+/// From this size on, a file that is cut off is kept and resumed.
+pub(crate) const RESUMABLE: u64 = 4 << 20;
+
+#[derive(Default)]
+pub(super) struct Basis {
+    pub(super) signature: Signature,
+    /// The old version, as it was when it was hashed.
+    pub(super) old: Option<Status>,
+    pub(super) partial: Option<Temporary>,
+    /// The blocks of the signature that are in the partial file. The others are in the old version.
+    pub(super) resumed: Range<u64>,
+}
+
+impl Basis {
+    pub(super) fn find(writer: &mut Writer, wanted: &Wanted, buffer: &mut Vec<u8>) -> io::Result<Self> {
+        let mut basis = Self { signature: Signature::empty_for(wanted.size), ..Self::default() };
+        let block_size = basis.signature.block_size();
+        // An old version that cannot be read is merely of no use.
+        let old = wanted.reuse.then(|| writer.live.open_file(&wanted.path).ok().flatten()).flatten();
+        basis.old = old.as_ref().map(|(_, status)| *status);
+        if wanted.size >= RESUMABLE {
+            basis.partial = writer.partial(&wanted.path)?;
+        }
+        if let Some(Temporary { file, .. }) = &basis.partial {
+            let length = file.metadata()?.len();
+            let start = blocks::next_data(file, 0).unwrap_or(length);
+            basis.resumed = start.next_multiple_of(block_size)..length - length % block_size;
+        }
+
+        let old_length = basis.old.map_or(0, |old| old.size);
+        let useful = wanted.size.div_ceil(block_size).min(MAX_BLOCKS) * block_size;
+        let length = old_length.max(basis.resumed.end).min(useful);
+        for offset in (0..length).step_by(block_size as usize) {
+            let holder = if basis.resumed.contains(&offset) {
+                basis.partial.as_ref().map(|partial| &partial.file)
+            } else {
+                old.as_ref().map(|(file, _)| file)
+            };
+            let block = offset..length.min(offset + block_size);
+            let digest = match holder.filter(|file| has_data(file, &block)) {
+                Some(file) => blocks::digest_range(file, block, buffer)?,
+                None => None,
+            };
+            basis.signature.blocks.push(digest.unwrap_or(NO_BLOCK));
+        }
+        basis.signature.length = length;
+        Ok(basis)
+    }
+}
+
+/// Holes cost nothing to send, so they are not worth hashing.
+fn has_data(file: &File, block: &Range<u64>) -> bool {
+    blocks::next_data(file, block.start).is_some_and(|data| data < block.end)
+}

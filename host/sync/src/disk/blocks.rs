@@ -1,0 +1,114 @@
+//! How a file is cut into blocks and hashed.
+//!
+//! Blocks are fixed and aligned. That finds appends and rewrites in place, which is how logs and
+//! checkpoints change; a rolling checksum would also find insertions, at several times the cost.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{SeekFrom, Stat};
+use rustix::io::Errno;
+
+use crate::wire::channel::prefix;
+use crate::wire::message::{Digest, Header, Signature};
+
+pub(super) const SMALLEST_BLOCK: u64 = 256 << 10;
+const MAX_SCALE: u8 = 4;
+/// A signature covers at most this many blocks: 1 TiB at the largest scale, in half a frame.
+pub(super) const MAX_BLOCKS: u64 = 1 << 18;
+/// In a signature: a block that the destination does not have.
+pub(super) const NO_BLOCK: Digest = [0; 16];
+
+impl Signature {
+    pub(super) fn empty_for(size: u64) -> Self {
+        let scale = (0..MAX_SCALE).find(|scale| size <= (SMALLEST_BLOCK << scale) * MAX_BLOCKS / 4);
+        Self { scale: scale.unwrap_or(MAX_SCALE), ..Self::default() }
+    }
+
+    pub(super) fn block_size(&self) -> u64 {
+        SMALLEST_BLOCK << self.scale.min(MAX_SCALE)
+    }
+
+    /// The length and digest of the block that starts at `offset`.
+    pub(super) fn block_at(&self, offset: u64) -> Option<(usize, Digest)> {
+        let size = self.block_size();
+        let digest = *self.blocks.get(usize::try_from(offset / size).ok()?)?;
+        let length = self.length.checked_sub(offset)?.min(size) as usize;
+        (offset.is_multiple_of(size) && length > 0 && digest != NO_BLOCK).then_some((length, digest))
+    }
+}
+
+pub(super) fn digest(bytes: &[u8]) -> Digest {
+    shorten(blake3::hash(bytes))
+}
+
+fn shorten(hash: blake3::Hash) -> Digest {
+    std::array::from_fn(|index| hash.as_bytes()[index])
+}
+
+/// The digest of a whole transfer: the header and each piece in order. Each byte is hashed once.
+pub(super) struct Chain(blake3::Hasher);
+
+impl Chain {
+    pub(super) fn new(header: &Header) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&header.size.to_le_bytes());
+        Self(hasher)
+    }
+
+    pub(super) fn add(&mut self, length: u64, digest: &Digest) {
+        self.0.update(&length.to_le_bytes()).update(digest);
+    }
+
+    pub(super) fn finish(&self) -> Digest {
+        shorten(self.0.finalize())
+    }
+}
+
+/// None if the file ends before the range does.
+pub(super) fn digest_range(
+    file: &File,
+    range: Range<u64>,
+    buffer: &mut Vec<u8>,
+) -> io::Result<Option<Digest>> {
+    let mut hasher = blake3::Hasher::new();
+    for offset in range.clone().step_by(SMALLEST_BLOCK as usize) {
+        match read_block(file, offset, (range.end - offset).min(SMALLEST_BLOCK) as usize, buffer)? {
+            Some(block) => hasher.update(block),
+            None => return Ok(None),
+        };
+    }
+    Ok(Some(shorten(hasher.finalize())))
+}
+
+/// None if the file ends first.
+pub(super) fn read_block<'a>(
+    file: &File,
+    offset: u64,
+    length: usize,
+    buffer: &'a mut Vec<u8>,
+) -> io::Result<Option<&'a [u8]>> {
+    let block = prefix(buffer, length);
+    match file.read_exact_at(block, offset) {
+        Ok(()) => Ok(Some(block)),
+        Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
+        Err(cause) => Err(cause),
+    }
+}
+
+#[allow(clippy::unnecessary_cast, reason = "the fields' types differ between platforms")]
+pub(super) fn is_sparse(stat: &Stat) -> bool {
+    (stat.st_blocks as u64).saturating_mul(512).saturating_add(SMALLEST_BLOCK) <= stat.st_size as u64
+}
+
+/// Where data resumes at or after `offset`. None if only a hole is left.
+pub(super) fn next_data(file: &File, offset: u64) -> Option<u64> {
+    match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+        Ok(data) => Some(data),
+        Err(Errno::NXIO) => None,
+        // The file system cannot say, so everything counts as data.
+        Err(_) => Some(offset),
+    }
+}

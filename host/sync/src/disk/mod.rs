@@ -1,0 +1,17 @@
+//! Everything that touches a synced folder. The same code runs in the host and in the agent.
+//!
+//! Below its root, no path is given to the kernel whole: each name is opened from its folder's
+//! descriptor, and a link is never followed.
+
+pub(crate) mod basis;
+mod blocks;
+pub(crate) mod destination;
+mod incoming;
+mod publish;
+mod read;
+pub(crate) mod root;
+mod scan;
+mod scratch;
+pub(crate) mod site;
+mod tree;
+pub(crate) mod watch;

@@ -1,0 +1,233 @@
+//! Opens the path that a user named, and finds relative paths below it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::tree::{is_gone, open_folder};
+use crate::{Error, Kind, RelativePath, Result, Status, printable};
+
+/// A path as the user gave it. A relative one, or one that starts with `~`, starts at home.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    pub(crate) path: Vec<u8>,
+    /// If the path itself is a link: whether it stands for its target. Links below it never do.
+    pub(crate) follow: bool,
+}
+
+impl Address {
+    pub(crate) fn new(path: &Path) -> Self {
+        Self { path: path.as_os_str().as_bytes().to_vec(), follow: true }
+    }
+
+    pub(crate) fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.path))
+    }
+
+    pub(crate) fn resolve(&self) -> PathBuf {
+        let path = self.as_path();
+        if path.is_absolute() {
+            return path.to_owned();
+        }
+        let home = std::env::var_os("HOME").filter(|home| !home.is_empty()).unwrap_or_else(|| "/".into());
+        Path::new(&home).join(path.strip_prefix("~").unwrap_or(path))
+    }
+
+    /// What is there, or None.
+    pub(crate) fn stat(&self) -> Result<Option<Stat>> {
+        let path = self.resolve();
+        let flags = if self.follow { AtFlags::empty() } else { AtFlags::SYMLINK_NOFOLLOW };
+        match rustix::fs::statat(CWD, &path, flags) {
+            Ok(stat) => Ok(Some(stat)),
+            Err(Errno::NOENT) => Ok(None),
+            Err(cause) => Err(Error::disk("read", show(&path), cause)),
+        }
+    }
+
+    pub(crate) fn kind(&self) -> Result<Option<Kind>> {
+        let Some(stat) = self.stat()? else { return Ok(None) };
+        let path = self.resolve();
+        match kind_of(CWD, path.as_os_str().as_bytes(), &stat) {
+            Ok(Some(kind)) => Ok(Some(kind)),
+            Ok(None) => Err(Error::invalid(format!(
+                "{} is a socket, FIFO or device; name a file or folder",
+                show(&path)
+            ))),
+            Err(cause) => Err(Error::disk("read", show(&path), cause)),
+        }
+    }
+}
+
+/// None for a socket, FIFO or device.
+pub(super) fn kind_of(folder: BorrowedFd<'_>, name: &[u8], stat: &Stat) -> rustix::io::Result<Option<Kind>> {
+    Ok(match FileType::from_raw_mode(stat.st_mode) {
+        FileType::RegularFile => Some(Kind::File),
+        FileType::Directory => Some(Kind::Folder),
+        FileType::Symlink => {
+            Some(Kind::Link(rustix::fs::readlinkat(folder, name, Vec::new())?.into_bytes().into()))
+        }
+        _ => None,
+    })
+}
+
+fn show(path: &Path) -> String {
+    printable(path.as_os_str().as_bytes())
+}
+
+/// An open folder, or one name in it.
+pub struct Root {
+    pub(super) folder: OwnedFd,
+    path: PathBuf,
+    /// The name that every relative path stands for, if the location is a single file or link.
+    pub(super) single: Option<OsString>,
+}
+
+impl Root {
+    /// Opens a folder or single file on this machine, to read it.
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        Self::existing(&Address::new(&absolute(path)))
+    }
+
+    pub(super) fn existing(address: &Address) -> Result<Arc<Self>> {
+        Self::at(address, address.kind()? != Some(Kind::Folder), false)
+    }
+
+    /// With `create`, makes the folder and those above it.
+    pub(super) fn at(address: &Address, single: bool, create: bool) -> Result<Arc<Self>> {
+        let mut path = address.resolve();
+        let mut name = None;
+        if single {
+            if address.follow && path.is_symlink() {
+                path = path.canonicalize().unwrap_or(path);
+            }
+            let no_name = || Error::invalid(format!("{} names no file; add a file name", show(&path)));
+            name = Some(path.file_name().ok_or_else(no_name)?.to_owned());
+            path.pop();
+        }
+        if create {
+            // Inside a private folder, another pass may tidy away a level that was still empty.
+            let make = || std::fs::create_dir_all(&path);
+            make()
+                .or_else(|_| make())
+                .map_err(|cause| Error::disk("create the folder", show(&path), cause))?;
+        }
+        let follow = if single || address.follow { OFlags::empty() } else { OFlags::NOFOLLOW };
+        let folder = rustix::fs::open(&path, OFlags::DIRECTORY | OFlags::CLOEXEC | follow, Mode::empty())
+            .map_err(|cause| Error::disk("open the folder", show(&path), cause))?;
+        Ok(Arc::new(Self { folder, path, single: name }))
+    }
+
+    /// Another folder that stands in for this one, with the same names in errors.
+    pub(super) fn mirror(&self, folder: OwnedFd) -> Arc<Self> {
+        Arc::new(Self { folder, path: self.path.clone(), single: None })
+    }
+
+    pub fn cursor(self: &Arc<Self>) -> Cursor {
+        Cursor { root: self.clone(), last: None }
+    }
+
+    /// The error for a failed `action` on `path`, or on the root itself.
+    pub(super) fn error(
+        &self,
+        action: &str,
+        path: Option<&RelativePath>,
+        cause: impl Into<io::Error>,
+    ) -> Error {
+        let below = self.single.as_deref().map(Path::new).or(path.map(RelativePath::as_path));
+        Error::disk(
+            action,
+            show(&below.map_or_else(|| self.path.clone(), |below| self.path.join(below))),
+            cause,
+        )
+    }
+}
+
+/// On the driver, a relative path starts at the current folder.
+pub(crate) fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
+}
+
+/// Finds paths below a root. It keeps the last folder open, since paths come in order.
+pub struct Cursor {
+    root: Arc<Root>,
+    last: Option<(Vec<u8>, OwnedFd)>,
+}
+
+impl Cursor {
+    /// Opens a regular file to read. None if there is no such file.
+    pub fn open_file(&mut self, path: &RelativePath) -> Result<Option<(File, Status)>> {
+        match self.open_regular(path, OFlags::RDONLY) {
+            Ok(opened) => Ok(opened.map(|(file, stat)| (file, Status::from(&stat)))),
+            Err(cause) => Err(self.root.error("read", Some(path), cause)),
+        }
+    }
+
+    pub(super) fn root(&self) -> &Arc<Root> {
+        &self.root
+    }
+
+    pub(super) fn open_regular(
+        &mut self,
+        path: &RelativePath,
+        access: OFlags,
+    ) -> io::Result<Option<(File, Stat)>> {
+        // Without NONBLOCK, a file that has just become a FIFO would block for ever.
+        let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = match self
+            .locate(path)
+            .and_then(|(folder, name)| rustix::fs::openat(folder, name, flags, Mode::empty()))
+        {
+            Ok(file) => file,
+            Err(cause) if is_gone(cause) || cause == Errno::NXIO => return Ok(None),
+            Err(cause) => return Err(cause.into()),
+        };
+        let stat = rustix::fs::fstat(&file)?;
+        Ok(FileType::from_raw_mode(stat.st_mode).is_file().then(|| (file.into(), stat)))
+    }
+
+    /// What is at `path`, or None.
+    pub(super) fn stat(&mut self, path: &RelativePath) -> rustix::io::Result<Option<Stat>> {
+        match self
+            .locate(path)
+            .and_then(|(folder, name)| rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW))
+        {
+            Err(cause) if is_gone(cause) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// The folder that holds `path`, and its name there.
+    pub(super) fn locate<'a>(
+        &'a mut self,
+        path: &'a RelativePath,
+    ) -> rustix::io::Result<(BorrowedFd<'a>, &'a [u8])> {
+        let (parent, name) = path.split();
+        if self.root.single.is_some() || parent.is_empty() {
+            return Ok((self.root.folder.as_fd(), self.root.single.as_deref().map_or(name, OsStr::as_bytes)));
+        }
+        let known = self.last.take().filter(|(last, _)| {
+            parent.strip_prefix(&last[..]).is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
+        });
+        let (mut walked, mut folder) =
+            known.map_or((Vec::new(), None), |(last, folder)| (last, Some(folder)));
+        for step in parent[walked.len()..].split(|&byte| byte == b'/').filter(|step| !step.is_empty()) {
+            folder = Some(open_folder(folder.as_ref().unwrap_or(&self.root.folder), step)?);
+        }
+        walked.extend_from_slice(&parent[walked.len()..]);
+        let (_, folder) = &*self.last.insert((walked, folder.ok_or(Errno::NOENT)?));
+        Ok((folder.as_fd(), name))
+    }
+
+    /// Drops the open folder, which may have been moved.
+    pub(super) fn forget(&mut self) {
+        self.last = None;
+    }
+}

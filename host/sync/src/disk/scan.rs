@@ -1,0 +1,221 @@
+//! Lists a folder on several threads, and hands on entries as they are found.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use parking_lot::{Condvar, Mutex};
+use rustix::fs::{AtFlags, Dir};
+
+use super::root::{Address, Cursor, Root, kind_of};
+use super::tree::{self, is_gone};
+use crate::path::is_private;
+use crate::{Entry, Error, Excludes, Kind, RelativePath, Result, Shape, Status, Subtrees, Survey, Timestamp};
+
+/// Entries in a batch. With the longest paths and link targets, a batch still fits a frame.
+const BATCH: usize = 512;
+/// The most failures, and the most skipped paths, that a scan reports.
+const MAX_NOTES: usize = 200;
+
+/// With `paths`, lists only those, all that is in them, and the folders above them.
+pub(super) fn scan(
+    address: &Address,
+    paths: Option<&Subtrees>,
+    excludes: &Excludes,
+    sink: &mut dyn FnMut(Vec<Entry>) -> Result<()>,
+) -> Result<Survey> {
+    let now = Timestamp::now();
+    let (Some(kind), Some(stat)) = (address.kind()?, address.stat()?) else { return Ok(Survey::default()) };
+    let status = Status::from(&stat);
+    if kind != Kind::Folder {
+        let name = address.as_path().file_name().unwrap_or_default();
+        let path = RelativePath::new(name.as_bytes())?;
+        sink(vec![Entry { path, kind, status, settled: status.is_settled(now) }])?;
+        return Ok(Survey { shape: Shape::Single, root: status, ..Survey::default() });
+    }
+
+    let root = Root::at(address, false, false)?;
+    let (empty, leftovers) = (is_empty(&root)?, super::scratch::has_leftovers(&root));
+    let survey = Survey { shape: Shape::Folder, root: status, empty, leftovers, ..Survey::default() };
+    let walk = Walk {
+        root,
+        excludes,
+        now,
+        survey: Mutex::new(survey),
+        queue: Mutex::default(),
+        wake: Condvar::new(),
+    };
+    walk.run(paths, sink)?;
+    Ok(walk.survey.into_inner())
+}
+
+fn is_empty(root: &Root) -> Result<bool> {
+    let failed = |cause| root.error("list", None, cause);
+    for entry in Dir::read_from(&root.folder).map_err(failed)? {
+        if is_listed(entry.map_err(failed)?.file_name().to_bytes()) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn is_listed(name: &[u8]) -> bool {
+    !matches!(name, b"." | b"..") && !is_private(name)
+}
+
+struct Walk<'a> {
+    root: Arc<Root>,
+    excludes: &'a Excludes,
+    now: Timestamp,
+    survey: Mutex<Survey>,
+    queue: Mutex<Queue>,
+    wake: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    folders: Vec<RelativePath>,
+    /// Threads that are listing a folder, and so may add more.
+    busy: usize,
+    stopped: bool,
+}
+
+impl Walk<'_> {
+    fn run(&self, paths: Option<&Subtrees>, sink: &mut dyn FnMut(Vec<Entry>) -> Result<()>) -> Result<()> {
+        let mut found = Vec::new();
+        match paths {
+            Some(paths) => self.look_up(paths, &mut found),
+            None => self.list(self.root.folder.as_fd(), None, &mut |entry| found.push(entry)),
+        }
+        found.chunks(BATCH).try_for_each(|batch| sink(batch.to_vec()))?;
+
+        if self.queue.lock().folders.is_empty() {
+            return Ok(());
+        }
+        thread::scope(|scope| {
+            let (sender, batches) = mpsc::sync_channel(16);
+            for _ in 0..crate::parallelism() {
+                let sender = sender.clone();
+                scope.spawn(move || self.work(&sender));
+            }
+            drop(sender);
+            let result = batches.into_iter().try_for_each(sink);
+            self.queue.lock().stopped = true;
+            self.wake.notify_all();
+            result
+        })
+    }
+
+    fn look_up(&self, paths: &Subtrees, found: &mut Vec<Entry>) {
+        let mut cursor = self.root.cursor();
+        let mut wanted: Vec<_> =
+            paths.iter().flat_map(|path| path.ancestors().chain([path.clone()])).collect();
+        wanted.sort_unstable();
+        wanted.dedup();
+        let mut absent: Option<RelativePath> = None;
+        for path in wanted {
+            if absent.as_ref().is_some_and(|absent| absent.contains(&path)) {
+                continue;
+            }
+            let entry = match cursor.locate(&path) {
+                Ok((folder, name)) => self.entry(folder, name, path.clone()),
+                Err(cause) => self.failed("read", Some(&path), cause),
+            };
+            match &entry {
+                Some(entry) if entry.is_folder() && paths.covers(&path) => {
+                    self.queue.lock().folders.push(path)
+                }
+                Some(entry) if entry.is_folder() => {}
+                _ => absent = Some(path),
+            }
+            found.extend(entry);
+        }
+    }
+
+    fn work(&self, batches: &mpsc::SyncSender<Vec<Entry>>) {
+        let mut cursor = self.root.cursor();
+        let mut batch = Vec::with_capacity(BATCH);
+        while let Some(path) = self.next_folder() {
+            self.list_below(&mut cursor, &path, &mut |entry| {
+                batch.push(entry);
+                if batch.len() == BATCH {
+                    // This fails only if the scan was given up, which also stops the queue.
+                    let _ = batches.send(std::mem::replace(&mut batch, Vec::with_capacity(BATCH)));
+                }
+            });
+            self.queue.lock().busy -= 1;
+            self.wake.notify_all();
+        }
+        let _ = batches.send(batch);
+    }
+
+    fn next_folder(&self) -> Option<RelativePath> {
+        let mut queue = self.queue.lock();
+        self.wake
+            .wait_while(&mut queue, |queue| queue.folders.is_empty() && queue.busy > 0 && !queue.stopped);
+        let folder = queue.folders.pop().filter(|_| !queue.stopped)?;
+        queue.busy += 1;
+        Some(folder)
+    }
+
+    fn list_below(&self, cursor: &mut Cursor, path: &RelativePath, found: &mut dyn FnMut(Entry)) {
+        match cursor.locate(path).and_then(|(parent, name)| tree::open_folder(parent, name)) {
+            Ok(folder) => self.list(folder.as_fd(), Some(path), found),
+            Err(cause) => drop(self.failed("list", Some(path), cause)),
+        }
+    }
+
+    fn list(&self, folder: BorrowedFd<'_>, path: Option<&RelativePath>, found: &mut dyn FnMut(Entry)) {
+        let mut names = match tree::names(folder) {
+            Ok(names) => names,
+            Err(cause) => return drop(self.failed("list", path, cause)),
+        };
+        // Sorted names compress better, and a name renamed during the listing may have come twice.
+        names.sort_unstable();
+        names.dedup();
+        for name in names.iter().map(|name| name.to_bytes()).filter(|name| is_listed(name)) {
+            let entry = match path.map_or_else(|| RelativePath::new(name), |path| path.join(name)) {
+                Ok(child) => self.entry(folder, name, child),
+                Err(refusal) => self.note(refusal),
+            };
+            let Some(entry) = entry else { continue };
+            if entry.is_folder() {
+                self.queue.lock().folders.push(entry.path.clone());
+                self.wake.notify_one();
+            }
+            found(entry);
+        }
+    }
+
+    fn entry(&self, folder: BorrowedFd<'_>, name: &[u8], path: RelativePath) -> Option<Entry> {
+        if self.excludes.matches(&path, false) {
+            return None;
+        }
+        let found = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)
+            .and_then(|stat| Ok((kind_of(folder, name, &stat)?, Status::from(&stat))));
+        match found {
+            Ok((Some(Kind::Folder), _)) if self.excludes.matches(&path, true) => None,
+            Ok((Some(kind), status)) => {
+                Some(Entry { path, kind, status, settled: status.is_settled(self.now) })
+            }
+            Ok((None, _)) => {
+                let skipped = &mut self.survey.lock().skipped;
+                skipped.extend((skipped.len() < MAX_NOTES).then_some(path));
+                None
+            }
+            Err(cause) => self.failed("read", Some(&path), cause),
+        }
+    }
+
+    /// A path that has vanished since it was listed is no failure.
+    fn failed(&self, action: &str, path: Option<&RelativePath>, cause: rustix::io::Errno) -> Option<Entry> {
+        if is_gone(cause) { None } else { self.note(self.root.error(action, path, cause)) }
+    }
+
+    fn note(&self, failure: Error) -> Option<Entry> {
+        let failures = &mut self.survey.lock().failures;
+        failures.extend((failures.len() < MAX_NOTES).then_some(failure));
+        None
+    }
+}

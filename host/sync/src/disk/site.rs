@@ -1,0 +1,190 @@
+//! The operations on one location, carried out on this machine.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::basis::Basis;
+use super::destination::{Destination, Writer};
+use super::incoming::Incoming;
+use super::root::{Address, Root};
+use super::{blocks, read, scan, tree};
+use crate::wire::message::{
+    Digest, Finish, Manner, MarkerAction, Outcome, Piece, Signature, Sink, Step, Target, Wanted,
+};
+use crate::{Entry, Error, ErrorKind, Excludes, Kind, RelativePath, Result, Subtrees, Survey};
+
+/// The destinations that are open, so that all the lanes of a pass find the same one.
+#[derive(Clone, Default)]
+pub(crate) struct Sessions(Arc<Mutex<HashMap<u64, Weak<Destination>>>>);
+
+pub(crate) struct Site {
+    address: Address,
+    sessions: Sessions,
+    writer: Option<Writer>,
+    /// From the last call of `signatures`, for the `write` that follows it.
+    bases: HashMap<RelativePath, Basis>,
+    buffer: Vec<u8>,
+}
+
+impl Site {
+    pub(crate) fn new(address: Address, sessions: Sessions) -> Self {
+        Self { address, sessions, writer: None, bases: HashMap::new(), buffer: Vec::new() }
+    }
+
+    pub(crate) fn kind(&self) -> Result<Option<Kind>> {
+        self.address.kind()
+    }
+
+    pub(crate) fn scan(
+        &self,
+        paths: Option<&Subtrees>,
+        excludes: &Excludes,
+        sink: &mut dyn FnMut(Vec<Entry>) -> Result<()>,
+    ) -> Result<Survey> {
+        scan::scan(&self.address, paths, excludes, sink)
+    }
+
+    /// None for a range that cannot be read.
+    pub(crate) fn digests(&mut self, ranges: &[(RelativePath, Range<u64>)]) -> Result<Vec<Option<Digest>>> {
+        let mut cursor = Root::existing(&self.address)?.cursor();
+        let digests = ranges.iter().map(|(path, range)| {
+            let (file, _) = cursor.open_file(path).ok()??;
+            blocks::digest_range(&file, range.clone(), &mut self.buffer).ok()?
+        });
+        Ok(digests.collect())
+    }
+
+    pub(crate) fn read(&mut self, files: &[(RelativePath, Signature)], sink: &mut Sink<'_>) -> Result<()> {
+        let mut cursor = match Root::existing(&self.address) {
+            Ok(root) => root.cursor(),
+            Err(error) => {
+                return files.iter().try_for_each(|_| sink(Piece::Abandon(Outcome::Failed(error.clone()))));
+            }
+        };
+        files.iter().try_for_each(|(path, signature)| {
+            read::send_file(&mut cursor, path, signature, &mut self.buffer, sink)
+        })
+    }
+
+    /// Returns whether the action succeeded.
+    pub(crate) fn marker(
+        &self,
+        folder: Option<&RelativePath>,
+        token: u64,
+        action: MarkerAction,
+    ) -> Result<bool> {
+        let root = Root::existing(&self.address)?;
+        let opened = match folder {
+            Some(path) => {
+                root.cursor().locate(path).and_then(|(parent, name)| tree::open_folder(parent, name))
+            }
+            None => tree::open_folder(&root.folder, b"."),
+        };
+        let Ok(folder) = opened else { return Ok(false) };
+        // A reserved name, so that no scan picks it up.
+        let name = format!(".nodeferry-agent-marker-{token:016x}").into_bytes();
+        Ok(match action {
+            MarkerAction::Create => tree::create_file(&folder, &name).is_ok(),
+            MarkerAction::Find => matches!(tree::stat(&folder, &name), Ok(Some(_))),
+            MarkerAction::Remove => {
+                rustix::fs::unlinkat(&folder, &name[..], rustix::fs::AtFlags::empty()).is_ok()
+            }
+        })
+    }
+
+    pub(crate) fn begin(&mut self, session: u64, manner: Manner) -> Result<()> {
+        let mut sessions = self.sessions.0.lock();
+        sessions.retain(|_, destination| destination.strong_count() > 0);
+        let destination = match sessions.get(&session).and_then(Weak::upgrade) {
+            Some(destination) => destination,
+            None => Destination::at(&self.address, manner)?,
+        };
+        sessions.insert(session, Arc::downgrade(&destination));
+        self.writer = Some(destination.writer());
+        Ok(())
+    }
+
+    pub(crate) fn apply(&mut self, steps: &[Step]) -> Result<Vec<Outcome>> {
+        let writer = begun(&mut self.writer)?;
+        Ok(steps.iter().map(|step| writer.apply(step)).collect())
+    }
+
+    pub(crate) fn signatures(&mut self, wanted: &[Wanted]) -> Result<Vec<Signature>> {
+        let writer = begun(&mut self.writer)?;
+        self.bases.clear();
+        let signatures = wanted.iter().map(|wanted| {
+            // With no basis the file comes whole, and its write reports whatever is wrong.
+            let basis = Basis::find(writer, wanted, &mut self.buffer).unwrap_or_default();
+            let signature = basis.signature.clone();
+            self.bases.insert(wanted.path.clone(), basis);
+            signature
+        });
+        Ok(signatures.collect())
+    }
+
+    /// `feed` must give the sink the pieces of each target in turn.
+    pub(crate) fn write(
+        &mut self,
+        targets: &[Target],
+        feed: impl FnOnce(&mut Sink<'_>) -> Result<()>,
+    ) -> Result<Vec<Outcome>> {
+        let writer = begun(&mut self.writer)?;
+        let mut bases = std::mem::take(&mut self.bases);
+        let mut outcomes = Vec::with_capacity(targets.len());
+        let mut current: Option<Incoming> = None;
+        feed(&mut |piece| {
+            let target =
+                targets.get(outcomes.len()).ok_or_else(|| Error::protocol("it sent a file too many"))?;
+            let outcome = match (piece, &mut current) {
+                (Piece::Begin(header), None) => {
+                    current = Some(Incoming::new(header, bases.remove(&target.path).unwrap_or_default()));
+                    return Ok(());
+                }
+                (Piece::Abandon(Outcome::Done(_) | Outcome::Unchanged(_)), _) => {
+                    Err(Error::protocol("it vouched for a file"))?
+                }
+                (Piece::Abandon(outcome), current) => {
+                    current
+                        .take()
+                        .into_iter()
+                        .for_each(|file| file.abandon(!matches!(outcome, Outcome::Raced)));
+                    outcome
+                }
+                (Piece::End { digest, .. }, current) => {
+                    begun_file(current.take())?.end(writer, target, Some(digest))?
+                }
+                (piece, current) => {
+                    begun_file(current.as_mut())?.add(writer, &piece)?;
+                    match current.take_if(|file| file.is_hopeless()) {
+                        Some(file) => file.end(writer, target, None)?,
+                        None => return Ok(()),
+                    }
+                }
+            };
+            match outcome {
+                Outcome::Failed(error) if error.kind() == ErrorKind::DiskFull => return Err(error),
+                outcome => outcomes.push(outcome),
+            }
+            Ok(())
+        })?;
+        Ok(outcomes)
+    }
+
+    pub(crate) fn finish(&mut self, finish: &Finish) -> Result<()> {
+        self.bases.clear();
+        begun(&mut self.writer)?.destination().finish(finish)
+    }
+}
+
+fn begun(writer: &mut Option<Writer>) -> Result<&mut Writer> {
+    let writer = writer.as_mut().ok_or_else(|| Error::protocol("it wrote before it began"))?;
+    writer.forget();
+    Ok(writer)
+}
+
+fn begun_file<T>(file: Option<T>) -> Result<T> {
+    file.ok_or_else(|| Error::protocol("it sent a piece outside any file"))
+}

@@ -1,0 +1,235 @@
+//! Follows the changes in a folder with inotify, and by polling wherever that fails.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::{PipeReader, PipeWriter, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::root::Address;
+use super::scan::scan;
+use crate::cancel::Interrupt;
+use crate::{Cancel, Error, Excludes, RelativePath, Result, Shape, Stamp, Subtrees};
+
+/// Events that come this close together are reported together.
+const GATHER: Duration = Duration::from_millis(10);
+/// How often a missing folder is looked for, and the shortest time between polls.
+const RETRY: Duration = Duration::from_millis(200);
+/// Polling waits this many times as long as its scan took, and so uses under 1% of a core.
+const POLL_FACTOR: u32 = 150;
+const SLOWEST_POLL: Duration = Duration::from_secs(30);
+/// With more paths than this, a whole scan is the cheaper way to learn what changed.
+const MAX_PATHS: usize = 1000;
+
+/// What may have changed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Touched {
+    /// Each path stands for all that is in it.
+    Paths(Vec<RelativePath>),
+    Everything,
+}
+
+pub(crate) struct LocalWatcher {
+    address: Address,
+    excludes: Excludes,
+    cancel: Cancel,
+    /// Becomes readable when `cancel` is raised.
+    alarm: (PipeReader, Arc<PipeWriter>),
+    method: Method,
+}
+
+enum Method {
+    /// Nothing is watched yet: at the start, and after events were lost.
+    Unarmed,
+    Inotify(Watches),
+    Polling {
+        tree: Stamp,
+        pause: Duration,
+    },
+}
+
+impl Interrupt for PipeWriter {
+    fn interrupt(&self) {
+        let _ = (&*self).write(&[0]);
+    }
+}
+
+impl LocalWatcher {
+    pub(crate) fn new(address: Address, excludes: Excludes, cancel: Cancel) -> Result<Self> {
+        let (reader, writer) =
+            std::io::pipe().map_err(|cause| Error::disk("watch", address.as_path().display(), cause))?;
+        let writer = Arc::new(writer);
+        cancel.register(Arc::downgrade(&writer) as Weak<dyn Interrupt>);
+        Ok(Self { address, excludes, cancel, alarm: (reader, writer), method: Method::Unarmed })
+    }
+
+    pub(crate) fn next(&mut self) -> Result<Touched> {
+        loop {
+            self.cancel.check()?;
+            match &mut self.method {
+                Method::Unarmed if self.address.stat().ok().flatten().is_none() => {
+                    self.cancel.sleep(RETRY)?
+                }
+                Method::Unarmed => {
+                    self.method = Watches::new(&self.address, &self.excludes)
+                        .map_or_else(|| self.poll(), Method::Inotify);
+                    return Ok(Touched::Everything);
+                }
+                Method::Inotify(watches) => {
+                    match watches.wait(&self.address, &self.excludes, &self.alarm.0) {
+                        None => self.method = Method::Unarmed,
+                        Some(paths) if paths.is_empty() => {}
+                        Some(paths) if paths.len() > MAX_PATHS => return Ok(Touched::Everything),
+                        Some(paths) => return Ok(Touched::Paths(paths.to_vec())),
+                    }
+                }
+                &mut Method::Polling { tree: before, pause } => {
+                    self.cancel.sleep(pause)?;
+                    self.method = self.poll();
+                    if !matches!(self.method, Method::Polling { tree, .. } if tree == before) {
+                        return Ok(Touched::Everything);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Sums the stamps of the whole tree, so that only a change costs the host a scan.
+    fn poll(&self) -> Method {
+        let (started, mut sum) = (Instant::now(), 0_u64);
+        let _ = scan(&self.address, None, &self.excludes, &mut |entries| {
+            // A file that settles changes the sum once more, in case its stamp hid a write.
+            sum = entries
+                .iter()
+                .fold(sum, |sum, entry| sum.wrapping_add(entry.stamp().0 ^ u64::from(entry.settled)));
+            self.cancel.check()
+        });
+        Method::Polling {
+            tree: Stamp(sum),
+            pause: (started.elapsed() * POLL_FACTOR).clamp(RETRY, SLOWEST_POLL),
+        }
+    }
+}
+
+struct Watches {
+    inotify: OwnedFd,
+    root: PathBuf,
+    /// The folder behind each watch. The root's has no path.
+    folders: HashMap<i32, Option<RelativePath>>,
+}
+
+impl Watches {
+    /// None if inotify is out of watches, or would miss writes.
+    fn new(address: &Address, excludes: &Excludes) -> Option<Self> {
+        const NFS: u32 = 0x6969;
+        const FUSE: u32 = 0x6573_5546;
+        const LUSTRE: u32 = 0x0bd0_0bd0;
+        const CEPH: u32 = 0x00c3_6400;
+        const SMB: u32 = 0xfe53_4d42;
+        let root = address.resolve();
+        // On a shared file system, inotify hears nothing of other machines' writes.
+        if [NFS, FUSE, LUSTRE, CEPH, SMB].contains(&(rustix::fs::statfs(&root).ok()?.f_type as u32)) {
+            return None;
+        }
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
+        let mut watches = Self { inotify, root, folders: HashMap::new() };
+        watches.add(None)?;
+        watches.add_below(address, None, excludes)?;
+        Some(watches)
+    }
+
+    /// Returns whether the folder is newly watched.
+    fn add(&mut self, folder: Option<&RelativePath>) -> Option<bool> {
+        let events = WatchFlags::MODIFY
+            | WatchFlags::ATTRIB
+            | WatchFlags::CLOSE_WRITE
+            | WatchFlags::CREATE
+            | WatchFlags::DELETE
+            | WatchFlags::MOVE
+            | WatchFlags::MOVE_SELF
+            | WatchFlags::ONLYDIR
+            | WatchFlags::EXCL_UNLINK;
+        let added = match folder {
+            Some(folder) => inotify::add_watch(
+                &self.inotify,
+                self.root.join(folder.as_path()),
+                events | WatchFlags::DONT_FOLLOW,
+            ),
+            None => inotify::add_watch(&self.inotify, &self.root, events),
+        };
+        match added {
+            Ok(watch) => Some(self.folders.insert(watch, folder.cloned()).is_none()),
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) if folder.is_some() => Some(false),
+            Err(_) => None,
+        }
+    }
+
+    /// A folder can gain another between its scan and its watch, so new ones are scanned again.
+    fn add_below(
+        &mut self,
+        address: &Address,
+        mut paths: Option<Subtrees>,
+        excludes: &Excludes,
+    ) -> Option<()> {
+        while paths.as_ref().is_none_or(|paths| !paths.is_empty()) {
+            let mut found = Vec::new();
+            let survey = scan(address, paths.as_ref(), excludes, &mut |entries| {
+                found.extend(entries.into_iter().filter(|entry| entry.is_folder()).map(|entry| entry.path));
+                Ok(())
+            });
+            survey.ok().filter(|survey| survey.shape == Shape::Folder)?;
+            let mut new = Vec::new();
+            for folder in found {
+                new.extend(self.add(Some(&folder))?.then_some(folder));
+            }
+            paths = Some(new.into_iter().collect());
+        }
+        Some(())
+    }
+
+    /// Waits for events. None if some were lost, or the folder itself has gone.
+    fn wait(&mut self, address: &Address, excludes: &Excludes, alarm: &PipeReader) -> Option<Subtrees> {
+        let mut either = [PollFd::new(&self.inotify, PollFlags::IN), PollFd::new(alarm, PollFlags::IN)];
+        let _ = rustix::event::poll(&mut either, None);
+        let _ = rustix::event::poll(&mut either[1..], Timespec::try_from(GATHER).ok().as_ref());
+
+        let (mut touched, mut new_folders) = (BTreeSet::new(), Vec::new());
+        let mut buffer = [MaybeUninit::uninit(); 32 << 10];
+        let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
+        let started = Instant::now();
+        // A busy writer could keep this loop going for ever.
+        while !(events.is_buffer_empty() && started.elapsed() > GATHER)
+            && let Ok(event) = events.next()
+        {
+            let flags = event.events();
+            let folder = self.folders.get(&event.wd());
+            let root_is_gone =
+                folder == Some(&None) && flags.intersects(ReadFlags::IGNORED | ReadFlags::MOVE_SELF);
+            if root_is_gone || flags.contains(ReadFlags::QUEUE_OVERFLOW) {
+                return None;
+            }
+            let path = folder.zip(event.file_name()).and_then(|(folder, name)| match folder {
+                Some(folder) => folder.join(name.to_bytes()).ok(),
+                None => RelativePath::new(name.to_bytes()).ok(),
+            });
+            if flags.contains(ReadFlags::IGNORED) {
+                self.folders.remove(&event.wd());
+            }
+            let is_folder = flags.contains(ReadFlags::ISDIR);
+            let Some(path) = path.filter(|path| !excludes.matches(path, is_folder)) else { continue };
+            if is_folder && flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO | ReadFlags::ATTRIB) {
+                new_folders.push(path.clone());
+            }
+            touched.insert(path);
+        }
+        self.add_below(address, Some(new_folders.into_iter().collect()), excludes)?;
+        Some(touched.into_iter().collect())
+    }
+}

@@ -1,0 +1,134 @@
+//! One error type for both ends, so that a node's failure reads like the driver's.
+
+use std::fmt::{Display, Write};
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Summary;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ErrorKind {
+    /// The source of a pass does not exist.
+    SourceMissing,
+    /// Some other path does not exist.
+    Missing,
+    /// The disk or the quota is full.
+    DiskFull,
+    /// Any other failure of a file system.
+    Disk,
+    /// The request cannot work as it was given.
+    Invalid,
+    /// The peer broke the protocol, or its bytes were damaged.
+    Protocol,
+    /// The connection ended. Connect again, and the pass resumes.
+    ConnectionLost,
+    /// The direct route was required, and does not connect.
+    Unreachable,
+    /// Some paths could not be copied. All the others were.
+    Incomplete,
+    Cancelled,
+}
+
+/// What failed, on which node and path, and what to do next.
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    #[serde(skip)]
+    partial: Option<Box<Summary>>,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), partial: None }
+    }
+
+    /// `action` completes "cannot …".
+    pub fn disk(action: &str, path: impl Display, cause: impl Into<io::Error>) -> Self {
+        use io::ErrorKind as Io;
+        let cause = cause.into();
+        let (kind, remedy) = match cause.kind() {
+            Io::NotFound => (ErrorKind::Missing, "; check the path"),
+            Io::StorageFull | Io::QuotaExceeded => (ErrorKind::DiskFull, "; free some space and try again"),
+            Io::PermissionDenied => (ErrorKind::Disk, "; check its owner and permissions, or exclude it"),
+            Io::ReadOnlyFilesystem => (ErrorKind::Disk, "; choose a folder on a writable volume"),
+            Io::NotADirectory => (ErrorKind::Disk, "; part of the path is a file or a link"),
+            _ => (ErrorKind::Disk, ""),
+        };
+        Self::new(kind, format!("cannot {action} {path}: {cause}{remedy}"))
+    }
+
+    pub fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "cancelled")
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn protocol(what: impl Display) -> Self {
+        Self::new(ErrorKind::Protocol, format!("refused the peer's data: {what}"))
+    }
+
+    pub(crate) fn lost(cause: impl Display) -> Self {
+        Self::new(ErrorKind::ConnectionLost, format!("the connection was lost: {cause}"))
+    }
+
+    pub fn incomplete(failures: &[Error], summary: Summary) -> Self {
+        const SHOWN: usize = 10;
+        let mut message = match failures.len() {
+            1 => "1 path was not copied:".to_owned(),
+            count => format!("{count} paths were not copied:"),
+        };
+        for failure in failures.iter().take(SHOWN) {
+            let _ = write!(message, "\n  {failure}");
+        }
+        if failures.len() > SHOWN {
+            let _ = write!(message, "\n  and {} more", failures.len() - SHOWN);
+        }
+        Self { kind: ErrorKind::Incomplete, message, partial: Some(Box::new(summary)) }
+    }
+
+    /// Names the node, and makes whatever it wrote safe to print.
+    pub(crate) fn on_node(self, node: &str) -> Self {
+        Self::new(self.kind, format!("{node}: {}", printable(self.message.as_bytes())))
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub fn is_connection_lost(&self) -> bool {
+        self.kind == ErrorKind::ConnectionLost
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.kind == ErrorKind::Cancelled
+    }
+
+    /// What an incomplete pass did copy.
+    pub fn partial(&self) -> Option<&Summary> {
+        self.partial.as_deref()
+    }
+}
+
+/// Text for a terminal: control characters and bytes that are not UTF-8 are escaped.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            if character.is_control() {
+                text.extend(character.escape_default());
+            } else {
+                text.push(character);
+            }
+        }
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}

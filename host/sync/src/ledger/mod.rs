@@ -1,0 +1,159 @@
+//! What each source last delivered to one destination.
+//!
+//! It lets a pass skip a file by its stamps, tells whose a path is when many nodes feed one folder,
+//! and remembers what was pruned. It lives in the host's state folder, so a destination holds
+//! nothing but what was copied, and no node can write to it.
+
+pub(crate) mod book;
+mod journal;
+
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+
+use self::book::{Book, Origin};
+use self::journal::Journal;
+use crate::{Error, Location, Result};
+
+/// A ledger that no pass has opened for this long is removed when another is made.
+const KEPT_UNUSED: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Clones share one book. Other processes may use the same ledger at the same time.
+#[derive(Clone, Default)]
+pub struct Ledger(Arc<Mutex<(Book, Option<Journal>)>>);
+
+impl Ledger {
+    /// The ledger of `destination`, kept in `folder`. The default one is kept nowhere.
+    pub fn open(folder: &Path, destination: &Location) -> Result<Self> {
+        let mut origin = Origin::from(destination);
+        if origin.node.is_none() {
+            origin.path = without_links(destination.path()).into_os_string().into_encoded_bytes();
+        }
+        let key = postcard::to_stdvec(&origin).map_err(|error| Error::invalid(error.to_string()))?;
+        let path = folder.join(&blake3::hash(&key).to_hex()[..32]);
+        match fs::File::open(&path) {
+            Ok(existing) => drop(existing.set_modified(SystemTime::now())),
+            Err(_) => {
+                let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
+                made.map_err(|cause| Error::disk("create the ledger folder", folder.display(), cause))?;
+                remove_unused(folder);
+            }
+        }
+        Ok(Self(Arc::new(Mutex::new((Book::default(), Some(Journal::new(path)))))))
+    }
+
+    /// The ledger of another destination, kept where this one is.
+    pub(crate) fn beside(&self, destination: &Location) -> Result<Self> {
+        let folder = self.0.lock().1.as_ref().and_then(|journal| journal.path.parent().map(Path::to_owned));
+        folder.map_or_else(|| Ok(Self::default()), |folder| Self::open(&folder, destination))
+    }
+
+    /// Runs `change` on the current book, alone among all threads and processes, and saves it.
+    pub(crate) fn update<T>(&self, durable: bool, change: impl FnOnce(&mut Book) -> T) -> Result<T> {
+        let (book, journal) = &mut *self.0.lock();
+        let Some(journal) = journal else {
+            let result = change(book);
+            book.unsaved.clear();
+            return Ok(result);
+        };
+        let updated = journal.catch_up(book).and_then(|file| {
+            let result = change(book);
+            journal.save(&file, book, durable).map(|()| result)
+        });
+        updated.map_err(|cause| Error::disk("use the ledger", journal.path.display(), cause))
+    }
+}
+
+/// The same for every spelling of a path, whether or not its last parts exist yet.
+fn without_links(path: &Path) -> PathBuf {
+    let resolved =
+        path.ancestors().find_map(|base| Some(base.canonicalize().ok()?.join(path.strip_prefix(base).ok()?)));
+    resolved.as_deref().unwrap_or(path).components().collect()
+}
+
+fn remove_unused(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let unused = entry
+            .metadata()
+            .and_then(|metadata| metadata.modified())
+            .ok()
+            .and_then(|time| time.elapsed().ok());
+        if unused.is_some_and(|unused| unused > KEPT_UNUSED) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::book::{Record, Role};
+    use super::*;
+    use crate::wire::message::Version;
+    use crate::{RelativePath, Stamp};
+
+    fn open(folder: &tempfile::TempDir) -> Ledger {
+        Ledger::open(folder.path(), &Location::driver("/results")).unwrap()
+    }
+
+    fn file(folder: &tempfile::TempDir) -> PathBuf {
+        fs::read_dir(folder).unwrap().next().unwrap().unwrap().path()
+    }
+
+    fn write(ledger: &Ledger, name: &str, stamps: std::ops::Range<u64>) {
+        let version = Version { stamp: Stamp(1), settled: true };
+        let record =
+            |stamp| Record { source: 0, role: Role::Owner, folder: false, version, copy: Stamp(stamp) };
+        let path = RelativePath::new(name).unwrap();
+        ledger.update(false, |book| stamps.for_each(|stamp| book.set(&path, record(stamp)))).unwrap();
+    }
+
+    fn read(ledger: &Ledger, name: &str) -> Option<u64> {
+        ledger
+            .update(false, |book| {
+                book.record(&RelativePath::new(name).unwrap(), 0).map(|record| record.copy.0)
+            })
+            .unwrap()
+    }
+
+    #[test]
+    fn two_handles_see_each_others_edits_across_a_compaction() {
+        let folder = tempfile::tempdir().unwrap();
+        let (first, second) = (open(&folder), open(&folder));
+        write(&first, "a", 1..2);
+        write(&second, "b", 0..20_000);
+        assert!(fs::metadata(file(&folder)).unwrap().len() < 200);
+        write(&first, "c", 3..4);
+        assert_eq!(["a", "b", "c"].map(|name| read(&second, name)), [Some(1), Some(19_999), Some(3)]);
+        assert_eq!(read(&first, "b"), Some(19_999));
+    }
+
+    #[test]
+    fn a_journal_torn_at_any_byte_keeps_its_whole_batches_and_takes_more() {
+        let folder = tempfile::tempdir().unwrap();
+        write(&open(&folder), "a", 1..2);
+        let first_batch_ends = fs::metadata(file(&folder)).unwrap().len() as usize;
+        write(&open(&folder), "b", 2..3);
+        let whole = fs::read(file(&folder)).unwrap();
+        for length in 0..whole.len() {
+            fs::write(file(&folder), &whole[..length]).unwrap();
+            write(&open(&folder), "c", 3..4);
+            let expected = [(length >= first_batch_ends).then_some(1), None, Some(3)];
+            assert_eq!(["a", "b", "c"].map(|name| read(&open(&folder), name)), expected, "{length}");
+        }
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_and_left_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        write(&open(&folder), "a", 1..2);
+        let mut bytes = fs::read(file(&folder)).unwrap();
+        bytes[16] = 2;
+        fs::write(file(&folder), &bytes).unwrap();
+        assert!(open(&folder).update(false, |_| ()).unwrap_err().to_string().contains("format version 2"));
+        assert_eq!(fs::read(file(&folder)).unwrap(), bytes);
+    }
+}

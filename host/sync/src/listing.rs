@@ -1,0 +1,119 @@
+//! The checked result of a scan.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Entry, Error, Excludes, RelativePath, Result, Status, Subtrees};
+
+/// The most entries in a listing. It bounds the memory that a node can make the host spend.
+pub const MAX_ENTRIES: usize = 10_000_000;
+/// The most bytes of paths and link targets in a listing.
+pub(crate) const MAX_NAME_BYTES: usize = 1 << 30;
+
+/// What a location names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Shape {
+    #[default]
+    Missing,
+    Folder,
+    /// A file or link, which is the listing's only entry.
+    Single,
+}
+
+/// What a scan learns besides its entries.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Survey {
+    pub shape: Shape,
+    /// The status of the location itself.
+    pub root: Status,
+    /// Whether the folder holds nothing at all, whatever was selected.
+    pub empty: bool,
+    /// Whether an earlier pass may have left temporary files here.
+    pub(crate) leftovers: bool,
+    /// Sockets, FIFOs and devices.
+    pub skipped: Vec<RelativePath>,
+    /// Parts that could not be read. With any of these, an absent entry proves nothing.
+    pub failures: Vec<Error>,
+}
+
+/// Entries in path order, each one's folder before it.
+#[derive(Clone, Debug, Default)]
+pub struct Listing {
+    entries: Vec<Entry>,
+    pub survey: Survey,
+}
+
+impl Listing {
+    /// A folder's listing. It refuses an entry whose own folder is not among the others.
+    pub fn of_folder(entries: Vec<Entry>) -> Result<Self> {
+        let survey = Survey { shape: Shape::Folder, empty: entries.is_empty(), ..Survey::default() };
+        Self::new(entries, survey, None, &Excludes::default())
+    }
+
+    /// Refuses entries that no honest scan of this selection could have found.
+    pub(crate) fn new(
+        mut entries: Vec<Entry>,
+        survey: Survey,
+        selected: Option<&Subtrees>,
+        excludes: &Excludes,
+    ) -> Result<Self> {
+        entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        check_tree(&entries)?;
+        let asked_for = |entry: &Entry| {
+            selected.is_none_or(|paths| paths.covers(&entry.path) || paths.leads_to_member(&entry.path))
+                && !excludes.matches(&entry.path, entry.is_folder())
+        };
+        let honest = match survey.shape {
+            Shape::Missing => entries.is_empty(),
+            Shape::Single => matches!(&entries[..], [only] if !only.is_folder()),
+            Shape::Folder => entries.iter().all(asked_for),
+        };
+        if !honest {
+            return Err(Error::protocol("it listed paths that were not asked for"));
+        }
+        Ok(Self { entries, survey })
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    pub fn get(&self, path: &RelativePath) -> Option<&Entry> {
+        self.entries.binary_search_by(|entry| entry.path.cmp(path)).ok().map(|index| &self.entries[index])
+    }
+
+    /// `path` and all that is in it.
+    pub fn subtree(&self, path: &RelativePath) -> &[Entry] {
+        let rest = &self.entries[self.entries.partition_point(|entry| entry.path < *path)..];
+        &rest[..rest.partition_point(|entry| path.contains(&entry.path))]
+    }
+
+    /// A single file may have another name at its destination. A pass knows both by the source's.
+    pub(crate) fn name_single_as(&mut self, source: &Self) {
+        if let (Shape::Single, [ours], [theirs]) =
+            (self.survey.shape, &mut self.entries[..], source.entries())
+        {
+            ours.path = theirs.path.clone();
+        }
+    }
+}
+
+fn check_tree(entries: &[Entry]) -> Result<()> {
+    let mut folders: Vec<&RelativePath> = Vec::new();
+    let mut previous = None;
+    for entry in entries {
+        if previous.replace(&entry.path) == Some(&entry.path) {
+            return Err(Error::protocol(format_args!("it listed \"{}\" twice", entry.path)));
+        }
+        while folders.pop_if(|folder| !folder.contains(&entry.path)).is_some() {}
+        if entry.path.split().0 != folders.last().map_or(&[][..], |folder| folder.as_bytes()) {
+            return Err(Error::protocol(format_args!(
+                "\"{}\" leads through a link, a file or an unlisted folder",
+                entry.path
+            )));
+        }
+        if entry.is_folder() {
+            folders.push(&entry.path);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,296 @@
+//! Decides what a pass must do, from two listings and the ledger. No I/O happens here.
+
+use std::cmp::Ordering;
+use std::collections::HashMap;
+use std::num::NonZeroU64;
+
+use super::{Options, Trees};
+use crate::ledger::book::{Book, Origin, Record, Role, SourceId};
+use crate::{Entry, Kind, RelativePath, Shape};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict<'a> {
+    /// It differs, or is missing.
+    Copy,
+    /// Only its content can tell whether it differs.
+    Compare,
+    /// It is a second name for this file.
+    Twin(&'a RelativePath),
+    /// The folder is there, and needs its mode and time.
+    Seal,
+    /// It is only at the destination, which is the item's entry.
+    Remove,
+    /// The source's record of it has no more use.
+    Forget,
+    /// A living node owns the path. If the content is the same, it is shared; if not, diverted.
+    Contest,
+    Share,
+    Divert,
+    /// A living node is about to write the path.
+    Wait,
+}
+
+pub(super) struct Item<'a> {
+    pub(super) entry: &'a Entry,
+    pub(super) existing: Option<&'a Entry>,
+    pub(super) verdict: Verdict<'a>,
+    /// The node whose version is at the destination. If this item overwrites that, it is kept.
+    pub(super) rival: Option<Box<str>>,
+}
+
+impl Item<'_> {
+    pub(super) fn writes(&self) -> bool {
+        matches!(self.verdict, Verdict::Copy | Verdict::Compare | Verdict::Twin(_))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Plan<'a> {
+    /// In path order. A path that needs nothing has no item.
+    pub(super) items: Vec<Item<'a>>,
+    /// Files that `delete` would remove, had they not come from another node.
+    pub(super) spared: usize,
+    /// How many of the source's records belong to a listed path.
+    pub(super) records_seen: usize,
+}
+
+pub(super) struct Planner<'a, 'b> {
+    trees: &'a Trees,
+    options: &'b Options,
+    book: &'b Book,
+    origin: &'b Origin,
+    /// None if the ledger has never heard of this source.
+    source: Option<SourceId>,
+    /// For each of the book's sources: whether it is another node that still lives.
+    living: Vec<bool>,
+    /// Whether to wait for another node's claim, or to give way to it.
+    patient: bool,
+    /// The first name of each file that has several, and whether it is to be copied.
+    originals: HashMap<(NonZeroU64, Option<&'a RelativePath>), (&'a RelativePath, bool)>,
+    /// A folder whose path a living node holds as something else, and the verdict on its contents.
+    blocked: Option<(&'a RelativePath, Verdict<'a>)>,
+    /// A finished folder, and whether it was pruned and has not changed since.
+    group: Option<(&'a RelativePath, bool)>,
+    plan: Plan<'a>,
+}
+
+impl<'a, 'b> Planner<'a, 'b> {
+    pub(super) fn new(
+        trees: &'a Trees,
+        options: &'b Options,
+        book: &'b Book,
+        origin: &'b Origin,
+        patient: bool,
+    ) -> Self {
+        let peers = options.peers.as_deref().unwrap_or_default();
+        let lives = |other: &Origin| {
+            other.node != origin.node && other.node.as_ref().is_some_and(|node| peers.contains(node))
+        };
+        let (source, living) = (book.find_source(origin), book.origins().iter().map(lives).collect());
+        let (originals, blocked, group, plan) = Default::default();
+        Self { trees, options, book, origin, source, living, patient, originals, blocked, group, plan }
+    }
+
+    pub(super) fn plan(mut self) -> Plan<'a> {
+        let mut sources = self.trees.source.entries().iter().peekable();
+        let mut copies = self.trees.destination.entries().iter().peekable();
+        loop {
+            let order = match (sources.peek(), copies.peek()) {
+                (None, None) => return self.plan,
+                (Some(entry), Some(existing)) => entry.path.cmp(&existing.path),
+                (Some(_), None) => Ordering::Less,
+                (None, Some(_)) => Ordering::Greater,
+            };
+            match (sources.next_if(|_| order.is_le()), copies.next_if(|_| order.is_ge())) {
+                (Some(entry), existing) => {
+                    self.judge(entry, existing);
+                    // A folder that has become a file stays or goes whole.
+                    while !entry.is_folder()
+                        && copies.next_if(|inner| entry.path.contains(&inner.path)).is_some()
+                    {
+                    }
+                }
+                (None, extra) => extra.into_iter().for_each(|extra| self.judge_extra(extra)),
+            }
+        }
+    }
+
+    fn own_record(&self, records: &'b [Record]) -> Option<&'b Record> {
+        records.iter().find(|record| Some(record.source) == self.source)
+    }
+
+    fn lives(&self, record: &Record) -> bool {
+        self.living.get(record.source as usize) == Some(&true)
+    }
+
+    fn origin_of(&self, record: &Record) -> Option<&'b Origin> {
+        self.book.origins().get(record.source as usize)
+    }
+
+    fn judge(&mut self, entry: &'a Entry, existing: Option<&'a Entry>) {
+        let records = self.book.records(&entry.path);
+        let own = self.own_record(records);
+        self.plan.records_seen += usize::from(own.is_some());
+        let trusted = own.filter(|own| {
+            own.version.stamp == entry.stamp() && own.version.settled && !self.options.checksum
+        });
+        if self.stays_pruned(entry, existing) {
+            return;
+        }
+
+        let rival = self.rival(records, entry, existing);
+        let verdict = match (self.blocked.filter(|(folder, _)| folder.contains(&entry.path)), rival) {
+            (Some(_), _) if trusted.is_some_and(|own| own.role == Role::Diverted) => None,
+            (Some((_, verdict)), _) => Some(verdict),
+            (None, Some(rival)) => self.judge_rivalry(entry, existing, trusted, rival),
+            (None, None) => self.judge_own(entry, existing, own, trusted),
+        };
+        if let Some(verdict) = verdict {
+            let rival = rival
+                .and_then(|rival| self.origin_of(rival)?.node.as_ref())
+                .map(|node| node.name.as_str().into());
+            self.plan.items.push(Item { entry, existing, verdict, rival });
+        }
+    }
+
+    fn is_pruned(&self, entry: &Entry) -> bool {
+        let own = self.own_record(self.book.records(&entry.path));
+        own.is_some_and(|own| {
+            own.role == Role::Pruned
+                && (own.folder && entry.is_folder() || own.version.stamp == entry.stamp())
+        })
+    }
+
+    /// A finished folder comes back whole if any part of it has changed.
+    fn stays_pruned(&mut self, entry: &Entry, existing: Option<&Entry>) -> bool {
+        if existing.is_some()
+            || self.trees.destination.survey.shape == Shape::Missing
+            || !self.is_pruned(entry)
+        {
+            return false;
+        }
+        let Some(folder) = self.trees.folders.finished.around(&entry.path) else { return true };
+        let known = self.group.filter(|(known, _)| *known == folder).map(|(_, pruned)| pruned);
+        let pruned = known
+            .unwrap_or_else(|| self.trees.source.subtree(folder).iter().all(|entry| self.is_pruned(entry)));
+        self.group = Some((folder, pruned));
+        pruned
+    }
+
+    /// The other source that has the path, or is about to. Folders are no one's alone.
+    fn rival(&self, records: &'b [Record], entry: &Entry, existing: Option<&Entry>) -> Option<&'b Record> {
+        if self.options.peers.is_none() || entry.is_folder() && existing.is_some_and(Entry::is_folder) {
+            return None;
+        }
+        let others = records
+            .iter()
+            .filter(|record| Some(record.source) != self.source && !(record.folder && entry.is_folder()));
+        others
+            .filter(|record| {
+                record.owns() && existing.is_some() || record.role == Role::Claimed && self.lives(record)
+            })
+            .max_by_key(|record| self.lives(record))
+    }
+
+    fn judge_rivalry(
+        &mut self,
+        entry: &'a Entry,
+        existing: Option<&Entry>,
+        trusted: Option<&Record>,
+        rival: &Record,
+    ) -> Option<Verdict<'a>> {
+        let lives = self.lives(rival);
+        let waits = rival.role == Role::Claimed && self.patient;
+        if entry.is_folder() && lives {
+            self.blocked = Some((&entry.path, if waits { Verdict::Wait } else { Verdict::Divert }));
+        }
+        let alike =
+            existing.is_some_and(|existing| existing.kind == entry.kind && existing.size() == entry.size());
+        Some(match trusted.map(|own| (own.role, existing.is_some_and(|existing| own.describes(existing)))) {
+            // Even a dead node's path passes only to the next one that writes it.
+            Some((Role::Diverted, _)) if lives || !entry.is_folder() => return None,
+            Some((Role::Shared, true)) => return None,
+            _ if waits => Verdict::Wait,
+            _ if lives && alike => {
+                if entry.is_file() {
+                    Verdict::Contest
+                } else {
+                    Verdict::Share
+                }
+            }
+            _ if lives => Verdict::Divert,
+            _ if alike => {
+                if entry.is_file() {
+                    Verdict::Compare
+                } else {
+                    Verdict::Share
+                }
+            }
+            _ => Verdict::Copy,
+        })
+    }
+
+    fn judge_own(
+        &mut self,
+        entry: &'a Entry,
+        existing: Option<&Entry>,
+        own: Option<&Record>,
+        trusted: Option<&Record>,
+    ) -> Option<Verdict<'a>> {
+        let existing = existing.filter(|existing| existing.kind == entry.kind);
+        let recorded = |own: Option<&Record>| {
+            own.zip(existing).is_some_and(|(own, existing)| own.owns() && own.describes(existing))
+        };
+        let same_metadata = existing.is_some_and(|Entry { status, .. }| {
+            (status.mode, status.modified) == (entry.status.mode, entry.status.modified)
+        });
+        let verdict = match (&entry.kind, existing) {
+            (_, None) => Some(Verdict::Copy),
+            // With many sources, a folder's time is that of the last one to change it.
+            (Kind::Folder, Some(_)) => {
+                let unchanged = own.is_some_and(|own| own.owns() && own.version.stamp == entry.stamp());
+                (!(unchanged && (same_metadata || self.options.peers.is_some()))).then_some(Verdict::Seal)
+            }
+            (Kind::Link(_), Some(_)) => (!recorded(own)).then_some(Verdict::Compare),
+            (Kind::File, Some(_)) if recorded(trusted) => None,
+            (Kind::File, Some(existing)) if same_metadata && existing.size() == entry.size() => {
+                Some(Verdict::Compare)
+            }
+            (Kind::File, Some(_)) => Some(Verdict::Copy),
+        };
+
+        // A held or finished folder moves at its own time, so it shares no file with the rest.
+        let Some(twin) = entry.status.twin.filter(|_| entry.is_file()) else { return verdict };
+        let folders = &self.trees.folders;
+        let key = (twin, folders.held.around(&entry.path).or(folders.finished.around(&entry.path)));
+        let (original, copied) = *self.originals.entry(key).or_insert((&entry.path, verdict.is_some()));
+        if *original == entry.path {
+            verdict
+        } else {
+            (copied || verdict.is_some()).then_some(Verdict::Twin(original))
+        }
+    }
+
+    fn judge_extra(&mut self, extra: &'a Entry) {
+        let records = self.book.records(&extra.path);
+        let own = self.own_record(records);
+        self.plan.records_seen += usize::from(own.is_some());
+        let from_another_node = records.iter().any(|record| {
+            record.owns()
+                && record.describes(extra)
+                && self.origin_of(record).is_some_and(|other| other.node != self.origin.node)
+        });
+        let delivered = own.is_some_and(|own| own.role == Role::Owner && own.describes(extra));
+
+        let verdict = match own.map(|own| own.role) {
+            Some(Role::Released) => return,
+            Some(Role::Shared | Role::Diverted | Role::Claimed) => Verdict::Forget,
+            _ if !self.trees.allows_deletion(self.options) => return,
+            Some(_) if from_another_node => Verdict::Forget,
+            None if from_another_node => return self.plan.spared += usize::from(!extra.is_folder()),
+            _ if delivered || self.options.peers.is_none() => Verdict::Remove,
+            _ => return,
+        };
+        self.plan.items.push(Item { entry: extra, existing: Some(extra), verdict, rival: None });
+    }
+}

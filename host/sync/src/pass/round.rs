@@ -1,0 +1,298 @@
+//! Carries out one plan, in the order that keeps the destination safe at every moment.
+
+use super::lanes::{Delivery, Transfer};
+use super::layout::Layout;
+use super::plan::{Item, Verdict};
+use super::trees::{Ends, Trees};
+use super::{Pass, Report};
+use crate::ledger::book::{Book, Record, Role, SourceId};
+use crate::wire::message::{Manner, Outcome, Step, Version};
+use crate::{
+    CONFLICTS_FOLDER, Entry, ErrorKind, Kind, PRIVATE_FOLDER, RelativePath, Result, Stamp, Subtrees,
+};
+
+pub(super) struct Round<'a, 'r> {
+    pass: &'a Pass<'a>,
+    trees: &'a Trees,
+    items: &'a [Item<'a>],
+    layout: Layout<'a>,
+    report: &'r mut Report,
+    /// What became of each item. None if it was never tried.
+    deliveries: Vec<Option<Delivery>>,
+    /// Staged folders whose contents have not, or not all, reached their place.
+    unpublished: Vec<RelativePath>,
+    sealed: Vec<&'a Entry>,
+}
+
+impl<'a, 'r> Round<'a, 'r> {
+    pub(super) fn new(
+        pass: &'a Pass<'a>,
+        trees: &'a Trees,
+        items: &'a [Item<'a>],
+        report: &'r mut Report,
+    ) -> Self {
+        let layout = Layout::new(trees, items);
+        let unpublished = layout.groups.to_vec();
+        Self {
+            pass,
+            trees,
+            items,
+            layout,
+            report,
+            deliveries: vec![None; items.len()],
+            unpublished,
+            sealed: Vec::new(),
+        }
+    }
+
+    /// `ends.destination` has begun `session`.
+    pub(super) fn run(
+        &mut self,
+        ends: &mut Ends<'_>,
+        session: u64,
+        manner: Manner,
+        last: bool,
+    ) -> Result<()> {
+        self.preserve_rivals(ends)?;
+        self.prepare(ends)?;
+        self.apply_to_items(ends, |_, item| match (&item.entry.kind, item.writes()) {
+            (Kind::Link(target), true) if item.verdict == Verdict::Copy => Some(Step::Symlink {
+                path: item.entry.path.clone(),
+                target: target.clone(),
+                modified: item.entry.status.modified,
+            }),
+            _ => None,
+        })?;
+
+        let carries_data = |item: &Item<'_>| {
+            item.entry.is_file() && matches!(item.verdict, Verdict::Copy | Verdict::Compare)
+        };
+        let files = (0..self.items.len()).filter(|&index| carries_data(&self.items[index])).collect();
+        let transfer = Transfer { pass: self.pass, items: self.items, session, manner, insist: last };
+        transfer.run(files, &mut self.deliveries, &mut self.report.summary)?;
+
+        self.apply_to_items(ends, Self::hard_link)?;
+        self.publish(ends, self.layout.staged.to_vec())?;
+        self.remove_extras(ends)?;
+        let whole = self.whole_groups(ends)?;
+        self.publish(ends, whole)?;
+        self.seal(ends)
+    }
+
+    /// Nothing of a dead node's is overwritten unless its copy in the conflicts folder is made.
+    fn preserve_rivals(&mut self, ends: &mut Ends<'_>) -> Result<()> {
+        let mut steps = Vec::new();
+        for item in self.items.iter().filter(|item| item.writes()) {
+            let (Some(rival), path) = (&item.rival, &item.entry.path) else { continue };
+            steps.push(Step::Preserve { path: path.clone(), node: RelativePath::new(rival.as_bytes())? });
+            self.report.summary.warnings.push(format!(
+                "{} now writes \"{path}\"; the version of {rival}, which is gone, is in {PRIVATE_FOLDER}/{CONFLICTS_FOLDER}/{rival}/",
+                self.pass.source
+            ));
+        }
+        ends.destination.apply(&steps)?.into_iter().find_map(Outcome::failure).map_or(Ok(()), Err)
+    }
+
+    fn prepare(&mut self, ends: &mut Ends<'_>) -> Result<()> {
+        let steps = std::mem::take(&mut self.layout.preparation);
+        for (step, outcome) in steps.iter().zip(ends.destination.apply(&steps)?) {
+            match outcome {
+                Outcome::Failed(error)
+                    if matches!(step, Step::Stage { .. }) || error.kind() == ErrorKind::DiskFull =>
+                {
+                    return Err(error);
+                }
+                Outcome::Failed(error) => self.report.failures.push(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies the step that `step_for` gives each item, innermost first, and notes the outcomes.
+    fn apply_to_items(
+        &mut self,
+        ends: &mut Ends<'_>,
+        step_for: impl Fn(&Self, &Item<'_>) -> Option<Step>,
+    ) -> Result<()> {
+        let chosen = self
+            .items
+            .iter()
+            .enumerate()
+            .rev()
+            .filter_map(|(index, item)| Some((index, step_for(self, item)?)));
+        let (indices, steps): (Vec<_>, Vec<_>) = chosen.unzip();
+        for (index, outcome) in indices.into_iter().zip(ends.destination.apply(&steps)?) {
+            self.deliveries[index] = Some(Delivery { outcome, version: self.items[index].entry.into() });
+        }
+        Ok(())
+    }
+
+    fn delivery_of(&self, path: &RelativePath) -> Option<&Delivery> {
+        self.deliveries[self.items.binary_search_by(|item| item.entry.path.cmp(path)).ok()?].as_ref()
+    }
+
+    fn hard_link(&self, item: &Item<'_>) -> Option<Step> {
+        let Verdict::Twin(original) = item.verdict else { return None };
+        let arrived = self
+            .delivery_of(original)
+            .is_none_or(|delivery| matches!(delivery.outcome, Outcome::Done(_) | Outcome::Unchanged(_)));
+        arrived.then(|| Step::HardLink { path: item.entry.path.clone(), original: original.clone() })
+    }
+
+    fn outcomes(&self) -> impl Iterator<Item = (&'a Item<'a>, Option<&Outcome>)> {
+        self.items
+            .iter()
+            .zip(&self.deliveries)
+            .map(|(item, delivery)| (item, delivery.as_ref().map(|delivery| &delivery.outcome)))
+    }
+
+    /// After any failure, what looks deleted may only have been renamed to what was not copied.
+    fn remove_extras(&mut self, ends: &mut Ends<'_>) -> Result<()> {
+        if !self.report.failures.is_empty()
+            || self.outcomes().any(|(_, outcome)| matches!(outcome, Some(Outcome::Failed(_))))
+        {
+            return Ok(());
+        }
+        self.apply_to_items(ends, |_, item| {
+            (item.verdict == Verdict::Remove).then(|| Step::removal(item.entry))
+        })
+    }
+
+    /// The groups to publish: every part arrived, and the source is still what was listed.
+    fn whole_groups(&mut self, ends: &mut Ends<'_>) -> Result<Vec<RelativePath>> {
+        let groups = &self.layout.groups;
+        if groups.is_empty() {
+            return Ok(Vec::new());
+        }
+        let now = ends.source.scan(Some(groups), &self.pass.options.excludes)?;
+        let versions = |entries: &[Entry]| {
+            entries.iter().map(|entry| (entry.path.clone(), entry.stamp())).collect::<Vec<_>>()
+        };
+        let unreadable = !(now.survey.failures.is_empty() && self.report.failures.is_empty());
+        let (mut whole, mut settled) = (Vec::new(), Vec::new());
+        for group in groups.iter() {
+            let first = self.items.partition_point(|item| item.entry.path < *group);
+            let inside =
+                || self.outcomes().skip(first).take_while(|(item, _)| group.contains(&item.entry.path));
+            let is_missing = |(item, outcome): (&Item<'_>, Option<&Outcome>)| match outcome {
+                Some(Outcome::Done(_) | Outcome::Unchanged(_)) => false,
+                _ => {
+                    item.verdict == Verdict::Wait
+                        || item.writes()
+                            && !item.entry.is_folder()
+                            && (item.entry.is_file() || item.verdict == Verdict::Copy)
+                }
+            };
+            let is_new = |(item, outcome): (&Item<'_>, Option<&Outcome>)| {
+                matches!(outcome, Some(Outcome::Done(_)))
+                    || item.entry.is_folder() && item.verdict == Verdict::Copy
+            };
+            if versions(now.subtree(group)) != versions(self.trees.source.subtree(group)) {
+                self.report.again.push(group.clone());
+            } else if inside().any(is_missing) || unreadable && !self.is_readable(ends, group)? {
+                continue;
+            } else if inside().any(is_new) {
+                whole.push(group.clone());
+            } else {
+                settled.push(group.clone());
+            }
+        }
+        self.unpublished.retain(|group| !settled.contains(group));
+        Ok(whole)
+    }
+
+    /// A scan's failures name no path, so only a scan of this group alone can clear it.
+    fn is_readable(&self, ends: &mut Ends<'_>, group: &RelativePath) -> Result<bool> {
+        let alone = Subtrees::from_iter([group.clone()]);
+        Ok(ends.source.scan(Some(&alone), &self.pass.options.excludes)?.survey.failures.is_empty())
+    }
+
+    fn publish(&mut self, ends: &mut Ends<'_>, folders: Vec<RelativePath>) -> Result<()> {
+        let steps: Vec<_> = folders.iter().cloned().map(Step::Publish).collect();
+        for (folder, outcome) in folders.into_iter().zip(ends.destination.apply(&steps)?) {
+            self.unpublished.retain(|other| *other != folder);
+            match outcome {
+                Outcome::Done(_) => continue,
+                Outcome::Failed(error) => self.report.failures.push(error),
+                _ => self.report.again.push(folder.clone()),
+            }
+            self.unpublished.push(folder);
+        }
+        Ok(())
+    }
+
+    /// Last, and innermost first, since any change in a folder moves its time.
+    fn seal(&mut self, ends: &mut Ends<'_>) -> Result<()> {
+        let unpublished: Subtrees = self.unpublished.iter().cloned().collect();
+        let folders: Vec<_> =
+            self.layout.touched.iter().rev().filter(|folder| !unpublished.covers(&folder.path)).collect();
+        let seal = |Entry { path, status, .. }: &Entry| Step::SealFolder {
+            path: path.clone(),
+            mode: status.mode,
+            modified: status.modified,
+        };
+        let steps: Vec<_> = folders.iter().map(|folder| seal(folder)).collect();
+        for (folder, outcome) in folders.into_iter().zip(ends.destination.apply(&steps)?) {
+            match outcome {
+                Outcome::Done(_) => self.sealed.push(folder),
+                Outcome::Failed(error) => self.report.failures.push(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes down what was done, in the ledger and in the report, however the round ended.
+    pub(super) fn record(self, book: &mut Book, source: SourceId) {
+        let unpublished: Subtrees = self.unpublished.into_iter().collect();
+        let Report { summary, failures, again, .. } = self.report;
+        for (item, delivery) in self.items.iter().zip(self.deliveries) {
+            let (entry, path) = (item.entry, &item.entry.path);
+            if item.verdict == Verdict::Forget
+                || book.record(path, source).is_some_and(|own| own.role == Role::Claimed)
+            {
+                book.forget(path, source);
+            }
+            let existing = item.existing.map_or(Stamp::NONE, |existing| existing.status.copy_stamp());
+            let owner =
+                |copy, version: Version| Record { version, ..Record::new(source, Role::Owner, entry, copy) };
+            match (item.verdict, delivery.map(|Delivery { outcome, version }| (outcome, version))) {
+                (_, Some((Outcome::Failed(error), _))) => failures.push(error),
+                (Verdict::Remove, Some((Outcome::Raced, _))) => {}
+                (Verdict::Wait, _) | (Verdict::Twin(_), None) | (_, Some((Outcome::Raced, _))) => {
+                    again.push(path.clone())
+                }
+                _ if unpublished.covers(path) => {}
+                (Verdict::Share, _) => book.set(path, Record::new(source, Role::Shared, entry, existing)),
+                // Only a link is compared without a transfer: the listings hold its target.
+                (Verdict::Compare, None) if !entry.is_file() => book.set(path, owner(existing, entry.into())),
+                (_, None) => {}
+                (Verdict::Remove, Some(_)) => {
+                    summary.deleted += 1;
+                    book.forget(path, source);
+                }
+                (_, Some((Outcome::Vanished, _))) => summary
+                    .warnings
+                    .push(format!("\"{path}\" vanished from {} before it was read", self.pass.source)),
+                (_, Some((Outcome::Unchanged(copy), version))) => book.set(path, owner(copy, version)),
+                (_, Some((Outcome::Done(copy), version))) => {
+                    if copy != existing {
+                        summary.files += 1;
+                        summary.bytes = summary.bytes.saturating_add(entry.size());
+                    }
+                    book.set(path, owner(copy, version));
+                }
+            }
+        }
+        for folder in self.sealed {
+            book.set(&folder.path, Record::new(source, Role::Owner, folder, Stamp::NONE));
+        }
+
+        let is_whole = |group: &&RelativePath| {
+            !unpublished.covers(group)
+                && (self.layout.groups.covers(group) || self.trees.destination.get(group).is_some())
+        };
+        summary.groups.extend(self.trees.folders.finished.iter().filter(is_whole).cloned());
+    }
+}

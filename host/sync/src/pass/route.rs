@@ -1,0 +1,109 @@
+//! Opens the direct route to one node in the background, so that no lane ever waits for it.
+
+use std::sync::Arc;
+use std::thread;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::location::Machine;
+use crate::port::Port;
+use crate::wire::direct::Dialer;
+use crate::{Agent, Cancel, Channel, Error, ErrorKind, Location, Request, Result};
+
+/// Dropping it makes the agent stop listening.
+pub(super) struct DirectRoute<'a> {
+    location: &'a Location,
+    state: Arc<(Mutex<State>, Condvar)>,
+    closed: Cancel,
+}
+
+enum State {
+    Dialing,
+    Open { dialer: Arc<Dialer>, spare: Option<Box<Channel>>, _listening: Box<Channel> },
+    Failed(String),
+}
+
+impl<'a> DirectRoute<'a> {
+    /// None for the driver, which needs no route.
+    pub(super) fn start(location: &'a Location, cancel: &Cancel) -> Option<Self> {
+        let Machine::Node(agent, _) = &location.machine else { return None };
+        let route = Self {
+            location,
+            state: Arc::new((Mutex::new(State::Dialing), Condvar::new())),
+            closed: cancel.child(),
+        };
+        let (agent, state, closed) = (agent.clone(), route.state.clone(), route.closed.clone());
+        let started = thread::Builder::new().name("direct-dial".into()).spawn(move || {
+            *state.0.lock() = negotiate(agent, &closed).unwrap_or_else(State::Failed);
+            state.1.notify_all();
+        });
+        if let Err(cause) = started {
+            route.fail(cause.to_string());
+        }
+        Some(route)
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        matches!(*self.state.0.lock(), State::Open { .. })
+    }
+
+    /// Waits until the route is open, for a user who will have no other.
+    pub(super) fn require(&self) -> Result<()> {
+        let mut state = self.state.0.lock();
+        self.state.1.wait_while(&mut state, |state| matches!(state, State::Dialing));
+        let State::Failed(cause) = &*state else { return Ok(()) };
+        Err(Error::new(
+            ErrorKind::Unreachable,
+            format!(
+                "no direct route to {}: {cause}; open the network to the node, or use the route auto or exec",
+                self.location
+            ),
+        ))
+    }
+
+    /// None unless the route is open.
+    pub(super) fn port(&self, cancel: &Cancel) -> Option<Port<'a>> {
+        let (dialer, spare) = match &mut *self.state.0.lock() {
+            State::Open { dialer, spare, .. } => (dialer.clone(), spare.take()),
+            _ => return None,
+        };
+        let dialed = spare.map_or_else(|| dialer.dial(), |spare| Ok(*spare));
+        let mut channel = dialed.map_err(|cause| self.fail(cause.to_string())).ok()?;
+        channel.send(&Request::Location(self.location.address.clone())).ok()?;
+        Some(Port::node(self.location, channel, cancel))
+    }
+
+    /// Gives up the route. The agent then closes its connections, and lets go of their files.
+    pub(super) fn fail(&self, cause: String) {
+        *self.state.0.lock() = State::Failed(cause);
+    }
+}
+
+impl Drop for DirectRoute<'_> {
+    fn drop(&mut self) {
+        self.closed.cancel();
+    }
+}
+
+fn negotiate(agent: Agent, closed: &Cancel) -> Result<State, String> {
+    let addresses = agent.direct_addresses.clone();
+    if addresses.is_empty() {
+        return Err("the node has no address to dial".into());
+    }
+    let mut listening = None;
+    let negotiated = Dialer::negotiate(&addresses, |offer| {
+        let channel = listening.insert(agent.open(Request::Listen(offer))?);
+        // A dial that hangs must not keep the connection open.
+        drop(agent);
+        channel.close_on(closed);
+        channel.flush()?;
+        channel.answer()
+    });
+    let (dialer, first) = negotiated.map_err(|cause| crate::printable(cause.to_string().as_bytes()))?;
+    let listening = listening.ok_or("the agent was never asked")?;
+    Ok(State::Open {
+        dialer: Arc::new(dialer),
+        spare: Some(Box::new(first)),
+        _listening: Box::new(listening),
+    })
+}

@@ -1,0 +1,152 @@
+//! Looks at both ends of a pass, and refuses a pair that cannot be synced safely.
+
+use std::thread;
+
+use super::{Options, Pass};
+use crate::holds::Classified;
+use crate::port::Port;
+use crate::wire::message::MarkerAction;
+use crate::{Entry, Error, ErrorKind, Listing, RelativePath, Result, Shape, Subtrees};
+
+pub(super) struct Trees {
+    pub(super) source: Listing,
+    pub(super) destination: Listing,
+    pub(super) folders: Classified,
+}
+
+/// A port to each end.
+pub(super) struct Ends<'a> {
+    pub(super) source: Port<'a>,
+    pub(super) destination: Port<'a>,
+}
+
+impl Trees {
+    /// Scans both ends, and reads the ledger, side by side.
+    pub(super) fn scan(pass: &Pass<'_>, ends: &mut Ends<'_>, paths: Option<&Subtrees>) -> Result<Self> {
+        let excludes = &pass.options.excludes;
+        let (source, destination, ledger) = thread::scope(|scope| {
+            let source = scope.spawn(|| ends.source.scan(paths, excludes));
+            let ledger = scope.spawn(|| pass.ledger.update(false, |_| ()));
+            let destination = ends.destination.scan(paths, excludes);
+            (crate::join(source), destination, crate::join(ledger))
+        });
+        let (source, mut destination, ()) = (source?, destination?, ledger?);
+
+        let (from, to) = (pass.source, pass.destination);
+        match (source.survey.shape, destination.survey.shape) {
+            (Shape::Missing, _) => {
+                return Err(Error::new(
+                    ErrorKind::SourceMissing,
+                    format!("{from} does not exist; check the path"),
+                ));
+            }
+            (Shape::Folder, Shape::Single) => {
+                return Err(Error::invalid(format!(
+                    "{from} is a folder, but {to} is not; remove it, or name another"
+                )));
+            }
+            (Shape::Single, Shape::Folder) => {
+                return Err(Error::invalid(format!(
+                    "{from} is a file, but {to} is a folder; add a file name to it"
+                )));
+            }
+            _ => destination.name_single_as(&source),
+        }
+        let folders = pass.scope.holds.classify(&source, &pass.scope.groups);
+        Ok(Self { source, destination, folders })
+    }
+
+    /// An empty source is more often a lost volume than a wish to delete everything.
+    pub(super) fn allows_deletion(&self, options: &Options) -> bool {
+        let (source, destination) = (&self.source.survey, &self.destination.survey);
+        options.delete && !source.empty && source.failures.is_empty() && destination.failures.is_empty()
+    }
+
+    /// Whether both ends have the same version of the same inode. A cloned disk does too.
+    pub(super) fn look_identical(&self) -> bool {
+        self.destination.survey.shape != Shape::Missing
+            && self.source.survey.root.stamp() == self.destination.survey.root.stamp()
+    }
+
+    /// Whether both ends are one, on storage that they share. One inside the other is an error.
+    ///
+    /// Inode numbers can only raise the suspicion, since they repeat between file systems.
+    pub(super) fn are_one(&self, pass: &Pass<'_>, ends: &mut Ends<'_>) -> Result<bool> {
+        if self.destination.survey.shape != Shape::Folder {
+            return Ok(self.look_identical());
+        }
+        let (source_root, destination_root) =
+            (self.source.survey.root.inode, self.destination.survey.root.inode);
+        if source_root == destination_root && ends.see_one_folder(None, None)? {
+            return Ok(true);
+        }
+        let nested = |inner, outer, path| {
+            Error::invalid(format!(
+                "{inner} lies inside {outer}, as \"{path}\"; exclude it, or choose another folder"
+            ))
+        };
+        if let Some(path) = folder_with(&self.source, destination_root)
+            && ends.see_one_folder(Some(path), None)?
+        {
+            return Err(nested(pass.destination, pass.source, path));
+        }
+        // A source inside its destination is in danger only from deletion, or from its own contents.
+        if let Some(path) = folder_with(&self.destination, source_root)
+            && (pass.options.delete
+                || path.ancestors().chain([path.clone()]).any(|path| self.source.get(&path).is_some()))
+            && ends.see_one_folder(None, Some(path))?
+        {
+            return Err(nested(pass.source, pass.destination, path));
+        }
+        Ok(false)
+    }
+}
+
+fn folder_with(listing: &Listing, inode: u64) -> Option<&RelativePath> {
+    listing
+        .entries()
+        .iter()
+        .find(|entry| entry.status.inode == inode && entry.is_folder())
+        .map(|entry| &entry.path)
+}
+
+impl<'a> Ends<'a> {
+    pub(super) fn open(pass: &Pass<'a>) -> Result<Self> {
+        Ok(Self { source: pass.source.port(pass.cancel)?, destination: pass.destination.port(pass.cancel)? })
+    }
+
+    fn see_one_folder(
+        &mut self,
+        in_source: Option<&RelativePath>,
+        in_destination: Option<&RelativePath>,
+    ) -> Result<bool> {
+        let token = crate::random_id()?;
+        if !self.destination.marker(in_destination, token, MarkerAction::Create)? {
+            return Ok(false);
+        }
+        let found = self.source.marker(in_source, token, MarkerAction::Find);
+        self.destination.marker(in_destination, token, MarkerAction::Remove)?;
+        found
+    }
+
+    /// For each range of a file: whether both ends hold the same bytes there.
+    pub(super) fn compare_ranges(
+        &mut self,
+        ranges: &[(RelativePath, std::ops::Range<u64>)],
+    ) -> Result<Vec<bool>> {
+        if ranges.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (ours, theirs) = thread::scope(|scope| {
+            let ours = scope.spawn(|| self.source.digests(ranges));
+            let theirs = self.destination.digests(ranges);
+            (crate::join(ours), theirs)
+        });
+        Ok(ours?.into_iter().zip(theirs?).map(|(ours, theirs)| ours.is_some() && ours == theirs).collect())
+    }
+
+    /// For each file, which has the same size at both ends: whether it has the same content.
+    pub(super) fn compare<'e>(&mut self, files: impl Iterator<Item = &'e Entry>) -> Result<Vec<bool>> {
+        self.compare_ranges(&files.map(|file| (file.path.clone(), 0..file.size())).collect::<Vec<_>>())
+    }
+}

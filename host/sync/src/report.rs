@@ -1,0 +1,108 @@
+//! What a pass tells its caller: before, during and after.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::{Entry, Kind, RelativePath, Stamp, Timestamp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChangeKind {
+    File,
+    Folder,
+    Link,
+    Removed,
+}
+
+/// A path whose source differs from its destination.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Change {
+    pub path: RelativePath,
+    pub kind: ChangeKind,
+    pub size: u64,
+    pub modified: Timestamp,
+    pub stamp: Stamp,
+}
+
+impl Change {
+    pub fn copy(entry: &Entry) -> Self {
+        let kind = match entry.kind {
+            Kind::File => ChangeKind::File,
+            Kind::Folder => ChangeKind::Folder,
+            Kind::Link(_) => ChangeKind::Link,
+        };
+        let (path, modified) = (entry.path.clone(), entry.status.modified);
+        Self { path, kind, size: entry.size(), modified, stamp: entry.stamp() }
+    }
+
+    pub fn removal(entry: &Entry) -> Self {
+        Self { kind: ChangeKind::Removed, size: 0, ..Self::copy(entry) }
+    }
+}
+
+/// Counters that passes add to as they go. Several passes may share them.
+#[derive(Debug, Default)]
+pub struct Progress {
+    pub total_files: Counter,
+    pub total_bytes: Counter,
+    pub done_files: Counter,
+    pub done_bytes: Counter,
+}
+
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Ordering::Relaxed);
+    }
+
+    /// Takes back work that will be counted again.
+    pub fn subtract(&self, amount: u64) {
+        self.0.fetch_sub(amount, Ordering::Relaxed);
+    }
+}
+
+/// The routes that carried files. Neither did if both ends are on the driver.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Routes {
+    pub exec: bool,
+    pub direct: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    /// Files and links that were written.
+    pub files: u64,
+    /// The full size of those files.
+    pub bytes: u64,
+    /// The file data that was sent: less than `bytes` by holes, and by what the destination had.
+    pub data_bytes: u64,
+    /// What the files cost on the connections, after compression.
+    pub wire_bytes: u64,
+    pub deleted: u64,
+    pub routes: Routes,
+    /// The finished folders in the scope that are whole at the destination, new or not.
+    pub groups: Vec<RelativePath>,
+    /// The unfinished folders in the scope that differ from the destination.
+    pub held: Vec<RelativePath>,
+    pub warnings: Vec<String>,
+}
+
+impl Summary {
+    /// Adds what another pass did.
+    pub fn absorb(&mut self, other: Self) {
+        self.files += other.files;
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.data_bytes += other.data_bytes;
+        self.wire_bytes += other.wire_bytes;
+        self.deleted += other.deleted;
+        self.routes.exec |= other.routes.exec;
+        self.routes.direct |= other.routes.direct;
+        self.groups.extend(other.groups);
+        self.held.extend(other.held);
+        self.warnings.extend(other.warnings);
+    }
+}

@@ -1,0 +1,329 @@
+//! The direct route: TLS straight to the node, on keys that were exchanged over exec.
+//!
+//! A connection starts with a one-time knock, so a stranger is sent no byte and reaches no TLS code.
+
+use std::io::{self, BufReader, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::net::sockopt;
+use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
+use serde::{Deserialize, Serialize};
+
+use super::channel::{Carrier, Channel};
+use super::tls::Identity;
+use crate::Cancel;
+use crate::cancel::Interrupt;
+
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
+/// A link that swallows packets for this long counts as broken.
+const STALL_LIMIT: Duration = Duration::from_secs(6);
+/// Connections that have not yet proved themselves. More are dropped at once.
+const MAX_UNPROVEN: usize = 32;
+const READ_BUFFER: usize = 256 << 10;
+
+/// The host's half of the key exchange.
+#[derive(Serialize, Deserialize)]
+pub struct Offer {
+    addresses: Vec<IpAddr>,
+    knock: [u8; 16],
+    key: Vec<u8>,
+}
+
+/// The agent's half: a port for each address, or none where it cannot listen.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Acceptance {
+    ports: Vec<Option<u16>>,
+    key: Vec<u8>,
+}
+
+/// The host's end.
+pub(crate) struct Dialer {
+    address: SocketAddr,
+    knock: [u8; 16],
+    config: Arc<ClientConfig>,
+}
+
+impl Dialer {
+    /// `exchange` carries the offer to the agent. Returns with the first connection made.
+    pub(crate) fn negotiate(
+        addresses: &[IpAddr],
+        exchange: impl FnOnce(Offer) -> crate::Result<Acceptance>,
+    ) -> io::Result<(Self, Channel)> {
+        let identity = Identity::generate()?;
+        let mut knock = [0; 16];
+        getrandom::fill(&mut knock).map_err(|error| io::Error::other(error.to_string()))?;
+        let offer = Offer { addresses: addresses.to_vec(), knock, key: identity.public_key() };
+        let acceptance = exchange(offer).map_err(io::Error::other)?;
+        let config = identity.client(acceptance.key)?;
+
+        let mut failure = io::Error::other("the agent cannot listen on a port");
+        for (&address, port) in addresses.iter().zip(acceptance.ports) {
+            let Some(port) = port else { continue };
+            let dialer = Self { address: SocketAddr::new(address, port), knock, config: config.clone() };
+            match dialer.dial() {
+                Ok(channel) => return Ok((dialer, channel)),
+                Err(error) => failure = io::Error::other(format!("{}: {error}", dialer.address)),
+            }
+        }
+        Err(failure)
+    }
+
+    pub(crate) fn dial(&self) -> io::Result<Channel> {
+        let socket = TcpStream::connect_timeout(&self.address, HANDSHAKE_LIMIT)?;
+        prepare(&socket)?;
+        detect_stalls(&socket);
+        (&socket).write_all(&self.knock)?;
+        let tls =
+            ClientConnection::new(self.config.clone(), self.address.ip().into()).map_err(io::Error::other)?;
+        Secured::handshake(tls.into(), socket).map(|secured| Channel::new(secured))
+    }
+}
+
+/// The agent's end. Dropping it closes the ports, and every connection that came through them.
+pub(crate) struct Listener {
+    closed: Cancel,
+    _ports: Vec<Arc<TcpListener>>,
+}
+
+struct Gate {
+    knock: [u8; 16],
+    config: Arc<ServerConfig>,
+    unproven: AtomicUsize,
+    closed: Cancel,
+    serve: Box<dyn Fn(Channel) + Send + Sync>,
+}
+
+impl Listener {
+    /// `serve` is called for each connection that proves itself, on a thread of its own.
+    pub(crate) fn start(
+        offer: Offer,
+        serve: impl Fn(Channel) + Send + Sync + 'static,
+    ) -> io::Result<(Self, Acceptance)> {
+        let identity = Identity::generate()?;
+        let mut acceptance = Acceptance { ports: Vec::new(), key: identity.public_key() };
+        let mut listener = Self { closed: Cancel::new(), _ports: Vec::new() };
+        let gate = Arc::new(Gate {
+            knock: offer.knock,
+            config: identity.server(offer.key)?,
+            unproven: AtomicUsize::new(0),
+            closed: listener.closed.clone(),
+            serve: Box::new(serve),
+        });
+        for address in offer.addresses {
+            // Behind NAT, the address that the host dials is none of the node's own.
+            let any: IpAddr =
+                if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+            let Ok(port) =
+                TcpListener::bind((address, 0)).or_else(|_| TcpListener::bind((any, 0))).map(Arc::new)
+            else {
+                acceptance.ports.push(None);
+                continue;
+            };
+            acceptance.ports.push(Some(port.local_addr()?.port()));
+            listener.closed.register(Arc::downgrade(&port) as Weak<dyn Interrupt>);
+            listener._ports.push(port.clone());
+            let gate = gate.clone();
+            thread::Builder::new().name("direct-accept".into()).spawn(move || gate.accept_all(&port))?;
+        }
+        Ok((listener, acceptance))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.closed.cancel();
+    }
+}
+
+impl Interrupt for TcpListener {
+    fn interrupt(&self) {
+        let _ = rustix::net::shutdown(self, rustix::net::Shutdown::Both);
+    }
+}
+
+impl Gate {
+    fn accept_all(self: Arc<Self>, port: &TcpListener) {
+        while let Ok((socket, _)) = port.accept() {
+            if self.unproven.fetch_add(1, Ordering::SeqCst) >= MAX_UNPROVEN {
+                self.unproven.fetch_sub(1, Ordering::SeqCst);
+                continue;
+            }
+            let gate = self.clone();
+            let _ = thread::Builder::new().name("direct".into()).spawn(move || {
+                let admitted = gate.admit(socket);
+                gate.unproven.fetch_sub(1, Ordering::SeqCst);
+                if let Ok(channel) = admitted {
+                    channel.close_on(&gate.closed);
+                    (gate.serve)(channel);
+                }
+            });
+        }
+    }
+
+    fn admit(&self, mut socket: TcpStream) -> io::Result<Channel> {
+        prepare(&socket)?;
+        let mut knock = [0; 16];
+        socket.read_exact(&mut knock)?;
+        // Hashes compare in constant time.
+        if blake3::hash(&knock) != blake3::hash(&self.knock) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        let tls = ServerConnection::new(self.config.clone()).map_err(io::Error::other)?;
+        Secured::handshake(tls.into(), socket).map(|secured| Channel::new(secured))
+    }
+}
+
+fn prepare(socket: &TcpStream) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(HANDSHAKE_LIMIT))
+}
+
+/// A busy agent may be silent for minutes, so the kernel's probes tell a broken link from a slow
+/// disk. The agent needs none: the host tells it over exec. Some sandboxed kernels lack these options.
+fn detect_stalls(socket: &TcpStream) {
+    let _ = sockopt::set_socket_keepalive(socket, true);
+    let _ = sockopt::set_tcp_keepidle(socket, STALL_LIMIT / 3);
+    let _ = sockopt::set_tcp_keepintvl(socket, STALL_LIMIT / 6);
+    let _ = sockopt::set_tcp_keepcnt(socket, 4);
+    #[cfg(target_os = "linux")]
+    let _ = sockopt::set_tcp_user_timeout(socket, STALL_LIMIT.as_millis() as u32);
+}
+
+/// Its users take turns to read and write, so one lock serves.
+struct Secured {
+    socket: TcpStream,
+    tls: Mutex<(Connection, BufReader<TcpStream>)>,
+}
+
+impl Secured {
+    fn handshake(mut tls: Connection, mut socket: TcpStream) -> io::Result<Arc<Self>> {
+        while tls.is_handshaking() || tls.wants_write() {
+            tls.complete_io(&mut socket)?;
+        }
+        socket.set_read_timeout(None)?;
+        tls.set_buffer_limit(Some(512 << 10));
+        // rustls asks for a few kilobytes at a time.
+        let reader = BufReader::with_capacity(READ_BUFFER, socket.try_clone()?);
+        Ok(Arc::new(Self { socket, tls: Mutex::new((tls, reader)) }))
+    }
+}
+
+impl Carrier for Secured {
+    fn read_exact(&self, mut buffer: &mut [u8]) -> io::Result<()> {
+        let (tls, socket) = &mut *self.tls.lock();
+        while !buffer.is_empty() {
+            match tls.reader().read(buffer) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(count) => buffer = &mut buffer[count..],
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    tls.read_tls(socket)?;
+                    tls.process_new_packets().map_err(io::Error::other)?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn write_all(&self, mut data: &[u8]) -> io::Result<()> {
+        let (tls, _) = &mut *self.tls.lock();
+        while !data.is_empty() {
+            data = &data[tls.writer().write(data)?..];
+            while tls.wants_write() {
+                tls.write_tls(&mut &self.socket)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Interrupt for Secured {
+    fn interrupt(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn echoing_agent() -> (Listener, Dialer) {
+        let mut listener = None;
+        let (dialer, _) = Dialer::negotiate(&[Ipv4Addr::LOCALHOST.into()], |offer| {
+            let echo = |mut channel: Channel| {
+                while let Ok(text) = channel.receive::<String>() {
+                    let _ = channel.say(&text);
+                }
+            };
+            let (started, acceptance) = Listener::start(offer, echo).unwrap();
+            listener = Some(started);
+            Ok(acceptance)
+        })
+        .unwrap();
+        (listener.unwrap(), dialer)
+    }
+
+    fn echo(dialer: &Dialer) -> Option<String> {
+        let mut channel = dialer.dial().ok()?;
+        channel.say(&"hello").ok()?;
+        channel.receive().ok()
+    }
+
+    #[test]
+    fn a_stranger_is_sent_nothing() {
+        let (_listener, dialer) = echoing_agent();
+        let mut stranger = TcpStream::connect(dialer.address).unwrap();
+        stranger.write_all(b"GET / HTTP/1.1\r\n").unwrap();
+        let mut reply = Vec::new();
+        let _ = stranger.read_to_end(&mut reply);
+        assert_eq!(reply, b"");
+        assert_eq!(echo(&dialer).as_deref(), Some("hello"));
+    }
+
+    #[test]
+    fn an_overheard_knock_is_useless_without_the_key() {
+        let agent = Identity::generate().unwrap();
+        let (host, thief) = (Identity::generate().unwrap(), Identity::generate().unwrap());
+        let agent_key = agent.public_key();
+        let gate = Gate {
+            knock: [7; 16],
+            config: agent.server(host.public_key()).unwrap(),
+            unproven: AtomicUsize::new(0),
+            closed: Cancel::new(),
+            serve: Box::new(drop),
+        };
+        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        for (identity, admitted) in [(thief, false), (host, true)] {
+            let config = identity.client(agent_key.clone()).unwrap();
+            let dialer = Dialer { address: port.local_addr().unwrap(), knock: [7; 16], config };
+            thread::scope(|scope| {
+                let dialing = scope.spawn(|| dialer.dial());
+                assert_eq!(gate.admit(port.accept().unwrap().0).is_ok(), admitted);
+                drop(dialing.join());
+            });
+        }
+    }
+
+    #[test]
+    fn the_host_refuses_a_listener_with_another_key() {
+        let mut listener = None;
+        let negotiated = Dialer::negotiate(&[Ipv4Addr::LOCALHOST.into()], |offer| {
+            let (started, acceptance) = Listener::start(offer, drop).unwrap();
+            listener = Some(started);
+            Ok(Acceptance { key: Identity::generate().unwrap().public_key(), ..acceptance })
+        });
+        assert!(negotiated.err().unwrap().to_string().contains("UnknownIssuer"));
+    }
+
+    #[test]
+    fn the_port_closes_with_the_listener() {
+        let (listener, dialer) = echoing_agent();
+        drop(listener);
+        assert_eq!(TcpStream::connect(dialer.address).unwrap_err().kind(), io::ErrorKind::ConnectionRefused);
+    }
+}

@@ -1,0 +1,245 @@
+//! What is said on a channel. The host asks, and the agent answers.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::direct::Offer;
+use crate::disk::root::Address;
+use crate::{Channel, Entry, Error, RelativePath, Result, Stamp, Timestamp};
+
+/// The first message on a channel. It says what the channel is for.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Running a command.
+    Command,
+    /// Any number of operations on one location.
+    Location(Address),
+    /// Listening on the direct route, for as long as the channel is open.
+    Listen(Offer),
+    /// A stream of what changes in a location.
+    Watch { address: Address, excludes: Vec<String> },
+}
+
+/// Each is answered by one `Result`, after whatever it streams.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Operation {
+    /// Streams `Some(entries)` until `None`.
+    Scan {
+        paths: Option<Vec<RelativePath>>,
+        excludes: Vec<String>,
+    },
+    Kind,
+    Digests(Vec<(RelativePath, Range<u64>)>),
+    /// Streams the [`Piece`]s of each file, and has no other answer.
+    Read(Vec<(RelativePath, Signature)>),
+    Marker {
+        folder: Option<RelativePath>,
+        token: u64,
+        action: MarkerAction,
+    },
+    /// Makes the location a destination. Channels that give the same session share it.
+    Begin {
+        session: u64,
+        manner: Manner,
+    },
+    Apply(Vec<Step>),
+    Signatures(Vec<Wanted>),
+    /// Followed by the [`Piece`]s of each file.
+    Write(Vec<Target>),
+    Finish(Finish),
+}
+
+/// A file with a random name shows whether two ends see the same folder.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum MarkerAction {
+    Create,
+    Find,
+    Remove,
+}
+
+/// How a destination is written.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Manner {
+    /// The location names one file or link, which every path stands for.
+    pub single: bool,
+    /// Everything is on stable storage by the time that `finish` returns.
+    pub durable: bool,
+    /// Marks this source's partial files.
+    pub tag: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Finish {
+    /// If given, drops every partial file that is not in use and has none of these tags.
+    pub sweep_except: Option<Vec<u64>>,
+    /// The mode and time for the destination folder itself.
+    pub root: Option<(u32, Timestamp)>,
+}
+
+/// A change to a destination that needs no file data.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Step {
+    /// From now on, builds this folder out of sight. A `group` appears only when it is published.
+    /// Any other also appears if the pass fails, with the files that were whole by then.
+    Stage {
+        path: RelativePath,
+        group: bool,
+    },
+    /// Moves a staged folder into place, keeping whatever else is in the old one.
+    Publish(RelativePath),
+    /// Makes sure of a writable folder, replacing a file or link.
+    MakeFolder {
+        path: RelativePath,
+        mode: u32,
+    },
+    /// Gives a folder its final mode and time.
+    SealFolder {
+        path: RelativePath,
+        mode: u32,
+        modified: Timestamp,
+    },
+    Symlink {
+        path: RelativePath,
+        target: Box<[u8]>,
+        modified: Timestamp,
+    },
+    HardLink {
+        path: RelativePath,
+        original: RelativePath,
+    },
+    /// Removes a file or link, if it still has this copy stamp.
+    Remove {
+        path: RelativePath,
+        stamp: Stamp,
+    },
+    /// Removes a folder, if it is empty.
+    RemoveFolder(RelativePath),
+    /// Removes a folder and all that is in it, at once.
+    Discard(RelativePath),
+    /// Keeps what is at `path` in the conflicts folder of `node`.
+    Preserve {
+        path: RelativePath,
+        node: RelativePath,
+    },
+}
+
+impl Step {
+    /// Removes a listed entry, if it is still as it was listed.
+    pub fn removal(entry: &Entry) -> Self {
+        let path = entry.path.clone();
+        if entry.is_folder() {
+            Self::RemoveFolder(path)
+        } else {
+            Self::Remove { path, stamp: entry.status.copy_stamp() }
+        }
+    }
+}
+
+/// What became of a step or a file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Outcome {
+    /// With the copy stamp of the result, if it is a file or link.
+    Done(Stamp),
+    /// The destination already held these bytes.
+    Unchanged(Stamp),
+    /// The source no longer has the file.
+    Vanished,
+    /// One end changed while the work was under way, so it was dropped. Look again.
+    Raced,
+    Failed(Error),
+}
+
+impl Outcome {
+    pub fn failure(self) -> Option<Error> {
+        if let Self::Failed(error) = self { Some(error) } else { None }
+    }
+}
+
+/// Half a BLAKE3 hash.
+pub(crate) type Digest = [u8; 16];
+
+/// A file that the destination is about to receive.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Wanted {
+    pub(crate) path: RelativePath,
+    pub(crate) size: u64,
+    /// Whether the old file is worth hashing.
+    pub(crate) reuse: bool,
+}
+
+/// The blocks that a destination already has. All but the last are whole.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Signature {
+    /// Blocks are this many doublings larger than the smallest.
+    pub(crate) scale: u8,
+    pub(crate) length: u64,
+    pub(crate) blocks: Vec<Digest>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Target {
+    pub(crate) path: RelativePath,
+    /// The copy stamp of what may be replaced. None allows anything.
+    pub(crate) replaces: Option<Stamp>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub(crate) size: u64,
+    pub(crate) mode: u32,
+    pub(crate) modified: Timestamp,
+    pub(crate) sparse: bool,
+}
+
+/// A file is `Begin`, its content in order, and `End`. `Abandon` may cut it short at any point.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Piece<'a> {
+    Begin(Header),
+    Data(#[serde(serialize_with = "as_bytes")] &'a [u8]),
+    /// The block at this offset is the one in the signature.
+    Same {
+        length: u32,
+    },
+    Hole {
+        length: u64,
+    },
+    End {
+        digest: Digest,
+        version: Version,
+    },
+    Abandon(Outcome),
+}
+
+impl Piece<'_> {
+    /// Hands on the pieces of the next `count` files.
+    pub(crate) fn receive_files(channel: &mut Channel, mut count: usize, sink: &mut Sink<'_>) -> Result<()> {
+        while count > 0 {
+            let piece = channel.receive()?;
+            count -= usize::from(matches!(piece, Piece::End { .. } | Piece::Abandon(_)));
+            sink(piece)?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) type Sink<'a> = dyn FnMut(Piece<'_>) -> Result<()> + 'a;
+
+/// The version of a source file that was read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Version {
+    pub(crate) stamp: Stamp,
+    /// If not, the file may have changed since without changing its stamp.
+    pub(crate) settled: bool,
+}
+
+impl From<&Entry> for Version {
+    fn from(entry: &Entry) -> Self {
+        Self { stamp: entry.stamp(), settled: entry.settled }
+    }
+}
+
+/// For `serialize_with`: serde would otherwise write a slice one byte at a time.
+pub fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
+}
