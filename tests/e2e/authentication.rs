@@ -107,19 +107,18 @@ fn certificate_that_expired_unannounced_is_replaced() {
 #[ignore = "needs the test cluster: run tests/run"]
 fn rotated_kubeconfig_is_read_again_but_a_new_current_context_is_not_followed() {
     let namespace = Namespace::new();
-    let sandbox = namespace.sandbox_as(json!({"token": namespace.account("old", &[MANAGE_PODS])}));
+    let old_token = namespace.account("old", &[MANAGE_PODS]);
+    let sandbox = namespace.sandbox_as(json!({"token": old_token}));
     let up = start_long_command(&sandbox);
 
     let mut kubeconfig: Value = serde_json::from_str(&sandbox.read("../kubeconfig")).unwrap();
     kubeconfig["users"][0]["user"]["token"] = json!(namespace.account("new", &[MANAGE_PODS]));
     kubeconfig["current-context"] = json!("elsewhere");
     fs::rename(sandbox.write("next", kubeconfig.to_string()), sandbox.path("../kubeconfig")).unwrap();
-    let old_token = namespace.kubectl(&["create", "token", "old"]).run().ok().text();
-    namespace.kubectl(&["get", "pods", "--token", old_token.trim()]).run().ok();
     namespace.kubectl(&["delete", "serviceaccount", "old"]).run().ok();
-    // The server remembers a good token for some seconds, and forgets this one after the older one.
-    wait_until("the account's tokens are refused", || {
-        namespace.kubectl(&["get", "pods", "--token", old_token.trim()]).run().code != Some(0)
+    // The server remembers a good token for some seconds.
+    wait_until("the old token is refused", || {
+        namespace.kubectl(&["get", "pods", "--token", &old_token]).run().code != Some(0)
     });
     release(&namespace);
     up.wait().ok();

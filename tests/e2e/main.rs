@@ -12,3 +12,4 @@ mod find;
 mod local_nodes;
 mod pods;
 mod refusals;
+mod transport;

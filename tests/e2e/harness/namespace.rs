@@ -107,7 +107,8 @@ impl Namespace {
         self.create(&json!({"apiVersion": "v1", "kind": "List", "items": [
             {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
             {"apiVersion": rbac, "kind": "Role", "metadata": metadata, "rules": Vec::from_iter(rules.iter().map(rule))},
-            {"apiVersion": rbac, "kind": "RoleBinding", "metadata": metadata, "roleRef": {"kind": "Role", "name": name},
+            {"apiVersion": rbac, "kind": "RoleBinding", "metadata": metadata,
+             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
              "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": self.name}]},
         ]}));
         self.kubectl(&["create", "token", name]).run().ok().text().trim().to_owned()
