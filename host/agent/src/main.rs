@@ -1,12 +1,21 @@
 //! The program that nodeferry runs on a node. It serves one host over its stdin and stdout.
 
+mod command;
+
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    match serve() {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let result = match &arguments[..] {
+        [_] => serve(),
+        [program, flag] if flag == "--digest" => print_digest(program.as_ref()),
+        _ => Err(io::Error::other("this program is run by nodeferry, and takes no arguments but --digest")),
+    };
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("nodeferry-agent: {error}");
@@ -15,9 +24,15 @@ fn main() -> ExitCode {
     }
 }
 
+/// Proves to the script that installs this program that it arrived whole, and runs on this machine.
+fn print_digest(program: &Path) -> io::Result<()> {
+    let digest = blake3::Hasher::new().update_reader(File::open(program)?)?.finalize();
+    writeln!(io::stdout(), "{digest}")
+}
+
 fn serve() -> io::Result<()> {
     // Unbuffered: the standard handles would cut the stream at every newline.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    nodeferry_sync::serve(input, output, drop).map_err(io::Error::other)
+    nodeferry_sync::serve(input, output, command::run).map_err(io::Error::other)
 }

@@ -5,6 +5,7 @@
 
 mod agent;
 mod cancel;
+pub mod command;
 mod disk;
 mod entry;
 mod error;
@@ -34,7 +35,7 @@ pub use ledger::Ledger;
 pub use listing::{Listing, MAX_ENTRIES, Shape, Survey};
 pub use location::{Location, NodeIdentity, Watcher};
 pub use pass::{Options, Pass, Route, Scope, Side};
-pub use path::{MAX_DEPTH, MAX_PATH, PRIVATE_FOLDER, RelativePath, Subtrees};
+pub use path::{MAX_DEPTH, MAX_PATH, PRIVATE_FOLDER, RelativePath, Subtrees, is_private};
 pub use report::{Change, ChangeKind, Counter, Progress, Routes, Summary};
 pub use serve::serve;
 pub use throttle::Throttle;

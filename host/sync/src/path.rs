@@ -92,7 +92,7 @@ fn flaw(path: &[u8]) -> Option<String> {
 }
 
 /// The private folder, in any letter case since some file systems ignore it, and the agent's own.
-pub(crate) fn is_private(name: &[u8]) -> bool {
+pub fn is_private(name: &[u8]) -> bool {
     name.eq_ignore_ascii_case(PRIVATE_FOLDER.as_bytes()) || name.starts_with(b".nodeferry-agent-")
 }
 
