@@ -14,9 +14,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         None => build_agent()?,
     };
-    // Its own copy, since builds of other profiles overwrite the nested build's output.
-    std::fs::copy(&agent, Path::new(&env::var("OUT_DIR")?).join("agent"))
+    let program = std::fs::read(&agent)
         .map_err(|error| format!("cannot read the agent at {}: {error}", agent.display()))?;
+    println!("cargo::rustc-env=NODEFERRY_AGENT_DIGEST={}", blake3::hash(&program));
+    // Its own copy, since builds of other profiles overwrite the nested build's output.
+    std::fs::write(Path::new(&env::var("OUT_DIR")?).join("agent"), program)?;
     Ok(())
 }
 
@@ -39,7 +41,9 @@ fn build_agent() -> Result<PathBuf, Box<dyn Error>> {
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;
     if !status.success() {
-        return Err("the agent did not build; to embed a prebuilt one, set NODEFERRY_AGENT to its path".into());
+        return Err(
+            "the agent did not build; to embed a prebuilt one, set NODEFERRY_AGENT to its path".into()
+        );
     }
     Ok(folder.join(target).join("agent/nodeferry-agent"))
 }

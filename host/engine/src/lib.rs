@@ -8,7 +8,9 @@ pub mod config;
 mod environment;
 mod error;
 mod host;
+pub mod node;
 pub mod place;
+pub mod staging;
 mod state;
 
 pub use cluster::Cluster;

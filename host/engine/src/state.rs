@@ -32,6 +32,11 @@ impl StateFolder {
         private_folder(self.root.join("buckets"))
     }
 
+    /// Holds [`Staging`](crate::staging::Staging) folders, and nothing else.
+    pub fn staging(&self) -> Result<PathBuf> {
+        private_folder(self.root.join("staging"))
+    }
+
     /// Where a cluster's folder is or would be. `scope` tells apart clusters of one name.
     pub(crate) fn cluster_path(&self, name: &str, scope: &[String]) -> PathBuf {
         let digest = blake3::hash(format!("{name}\n{}", scope.join("\n")).as_bytes()).to_hex();

@@ -1,0 +1,188 @@
+//! Whole copies with `tar`, for a node where the agent cannot run.
+//!
+//! Either way the archive is unpacked aside, and nothing is moved into place until all of it has
+//! arrived and tar has succeeded: tar itself takes a stream that is cut between two files for whole.
+
+mod pack;
+#[cfg(test)]
+mod tests;
+mod unpack;
+
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nodeferry_sync::{Cancel, Location, Options, Progress, Shape, Summary, Throttle};
+use nodeferry_transport::Outcome;
+use tokio::task::spawn_blocking;
+use tokio_util::io::SyncIoBridge;
+
+pub use unpack::unpack;
+
+use super::script::{Ending, Script};
+use super::{NodeError, NodeLink, unless_cancelled};
+use crate::staging::Staging;
+use crate::{Error, Result};
+
+const BUFFER: usize = 128 << 10;
+
+/// What is at `path` on the node.
+pub async fn shape(link: &NodeLink, path: &Path) -> Result<Shape> {
+    Ok(describe(link, "kind", path).await?.0)
+}
+
+/// Copies `path` from the node into `staging`, and returns where it is there.
+pub async fn fetch(
+    link: &NodeLink,
+    path: &Path,
+    staging: &Staging,
+    options: &Options,
+    cancel: &Cancel,
+) -> Result<PathBuf> {
+    let (shape, script) = unless_cancelled(cancel, describe(link, "pack", path)).await??;
+    let root = staging.path().join("fetched");
+    let fetched = match (shape, path.file_name()) {
+        (Shape::Folder, _) => root.clone(),
+        (Shape::Single, Some(name)) => root.join(name),
+        _ => return Err(link.blame(NodeError::Missing(path.display().to_string()).into())),
+    };
+    std::fs::create_dir(&root).map_err(|error| Error::io("create", &root, error))?;
+
+    let Script { stdin, stdout, ending, connection, .. } = script;
+    let stream = Paced::new(SyncIoBridge::new(stdout), options, cancel);
+    let unpacking = spawn_blocking(move || unpack(BufReader::with_capacity(BUFFER, stream), &root));
+    let unpacked = unless_cancelled(cancel, unpacking).await??;
+    drop((stdin, connection));
+    let skipped = match unpacked {
+        Ok(skipped) => skipped,
+        Err(error) => return Err(link.blame(explain(ending, error, cancel).await.into())),
+    };
+    for name in skipped {
+        tracing::warn!("{}: skipped {}, which is a socket, FIFO or device", link.name(), name.display());
+    }
+    // Were it a link, the next step would read the driver's own files through it.
+    if !fetched.symlink_metadata().is_ok_and(|found| found.is_file() || shape == Shape::Folder) {
+        return Err(link.blame(NodeError::Tar(format!("{} is no file or folder", path.display())).into()));
+    }
+    Ok(fetched)
+}
+
+/// Copies all of the driver's `source` to `path` on the node. Of `options`, only `excludes`, `throttle`
+/// and `fsync` apply.
+pub async fn send(
+    link: &NodeLink,
+    source: &Path,
+    path: &Path,
+    options: &Options,
+    progress: &Arc<Progress>,
+    cancel: &Cancel,
+) -> Result<Summary> {
+    let (location, excludes) = (Location::driver(source), options.excludes.clone());
+    let listing = spawn_blocking(move || location.scan(None, &excludes)).await??;
+    let verb = match (listing.survey.shape, listing.survey.failures.first()) {
+        (_, Some(failure)) => return Err(failure.clone().into()),
+        (Shape::Missing, _) => return Err(Error::io("read", source, io::ErrorKind::NotFound.into())),
+        (Shape::Single, _) => "unpack-file",
+        (Shape::Folder, _) => "unpack-folder",
+    };
+    let files = listing.entries().iter().filter(|entry| !entry.is_folder()).count() as u64;
+    let bytes = listing.entries().iter().map(|entry| entry.size()).sum();
+    let skipped = listing.survey.skipped.iter();
+    let warnings = skipped.map(|name| format!("skipped {name}, which is a socket, FIFO or device")).collect();
+    progress.total_files.add(files);
+    progress.total_bytes.add(bytes);
+
+    let Script { stdin, ending, can_close_stdin, connection: _connection, .. } =
+        run(link, verb, path, options.fsync).await?;
+    if !can_close_stdin {
+        return Err(link.blame(NodeError::Tar("sending needs Kubernetes 1.30 or later".into()).into()));
+    }
+    let stream = BufWriter::with_capacity(BUFFER, Paced::new(SyncIoBridge::new(stdin), options, cancel));
+    let (source, progress) = (source.to_owned(), Arc::clone(progress));
+    let packing = spawn_blocking(move || pack::pack(&source, &listing, stream, &progress));
+    if let Err(error) = unless_cancelled(cancel, packing).await?? {
+        return Err(link.blame(explain(ending, error, cancel).await.into()));
+    }
+    match failure(unless_cancelled(cancel, ending.wait_long()).await?) {
+        Some(failure) => Err(link.blame(failure.into())),
+        None => {
+            Ok(Summary { files, bytes, data_bytes: bytes, wire_bytes: bytes, warnings, ..Summary::default() })
+        }
+    }
+}
+
+async fn run(link: &NodeLink, verb: &str, path: &Path, durable: bool) -> Result<Script> {
+    let text =
+        path.to_str().ok_or_else(|| Error::usage(format!("without the agent, {path:?} must be UTF-8")))?;
+    Script::run(link.transport(), include_str!("tar.sh"), &[verb, text, &durable.to_string()]).await
+}
+
+async fn describe(link: &NodeLink, verb: &str, path: &Path) -> Result<(Shape, Script)> {
+    let mut script = run(link, verb, path, false).await?;
+    match script.next_word().await.as_deref() {
+        Some("folder") => Ok((Shape::Folder, script)),
+        Some("file") => Ok((Shape::Single, script)),
+        Some("missing") => Ok((Shape::Missing, script)),
+        _ => {
+            let failure = failure(script.ending.wait().await);
+            Err(link
+                .blame(failure.unwrap_or_else(|| NodeError::Tar("its shell gave no answer".into())).into()))
+        }
+    }
+}
+
+/// If the stream merely ended, the node knows why.
+async fn explain(ending: Ending, error: io::Error, cancel: &Cancel) -> NodeError {
+    if cancel.is_cancelled() {
+        return NodeError::Cancelled;
+    }
+    let cut = matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe);
+    let theirs = if cut { failure(ending.wait().await) } else { None };
+    theirs.unwrap_or_else(|| NodeError::Tar(error.to_string()))
+}
+
+fn failure((outcome, said): (Outcome, String)) -> Option<NodeError> {
+    match outcome {
+        Outcome::Exited(0) => None,
+        Outcome::Exited(code) => Some(NodeError::Tar(format!("{said} (exit code {code})"))),
+        Outcome::NotStarted(why) => Some(NodeError::NoShell(why)),
+        Outcome::Unknown(why) => Some(NodeError::Lost(why)),
+    }
+}
+
+/// A stream that keeps to the bandwidth limit, and fails once the copy is cancelled.
+struct Paced<S> {
+    stream: S,
+    throttle: Option<Throttle>,
+    cancel: Cancel,
+}
+
+impl<S> Paced<S> {
+    fn new(stream: S, options: &Options, cancel: &Cancel) -> Self {
+        Self { stream, throttle: options.throttle.clone(), cancel: cancel.clone() }
+    }
+
+    fn pay(&self, bytes: usize) -> io::Result<usize> {
+        let delay = self.throttle.as_ref().map_or(Duration::ZERO, |throttle| throttle.reserve(bytes as u64));
+        self.cancel.sleep(delay).map(|()| bytes).map_err(io::Error::other)
+    }
+}
+
+impl<S: Read> Read for Paced<S> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let bytes = self.stream.read(buffer)?;
+        self.pay(bytes)
+    }
+}
+
+impl<S: Write> Write for Paced<S> {
+    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+        let bytes = self.stream.write(buffer)?;
+        self.pay(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.stream.flush()
+    }
+}
