@@ -8,6 +8,7 @@
 mod harness;
 
 mod authentication;
+mod exec;
 mod find;
 mod local_nodes;
 mod pods;

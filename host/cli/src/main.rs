@@ -1,6 +1,7 @@
 //! The command line: parses, calls the engine, prints.
 
 mod commands;
+mod interrupt;
 mod logging;
 mod output;
 mod session;

@@ -2,14 +2,20 @@
 
 mod namespace;
 mod process;
+mod proxy;
 mod sandbox;
+mod shared;
+mod terminal;
 mod tree;
 
 use std::time::{Duration, Instant};
 
 pub(crate) use namespace::{Namespace, Pod};
 pub(crate) use process::{Output, Run, Running};
+pub(crate) use proxy::Proxy;
 pub(crate) use sandbox::Sandbox;
+pub(crate) use shared::{SharedPod, noise, wait_until_midway};
+pub(crate) use terminal::Terminal;
 pub(crate) use tree::{Item, Tree, assert_same_tree};
 
 /// No test waits for this long unless it has failed, even on a busy machine.

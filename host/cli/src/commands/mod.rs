@@ -1,6 +1,7 @@
 //! One file a command.
 
 mod down;
+mod exec;
 mod find;
 mod logs;
 mod nodes;
@@ -21,6 +22,7 @@ pub(crate) enum Command {
     Tag(tag::Args),
     Logs(logs::Args),
     Find(find::Args),
+    Exec(exec::Args),
 }
 
 impl Command {
@@ -32,11 +34,15 @@ impl Command {
             Self::Tag(args) => tag::run(args, session).await,
             Self::Logs(args) => logs::run(args, session).await,
             Self::Find(args) => find::run(args, session).await,
+            Self::Exec(args) => exec::run(args, session).await,
         }
     }
 
     /// How this command exits when it fails.
     pub(crate) fn failure_code(&self) -> fn(&Error) -> ExitCode {
-        |error| ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 })
+        match self {
+            Self::Exec(_) => |_| exec::OWN_FAILURE.into(),
+            _ => |error| ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 }),
+        }
     }
 }
