@@ -145,3 +145,14 @@ impl Cause for crate::place::PlaceError {
         ErrorKind::Usage
     }
 }
+
+impl Cause for nodeferry_sync::Error {
+    fn kind(&self) -> ErrorKind {
+        use nodeferry_sync::ErrorKind::*;
+        match nodeferry_sync::Error::kind(self) {
+            Missing | SourceMissing => ErrorKind::NotFound,
+            ConnectionLost | Unreachable => ErrorKind::Unavailable,
+            _ => ErrorKind::Failure,
+        }
+    }
+}

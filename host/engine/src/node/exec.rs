@@ -125,7 +125,7 @@ async fn through_agent(agent: Agent, exec: Exec) -> Result<u8> {
             while let Some(input) = runtime.block_on(inputs.next()) {
                 sender.send(&input).and_then(|()| sender.flush())?;
             }
-            nodeferry_sync::Result::Ok(())
+            Ok::<_, nodeferry_sync::Error>(())
         });
         Ok(receive(receiver, &output, &window, program(&argv))?)
     });
