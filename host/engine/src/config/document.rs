@@ -60,7 +60,8 @@ impl Fault {
 pub(super) fn read(file: &Path, environment: &Environment) -> Result<Item, Fault> {
     let text = read_text(file, LARGEST_FILE).map_err(Fault::new)?;
     let parser = std::thread::Builder::new().stack_size(PARSER_STACK).spawn(move || parse(&text));
-    let mut document = parser.map_err(Fault::new)?.join().map_err(|_| Fault::new("the YAML parser crashed"))??;
+    let mut document =
+        parser.map_err(Fault::new)?.join().map_err(|_| Fault::new("the YAML parser crashed"))??;
     document.expand(environment, &mut { LARGEST_FILE })?;
     Ok(document)
 }

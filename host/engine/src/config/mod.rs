@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use nodeferry_runtime::{Grants, Limits, PluginSource, policy};
+use nodeferry_sync::Route;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
@@ -97,15 +98,6 @@ pub struct JobConfig {
     /// Bytes a second.
     #[serde(default, deserialize_with = "rate")]
     pub bandwidth: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Route {
-    #[default]
-    Auto,
-    Exec,
-    Direct,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
