@@ -151,6 +151,11 @@ fn explain(error: &wasmtime::Error, last_error: Option<String>) -> Failure {
         return failure.clone();
     }
     let cause = sentence(&error.root_cause().to_string());
+    // Wasmtime keeps this error's type to itself.
+    if cause.contains("fuel allocated for hostcalls") {
+        let message = format!("passed the host more than the limit of {} MiB at once", REPLY_BYTES >> 20);
+        return ErrorKind::OverLimit.because(message);
+    }
     let cause = cause.strip_prefix("wasm trap: ").unwrap_or(&cause);
     ErrorKind::Trapped.because(match (error.downcast_ref::<Trap>(), last_error) {
         (Some(Trap::UnreachableCodeReached), Some(logged)) => format!("trapped: {logged}"),

@@ -1,0 +1,55 @@
+//! Faults that a real API server will not produce on demand.
+
+use nodeferry_runtime::ErrorKind::{Denied, Unavailable};
+use serde_json::{Value, json};
+
+use crate::rig::{Rig, assert_fails};
+
+fn rig(answers: impl IntoIterator<Item = (u16, Value)>) -> Rig {
+    let rule = json!({"resources": ["pods"], "verbs": ["list", "patch", "delete"], "namespaces": ["a"]});
+    Rig::granting(json!({"kubernetes": [rule]})).answering(answers)
+}
+
+fn request(verb: &str) -> Value {
+    json!({"kubernetes": {"verb": verb, "namespace": "a", "name": "p", "body": {}}})
+}
+
+fn page(name: &str, token: &str) -> (u16, Value) {
+    (200, json!({"metadata": {"continue": token}, "items": [{"metadata": {"name": name}}]}))
+}
+
+fn pod(cluster: &str, version: &str) -> (u16, Value) {
+    let labels = json!({"nodeferry.dev/cluster": cluster});
+    (200, json!({"metadata": {"name": "p", "uid": "u", "resourceVersion": version, "labels": labels}}))
+}
+
+#[tokio::test]
+async fn a_list_that_expires_between_pages_starts_again() {
+    let rig = rig([page("stale", "one"), (410, json!({})), page("a", "two+"), page("b", "")]);
+    assert_eq!(rig.commit(request("list")).await, Ok(json!(["a", "b"])));
+    let requests = rig.requests();
+    assert_eq!(requests[2], requests[0]);
+    assert_eq!(requests[3].0, format!("{}&continue=two%2B", requests[0].0));
+}
+
+#[tokio::test]
+async fn a_list_that_fails_midway_gives_no_part() {
+    let rig = rig((0..5).flat_map(|_| [page("a", "one"), (503, json!({"message": "etcd is down"}))]));
+    assert_fails(rig.commit(request("list")).await, Unavailable, &["etcd is down"]);
+}
+
+#[tokio::test]
+async fn a_pod_that_leaves_the_cluster_after_the_check_is_not_changed() {
+    for (verb, condition) in [("patch", "metadata"), ("delete", "preconditions")] {
+        let rig = rig([pod("mine", "1"), (409, json!({})), pod("theirs", "2")]);
+        assert_fails(rig.commit(request(verb)).await, Denied, &["not in cluster mine"]);
+        assert_eq!(rig.requests()[1].1[condition]["resourceVersion"], "1");
+    }
+}
+
+#[tokio::test]
+async fn a_pod_that_only_changes_after_the_check_is_tried_again() {
+    let rig = rig([pod("mine", "1"), (409, json!({})), pod("mine", "2"), pod("mine", "3")]);
+    assert_eq!(rig.commit(request("patch")).await, Ok(json!(["p"])));
+    assert_eq!(rig.requests()[3].1["metadata"]["resourceVersion"], "2");
+}
