@@ -105,6 +105,29 @@ fn certificate_that_expired_unannounced_is_replaced() {
 
 #[test]
 #[ignore = "needs the test cluster: run tests/run"]
+fn certificate_is_read_from_files_beside_the_kubeconfig() {
+    let namespace = Namespace::new();
+    let sandbox = namespace.sandbox_as(json!({"client-certificate": "ada.crt", "client-key": "ada.key"}));
+    let identity = certificate(1);
+    sandbox.write("../ada.crt", identity["clientCertificateData"].as_str().unwrap());
+    sandbox.run(&["nodes"]).exits(1).says("ada.key");
+    sandbox.write("../ada.key", identity["clientKeyData"].as_str().unwrap());
+    sandbox.run(&["nodes"]).ok();
+}
+
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
+fn server_whose_certificate_has_another_name_is_refused() {
+    let namespace = Namespace::new();
+    let sandbox = namespace.sandbox();
+    let mut kubeconfig: Value = serde_json::from_str(&sandbox.read("../kubeconfig")).unwrap();
+    kubeconfig["clusters"][0]["cluster"]["tls-server-name"] = json!("other.invalid");
+    sandbox.write("../kubeconfig", kubeconfig.to_string());
+    sandbox.run(&["nodes"]).exits(1).says("invalid peer certificate");
+}
+
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
 fn rotated_kubeconfig_is_read_again_but_a_new_current_context_is_not_followed() {
     let namespace = Namespace::new();
     let old_token = namespace.account("old", &[MANAGE_PODS]);

@@ -7,6 +7,7 @@ mod kubeconfig;
 mod pod;
 mod recent;
 mod session;
+mod tls;
 
 pub use api::Api;
 pub use kubeconfig::{Settings, Target};

@@ -9,7 +9,7 @@ use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
-use super::credential_plugin;
+use super::{credential_plugin, tls};
 use crate::{Error, Result};
 
 /// For the name lookup, TCP and TLS together.
@@ -38,13 +38,13 @@ impl Session {
     }
 }
 
-fn client(mut config: Config) -> kube::Result<Client> {
+fn client(mut config: Config) -> Result<Client, BoxError> {
     // kube would retry fifteen times with long waits, and time out an exec whose input is blocked.
     config.default_retry = false;
     config.write_timeout = None;
     config.connect_timeout = Some(CONNECT_DEADLINE);
     if config.proxy_url.is_some() {
-        return Client::try_from(config);
+        return Ok(Client::try_from(config)?);
     }
 
     // kube's own connector leaves Nagle's algorithm on, which adds 40 ms to every exec.
@@ -53,7 +53,7 @@ fn client(mut config: Config) -> kube::Result<Client> {
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(KEEPALIVE));
     tcp.set_keepalive_interval(Some(KEEPALIVE));
-    let tls = config.rustls_https_connector_with_connector(tcp)?;
+    let tls = tls::connector(&config, tcp)?;
     let connector = tower::service_fn(move |uri: http::Uri| {
         tokio::time::timeout(CONNECT_DEADLINE, tls.clone().oneshot(uri))
             .map(|connected| connected.unwrap_or_else(|_| Err(BoxError::from("the connection timed out"))))
