@@ -1,0 +1,35 @@
+//! Connects to Google Cloud Storage with the application's default credentials.
+
+use std::time::Duration;
+
+use object_store::gcp::GoogleCloudStorageBuilder;
+use tokio::time::timeout;
+
+use super::http::{Http, Trust};
+use super::{Store, retries};
+use crate::bucket::BucketUrl;
+use crate::bucket::error::{Error, Result, root_cause};
+
+/// Away from Google's cloud, the chain ends at a metadata server that may never answer.
+const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub(super) async fn connect(url: &BucketUrl) -> Result<Store> {
+    let no_credentials = |cause| Error::NoCredentials { url: url.clone(), cause };
+    let http = Http::new(Trust::System)
+        .map_err(|error| Error::Settings { url: url.clone(), cause: root_cause(&error) })?;
+    let store = GoogleCloudStorageBuilder::from_env()
+        .with_bucket_name(&url.bucket)
+        .with_http_connector(http)
+        .with_retry(retries())
+        .build()
+        .map_err(|error| {
+            no_credentials(format!("cannot read the credentials file: {}", root_cause(&error)))
+        })?;
+    match timeout(CREDENTIALS_TIMEOUT, store.credentials().get_credential()).await {
+        Ok(Ok(_)) => {
+            Ok(Store { backend: Box::new(store), url: url.clone(), endpoint: "gs:".into(), region: None })
+        }
+        Ok(Err(error)) => Err(no_credentials(root_cause(&error))),
+        Err(_) => Err(no_credentials("none were found".to_owned())),
+    }
+}

@@ -1,0 +1,247 @@
+//! The requests that a pass makes of a bucket. Keys here are whole, from the bucket's root.
+
+mod gcs;
+mod http;
+mod page;
+mod s3;
+
+use std::ops::Range;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use nodeferry_sync::Throttle;
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::multipart::{MultipartStore, PartId};
+use object_store::path::Path;
+use object_store::{BackoffConfig, GetOptions, ObjectMeta, ObjectStore, PutPayload, RetryConfig};
+use serde::{Deserialize, Serialize};
+
+use self::http::{NoAnswer, RawPage, Refusal, THROTTLE, WantsRawPage};
+use self::page::Page;
+use super::BucketUrl;
+use super::error::{Error, Result, causes, root_cause};
+use super::url::Service;
+
+/// An ETag without its quotes. It changes whenever the object's contents do.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Version(Box<str>);
+
+impl Version {
+    pub(super) fn new(e_tag: &str) -> Self {
+        Self(e_tag.trim_matches('"').into())
+    }
+
+    pub(super) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Object {
+    pub(super) size: u64,
+    pub(super) version: Version,
+    pub(super) modified: SystemTime,
+}
+
+impl From<&ObjectMeta> for Object {
+    fn from(meta: &ObjectMeta) -> Self {
+        let version = Version::new(meta.e_tag.as_deref().unwrap_or_default());
+        Self { size: meta.size, version, modified: meta.last_modified.into() }
+    }
+}
+
+trait Backend: ObjectStore + MultipartStore + PaginatedListStore {}
+
+impl<T: ObjectStore + MultipartStore + PaginatedListStore> Backend for T {}
+
+/// A client of one bucket, with its open connections.
+pub(super) struct Store {
+    backend: Box<dyn Backend>,
+    /// What the user typed, for messages.
+    url: BucketUrl,
+    endpoint: String,
+    region: Option<String>,
+}
+
+impl Store {
+    pub(super) async fn connect(url: &BucketUrl, region: Option<&str>) -> Result<Self> {
+        match url.service {
+            Service::S3 => s3::connect(url, region).await,
+            Service::Gcs => gcs::connect(url).await,
+        }
+    }
+
+    /// Tells this bucket from one of the same name on another server.
+    pub(super) fn identity(&self) -> String {
+        format!("{}/{}", self.endpoint, self.url.bucket)
+    }
+
+    /// The objects whose keys start with `prefix`, each with its key exactly as the server gave it.
+    pub(super) fn pages(&self, prefix: String) -> impl Stream<Item = Result<Vec<(String, Object)>>> {
+        stream::try_unfold(Some((prefix, None)), move |state| async move {
+            let Some((prefix, from)) = state else { return Ok(None) };
+            let page = self.list(&prefix, from, None).await?;
+            Ok(Some((page.objects, page.next.map(|next| (prefix, Some(next))))))
+        })
+    }
+
+    pub(super) async fn has_any(&self, prefix: &str) -> Result<bool> {
+        let page = self.list(prefix, None, Some(1)).await?;
+        Ok(!page.objects.is_empty() || page.next.is_some())
+    }
+
+    async fn list(&self, prefix: &str, from: Option<String>, most: Option<usize>) -> Result<Page> {
+        let mut options = PaginatedListOptions { page_token: from, max_keys: most, ..Default::default() };
+        options.extensions.insert(WantsRawPage);
+        let answer = self.backend.list_paginated(Some(prefix), options).await;
+        let answer = answer.map_err(|error| self.explain(&error, prefix))?;
+        let page = answer.result.extensions.get().and_then(|RawPage(xml)| page::parse(xml));
+        page.ok_or_else(|| Error::Request {
+            url: self.url.clone(),
+            cause: "the answer is not a bucket's listing; check the endpoint".to_owned(),
+        })
+    }
+
+    pub(super) async fn head(&self, key: &str) -> Result<Option<Object>> {
+        let options = GetOptions { head: true, ..Default::default() };
+        Ok(self.get_with(key, options).await?.map(|(object, _)| object))
+    }
+
+    /// A part of the object, if it is still at that version.
+    pub(super) async fn get(
+        &self,
+        key: &str,
+        object: &Object,
+        range: Range<u64>,
+    ) -> Result<Option<BoxStream<'_, Result<Bytes>>>> {
+        let range = (range != (0..object.size)).then(|| range.into());
+        let found = self.get_with(key, GetOptions { range, ..Default::default() }).await?;
+        let is_same = |found: &Object| (&found.version, found.size) == (&object.version, object.size);
+        Ok(found.filter(|(found, _)| is_same(found)).map(|(_, bytes)| bytes))
+    }
+
+    async fn get_with(
+        &self,
+        key: &str,
+        options: GetOptions,
+    ) -> Result<Option<(Object, BoxStream<'_, Result<Bytes>>)>> {
+        match self.backend.get_opts(&path(key)?, options).await {
+            Ok(answer) => {
+                let (object, key) = (Object::from(&answer.meta), key.to_owned());
+                Ok(Some((
+                    object,
+                    answer.into_stream().map_err(move |error| self.explain(&error, &key)).boxed(),
+                )))
+            }
+            Err(error) if is_gone(&error) => Ok(None),
+            Err(error) => Err(self.explain(&error, key)),
+        }
+    }
+
+    pub(super) async fn put(&self, key: &str, bytes: PutPayload, limit: Option<Throttle>) -> Result<Version> {
+        let path = path(key)?;
+        let answer = THROTTLE.scope(limit, self.backend.put_opts(&path, bytes, Default::default())).await;
+        let answer = answer.map_err(|error| self.explain(&error, key))?;
+        Ok(Version::new(&answer.e_tag.unwrap_or_default()))
+    }
+
+    /// Starts an upload in parts, and returns its id.
+    pub(super) async fn begin(&self, key: &str) -> Result<String> {
+        self.backend.create_multipart(&path(key)?).await.map_err(|error| self.explain(&error, key))
+    }
+
+    pub(super) async fn put_part(
+        &self,
+        key: &str,
+        id: &str,
+        index: usize,
+        bytes: PutPayload,
+        limit: Option<Throttle>,
+    ) -> Result<PartId> {
+        let (path, id) = (path(key)?, id.to_owned());
+        let answer = THROTTLE.scope(limit, self.backend.put_part(&path, &id, index, bytes)).await;
+        answer.map_err(|error| self.explain(&error, key))
+    }
+
+    pub(super) async fn complete(&self, key: &str, id: &str, parts: Vec<PartId>) -> Result<Version> {
+        let answer = self.backend.complete_multipart(&path(key)?, &id.to_owned(), parts).await;
+        Ok(Version::new(&answer.map_err(|error| self.explain(&error, key))?.e_tag.unwrap_or_default()))
+    }
+
+    pub(super) async fn abort(&self, key: &str, id: &str) -> Result<()> {
+        match self.backend.abort_multipart(&path(key)?, &id.to_owned()).await {
+            Err(error) if !is_gone(&error) => Err(self.explain(&error, key)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn delete(&self, keys: &[String]) -> Result<()> {
+        let paths = keys.iter().map(|key| path(key)).collect::<Result<Vec<_>>>()?;
+        let mut results = self.backend.delete_stream(stream::iter(paths).map(Ok).boxed());
+        while let Some(result) = results.next().await {
+            match result {
+                Err(error) if !is_gone(&error) => return Err(self.explain(&error, &self.url.key)),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn explain(&self, error: &object_store::Error, key: &str) -> Error {
+        let (url, cause) = (self.url.clone(), root_cause(error));
+        let Some(refusal) = find::<Refusal>(error) else {
+            return if find::<s3::NoCredentials>(error).is_some() {
+                Error::NoCredentials { url, cause }
+            } else if find::<NoAnswer>(error).is_some() {
+                Error::Unreachable { url, cause }
+            } else {
+                Error::Request { url, cause }
+            };
+        };
+        let elsewhere = refusal.region.as_ref().filter(|&region| {
+            self.region.as_ref().is_some_and(|ours| ours != region)
+                && !region.is_empty()
+                && region.chars().all(|c| c.is_ascii_graphic())
+        });
+        match (refusal.status.as_u16(), refusal.code.as_str(), elsewhere) {
+            (301 | 307 | 400, _, Some(region)) => Error::WrongRegion { url, region: region.clone() },
+            (_, "NoSuchBucket", _) => Error::NoBucket(url),
+            (401, ..)
+            | (_, "InvalidAccessKeyId" | "SignatureDoesNotMatch", _)
+            | (_, "ExpiredToken" | "InvalidToken" | "InvalidTokenId", _) => {
+                Error::BadCredentials { url, cause }
+            }
+            (_, "KeyTooLongError" | "InvalidObjectName" | "InvalidURI" | "XMinioInvalidObjectName", _)
+            | (
+                _,
+                "XMinioInvalidResourceName" | "XMinioObjectExistsAsDirectory" | "XMinioParentIsObject",
+                _,
+            ) => Error::Name { name: key.to_owned(), reason: cause },
+            (403, ..) => Error::Denied { url, cause },
+            _ => Error::Request { url, cause },
+        }
+    }
+}
+
+/// `Path::from` would escape `[`, `%` and more, and so rename the object.
+fn path(key: &str) -> Result<Path> {
+    Path::parse(key).map_err(|error| Error::Name { name: key.to_owned(), reason: root_cause(&error) })
+}
+
+fn find<T: std::error::Error + 'static>(error: &object_store::Error) -> Option<&T> {
+    causes(error).find_map(|cause| cause.downcast_ref())
+}
+
+/// Whether the object, the upload or the range that was asked for is no longer there.
+fn is_gone(error: &object_store::Error) -> bool {
+    find::<Refusal>(error)
+        .is_some_and(|refusal| matches!(refusal.status.as_u16(), 404 | 416) && refusal.code != "NoSuchBucket")
+}
+
+/// Rides out a fault of some ten seconds. Longer ones are for the caller, which can say so.
+fn retries() -> RetryConfig {
+    let backoff = BackoffConfig { max_backoff: Duration::from_secs(3), ..Default::default() };
+    RetryConfig { backoff, max_retries: 10, retry_timeout: Duration::from_secs(180) }
+}

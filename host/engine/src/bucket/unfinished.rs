@@ -1,0 +1,79 @@
+//! Notes of the uploads in parts that are under way.
+//!
+//! A bucket keeps, and bills for, the parts of an upload that was neither completed nor aborted.
+//! Each note is locked by the process that is uploading, so one that can be locked is an orphan.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::error::{Error, Result};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Upload {
+    version: u32,
+    pub(super) key: String,
+    pub(super) id: String,
+}
+
+/// Dropping this leaves the note for a later pass.
+pub(super) struct Note {
+    pub(super) upload: Upload,
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Note {
+    pub(super) fn write(folder: &Path, key: &str, id: &str) -> Result<Self> {
+        let upload = Upload { version: FORMAT, key: key.to_owned(), id: id.to_owned() };
+        let write = || -> io::Result<_> {
+            fs::create_dir_all(folder)?;
+            let (mut file, path) = tempfile::Builder::new().prefix("upload-").tempfile_in(folder)?.keep()?;
+            file.lock()?;
+            file.write_all(&serde_json::to_vec(&upload)?)?;
+            Ok((file, path))
+        };
+        let (_lock, path) = write().map_err(Error::disk("write in", folder))?;
+        Ok(Self { upload, path, _lock })
+    }
+
+    /// The notes that no living pass holds. Any that this version cannot read are left alone.
+    pub(super) fn orphans(folder: &Path) -> impl Iterator<Item = Self> {
+        fs::read_dir(folder).into_iter().flatten().filter_map(|entry| {
+            let path = entry.ok()?.path();
+            let file = File::options().read(true).write(true).open(&path).ok()?;
+            file.try_lock().ok()?;
+            let upload: Upload = serde_json::from_reader(io::BufReader::new(&file)).ok()?;
+            (upload.version == FORMAT).then_some(Self { upload, path, _lock: file })
+        })
+    }
+
+    /// Call once the upload is completed or aborted.
+    pub(super) fn discard(self) {
+        // A note that stays costs the next pass one needless request.
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn note_is_an_orphan_only_once_its_upload_lets_go() {
+        let folder = tempfile::tempdir().unwrap();
+        let ids = || Note::orphans(folder.path()).map(|note| note.upload.id).collect::<Vec<_>>();
+        let (dropped, discarded) =
+            (Note::write(folder.path(), "k", "1").unwrap(), Note::write(folder.path(), "k", "2").unwrap());
+        assert!(ids().is_empty());
+        drop(dropped);
+        discarded.discard();
+        // A process that another test is starting shares the lock until it execs.
+        let found = std::iter::repeat_with(ids).take(100_000).find(|ids| !ids.is_empty());
+        assert_eq!(found.unwrap(), ["1"]);
+    }
+}
