@@ -6,8 +6,10 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod harness;
+mod minio;
 
 mod authentication;
+mod buckets;
 mod exec;
 mod find;
 mod local_nodes;

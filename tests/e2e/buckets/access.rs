@@ -1,0 +1,110 @@
+//! Credentials, regions and endpoints, and the errors when they are wrong.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::json;
+
+use super::{MIB, assert_same_files, noise, start, sync};
+use crate::harness::{Run, Sandbox};
+use crate::minio::{BUCKET, KEY, Minio, SECRET, files};
+
+#[test]
+fn other_scheme_is_refused_with_those_that_work() {
+    let sandbox = Sandbox::new();
+    sandbox.write("in/file", "x");
+    sandbox.run(&["sync", "in", "azure://container/run"]).exits(2).says("s3://").says("gs://");
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn profile_gives_the_endpoint_and_a_program_that_gives_the_keys() {
+    let (minio, mut sandbox) = (Minio::start(), Sandbox::new());
+    let keys = json!({"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET});
+    let program = sandbox.write("keys", format!("#!/bin/sh\necho >>calls\necho '{keys}'\n"));
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    let profile = format!(
+        "[profile lab]\nendpoint_url = {}\ncredential_process = {}\n",
+        minio.endpoint(),
+        program.display()
+    );
+    sandbox.write("../home/.aws/config", profile);
+    sandbox.set("AWS_PROFILE", "lab");
+    for name in ["in/a", "in/b"] {
+        sandbox.write(name, "x");
+    }
+
+    sync(&sandbox, &["in", &minio.url("run")]);
+    assert_eq!(minio.names("run"), ["a", "b"]);
+    assert_eq!(sandbox.read("calls"), "\n", "the program runs once");
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn s3s_own_endpoint_wins_and_a_wrong_region_is_corrected() {
+    let (minio, mut sandbox) = (Minio::in_region("eu-north-1"), Sandbox::new());
+    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    sandbox.set("AWS_ENDPOINT_URL", "unused");
+    sandbox.set("AWS_ENDPOINT_URL_S3", minio.endpoint());
+    sandbox.set("AWS_REGION", "us-west-2");
+    sandbox.write("in/file", "x");
+
+    sync(&sandbox, &["in", &minio.url("run")]);
+    sync(&sandbox, &["in/file", &minio.url("run/single")]);
+    assert_eq!(minio.names("run"), ["file", "single"]);
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn each_wrong_setting_gets_its_own_error_with_no_secret_in_it() {
+    let (mut minio, sandbox) = start();
+    sandbox.write("in/file", "x");
+    let url = minio.url("run");
+    let with = |name, value| sandbox.command(&["sync", "in", &url]).env(name, value).run();
+
+    let mut keyless = sandbox.command(&["sync", "in", &url]);
+    keyless.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SECRET_ACCESS_KEY");
+    keyless.run().exits(1).says("no credentials").says("AWS_PROFILE");
+    keyless.env("AWS_PROFILE", "absent").run().exits(1).says("no credentials").says("absent");
+    with("AWS_ACCESS_KEY_ID", "stranger").exits(1).says("were refused");
+    with("AWS_ACCESS_KEY_ID", "line\nbreak").exits(1).says("stray character");
+    with("AWS_REGION", "not a region").exits(2).says("is not a region");
+    with("AWS_ENDPOINT_URL", "minio:9000").exits(2).says("https://HOST");
+    for name in ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"] {
+        assert!(!with(name, "hunter2").exits(1).says("were refused").stderr.contains("hunter2"));
+    }
+    for source in ["in", "in/file"] {
+        sandbox.run(&["sync", source, "s3://absent/run"]).exits(1).says("s3://absent/run does not exist");
+    }
+    minio.stop();
+    sandbox.run(&["sync", "in", &url]).exits(1).says("cannot reach").says("refused");
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn google_client_is_denied_a_private_bucket_and_syncs_with_a_public_one() {
+    let (minio, mut sandbox) = (Minio::start(), Sandbox::new());
+    let account = json!({
+        "gcs_base_url": minio.endpoint(), "disable_oauth": true,
+        "client_email": "", "private_key": "", "private_key_id": "",
+    });
+    sandbox.set("GOOGLE_SERVICE_ACCOUNT", sandbox.write("account.json", account.to_string()));
+    sandbox.write("in/trial[0] 50%+#.json", "x");
+    sandbox.write("in/model", noise("", 9 * MIB));
+    let url = format!("gs://{BUCKET}/run");
+    sandbox.run(&["sync", "in", &url]).exits(1).says("is denied");
+
+    let resources = [format!("arn:aws:s3:::{BUCKET}"), format!("arn:aws:s3:::{BUCKET}/*")];
+    let statement = json!({"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": resources});
+    let policy = json!({"Version": "2012-10-17", "Statement": [statement]}).to_string();
+    minio.aws(&["s3api", "put-bucket-policy", "--bucket", BUCKET, "--policy", &policy]);
+    minio.put("run/extra", "x");
+    assert_eq!(sync(&sandbox, &["in", &url, "--delete"]), 2);
+    assert_eq!(sync(&sandbox, &["in", &url]), 0);
+    assert_eq!(sync(&sandbox, &[&url, "out"]), 2);
+    assert_same_files(&files(&sandbox.path("in")), &minio.tree("run"));
+    assert_same_files(&files(&sandbox.path("in")), &files(&sandbox.path("out")));
+
+    sandbox.write("account.json", "not JSON");
+    sandbox.run(&["sync", "in", &url]).exits(1).says("no credentials").says("GOOGLE_APPLICATION_CREDENTIALS");
+}

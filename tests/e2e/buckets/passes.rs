@@ -1,0 +1,235 @@
+//! What a job asks of a bucket: scopes, groups, holds and pruning, through the engine's own API.
+
+use std::num::NonZeroU64;
+use std::process::Command;
+use std::{env, fs, thread};
+
+use nodeferry_engine::bucket::{Bucket, Direction, Error, Pass};
+use nodeferry_sync::{Cancel, Holds, Options, Progress, RelativePath, Scope, Side, Summary, Throttle};
+
+use super::{MIB, assert_same_files, noise};
+use crate::harness::{Run, Sandbox, wait_until};
+use crate::minio::{KEY, Minio, SECRET, files};
+
+const PROFILE: &str = "NODEFERRY_TEST_PROFILE";
+
+/// A job's hop between the folder `driver` and the prefix `run`.
+struct Job {
+    minio: Minio,
+    sandbox: Sandbox,
+    options: Options,
+    scope: Scope,
+    direction: Direction,
+    runtime: tokio::runtime::Runtime,
+}
+
+/// The engine reads credentials from its process's environment, so the test runs again in a new one.
+fn with_job(test: impl FnOnce(Job)) {
+    let Some(profile) = env::var_os(PROFILE) else {
+        let (sandbox, binary) = (Sandbox::new(), env::current_exe().unwrap());
+        let mut again = Command::new(binary);
+        again.args(["--ignored", "--exact", thread::current().name().unwrap()]);
+        again
+            .env_clear()
+            .envs(env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"AWS_")));
+        again.envs(
+            [PROFILE, "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"]
+                .map(|name| (name, sandbox.path("aws"))),
+        );
+        assert!(again.env("AWS_EC2_METADATA_DISABLED", "true").run().ok().text().contains("1 passed"));
+        return;
+    };
+    let minio = Minio::start();
+    let settings =
+        format!("aws_access_key_id={KEY}\naws_secret_access_key={SECRET}\nendpoint_url={}", minio.endpoint());
+    fs::write(profile, format!("[default]\n{settings}\n")).unwrap();
+    let holds = Holds::new([("checkpoint_*".to_owned(), vec!["DONE".to_owned()])]).unwrap();
+    test(Job {
+        minio,
+        sandbox: Sandbox::new(),
+        options: Options { delete: true, peers: Some(Vec::new()), ..Options::default() },
+        scope: Scope { holds, ..Scope::default() },
+        direction: Direction::Upload,
+        runtime: tokio::runtime::Runtime::new().unwrap(),
+    });
+}
+
+impl Job {
+    /// Each pass starts from the state folder alone, as after a restart.
+    fn pass<T>(&self, cancel: &Cancel, work: impl FnOnce(Pass) -> T) -> T {
+        let entered = self.runtime.enter();
+        let bucket = &Bucket::new(self.minio.url("run").parse().unwrap(), &self.sandbox.path("state"));
+        drop(entered);
+        let Self { options, scope, direction, .. } = self;
+        let (driver, progress) = (&self.sandbox.path("driver"), &Progress::default());
+        work(Pass { bucket, driver, direction: *direction, options, scope, progress, cancel })
+    }
+
+    fn run(&self) -> Summary {
+        self.pass(&Cancel::new(), |pass| pass.run()).unwrap()
+    }
+
+    fn outstanding(&self) -> Vec<String> {
+        let changes = self.pass(&Cancel::new(), |pass| pass.outstanding()).unwrap();
+        changes.iter().map(|change| change.path.to_string()).collect()
+    }
+
+    fn prune(&self, side: Side, path: &str) -> Summary {
+        self.pass(&Cancel::new(), |pass| pass.prune(side, &paths(&[path]))).unwrap()
+    }
+
+    /// Starts a pass too slow to finish, and cancels it once `seen` holds.
+    fn interrupt(&mut self, seen: impl Fn(&Self) -> bool) {
+        self.options.throttle = Some(Throttle::new(NonZeroU64::new(20_000).unwrap()));
+        let cancel = Cancel::new();
+        thread::scope(|scope| {
+            let pass = scope.spawn(|| self.pass(&cancel, |pass| pass.run()));
+            wait_until("the pass is under way", || pass.is_finished() || seen(self));
+            cancel.cancel();
+            assert!(pass.join().unwrap().as_ref().is_err_and(Error::is_cancelled));
+        });
+        self.options.throttle = None;
+    }
+
+    fn write(&self, names: &[&str]) {
+        for name in names {
+            self.sandbox.write(format!("driver/{name}"), name);
+        }
+    }
+
+    fn on_driver(&self) -> Vec<String> {
+        files(&self.sandbox.path("driver")).into_keys().collect()
+    }
+}
+
+fn paths(names: &[&str]) -> Vec<RelativePath> {
+    names.iter().map(|&name| RelativePath::new(name).unwrap()).collect()
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn marker_goes_up_last_and_comes_down_first_when_its_folder_is_replaced() {
+    with_job(|mut job| {
+        job.write(&["checkpoint_1/DONE", "checkpoint_1/a"]);
+        job.sandbox.write("driver/checkpoint_1/weights", noise("old", 7 * MIB));
+        job.interrupt(|job| !job.minio.names("run").is_empty());
+        assert_eq!(job.minio.names("run"), ["checkpoint_1/a"]);
+        assert_eq!(job.run().groups, paths(&["checkpoint_1"]));
+
+        job.write(&["checkpoint_1/b"]);
+        job.sandbox.write("driver/checkpoint_1/weights", noise("new", 7 * MIB));
+        job.interrupt(|job| job.minio.names("run").contains(&"checkpoint_1/b".to_owned()));
+        assert_eq!(job.minio.names("run"), ["checkpoint_1/a", "checkpoint_1/b", "checkpoint_1/weights"]);
+        job.run();
+        assert_same_files(&files(&job.sandbox.path("driver")), &job.minio.tree("run"));
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn group_with_a_name_that_the_bucket_cannot_hold_gets_no_marker() {
+    with_job(|job| {
+        job.write(&["checkpoint_1/DONE", "checkpoint_1/a", "checkpoint_1/b\n"]);
+        assert!(job.run().groups.is_empty());
+        assert_eq!(job.minio.names("run"), ["checkpoint_1/a"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn held_folder_stays_home_until_a_flush_sets_it_aside() {
+    with_job(|mut job| {
+        job.write(&[
+            "log",
+            "checkpoint_1/a",
+            ".nodeferry/incomplete/checkpoint_2/a",
+            ".nodeferry/conflicts/n/a",
+        ]);
+        job.scope.paths = Some(paths(&["checkpoint_1/a", "log"]));
+        assert_eq!(job.run().held, paths(&["checkpoint_1"]));
+        assert_eq!(job.minio.names("run"), ["log"]);
+        assert_eq!(job.outstanding(), ["checkpoint_1/a"]);
+
+        (job.scope.paths, job.scope.salvage) = (None, true);
+        job.run();
+        let aside = [".nodeferry/incomplete/checkpoint_1/a", ".nodeferry/incomplete/checkpoint_2/a"];
+        assert_eq!(job.minio.names("run"), [aside[0], aside[1], "log"]);
+
+        (job.scope.groups, job.scope.salvage) = (paths(&["checkpoint_1"]), false);
+        job.run();
+        assert_eq!(job.minio.names("run"), [aside[1], "checkpoint_1/a", "log"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn scoped_pass_touches_nothing_else_and_deletes_only_its_own() {
+    with_job(|mut job| {
+        job.write(&["trial_1/gone", "trial_1/log", "trial_10/gone"]);
+        job.run();
+        job.minio.put("run/trial_1/theirs", "x");
+        for name in ["driver/trial_1/gone", "driver/trial_10/gone"] {
+            fs::remove_file(job.sandbox.path(name)).unwrap();
+        }
+        job.write(&["trial_1/new", "trial_10/new"]);
+        job.scope.paths = Some(paths(&["trial_1", "absent"]));
+        assert_eq!(job.outstanding(), ["trial_1/gone", "trial_1/new"]);
+        job.run();
+        assert_eq!(job.minio.names("run"), ["trial_1/log", "trial_1/new", "trial_1/theirs", "trial_10/gone"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn folder_pruned_in_the_bucket_is_not_sent_again_until_it_changes() {
+    with_job(|job| {
+        job.write(&["checkpoint_1/DONE", "checkpoint_1/a", "checkpoint_10/DONE"]);
+        job.run();
+        assert_eq!(job.prune(Side::Destination, "checkpoint_1").deleted, 2);
+        assert_eq!(job.run().files, 0);
+        assert_eq!(job.minio.names("run"), ["checkpoint_10/DONE"]);
+
+        job.write(&["checkpoint_1/b"]);
+        job.run();
+        assert_eq!(job.minio.names("run"), job.on_driver());
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn folder_pruned_on_the_driver_stays_in_the_bucket_and_loses_nothing_unsent() {
+    with_job(|job| {
+        job.write(&["old/a", "old/b", "older/a"]);
+        job.run();
+        job.sandbox.write("driver/old/b", "changed");
+        assert_eq!(job.prune(Side::Source, "old").warnings.len(), 1);
+        // A job's other hop has removed this one already.
+        fs::remove_dir_all(job.sandbox.path("driver/older")).unwrap();
+        job.prune(Side::Source, "older");
+        assert_eq!(job.on_driver(), ["old/b"]);
+
+        job.run();
+        assert_eq!(job.minio.names("run"), ["old/a", "old/b", "older/a"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn downloaded_group_appears_all_at_once_and_once_pruned_is_not_fetched_again() {
+    with_job(|mut job| {
+        job.direction = Direction::Download;
+        for name in ["checkpoint_1/DONE", "checkpoint_1/a", "checkpoint_2/a"] {
+            job.minio.put(&format!("run/{name}"), name);
+        }
+        job.minio.put("run/checkpoint_1/weights", &"x".repeat(7 * MIB));
+        job.minio.put("run/log", "x");
+        job.interrupt(|job| job.sandbox.path("driver/log").exists());
+        assert_eq!(job.on_driver(), ["log"]);
+        job.run();
+        assert_eq!(job.on_driver(), ["checkpoint_1/DONE", "checkpoint_1/a", "checkpoint_1/weights", "log"]);
+
+        job.prune(Side::Destination, "checkpoint_1");
+        assert_eq!(job.run().files, 0);
+        assert!(!job.sandbox.path("driver/checkpoint_1").exists());
+    });
+}
