@@ -82,9 +82,7 @@ impl Cause for Error {
             }
             Self::NoBucket(_) => ErrorKind::NotFound,
             Self::Unreachable { .. } => ErrorKind::Unavailable,
-            Self::Sync(error) if error.kind() == nodeferry_sync::ErrorKind::SourceMissing => {
-                ErrorKind::NotFound
-            }
+            Self::Sync(error) => Cause::kind(error),
             _ => ErrorKind::Failure,
         }
     }
