@@ -8,9 +8,14 @@
 mod harness;
 mod minio;
 
+mod agent;
 mod authentication;
 mod buckets;
+mod copy;
+mod copy_pods;
+mod direct_route;
 mod exec;
+mod faults;
 mod find;
 mod local_nodes;
 mod pods;

@@ -6,6 +6,7 @@
 pub mod bucket;
 pub mod cluster;
 pub mod config;
+pub mod copy;
 mod environment;
 mod error;
 mod host;

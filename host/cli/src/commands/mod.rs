@@ -1,5 +1,6 @@
 //! One file a command.
 
+mod copy;
 mod down;
 mod exec;
 mod find;
@@ -23,6 +24,12 @@ pub(crate) enum Command {
     Logs(logs::Args),
     Find(find::Args),
     Exec(exec::Args),
+    /// Copy files, as `cp -a` does, among this machine, nodes and buckets
+    #[command(after_help = copy::CP_EXAMPLES)]
+    Cp(copy::Args),
+    /// Make DST hold what SRC holds, sending only what differs
+    #[command(after_help = copy::SYNC_EXAMPLES)]
+    Sync(copy::SyncArgs),
 }
 
 impl Command {
@@ -35,6 +42,8 @@ impl Command {
             Self::Logs(args) => logs::run(args, session).await,
             Self::Find(args) => find::run(args, session).await,
             Self::Exec(args) => exec::run(args, session).await,
+            Self::Cp(args) => copy::cp(args, session).await,
+            Self::Sync(args) => copy::sync(args, session).await,
         }
     }
 

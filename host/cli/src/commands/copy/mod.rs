@@ -1,0 +1,169 @@
+//! `nodeferry cp` and `nodeferry sync`.
+
+mod progress;
+mod report;
+
+use std::num::NonZeroU64;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use futures::StreamExt;
+use nodeferry_engine::config::parse_rate;
+use nodeferry_engine::copy::{self, Placement, Report, Transfer};
+use nodeferry_engine::place::{Nodes, Place};
+use nodeferry_engine::{Error, Result};
+use nodeferry_sync::{Cancel, Excludes, Options, Route, Throttle};
+
+use crate::interrupt::Interrupt;
+use crate::session::Session;
+use progress::Bar;
+
+pub(super) const CP_EXAMPLES: &str = "\
+Examples:
+  nodeferry cp my-pod:/data/trials ./out
+  nodeferry cp ./dataset '*:/data' -l app=ray";
+
+pub(super) const SYNC_EXAMPLES: &str = "\
+Examples:
+  nodeferry sync my-pod:/data/trials ./trials --delete
+  nodeferry sync '*:/tmp/results' './results/{node}' -l app=ray";
+
+// What `cp` and `sync` share.
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// PATH, NODE:PATH, '*:PATH' for every node, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX
+    #[arg(value_name = "SRC", value_parser = place())]
+    source: Place,
+    /// A place like SRC. {node} in it stands for each node's id
+    #[arg(value_name = "DST", value_parser = place())]
+    destination: Place,
+    /// The container, instead of each pod's default one
+    #[arg(short, long)]
+    container: Option<String>,
+    /// Leave out what matches, as in .gitignore. May be repeated
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+    /// List what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// How data travels: straight to the node's address, through exec, or direct where that connects
+    #[arg(long, default_value = "auto", value_parser = route())]
+    route: Route,
+    /// The most bytes a second, over all nodes together, such as 50M
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    bandwidth: Option<u64>,
+    /// Make the copy durable before returning
+    #[arg(long)]
+    fsync: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct SyncArgs {
+    #[command(flatten)]
+    copy: Args,
+    /// Remove from DST what SRC no longer has
+    #[arg(long)]
+    delete: bool,
+    /// Compare files by content, even where size and time agree
+    #[arg(long)]
+    checksum: bool,
+    /// Then send the folder DST on to a bucket
+    #[arg(long, value_name = "URI", value_parser = place())]
+    upload: Option<Place>,
+}
+
+fn place() -> impl TypedValueParser<Value = Place> {
+    OsStringValueParser::new().try_map(Place::parse)
+}
+
+fn route() -> impl TypedValueParser<Value = Route> {
+    PossibleValuesParser::new(["auto", "exec", "direct"]).map(|name| match name.as_str() {
+        "exec" => Route::Exec,
+        "direct" => Route::Direct,
+        _ => Route::Auto,
+    })
+}
+
+pub(crate) async fn cp(args: Args, session: &Session) -> Result<ExitCode> {
+    run(args.transfer(Placement::Inside, session)?, None, session).await
+}
+
+pub(crate) async fn sync(args: SyncArgs, session: &Session) -> Result<ExitCode> {
+    let mut transfer = args.copy.transfer(Placement::Onto, session)?;
+    transfer.options.delete = args.delete;
+    transfer.options.checksum = args.checksum;
+    let upload = args.upload.map(|bucket| transfer.then_upload(bucket)).transpose()?;
+    run(transfer, upload, session).await
+}
+
+impl Args {
+    fn transfer(self, placement: Placement, session: &Session) -> Result<Transfer> {
+        let transfer = Transfer {
+            source: session.environment.place(self.source),
+            destination: session.environment.place(self.destination),
+            placement,
+            container: self.container,
+            options: Options {
+                excludes: Excludes::new(self.exclude).map_err(|error| Error::usage(error.to_string()))?,
+                route: self.route,
+                throttle: self.bandwidth.and_then(NonZeroU64::new).map(Throttle::new),
+                fsync: self.fsync,
+                ..Options::default()
+            },
+            dry_run: self.dry_run,
+        };
+        transfer.check().map(|()| transfer)
+    }
+}
+
+async fn run(transfer: Transfer, upload: Option<Transfer>, session: &Session) -> Result<ExitCode> {
+    let started = Instant::now();
+    let dry_run = transfer.dry_run;
+    let many = [&transfer.source, &transfer.destination]
+        .iter()
+        .any(|place| matches!(place, Place::Node { nodes: Nodes::Every, .. }));
+    let cluster = if transfer.names_nodes() { Some(session.cluster().await?) } else { None };
+    let legs = transfer.plan(&session.host()?, cluster.as_deref()).await?;
+
+    let cancel = Cancel::new();
+    let stop = cancel.clone();
+    let interrupt = Interrupt::on_signal(move || stop.cancel())?;
+    let copied = follow(legs, &cancel).await;
+    // What has reached the driver goes on, even if a node failed.
+    let uploaded = match upload {
+        Some(upload) if !cancel.is_cancelled() => {
+            follow(upload.plan(&session.host()?, None).await?, &cancel).await.pop()
+        }
+        _ => None,
+    };
+
+    let outcome = report::Outcome { copied, uploaded, many, dry_run, elapsed: started.elapsed() };
+    if session.json {
+        outcome.print_json()?;
+    } else {
+        outcome.print()?;
+    }
+    if interrupt.exit_code().is_some() {
+        tracing::warn!("interrupted; no file is torn, and `nodeferry sync` finishes the copy");
+    }
+    Ok(interrupt.exit_code().unwrap_or(outcome.exit_code()).into())
+}
+
+/// Runs the legs under a progress bar, and tells of trouble as soon as a leg ends.
+async fn follow(legs: Vec<copy::Leg>, cancel: &Cancel) -> Vec<Report> {
+    let bar = Bar::new(&legs);
+    let tell = |report: &Report| {
+        bar.leg_ended();
+        report.summary.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        if let Some(error) = report.error.as_ref().filter(|_| !cancel.is_cancelled()) {
+            tracing::error!("{error}");
+        }
+    };
+    let mut reports: Vec<_> = tokio::select! {
+        reports = copy::run(legs, cancel).inspect(tell).collect() => reports,
+        never = bar.keep_drawing() => match never {},
+    };
+    reports.sort_by(|a, b| a.node.cmp(&b.node));
+    reports
+}
