@@ -10,7 +10,11 @@ mod disk;
 mod entry;
 mod error;
 mod exclude;
+#[doc(hidden)]
+pub mod fuzzing;
 mod holds;
+#[cfg(test)]
+mod hostile_node;
 mod ledger;
 mod listing;
 mod location;

@@ -210,7 +210,7 @@ impl Incoming {
         if rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive)
             == Err(rustix::io::Errno::WOULDBLOCK)
         {
-            return Ok(None);
+            return Err(Stop::Raced);
         }
         self.check_old(&file)?;
         let Header { size, mode, modified, .. } = self.header;

@@ -37,7 +37,7 @@ pub(super) struct Transfer<'a> {
     pub(super) items: &'a [Item<'a>],
     pub(super) session: u64,
     pub(super) manner: Manner,
-    /// Whether to replace a file even if it has changed at the destination since the scan.
+    /// Whether to replace files whole, whatever happens to their old versions meanwhile.
     pub(super) insist: bool,
 }
 
@@ -201,7 +201,7 @@ impl<'a> Shared<'a> {
     fn send(&self, lane: &mut Lane<'_>, batch: &[usize], relayed: &mut Relayed) -> Result<Vec<Outcome>> {
         let Transfer { pass, items, insist, .. } = *self.transfer;
         let batch = || batch.iter().map(|&index| &items[index]);
-        let signatures = signatures(&mut lane.ends, batch())?;
+        let signatures = signatures(&mut lane.ends, batch(), insist)?;
         let files = batch().map(|item| item.entry.path.clone()).zip(signatures).collect();
         let targets = batch().map(|item| Target {
             path: item.entry.path.clone(),
@@ -290,10 +290,14 @@ impl Relayed {
 }
 
 /// Asks the destination what it has of each file. A small new file needs no asking.
-fn signatures<'i>(ends: &mut Ends<'_>, batch: impl Iterator<Item = &'i Item<'i>>) -> Result<Vec<Signature>> {
+fn signatures<'i>(
+    ends: &mut Ends<'_>,
+    batch: impl Iterator<Item = &'i Item<'i>>,
+    insist: bool,
+) -> Result<Vec<Signature>> {
     let (mut signatures, mut wanted, mut positions) = (Vec::new(), Vec::new(), Vec::new());
     for Item { entry, existing, .. } in batch {
-        let reuse = match existing.filter(|existing| existing.is_file()) {
+        let reuse = match existing.filter(|existing| existing.is_file() && !insist) {
             Some(old) => shares_blocks(ends, entry, old)?,
             None => false,
         };

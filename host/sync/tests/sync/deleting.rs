@@ -1,0 +1,114 @@
+//! `delete` and pruning remove only what they should.
+
+use std::fs;
+
+use nodeferry_sync::{ErrorKind, Side};
+
+use crate::fixture::*;
+
+fn synced(mut scene: Scene) -> Scene {
+    ["keep", "ckpt_1/weights", "ckpt_1/deep/state"].iter().for_each(|path| scene.write(path, path));
+    scene.sync();
+    scene.options.delete = true;
+    scene
+}
+
+#[test]
+fn nothing_is_deleted_unasked() {
+    both_ways(|scene| {
+        let mut scene = synced(scene);
+        scene.options.delete = false;
+        fs::remove_dir_all(scene.source.join("ckpt_1")).unwrap();
+        assert_eq!(scene.sync().deleted, 0);
+        assert_eq!(names(&scene.destination).len(), 5);
+        scene.options.delete = true;
+        assert_eq!(scene.sync().deleted, 4);
+        scene.assert_equal();
+    });
+}
+
+#[test]
+fn a_missing_or_empty_source_deletes_nothing() {
+    both_ways(|scene| {
+        let scene = synced(scene);
+        let before = snapshot(&scene.destination);
+        fs::remove_dir_all(&scene.source).unwrap();
+        assert_eq!(scene.try_sync().unwrap_err().kind(), ErrorKind::SourceMissing);
+        fs::create_dir(&scene.source).unwrap();
+        assert!(scene.sync().warnings[0].contains("is empty"));
+        assert_eq!(snapshot(&scene.destination), before);
+    });
+}
+
+#[test]
+fn an_unreadable_folder_or_file_deletes_nothing_and_stops_nothing_else() {
+    unprivileged(|| {
+        for unreadable in ["ckpt_1", "ckpt_1/weights"] {
+            both_ways(|scene| {
+                let scene = synced(scene);
+                fs::rename(scene.source.join("keep"), scene.source.join("renamed")).unwrap();
+                chmod(&scene.source.join(unreadable), 0);
+                let error = scene.try_sync().unwrap_err();
+                assert!(error.to_string().contains(&format!("{unreadable}: Permission denied")), "{error}");
+                assert_eq!((error.partial().unwrap().files, error.partial().unwrap().deleted), (1, 0));
+                [&scene.source, &scene.destination]
+                    .iter()
+                    .for_each(|root| chmod(&root.join(unreadable), 0o755));
+                assert_eq!(names(&scene.destination).len(), 6);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_pruned_copy_is_fetched_again_only_when_it_changes() {
+    both_ways(|scene| {
+        let scene = synced(scene);
+        assert_eq!(scene.pass(|pass| pass.prune(Side::Destination, &paths(["ckpt_1"]))).unwrap().deleted, 4);
+        assert_eq!((scene.outstanding(), scene.sync().files), (vec![], 0));
+        assert_eq!(names(&scene.destination), ["keep"]);
+        scene.write("ckpt_1/weights", "retrained");
+        scene.sync();
+        assert_eq!(names(&scene.destination), ["ckpt_1", "ckpt_1/weights", "keep"]);
+    });
+}
+
+#[test]
+fn pruning_spares_what_the_user_put_there() {
+    both_ways(|scene| {
+        let scene = synced(scene);
+        write(&scene.destination.join("ckpt_1/notes"), "mine");
+        let summary = scene.pass(|pass| pass.prune(Side::Destination, &paths(["ckpt_1"]))).unwrap();
+        assert!(summary.warnings[0].contains("kept part of \"ckpt_1\""));
+        assert_eq!(names(&scene.destination), ["ckpt_1", "ckpt_1/notes", "keep"]);
+    });
+}
+
+#[test]
+fn the_source_is_pruned_only_of_what_is_verified_and_delete_keeps_the_copy() {
+    both_ways(|scene| {
+        let scene = synced(scene);
+        let prune = || scene.pass(|pass| pass.prune(Side::Source, &paths(["ckpt_1"]))).unwrap();
+        rewrite_unnoticed(&scene.destination.join("ckpt_1/weights"), "ckpt_1/WEIGHTS");
+        assert!(prune().warnings[0].contains("did not prune"));
+        assert_eq!(names(&scene.source).len(), 5);
+
+        rewrite_unnoticed(&scene.destination.join("ckpt_1/weights"), "ckpt_1/weights");
+        assert_eq!(prune().deleted, 4);
+        assert_eq!((names(&scene.source), scene.sync().deleted), (vec!["keep".into()], 0));
+        assert_eq!(names(&scene.destination).len(), 5);
+    });
+}
+
+#[test]
+fn on_shared_storage_the_only_copy_is_never_pruned() {
+    both_ways(|mut scene| {
+        scene.write("ckpt_1/weights", "x");
+        scene.destination = scene.source.clone();
+        scene.sync();
+        for side in [Side::Source, Side::Destination] {
+            assert_eq!(scene.pass(|pass| pass.prune(side, &paths(["ckpt_1"]))).unwrap().deleted, 0);
+        }
+        assert_eq!(names(&scene.source), ["ckpt_1", "ckpt_1/weights"]);
+    });
+}
