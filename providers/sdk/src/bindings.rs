@@ -85,6 +85,7 @@ macro_rules! export_interfaces {
             #[cfg(target_family = "wasm")]
             $crate::bindings::$interface::export!($plugin with_types_in $crate::bindings::$interface);
         )*
+        // Keeps the plugin from looking unused in a native build.
         const _: fn() -> $crate::Description = <$plugin as $crate::Plugin>::describe;
     };
 }

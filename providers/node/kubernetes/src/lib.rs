@@ -1,12 +1,12 @@
 //! Nodes that are pods: the cluster's own, or those that a selector adopts.
 //!
-//! Nothing here keeps clusters apart. The host does that, by the grant that `traits` asks for.
+//! It is the host that keeps clusters apart, by the grant that `traits` asks for.
 
 mod launch;
 mod pod;
 mod tags;
 
-use nodeferry_sdk::provider::kubernetes::{Collection, Query, current_namespace};
+use nodeferry_sdk::provider::kubernetes::{CLUSTER_LABEL, Collection, Query, current_namespace};
 use nodeferry_sdk::provider::{Cluster, Filter, Launch, Node, Provider, Termination, Traits};
 use nodeferry_sdk::{Description, NodeId, Pairs, Plugin, Result, Value, describe, json};
 use serde::Deserialize;
@@ -94,25 +94,20 @@ impl Provider for Kubernetes {
         Ok(Traits::needing(config.grants(&config.namespace()?)).read_only(!config.manages()))
     }
 
-    fn list(Cluster { config, .. }: &Cluster<Config>, filter: &Filter) -> Result<Vec<Node>> {
+    fn list(Cluster { name, config, .. }: &Cluster<Config>, filter: &Filter) -> Result<Vec<Node>> {
         let pods = config.pods()?;
-        let found = match &filter.ids {
-            // A written grant may be wider than the config's selector, which only a list applies.
-            Some(ids)
-                if ids.len() <= MOST_SINGLE_LOOKUPS
-                    && config.selector.as_ref().is_none_or(String::is_empty) =>
-            {
-                ids.iter().filter_map(|id| pods.get(id).transpose()).collect::<Result<_>>()?
+        // A written grant may reach further than the config, and must not make this adopt pods.
+        let selector = config.selector.clone().unwrap_or_else(|| format!("{CLUSTER_LABEL}={name}"));
+        let query = Query::keeping(pod::FIELDS).labels(selector);
+        let mut found = match (filter.ids.as_deref(), config.selector.as_deref()) {
+            (Some(ids), None | Some("")) if ids.len() <= MOST_SINGLE_LOOKUPS => {
+                ids.iter().filter_map(|id| pods.get::<Pod>(id).transpose()).collect::<Result<_>>()?
             }
-            ids => {
-                let query = Query { label_selector: config.selector.clone(), ..Query::keeping(pod::FIELDS) };
-                match ids.as_deref() {
-                    Some([id]) => pods.list(&query.fields(format!("metadata.name={id}")))?,
-                    _ if filter.include_terminated => pods.list(&query)?,
-                    _ => pods.list(&query.fields("status.phase!=Succeeded,status.phase!=Failed"))?,
-                }
-            }
+            (Some([id]), _) => pods.list(&query.fields(format!("metadata.name={id}")))?,
+            _ if filter.include_terminated => pods.list(&query)?,
+            _ => pods.list(&query.fields("status.phase!=Succeeded,status.phase!=Failed"))?,
         };
+        found.retain(|pod| config.selector.is_some() || pod.label(CLUSTER_LABEL) == Some(name));
         Ok(config.nodes(found))
     }
 

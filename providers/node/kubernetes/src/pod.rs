@@ -144,6 +144,10 @@ impl Pod {
         &self.metadata.name
     }
 
+    pub(crate) fn label(&self, key: &str) -> Option<&String> {
+        self.metadata.labels.get(key)
+    }
+
     /// With `container`, that one alone decides whether the node runs. Otherwise any one does.
     pub(crate) fn into_node(self, container: Option<&str>) -> Node {
         let Self { metadata, spec, status } = self;

@@ -57,9 +57,6 @@ use crate::{Error, Instant, Pairs, Plugin, Result};
 macro_rules! export_policy {
     ($policy:ident) => {
         $crate::export_interfaces!($policy: identity, policy);
-        const _: () = {
-            let _ = <$policy as $crate::policy::Policy>::decide;
-        };
     };
 }
 

@@ -6,6 +6,9 @@ pub use self::host::{Collection, Query, api_versions, current_namespace};
 use crate::bindings::provider::nodeferry::plugin::kubernetes as host;
 use crate::{ErrorKind, Result, Value};
 
+/// The host stamps this on what it creates. Its value is the cluster's name.
+pub const CLUSTER_LABEL: &str = "nodeferry.dev/cluster";
+
 impl Query {
     /// Every object in scope, trimmed to these dotted paths.
     pub fn keeping(paths: impl IntoIterator<Item = impl Into<String>>) -> Self {

@@ -62,6 +62,8 @@ pub(crate) struct Request {
 enum Verb {
     Get,
     List,
+    /// Lists, and gives only the number of objects.
+    Count,
     Create,
     Patch,
     Delete,
@@ -143,6 +145,7 @@ impl Request {
         let seen: Vec<Value> = match verb {
             Verb::Get => objects.get(name)?.into_iter().collect(),
             Verb::List => objects.list(&Query::keeping(["metadata.name"]).labels(selector))?,
+            Verb::Count => return Ok(json!(objects.list::<Value>(&Query::keeping(["kind"]))?.len())),
             Verb::Create => vec![objects.create(body)?],
             Verb::Patch if body.is_array() => vec![objects.json_patch(name, body)?],
             Verb::Patch => vec![objects.merge_patch(name, body)?],
