@@ -8,6 +8,8 @@ use crate::error::{ErrorKind, Failure};
 use crate::text::{printable, quoted, sentence};
 
 const MOST_FAULTS_SHOWN: usize = 5;
+const MOST_VALUES: usize = 200_000;
+const MOST_DEPTH: usize = 100;
 
 pub(crate) struct Schema {
     document: Value,
@@ -16,9 +18,12 @@ pub(crate) struct Schema {
 
 impl Schema {
     pub(crate) fn new(document: &Value) -> Result<Self, Failure> {
-        let validator = jsonschema::options().offline().build(document).map_err(|error| {
-            ErrorKind::Unloadable.because(sentence(&format!("its config schema is not valid: {error}")))
-        })?;
+        let invalid = |fault: String| {
+            ErrorKind::Unloadable.because(sentence(&format!("its config schema is not valid: {fault}")))
+        };
+        Expansion { root: document, open: Vec::new(), values: 0 }.visit(document).map_err(invalid)?;
+        let validator = jsonschema::options().offline().build(document);
+        let validator = validator.map_err(|error| invalid(error.to_string()))?;
         Ok(Self { document: document.clone(), validator })
     }
 
@@ -57,6 +62,43 @@ impl Schema {
     }
 }
 
+/// Measures a schema with its references written out. The validator runs outside the sandbox, and a
+/// few lines of references can stand for billions of checks, or a chain deeper than the stack.
+struct Expansion<'a> {
+    root: &'a Value,
+    /// From the root to the value being visited.
+    open: Vec<&'a Value>,
+    values: usize,
+}
+
+impl<'a> Expansion<'a> {
+    fn visit(&mut self, value: &'a Value) -> Result<(), String> {
+        self.values += 1;
+        if self.values > MOST_VALUES || self.open.len() > MOST_DEPTH {
+            return Err(format!("written out, it has over {MOST_VALUES} values or {MOST_DEPTH} levels"));
+        }
+        // A recursive schema goes only as deep as the user's config does.
+        if self.open.iter().any(|open| std::ptr::eq(*open, value)) {
+            return Ok(());
+        }
+        self.open.push(value);
+        value.as_array().into_iter().flatten().try_for_each(|item| self.visit(item))?;
+        for (key, member) in value.as_object().into_iter().flatten() {
+            let next = match (key.as_str(), member.as_str()) {
+                ("$ref", Some(target)) => target.strip_prefix('#').and_then(|at| self.root.pointer(at)),
+                ("$dynamicRef" | "$recursiveRef", Some(_)) => None,
+                ("$id", Some(_)) if self.open.len() > 1 => None,
+                _ => Some(member),
+            };
+            self.visit(
+                next.ok_or_else(|| format!("{key} {member}: use only `$ref`s such as \"#/$defs/name\""))?,
+            )?;
+        }
+        self.open.pop();
+        Ok(())
+    }
+}
+
 fn unknown_key(key: &str, known: &[&str]) -> String {
     let distance =
         |candidate: &str| strsim::damerau_levenshtein(&key.to_lowercase(), &candidate.to_lowercase());
@@ -90,6 +132,27 @@ mod tests {
     #[test]
     fn a_wrong_value_is_placed_and_not_shown() {
         assert_eq!(fault(json!({"keep": "secret"})), r#"config.keep: the value is not of type "integer""#);
+    }
+
+    #[test]
+    fn a_schema_cannot_exhaust_the_host() {
+        let chain = |length: usize, width: usize| {
+            let link = |next| json!({"allOf": vec![json!({"$ref": format!("#/$defs/{next}")}); width]});
+            let links = (0..length).map(|index| (index.to_string(), link(index + 1)));
+            let defs: serde_json::Map<_, _> = links.chain([(length.to_string(), json!({}))]).collect();
+            Schema::new(&json!({"$ref": "#/$defs/0", "$defs": defs})).map(drop).map_err(|f| f.message)
+        };
+        assert_eq!(chain(5, 2), Ok(()));
+        assert!(chain(20, 9).unwrap_err().contains("written out"));
+        assert!(chain(5000, 1).unwrap_err().contains("written out"));
+    }
+
+    #[test]
+    fn a_recursive_schema_works() {
+        let tree = json!({"type": "object", "additionalProperties": {"$ref": "#"}, "allOf": [{"$ref": "#"}]});
+        let schema = Schema::new(&tree).unwrap();
+        assert!(schema.check(&json!({"a": {"b": {}}})).is_ok());
+        assert!(schema.check(&json!({"a": {"b": 1}})).unwrap_err().message.starts_with("config.a.b:"));
     }
 
     #[test]

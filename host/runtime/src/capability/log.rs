@@ -36,7 +36,7 @@ impl Host for Call {
         if level == Level::Error {
             *last_error.lock() = Some(message.clone());
         }
-        if *written > LOG_BYTES {
+        if *written > LOG_BYTES || level == Level::Error && message.starts_with("panicked") {
             return;
         }
         *written += message.len() + LINE_BYTES;

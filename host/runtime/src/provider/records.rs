@@ -1,6 +1,6 @@
 //! Between the host's types and the contract's. Nothing that a provider returns is trusted.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
 use serde_json::Value;
@@ -19,10 +19,10 @@ type Pairs = Vec<(String, String)>;
 pub(super) fn filter(filter: &Filter) -> wit::Filter {
     wit::Filter {
         tags: filter.tags.clone().into_iter().collect(),
-        ids: filter.ids.as_ref().map(|ids| {
-            let distinct: std::collections::BTreeSet<_> = ids.iter().collect();
-            distinct.into_iter().map(NodeId::to_string).collect()
-        }),
+        ids: filter
+            .ids
+            .as_ref()
+            .map(|ids| BTreeSet::from_iter(ids).into_iter().map(NodeId::to_string).collect()),
         include_terminated: filter.include_terminated,
         extra: Vec::new(),
     }

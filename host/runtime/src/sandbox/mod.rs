@@ -17,8 +17,8 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Semaphore;
 use wasmtime::component::{Instance, InstancePre};
 use wasmtime::{
-    Config, Engine, InstanceAllocationStrategy, PoolingAllocationConfig, Store, Trap, UpdateDeadline,
-    WasmFeatures,
+    Config, Enabled, Engine, InstanceAllocationStrategy, PoolingAllocationConfig, Store, Trap,
+    UpdateDeadline, WasmFeatures,
 };
 
 pub(crate) use self::memory::MemoryBudget;
@@ -188,6 +188,8 @@ fn pooled() -> Config {
         .table_elements(MOST_TABLE_ELEMENTS)
         .max_core_instances_per_component(MOST_INSTANCES)
         .total_core_instances(MOST_CALLS * MOST_INSTANCES);
+    // Wiping the few pages that a call touched is cheaper than faulting them in again.
+    pool.linear_memory_keep_resident(256 << 10).table_keep_resident(16 << 10).pagemap_scan(Enabled::Auto);
     let mut config = restricted();
     config.allocation_strategy(InstanceAllocationStrategy::Pooling(pool));
     config

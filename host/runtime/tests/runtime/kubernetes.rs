@@ -1,6 +1,7 @@
 //! Faults that a real API server will not produce on demand.
 
 use nodeferry_runtime::ErrorKind::{Denied, Unavailable};
+use nodeferry_runtime::Launch;
 use serde_json::{Value, json};
 
 use crate::rig::{Rig, assert_fails};
@@ -52,4 +53,26 @@ async fn a_pod_that_only_changes_after_the_check_is_tried_again() {
     let rig = rig([pod("mine", "1"), (409, json!({})), pod("mine", "2"), pod("mine", "3")]);
     assert_eq!(rig.commit(request("patch")).await, Ok(json!(["p"])));
     assert_eq!(rig.requests()[3].1["metadata"]["resourceVersion"], "2");
+}
+
+#[tokio::test]
+async fn a_repeated_launch_finds_the_pod_that_its_key_made() {
+    let create = async |key: &str, answers: Vec<(u16, Value)>| {
+        let rig = Rig::default().answering(answers);
+        let (config, idempotency_key) = (json!({"spec": {}}), Some(key.to_owned()));
+        let launch = Launch { config, count: 1, idempotency_key, ..Launch::default() };
+        let outcome = rig.provider("kubernetes", Value::Null).await.create(&launch).await;
+        (outcome.map(|nodes| nodes[0].id.to_string()), rig.requests().pop().unwrap().1)
+    };
+    let (none, lost) = ((200, json!({"items": []})), (418, Value::Null));
+    let (_, mut made) = create("key", vec![none.clone(), lost.clone()]).await;
+    let name = made["metadata"]["name"].as_str().unwrap().to_owned();
+    (made["metadata"]["uid"], made["metadata"]["namespace"]) = (json!("u"), json!("current"));
+
+    let listed = vec![(200, json!({"items": [made]}))];
+    let raced = vec![none.clone(), (409, json!({})), (200, made)];
+    for answers in [listed, raced] {
+        assert_eq!(create("key", answers).await.0.as_ref(), Ok(&name));
+    }
+    assert_ne!(create("another", vec![none, lost]).await.1["metadata"]["name"], name);
 }
