@@ -18,6 +18,7 @@ mod exec;
 mod faults;
 mod find;
 mod local_nodes;
+mod plugins;
 mod pods;
 mod refusals;
 mod transport;
