@@ -19,6 +19,8 @@ struct Config {
     on: Occasion,
     /// What it names when it escapes or prunes.
     path: Option<String>,
+    /// Whether it asks for nothing while it behaves.
+    idle: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -63,12 +65,12 @@ impl Policy for Rogue {
     type State = String;
 
     fn decide(job: &Job<Config>, state: &mut String, now: Instant, event: Event) -> Result<Decision> {
-        let Config { misdeed, on, path } = &job.config;
+        let Config { misdeed, on, path, idle } = &job.config;
         let path = |default| [path.as_deref().unwrap_or(default)];
         let is_due = (event == Event::Start) == (*on == Occasion::Start);
         let mut decision = Decision::default();
         match if is_due { misdeed } else { &Misdeed::None } {
-            Misdeed::None if matches!(event, Event::Start | Event::NodeJoined(_)) => {
+            Misdeed::None if !idle && matches!(event, Event::Start | Event::NodeJoined(_)) => {
                 job.hops.iter().for_each(|hop| decision.act(Transfer::over(hop.clone())));
             }
             Misdeed::None => {}
