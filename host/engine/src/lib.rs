@@ -10,6 +10,7 @@ pub mod copy;
 mod environment;
 mod error;
 mod host;
+pub mod job;
 pub mod node;
 pub mod place;
 pub mod staging;

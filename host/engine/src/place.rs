@@ -119,7 +119,7 @@ fn is_node_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
 }
 
-fn fill(path: &Path, id: &str) -> PathBuf {
+pub(crate) fn fill(path: &Path, id: &str) -> PathBuf {
     let mut filled = Vec::new();
     for chunk in path.as_os_str().as_bytes().utf8_chunks() {
         filled.extend(chunk.valid().replace(NODE_PLACEHOLDER, id).bytes());

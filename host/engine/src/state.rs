@@ -37,6 +37,11 @@ impl StateFolder {
         private_folder(self.root.join("staging"))
     }
 
+    /// Leads from each config file to the watch that runs it.
+    pub(crate) fn watches(&self) -> Result<PathBuf> {
+        private_folder(self.root.join("watches"))
+    }
+
     /// Where a cluster's folder is or would be. `scope` tells apart clusters of one name.
     pub(crate) fn cluster_path(&self, name: &str, scope: &[String]) -> PathBuf {
         let digest = blake3::hash(format!("{name}\n{}", scope.join("\n")).as_bytes()).to_hex();

@@ -59,17 +59,16 @@ impl Cluster {
         }
     }
 
-    /// Swaps in a config and its provider, read afresh. If either is refused, the old ones stay.
-    pub async fn reload(&self, config: Config) -> Result<()> {
-        let (provider, folder) = load_provider(&self.host, &config).await?;
-        if folder.path()? != self.folder.path()? {
+    /// Trades configs and providers with `other`, which must stand for the same nodes.
+    pub(crate) fn exchange(&self, other: &Self) -> Result<()> {
+        if other.folder.path()? != self.folder.path()? {
             return Err(Error::usage(format!(
                 "the config now describes a cluster other than {}: its name or its namespace differs. Undo \
                  that, or stop this process and start another",
                 self.name
             )));
         }
-        *self.current.write() = (Arc::new(config), provider);
+        std::mem::swap(&mut *self.current.write(), &mut *other.current.write());
         Ok(())
     }
 

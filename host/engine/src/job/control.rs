@@ -1,0 +1,269 @@
+//! A cluster's lock, and the sockets by which commands reach the processes that run its jobs.
+//!
+//! On each connection the process sends a greeting, reads one request and sends one reply, each a
+//! line of JSON. The folder is private, and so is every socket in it.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind as Io};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, to_value};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+
+use super::flush::Flush;
+use super::reload::Rollback;
+use super::supervisor::{Hint, Supervisor};
+use crate::state::private_folder;
+use crate::{Cluster, Error, ErrorKind, Host, Result};
+
+const VERSION: u32 = 1;
+/// The socket of `watch`. Each `sync --watch` has one of its own beside it.
+const WATCH_SOCKET: &str = "watch.sock";
+/// `sun_path` holds 108 bytes on Linux and 104 on macOS.
+const LONGEST_ADDRESS: usize = 100;
+const GREETING_PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Serialize, Deserialize)]
+struct Greeting {
+    version: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Request {
+    Ping,
+    Status,
+    Flush(Flush),
+    Reload,
+    Rollback(Rollback),
+    Hint(Hint),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Reply {
+    Done(Value),
+    Failed(String),
+    WrongUsage(String),
+}
+
+/// The way to a cluster's running jobs.
+pub struct Control {
+    path: PathBuf,
+    folder: File,
+}
+
+/// A socket that is removed when this is dropped.
+pub(super) struct Listening(PathBuf);
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Control {
+    pub fn of(cluster: &Cluster) -> Result<Self> {
+        Self::at(private_folder(cluster.folder()?.join("control"))?)
+    }
+
+    /// That of the watch that is running on a config file, which need no longer be valid.
+    pub async fn of_file(host: &Host, file: &Path, namespace: Option<&str>) -> Option<Self> {
+        let control = Self::at(signpost(host, file, namespace).ok()?).ok()?;
+        control.ask_watch::<()>(&Request::Ping).await.ok().flatten().map(|()| control)
+    }
+
+    fn at(path: PathBuf) -> Result<Self> {
+        let folder = File::open(&path).map_err(|error| Error::io("open", &path, error))?;
+        Ok(Self { path, folder })
+    }
+
+    /// The right to run the config's jobs, unless another process has it. It ends with the process.
+    pub(super) fn try_lock(&self) -> Result<Option<File>> {
+        let path = self.path.join("lock");
+        let file = File::options().create(true).append(true).open(&path);
+        match file.map_err(TryLockError::Error).and_then(|file| file.try_lock().map(|()| file)) {
+            Ok(file) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(Error::io("lock", &path, error)),
+        }
+    }
+
+    /// A path too long for a socket's address is reached through the open folder.
+    fn address(&self, socket: &str) -> PathBuf {
+        let path = self.path.join(socket);
+        if path.as_os_str().len() <= LONGEST_ADDRESS || !cfg!(target_os = "linux") {
+            return path;
+        }
+        format!("/proc/self/fd/{}/{socket}", self.folder.as_raw_fd()).into()
+    }
+
+    /// Serves requests until the supervisor halts. Only the lock's holder may be `is_watch`.
+    pub(super) fn listen(&self, supervisor: &Arc<Supervisor>, is_watch: bool) -> Result<Listening> {
+        let socket =
+            if is_watch { WATCH_SOCKET.to_owned() } else { format!("sync-{}.sock", std::process::id()) };
+        let listening = Listening(self.path.join(&socket));
+        // That of a process that was killed.
+        _ = fs::remove_file(&listening.0);
+        let listener = UnixListener::bind(self.address(&socket))
+            .map_err(|error| Error::io("listen on", &listening.0, error))?;
+        let (cluster, halt) = (&supervisor.context.cluster, supervisor.context.halt.clone());
+        let config = cluster.config();
+        if let Some(file) = config.file.as_ref().filter(|_| is_watch) {
+            let link = signpost(cluster.host(), file, config.selection.namespace.as_deref())?;
+            _ = fs::remove_file(&link);
+            std::os::unix::fs::symlink(&self.path, &link).map_err(|error| Error::io("make", &link, error))?;
+        }
+        tokio::spawn(halt.run_until_cancelled_owned(accept(listener, Arc::clone(supervisor))));
+        Ok(listening)
+    }
+
+    /// None if no watch answers.
+    pub(super) async fn ask_watch<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>> {
+        self.ask(WATCH_SOCKET, request).await
+    }
+
+    /// The answers of every `sync --watch`.
+    pub(super) async fn ask_others<T: DeserializeOwned>(&self, request: &Request) -> Result<Vec<T>> {
+        let entries = fs::read_dir(&self.path).map_err(|error| Error::io("read", &self.path, error))?;
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let sockets: Vec<_> = names.filter(|name| name.starts_with("sync-")).collect();
+        let answers =
+            futures::future::try_join_all(sockets.iter().map(|socket| self.ask(socket, request))).await?;
+        Ok(answers.into_iter().flatten().collect())
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, socket: &str, request: &Request) -> Result<Option<T>> {
+        let exchange = async {
+            let mut stream = BufReader::new(UnixStream::connect(self.address(socket)).await?);
+            let Greeting { version } =
+                tokio::time::timeout(GREETING_PATIENCE, receive(&mut stream)).await??;
+            if version != VERSION {
+                return Ok(Reply::Failed(format!(
+                    "another release of nodeferry runs this cluster's jobs: it speaks version {version}, and this \
+                     one {VERSION}. Use that release, or restart it with this one"
+                )));
+            }
+            send(&mut stream, request).await?;
+            receive(&mut stream).await
+        };
+        let unreachable = |error| Error::io("talk to the running jobs at", &self.path.join(socket), error);
+        match exchange.await {
+            Ok(Reply::Done(value)) => {
+                serde_json::from_value(value).map(Some).map_err(|error| unreachable(error.into()))
+            }
+            Ok(Reply::Failed(message)) => Err(Error::failure(message)),
+            Ok(Reply::WrongUsage(message)) => Err(Error::usage(message)),
+            Err(error) => match error.kind() {
+                Io::NotFound
+                | Io::ConnectionRefused
+                | Io::ConnectionReset
+                | Io::BrokenPipe
+                | Io::UnexpectedEof => Ok(None),
+                Io::TimedOut => Err(Error::new(
+                    ErrorKind::Unavailable,
+                    "the process that runs this cluster's jobs does not answer. If it is suspended, resume or end it",
+                )),
+                _ => Err(unreachable(error)),
+            },
+        }
+    }
+}
+
+/// A link from a config file to its cluster's control folder, which only a valid config can name.
+fn signpost(host: &Host, file: &Path, namespace: Option<&str>) -> Result<PathBuf> {
+    let key = format!("{:?} {namespace:?}", fs::canonicalize(file).as_deref().unwrap_or(file));
+    Ok(host.state().watches()?.join(&blake3::hash(key.as_bytes()).to_hex()[..16]))
+}
+
+async fn accept(listener: UnixListener, supervisor: Arc<Supervisor>) {
+    loop {
+        match listener.accept().await {
+            // A request runs to its end even if its sender goes away.
+            Ok((stream, _)) => {
+                let halt = supervisor.context.halt.clone();
+                tokio::spawn(halt.run_until_cancelled_owned(serve(stream, Arc::clone(&supervisor))));
+            }
+            // Out of file descriptors, most likely.
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+async fn serve(stream: UnixStream, supervisor: Arc<Supervisor>) -> io::Result<()> {
+    if stream.peer_cred()?.uid() != rustix::process::geteuid().as_raw() {
+        return Ok(());
+    }
+    let mut stream = BufReader::new(stream);
+    send(&mut stream, &Greeting { version: VERSION }).await?;
+    let answer = match receive(&mut stream).await? {
+        Request::Ping => Ok(to_value(())),
+        Request::Status => Ok(to_value(supervisor.status().await)),
+        Request::Flush(flush) => Ok(to_value(supervisor.flush(&flush).await)),
+        Request::Reload => supervisor.reload(true).await.map(to_value),
+        Request::Rollback(which) => supervisor.roll_back(&which).await.map(to_value),
+        Request::Hint(hint) => supervisor.hint(hint).await.map(to_value),
+    };
+    let reply = match answer {
+        Ok(value) => Reply::Done(value?),
+        Err(error) if error.kind() == ErrorKind::Usage => Reply::WrongUsage(error.to_string()),
+        Err(error) => Reply::Failed(error.to_string()),
+    };
+    send(&mut stream, &reply).await
+}
+
+async fn send(stream: &mut BufReader<UnixStream>, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line).await
+}
+
+async fn receive<T: DeserializeOwned>(stream: &mut BufReader<UnixStream>) -> io::Result<T> {
+    let mut line = String::new();
+    stream.read_line(&mut line).await?;
+    Ok(serde_json::from_str(&line)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn control(folder: &tempfile::TempDir) -> Control {
+        Control::at(private_folder(folder.path().join("far too long ".repeat(12))).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn lock_has_one_holder_at_a_time() {
+        let folder = tempfile::tempdir().unwrap();
+        let held = control(&folder).try_lock().unwrap();
+        assert!(held.is_some());
+        assert!(control(&folder).try_lock().unwrap().is_none());
+    }
+
+    #[tokio::test]
+    async fn newer_watch_is_refused_by_its_greeting_even_on_a_long_path() {
+        let folder = tempfile::tempdir().unwrap();
+        let control = control(&folder);
+        let listener = UnixListener::bind(control.address(WATCH_SOCKET)).unwrap();
+        let newer = async {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            stream.write_all(b"{\"version\": 2, \"more\": true}\n").await.unwrap();
+        };
+        let (answer, ()) = tokio::join!(control.ask_watch::<()>(&Request::Ping), newer);
+        assert!(answer.unwrap_err().to_string().contains("it speaks version 2"));
+    }
+
+    #[tokio::test]
+    async fn socket_of_a_killed_watch_counts_as_no_watch() {
+        let folder = tempfile::tempdir().unwrap();
+        let control = control(&folder);
+        drop(UnixListener::bind(control.address(WATCH_SOCKET)).unwrap());
+        assert_eq!(control.ask_watch::<()>(&Request::Ping).await.unwrap(), None);
+    }
+}

@@ -1,0 +1,151 @@
+//! Keeps a lane's outstanding set true, for a policy that wants to hear of changes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nodeferry_sync::{Touched, Watcher};
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+
+use super::lane::Lane;
+use super::outstanding::Outstanding;
+use super::paths::Paths;
+use super::pilot::Mail;
+use super::queue::backoff;
+use super::running::Job;
+use crate::{Error, Result};
+
+/// Between two looks, so that a writer that never pauses does not keep both ends scanning.
+const REST: Duration = Duration::from_millis(15);
+const BUCKET_POLL: Duration = Duration::from_secs(10);
+
+impl Job {
+    /// Starts or stops watching a lane's source.
+    pub(super) fn set_following(self: &Arc<Self>, lane: &Arc<Lane>, wanted: bool) {
+        let mut state = lane.state.lock();
+        if !wanted {
+            (state.following, state.look_failed) = (None, false);
+        } else if state.following.is_none() {
+            let stop = lane.stop.child_token();
+            state.following = Some(stop.clone().drop_guard());
+            (state.outstanding, state.is_surveyed) = Default::default();
+            tokio::spawn(stop.run_until_cancelled_owned(Arc::clone(self).follow(Arc::clone(lane))));
+        }
+    }
+
+    async fn follow(self: Arc<Self>, lane: Arc<Lane>) {
+        let mut failures = 0u32;
+        loop {
+            let Err(error) = self.watch(&lane).await;
+            let first = !std::mem::replace(&mut lane.state.lock().look_failed, true);
+            failures = if first { 1 } else { failures.saturating_add(1) };
+            lane.state.lock().failed(&error);
+            self.save_soon();
+            // Once is no news: a node that was terminated fails before it is seen to be gone.
+            if failures == 5 {
+                tracing::warn!("{}: cannot follow {}: {error}. Still trying", self.plan.name(), lane.id);
+            }
+            sleep(backoff(failures)).await;
+        }
+    }
+
+    async fn watch(&self, lane: &Arc<Lane>) -> Result<Infallible> {
+        let watcher = lane.link.watch(self.plan.options.excludes.clone()).await?;
+        let mut listener = watcher.map(|watcher| Listener::start(watcher, Arc::clone(lane))).transpose()?;
+        // A watcher asks for a look once nothing can slip past it, but says nothing of a missing folder.
+        lane.state.lock().touched = Paths::All;
+        loop {
+            let (touched, mut paths) = {
+                let mut state = lane.state.lock();
+                (std::mem::take(&mut state.touched), std::mem::take(&mut state.to_recheck))
+            };
+            paths.add(touched.clone());
+            if !paths.is_empty() {
+                self.look(lane, paths, &touched).await?;
+                sleep(REST).await;
+            }
+            match &mut listener {
+                Some(listener) => tokio::select! {
+                    () = lane.look_wanted.notified() => {}
+                    error = &mut listener.ended => return Err(error.unwrap_or_else(|_| Error::failure("the watcher ended"))),
+                },
+                None => tokio::select! {
+                    () = lane.look_wanted.notified() => {}
+                    () = sleep(BUCKET_POLL) => lane.state.lock().touched = Paths::All,
+                },
+            }
+        }
+    }
+
+    /// Finds all that is outstanding on a lane. A failure shows in the lane's status.
+    pub(super) async fn survey(&self, lane: &Arc<Lane>) {
+        if let Err(error) = self.look(lane, Paths::All, &Paths::All).await {
+            let mut state = lane.state.lock();
+            state.look_failed = true;
+            state.failed(&error);
+        }
+    }
+
+    async fn look(&self, lane: &Arc<Lane>, paths: Paths, touched: &Paths) -> Result<()> {
+        let found = lane.link.outstanding(self.work_on(lane, paths.clone())).await?;
+        {
+            let mut state = lane.state.lock();
+            state.source_missing = found.is_none();
+            state.is_surveyed |= paths == Paths::All;
+            state.look_failed = false;
+        }
+        // What a vanished source had not sent stays on record.
+        if let Some(found) = found {
+            self.announce(lane, |outstanding| outstanding.update(&paths, found, touched));
+        }
+        self.save_soon();
+        Ok(())
+    }
+
+    /// Changes a lane's outstanding set, and has the policy told of any news in it.
+    pub(super) fn announce(&self, lane: &Arc<Lane>, change: impl FnOnce(&mut Outstanding)) {
+        let mut state = lane.state.lock();
+        let is_mailed = state.outstanding.has_untold();
+        change(&mut state.outstanding);
+        let is_news = !is_mailed && state.outstanding.has_untold();
+        drop(state);
+        if is_news {
+            self.post(Mail::Changes(Arc::clone(lane)));
+        }
+    }
+}
+
+/// A thread that waits on a watcher, until this is dropped.
+struct Listener {
+    stop: Box<dyn Fn() + Send + Sync>,
+    ended: oneshot::Receiver<Error>,
+}
+
+impl Listener {
+    fn start(mut watcher: Watcher, lane: Arc<Lane>) -> Result<Self> {
+        let (end, ended) = oneshot::channel();
+        let stopper = watcher.stopper();
+        let listen = move || {
+            let error = loop {
+                let touched = match watcher.next() {
+                    Ok(Touched::Paths(paths)) => paths.into_iter().collect(),
+                    Ok(Touched::Everything) => Paths::All,
+                    Err(error) => break error,
+                };
+                lane.state.lock().touched.add(touched);
+                lane.look_wanted.notify_one();
+            };
+            _ = end.send(error.into());
+        };
+        let thread = std::thread::Builder::new().name("listener".into()).spawn(listen);
+        thread.map_err(|error| Error::failure(format!("cannot start a thread: {error}")))?;
+        Ok(Self { stop: Box::new(move || stopper.cancel()), ended })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        (self.stop)();
+    }
+}

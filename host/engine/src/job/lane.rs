@@ -1,0 +1,166 @@
+//! One hop and node of a job. Each lane runs its own passes, so a dead or slow one holds up no other.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use nodeferry_sync::Cancel;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::link::Link;
+use super::orders::Transfer;
+use super::outstanding::Outstanding;
+use super::paths::Paths;
+use super::queue::{Next, Queue, Request};
+use super::status::{HopState, HopStatus, LaneId, Time};
+use crate::Error;
+
+pub(super) struct Lane {
+    pub id: LaneId,
+    pub link: Link,
+    pub urgent: Track,
+    pub bulk: Track,
+    pub state: Mutex<LaneState>,
+    /// Says that there is more in `touched` or `to_recheck`.
+    pub look_wanted: Notify,
+    /// Ends the lane's tasks. A pass under way finishes first.
+    pub stop: CancellationToken,
+}
+
+#[derive(Default)]
+pub(super) struct LaneState {
+    pub outstanding: Outstanding,
+    /// Whether a whole look has been taken, and nothing has moved unseen since.
+    pub is_surveyed: bool,
+    /// Keeps the source watched.
+    pub following: Option<DropGuard>,
+    pub touched: Paths,
+    pub to_recheck: Paths,
+    pub look_failed: bool,
+    pub source_missing: bool,
+    /// When the node was flushed in order to be terminated.
+    pub released: Option<Instant>,
+    /// The provider no longer lists the node as running.
+    pub departing: bool,
+    pub last_success: Option<Time>,
+    pub last_error: Option<(String, Time)>,
+    /// Each is shown once, and not for every pass.
+    pub warned: BTreeSet<String>,
+}
+
+impl LaneState {
+    /// A node that `down` fails to terminate is an ordinary node again after a while.
+    pub(super) fn is_released(&self) -> bool {
+        self.released.is_some_and(|time| time.elapsed().as_secs() < 120)
+    }
+
+    pub(super) fn failed(&mut self, error: &Error) {
+        self.last_error = Some((error.to_string(), Time::now()));
+    }
+}
+
+/// A queue, and the one pass at a time that serves it.
+#[derive(Default)]
+pub(super) struct Track {
+    pub queue: Mutex<Queue>,
+    /// Held for each pass. It is fair, so no stream of requests can starve a flush.
+    pub turn: tokio::sync::Mutex<()>,
+    /// Cancels the policy's pass under way, if there is one.
+    running: Mutex<Cancel>,
+    wake: Notify,
+}
+
+impl Track {
+    /// Takes the transfers of one decision.
+    pub(super) fn ask<'a>(&self, transfers: impl Iterator<Item = &'a Transfer>) {
+        let (forced, plain): (Vec<_>, Vec<_>) = transfers.partition(|transfer| transfer.force);
+        let mut queue = self.queue.lock();
+        queue.add(plain.iter().map(|transfer| transfer.request.clone()));
+        for transfer in forced.iter().rev() {
+            queue.add_first(transfer.request.clone());
+            self.running.lock().cancel();
+        }
+        if !(plain.is_empty() && forced.is_empty()) {
+            self.wake.notify_one();
+        }
+    }
+
+    pub(super) fn ask_for_everything(&self) {
+        self.queue.lock().add([Request::everything()]);
+        self.wake.notify_one();
+    }
+
+    pub(super) fn failed(&self, request: Request) {
+        self.queue.lock().failed(request, Instant::now());
+        self.wake.notify_one();
+    }
+
+    /// Waits until a request is due, and returns it with the turn to run it.
+    pub(super) async fn next(&self) -> (Request, Cancel, tokio::sync::MutexGuard<'_, ()>) {
+        loop {
+            let turn = self.turn.lock().await;
+            let until = {
+                let mut queue = self.queue.lock();
+                match queue.next(Instant::now()) {
+                    Next::Run(request) => {
+                        let cancel = Cancel::new();
+                        *self.running.lock() = cancel.clone();
+                        return (request, cancel, turn);
+                    }
+                    Next::At(time) => Some(time),
+                    Next::Idle => None,
+                }
+            };
+            drop(turn);
+            match until {
+                Some(time) => _ = tokio::time::timeout_at(time.into(), self.wake.notified()).await,
+                None => self.wake.notified().await,
+            }
+        }
+    }
+}
+
+impl Lane {
+    /// `earlier` is how the lane stood when a process last ran it.
+    pub(super) fn new(
+        id: LaneId,
+        link: Link,
+        earlier: Option<HopStatus>,
+        stop: CancellationToken,
+    ) -> Arc<Self> {
+        let mut state = LaneState::default();
+        if let Some(earlier) = earlier {
+            state.last_success = earlier.last_success;
+            state.last_error = earlier.last_error.zip(earlier.last_error_at);
+        }
+        let (urgent, bulk) = Default::default();
+        Arc::new(Self { id, link, urgent, bulk, state: Mutex::new(state), look_wanted: Notify::new(), stop })
+    }
+
+    pub(super) fn track(&self, urgent: bool) -> &Track {
+        if urgent { &self.urgent } else { &self.bulk }
+    }
+
+    pub(super) fn status(&self) -> HopStatus {
+        let retrying = [&self.urgent, &self.bulk].iter().any(|track| track.queue.lock().is_failing());
+        let lane = self.state.lock();
+        let state = match () {
+            () if lane.is_released() => HopState::Left,
+            () if retrying || lane.look_failed => HopState::Failing,
+            () if lane.source_missing => HopState::Waiting,
+            () => HopState::Ok,
+        };
+        let (last_error, last_error_at) = lane.last_error.clone().unzip();
+        let outstanding = lane.is_surveyed.then(|| lane.outstanding.backlog());
+        HopStatus {
+            lane: self.id.clone(),
+            state,
+            last_success: lane.last_success,
+            outstanding,
+            last_error,
+            last_error_at,
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The nodes that jobs are running on, with one connection to each for all the jobs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use nodeferry_runtime::{Node, NodeId, NodeState};
+use parking_lot::Mutex;
+
+use crate::node::{NodeLink, SIDE_BY_SIDE};
+use crate::place::Nodes;
+use crate::{Cluster, Error, ErrorKind, Result};
+
+/// One node, from its first sighting to its end. A later node of the same name is another member.
+pub(super) struct Member {
+    pub node: Node,
+    link: Mutex<Result<NodeLink>>,
+}
+
+impl Member {
+    pub(super) fn link(&self) -> Result<NodeLink> {
+        self.link.lock().clone()
+    }
+
+    fn is(&self, node: &Node) -> bool {
+        (&self.node.connection, self.node.created) == (&node.connection, node.created)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Members(BTreeMap<NodeId, Arc<Member>>);
+
+impl Members {
+    /// Asks the provider who is running now, and returns the members that each of `wanted` names.
+    /// An error changes nothing: a node that could not be listed is not gone.
+    pub(super) async fn refresh(
+        &mut self,
+        cluster: &Cluster,
+        wanted: &[&Nodes],
+    ) -> Result<Vec<Vec<Arc<Member>>>> {
+        let every = if wanted.contains(&&Nodes::Every) { cluster.running_nodes().await? } else { Vec::new() };
+        let mut found = Vec::new();
+        for nodes in wanted {
+            found.push(match nodes {
+                Nodes::Every => every.clone(),
+                Nodes::One(word) => match cluster.resolve(word).await {
+                    Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+                    node => Some(node?).into_iter().filter(|node| node.state == NodeState::Running).collect(),
+                },
+            });
+        }
+
+        let mut before = std::mem::take(&mut self.0);
+        let mut admit = |node: Node| {
+            let member = self.0.entry(node.id.clone()).or_insert_with(|| {
+                before.remove(&node.id).filter(|member| member.is(&node)).unwrap_or_else(|| {
+                    let link = Mutex::new(Err(Error::new(ErrorKind::Unavailable, "not yet connected")));
+                    Arc::new(Member { node, link })
+                })
+            });
+            Arc::clone(member)
+        };
+        let members = found.into_iter().map(|nodes| nodes.into_iter().map(&mut admit).collect()).collect();
+
+        let unlinked: Vec<_> =
+            self.0.values().filter(|member| member.link.lock().is_err()).cloned().collect();
+        let link = |member: Arc<Member>| async move {
+            let link = cluster.transport(&member.node, None).await.map(NodeLink::new);
+            *member.link.lock() = link;
+        };
+        stream::iter(unlinked).for_each_concurrent(SIDE_BY_SIDE, link).await;
+        Ok(members)
+    }
+}

@@ -1,0 +1,142 @@
+//! What one hop and node has yet to move, and which of it the policy has not heard of.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use nodeferry_sync::{Change, ChangeKind, RelativePath};
+
+use super::paths::Paths;
+use super::status::Backlog;
+
+/// With more than this to check after a pass, one whole scan is quicker.
+const MOST_TO_RECHECK: usize = 1000;
+
+#[derive(Debug, Default)]
+pub(super) struct Outstanding {
+    changes: BTreeMap<RelativePath, Change>,
+    untold: BTreeSet<RelativePath>,
+}
+
+impl Outstanding {
+    /// Takes in what a look at `looked` found. A path that the watcher saw `touched` is news even
+    /// if its stamp is the same, since two writes can share one tick of the clock.
+    pub(super) fn update(&mut self, looked: &Paths, found: Vec<Change>, touched: &Paths) {
+        let before: BTreeMap<_, _> = match looked {
+            Paths::All => std::mem::take(&mut self.changes),
+            Paths::Only(folders) => {
+                let paths: Vec<_> = folders.iter().flat_map(|folder| self.inside(folder)).cloned().collect();
+                paths.iter().filter_map(|path| self.changes.remove_entry(path)).collect()
+            }
+        };
+        for change in found {
+            let known = before.get(&change.path).or_else(|| self.changes.get(&change.path));
+            if known != Some(&change) || matches!(touched, Paths::Only(paths) if paths.contains(&change.path))
+            {
+                self.untold.insert(change.path.clone());
+            }
+            self.changes.insert(change.path.clone(), change);
+        }
+    }
+
+    /// Where to look to learn what a pass over `passed` has cleared.
+    pub(super) fn affected_by(&self, passed: &Paths) -> Paths {
+        match passed {
+            Paths::All if self.changes.len() > MOST_TO_RECHECK => Paths::All,
+            Paths::All => self.changes.keys().cloned().collect(),
+            Paths::Only(paths) => {
+                let moved = paths.iter().filter(|path| self.inside(path).next().is_some()).cloned();
+                let made = paths.iter().flat_map(RelativePath::ancestors);
+                moved.chain(made.filter(|folder| self.changes.contains_key(folder))).collect()
+            }
+        }
+    }
+
+    pub(super) fn retell(&mut self, paths: &Paths) {
+        self.untold.extend(self.changes.keys().filter(|path| paths.covers(path)).cloned());
+    }
+
+    pub(super) fn has_untold(&self) -> bool {
+        !self.untold.is_empty()
+    }
+
+    pub(super) fn take_untold(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.untold).iter().filter_map(|path| self.changes.get(path)).cloned().collect()
+    }
+
+    pub(super) fn backlog(&self) -> Backlog {
+        let files = self.changes.values().filter(|change| change.kind != ChangeKind::Folder);
+        Backlog {
+            files: files.clone().count() as u64,
+            bytes: files.clone().fold(0, |sum, change| sum.saturating_add(change.size)),
+            paths: files.take(Backlog::MOST_PATHS).map(|change| change.path.to_string()).collect(),
+        }
+    }
+
+    fn inside<'a>(&'a self, folder: &'a RelativePath) -> impl Iterator<Item = &'a RelativePath> {
+        self.changes.range(folder..).map(|(path, _)| path).take_while(|path| folder.contains(path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nodeferry_sync::{Stamp, Timestamp};
+
+    use super::super::paths::tests::{only, path};
+    use super::*;
+
+    fn file(name: &str, size: u64) -> Change {
+        Change {
+            path: path(name),
+            kind: ChangeKind::File,
+            size,
+            modified: Timestamp::default(),
+            stamp: Stamp(size),
+        }
+    }
+
+    fn told(changes: Vec<Change>) -> Outstanding {
+        let mut outstanding = Outstanding::default();
+        outstanding.update(&Paths::All, changes.clone(), &Paths::All);
+        assert_eq!(outstanding.take_untold(), changes);
+        outstanding
+    }
+
+    #[test]
+    fn look_replaces_only_what_it_covered() {
+        let mut outstanding = told(vec![file("a/x", 1), file("a/y", 2), file("ab", 4)]);
+        outstanding.update(&only(&["a"]), vec![file("a/y", 8)], &only(&[]));
+        assert_eq!(
+            outstanding.backlog(),
+            Backlog { files: 2, bytes: 12, paths: vec!["a/y".into(), "ab".into()] }
+        );
+        assert_eq!(outstanding.take_untold(), [file("a/y", 8)]);
+    }
+
+    #[test]
+    fn polling_does_not_keep_a_held_folder_from_going_quiet() {
+        let mut outstanding = told(vec![file("ckpt/x", 1)]);
+        outstanding.update(&Paths::All, vec![file("ckpt/x", 1)], &Paths::All);
+        assert!(!outstanding.has_untold());
+    }
+
+    #[test]
+    fn write_within_one_clock_tick_is_news() {
+        let mut outstanding = told(vec![file("loss", 4)]);
+        outstanding.update(&only(&["loss"]), vec![file("loss", 4)], &only(&["loss"]));
+        assert_eq!(outstanding.take_untold(), [file("loss", 4)]);
+    }
+
+    #[test]
+    fn new_policy_hears_of_everything_that_is_still_outstanding() {
+        let mut outstanding = told(vec![file("a", 1), file("b", 1)]);
+        outstanding.retell(&Paths::All);
+        outstanding.update(&only(&["a"]), Vec::new(), &only(&[]));
+        assert_eq!(outstanding.take_untold(), [file("b", 1)]);
+    }
+
+    #[test]
+    fn pass_is_followed_by_a_look_at_what_it_moved_and_the_folders_that_it_made() {
+        let outstanding = told(vec![file("new", 0), file("new/x", 1), file("old/y", 1), file("old/z", 1)]);
+        let affected = outstanding.affected_by(&only(&["new/x", "old/y", "clean"]));
+        assert_eq!(affected, only(&["new", "new/x", "old/y"]));
+    }
+}

@@ -1,0 +1,171 @@
+//! Runs a lane's passes, and tells everyone concerned how each one ended.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use nodeferry_runtime::policy::{self, Hop};
+use nodeferry_sync::{Cancel, Options, RelativePath, Scope, Summary};
+
+use super::event::Event;
+use super::lane::Lane;
+use super::link::{Far, Work, partial};
+use super::paths::{Paths, for_policy};
+use super::queue::Request;
+use super::running::Job;
+use super::status::Time;
+use crate::{Error, Result};
+
+const MOST_WARNINGS_REMEMBERED: usize = 1000;
+
+pub(super) fn changed_anything(summary: &Summary) -> bool {
+    summary.files + summary.deleted > 0
+}
+
+impl Job {
+    /// Serves one of a lane's queues until the lane stops.
+    pub(super) async fn serve(self: Arc<Self>, lane: Arc<Lane>, urgent: bool) {
+        let track = lane.track(urgent);
+        while let Some((request, cancel, _turn)) = lane.stop.run_until_cancelled(track.next()).await {
+            let work = Work { cancel: cancel.clone(), ..self.work(&lane, &request) };
+            match self.pass(&lane, &request, work).await {
+                Ok(summary) => track.queue.lock().succeeded(!changed_anything(&summary), Instant::now()),
+                Err(_) if cancel.is_cancelled() => track.queue.lock().interrupted(request),
+                Err(_) => track.failed(request),
+            }
+        }
+    }
+
+    /// A request under the job's options, and the holds that are in force now.
+    pub(super) fn work(&self, lane: &Lane, request: &Request) -> Work {
+        let is_going = {
+            let lane = lane.state.lock();
+            lane.departing || lane.is_released()
+        };
+        // A node that is being torn down must not take its copies with it.
+        let delete = self.plan.options.delete && !is_going;
+        let options = Options { delete, peers: self.peers(lane), ..self.plan.options.clone() };
+
+        let state = self.state.lock();
+        let mut groups: Vec<_> = request.groups.iter().cloned().collect();
+        let holds = match lane.link.far {
+            Far::Node { .. } => state.rules.on_nodes.clone(),
+            Far::Bucket(_) => state.rules.in_root.clone(),
+        };
+        if lane.id.hop == Hop::DriverToBucket {
+            groups.extend(state.whole.iter().cloned());
+        }
+        Work {
+            options,
+            scope: Scope { paths: request.paths.listed(), groups, holds, salvage: false },
+            cancel: Cancel::new(),
+        }
+    }
+
+    /// The work of looking at, or pruning, some paths.
+    pub(super) fn work_on(&self, lane: &Lane, paths: Paths) -> Work {
+        self.work(lane, &Request { paths, ..Request::default() })
+    }
+
+    /// The living nodes, where several feed one folder.
+    fn peers(&self, lane: &Lane) -> Option<Vec<nodeferry_sync::NodeIdentity>> {
+        match lane.id.hop {
+            Hop::DriverToNode => return None,
+            // With a bucket, this limits deleting to what the job itself put there.
+            Hop::DriverToBucket | Hop::BucketToDriver => return Some(Vec::new()),
+            Hop::NodeToDriver => {}
+        }
+        let living =
+            self.lanes().into_iter().filter(|peer| peer.id == lane.id || !peer.state.lock().departing);
+        let identity = |peer: Arc<Lane>| match &peer.link.far {
+            Far::Node { member, .. } => member.link().ok().map(|link| link.identity()),
+            Far::Bucket(_) => None,
+        };
+        Some(living.filter(|peer| peer.link.driver == lane.link.driver).filter_map(identity).collect())
+    }
+
+    pub(super) async fn pass(&self, lane: &Arc<Lane>, request: &Request, work: Work) -> Result<Summary> {
+        let (started, cancel) = (Instant::now(), work.cancel.clone());
+        let result = lane.link.run(work).await;
+        let summary = match &result {
+            Err(error) if cancel.is_cancelled() => return Err(error.clone()),
+            Err(error) => partial(error),
+            Ok(summary) => summary.clone().unwrap_or_default(),
+        };
+        note(lane, request, &result, &summary);
+        self.take_in_groups(lane, request, &summary);
+        self.save_soon();
+
+        let (job, error) = (self.plan.name().to_owned(), result.as_ref().err().map(Error::to_string));
+        let Summary { files, bytes, deleted, .. } = summary;
+        if changed_anything(&summary) {
+            let named =
+                |group: &&RelativePath| matches!(&request.paths, Paths::Only(paths) if paths.contains(group));
+            let groups = summary.groups.iter().filter(named).map(ToString::to_string).collect();
+            let (job, lane, seconds) = (job.clone(), lane.id.clone(), started.elapsed().as_secs_f64());
+            self.report(Event::PassFinished { job, lane, files, bytes, deleted, groups, seconds });
+        }
+        // That a departed node no longer answers is no news.
+        if let Some(error) = error.clone().filter(|_| !lane.state.lock().departing) {
+            self.report(Event::PassFailed { job, lane: lane.id.clone(), error });
+        }
+        let listed = |paths: &[RelativePath]| paths.iter().filter_map(for_policy).collect();
+        let (paths, groups) = (request.paths.listed().as_deref().map(listed), listed(&summary.groups));
+        let pass =
+            policy::Pass { hop: lane.id.hop, node: lane.id.node.clone(), paths, groups, files, bytes, error };
+        self.tell(if result.is_ok() {
+            policy::Event::PassFinished(pass)
+        } else {
+            policy::Event::PassFailed(pass)
+        });
+        result.map(|_| summary)
+    }
+
+    /// Finished folders that have arrived can go on to the bucket, and may leave older ones spare.
+    fn take_in_groups(&self, lane: &Lane, request: &Request, summary: &Summary) {
+        let in_root = |path: &RelativePath| match &lane.id.node {
+            Some(node) => self.plan.in_root(node, path),
+            None => Some(path.clone()),
+        };
+        let vouched =
+            summary.groups.iter().filter(|folder| request.groups.contains(folder)).filter_map(in_root);
+        if matches!(lane.id.hop, Hop::NodeToDriver | Hop::BucketToDriver) {
+            let mut state = self.state.lock();
+            let new: Paths = vouched.filter(|folder| state.whole.insert(folder.clone())).collect();
+            drop(state);
+            // The driver's watcher may have seen them first, while they still counted as held.
+            if let Some(upload) = self.upload().filter(|_| !new.is_empty()) {
+                self.announce(&upload, |outstanding| outstanding.retell(&new));
+            }
+        }
+        if changed_anything(summary) {
+            self.tidy_around(summary.groups.iter().filter_map(in_root));
+        }
+    }
+}
+
+fn note(lane: &Lane, request: &Request, result: &Result<Option<Summary>>, summary: &Summary) {
+    let mut state = lane.state.lock();
+    match result {
+        Ok(found) => {
+            state.source_missing = found.is_none();
+            state.last_success = found.as_ref().map(|_| Time::now()).or(state.last_success);
+        }
+        Err(error) => state.failed(error),
+    }
+    if state.following.is_some() {
+        let mut passed = request.paths.clone();
+        passed.add(summary.groups.iter().cloned().collect());
+        let affected = state.outstanding.affected_by(&passed);
+        state.to_recheck.add(affected);
+        lane.look_wanted.notify_one();
+    } else if result.is_ok() {
+        state.is_surveyed = false;
+        state.look_failed = false;
+    }
+    if state.warned.len() > MOST_WARNINGS_REMEMBERED {
+        state.warned.clear();
+    }
+    for warning in summary.warnings.iter().filter(|warning| state.warned.insert((*warning).clone())) {
+        tracing::warn!("{warning}");
+    }
+}

@@ -1,0 +1,196 @@
+//! Tells a policy which folders are safely stored, and deletes those that it no longer wants.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use nodeferry_runtime::policy::{self, Hop, Place, SettledFolder};
+use nodeferry_sync::{Location, RelativePath, Side, Summary};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+
+use super::event::Event;
+use super::lane::Lane;
+use super::orders::Prunes;
+use super::paths::{Paths, for_policy};
+use super::pilot::instant;
+use super::queue::backoff;
+use super::running::Job;
+use crate::Result;
+
+/// Between two rounds, each of which asks every node.
+const REST: Duration = Duration::from_millis(250);
+
+impl Job {
+    pub(super) fn tidy_everywhere(&self) {
+        self.unsettle(Paths::All);
+    }
+
+    /// Has the policy told of these finished folders, and of their siblings.
+    pub(super) fn tidy_around(&self, folders: impl Iterator<Item = RelativePath>) {
+        let parents: Option<Paths> = folders.map(|folder| folder.ancestors().next_back()).collect();
+        self.unsettle(parents.unwrap_or(Paths::All));
+    }
+
+    fn unsettle(&self, paths: Paths) {
+        let mut state = self.state.lock();
+        if state.wants_changes && !self.plan.job.may_prune.is_empty() && !paths.is_empty() {
+            state.unsettled.add(paths);
+            self.tidy_wanted.notify_one();
+        }
+    }
+
+    pub(super) fn prune_soon(&self, prunes: Prunes) {
+        for (places, paths) in prunes {
+            let mut state = self.state.lock();
+            let waiting = state.prunes.entry(places).or_default();
+            waiting.extend(paths.into_iter().take(Paths::MOST.saturating_sub(waiting.len())));
+            self.tidy_wanted.notify_one();
+        }
+    }
+
+    pub(super) async fn keep_tidy(self: Arc<Self>) {
+        let mut failures = 0u32;
+        loop {
+            self.tidy_wanted.notified().await;
+            failures = match self.tidy().await {
+                Ok(()) => 0,
+                Err(error) => {
+                    if failures == 3 {
+                        tracing::warn!("{}: cannot prune: {error}. Still trying", self.plan.name());
+                    }
+                    failures.saturating_add(1)
+                }
+            };
+            sleep(REST.max(backoff(failures))).await;
+        }
+    }
+
+    /// Work that fails is put back.
+    pub(super) async fn tidy(&self) -> Result<()> {
+        let _turn = self.tidying.lock().await;
+        let unsettled = std::mem::take(&mut self.state.lock().unsettled);
+        if !unsettled.is_empty() {
+            for siblings in
+                self.settled(&unsettled).await.inspect_err(|_| self.unsettle(unsettled.clone()))?
+            {
+                self.ask(policy::Event::Settled(siblings)).await;
+            }
+        }
+        let prunes = std::mem::take(&mut self.state.lock().prunes);
+        for (places, paths) in &prunes {
+            self.prune(places, paths).await.inspect_err(|_| self.prune_soon(prunes.clone()))?;
+        }
+        Ok(())
+    }
+
+    /// The driver's folders that a hold matches and that are the same on every hop, by parent.
+    async fn settled(&self, within: &Paths) -> Result<Vec<Vec<SettledFolder>>> {
+        let (holds, whole) = {
+            let state = self.state.lock();
+            (state.rules.in_root.clone(), Vec::from_iter(state.whole.iter().cloned()))
+        };
+        let (root, excludes, paths) =
+            (Location::driver(&self.plan.root), self.plan.options.excludes.clone(), within.listed());
+        let listing = spawn_blocking(move || root.scan(paths.as_deref(), &excludes)).await??;
+        let found = holds.classify(&listing, &whole);
+        let candidates = found.held.iter().chain(found.finished.iter()).cloned().collect();
+
+        let mut families = BTreeMap::<_, Vec<_>>::new();
+        for folder in self.verified(&candidates).await? {
+            let files = listing.subtree(&folder).iter().filter(|entry| !entry.is_folder());
+            let modified = instant(files.map(|entry| entry.status.modified).max().unwrap_or_default());
+            let finished = found.finished.covers(&folder);
+            let family = families.entry(folder.ancestors().next_back()).or_default();
+            family.extend(for_policy(&folder).map(|path| SettledFolder { path, modified, finished }));
+        }
+        Ok(families.into_values().collect())
+    }
+
+    /// Those of `paths` that every hop says, just now, it has nothing outstanding in.
+    async fn verified(&self, paths: &BTreeSet<RelativePath>) -> Result<BTreeSet<RelativePath>> {
+        let unverified = try_join_all(self.present_lanes().iter().map(async |lane| {
+            let (in_root, on_lane) = self.as_seen_by(lane, paths);
+            if on_lane.is_empty() {
+                return Ok(Vec::new());
+            }
+            let work = self.work_on(lane, on_lane.iter().cloned().collect());
+            let changes = lane.link.outstanding(work).await?.unwrap_or_default();
+            let changed: BTreeSet<_> = changes.into_iter().map(|change| change.path).collect();
+            let differs =
+                |path: &RelativePath| changed.range(path..).next().is_some_and(|first| path.contains(first));
+            Result::<_>::Ok(
+                in_root
+                    .into_iter()
+                    .zip(on_lane)
+                    .filter(|(_, path)| differs(path))
+                    .map(|(path, _)| path)
+                    .collect(),
+            )
+        }))
+        .await?;
+        Ok(paths - &unverified.into_iter().flatten().collect())
+    }
+
+    async fn prune(&self, places: &BTreeSet<Place>, wanted: &BTreeSet<RelativePath>) -> Result<()> {
+        let paths = self.verified(wanted).await?;
+        if paths.is_empty() {
+            return Ok(());
+        }
+        // In the order that data flows, since a source is checked against its destination as it goes.
+        let (lanes, mut pruned) = (self.present_lanes(), Summary::default());
+        for hop in &self.plan.job.hops {
+            for (side, _) in ends(*hop).into_iter().filter(|(_, place)| places.contains(place)) {
+                for lane in lanes.iter().filter(|lane| lane.id.hop == *hop) {
+                    let (_, on_lane) = self.as_seen_by(lane, &paths);
+                    if !on_lane.is_empty() {
+                        let work = self.work_on(lane, on_lane.iter().cloned().collect());
+                        pruned.absorb(lane.link.prune(work, side, on_lane).await?.unwrap_or_default());
+                    }
+                }
+            }
+        }
+        if places.contains(&Place::Driver) {
+            self.state.lock().whole.retain(|folder| !paths.contains(folder));
+            self.save_soon();
+        }
+        pruned.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        if pruned.deleted > 0 {
+            let (job, places) = (self.plan.name().to_owned(), places.iter().copied().collect());
+            self.report(Event::Pruned {
+                job,
+                places,
+                paths: paths.iter().map(ToString::to_string).collect(),
+            });
+        }
+        Ok(())
+    }
+
+    fn present_lanes(&self) -> Vec<Arc<Lane>> {
+        self.lanes().into_iter().filter(|lane| !lane.state.lock().departing).collect()
+    }
+
+    /// The paths of the root that concern a lane, and the lane's own names for them.
+    fn as_seen_by(
+        &self,
+        lane: &Lane,
+        paths: &BTreeSet<RelativePath>,
+    ) -> (Vec<RelativePath>, Vec<RelativePath>) {
+        let own = |path: &RelativePath| match &lane.id.node {
+            Some(node) => self.plan.on_node(node, path),
+            None => Some(path.clone()),
+        };
+        paths.iter().filter_map(|path| Some((path.clone(), own(path)?))).unzip()
+    }
+}
+
+fn ends(hop: Hop) -> [(Side, Place); 2] {
+    let (source, destination) = match hop {
+        Hop::NodeToDriver => (Place::Node, Place::Driver),
+        Hop::DriverToNode => (Place::Driver, Place::Node),
+        Hop::DriverToBucket => (Place::Driver, Place::Bucket),
+        Hop::BucketToDriver => (Place::Bucket, Place::Driver),
+    };
+    [(Side::Source, source), (Side::Destination, destination)]
+}

@@ -1,0 +1,283 @@
+//! One job while it runs: its lanes, its standing rules, and its record on disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use nodeferry_runtime::policy::Hop;
+use nodeferry_sync::RelativePath;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, broadcast, mpsc};
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::event::Event;
+use super::lane::Lane;
+use super::link::{Far, LazyLedger, Link};
+use super::orders::{Orders, Prunes};
+use super::paths::Paths;
+use super::pilot::{Mail, PROBATION};
+use super::plan::Plan;
+use super::rules::{Hold, Rules, Whole};
+use super::status::{HopState, HopStatus, JobStatus, LaneId};
+use crate::bucket::Bucket;
+use crate::state::{Record, private_folder};
+use crate::{Cluster, Error, Result};
+
+/// While a policy keeps failing, the host copies everything this often.
+const SLOW_TIMER: Duration = Duration::from_secs(30);
+/// How long `status` waits for a node or a bucket to say what it has outstanding.
+const STATUS_PATIENCE: Duration = Duration::from_secs(10);
+
+/// What the jobs of one process share.
+pub(super) struct Context {
+    pub cluster: Arc<Cluster>,
+    pub mode: Mode,
+    pub events: broadcast::Sender<Event>,
+    /// Ends everything, passes under way too.
+    pub halt: CancellationToken,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mode {
+    Watch,
+    /// No pass runs but those of a flush.
+    Flush,
+    /// No pass runs at all, and no policy.
+    Status,
+}
+
+pub(super) struct Job {
+    pub context: Arc<Context>,
+    pub plan: Plan,
+    /// Never taken while a lane's state is held, nor the reverse.
+    pub state: Mutex<JobState>,
+    pub pilot: tokio::sync::Mutex<Option<JoinHandle<Option<()>>>>,
+    pub tidying: tokio::sync::Mutex<()>,
+    pub tidy_wanted: Notify,
+    /// The ledger of the root, for nodes that share it.
+    pub ledger: Arc<LazyLedger>,
+    /// Ends the job's tasks. Passes under way finish first.
+    pub stop: CancellationToken,
+    rescue_wanted: Notify,
+    save_wanted: Notify,
+    record: tokio::sync::Mutex<PathBuf>,
+}
+
+#[derive(Default)]
+pub(super) struct JobState {
+    pub lanes: BTreeMap<LaneId, Arc<Lane>>,
+    /// The last word on lanes that are not running: those of an earlier process, and of nodes now gone.
+    pub past: BTreeMap<LaneId, HopStatus>,
+    pub rules: Rules,
+    pub whole: Whole,
+    pub mailbox: Option<mpsc::Sender<Mail>>,
+    pub wants_changes: bool,
+    pub policy_failure: Option<(String, Instant)>,
+    pub clock: Option<SystemTime>,
+    /// Where finished folders have arrived since the policy last heard what is settled.
+    pub unsettled: Paths,
+    pub prunes: Prunes,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct JobRecord {
+    holds: BTreeSet<Hold>,
+    whole: Vec<String>,
+    hops: Vec<HopStatus>,
+}
+
+impl Record for JobRecord {
+    const VERSION: u32 = 1;
+}
+
+impl Job {
+    /// Picks up where the last process left off. The job has no node and no policy yet.
+    pub(super) fn start(context: &Arc<Context>, plan: Plan) -> Result<Arc<Self>> {
+        let host = context.cluster.host();
+        let record = private_folder(context.cluster.folder()?.join("jobs"))?.join(plan.record_name());
+        let JobRecord { holds, whole, hops } = JobRecord::read(&record)?;
+        let whole = whole.into_iter().filter(|folder| plan.root.join(folder).is_dir());
+        let state = JobState {
+            past: hops.into_iter().map(|hop| (hop.lane.clone(), hop)).collect(),
+            rules: Rules::new(holds, plan.depth_of_nodes())?,
+            whole: whole.filter_map(|folder| RelativePath::new(folder).ok()).collect(),
+            ..JobState::default()
+        };
+        let job = Arc::new(Self {
+            context: Arc::clone(context),
+            plan,
+            state: Mutex::new(state),
+            pilot: Default::default(),
+            tidying: Default::default(),
+            tidy_wanted: Notify::new(),
+            ledger: LazyLedger::new(host.state().ledgers()?),
+            stop: context.halt.child_token(),
+            rescue_wanted: Notify::new(),
+            save_wanted: Notify::new(),
+            record: record.into(),
+        });
+        if let Some((hop, url)) = job.plan.bucket.clone() {
+            let far = Far::Bucket(Bucket::new(url, &host.state().buckets()?));
+            job.open_lane(LaneId { hop, node: None }, Link { hop, driver: job.plan.root.clone(), far });
+        }
+        if context.mode == Mode::Watch {
+            job.spawn(Arc::clone(&job).keep_saved());
+            job.spawn(Arc::clone(&job).keep_tidy());
+            job.spawn(Arc::clone(&job).stand_in_for_policy());
+        }
+        Ok(job)
+    }
+
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<Option<()>> {
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(task))
+    }
+
+    pub(super) fn report(&self, event: Event) {
+        _ = self.context.events.send(event);
+    }
+
+    pub(super) fn lanes(&self) -> Vec<Arc<Lane>> {
+        self.state.lock().lanes.values().cloned().collect()
+    }
+
+    pub(super) fn upload(&self) -> Option<Arc<Lane>> {
+        self.state.lock().lanes.get(&LaneId { hop: Hop::DriverToBucket, node: None }).cloned()
+    }
+
+    /// Takes the place of any lane of the same name.
+    pub(super) fn open_lane(self: &Arc<Self>, id: LaneId, link: Link) {
+        let mut state = self.state.lock();
+        let lane = Lane::new(id.clone(), link, state.past.remove(&id), self.stop.child_token());
+        state.lanes.insert(id, Arc::clone(&lane));
+        let wants_changes = state.wants_changes;
+        drop(state);
+        if let Some(node) = &lane.id.node {
+            self.report(Event::NodeJoined { job: self.plan.name().to_owned(), node: node.clone() });
+            self.tell(nodeferry_runtime::policy::Event::NodeJoined(node.clone()));
+        }
+        if self.context.mode == Mode::Watch {
+            for urgent in [true, false] {
+                let serve = Arc::clone(self).serve(Arc::clone(&lane), urgent);
+                tokio::spawn(self.context.halt.clone().run_until_cancelled_owned(serve));
+            }
+            self.set_following(&lane, wants_changes);
+        }
+        self.save_soon();
+    }
+
+    /// Does all of it or nothing. The holds in force are added to if `keep_holds`, or else replaced.
+    pub(super) fn obey(self: &Arc<Self>, orders: Orders, keep_holds: bool) -> Result<()> {
+        let Orders { transfers, mut holds, prunes } = orders;
+        let mut state = self.state.lock();
+        if keep_holds {
+            holds.extend(state.rules.holds.iter().cloned());
+        }
+        if holds != state.rules.holds {
+            state.rules = Rules::new(holds, self.plan.depth_of_nodes())?;
+            let job = Arc::clone(self);
+            self.spawn(async move { job.save().await });
+        }
+        drop(state);
+        for lane in self.lanes() {
+            for urgent in [true, false] {
+                let wanted = transfers
+                    .iter()
+                    .filter(|transfer| transfer.urgent == urgent && transfer.is_for(&lane.id));
+                lane.track(urgent).ask(wanted);
+            }
+        }
+        self.prune_soon(prunes);
+        Ok(())
+    }
+
+    pub(super) fn policy_failed(&self, error: &Error) {
+        let mut state = self.state.lock();
+        state.mailbox = None;
+        let earlier = state.policy_failure.replace((error.to_string(), Instant::now()));
+        drop(state);
+        if earlier.is_none_or(|(message, time)| message != error.to_string() || time.elapsed() > PROBATION) {
+            self.report(Event::PolicyFailed { job: self.plan.name().to_owned(), error: error.to_string() });
+        }
+        self.rescue_wanted.notify_one();
+    }
+
+    fn policy_error(&self) -> Option<String> {
+        self.state
+            .lock()
+            .policy_failure
+            .clone()
+            .filter(|(_, time)| time.elapsed() < PROBATION)
+            .map(|(error, _)| error)
+    }
+
+    /// The slow timer. The holds still apply to what it copies.
+    async fn stand_in_for_policy(self: Arc<Self>) {
+        loop {
+            self.rescue_wanted.notified().await;
+            while self.policy_error().is_some() {
+                for hop in &self.plan.job.hops {
+                    sleep(Duration::from_secs(2)).await;
+                    self.lanes()
+                        .iter()
+                        .filter(|lane| lane.id.hop == *hop)
+                        .for_each(|lane| lane.bulk.ask_for_everything());
+                }
+                sleep(SLOW_TIMER).await;
+            }
+        }
+    }
+
+    /// Asks each lane that nobody follows what it has outstanding.
+    pub(super) async fn status(&self, policy: String, refused: Option<String>) -> JobStatus {
+        let is_unknown = |lane: &Arc<Lane>| {
+            let state = lane.state.lock();
+            state.following.is_none() && !state.departing
+        };
+        let lanes: Vec<_> = self.lanes().into_iter().filter(is_unknown).collect();
+        let surveys = futures::future::join_all(lanes.iter().map(|lane| self.survey(lane)));
+        _ = tokio::time::timeout(STATUS_PATIENCE, surveys).await;
+        let (job, watching) = (self.plan.name().to_owned(), self.context.mode == Mode::Watch);
+        JobStatus { job, watching, policy, policy_error: self.policy_error(), refused, hops: self.hops() }
+    }
+
+    fn hops(&self) -> Vec<HopStatus> {
+        let mut hops = self.state.lock().past.clone();
+        for lane in self.lanes() {
+            hops.entry(lane.id.clone()).or_insert_with(|| lane.status());
+        }
+        hops.into_values().collect()
+    }
+
+    pub(super) fn save_soon(&self) {
+        self.save_wanted.notify_one();
+    }
+
+    async fn keep_saved(self: Arc<Self>) {
+        loop {
+            self.save_wanted.notified().await;
+            self.save().await;
+            sleep(Duration::from_secs(2)).await;
+        }
+    }
+
+    /// Copying matters more than the record of it, so a failure only warns.
+    pub(super) async fn save(&self) {
+        let path = self.record.lock().await;
+        let mut hops = self.hops();
+        let record = {
+            let state = self.state.lock();
+            // A node that left in good order is not worth a later process's mention.
+            hops.retain(|hop| hop.state != HopState::Left || state.lanes.contains_key(&hop.lane));
+            let whole = state.whole.iter().filter_map(|folder| folder.as_path().to_str().map(str::to_owned));
+            JobRecord { holds: state.rules.holds.clone(), whole: whole.collect(), hops }
+        };
+        let target = path.clone();
+        if let Err(error) = async { spawn_blocking(move || record.write(&target)).await? }.await {
+            tracing::warn!("{}: {error}", self.plan.name());
+        }
+    }
+}
