@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use clap::builder::NonEmptyStringValueParser;
 use nodeferry_engine::config::Selection;
+use nodeferry_engine::job::Control;
 use nodeferry_engine::{Cluster, Config, Environment, Error, Host, Result, StateFolder};
 use nodeferry_runtime::Runtime;
 use nodeferry_transport::kubernetes::Settings;
@@ -60,20 +61,40 @@ impl Session {
         if let Some(host) = self.host.get() {
             return Ok(host.clone());
         }
-        let runtime = Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")))?;
-        let state = StateFolder::new(self.environment.state_home()?);
-        let host = Host::new(self.environment.clone(), runtime, state, self.kubernetes()?);
+        let host = self.host_with_state(StateFolder::new(self.environment.state_home()?))?;
         Ok(self.host.get_or_init(|| host).clone())
     }
 
+    pub(crate) fn host_with_state(&self, state: StateFolder) -> Result<Arc<Host>> {
+        let runtime = Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")))?;
+        Ok(Host::new(self.environment.clone(), runtime, state, self.kubernetes()?))
+    }
+
     pub(crate) fn config(&self) -> Result<Config> {
-        let Globals { file, namespace, selector, .. } = &self.globals;
+        let Globals { namespace, selector, .. } = &self.globals;
         let selection = Selection { namespace: namespace.clone(), selector: selector.clone() };
-        // A dangling link counts as a file: falling back to every pod of a namespace would surprise.
-        let default = || DEFAULT_FILES.iter().map(Path::new).find(|path| path.symlink_metadata().is_ok());
-        match file.as_deref().or_else(default) {
+        match self.file() {
             Some(file) => Config::load(file, &self.environment)?.select(selection),
             None => Ok(Config::without_file(selection)),
+        }
+    }
+
+    fn file(&self) -> Option<&Path> {
+        // A dangling link counts as a file: falling back to every pod of a namespace would surprise.
+        let default = || DEFAULT_FILES.iter().map(Path::new).find(|path| path.symlink_metadata().is_ok());
+        self.globals.file.as_deref().or_else(default)
+    }
+
+    /// The way to the running jobs. A watch outlives a broken config, so with one running there may
+    /// be no cluster to return.
+    pub(crate) async fn control(&self) -> Result<(Control, Option<Arc<Cluster>>)> {
+        match (self.cluster().await, self.file()) {
+            (Ok(cluster), _) => Ok((Control::of(&cluster)?, Some(cluster))),
+            (Err(error), Some(file)) => {
+                let control = Control::of_file(&*self.host()?, file, self.globals.namespace.as_deref()).await;
+                Ok((control.ok_or(error)?, None))
+            }
+            (Err(error), None) => Err(error),
         }
     }
 

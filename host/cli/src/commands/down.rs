@@ -1,9 +1,13 @@
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use nodeferry_engine::cluster::{Filter, Node, NodeId, NodeState};
+use nodeferry_engine::job::{Control, Flush};
 use nodeferry_engine::{Cluster, Error, Result};
 use serde::Serialize;
 
+use super::flush;
+use super::watch::amount;
 use crate::output;
 use crate::session::Session;
 
@@ -36,7 +40,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     if !args.yes && !nodes.is_empty() {
         confirm(&cluster, &nodes, args.force)?;
     }
-    let mut fates = Vec::new();
+    let (nodes, mut fates) =
+        if args.force { (nodes, Vec::new()) } else { flush_first(&cluster, nodes).await? };
     for termination in cluster.terminate(&nodes).await? {
         let error = termination.result.err().map(|error| error.to_string());
         fates.push(Fate { id: termination.id, terminated: error.is_none(), error });
@@ -64,6 +69,23 @@ async fn choose(cluster: &Cluster, words: &[String]) -> Result<Vec<Node>> {
         }
     }
     Ok(nodes)
+}
+
+/// Returns the nodes that are safe to terminate, and the fates of the others.
+async fn flush_first(cluster: &Arc<Cluster>, nodes: Vec<Node>) -> Result<(Vec<Node>, Vec<Fate>)> {
+    let request = Flush { nodes: Some(nodes.iter().map(|node| node.id.clone()).collect()), leaving: true };
+    let flushed = Control::of(cluster)?.flush(Some(cluster), &request).await;
+    let flushed =
+        flushed.map_err(|error| error.context("nothing was terminated (--force skips the flush)"))?;
+    for hop in flushed.iter().filter(|hop| hop.files > 0) {
+        output::note(format_args!("{hop}: {}", amount(hop.files, hop.bytes)));
+    }
+    flush::conclude(&flushed);
+    let (kept, safe): (Vec<_>, _) =
+        nodes.into_iter().partition(|node| flushed.iter().any(|hop| hop.endangers(&node.id)));
+    let reason = "its flush failed. Mend that and try again, or pass --force and lose what it has not sent";
+    let fate = |node: Node| Fate { id: node.id, terminated: false, error: Some(reason.to_owned()) };
+    Ok((safe, kept.into_iter().map(fate).collect()))
 }
 
 fn confirm(cluster: &Cluster, nodes: &[Node], force: bool) -> Result<()> {

@@ -1,13 +1,20 @@
 //! One file a command.
 
 mod copy;
+mod demo;
 mod down;
 mod exec;
 mod find;
+mod flush;
+mod hint;
 mod logs;
 mod nodes;
+mod plugin;
+mod reload;
+mod status;
 mod tag;
 mod up;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -17,6 +24,7 @@ use crate::session::Session;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    Demo(demo::Args),
     Up(up::Args),
     Down(down::Args),
     Nodes(nodes::Args),
@@ -30,11 +38,18 @@ pub(crate) enum Command {
     /// Make DST hold what SRC holds, sending only what differs
     #[command(after_help = copy::SYNC_EXAMPLES)]
     Sync(copy::SyncArgs),
+    Watch(watch::Args),
+    Status(status::Args),
+    Flush(flush::Args),
+    Reload(reload::Args),
+    Hint(hint::Args),
+    Plugin(plugin::Args),
 }
 
 impl Command {
     pub(crate) async fn run(self, session: &Session) -> Result<ExitCode> {
         match self {
+            Self::Demo(args) => demo::run(args, session).await,
             Self::Up(args) => up::run(args, session).await,
             Self::Down(args) => down::run(args, session).await,
             Self::Nodes(args) => nodes::run(args, session).await,
@@ -44,6 +59,12 @@ impl Command {
             Self::Exec(args) => exec::run(args, session).await,
             Self::Cp(args) => copy::cp(args, session).await,
             Self::Sync(args) => copy::sync(args, session).await,
+            Self::Watch(args) => watch::run(args, session).await,
+            Self::Status(args) => status::run(args, session).await,
+            Self::Flush(args) => flush::run(args, session).await,
+            Self::Reload(args) => reload::run(args, session).await,
+            Self::Hint(args) => hint::run(args, session).await,
+            Self::Plugin(args) => plugin::run(args, session).await,
         }
     }
 

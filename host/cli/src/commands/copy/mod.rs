@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use futures::StreamExt;
-use nodeferry_engine::config::parse_rate;
+use nodeferry_engine::config::{JobConfig, PluginConfig, parse_rate};
 use nodeferry_engine::copy::{self, Placement, Report, Transfer};
 use nodeferry_engine::place::{Nodes, Place};
 use nodeferry_engine::{Error, Result};
@@ -27,7 +27,8 @@ Examples:
 pub(super) const SYNC_EXAMPLES: &str = "\
 Examples:
   nodeferry sync my-pod:/data/trials ./trials --delete
-  nodeferry sync '*:/tmp/results' './results/{node}' -l app=ray";
+  nodeferry sync '*:/tmp/results' './results/{node}' -l app=ray
+  nodeferry sync my-pod:/tmp/results ./results --watch --policy checkpoints";
 
 // What `cp` and `sync` share.
 #[derive(clap::Args)]
@@ -71,6 +72,12 @@ pub(crate) struct SyncArgs {
     /// Then send the folder DST on to a bucket
     #[arg(long, value_name = "URI", value_parser = place())]
     upload: Option<Place>,
+    /// Keep going until Ctrl-C or SIGTERM, then flush
+    #[arg(long, conflicts_with_all = ["dry_run", "checksum", "fsync", "container"])]
+    watch: bool,
+    /// What --watch copies and when: live, periodic, checkpoints or a .wasm file [default: live]
+    #[arg(long, value_name = "PLUGIN", requires = "watch")]
+    policy: Option<String>,
 }
 
 fn place() -> impl TypedValueParser<Value = Place> {
@@ -90,11 +97,34 @@ pub(crate) async fn cp(args: Args, session: &Session) -> Result<ExitCode> {
 }
 
 pub(crate) async fn sync(args: SyncArgs, session: &Session) -> Result<ExitCode> {
+    if args.watch {
+        return super::watch::run_jobs(Some(args.job(session)?), session).await;
+    }
     let mut transfer = args.copy.transfer(Placement::Onto, session)?;
     transfer.options.delete = args.delete;
     transfer.options.checksum = args.checksum;
     let upload = args.upload.map(|bucket| transfer.then_upload(bucket)).transpose()?;
     run(transfer, upload, session).await
+}
+
+impl SyncArgs {
+    fn job(self, session: &Session) -> Result<JobConfig> {
+        if let Some(place @ (Place::Driver(_) | Place::Node { .. })) = &self.upload {
+            return Err(Error::usage(format!("--upload takes an s3:// or gs:// URI, and {place} is none")));
+        }
+        let plugin = session.environment.plugin(self.policy.as_deref().unwrap_or("live"));
+        Ok(JobConfig {
+            from: session.environment.place(self.copy.source),
+            to: session.environment.place(self.copy.destination),
+            upload: self.upload,
+            policy: PluginConfig { plugin, ..PluginConfig::default() },
+            exclude: self.copy.exclude,
+            delete: self.delete,
+            prune: Vec::new(),
+            route: self.copy.route,
+            bandwidth: self.copy.bandwidth,
+        })
+    }
 }
 
 impl Args {

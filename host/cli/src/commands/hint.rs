@@ -1,0 +1,42 @@
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, PathBuf};
+use std::process::ExitCode;
+
+use nodeferry_engine::Result;
+use nodeferry_engine::job::Hint;
+
+use crate::output;
+use crate::session::Session;
+
+/// Pass word from your application to the policies of the running watch
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  nodeferry hint finished trial_3/checkpoint_000012 --node worker-0")]
+pub(crate) struct Args {
+    /// `finished` says that the folder at PATH is complete. Other names are a policy's own
+    name: String,
+    /// A path inside the job's folder
+    #[arg(required_if_eq("name", "finished"))]
+    path: Option<PathBuf>,
+    /// The node that it is about, by id or address [default: every node]
+    #[arg(long)]
+    node: Option<String>,
+    /// The job to tell [default: every job]
+    #[arg(long)]
+    job: Option<String>,
+}
+
+pub(crate) async fn run(Args { name, path, node, job }: Args, session: &Session) -> Result<ExitCode> {
+    let node = match node {
+        Some(word) => Some(session.cluster().await?.resolve(&word).await?.id),
+        None => None,
+    };
+    // As a shell completes it: `./checkpoint_1/`.
+    let plain =
+        |path: PathBuf| path.components().filter(|name| *name != Component::CurDir).collect::<PathBuf>();
+    let path = path.map(|path| plain(path).as_os_str().as_bytes().to_vec());
+    let heard = session.control().await?.0.hint(Hint { name, path, node, job }).await?;
+    if session.json {
+        output::json(&heard)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,113 @@
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use indicatif::HumanBytes;
+use nodeferry_engine::Result;
+use nodeferry_engine::config::JobConfig;
+use nodeferry_engine::job::{Event, LaneId, Watch};
+use serde_json::json;
+use tokio::sync::{Notify, broadcast};
+
+use super::{flush, reload, status};
+use crate::interrupt::Interrupt;
+use crate::output;
+use crate::session::Session;
+
+/// Events that can wait to be printed. A reader that falls further behind loses some, and stalls no job.
+pub(super) const EVENT_BACKLOG: usize = 4096;
+
+/// Run the config's sync jobs until Ctrl-C or SIGTERM, then flush them
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  nodeferry watch\n  nodeferry watch --json > events.jsonl")]
+pub(crate) struct Args {}
+
+pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
+    run_jobs(None, session).await
+}
+
+/// Runs the config's jobs, or else `only` this one.
+pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Result<ExitCode> {
+    let stop = Arc::new(Notify::new());
+    let signalled = Arc::clone(&stop);
+    Interrupt::on_signal(move || signalled.notify_one())?;
+    let (sender, mut events) = broadcast::channel(EVENT_BACKLOG);
+    let watch = Watch::start(&session.cluster().await?, only, sender).await?;
+    if session.json {
+        output::json(&json!({"event": "watching", "jobs": watch.jobs()}))?;
+    } else {
+        output::note(format_args!("Watching {}. Ctrl-C flushes and stops.", watch.jobs().join(", ")));
+    }
+
+    let mut work = std::pin::pin!(async {
+        stop.notified().await;
+        output::note("Flushing. A second Ctrl-C stops at once.");
+        watch.finish().await
+    });
+    let mut printer = Printer { json: session.json, moved: BTreeMap::new() };
+    let mut second = tokio::time::interval(Duration::from_secs(1));
+    let flushed = loop {
+        tokio::select! {
+            biased;
+            _ = second.tick() => printer.sum_up(),
+            Ok(event) = events.recv() => printer.print(event),
+            flushed = &mut work => break flushed,
+        }
+    };
+    printer.sum_up();
+    if session.json {
+        output::json(&json!({"event": "flushed", "hops": flushed}))?;
+    } else {
+        flush::print(&flushed)?;
+    }
+    Ok(flush::conclude(&flushed))
+}
+
+struct Printer {
+    json: bool,
+    /// Files, bytes and deletions. A person gets one line a second, where `live` makes many passes.
+    moved: BTreeMap<(String, LaneId), [u64; 3]>,
+}
+
+impl Printer {
+    fn print(&mut self, event: Event) {
+        if self.json {
+            // A log that cannot be written is no reason to stop copying.
+            _ = output::json(&event);
+            return;
+        }
+        match event {
+            Event::PassFinished { job, lane, files, bytes, deleted, groups, .. } => {
+                groups
+                    .iter()
+                    .for_each(|folder| output::note(format_args!("{job}: {lane}: {folder} is whole")));
+                let sum = self.moved.entry((job, lane)).or_default();
+                *sum = [sum[0] + files, sum[1].saturating_add(bytes), sum[2] + deleted];
+            }
+            Event::NodeJoined { job, node } => output::note(format_args!("{job}: {node} joined")),
+            Event::NodeLeft { job, node } => output::note(format_args!("{job}: {node} left")),
+            Event::NodeLost { job, node, outstanding } => {
+                tracing::warn!("{job}: {node} was lost; not sent: {}", status::backlog(outstanding.as_ref()));
+            }
+            Event::PassFailed { job, lane, error } => tracing::warn!("{job}: {lane}: {error}"),
+            Event::Pruned { job, paths, .. } => {
+                output::note(format_args!("{job}: pruned {}", paths.join(", ")))
+            }
+            Event::PolicyFailed { job, error } => tracing::warn!("{job}: {error}\n{}", status::SLOW_TIMER),
+            Event::Swap(swap) => output::note(reload::describe(&swap)),
+        }
+    }
+
+    fn sum_up(&mut self) {
+        for ((job, lane), [files, bytes, deleted]) in std::mem::take(&mut self.moved) {
+            let deleted = if deleted > 0 { format!(", {deleted} deleted") } else { String::new() };
+            output::note(format_args!("{job}: {lane}: {}{deleted}", amount(files, bytes)));
+        }
+    }
+}
+
+/// "2 files (1.50 KiB)".
+pub(super) fn amount(files: u64, bytes: u64) -> String {
+    format!("{} ({})", output::count(files.try_into().unwrap_or(usize::MAX), "file"), HumanBytes(bytes))
+}
