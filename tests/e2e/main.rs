@@ -17,6 +17,7 @@ mod direct_route;
 mod exec;
 mod faults;
 mod find;
+mod jobs;
 mod local_nodes;
 mod plugins;
 mod pods;

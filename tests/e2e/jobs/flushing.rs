@@ -1,0 +1,158 @@
+//! `flush`, and the flushes of `down` and of a watch that is stopped.
+
+use rustix::process::Signal;
+
+use super::*;
+use crate::harness::assert_same_tree;
+use crate::minio::{Minio, files};
+
+#[test]
+fn ctrl_c_and_sigterm_flush_first() {
+    for signal in [Signal::INT, Signal::TERM] {
+        let rig = Rig::local(1, json!({"policy": dormant()}));
+        let watch = rig.watch_past_first_pass();
+        rig.append(0, "last", "words");
+        watch.signal(signal);
+        assert!(watch.wait().ok().text().contains("\"flushed\""));
+        assert_same_tree(rig.out(0), rig.result(""));
+    }
+}
+
+#[test]
+fn second_signal_abandons_the_flush() {
+    let rig = Rig::local(1, json!({"bandwidth": "10k", "policy": dormant()}));
+    let mut watch = rig.watch_past_first_pass();
+    rig.append(0, "weights", noise(8 << 20));
+    watch.signal(Signal::INT);
+    watch.wait_for("Flushing");
+    watch.signal(Signal::INT);
+    watch.wait().exits(130);
+    assert!(!rig.result("weights").exists());
+}
+
+#[test]
+fn flush_asks_the_watch_or_else_does_the_work() {
+    let rig = Rig::local(1, json!({"policy": dormant()}));
+    let mut watch = rig.watch_past_first_pass();
+    rig.append(0, "a", "1");
+    assert_eq!(rig.sandbox.run(&["flush", "--json"]).ok().json()[0]["files"], 1);
+    rig.assert_holds("a", "1");
+    wait_until("the watch reports it", || events(&mut watch, "pass-finished").len() == 2);
+
+    drop(watch);
+    rig.append(0, "a", "2");
+    let flushes = [(); 3].map(|()| rig.sandbox.command(&["flush"]).start());
+    for flush in flushes {
+        flush.wait().ok();
+        rig.assert_holds("a", "12");
+    }
+}
+
+#[test]
+fn node_terminated_just_after_its_last_write_loses_nothing() {
+    for watched in [true, false] {
+        let rig = Rig::local(2, json!({"policy": dormant()}));
+        let _watch = watched.then(|| rig.watch_past_first_pass());
+        (0..2).for_each(|node| rig.append(node, &format!("last-{node}"), "words"));
+        rig.sandbox.run(&["down", "--yes"]).ok();
+        (0..2).for_each(|node| rig.assert_holds(&format!("last-{node}"), "words"));
+    }
+}
+
+#[test]
+fn node_that_goes_down_takes_no_copy_with_it_under_delete() {
+    let rig = Rig::local(1, json!({"delete": true, "policy": policy("live", json!({"debounce": 0}))}));
+    (0..2000).for_each(|n| rig.append(0, &format!("t{}/{n}.log", n % 50), "x"));
+    let mut watch = rig.watch();
+    rig.sandbox.run(&["down", "--yes"]).ok();
+    watch.wait_for("node-left");
+    assert_eq!(files(&rig.result("")).len(), 2000);
+}
+
+#[test]
+fn down_spares_a_node_whose_flush_fails_unless_forced() {
+    let rig = Rig::local(2, json!({"to": "./results/{node}/out"}));
+    (0..2).for_each(|node| rig.append(node, "x", "x"));
+    append(&rig.result(&rig.nodes[0]), "a file where a folder must go");
+    rig.sandbox.run(&["flush"]).exits(1).says("not flushed");
+    rig.sandbox.run(&["down", "--yes"]).exits(1).says("not flushed").says("pass --force");
+    assert_eq!(rig.sandbox.node_ids(), rig.nodes[..1]);
+    rig.assert_holds(&format!("{}/out/x", rig.nodes[1]), "x");
+
+    rig.sandbox.run(&["down", "--yes", "--force"]).ok();
+    assert!(rig.sandbox.node_ids().is_empty());
+}
+
+#[test]
+fn flush_warns_of_a_source_that_does_not_exist() {
+    Rig::local(1, json!({"from": "*:typo"})).sandbox.run(&["flush"]).ok().says("the source does not exist");
+}
+
+#[test]
+fn flush_completes_whatever_the_policy_does() {
+    for broken in [rogue("trap", "start"), rogue("spin", "later"), policy("./absent.wasm", json!({}))] {
+        let rig = Rig::local(1, json!({"policy": broken}));
+        rig.append(0, "x", "x");
+        rig.sandbox.run(&["flush"]).ok();
+        rig.assert_holds("x", "x");
+    }
+}
+
+#[test]
+fn flush_keeps_an_unfinished_folder_from_its_own_name() {
+    let rig = Rig::local(1, json!({"policy": policy("checkpoints", json!({"quiet": "1h"}))}));
+    for path in ["ckpt_1/weights", "ckpt_2/weights", "ckpt_2/.done", "ckpt_3/weights"] {
+        rig.append(0, path, "w");
+    }
+    fs::File::open(rig.out(0).join("ckpt_1/weights")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::File::open(rig.out(0).join("ckpt_1")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    rig.sandbox.run(&["flush"]).ok().says("kept in .nodeferry/incomplete/: ckpt_3");
+    assert_eq!(names(&rig.result("")), [".nodeferry", "ckpt_1", "ckpt_2"]);
+    rig.assert_holds(".nodeferry/incomplete/ckpt_3/weights", "w");
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn bucket_outage_holds_up_no_pull_and_down_waits_for_both_hops() {
+    let mut minio = Minio::start();
+    let mut rig = Rig::local(1, json!({"upload": minio.url("run"), "policy": live()}));
+    minio.env().iter().for_each(|(name, value)| rig.sandbox.set(name, value));
+    let _watch = rig.watch_past_first_pass();
+    wait_until("the bucket has it", || minio.names("run") == ["first-0"]);
+
+    minio.stop();
+    rig.append(0, "during.log", "x");
+    rig.wait_for("during.log", "x");
+    rig.sandbox.run(&["down", "--yes"]).exits(1).says("driver → bucket: not flushed");
+    minio.restart();
+    wait_until("the upload is retried", || minio.names("run").len() == 2);
+
+    rig.append(0, "last", "words");
+    let written = files(&rig.out(0));
+    rig.sandbox.run(&["down", "--yes"]).ok();
+    assert_eq!(minio.tree("run"), written);
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn failed_pull_does_not_block_the_upload_of_what_the_driver_has() {
+    let minio = Minio::start();
+    let mut rig = Rig::local(2, json!({"to": "./results/{node}/out", "upload": minio.url("run")}));
+    minio.env().iter().for_each(|(name, value)| rig.sandbox.set(name, value));
+    (0..2).for_each(|node| rig.append(node, "x", "x"));
+    append(&rig.result(&rig.nodes[0]), "a file where a folder must go");
+    rig.sandbox.run(&["flush"]).exits(1);
+    assert_eq!(minio.names("run"), [rig.nodes[0].clone(), format!("{}/out/x", rig.nodes[1])]);
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn job_can_follow_a_bucket() {
+    let minio = Minio::start();
+    let mut rig = Rig::local(0, json!({"from": minio.url("in"), "policy": live()}));
+    minio.env().iter().for_each(|(name, value)| rig.sandbox.set(name, value));
+    let _watch = rig.watch();
+    wait_until("the empty prefix is seen as normal", || rig.status()["hops"][0]["state"] == "waiting");
+    minio.put("in/data/x", "x");
+    rig.wait_for("data/x", "x");
+}

@@ -1,0 +1,180 @@
+//! Sync jobs. Local nodes serve wherever they prove the point.
+
+mod examples;
+mod flushing;
+mod on_pods;
+mod policies;
+mod swapping;
+mod watching;
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::harness::{Run, Running, Sandbox, wait_until};
+
+fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+fn policy(plugin: &str, config: Value) -> Value {
+    json!({"plugin": plugin, "config": config})
+}
+
+fn live() -> Value {
+    policy("live", json!({}))
+}
+
+/// After a node's first pass, only a flush copies anything.
+fn dormant() -> Value {
+    policy("periodic", json!({"every": "1h"}))
+}
+
+/// Nothing but a marker or a hint finishes a folder.
+fn checkpoints() -> Value {
+    policy("checkpoints", json!({"marker": ".done"}))
+}
+
+fn rogue(misdeed: &str, on: &str) -> Value {
+    let file = repository("tests/plugins/components/rogue-policy.wasm");
+    policy(file.to_str().unwrap(), json!({"misdeed": misdeed, "on": on, "idle": true}))
+}
+
+/// Bytes that do not compress.
+fn noise(size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+fn append(path: &Path, bytes: impl AsRef<[u8]>) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::File::options().create(true).append(true).open(path).unwrap().write_all(bytes.as_ref()).unwrap();
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten();
+    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+fn events(watch: &mut Running, kind: &str) -> Vec<Value> {
+    let text = watch.output().text();
+    let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    whole_lines
+        .map(|line| serde_json::from_str::<Value>(line).unwrap())
+        .filter(|event| event["event"] == kind)
+        .collect()
+}
+
+/// A cluster with one job, which unless told otherwise pulls every node's `out` into `results`.
+struct Rig {
+    sandbox: Sandbox,
+    config: Value,
+    nodes: Vec<String>,
+}
+
+impl Rig {
+    fn local(count: u32, job: Value) -> Self {
+        Self::up(Sandbox::new(), "local", json!({"count": count}), job)
+    }
+
+    fn up(sandbox: Sandbox, provider: &str, worker: Value, job: Value) -> Self {
+        let mut whole = json!({"from": "*:out", "to": "./results"});
+        whole.as_object_mut().unwrap().extend(job.as_object().unwrap().clone());
+        let config = json!({
+            "cluster": "test",
+            "provider": {"plugin": provider},
+            "node_types": {"worker": worker},
+            "sync": {"job": whole},
+        });
+        let mut rig = Self { sandbox, config, nodes: Vec::new() };
+        rig.save();
+        rig.sandbox.run(&["up"]).ok();
+        rig.nodes = rig.sandbox.node_ids();
+        rig
+    }
+
+    fn save(&self) {
+        fs::rename(
+            self.sandbox.write("next.yaml", self.config.to_string()),
+            self.sandbox.path("nodeferry.yaml"),
+        )
+        .unwrap();
+    }
+
+    fn set_policy(&mut self, policy: Value) {
+        self.config["sync"]["job"]["policy"] = policy;
+        self.save();
+    }
+
+    fn watch(&self) -> Running {
+        let mut watch = self.sandbox.command(&["watch", "--json"]).start();
+        watch.wait_for("\"watching\"");
+        watch
+    }
+
+    /// Returns once every node's first pass has ended, and so what is written next is outstanding.
+    fn watch_past_first_pass(&self) -> Running {
+        (0..self.nodes.len()).for_each(|node| self.append(node, &format!("first-{node}"), "x"));
+        let mut watch = self.watch();
+        wait_until("every node has had a pass", || {
+            events(&mut watch, "pass-finished").len() >= self.nodes.len()
+        });
+        watch
+    }
+
+    /// The job's folder on a local node.
+    fn out(&self, node: usize) -> PathBuf {
+        self.sandbox.node_home(&self.nodes[node]).join("out")
+    }
+
+    fn append(&self, node: usize, path: &str, bytes: impl AsRef<[u8]>) {
+        append(&self.out(node).join(path), bytes);
+    }
+
+    fn result(&self, path: &str) -> PathBuf {
+        self.sandbox.path("results").join(path)
+    }
+
+    #[track_caller]
+    fn assert_holds(&self, path: &str, text: &str) {
+        assert_eq!(fs::read_to_string(self.result(path)).ok().as_deref(), Some(text), "{path}");
+    }
+
+    #[track_caller]
+    fn wait_for(&self, path: &str, bytes: impl AsRef<[u8]>) {
+        wait_until(&format!("{path} is on the driver"), || {
+            fs::read(self.result(path)).is_ok_and(|found| found == bytes.as_ref())
+        });
+    }
+
+    fn status(&self) -> Value {
+        self.sandbox.run(&["status", "--json"]).ok().json()[0].clone()
+    }
+
+    /// The status of the first hop, for one node.
+    fn hop(&self, node: usize) -> Value {
+        let status = self.status();
+        status["hops"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|hop| hop["node"] == self.nodes[node])
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    /// Waits until the job's record, which a later process reads, holds `text`.
+    #[track_caller]
+    fn wait_until_recorded(&self, text: &str) {
+        let folder = self.sandbox.cluster_folders().remove(0).join("jobs");
+        let holds = |name: &String| {
+            name.ends_with(".json") && fs::read_to_string(folder.join(name)).unwrap().contains(text)
+        };
+        wait_until(&format!("{text} is on record"), || names(&folder).iter().any(holds));
+    }
+}
