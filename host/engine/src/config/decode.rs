@@ -18,6 +18,7 @@ impl de::Error for Fault {
     }
 
     fn invalid_type(found: Unexpected<'_>, expected: &dyn de::Expected) -> Self {
+        let quotable = matches!(found, Unexpected::Bool(_) | Unexpected::Signed(_) | Unexpected::Float(_));
         let found = match found {
             // Text may have come from `$env`, and be a secret.
             Unexpected::Str(_) => "text".into(),
@@ -29,7 +30,8 @@ impl de::Error for Fault {
         let expected = expected.to_string();
         let expected = match expected.as_str() {
             "u32" | "u64" => "a whole number, 0 or more",
-            "a string" => "text (put it in quotes)",
+            "a string" if quotable => "text (put it in quotes)",
+            "a string" => "text",
             "a boolean" => "true or false",
             "a sequence" => "a list, as in [a, b]",
             rust if rust == "a map" || rust.starts_with("struct ") => "a mapping of keys to values",

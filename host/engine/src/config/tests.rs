@@ -65,6 +65,14 @@ fn job_gets_its_values_and_its_defaults() {
 }
 
 #[test]
+fn example_in_the_manual_loads() {
+    let manual = include_str!("../../../../docs/configuration.md");
+    let example = manual.split("```").find_map(|block| block.strip_prefix("yaml")).unwrap();
+    let config = Project::new().load(example).unwrap();
+    assert_eq!(config.sync["results"].upload, Some(Place::Bucket("s3://experiments/tuning".into())));
+}
+
+#[test]
 fn file_saved_in_any_usual_way_gives_the_clean_result() {
     let project = Project::new();
     let clean = project.load(CLEAN).unwrap();
