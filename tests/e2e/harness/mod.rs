@@ -16,7 +16,7 @@ pub(crate) use proxy::Proxy;
 pub(crate) use sandbox::Sandbox;
 pub(crate) use shared::{SharedPod, noise, wait_until_midway};
 pub(crate) use terminal::Terminal;
-pub(crate) use tree::{Item, Tree, assert_same_tree};
+pub(crate) use tree::{Tree, assert_same_tree};
 
 /// No test waits for this long unless it has failed, even on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(180);
