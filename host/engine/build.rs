@@ -31,7 +31,15 @@ fn build_agent() -> Result<PathBuf, Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let folder = out.ancestors().nth(4).unwrap_or(&out).join("agent-build");
 
-    let status = Command::new(env::var("CARGO")?)
+    let mut cargo = Command::new(env::var("CARGO")?);
+    // These describe this script's own run. Build scripts that saw them change would run again.
+    let own = ["CARGO_CFG_", "CARGO_MANIFEST_", "CARGO_PKG_", "DEBUG", "OPT_LEVEL", "OUT_DIR", "PROFILE"];
+    for (name, _) in env::vars_os() {
+        if own.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
+            cargo.env_remove(name);
+        }
+    }
+    let status = cargo
         .args(["build", "--package", "nodeferry-agent", "--profile", "agent", "--target", &target])
         .arg("--target-dir")
         .arg(&folder)

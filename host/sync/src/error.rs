@@ -91,7 +91,11 @@ impl Error {
         if failures.len() > SHOWN {
             let _ = write!(message, "\n  and {} more", failures.len() - SHOWN);
         }
-        Self { kind: ErrorKind::Incomplete, message, partial: Some(Box::new(summary)) }
+        Self::new(ErrorKind::Incomplete, message).after(summary)
+    }
+
+    pub(crate) fn after(self, summary: Summary) -> Self {
+        Self { partial: Some(Box::new(summary)), ..self }
     }
 
     /// Names the node, and makes whatever it wrote safe to print.
@@ -111,7 +115,7 @@ impl Error {
         self.kind == ErrorKind::Cancelled
     }
 
-    /// What an incomplete pass did copy.
+    /// What the pass did copy before it failed.
     pub fn partial(&self) -> Option<&Summary> {
         self.partial.as_deref()
     }

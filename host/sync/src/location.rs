@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::disk::root::{Address, absolute};
 use crate::disk::site::{Sessions, Site};
 use crate::disk::watch::LocalWatcher;
+use crate::ledger::book::Origin;
 use crate::port::Port;
 use crate::{
     Agent, Cancel, Channel, Excludes, Kind, Listing, RelativePath, Request, Result, Subtrees, Touched,
@@ -26,6 +27,7 @@ pub struct NodeIdentity {
 pub struct Location {
     pub(crate) machine: Machine,
     pub(crate) address: Address,
+    stands_for: Option<Origin>,
 }
 
 #[derive(Clone)]
@@ -39,12 +41,17 @@ impl Location {
         Self {
             machine: Machine::Driver(Sessions::default()),
             address: Address::new(&absolute(path.as_ref())),
+            stands_for: None,
         }
     }
 
     /// A relative path, or one that starts with `~`, starts at the node's home.
     pub fn node(agent: Agent, identity: NodeIdentity, path: impl AsRef<Path>) -> Self {
-        Self { machine: Machine::Node(agent, identity), address: Address::new(path.as_ref()) }
+        Self {
+            machine: Machine::Node(agent, identity),
+            address: Address::new(path.as_ref()),
+            stands_for: None,
+        }
     }
 
     /// If the path is itself a link, this location is that link and not its target.
@@ -53,13 +60,22 @@ impl Location {
         self
     }
 
+    /// For a temporary copy of a node's path: the ledger takes it for that path itself.
+    pub fn on_behalf_of(self, node: NodeIdentity, path: &Path) -> Self {
+        Self { stands_for: Some(Origin::new(Some(node), path)), ..self }
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.stands_for.clone().unwrap_or_else(|| Origin::new(self.identity().cloned(), self.path()))
+    }
+
     pub fn join(&self, name: impl AsRef<Path>) -> Self {
         self.at(&self.path().join(name))
     }
 
     /// Another path on the same machine.
     pub(crate) fn at(&self, path: &Path) -> Self {
-        Self { machine: self.machine.clone(), address: Address::new(path) }
+        Self { machine: self.machine.clone(), address: Address::new(path), stands_for: None }
     }
 
     pub fn path(&self) -> &Path {

@@ -1,11 +1,12 @@
 //! The ledger's contents: for each path of a destination, what each source last did with it.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::wire::message::Version;
-use crate::{Entry, Location, NodeIdentity, RelativePath, Stamp};
+use crate::{Entry, NodeIdentity, RelativePath, Stamp};
 
 /// A location, as the ledger remembers it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,11 +16,10 @@ pub(crate) struct Origin {
     pub(crate) path: Vec<u8>,
 }
 
-impl From<&Location> for Origin {
-    fn from(location: &Location) -> Self {
+impl Origin {
+    pub(crate) fn new(node: Option<NodeIdentity>, path: &Path) -> Self {
         // Rebuilt from its parts, so that a trailing slash makes no other origin.
-        let path: std::path::PathBuf = location.path().components().collect();
-        Self { node: location.identity().cloned(), path: path.into_os_string().into_encoded_bytes() }
+        Self { node, path: PathBuf::from_iter(path).into_os_string().into_encoded_bytes() }
     }
 }
 
@@ -50,11 +50,14 @@ pub(crate) struct Record {
     pub(crate) version: Version,
     /// The copy stamp at the destination.
     pub(crate) copy: Stamp,
+    /// The book's clock when this process learnt of the record.
+    #[serde(skip)]
+    pub(crate) learnt: u64,
 }
 
 impl Record {
     pub(crate) fn new(source: SourceId, role: Role, entry: &Entry, copy: Stamp) -> Self {
-        Self { source, role, folder: entry.is_folder(), version: entry.into(), copy }
+        Self { source, role, folder: entry.is_folder(), version: entry.into(), copy, learnt: 0 }
     }
 
     /// Whether the destination got its content from this source.
@@ -84,6 +87,8 @@ pub(crate) struct Book {
     pub(super) unsaved: Vec<u8>,
     /// All the edits so far, to tell when the journal is mostly dead.
     pub(super) edits: usize,
+    /// Counts edits too, but never goes back. It tells which records are newer than a scan.
+    pub(crate) clock: u64,
 }
 
 impl Book {
@@ -116,7 +121,8 @@ impl Book {
     }
 
     pub(crate) fn set(&mut self, path: &RelativePath, record: Record) {
-        if self.record(path, record.source) != Some(&record) {
+        if self.record(path, record.source).is_none_or(|old| *old != Record { learnt: old.learnt, ..record })
+        {
             self.edit(Edit::Set(path.clone(), record));
         }
     }
@@ -135,6 +141,7 @@ impl Book {
 
     pub(super) fn replay(&mut self, edit: Edit) {
         self.edits += 1;
+        self.clock += 1;
         match edit {
             Edit::AddSource(origin) => self.sources.push(origin),
             Edit::Set(path, new) => {
@@ -142,7 +149,7 @@ impl Book {
                 // A folder can have many owners, and anything else only one.
                 let displaced = |old: &Record| new.owns() && old.owns() && !(new.folder && old.folder);
                 records.retain(|old| old.source != new.source && !displaced(old));
-                records.push(new);
+                records.push(Record { learnt: self.clock, ..new });
             }
             Edit::Forget(path, source) => {
                 let Some(records) = self.paths.get_mut(&path) else { return };
@@ -152,6 +159,10 @@ impl Book {
                 }
             }
         }
+    }
+
+    pub(super) fn clear(&mut self) {
+        *self = Self { clock: self.clock, ..Self::default() };
     }
 
     pub(super) fn is_mostly_dead(&self) -> bool {

@@ -35,7 +35,8 @@ impl Journal {
             None => write_header(&file)?,
         };
         if generation != self.generation {
-            (*book, self.generation, self.offset) = (Book::default(), generation, HEADER);
+            book.clear();
+            (self.generation, self.offset) = (generation, HEADER);
         }
 
         let mut reader = BufReader::new(&file);

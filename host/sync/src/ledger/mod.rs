@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 
-use self::book::{Book, Origin};
+use self::book::Book;
 use self::journal::Journal;
 use crate::{Error, Location, Result};
 
@@ -29,7 +29,7 @@ pub struct Ledger(Arc<Mutex<(Book, Option<Journal>)>>);
 impl Ledger {
     /// The ledger of `destination`, kept in `folder`. The default one is kept nowhere.
     pub fn open(folder: &Path, destination: &Location) -> Result<Self> {
-        let mut origin = Origin::from(destination);
+        let mut origin = destination.origin();
         if origin.node.is_none() {
             origin.path = without_links(destination.path()).into_os_string().into_encoded_bytes();
         }
@@ -105,8 +105,14 @@ mod tests {
 
     fn write(ledger: &Ledger, name: &str, stamps: std::ops::Range<u64>) {
         let version = Version { stamp: Stamp(1), settled: true };
-        let record =
-            |stamp| Record { source: 0, role: Role::Owner, folder: false, version, copy: Stamp(stamp) };
+        let record = |stamp| Record {
+            source: 0,
+            role: Role::Owner,
+            folder: false,
+            version,
+            copy: Stamp(stamp),
+            learnt: 0,
+        };
         let path = RelativePath::new(name).unwrap();
         ledger.update(false, |book| stamps.for_each(|stamp| book.set(&path, record(stamp)))).unwrap();
     }

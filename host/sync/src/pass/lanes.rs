@@ -70,7 +70,7 @@ impl Transfer<'_> {
         let direct = options.route == Route::Direct || options.route == Route::Auto && bytes >= WORTH_DIRECT;
         let routes = [self.pass.source, self.pass.destination]
             .map(|end| direct.then(|| DirectRoute::start(end, &stop)).flatten());
-        let batches = self.batches(files);
+        let batches = self.batches(&files);
         let lanes = batches.len().min(crate::parallelism());
         let (queue, results) = (Mutex::new(batches.into_iter()), Mutex::new((deliveries, summary)));
         let shared = Shared { transfer: self, routes, queue, results, stop };
@@ -79,14 +79,20 @@ impl Transfer<'_> {
             let others: Vec<_> = (1..lanes).map(|_| scope.spawn(lane)).collect();
             [lane()].into_iter().chain(others.into_iter().map(crate::join)).collect()
         });
+        // What was not delivered is counted again by the pass that takes it up.
+        for &index in files.iter().filter(|&&index| shared.results.lock().0[index].is_none()) {
+            progress.total_files.subtract(1);
+            progress.total_bytes.subtract(self.items[index].entry.size());
+        }
         // The lanes that were only stopped have nothing to tell.
         ended.into_iter().filter_map(Result::err).min_by_key(Error::is_cancelled).map_or(Ok(()), Err)
     }
 
     /// Small files first, so that logs do not wait for checkpoints. A large file is a batch alone.
-    fn batches(&self, files: Vec<usize>) -> Vec<Vec<usize>> {
+    fn batches(&self, files: &[usize]) -> Vec<Vec<usize>> {
         let size = |index: &usize| self.items[*index].entry.size();
-        let (small, large): (Vec<_>, Vec<_>) = files.into_iter().partition(|index| size(index) < RESUMABLE);
+        let (small, large): (Vec<_>, Vec<_>) =
+            files.iter().copied().partition(|index| size(index) < RESUMABLE);
         let even_share = small.len().div_ceil(crate::parallelism()).clamp(32, BATCH_FILES);
         let (mut batches, mut bytes) = (Vec::<Vec<usize>>::new(), 0);
         for index in small {

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use self::plan::{Item, Plan, Planner, Verdict};
 use self::round::Round;
 use self::trees::{Ends, Trees};
-use crate::ledger::book::{Book, Origin, Record, Role, SourceId};
+use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Finish, Manner};
 use crate::{
     CONFLICTS_FOLDER, Cancel, Change, Entry, Error, ErrorKind, Excludes, Holds, INCOMPLETE_FOLDER, Ledger,
@@ -111,8 +111,16 @@ struct Report {
 impl Pass<'_> {
     /// A path that cannot be copied stops no other: the error lists it at the end.
     pub fn run(&self) -> Result<Summary> {
-        let mut ends = Ends::open(self)?;
         let mut report = Report::default();
+        match self.run_rounds(&mut report) {
+            Err(error) => Err(error.after(report.summary)),
+            Ok(()) if report.failures.is_empty() => Ok(report.summary),
+            Ok(()) => Err(Error::incomplete(&report.failures, report.summary)),
+        }
+    }
+
+    fn run_rounds(&self, report: &mut Report) -> Result<()> {
+        let mut ends = Ends::open(self)?;
         let mut paths = self.scope.widened();
         let patience = Instant::now() + CLAIM_PATIENCE;
         for round in 1..=ROUNDS {
@@ -122,15 +130,16 @@ impl Pass<'_> {
                     "{} and {} are the same, so there is nothing to copy",
                     self.source, self.destination
                 );
-                return Ok(Summary { warnings: vec![warning], ..Summary::default() });
+                report.summary.warnings.push(warning);
+                return Ok(());
             }
-            self.round(&mut ends, &trees, paths.is_none(), round == ROUNDS, &mut report)?;
+            self.round(&mut ends, &trees, paths.is_none(), round == ROUNDS, report)?;
 
             let again = self.scope.holds.widen(&std::mem::take(&mut report.again), &self.scope.groups);
             if again.is_empty() {
                 break;
             } else if round == ROUNDS {
-                self.give_up(&again, &trees, &mut report);
+                self.give_up(&again, &trees, report);
             } else {
                 self.wait_for_claims(&again, patience)?;
                 paths = Some(again);
@@ -146,18 +155,14 @@ impl Pass<'_> {
             )?;
             report.summary.absorb(salvaged);
         }
-        if report.failures.is_empty() {
-            Ok(report.summary)
-        } else {
-            Err(Error::incomplete(&report.failures, report.summary))
-        }
+        Ok(())
     }
 
     /// What [`Self::run`] would change, were nothing held. It changes nothing itself.
     pub fn outstanding(&self) -> Result<Vec<Change>> {
         let mut ends = Ends::open(self)?;
         let trees = Trees::scan(self, &mut ends, self.scope.widened().as_ref())?;
-        let origin = Origin::from(self.source);
+        let origin = self.source.origin();
         let mut items = self
             .ledger
             .update(false, |book| Planner::new(&trees, self.options, book, &origin, true).plan().items)?;
@@ -201,7 +206,7 @@ impl Pass<'_> {
         last: bool,
         report: &mut Report,
     ) -> Result<()> {
-        let origin = Origin::from(self.source);
+        let origin = self.source.origin();
         let (source, mut held, plan) = self.ledger.update(false, |book| {
             let source = book.add_source(&origin);
             let mut plan = Planner::new(trees, self.options, book, &origin, !last).plan();
@@ -239,7 +244,7 @@ impl Pass<'_> {
         let manner = Manner {
             single: shape == Shape::Single,
             durable: self.options.fsync,
-            tag: tag(self.source.identity()),
+            tag: tag(origin.node.as_ref()),
         };
         let mut round = Round::new(self, trees, &items, report);
         let ran = if is_idle {
@@ -332,8 +337,10 @@ impl Pass<'_> {
         if diverted.is_empty() {
             return Ok(());
         }
-        let folder =
-            format!("{CONFLICTS_FOLDER}/{}", self.source.identity().map_or("driver", |node| &node.name));
+        let folder = format!(
+            "{CONFLICTS_FOLDER}/{}",
+            self.source.origin().node.map_or("driver".into(), |node| node.name)
+        );
         let paths = diverted.iter().map(|item| item.entry.path.clone()).collect();
         report.summary.absorb(self.aside(&folder, paths, shape, None)?);
         self.ledger.update(false, |book| {

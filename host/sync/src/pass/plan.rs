@@ -123,6 +123,12 @@ impl<'a, 'b> Planner<'a, 'b> {
         self.living.get(record.source as usize) == Some(&true)
     }
 
+    /// Whether another node is about to write the path, or has done so since the scan began.
+    fn is_writing(&self, record: &Record) -> bool {
+        self.lives(record)
+            && (record.role == Role::Claimed || record.owns() && record.learnt > self.trees.clock)
+    }
+
     fn origin_of(&self, record: &Record) -> Option<&'b Origin> {
         self.book.origins().get(record.source as usize)
     }
@@ -186,9 +192,7 @@ impl<'a, 'b> Planner<'a, 'b> {
             .iter()
             .filter(|record| Some(record.source) != self.source && !(record.folder && entry.is_folder()));
         others
-            .filter(|record| {
-                record.owns() && existing.is_some() || record.role == Role::Claimed && self.lives(record)
-            })
+            .filter(|record| record.owns() && existing.is_some() || self.is_writing(record))
             .max_by_key(|record| self.lives(record))
     }
 
@@ -200,7 +204,8 @@ impl<'a, 'b> Planner<'a, 'b> {
         rival: &Record,
     ) -> Option<Verdict<'a>> {
         let lives = self.lives(rival);
-        let waits = rival.role == Role::Claimed && self.patient;
+        let waits =
+            self.patient && self.is_writing(rival) && (rival.role == Role::Claimed || existing.is_none());
         if entry.is_folder() && lives {
             self.blocked = Some((&entry.path, if waits { Verdict::Wait } else { Verdict::Divert }));
         }

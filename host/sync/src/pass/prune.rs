@@ -2,7 +2,7 @@
 
 use super::trees::{Ends, Trees};
 use super::{Pass, Side};
-use crate::ledger::book::{Origin, Record, Role};
+use crate::ledger::book::{Record, Role};
 use crate::port::Port;
 use crate::wire::message::{Finish, Manner, Outcome, Step};
 use crate::{Entry, Error, Excludes, RelativePath, Result, Shape, Subtrees, Summary};
@@ -97,7 +97,7 @@ impl Pass<'_> {
         ends.destination.begin(crate::random_id()?, Manner { durable: true, ..Manner::default() })?;
         ends.destination.finish(&Finish::default())?;
         self.ledger.update(true, |book| {
-            let source = book.add_source(&Origin::from(self.source));
+            let source = book.add_source(&self.source.origin());
             for (entry, copy) in
                 verified.iter().filter_map(|entry| Some((entry, trees.destination.get(&entry.path)?)))
             {

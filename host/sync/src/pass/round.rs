@@ -19,7 +19,7 @@ pub(super) struct Round<'a, 'r> {
     report: &'r mut Report,
     /// What became of each item. None if it was never tried.
     deliveries: Vec<Option<Delivery>>,
-    /// Staged folders whose contents have not, or not all, reached their place.
+    /// Staged folders whose contents have not reached their place.
     unpublished: Vec<RelativePath>,
     sealed: Vec<&'a Entry>,
 }
@@ -213,11 +213,13 @@ impl<'a, 'r> Round<'a, 'r> {
         for (folder, outcome) in folders.into_iter().zip(ends.destination.apply(&steps)?) {
             self.unpublished.retain(|other| *other != folder);
             match outcome {
-                Outcome::Done(_) => continue,
-                Outcome::Failed(error) => self.report.failures.push(error),
-                _ => self.report.again.push(folder.clone()),
+                Outcome::Done(_) => {}
+                Outcome::Failed(error) => {
+                    self.report.failures.push(error);
+                    self.unpublished.push(folder);
+                }
+                _ => self.report.again.push(folder),
             }
-            self.unpublished.push(folder);
         }
         Ok(())
     }

@@ -12,6 +12,8 @@ pub(super) struct Trees {
     pub(super) source: Listing,
     pub(super) destination: Listing,
     pub(super) folders: Classified,
+    /// The ledger's clock before the destination was scanned.
+    pub(super) clock: u64,
 }
 
 /// A port to each end.
@@ -21,16 +23,16 @@ pub(super) struct Ends<'a> {
 }
 
 impl Trees {
-    /// Scans both ends, and reads the ledger, side by side.
+    /// Scans both ends side by side.
     pub(super) fn scan(pass: &Pass<'_>, ends: &mut Ends<'_>, paths: Option<&Subtrees>) -> Result<Self> {
         let excludes = &pass.options.excludes;
-        let (source, destination, ledger) = thread::scope(|scope| {
+        let (source, destination, clock) = thread::scope(|scope| {
             let source = scope.spawn(|| ends.source.scan(paths, excludes));
-            let ledger = scope.spawn(|| pass.ledger.update(false, |_| ()));
+            let clock = pass.ledger.update(false, |book| book.clock);
             let destination = ends.destination.scan(paths, excludes);
-            (crate::join(source), destination, crate::join(ledger))
+            (crate::join(source), destination, clock)
         });
-        let (source, mut destination, ()) = (source?, destination?, ledger?);
+        let (source, mut destination, clock) = (source?, destination?, clock?);
 
         let (from, to) = (pass.source, pass.destination);
         match (source.survey.shape, destination.survey.shape) {
@@ -53,7 +55,7 @@ impl Trees {
             _ => destination.name_single_as(&source),
         }
         let folders = pass.scope.holds.classify(&source, &pass.scope.groups);
-        Ok(Self { source, destination, folders })
+        Ok(Self { source, destination, folders, clock })
     }
 
     /// An empty source is more often a lost volume than a wish to delete everything.

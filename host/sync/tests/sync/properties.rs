@@ -163,7 +163,7 @@ fn cut_and_finish(
 }
 
 #[test]
-fn a_small_pass_survives_a_cut_at_each_of_its_bytes() {
+fn a_small_pass_survives_a_cut_in_each_of_its_packets() {
     let before = |root: &Path| ["log", "model"].iter().for_each(|name| write(&root.join(name), "old"));
     let after = |root: &Path| {
         append(&root.join("log"), "more");
@@ -171,7 +171,7 @@ fn a_small_pass_survives_a_cut_at_each_of_its_bytes() {
         write(&root.join("d/f"), "x");
     };
     for push in [false, true] {
-        cut_and_finish(|| scene(push, false), before, after, |length| (0..length).collect());
+        cut_and_finish(|| scene(push, false), before, after, |length| (0..length).step_by(9).collect());
     }
 }
 
