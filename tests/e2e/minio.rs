@@ -17,6 +17,8 @@ pub(crate) const SECRET: &str = "not-a-secret";
 pub(crate) struct Minio {
     address: SocketAddr,
     region: &'static str,
+    /// Set if it serves TLS.
+    authority: Option<PathBuf>,
     server: Option<Child>,
     folder: TempDir,
 }
@@ -34,7 +36,8 @@ impl Minio {
             "cloud clients run only where there is no route out: use tests/run"
         );
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let mut minio = Self { address, region, server: None, folder: TempDir::new().unwrap() };
+        let mut minio =
+            Self { address, region, authority: None, server: None, folder: TempDir::new().unwrap() };
         minio.restart();
         minio.rclone(&["mkdir", &remote("")]);
         minio
@@ -53,7 +56,15 @@ impl Minio {
         self.stop();
         let server = self
             .tool("minio")
-            .args(["server", "--quiet", "--address", &self.address.to_string(), "data"])
+            .args([
+                "server",
+                "--quiet",
+                "--address",
+                &self.address.to_string(),
+                "--certs-dir",
+                ".minio/certs",
+                "data",
+            ])
             .envs([
                 ("MINIO_ROOT_USER", KEY),
                 ("MINIO_ROOT_PASSWORD", SECRET),
@@ -71,7 +82,32 @@ impl Minio {
         }
     }
 
+    /// Restarts with a certificate from an authority of its own, and returns the authority's.
+    pub(crate) fn switch_to_tls(&mut self) -> PathBuf {
+        let certificates = self.folder.path().join(".minio/certs");
+        fs::create_dir_all(&certificates).unwrap();
+        let authority = self.folder.path().join("ca.crt");
+        let make = |arguments: &str| {
+            let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1";
+            let mut openssl = Command::new("openssl");
+            output(
+                openssl.current_dir(self.folder.path()).args(request.split(' ').chain(arguments.split(' '))),
+            )
+        };
+        make("-subj /CN=authority -keyout ca.key -out ca.crt");
+        make(
+            "-subj /CN=minio -CA ca.crt -CAkey ca.key -keyout .minio/certs/private.key \
+             -out .minio/certs/public.crt -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+        );
+        self.authority = Some(authority.clone());
+        self.restart();
+        authority
+    }
+
     fn is_ready(&self) -> std::io::Result<bool> {
+        if self.authority.is_some() {
+            return Ok(self.tool("aws").args(["s3", "ls", &self.url("")]).output()?.status.success());
+        }
         let mut connection = TcpStream::connect(self.address)?;
         connection.write_all(b"GET /minio/health/cluster HTTP/1.0\r\nHost: minio\r\n\r\n")?;
         let mut answer = String::new();
@@ -80,7 +116,7 @@ impl Minio {
     }
 
     pub(crate) fn endpoint(&self) -> String {
-        format!("http://{}", self.address)
+        format!("{}://{}", if self.authority.is_some() { "https" } else { "http" }, self.address)
     }
 
     /// Points a client at this server.
@@ -132,7 +168,8 @@ impl Minio {
 
     /// How many uploads in parts were neither completed nor aborted. MinIO lists them only by key.
     pub(crate) fn unfinished_uploads(&self, key: &str) -> usize {
-        self.rclone(&["backend", "list-multipart-uploads", &remote(key)]).matches("\"UploadId\"").count()
+        let listing = self.aws(&["s3api", "list-multipart-uploads", "--bucket", BUCKET, "--prefix", key]);
+        listing.matches("\"UploadId\"").count()
     }
 
     /// Whether the server has stored a whole part of an unfinished upload. Quicker than asking it.
@@ -162,6 +199,7 @@ impl Minio {
         let tools = env::var_os("NODEFERRY_BUCKET_TOOLS").map_or_else(default, PathBuf::from);
         let mut command = Command::new(tools.join(name));
         command.env_clear().envs(self.env()).env("HOME", self.folder.path()).env("LANG", "C.UTF-8");
+        command.envs(self.authority.iter().map(|authority| ("AWS_CA_BUNDLE", authority)));
         command.current_dir(self.folder.path()).stdin(Stdio::null());
         command
     }

@@ -56,6 +56,22 @@ fn s3s_own_endpoint_wins_and_a_wrong_region_is_corrected() {
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
+fn private_authority_is_trusted_only_once_it_is_named() {
+    let (mut minio, mut sandbox) = start();
+    let authority = minio.switch_to_tls();
+    sandbox.set("AWS_ENDPOINT_URL", minio.endpoint());
+    sandbox.write("in/log", "x");
+    sandbox.write("in/model", noise("", 9 * MIB));
+    sandbox.run(&["sync", "in", &minio.url("run")]).exits(1).says("certificate");
+
+    sandbox.set("AWS_CA_BUNDLE", authority);
+    sync(&sandbox, &["in", &minio.url("run")]);
+    minio.aws(&["s3", "sync", &minio.url("run"), sandbox.path("out").to_str().unwrap()]);
+    assert_same_files(&files(&sandbox.path("in")), &files(&sandbox.path("out")));
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
 fn each_wrong_setting_gets_its_own_error_with_no_secret_in_it() {
     let (mut minio, sandbox) = start();
     sandbox.write("in/file", "x");

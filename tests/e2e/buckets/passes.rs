@@ -127,6 +127,28 @@ fn marker_goes_up_last_and_comes_down_first_when_its_folder_is_replaced() {
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
+fn slow_pass_does_not_overwrite_what_a_later_one_sent() {
+    with_job(|job| {
+        let model = job.sandbox.write("driver/model", noise("old", 48 * MIB));
+        let slow = Options {
+            throttle: Some(Throttle::new(NonZeroU64::new(16 << 20).unwrap())),
+            ..Options::default()
+        };
+        job.pass(&Cancel::new(), |pass| {
+            thread::scope(|scope| {
+                let first = scope.spawn(|| Pass { options: &slow, ..pass }.run());
+                wait_until("a part is in the bucket", || first.is_finished() || job.minio.has_parts());
+                fs::rename(job.sandbox.write("new", "new"), model).unwrap();
+                pass.run().unwrap();
+                first.join().unwrap().unwrap();
+            });
+        });
+        assert!(job.minio.tree("run")["model"] == b"new");
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
 fn group_with_a_name_that_the_bucket_cannot_hold_gets_no_marker() {
     with_job(|job| {
         job.write(&["checkpoint_1/DONE", "checkpoint_1/a", "checkpoint_1/b\n"]);

@@ -124,7 +124,10 @@ struct Credentials {
 impl Credentials {
     /// Returns credentials, and when to ask again.
     async fn fetch(&self) -> Result<(Arc<AwsCredential>, SystemTime), NoCredentials> {
-        let none_found = || NoCredentials("none were found".to_owned());
+        let none_found = || match std::env::var("AWS_PROFILE") {
+            Ok(profile) => NoCredentials(format!("the profile {profile:?} is missing, or has none")),
+            Err(_) => NoCredentials("none were found".to_owned()),
+        };
         let chain = self.chain.as_ref().ok_or_else(none_found)?;
         let found = chain.provide_credentials().await.map_err(|error| match error {
             CredentialsError::CredentialsNotLoaded(_) => none_found(),
