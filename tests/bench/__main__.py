@@ -1,0 +1,65 @@
+"""Gets nodeferry, its peers and the test cluster ready, then runs measure.py in its network."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import options
+
+HERE = Path(__file__).resolve().parent
+TESTBED = HERE.parent / "kube-testbed"
+BUCKET_PACKAGES = {"minio": "minio-server", "s5cmd": "s5cmd", "rclone": "rclone", "aws": "awscli"}
+
+
+def build() -> Path:
+    command = ["cargo", "build", "--release", "--locked", "-p", "nodeferry"]
+    command += ["--message-format", "json-render-diagnostics"]
+    output = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE).stdout
+    built = (json.loads(line).get("executable") for line in output.splitlines())
+    return next(Path(path) for path in built if path and Path(path).name == "nodeferry")
+
+
+def fetch_bucket_tools() -> Path:
+    """Returns the folder of the programs."""
+    prefix = Path.home() / ".cache/nodeferry-dev/buckets"
+    missing = [
+        name for tool, name in BUCKET_PACKAGES.items() if not (prefix / "bin" / tool).exists()
+    ]
+    if missing:
+        verb = "install" if (prefix / "conda-meta").exists() else "create"
+        command = ["micromamba", verb, "-y", "-q", "-p", str(prefix), "--override-channels"]
+        subprocess.run([*command, "-c", "conda-forge", *missing], check=True, stdout=sys.stderr)
+    return prefix / "bin"
+
+
+def main() -> int:
+    chosen = options.parse()
+    binary = chosen.binary or build()
+    environment = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")
+    if any(row.startswith("upload") for row in chosen.rows):
+        environment["PATH"] += os.pathsep + str(fetch_bucket_tools())
+
+    was_up = subprocess.run([TESTBED, "run", "true"], capture_output=True).returncode == 0
+    try:
+        if not was_up:
+            subprocess.run([TESTBED, "install"], check=True, stdout=sys.stderr)
+            subprocess.run([TESTBED, "up"], check=True, stdout=sys.stderr)
+        measure = [sys.executable, str(HERE / "measure.py"), *sys.argv[1:], "--binary", str(binary)]
+        with subprocess.Popen([str(TESTBED), "run", *measure], env=environment) as process:
+            try:
+                return process.wait()
+            except KeyboardInterrupt:
+                # It was interrupted too, and needs the cluster to clear up.
+                return process.wait()
+    finally:
+        if not was_up:
+            subprocess.run([TESTBED, "down"], stdout=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (subprocess.CalledProcessError, FileNotFoundError) as error:
+        sys.exit(f"bench: {error}")

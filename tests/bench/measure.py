@@ -1,0 +1,64 @@
+"""Runs the chosen rows inside the test cluster's network. Start it through __main__.py."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import copies
+import execs
+import live
+import options
+import pods
+import report
+import uploads
+from rig import BenchError, Rig
+
+ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
+    "exec": execs.exec_true,
+    "small": copies.small_from_pod,
+    "small-to-pod": copies.small_to_pod,
+    "incremental": copies.incremental,
+    "checkpoint": copies.checkpoint_from_pod,
+    "checkpoint-to-pod": copies.checkpoint_to_pod,
+    "rewritten": copies.rewritten,
+    "fleet": copies.fleet,
+    "scaling": copies.scaling,
+    "live": live.live,
+    "upload-small": uploads.small,
+    "upload-checkpoint": uploads.checkpoint,
+}
+
+
+def main() -> int:
+    chosen = options.parse()
+    started = time.monotonic()
+    lines: list[report.Line] = []
+    failed = False
+    with tempfile.TemporaryDirectory(prefix="nodeferry-bench-", dir=chosen.folder) as folder:
+        rig = Rig(chosen, Path(folder))
+        with pods.namespace(rig):
+            for row in chosen.rows:
+                print(f"[{time.monotonic() - started:4.0f} s] {row}", file=sys.stderr)
+                try:
+                    for line in ROWS[row](rig):
+                        print("    " + report.row(line), file=sys.stderr)
+                        lines.append(line)
+                except BenchError as error:
+                    print(f"bench: {row} failed: {error}", file=sys.stderr)
+                    lines.append(report.Line(f"`{row}`", "failed", met=False))
+                    failed = True
+                rig.clear()
+        lines += report.memory(rig.peaks)
+    print(report.table(lines, chosen, time.monotonic() - started))
+    return int(failed)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except BenchError as error:
+        sys.exit(f"bench: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,61 @@
+"""The command line."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+ROWS = {
+    "exec": "exec POD -- true, and first contact",
+    "small": "small files from a pod",
+    "small-to-pod": "small files to a pod",
+    "incremental": "small files, unchanged and with logs appended to",
+    "checkpoint": "a checkpoint from a pod, by both routes",
+    "checkpoint-to-pod": "a checkpoint to a pod, by both routes",
+    "rewritten": "a checkpoint with 5% rewritten",
+    "fleet": "many pods into one folder",
+    "scaling": "ten times as many small files",
+    "live": "the live policy's latency and idle load, and a policy swap",
+    "upload-small": "small files to a bucket, first and unchanged",
+    "upload-checkpoint": "a checkpoint to a bucket, first and unchanged",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    rows: list[str]
+    runs: int
+    enough: float
+    scale: float
+    binary: Path | None
+    folder: Path
+
+
+def parse() -> Options:
+    parser = argparse.ArgumentParser(
+        prog="python3 tests/bench",
+        description="Times nodeferry and its peers on the test cluster, and prints a table.",
+        epilog="rows:\n" + "\n".join(f"  {row:20}{what}" for row, what in ROWS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help="default: all")
+    add("--runs", type=int, default=3, help="timed runs of each command (default: 3)")
+    add(
+        "--enough",
+        type=float,
+        default=10.0,
+        metavar="SECONDS",
+        help="do not repeat a command whose runs have taken this long in all (default: 10)",
+    )
+    add("--scale", type=float, default=1.0, help="shrinks the work; try 0.02 for a smoke run")
+    add("--binary", type=Path, help="the nodeferry to time (default: build one for release)")
+    add("--folder", type=Path, default="/var/tmp", help="where to work (default: /var/tmp)")
+    parsed = parser.parse_args()
+    if not (parsed.runs > 0 and parsed.enough > 0 and parsed.scale > 0):
+        parser.error("--runs, --enough and --scale must be positive")
+    if parsed.binary and not parsed.binary.is_file():
+        parser.error(f"--binary: there is no file {parsed.binary}")
+    binary = parsed.binary and parsed.binary.resolve()
+    return Options(
+        parsed.rows, parsed.runs, parsed.enough, parsed.scale, binary, parsed.folder.resolve()
+    )
