@@ -144,6 +144,9 @@ fn with_no_folder_for_the_agent_tar_copies_and_says_which_were_tried() {
     sandbox.run(&["cp", "one", "w:/data/renamed"]).ok();
     assert_eq!(fs::read(sandbox.path("pod/renamed")).unwrap(), noise("weights", 300_000));
 
+    sandbox.run(&["sync", "-l", "app=test", "*:/data/tree", "all"]).exits(1).says("only with {node}");
+    sandbox.run(&["sync", "-l", "app=test", "*:/data/tree", "all/{node}"]).ok();
+    assert_same_tree(sandbox.path("tree"), sandbox.path("all/w"));
     sandbox.run(&["sync", "w:/data/tree", "back", "--delete"]).exits(1).says("not with --delete");
     fs::set_permissions(sandbox.write("pod/tree/secret", "x"), fs::Permissions::from_mode(0o600)).unwrap();
     sandbox.run(&["cp", "w:/data/tree", "denied"]).exits(1).says("Permission denied");

@@ -50,6 +50,8 @@ fn cp_puts_things_where_cp_a_does() {
         ("data/inner/file", "new"),
         ("data/inner/file", "old"),
         ("data/inner/file", "old/kept"),
+        ("data/inner/file", "alias"),
+        ("data", "old-alias"),
         ("link", "new"),
         ("link", "old"),
         ("link/.", "new"),
@@ -59,6 +61,8 @@ fn cp_puts_things_where_cp_a_does() {
         for folder in [&ours, &theirs] {
             let kept = sandbox.write(format!("{folder}/old/kept"), "kept");
             fs::File::open(kept).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+            symlink("old/kept", sandbox.path(folder).join("alias")).unwrap();
+            symlink("old", sandbox.path(folder).join("old-alias")).unwrap();
         }
         sandbox.run(&["cp", &node.at(source), &format!("{ours}/{destination}")]).ok();
         let mut cp = sandbox.program("cp");
@@ -92,6 +96,8 @@ fn file_and_folder_do_not_replace_each_other_at_the_top() {
     sandbox.write("file", "mine");
     sandbox.write("out/name/precious", "mine");
     sandbox.run(&["sync", &node.at("folder"), "file"]).exits(1).says("is not a folder");
+    symlink("folder", node.home.join("link")).unwrap();
+    sandbox.run(&["cp", &node.at("link"), "file"]).exits(1).says("is a file");
     sandbox.run(&["cp", &node.at("folder/name"), "out"]).exits(1).says("is a folder");
     assert_eq!((sandbox.read("file"), sandbox.read("out/name/precious")), ("mine".into(), "mine".into()));
 }

@@ -48,7 +48,7 @@ fn awkward_tree_survives_both_directions_on_both_routes() {
         sandbox.run(&["cp", "tree", &there, "--route", route]).ok();
         assert_same_tree(sandbox.path("tree"), sandbox.path(format!("pod/$(it's) {route}")));
 
-        pod.shell(&format!("mkfifo /data/*{route}/fifo"));
+        pod.shell(&format!("cd /data/*{route} && mkfifo fifo"));
         sandbox.run(&["cp", &there, route, "--route", route]).ok().says("fifo");
         assert_same_tree(sandbox.path("tree"), sandbox.path(route));
         let inode = |name| fs::metadata(sandbox.path(route).join(name)).unwrap().ino();
@@ -123,7 +123,7 @@ fn same_folder_on_shared_storage_is_detected_and_unharmed() {
     pod.sandbox.write("pod/file", "content");
     let inode = || fs::metadata(pod.sandbox.path("pod/file")).unwrap().ino();
     let before = inode();
-    pod.sandbox.run(&["sync", "w:/data", "pod", "--delete"]).says("same folder");
+    pod.sandbox.run(&["sync", "w:/data", "pod", "--delete"]).ok().says("are the same");
     assert_eq!((pod.sandbox.read("pod/file").as_str(), inode()), ("content", before));
     assert_eq!(fs::read_dir(pod.sandbox.path("pod")).unwrap().count(), 1);
 }

@@ -75,7 +75,10 @@ fn unreachable_pod_is_served_over_exec_unless_direct_is_required() {
     let copied = pod.sandbox.run(&["cp", "w:/data/model", "out", "--json"]).ok();
     assert_eq!((&copied.json()["routes"], copied.stderr.as_str()), (&json!(["exec"]), ""));
     assert_same_tree(pod.sandbox.path("pod/model"), pod.sandbox.path("out"));
-    pod.sandbox.run(&["cp", "w:/data/model", "required", "--route", "direct"]).exits(1).says("--route");
+    pod.sandbox
+        .run(&["cp", "w:/data/model", "required", "--route", "direct"])
+        .exits(1)
+        .says("use the route auto or exec");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nodeferry_sync::{
-    Cancel, Change, Ledger, Location, Options, Pass, Progress, Route, Scope, Shape, Summary,
+    Cancel, Change, Kind, Ledger, Location, Options, Pass, Progress, Route, Scope, Summary,
 };
 use tokio::sync::{Mutex, OnceCell};
 use tokio::task::spawn_blocking;
@@ -30,7 +30,7 @@ pub(super) struct Side {
     pub(super) end: End,
     /// What a destination was before anything was copied. Asking again would make a second node
     /// copy into the folder that the first has just made.
-    pub(super) shape: OnceCell<Shape>,
+    pub(super) before: OnceCell<Option<Kind>>,
     /// A source's copy on the driver, for a destination that cannot read it where it is.
     staged: OnceCell<(Staging, PathBuf)>,
     /// A destination's ledgers, by the target inside it.
@@ -39,7 +39,7 @@ pub(super) struct Side {
 
 impl Side {
     pub(super) fn new(end: End) -> Self {
-        Self { end, shape: OnceCell::new(), staged: OnceCell::new(), ledgers: Mutex::default() }
+        Self { end, before: OnceCell::new(), staged: OnceCell::new(), ledgers: Mutex::default() }
     }
 }
 
@@ -65,6 +65,15 @@ impl<'a> Attempt<'a> {
         let source = &self.source.end;
         let connect = futures::future::try_join(source.access(), target.end.access());
         let (from, to) = unless_cancelled(self.cancel, connect).await??;
+        // The ledger would not know a tree that tar fetched for this node's, so it could not tell
+        // a conflict with another node from a newer version.
+        if let (Access::Tar { link, why, .. }, Some(_)) = (&from, &self.settings.options.peers) {
+            return Err(Error::failure(format!(
+                "{}: the agent cannot run there: {why}; tar can make a whole copy, but only with {{node}} in \
+                 the destination",
+                link.name()
+            )));
+        }
         self.admit(&from)?;
         self.admit(&to)?;
 

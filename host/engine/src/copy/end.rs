@@ -5,7 +5,7 @@ use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use nodeferry_sync::{Kind, Location, Shape};
+use nodeferry_sync::{Kind, Location};
 use tokio::task::spawn_blocking;
 
 use crate::bucket::Bucket;
@@ -55,19 +55,15 @@ impl End {
         }
     }
 
-    pub(super) async fn shape(&self, link: IfLink) -> Result<Shape> {
-        let kind = match self.access().await? {
+    /// What is there, if anything.
+    pub(super) async fn kind(&self, link: IfLink) -> Result<Option<Kind>> {
+        Ok(match self.access().await? {
             Access::Passes(location) => spawn_blocking(move || link.apply(location).kind()).await??,
-            Access::Tar { link, path, .. } => return tar::shape(link, path).await,
+            Access::Tar { link, path, .. } => tar::kind(link, path).await?,
             Access::Bucket(bucket) => {
                 let bucket = bucket.clone();
                 spawn_blocking(move || bucket.kind()).await??
             }
-        };
-        Ok(match kind {
-            None => Shape::Missing,
-            Some(Kind::Folder) => Shape::Folder,
-            Some(Kind::File | Kind::Link(_)) => Shape::Single,
         })
     }
 

@@ -1,6 +1,6 @@
 //! Where a source lands. It is decided once for a leg, so that a second attempt goes to the same path.
 
-use nodeferry_sync::Shape;
+use nodeferry_sync::Kind;
 
 use super::Placement;
 use super::attempt::Side;
@@ -24,48 +24,52 @@ impl Target {
             && !source.ends_with_slash();
         let source_link = if keeps_link { IfLink::Keep } else { IfLink::Follow };
 
-        let before = destination.shape.get_or_try_init(|| end.shape(IfLink::Follow));
-        let (shape, &before) = futures::try_join!(source.shape(source_link), before)?;
-        if shape == Shape::Missing {
-            let hint = if let End::Node(..) = source {
-                ", which starts at the node's home unless it is absolute"
-            } else {
-                ""
+        let before = destination.before.get_or_try_init(|| end.kind(IfLink::Follow));
+        let (kind, before) = futures::try_join!(source.kind(source_link), before)?;
+        let Some(kind) = kind else {
+            let hint = match source {
+                End::Node(_, path) if path.is_relative() => ", which starts at the node's home",
+                _ => "",
             };
             return Err(Error::new(
                 ErrorKind::NotFound,
                 format!("{source} does not exist; check the path{hint}"),
             ));
-        }
+        };
 
-        // A link that a node may have made, in this run or an earlier one, is never followed.
+        // A link is followed only if the user named it and it led somewhere before the copy began.
+        // Any other may be a node's doing.
         let (end, link, found) = match source.name() {
-            Some(name) if goes_inside(placement, shape, before, end.ends_with_slash()) => {
+            Some(name) if goes_inside(placement, &kind, before.as_ref(), end.ends_with_slash()) => {
                 let inside = end.join(name)?;
-                let found = inside.shape(IfLink::Keep).await?;
+                let found = inside.kind(IfLink::Keep).await?;
                 (inside, IfLink::Keep, found)
             }
-            _ if keeps_link => (end.clone(), IfLink::Keep, before),
-            _ => (end.clone(), IfLink::Follow, before),
+            _ if keeps_link && before.is_none() => (end.clone(), IfLink::Keep, None),
+            _ => (end.clone(), IfLink::Follow, before.clone()),
         };
         // A pass would replace the one by the other, which at the very top is surely a mistake.
-        let (is, would_be) = match (found, shape) {
-            (Shape::Folder, Shape::Single) => ("a folder", "not"),
-            (Shape::Single, Shape::Folder) => ("not a folder", "one"),
+        let clash = match (&found, &kind, link) {
+            (Some(Kind::Folder), Kind::File | Kind::Link(_), _) => "is a folder",
+            (Some(Kind::File | Kind::Link(_)), Kind::Folder, _) => "is not a folder",
+            (Some(Kind::File), Kind::Link(_), IfLink::Follow) => "is a file",
             _ => return Ok(Self { end, link, source_link }),
         };
-        Err(Error::failure(format!(
-            "{end} is {is}, and {source} is {would_be}; remove it, or choose another name"
-        )))
+        Err(Error::failure(format!("{end} {clash}, unlike {source}; remove it, or choose another name")))
     }
 }
 
 /// Whether a source goes inside the destination under its own name, rather than taking its place.
-fn goes_inside(placement: Placement, source: Shape, destination: Shape, ends_with_slash: bool) -> bool {
+fn goes_inside(
+    placement: Placement,
+    source: &Kind,
+    destination: Option<&Kind>,
+    ends_with_slash: bool,
+) -> bool {
     match (source, destination) {
-        (Shape::Single, Shape::Missing) => ends_with_slash,
-        (Shape::Single, Shape::Folder) => true,
-        (Shape::Folder, Shape::Folder) => placement == Placement::Inside,
-        _ => false,
+        (Kind::Folder, Some(Kind::Folder)) => placement == Placement::Inside,
+        (_, Some(Kind::Folder)) => true,
+        (Kind::Folder, _) | (_, Some(_)) => false,
+        (_, None) => ends_with_slash,
     }
 }

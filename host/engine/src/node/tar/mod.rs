@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeferry_sync::{Cancel, Location, Options, Progress, Shape, Summary, Throttle};
+use nodeferry_sync::{Cancel, Kind, Location, Options, Progress, Shape, Summary, Throttle};
 use nodeferry_transport::Outcome;
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
@@ -27,8 +27,8 @@ use crate::{Error, Result};
 
 const BUFFER: usize = 128 << 10;
 
-/// What is at `path` on the node.
-pub async fn shape(link: &NodeLink, path: &Path) -> Result<Shape> {
+/// What is at `path` on the node, or what it leads to if it is a link.
+pub async fn kind(link: &NodeLink, path: &Path) -> Result<Option<Kind>> {
     Ok(describe(link, "kind", path).await?.0)
 }
 
@@ -40,11 +40,11 @@ pub async fn fetch(
     options: &Options,
     cancel: &Cancel,
 ) -> Result<PathBuf> {
-    let (shape, script) = unless_cancelled(cancel, describe(link, "pack", path)).await??;
+    let (kind, script) = unless_cancelled(cancel, describe(link, "pack", path)).await??;
     let root = staging.path().join("fetched");
-    let fetched = match (shape, path.file_name()) {
-        (Shape::Folder, _) => root.clone(),
-        (Shape::Single, Some(name)) => root.join(name),
+    let fetched = match (&kind, path.file_name()) {
+        (Some(Kind::Folder), _) => root.clone(),
+        (Some(_), Some(name)) => root.join(name),
         _ => return Err(link.blame(NodeError::Missing(path.display().to_string()).into())),
     };
     std::fs::create_dir(&root).map_err(|error| Error::io("create", &root, error))?;
@@ -62,7 +62,7 @@ pub async fn fetch(
         tracing::warn!("{}: skipped {}, which is a socket, FIFO or device", link.name(), name.display());
     }
     // Were it a link, the next step would read the driver's own files through it.
-    if !fetched.symlink_metadata().is_ok_and(|found| found.is_file() || shape == Shape::Folder) {
+    if !fetched.symlink_metadata().is_ok_and(|found| found.is_file() || kind == Some(Kind::Folder)) {
         return Err(link.blame(NodeError::Tar(format!("{} is no file or folder", path.display())).into()));
     }
     Ok(fetched)
@@ -118,12 +118,12 @@ async fn run(link: &NodeLink, verb: &str, path: &Path, durable: bool) -> Result<
     Script::run(link.transport(), include_str!("tar.sh"), &[verb, text, &durable.to_string()]).await
 }
 
-async fn describe(link: &NodeLink, verb: &str, path: &Path) -> Result<(Shape, Script)> {
+async fn describe(link: &NodeLink, verb: &str, path: &Path) -> Result<(Option<Kind>, Script)> {
     let mut script = run(link, verb, path, false).await?;
     match script.next_word().await.as_deref() {
-        Some("folder") => Ok((Shape::Folder, script)),
-        Some("file") => Ok((Shape::Single, script)),
-        Some("missing") => Ok((Shape::Missing, script)),
+        Some("folder") => Ok((Some(Kind::Folder), script)),
+        Some("file") => Ok((Some(Kind::File), script)),
+        Some("missing") => Ok((None, script)),
         _ => {
             let failure = failure(script.ending.wait().await);
             Err(link
