@@ -87,6 +87,8 @@ def idle_load(rig: Rig, host: int) -> float:
     if not agents:
         raise BenchError("the job has no agent")
     processes, seconds = [Path("/proc", str(host)), *agents], rig.scaled(20, least=2)
+    # The last line's pass, and the look that confirms it, are not idling.
+    time.sleep(3)
     before = cpu_seconds(processes)
     time.sleep(seconds)
     return (cpu_seconds(processes) - before) / seconds

@@ -41,6 +41,20 @@ fn profile_gives_the_endpoint_and_a_program_that_gives_the_keys() {
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
+fn profile_may_assume_a_role() {
+    let (minio, mut sandbox) = (Minio::start(), Sandbox::new());
+    let role = "role_arn = arn:aws:iam::000000000000:role/uploader\nsource_profile = keys";
+    let keys = format!("aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}");
+    sandbox.write("../home/.aws/config", format!("[default]\n{role}\n[profile keys]\n{keys}\n"));
+    sandbox.set("AWS_ENDPOINT_URL", minio.endpoint());
+    sandbox.write("in/file", "x");
+
+    sync(&sandbox, &["in", &minio.url("run")]);
+    assert_eq!(minio.names("run"), ["file"]);
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
 fn s3s_own_endpoint_wins_and_a_wrong_region_is_corrected() {
     let (minio, mut sandbox) = (Minio::in_region("eu-north-1"), Sandbox::new());
     minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
