@@ -24,8 +24,8 @@ use crate::session::Session;
 const FIRST_POLICY: &str = "{plugin: periodic, config: {every: 700ms}}";
 const SECOND_POLICY: &str = "{plugin: checkpoints, config: {marker: .done, keep: 2}}";
 const FINISHED: &str = "finished";
-/// The training takes about 7 s. On a machine too busy for that, the demo brings home what there is.
-const LONGEST_TRAINING: Duration = Duration::from_secs(9);
+/// The training takes about 7 s, so after this it has failed.
+const LONGEST_TRAINING: Duration = Duration::from_secs(60);
 
 /// See it all work on this machine, with no cluster and no set-up
 #[derive(clap::Args)]
@@ -91,7 +91,9 @@ async fn show(cluster: &Arc<Cluster>, folder: &Path) -> Result<(Vec<NodeId>, Exi
         screen.follow(false, |line| line == FINISHED).await;
         Result::<()>::Ok(())
     };
-    tokio::time::timeout(LONGEST_TRAINING, story).await.unwrap_or(Ok(()))?;
+    let stalled =
+        |_| Error::failure("the demo's job did not finish. It needs sh, head, and a sleep that takes 0.1");
+    tokio::time::timeout(LONGEST_TRAINING, story).await.map_err(stalled)??;
 
     let flushed = control.flush(Some(cluster), &Flush::default()).await?;
     screen.finish();
