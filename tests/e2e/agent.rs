@@ -144,9 +144,6 @@ fn with_no_folder_for_the_agent_tar_copies_and_says_which_were_tried() {
     sandbox.run(&["cp", "one", "w:/data/renamed"]).ok();
     assert_eq!(fs::read(sandbox.path("pod/renamed")).unwrap(), noise("weights", 300_000));
 
-    sandbox.run(&["sync", "-l", "app=test", "*:/data/tree", "all"]).exits(1).says("only with {node}");
-    sandbox.run(&["sync", "-l", "app=test", "*:/data/tree", "all/{node}"]).ok();
-    assert_same_tree(sandbox.path("tree"), sandbox.path("all/w"));
     sandbox.run(&["sync", "w:/data/tree", "back", "--delete"]).exits(1).says("not with --delete");
     fs::set_permissions(sandbox.write("pod/tree/secret", "x"), fs::Permissions::from_mode(0o600)).unwrap();
     sandbox.run(&["cp", "w:/data/tree", "denied"]).exits(1).says("Permission denied");
@@ -165,4 +162,19 @@ fn node_of_another_processor_is_sent_no_agent() {
     assert_eq!(round_trip(&pod), json!(["tar"]));
     pod.sandbox.run(&["sync", "w:/data/tree", "back"]).ok().says("the agent is built for Linux");
     assert_eq!(pod.shell("ls -A /tmp"), "");
+}
+
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
+fn conflict_between_two_nodes_that_have_only_tar_loses_neither_version() {
+    let namespace = Namespace::new();
+    let context = json!({"runAsUser": 1234, "readOnlyRootFilesystem": true});
+    namespace.start(["a", "b"].map(|name| Pod::busybox(name).container("securityContext", context.clone())));
+    for pod in ["a", "b"] {
+        namespace.shell(pod, &format!("printf {pod} > /dev/shm/shared")).ok();
+    }
+    let sandbox = namespace.sandbox();
+    sandbox.run(&["sync", "-l", "app=test", "*:/dev/shm", "out"]).ok().says("with tar").says("conflict");
+    let loser = if sandbox.read("out/shared") == "a" { "b" } else { "a" };
+    assert_eq!(sandbox.read(format!("out/.nodeferry/conflicts/{loser}/shared")), loser);
 }

@@ -53,10 +53,12 @@ impl Transfer {
         self.pod.wait_until_no_agent_runs();
     }
 
-    /// `summary` is of the pass that finished the job.
+    /// `summary` is of the command that finished the job.
     #[track_caller]
     fn assert_resumed(&self, summary: &Value) {
-        assert!(summary["data_bytes"].as_u64().unwrap() < SIZE as u64, "it started afresh: {summary}");
+        // One that reconnected counts its first attempt too, which sent a quarter at least.
+        let afresh = if summary["transfers"][0]["reconnections"] == 0 { SIZE } else { SIZE + SIZE / 4 };
+        assert!(summary["data_bytes"].as_u64().unwrap() < afresh as u64, "it started afresh: {summary}");
         self.assert_finished();
     }
 }

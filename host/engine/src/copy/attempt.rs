@@ -65,15 +65,6 @@ impl<'a> Attempt<'a> {
         let source = &self.source.end;
         let connect = futures::future::try_join(source.access(), target.end.access());
         let (from, to) = unless_cancelled(self.cancel, connect).await??;
-        // The ledger would not know a tree that tar fetched for this node's, so it could not tell
-        // a conflict with another node from a newer version.
-        if let (Access::Tar { link, why, .. }, Some(_)) = (&from, &self.settings.options.peers) {
-            return Err(Error::failure(format!(
-                "{}: the agent cannot run there: {why}; tar can make a whole copy, but only with {{node}} in \
-                 the destination",
-                link.name()
-            )));
-        }
         self.admit(&from)?;
         self.admit(&to)?;
 
@@ -85,7 +76,10 @@ impl<'a> Attempt<'a> {
             (from, Access::Passes(to), _) => {
                 let from = match from {
                     Access::Passes(location) => target.source_link.apply(location),
-                    from => Location::driver(self.on_driver(from).await?),
+                    Access::Tar { link, path, .. } => {
+                        Location::driver(self.on_driver(from).await?).on_behalf_of(link.identity(), path)
+                    }
+                    Access::Bucket(_) => Location::driver(self.on_driver(from).await?),
                 };
                 let to = target.link.apply(to);
                 work.pass(from, to.clone(), self.ledger(&target.end, to).await?).await

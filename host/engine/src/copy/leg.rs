@@ -67,10 +67,6 @@ impl Leg {
                     cancel.check()?;
                     tracing::warn!("{error}; connecting again, to resume");
                     attempt.report.reconnections += 1;
-                    let Progress { total_files, total_bytes, done_files, done_bytes } = &**progress;
-                    for counter in [total_files, total_bytes, done_files, done_bytes] {
-                        counter.subtract(counter.get());
-                    }
                 }
                 result => return result,
             }

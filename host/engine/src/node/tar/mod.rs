@@ -93,8 +93,10 @@ pub async fn send(
     progress.total_files.add(files);
     progress.total_bytes.add(bytes);
 
-    let Script { stdin, ending, can_close_stdin, connection: _connection, .. } =
+    let Script { stdin, mut stdout, ending, can_close_stdin, connection: _connection, .. } =
         run(link, verb, path, options.fsync).await?;
+    // A shell that greets its user would die of a closed pipe, or stall on a full one.
+    tokio::spawn(async move { tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await });
     if !can_close_stdin {
         return Err(link.blame(NodeError::Tar("sending needs Kubernetes 1.30 or later".into()).into()));
     }
