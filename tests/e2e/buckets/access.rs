@@ -1,6 +1,8 @@
 //! Credentials, regions and endpoints, and the errors when they are wrong.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
@@ -41,12 +43,18 @@ fn profile_gives_the_endpoint_and_a_program_that_gives_the_keys() {
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
-fn profile_may_assume_a_role() {
+fn containers_credentials_come_from_its_endpoint() {
     let (minio, mut sandbox) = (Minio::start(), Sandbox::new());
-    let role = "role_arn = arn:aws:iam::000000000000:role/uploader\nsource_profile = keys";
-    let keys = format!("aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}");
-    sandbox.write("../home/.aws/config", format!("[default]\n{role}\n[profile keys]\n{keys}\n"));
+    let endpoint = TcpListener::bind("127.0.0.1:0").unwrap();
+    sandbox
+        .set("AWS_CONTAINER_CREDENTIALS_FULL_URI", format!("http://{}/keys", endpoint.local_addr().unwrap()));
     sandbox.set("AWS_ENDPOINT_URL", minio.endpoint());
+    std::thread::spawn(move || {
+        let (mut connection, _) = endpoint.accept().unwrap();
+        BufReader::new(&connection).lines().map_while(Result::ok).find(String::is_empty);
+        let keys = json!({"AccessKeyId": KEY, "SecretAccessKey": SECRET, "Token": "", "Expiration": "2999-01-01T00:00:00Z"});
+        write!(connection, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{keys}").unwrap();
+    });
     sandbox.write("in/file", "x");
 
     sync(&sandbox, &["in", &minio.url("run")]);

@@ -78,7 +78,9 @@ impl<'a> Hop<'a> {
         match result {
             Ok(value) => return Ok(Some(value)),
             Err(Error::Name { reason, .. }) => self.warn(unholdable(path, &reason)),
-            Err(Error::Sync(error)) if matches!(error.kind(), ErrorKind::Disk | ErrorKind::Incomplete) => {
+            Err(Error::Sync(error))
+                if matches!(error.kind(), ErrorKind::Disk | ErrorKind::Missing | ErrorKind::Incomplete) =>
+            {
                 self.failures.lock().push(error);
             }
             Err(error) => return Err(error),
