@@ -54,7 +54,7 @@ fn outsiders_policy_copies_once_its_budget_is_spent() {
     rig.append(0, "small", "x");
     wait_until("it is outstanding", || rig.hop(0)["outstanding"]["files"] == 1);
     assert!(!rig.result("small").exists());
-    rig.append(0, "large", noise(1_000_000));
+    rig.append(0, "large", noise("weights", 1_000_000));
     rig.wait_for("small", "x");
 }
 

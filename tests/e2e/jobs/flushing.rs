@@ -22,7 +22,7 @@ fn ctrl_c_and_sigterm_flush_first() {
 fn second_signal_abandons_the_flush() {
     let rig = Rig::local(1, json!({"bandwidth": "10k", "policy": dormant()}));
     let mut watch = rig.watch_past_first_pass();
-    rig.append(0, "weights", noise(8 << 20));
+    rig.append(0, "weights", noise("weights", 8 << 20));
     watch.signal(Signal::INT);
     watch.wait_for("Flushing");
     watch.signal(Signal::INT);
@@ -155,4 +155,17 @@ fn job_can_follow_a_bucket() {
     wait_until("the empty prefix is seen as normal", || rig.status()["hops"][0]["state"] == "waiting");
     minio.put("in/data/x", "x");
     rig.wait_for("data/x", "x");
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn sync_watch_into_a_bucket_needs_no_cluster() {
+    let (minio, mut sandbox) = (Minio::start(), Sandbox::new());
+    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    let mut watch = sandbox.command(&["sync", "./results", &minio.url("run"), "--watch"]).start();
+    watch.wait_for("Watching");
+    sandbox.write("results/x", "x");
+    wait_until("it is uploaded", || minio.names("run") == ["x"]);
+    watch.signal(Signal::TERM);
+    watch.wait().ok();
 }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Run, Running, Sandbox, wait_until};
+use crate::harness::{Run, Running, Sandbox, noise, wait_until};
 
 fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
@@ -40,13 +40,6 @@ fn checkpoints() -> Value {
 fn rogue(misdeed: &str, on: &str) -> Value {
     let file = repository("tests/plugins/components/rogue-policy.wasm");
     policy(file.to_str().unwrap(), json!({"misdeed": misdeed, "on": on, "idle": true}))
-}
-
-/// Bytes that do not compress.
-fn noise(size: usize) -> Vec<u8> {
-    let mut bytes = vec![0; size];
-    blake3::Hasher::new().finalize_xof().fill(&mut bytes);
-    bytes
 }
 
 fn append(path: &Path, bytes: impl AsRef<[u8]>) {

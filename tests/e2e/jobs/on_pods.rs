@@ -73,6 +73,33 @@ fn pod_that_dies_is_reported_lost_with_what_it_had_not_sent() {
     assert_eq!((&hop["state"], &hop["outstanding"]["paths"]), (&json!("lost"), &json!(["ckpt_1/w"])));
 }
 
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
+fn pod_where_the_agent_cannot_run_is_pulled_with_tar() {
+    let namespace = Namespace::new();
+    let locked = json!({"runAsUser": 1234, "readOnlyRootFilesystem": true});
+    let worker =
+        json!({"config": {"spec": Pod::busybox("worker").container("securityContext", locked).0["spec"]}});
+    let job = json!({"from": "*:/dev/shm/out", "policy": checkpoints()});
+    let rig = Rig::up(namespace.sandbox(), "kubernetes", worker, job);
+    rig.sandbox.run(&["flush"]).ok().says("the source does not exist");
+    namespace
+        .shell(
+            &rig.nodes[0],
+            "mkdir -p /dev/shm/out/ckpt_1; cd /dev/shm/out; echo 1 > log; echo half > ckpt_1/w",
+        )
+        .ok();
+    let _watch = rig.watch();
+    rig.wait_for("log", "1\n");
+    assert!(rig.hop(0)["last_error"].as_str().unwrap().contains("the agent cannot run there"));
+
+    namespace.shell(&rig.nodes[0], "echo 2 >> /dev/shm/out/log").ok();
+    rig.sandbox.run(&["down", "--yes"]).ok();
+    rig.assert_holds("log", "1\n2\n");
+    rig.assert_holds(".nodeferry/incomplete/ckpt_1/w", "half\n");
+    assert!(!rig.result("ckpt_1").exists());
+}
+
 /// Asserts that every checkpoint on the driver is whole, and adds it to `seen`.
 fn read_driver(results: &Path, pods: &[String], seen: &mut BTreeSet<PathBuf>) {
     for pod in pods.iter().map(|pod| results.join(pod)) {

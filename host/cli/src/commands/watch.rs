@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
-use nodeferry_engine::Result;
-use nodeferry_engine::config::JobConfig;
+use nodeferry_engine::config::{JobConfig, ProviderConfig};
 use nodeferry_engine::job::{Event, LaneId, Watch};
+use nodeferry_engine::place::Place;
+use nodeferry_engine::{Cluster, Result};
 use serde_json::json;
 use tokio::sync::{Notify, broadcast};
 
@@ -33,7 +34,7 @@ pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Resu
     let signalled = Arc::clone(&stop);
     Interrupt::on_signal(move || signalled.notify_one())?;
     let (sender, mut events) = broadcast::channel(EVENT_BACKLOG);
-    let watch = Watch::start(&session.cluster().await?, only, sender).await?;
+    let watch = Watch::start(&cluster_for(only.as_ref(), session).await?, only, sender).await?;
     if session.json {
         output::json(&json!({"event": "watching", "jobs": watch.jobs()}))?;
     } else {
@@ -62,6 +63,18 @@ pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Resu
         flush::print(&flushed)?;
     }
     Ok(flush::conclude(&flushed))
+}
+
+/// A job between the driver and a bucket needs no Kubernetes, which is the default without a config.
+async fn cluster_for(only: Option<&JobConfig>, session: &Session) -> Result<Arc<Cluster>> {
+    let mut config = session.config()?;
+    let has_no_nodes =
+        |job: &JobConfig| ![&job.from, &job.to].iter().any(|place| matches!(place, Place::Node { .. }));
+    if config.file.is_none() && only.is_some_and(has_no_nodes) {
+        config.provider =
+            ProviderConfig { plugin: session.environment.plugin("local"), config: json!({}), grants: None };
+    }
+    Cluster::open(session.host()?, config).await
 }
 
 struct Printer {

@@ -14,6 +14,7 @@ use super::paths::Paths;
 use super::pilot::Mail;
 use super::queue::backoff;
 use super::running::Job;
+use crate::node::NodeError;
 use crate::{Error, Result};
 
 /// Between two looks, so that a writer that never pauses does not keep both ends scanning.
@@ -42,6 +43,10 @@ impl Job {
             failures = if first { 1 } else { failures.saturating_add(1) };
             lane.state.lock().failed(&error);
             self.save_soon();
+            // Where only tar works nothing can be watched, so the backoff serves as a timer.
+            if NodeError::unfit(&error).is_some() {
+                lane.bulk.ask_for_everything();
+            }
             // Once is no news: a node that was terminated fails before it is seen to be gone.
             if failures == 5 {
                 tracing::warn!("{}: cannot follow {}: {error}. Still trying", self.plan.name(), lane.id);

@@ -164,3 +164,33 @@ impl Lane {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use nodeferry_runtime::policy::{self, Action, Hop};
+
+    use super::super::orders::Orders;
+    use super::super::paths::tests::only;
+    use super::*;
+
+    fn ask(track: &Track, path: &str, force: bool) {
+        let (hop, paths) = (Hop::NodeToDriver, Some(vec![path.parse().unwrap()]));
+        let transfer = policy::Transfer { hop, node: None, paths, group: false, urgent: false, force };
+        track.ask(Orders::new(&[Action::Transfer(transfer)], &BTreeSet::new()).unwrap().transfers.iter());
+    }
+
+    #[tokio::test]
+    async fn only_a_forced_request_cancels_the_pass_under_way() {
+        let track = Track::default();
+        ask(&track, "running", false);
+        let (_, cancel, turn) = track.next().await;
+        ask(&track, "plain", false);
+        assert!(!cancel.is_cancelled());
+        ask(&track, "forced", true);
+        assert!(cancel.is_cancelled());
+
+        drop(turn);
+        let (request, cancel, _turn) = track.next().await;
+        assert_eq!((request.paths, cancel.is_cancelled()), (only(&["forced"]), false));
+    }
+}

@@ -1,6 +1,6 @@
 //! The two ends of one hop, and the blocking calls on them: the only place where a job touches files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use nodeferry_runtime::policy::Hop;
@@ -12,14 +12,16 @@ use tokio::task::spawn_blocking;
 
 use super::members::Member;
 use crate::bucket::{self, Bucket, Direction};
-use crate::node::unless_cancelled;
-use crate::{Error, Result};
+use crate::node::{NodeError, NodeLink, tar, unless_cancelled};
+use crate::staging::Staging;
+use crate::{Error, Result, StateFolder};
 
 #[derive(Clone)]
 pub(super) struct Link {
     pub hop: Hop,
     pub driver: PathBuf,
     pub far: Far,
+    pub state: StateFolder,
 }
 
 /// The end that is not the driver.
@@ -85,7 +87,7 @@ impl Drop for CancelOnDrop {
 /// Each call gives none if the source does not exist, which for a job is no failure.
 impl Link {
     pub(super) async fn run(&self, work: Work) -> Result<Option<Summary>> {
-        self.call(work, |ready| match ready {
+        self.call(work, self.hop == Hop::NodeToDriver, |ready| match ready {
             Ready::Node(pass) => Ok(pass.run()?),
             Ready::Bucket(pass) => Ok(pass.run()?),
         })
@@ -93,7 +95,7 @@ impl Link {
     }
 
     pub(super) async fn outstanding(&self, work: Work) -> Result<Option<Vec<Change>>> {
-        self.call(work, |ready| match ready {
+        self.call(work, false, |ready| match ready {
             Ready::Node(pass) => Ok(pass.outstanding()?),
             Ready::Bucket(pass) => Ok(pass.outstanding()?),
         })
@@ -106,7 +108,7 @@ impl Link {
         side: Side,
         paths: Vec<RelativePath>,
     ) -> Result<Option<Summary>> {
-        self.call(work, move |ready| match ready {
+        self.call(work, false, move |ready| match ready {
             Ready::Node(pass) => Ok(pass.prune(side, &paths)?),
             Ready::Bucket(pass) => Ok(pass.prune(side, &paths)?),
         })
@@ -123,20 +125,34 @@ impl Link {
         Ok(Some(spawn_blocking(move || source.watch(&excludes)).await??))
     }
 
+    /// With `may_use_tar`, a node where the agent cannot run is fetched whole, and read from that copy.
     async fn call<T: Send + 'static>(
         &self,
         work: Work,
+        may_use_tar: bool,
         call: impl FnOnce(&Ready<'_>) -> Result<T> + Send + 'static,
     ) -> Result<Option<T>> {
-        let Self { hop, driver, far } = self.clone();
-        let Work { options, scope, cancel } = work;
+        let Self { hop, driver, far, state } = self.clone();
+        let Work { mut options, scope, cancel } = work;
         let cancel = cancel.child();
         let _waiting = CancelOnDrop(cancel.clone());
         let progress = Progress::default();
         let called = match far {
             Far::Node { member, folder, ledger } => {
-                let node = unless_cancelled(&cancel, member.link()?.location(&folder)).await??;
+                let link = member.link()?;
+                let (node, staging) = match unless_cancelled(&cancel, link.location(&folder)).await? {
+                    Err(error) if may_use_tar && NodeError::unfit(&error).is_some() => {
+                        let staging = Staging::new(&state.staging()?)?;
+                        let Some(copy) = fetch(&link, &folder, &staging, &options, &cancel).await? else {
+                            return Ok(None);
+                        };
+                        (options.delete, options.throttle) = (false, None);
+                        (copy, Some(staging))
+                    }
+                    location => (location?, None),
+                };
                 spawn_blocking(move || {
+                    let _staging = staging;
                     let driver = Location::driver(&driver);
                     let (source, destination) =
                         if hop == Hop::NodeToDriver { (&node, &driver) } else { (&driver, &node) };
@@ -169,5 +185,18 @@ impl Link {
             }
             result => result.map(Some),
         }
+    }
+}
+
+async fn fetch(
+    link: &NodeLink,
+    folder: &Path,
+    staging: &Staging,
+    options: &Options,
+    cancel: &Cancel,
+) -> Result<Option<Location>> {
+    match tar::fetch(link, folder, staging, options, cancel).await {
+        Err(error) if matches!(error.downcast_ref(), Some(NodeError::Missing(_))) => Ok(None),
+        copy => Ok(Some(Location::driver(copy?).on_behalf_of(link.identity(), folder))),
     }
 }

@@ -10,6 +10,7 @@ use super::flush::POLICY_PATIENCE;
 use super::lane::Lane;
 use super::link::{Far, LazyLedger, Link};
 use super::members::Member;
+use super::queue::Request;
 use super::running::Job;
 use super::status::{Backlog, HopState, HopStatus, LaneId};
 use crate::Result;
@@ -42,7 +43,10 @@ impl Job {
                 LazyLedger::new(self.context.cluster.host().state().ledgers()?)
             };
             let far = Far::Node { member: Arc::clone(member), folder: fill(folder, node.as_str()), ledger };
-            self.open_lane(LaneId { hop, node: Some(node.clone()) }, Link { hop, driver, far });
+            self.open_lane(
+                LaneId { hop, node: Some(node.clone()) },
+                Link { hop, driver, far, state: self.context.cluster.host().state().clone() },
+            );
         }
         // These went while no process was running the job.
         let mut state = self.state.lock();
@@ -60,7 +64,8 @@ impl Job {
         lane.stop.cancel();
 
         let is_source = lane.id.hop == policy::Hop::NodeToDriver;
-        let mut answers = is_source && self.fetch_last_words(&lane).await;
+        let mut answers =
+            is_source && self.flush_lane(&lane, 1).await.error.is_none() && !lane.state.lock().source_missing;
         let had_nothing =
             before.state == HopState::Waiting && before.outstanding.iter().all(|left| left.files == 0);
         let job = self.plan.name().to_owned();
@@ -79,12 +84,11 @@ impl Job {
         let since = Instant::now();
         while answers && since.elapsed() < GRACE {
             tokio::time::sleep(Duration::from_millis(500)).await;
-            answers = self.fetch_last_words(&lane).await;
+            let mut work = self.work(&lane, &Request::everything());
+            work.scope.salvage = true;
+            answers = self.pass(&lane, &Request::everything(), work).await.is_ok()
+                && !lane.state.lock().source_missing;
         }
-    }
-
-    async fn fetch_last_words(&self, lane: &Arc<Lane>) -> bool {
-        self.flush_lane(lane, 1).await.error.is_none() && !lane.state.lock().source_missing
     }
 
     /// Replaces a lane by its last status, unless a new node has taken its name.

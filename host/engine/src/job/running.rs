@@ -122,7 +122,10 @@ impl Job {
         });
         if let Some((hop, url)) = job.plan.bucket.clone() {
             let far = Far::Bucket(Bucket::new(url, &host.state().buckets()?));
-            job.open_lane(LaneId { hop, node: None }, Link { hop, driver: job.plan.root.clone(), far });
+            job.open_lane(
+                LaneId { hop, node: None },
+                Link { hop, driver: job.plan.root.clone(), far, state: host.state().clone() },
+            );
         }
         if context.mode == Mode::Watch {
             job.spawn(Arc::clone(&job).keep_saved());
