@@ -55,6 +55,9 @@ pub(crate) fn compile<'a>(globs: impl IntoIterator<Item = &'a str>) -> Result<Gl
                 printable(glob.as_bytes())
             ))
         };
+        if glob.starts_with('!') {
+            return Err(invalid(&"an exclusion cannot be negated"));
+        }
         if trimmed.is_empty() {
             return Err(invalid(&"it names nothing"));
         }
@@ -101,6 +104,6 @@ mod tests {
         assert!(
             Excludes::new(["trial[0"]).unwrap_err().to_string().contains("\"trial[0\" is not a valid glob")
         );
-        assert!(Excludes::new([""]).is_err());
+        assert!(Excludes::new([""]).is_err() && Excludes::new(["!keep.log"]).is_err());
     }
 }

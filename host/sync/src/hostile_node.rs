@@ -38,7 +38,7 @@ fn tell(lies: &Lies, mut channel: Channel) -> Result<()> {
                 channel.send(&None::<()>)?;
                 channel.say(&Ok::<_, Error>(Survey { shape: lies.shape, ..Survey::default() }))?;
             }
-            Operation::Read(_) => (lies.pieces)().iter().try_for_each(|piece| channel.say(piece))?,
+            Operation::Read { .. } => (lies.pieces)().iter().try_for_each(|piece| channel.say(piece))?,
             _ => channel.say(&Err::<(), _>(Error::invalid("\x1b[2Jno")))?,
         }
     }

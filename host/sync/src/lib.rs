@@ -28,9 +28,10 @@ mod wire;
 
 pub use agent::Agent;
 pub use cancel::Cancel;
-pub use disk::destination::{CONFLICTS_FOLDER, Destination, INCOMPLETE_FOLDER, Writer};
+pub use disk::destination::{CONFLICTS_FOLDER, Destination, INCOMPLETE_FOLDER, REPLACED_FOLDER};
 pub use disk::root::{Cursor, Root};
 pub use disk::watch::Touched;
+pub use disk::writer::Writer;
 pub use entry::{Entry, Kind, Stamp, Status, Timestamp};
 pub use error::{Error, ErrorKind, Result, printable};
 pub use exclude::Excludes;

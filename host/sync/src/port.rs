@@ -162,14 +162,19 @@ impl<'a> Port<'a> {
     }
 
     /// An error of the sink's comes back as it is.
-    pub(crate) fn read(&mut self, files: Vec<(RelativePath, Signature)>, sink: &mut Sink<'_>) -> Result<()> {
+    pub(crate) fn read(
+        &mut self,
+        single: bool,
+        files: Vec<(RelativePath, Signature)>,
+        sink: &mut Sink<'_>,
+    ) -> Result<()> {
         let mut refused = false;
         let mut sink = |piece: Piece<'_>| sink(piece).inspect_err(|_| refused = true);
         let count = files.len();
         let read = match &mut self.end {
-            End::Driver(site) => site.read(&files, &mut sink),
+            End::Driver(site) => site.read(single, &files, &mut sink),
             End::Node(channel) => channel
-                .say(&Operation::Read(files))
+                .say(&Operation::Read { single, files })
                 .and_then(|()| Piece::receive_files(channel, count, &mut sink)),
         };
         read.map_err(|error| if refused { error } else { self.blame(error) })

@@ -92,6 +92,17 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// A path that was scanned in several rounds is reported once, as the last one found it.
+    pub(crate) fn drop_repeats(&mut self) {
+        for folders in [&mut self.groups, &mut self.held] {
+            folders.sort_unstable();
+            folders.dedup();
+        }
+        self.held.retain(|folder| self.groups.binary_search(folder).is_err());
+        let mut seen = std::collections::HashSet::new();
+        self.warnings.retain(|warning| seen.insert(warning.clone()));
+    }
+
     /// Adds what another pass did.
     pub fn absorb(&mut self, other: Self) {
         self.files += other.files;

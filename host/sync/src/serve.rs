@@ -87,8 +87,8 @@ impl Server {
                 }
                 Operation::Kind => channel.say(&site.kind()),
                 Operation::Digests(ranges) => channel.say(&site.digests(&ranges)),
-                Operation::Read(files) => {
-                    site.read(&files, &mut |piece| channel.send(&piece))?;
+                Operation::Read { single, files } => {
+                    site.read(single, &files, &mut |piece| channel.send(&piece))?;
                     channel.flush()
                 }
                 Operation::Marker { folder, token, action } => {

@@ -52,7 +52,8 @@ impl Hop<'_> {
     }
 
     pub(super) fn destination(&self) -> Result<Arc<Destination>> {
-        let manner = Manner { single: self.survey.is_single(), durable: self.pass.options.fsync, tag: 0 };
+        let manner =
+            Manner { single: self.survey.is_single(), durable: self.pass.options.fsync, ..Manner::default() };
         Ok(Destination::open(self.pass.driver, manner)?)
     }
 

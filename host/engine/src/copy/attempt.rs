@@ -202,7 +202,7 @@ impl Work {
             let scope = &Scope::default();
             let pass =
                 Pass { source: &from, destination: &to, ledger: &ledger, options, scope, progress, cancel };
-            Ok(if *dry_run { (Summary::default(), pass.outstanding()?) } else { (pass.run()?, Vec::new()) })
+            Ok(if *dry_run { (Summary::default(), pass.preview()?) } else { (pass.run()?, Vec::new()) })
         })
         .await?
     }

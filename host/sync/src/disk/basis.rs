@@ -5,8 +5,8 @@ use std::io;
 use std::ops::Range;
 
 use super::blocks::{self, MAX_BLOCKS, NO_BLOCK};
-use super::destination::Writer;
 use super::scratch::Temporary;
+use super::writer::Writer;
 use crate::Status;
 use crate::wire::message::{Signature, Wanted};
 

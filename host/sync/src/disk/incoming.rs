@@ -9,9 +9,9 @@ use rustix::fs::{FlockOperation, OFlags};
 
 use super::basis::{Basis, RESUMABLE};
 use super::blocks::{self, Chain, NO_BLOCK, SMALLEST_BLOCK};
-use super::destination::Writer;
 use super::scratch::Temporary;
 use super::tree;
+use super::writer::Writer;
 use crate::wire::message::{Digest, Header, Outcome, Piece, Target};
 use crate::{Error, Result, Status};
 

@@ -15,3 +15,4 @@ mod scratch;
 pub(crate) mod site;
 mod tree;
 pub(crate) mod watch;
+pub(crate) mod writer;

@@ -7,9 +7,10 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::basis::Basis;
-use super::destination::{Destination, Writer};
+use super::destination::Destination;
 use super::incoming::Incoming;
 use super::root::{Address, Root};
+use super::writer::Writer;
 use super::{blocks, read, scan, tree};
 use crate::wire::message::{
     Digest, Finish, Manner, MarkerAction, Outcome, Piece, Signature, Sink, Step, Target, Wanted,
@@ -57,8 +58,14 @@ impl Site {
         Ok(digests.collect())
     }
 
-    pub(crate) fn read(&mut self, files: &[(RelativePath, Signature)], sink: &mut Sink<'_>) -> Result<()> {
-        let mut cursor = match Root::existing(&self.address) {
+    /// `single` is what the scan found: a folder that has gone since is a failure, and no file.
+    pub(crate) fn read(
+        &mut self,
+        single: bool,
+        files: &[(RelativePath, Signature)],
+        sink: &mut Sink<'_>,
+    ) -> Result<()> {
+        let mut cursor = match Root::at(&self.address, single, false) {
             Ok(root) => root.cursor(),
             Err(error) => {
                 return files.iter().try_for_each(|_| sink(Piece::Abandon(Outcome::Failed(error.clone()))));

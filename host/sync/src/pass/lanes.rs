@@ -3,6 +3,7 @@
 //! A lane holds one piece at a time, so memory does not grow with the files. It changes route by
 //! dropping its ports and sending the batch again: a large file then resumes where it was.
 
+use std::sync::OnceLock;
 use std::thread;
 
 use parking_lot::Mutex;
@@ -48,6 +49,8 @@ struct Shared<'a> {
     results: Mutex<(&'a mut [Option<Delivery>], &'a mut Summary)>,
     /// Raised when a lane fails, to stop the others.
     stop: Cancel,
+    /// Why the direct route was given up.
+    broke: OnceLock<Error>,
 }
 
 impl Transfer<'_> {
@@ -73,7 +76,7 @@ impl Transfer<'_> {
         let batches = self.batches(&files);
         let lanes = batches.len().min(crate::parallelism());
         let (queue, results) = (Mutex::new(batches.into_iter()), Mutex::new((deliveries, summary)));
-        let shared = Shared { transfer: self, routes, queue, results, stop };
+        let shared = Shared { transfer: self, routes, queue, results, stop, broke: OnceLock::new() };
         let ended: Vec<_> = thread::scope(|scope| {
             let lane = || shared.lane().inspect_err(|_| shared.stop.cancel());
             let others: Vec<_> = (1..lanes).map(|_| scope.spawn(lane)).collect();
@@ -85,7 +88,10 @@ impl Transfer<'_> {
             progress.total_bytes.subtract(self.items[index].entry.size());
         }
         // The lanes that were only stopped have nothing to tell.
-        ended.into_iter().filter_map(Result::err).min_by_key(Error::is_cancelled).map_or(Ok(()), Err)
+        ended.into_iter().filter_map(Result::err).min_by_key(Error::is_cancelled).map_or(Ok(()), Err)?;
+        let warning = |error| format!("the direct route broke, so the rest went over exec ({error})");
+        shared.results.lock().1.warnings.extend(shared.broke.get().map(warning));
+        Ok(())
     }
 
     /// Small files first, so that logs do not wait for checkpoints. A large file is a batch alone.
@@ -98,7 +104,10 @@ impl Transfer<'_> {
         for index in small {
             match batches.last_mut().filter(|batch| batch.len() < even_share && bytes < BATCH_BYTES) {
                 Some(batch) => batch.push(index),
-                None => (_, bytes) = (batches.push(vec![index]), 0),
+                None => {
+                    batches.push(vec![index]);
+                    bytes = 0;
+                }
             }
             bytes += size(&index);
         }
@@ -197,15 +206,12 @@ impl<'a> Shared<'a> {
     }
 
     fn fall_back(&self, error: &Error) {
-        let (_, summary) = &mut *self.results.lock();
-        if self.routes.iter().flatten().any(DirectRoute::is_open) {
-            summary.warnings.push(format!("the direct route broke, so the rest went over exec ({error})"));
-        }
+        self.broke.get_or_init(|| error.clone());
         self.routes.iter().flatten().for_each(|route| route.fail(error.to_string()));
     }
 
     fn send(&self, lane: &mut Lane<'_>, batch: &[usize], relayed: &mut Relayed) -> Result<Vec<Outcome>> {
-        let Transfer { pass, items, insist, .. } = *self.transfer;
+        let Transfer { pass, items, manner, insist, .. } = *self.transfer;
         let batch = || batch.iter().map(|&index| &items[index]);
         let signatures = signatures(&mut lane.ends, batch(), insist)?;
         let files = batch().map(|item| item.entry.path.clone()).zip(signatures).collect();
@@ -219,7 +225,7 @@ impl<'a> Shared<'a> {
 
         let Lane { ends: Ends { source, destination }, direct } = lane;
         let outcomes = destination.write(targets.collect(), |write| {
-            source.read(files, &mut |piece| {
+            source.read(manner.single, files, &mut |piece| {
                 self.stop.check()?;
                 let covers = relayed.note(&piece, listed_bytes);
                 pass.progress.done_bytes.add(covers);
@@ -286,8 +292,14 @@ impl Relayed {
             Piece::Same { length } => length.into(),
             Piece::Hole { length } => length,
             Piece::Begin(_) => 0,
-            Piece::End { version, .. } => (self.versions.push(Some(version)), 0).1,
-            Piece::Abandon(_) => (self.versions.push(None), 0).1,
+            Piece::End { version, .. } => {
+                self.versions.push(Some(version));
+                0
+            }
+            Piece::Abandon(_) => {
+                self.versions.push(None);
+                0
+            }
         };
         let covers = length.min(listed_bytes - self.covered);
         self.covered += covers;

@@ -3,9 +3,12 @@
 //! The host does all the deciding. A round scans both ends ([`trees`]), plans ([`plan`], [`layout`])
 //! and acts ([`round`], [`lanes`]). Whatever changed under its hands gets another round.
 
+mod aside;
 mod lanes;
 mod layout;
+mod options;
 mod plan;
+mod preview;
 mod prune;
 mod round;
 mod route;
@@ -13,70 +16,21 @@ mod trees;
 
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
+pub use self::options::{Options, Route, Scope};
 use self::plan::{Item, Plan, Planner, Verdict};
+use self::preview::settle_by_content;
 use self::round::Round;
 use self::trees::{Ends, Trees};
 use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Finish, Manner};
 use crate::{
-    CONFLICTS_FOLDER, Cancel, Change, Entry, Error, ErrorKind, Excludes, Holds, INCOMPLETE_FOLDER, Ledger,
-    Location, NodeIdentity, PRIVATE_FOLDER, Progress, RelativePath, Result, Shape, Stamp, Subtrees, Summary,
-    Throttle, Timestamp,
+    Cancel, Entry, Error, ErrorKind, Ledger, Location, NodeIdentity, Progress, RelativePath, Result, Shape,
+    Stamp, Subtrees, Summary, Timestamp,
 };
 
 const ROUNDS: u32 = 5;
 /// How long a path waits for another node that is writing it, before it counts as a conflict.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(10);
-
-/// What carries file data to or from a node.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Route {
-    /// Starts on exec, moves to direct if that connects, and back if it breaks.
-    #[default]
-    Auto,
-    /// The transport's own stream. The agent opens no port.
-    Exec,
-    /// TLS straight to the node, or an error.
-    Direct,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    pub excludes: Excludes,
-    /// Removes from the destination what the source does not have.
-    pub delete: bool,
-    /// Compares content, even where the stamps say that nothing changed.
-    pub checksum: bool,
-    /// Returns only when the destination, with all that earlier passes wrote, is on stable storage.
-    pub fsync: bool,
-    pub route: Route,
-    pub throttle: Option<Throttle>,
-    /// The living nodes, if many feed this destination. Each path then has an owner: another
-    /// node's version goes to the conflicts folder, and `delete` removes only the source's own.
-    pub peers: Option<Vec<NodeIdentity>>,
-}
-
-/// The part of the source that a pass is about.
-#[derive(Clone, Debug, Default)]
-pub struct Scope {
-    /// Each stands for all that is in it, and need not exist. None is everything.
-    pub paths: Option<Vec<RelativePath>>,
-    /// Folders that are finished, whatever the holds say. Each appears all at once.
-    pub groups: Vec<RelativePath>,
-    pub holds: Holds,
-    /// Copies the folders that are still held to `.nodeferry/incomplete/`.
-    pub salvage: bool,
-}
-
-impl Scope {
-    /// The paths to scan: a folder that moves only whole is scanned whole.
-    pub fn widened(&self) -> Option<Subtrees> {
-        self.paths.as_ref().map(|paths| self.holds.widen(paths, &self.groups))
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
@@ -104,6 +58,8 @@ struct Report {
     failures: Vec<Error>,
     /// The paths that need another round.
     again: Vec<RelativePath>,
+    /// Whether deletions were put off until the whole scope has been scanned again.
+    rescan: bool,
     /// The mode and time for the destination, if this pass made it.
     root: Option<(u32, Timestamp)>,
 }
@@ -126,151 +82,101 @@ impl Pass<'_> {
         for round in 1..=ROUNDS {
             let trees = Trees::scan(self, &mut ends, paths.as_ref())?;
             if round == 1 && trees.are_one(self, &mut ends)? {
-                let warning = format!(
-                    "{} and {} are the same, so there is nothing to copy",
-                    self.source, self.destination
-                );
-                report.summary.warnings.push(warning);
+                let (from, to) = (self.source, self.destination);
+                report
+                    .summary
+                    .warnings
+                    .push(format!("{from} and {to} are the same, so there is nothing to copy"));
                 return Ok(());
             }
-            self.round(&mut ends, &trees, paths.is_none(), round == ROUNDS, report)?;
+            let last = round == ROUNDS;
+            let (source, items) = self.plan(&mut ends, &trees, last, report)?;
+            self.act(&mut ends, &trees, &items, source, last, report)?;
+            self.divert(&items, source, trees.source.survey.shape, report)?;
 
             let again = self.scope.holds.widen(&std::mem::take(&mut report.again), &self.scope.groups);
-            if again.is_empty() {
+            if again.is_empty() && !report.rescan {
                 break;
-            } else if round == ROUNDS {
+            } else if last {
                 self.give_up(&again, &trees, report);
             } else {
                 self.wait_for_claims(&again, patience)?;
-                paths = Some(again);
+                paths = if std::mem::take(&mut report.rescan) { self.scope.widened() } else { Some(again) };
             }
         }
-
-        if self.scope.salvage && !report.summary.held.is_empty() {
-            let salvaged = self.aside(
-                INCOMPLETE_FOLDER,
-                report.summary.held.clone(),
-                Shape::Folder,
-                self.options.peers.clone(),
-            )?;
-            report.summary.absorb(salvaged);
-        }
-        Ok(())
+        report.summary.drop_repeats();
+        self.salvage(report)
     }
 
-    /// What [`Self::run`] would change, were nothing held. It changes nothing itself.
-    pub fn outstanding(&self) -> Result<Vec<Change>> {
-        let mut ends = Ends::open(self)?;
-        let trees = Trees::scan(self, &mut ends, self.scope.widened().as_ref())?;
-        let origin = self.source.origin();
-        let mut items = self
-            .ledger
-            .update(false, |book| Planner::new(&trees, self.options, book, &origin, true).plan().items)?;
-        if trees.look_identical() {
-            return Ok(Vec::new());
-        }
-        settle_by_content(&mut ends, &mut items, |item| {
-            matches!(item.verdict, Verdict::Compare | Verdict::Contest)
-        })?;
-        let change = |item: &Item<'_>| match item.verdict {
-            Verdict::Remove => Some(Change::removal(item.entry)),
-            _ => self.differs(item, &items).then(|| Change::copy(item.entry)),
-        };
-        Ok(items.iter().filter_map(change).collect())
-    }
-
-    /// For an item whose content has been compared.
-    fn differs(&self, item: &Item<'_>, items: &[Item<'_>]) -> bool {
-        let Item { entry, existing, .. } = item;
-        match item.verdict {
-            Verdict::Compare | Verdict::Share | Verdict::Forget => false,
-            Verdict::Seal => {
-                self.options.peers.is_none()
-                    && existing.is_some_and(|folder| folder.status.mode != entry.status.mode)
-            }
-            Verdict::Twin(original) => {
-                let original =
-                    items.binary_search_by(|item| item.entry.path.cmp(original)).map(|index| &items[index]);
-                existing.is_none_or(|copy| copy.status.twin.is_none())
-                    || original.is_ok_and(|original| self.differs(original, items))
-            }
-            _ => true,
-        }
-    }
-
-    fn round(
+    /// Decides on every path, and claims those to be written. The `last` round waits for nobody.
+    fn plan<'t>(
         &self,
         ends: &mut Ends<'_>,
-        trees: &Trees,
-        everything: bool,
+        trees: &'t Trees,
         last: bool,
         report: &mut Report,
-    ) -> Result<()> {
+    ) -> Result<(SourceId, Vec<Item<'t>>)> {
         let origin = self.source.origin();
-        let (source, mut held, plan) = self.ledger.update(false, |book| {
+        let (source, mut held, mut plan) = self.ledger.update(false, |book| {
             let source = book.add_source(&origin);
             let mut plan = Planner::new(trees, self.options, book, &origin, !last).plan();
             let held: Vec<_> =
                 plan.items.extract_if(.., |item| trees.folders.held.covers(&item.entry.path)).collect();
-            if everything {
-                forget_unlisted(book, source, trees, plan.records_seen);
-            }
+            forget_unlisted(book, source, trees, plan.records_seen);
             self.claim(book, source, &plan.items);
             (source, held, plan)
         })?;
         self.note_findings(trees, &plan, report);
-        let mut items = plan.items;
-        settle_by_content(ends, &mut items, |item| {
-            item.verdict == Verdict::Contest || item.verdict == Verdict::Compare && item.rival.is_some()
+
+        settle_by_content(ends, &mut plan.items, |item| {
+            item.verdict == Verdict::Contest || item.verdict == Verdict::Compare && item.displaced.is_some()
         })?;
         settle_by_content(ends, &mut held, |item| item.verdict == Verdict::Compare)?;
-        let unsent = held
-            .iter()
-            .filter(|item| self.differs(item, &held))
-            .filter_map(|item| trees.folders.held.around(&item.entry.path));
-        report.summary.held.extend_from_slice(&unsent.cloned().collect::<Subtrees>());
+        let unsent = held.iter().filter(|item| self.differs(item, &held));
+        let folders: Subtrees =
+            unsent.filter_map(|item| trees.folders.held.around(&item.entry.path)).cloned().collect();
+        report.summary.held.extend_from_slice(&folders);
+        Ok((source, plan.items))
+    }
 
-        let shape = trees.source.survey.shape;
-        let destination = &trees.destination.survey;
-        if destination.shape == Shape::Missing && shape == Shape::Folder {
+    /// Opens the destination, runs a round in it, and closes it however that went.
+    fn act(
+        &self,
+        ends: &mut Ends<'_>,
+        trees: &Trees,
+        items: &[Item<'_>],
+        source: SourceId,
+        last: bool,
+        report: &mut Report,
+    ) -> Result<()> {
+        let (from, to) = (&trees.source.survey, &trees.destination.survey);
+        let is_new = to.shape == Shape::Missing;
+        if items.is_empty() && !is_new && !to.leftovers && !self.options.fsync {
+            let idle = Round::new(self, trees, items, report);
+            return self.ledger.update(false, |book| idle.record(book, source));
+        }
+        if is_new && from.shape == Shape::Folder {
             // Its owner keeps the right to write, since every later pass needs it.
-            report.root = Some((trees.source.survey.root.mode | 0o700, trees.source.survey.root.modified));
+            report.root = Some((from.root.mode | 0o700, from.root.modified));
         }
-        let is_idle = items.is_empty()
-            && destination.shape != Shape::Missing
-            && !destination.leftovers
-            && !self.options.fsync;
-        let session = crate::random_id()?;
         let manner = Manner {
-            single: shape == Shape::Single,
+            single: from.shape == Shape::Single,
             durable: self.options.fsync,
-            tag: tag(origin.node.as_ref()),
+            tag: tag(self.source.origin().node.as_ref()),
+            mode: report.root.map(|(mode, _)| mode),
         };
-        let mut round = Round::new(self, trees, &items, report);
-        let ran = if is_idle {
-            Ok(())
-        } else {
-            ends.destination.begin(session, manner).and_then(|()| round.run(ends, session, manner, last))
-        };
+        let session = crate::random_id()?;
+        let mut round = Round::new(self, trees, items, report);
+        let ran =
+            ends.destination.begin(session, manner).and_then(|()| round.run(ends, session, manner, last));
         let recorded = self.ledger.update(false, |book| round.record(book, source));
-        if is_idle {
-            return recorded;
-        }
 
         // Partial files are dropped only when this source has nothing left to resume.
-        let complete = everything && ran.is_ok() && report.again.is_empty();
-        let others = self
-            .options
-            .peers
-            .iter()
-            .flatten()
-            .map(|peer| tag(Some(peer)))
-            .filter(|other| *other != manner.tag);
-        let finished = ends
-            .destination
-            .finish(&Finish { sweep_except: complete.then(|| others.collect()), root: report.root });
-        ran.and(recorded).and(finished)?;
-        self.divert(&items, source, shape, report)
+        let complete = trees.everything && ran.is_ok() && report.again.is_empty();
+        let peers = self.options.peers.iter().flatten().map(|peer| tag(Some(peer)));
+        let sweep_except = complete.then(|| peers.filter(|other| *other != manner.tag).collect());
+        let finished = ends.destination.finish(&Finish { sweep_except, root: report.root });
+        ran.and(recorded).and(finished)
     }
 
     /// Tells the other nodes' passes which paths this one is about to take.
@@ -295,8 +201,8 @@ impl Pass<'_> {
     }
 
     fn note_findings(&self, trees: &Trees, plan: &Plan<'_>, report: &mut Report) {
-        let (source, destination) = (&trees.source.survey, &trees.destination.survey);
-        report.failures.extend(source.failures.iter().chain(&destination.failures).cloned());
+        let source = &trees.source.survey;
+        report.failures.extend(trees.failures().cloned());
         let warnings = &mut report.summary.warnings;
         warnings.extend(
             source
@@ -320,6 +226,9 @@ impl Pass<'_> {
 
     /// A group that never holds still is not finished after all. Anything else is a failure.
     fn give_up(&self, paths: &Subtrees, trees: &Trees, report: &mut Report) {
+        if report.rescan {
+            report.summary.warnings.push(format!("deleted nothing, because {} kept changing", self.source));
+        }
         for path in paths.iter() {
             let message = format!("\"{path}\" in {} changed each time that it was read", self.source);
             if trees.folders.finished.covers(path) {
@@ -330,79 +239,12 @@ impl Pass<'_> {
             }
         }
     }
-
-    /// Copies the versions that lost their path to the conflicts folder.
-    fn divert(&self, items: &[Item<'_>], source: SourceId, shape: Shape, report: &mut Report) -> Result<()> {
-        let diverted: Vec<&Item<'_>> = items.iter().filter(|item| item.verdict == Verdict::Divert).collect();
-        if diverted.is_empty() {
-            return Ok(());
-        }
-        let folder = format!(
-            "{CONFLICTS_FOLDER}/{}",
-            self.source.origin().node.map_or("driver".into(), |node| node.name)
-        );
-        let paths = diverted.iter().map(|item| item.entry.path.clone()).collect();
-        report.summary.absorb(self.aside(&folder, paths, shape, None)?);
-        self.ledger.update(false, |book| {
-            for Item { entry, rival, .. } in diverted {
-                let is_news = book.record(&entry.path, source).is_none_or(|own| own.role != Role::Diverted);
-                report.summary.warnings.extend(rival.iter().filter(|_| is_news).map(|rival| {
-                    format!("conflict: \"{}\" belongs to {rival}; the version in {} goes to {PRIVATE_FOLDER}/{folder}/", entry.path, self.source)
-                }));
-                book.set(&entry.path, Record::new(source, Role::Diverted, entry, Stamp::NONE));
-            }
-        })
-    }
-
-    /// Copies `paths` into a part of the destination's private folder, by a pass of their own.
-    fn aside(
-        &self,
-        folder: &str,
-        paths: Vec<RelativePath>,
-        shape: Shape,
-        peers: Option<Vec<NodeIdentity>>,
-    ) -> Result<Summary> {
-        let path = self.destination.path();
-        let destination = self.destination.at(&match (shape, path.file_name()) {
-            (Shape::Single, Some(name)) => path.with_file_name(PRIVATE_FOLDER).join(folder).join(name),
-            _ => path.join(PRIVATE_FOLDER).join(folder),
-        });
-        let options = &Options { delete: false, peers, ..self.options.clone() };
-        let scope = &Scope { paths: Some(paths), ..Scope::default() };
-        Pass {
-            destination: &destination,
-            ledger: &self.ledger.beside(&destination)?,
-            options,
-            scope,
-            ..*self
-        }
-        .run()
-    }
-}
-
-/// Hashes the chosen files at both ends, and gives each the verdict that follows.
-fn settle_by_content(
-    ends: &mut Ends<'_>,
-    items: &mut [Item<'_>],
-    chosen: impl Fn(&Item<'_>) -> bool,
-) -> Result<()> {
-    let doubtful: Vec<_> = items.iter_mut().filter(|item| item.entry.is_file() && chosen(item)).collect();
-    let same = ends.compare(doubtful.iter().map(|item| item.entry))?;
-    for (item, same) in doubtful.into_iter().zip(same) {
-        match (item.verdict, same) {
-            (Verdict::Contest, true) => item.verdict = Verdict::Share,
-            (Verdict::Contest, false) => item.verdict = Verdict::Divert,
-            (_, true) => item.rival = None,
-            (_, false) => item.verdict = Verdict::Copy,
-        }
-    }
-    Ok(())
 }
 
 /// Drops the source's records of paths that neither end has any more.
 fn forget_unlisted(book: &mut Book, source: SourceId, trees: &Trees, records_seen: usize) {
-    let is_whole = trees.source.survey.failures.is_empty() && trees.destination.survey.failures.is_empty();
-    if is_whole && book.paths_of(source).count() != records_seen {
+    if trees.everything && trees.failures().next().is_none() && book.paths_of(source).count() != records_seen
+    {
         let listed = |path: &RelativePath| -> Option<&Entry> {
             trees.source.get(path).or(trees.destination.get(path))
         };

@@ -34,13 +34,28 @@ pub(super) struct Item<'a> {
     pub(super) entry: &'a Entry,
     pub(super) existing: Option<&'a Entry>,
     pub(super) verdict: Verdict<'a>,
-    /// The node whose version is at the destination. If this item overwrites that, it is kept.
-    pub(super) rival: Option<Box<str>>,
+    /// Whose version is at the destination, if it must be kept when this item overwrites it.
+    pub(super) displaced: Option<Displaced>,
+}
+
+pub(super) enum Displaced {
+    Node(Box<str>),
+    Unknown,
 }
 
 impl Item<'_> {
     pub(super) fn writes(&self) -> bool {
         matches!(self.verdict, Verdict::Copy | Verdict::Compare | Verdict::Twin(_))
+    }
+
+    /// Whether its group is incomplete until it has been delivered.
+    pub(super) fn needs_delivery(&self) -> bool {
+        match self.entry.kind {
+            _ if self.verdict == Verdict::Wait => true,
+            Kind::File => self.writes(),
+            Kind::Link(_) => self.verdict == Verdict::Copy,
+            Kind::Folder => false,
+        }
     }
 }
 
@@ -151,12 +166,18 @@ impl<'a, 'b> Planner<'a, 'b> {
             (None, Some(rival)) => self.judge_rivalry(entry, existing, trusted, rival),
             (None, None) => self.judge_own(entry, existing, own, trusted),
         };
-        if let Some(verdict) = verdict {
-            let rival = rival
-                .and_then(|rival| self.origin_of(rival)?.node.as_ref())
-                .map(|node| node.name.as_str().into());
-            self.plan.items.push(Item { entry, existing, verdict, rival });
+        let Some(mut verdict) = verdict else { return };
+        let rival = rival.and_then(|rival| self.origin_of(rival)?.node.as_ref());
+        let mut displaced = rival.map(|node| Displaced::Node(node.name.as_str().into()));
+        if let Some(existing) =
+            existing.filter(|existing| rival.is_none() && self.destroys_unknown(entry, existing))
+        {
+            displaced = Some(Displaced::Unknown);
+            if verdict == Verdict::Copy && existing.kind == entry.kind && existing.size() == entry.size() {
+                verdict = Verdict::Compare;
+            }
         }
+        self.plan.items.push(Item { entry, existing, verdict, displaced });
     }
 
     fn is_pruned(&self, entry: &Entry) -> bool {
@@ -211,28 +232,43 @@ impl<'a, 'b> Planner<'a, 'b> {
         }
         let alike =
             existing.is_some_and(|existing| existing.kind == entry.kind && existing.size() == entry.size());
-        Some(match trusted.map(|own| (own.role, existing.is_some_and(|existing| own.describes(existing)))) {
+        match trusted {
             // Even a dead node's path passes only to the next one that writes it.
-            Some((Role::Diverted, _)) if lives || !entry.is_folder() => return None,
-            Some((Role::Shared, true)) => return None,
+            Some(own) if own.role == Role::Diverted && (lives || !entry.is_folder()) => return None,
+            Some(own)
+                if own.role == Role::Shared && existing.is_some_and(|existing| own.describes(existing)) =>
+            {
+                return None;
+            }
+            _ => {}
+        }
+        Some(match (lives, alike, entry.is_file()) {
             _ if waits => Verdict::Wait,
-            _ if lives && alike => {
-                if entry.is_file() {
-                    Verdict::Contest
-                } else {
-                    Verdict::Share
-                }
-            }
-            _ if lives => Verdict::Divert,
-            _ if alike => {
-                if entry.is_file() {
-                    Verdict::Compare
-                } else {
-                    Verdict::Share
-                }
-            }
-            _ => Verdict::Copy,
+            (_, true, false) => Verdict::Share,
+            (true, true, true) => Verdict::Contest,
+            (true, false, _) => Verdict::Divert,
+            (false, true, true) => Verdict::Compare,
+            (false, false, _) => Verdict::Copy,
         })
+    }
+
+    /// Whether writing `entry` would destroy something that this source did not bring, and that the
+    /// user would not expect to lose.
+    fn destroys_unknown(&self, entry: &Entry, existing: &Entry) -> bool {
+        let is_ours = |copy: &Entry| {
+            let own = self.own_record(self.book.records(&copy.path));
+            own.is_some_and(|own| own.owns() || own.role == Role::Claimed)
+        };
+        let shared = self.options.peers.is_some();
+        if !existing.is_folder() {
+            return shared && !is_ours(existing) && (entry.is_file() || entry.kind != existing.kind);
+        }
+        // The listing does not show what is excluded.
+        let all_listed = self.options.excludes.globs().is_empty();
+        let mirrored = !shared && self.trees.allows_deletion(self.options);
+        let mut contents =
+            self.trees.destination.subtree(&existing.path).iter().filter(|inner| !inner.is_folder());
+        !(entry.is_folder() || all_listed && (mirrored || contents.all(is_ours)))
     }
 
     fn judge_own(
@@ -281,7 +317,7 @@ impl<'a, 'b> Planner<'a, 'b> {
         let own = self.own_record(records);
         self.plan.records_seen += usize::from(own.is_some());
         let from_another_node = records.iter().any(|record| {
-            record.owns()
+            (record.owns() || record.role == Role::Shared)
                 && record.describes(extra)
                 && self.origin_of(record).is_some_and(|other| other.node != self.origin.node)
         });
@@ -296,6 +332,6 @@ impl<'a, 'b> Planner<'a, 'b> {
             _ if delivered || self.options.peers.is_none() => Verdict::Remove,
             _ => return,
         };
-        self.plan.items.push(Item { entry: extra, existing: Some(extra), verdict, rival: None });
+        self.plan.items.push(Item { entry: extra, existing: Some(extra), verdict, displaced: None });
     }
 }

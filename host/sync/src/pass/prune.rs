@@ -65,8 +65,12 @@ impl Pass<'_> {
         let mut ends = Ends::open(self)?;
         let trees = Trees::scan(self, &mut ends, Some(paths))?;
         let mut summary = Summary::default();
-        // On shared storage, the copy that verifies would be the only one.
-        if trees.destination.survey.shape != Shape::Folder || trees.are_one(self, &mut ends)? {
+        // On shared storage, the copy that verifies would be the only one. Two mounts of one store
+        // may number their inodes differently, so this always asks.
+        if trees.destination.survey.shape != Shape::Folder
+            || trees.are_one(self, &mut ends)?
+            || ends.see_one_folder(None, None)? != Some(false)
+        {
             return Ok(summary);
         }
 

@@ -2,13 +2,14 @@
 
 use super::lanes::{Delivery, Transfer};
 use super::layout::Layout;
-use super::plan::{Item, Verdict};
+use super::plan::{Displaced, Item, Verdict};
 use super::trees::{Ends, Trees};
 use super::{Pass, Report};
 use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Manner, Outcome, Step, Version};
 use crate::{
-    CONFLICTS_FOLDER, Entry, ErrorKind, Kind, PRIVATE_FOLDER, RelativePath, Result, Stamp, Subtrees,
+    CONFLICTS_FOLDER, Entry, ErrorKind, Kind, PRIVATE_FOLDER, REPLACED_FOLDER, RelativePath, Result, Shape,
+    Stamp, Subtrees,
 };
 
 pub(super) struct Round<'a, 'r> {
@@ -53,7 +54,7 @@ impl<'a, 'r> Round<'a, 'r> {
         manner: Manner,
         last: bool,
     ) -> Result<()> {
-        self.preserve_rivals(ends)?;
+        self.preserve_displaced(ends)?;
         self.prepare(ends)?;
         self.apply_to_items(ends, |_, item| match (&item.entry.kind, item.writes()) {
             (Kind::Link(target), true) if item.verdict == Verdict::Copy => Some(Step::Symlink {
@@ -73,22 +74,31 @@ impl<'a, 'r> Round<'a, 'r> {
 
         self.apply_to_items(ends, Self::hard_link)?;
         self.publish(ends, self.layout.staged.to_vec())?;
-        self.remove_extras(ends)?;
+        // A group leaves out its extras as it is published, so they go with it or not at all.
+        self.remove_extras(ends, true)?;
         let whole = self.whole_groups(ends)?;
         self.publish(ends, whole)?;
+        self.delete(ends)?;
         self.seal(ends)
     }
 
-    /// Nothing of a dead node's is overwritten unless its copy in the conflicts folder is made.
-    fn preserve_rivals(&mut self, ends: &mut Ends<'_>) -> Result<()> {
+    /// What is not this source's is overwritten only once it has been kept in the private folder.
+    fn preserve_displaced(&mut self, ends: &mut Ends<'_>) -> Result<()> {
         let mut steps = Vec::new();
         for item in self.items.iter().filter(|item| item.writes()) {
-            let (Some(rival), path) = (&item.rival, &item.entry.path) else { continue };
-            steps.push(Step::Preserve { path: path.clone(), node: RelativePath::new(rival.as_bytes())? });
-            self.report.summary.warnings.push(format!(
-                "{} now writes \"{path}\"; the version of {rival}, which is gone, is in {PRIVATE_FOLDER}/{CONFLICTS_FOLDER}/{rival}/",
-                self.pass.source
-            ));
+            let (whose, folder) = match &item.displaced {
+                Some(Displaced::Node(node)) => {
+                    (format!("the version of {node}, which is gone,"), format!("{CONFLICTS_FOLDER}/{node}"))
+                }
+                Some(Displaced::Unknown) => ("what was there".into(), REPLACED_FOLDER.into()),
+                None => continue,
+            };
+            let (source, path) = (self.pass.source, item.entry.path.clone());
+            self.report
+                .summary
+                .warnings
+                .push(format!("{source} now writes \"{path}\"; {whose} is in {PRIVATE_FOLDER}/{folder}/"));
+            steps.push(Step::Preserve { path, folder: RelativePath::new(folder)? });
         }
         ends.destination.apply(&steps)?.into_iter().find_map(Outcome::failure).map_or(Ok(()), Err)
     }
@@ -134,9 +144,7 @@ impl<'a, 'r> Round<'a, 'r> {
 
     fn hard_link(&self, item: &Item<'_>) -> Option<Step> {
         let Verdict::Twin(original) = item.verdict else { return None };
-        let arrived = self
-            .delivery_of(original)
-            .is_none_or(|delivery| matches!(delivery.outcome, Outcome::Done(_) | Outcome::Unchanged(_)));
+        let arrived = self.delivery_of(original).is_none_or(|delivery| delivery.outcome.arrived());
         arrived.then(|| Step::HardLink { path: item.entry.path.clone(), original: original.clone() })
     }
 
@@ -147,16 +155,28 @@ impl<'a, 'r> Round<'a, 'r> {
             .map(|(item, delivery)| (item, delivery.as_ref().map(|delivery| &delivery.outcome)))
     }
 
-    /// After any failure, what looks deleted may only have been renamed to what was not copied.
-    fn remove_extras(&mut self, ends: &mut Ends<'_>) -> Result<()> {
-        if !self.report.failures.is_empty()
-            || self.outcomes().any(|(_, outcome)| matches!(outcome, Some(Outcome::Failed(_))))
-        {
+    fn remove_extras(&mut self, ends: &mut Ends<'_>, in_groups: bool) -> Result<()> {
+        self.apply_to_items(ends, |round, Item { entry, verdict, .. }| {
+            (*verdict == Verdict::Remove && round.layout.groups.covers(&entry.path) == in_groups)
+                .then(|| Step::removal(entry))
+        })
+    }
+
+    /// Until every copy has arrived, what looks deleted may be all that is left of one.
+    fn delete(&mut self, ends: &mut Ends<'_>) -> Result<()> {
+        let copies = || self.outcomes().filter(|(item, _)| item.writes()).filter_map(|(_, outcome)| outcome);
+        let failed =
+            !self.report.failures.is_empty() || copies().any(|outcome| matches!(outcome, Outcome::Failed(_)));
+        if failed || !self.items.iter().any(|item| item.verdict == Verdict::Remove) {
             return Ok(());
         }
-        self.apply_to_items(ends, |_, item| {
-            (item.verdict == Verdict::Remove).then(|| Step::removal(item.entry))
-        })
+        if !self.unpublished.is_empty()
+            || copies().any(|outcome| matches!(outcome, Outcome::Raced | Outcome::Vanished))
+        {
+            self.report.rescan = true;
+            return Ok(());
+        }
+        self.remove_extras(ends, false)
     }
 
     /// The groups to publish: every part arrived, and the source is still what was listed.
@@ -175,14 +195,8 @@ impl<'a, 'r> Round<'a, 'r> {
             let first = self.items.partition_point(|item| item.entry.path < *group);
             let inside =
                 || self.outcomes().skip(first).take_while(|(item, _)| group.contains(&item.entry.path));
-            let is_missing = |(item, outcome): (&Item<'_>, Option<&Outcome>)| match outcome {
-                Some(Outcome::Done(_) | Outcome::Unchanged(_)) => false,
-                _ => {
-                    item.verdict == Verdict::Wait
-                        || item.writes()
-                            && !item.entry.is_folder()
-                            && (item.entry.is_file() || item.verdict == Verdict::Copy)
-                }
+            let is_missing = |(item, outcome): (&Item<'_>, Option<&Outcome>)| {
+                item.needs_delivery() && !outcome.is_some_and(Outcome::arrived)
             };
             let is_new = |(item, outcome): (&Item<'_>, Option<&Outcome>)| {
                 matches!(outcome, Some(Outcome::Done(_)))
@@ -273,6 +287,9 @@ impl<'a, 'r> Round<'a, 'r> {
                 (Verdict::Remove, Some(_)) => {
                     summary.deleted += 1;
                     book.forget(path, source);
+                }
+                (_, Some((Outcome::Vanished, _))) if self.trees.source.survey.shape == Shape::Single => {
+                    again.push(path.clone())
                 }
                 (_, Some((Outcome::Vanished, _))) => summary
                     .warnings

@@ -19,7 +19,7 @@ pub(super) struct DirectRoute<'a> {
 
 enum State {
     Dialing,
-    Open { dialer: Arc<Dialer>, spare: Option<Box<Channel>>, _listening: Box<Channel> },
+    Open { dialer: Arc<Dialer>, spare: Option<Box<Channel>> },
     Failed(String),
 }
 
@@ -34,8 +34,17 @@ impl<'a> DirectRoute<'a> {
         };
         let (agent, state, closed) = (agent.clone(), route.state.clone(), route.closed.clone());
         let started = thread::Builder::new().name("direct-dial".into()).spawn(move || {
-            *state.0.lock() = negotiate(agent, &closed).unwrap_or_else(State::Failed);
-            state.1.notify_all();
+            let set = |new| {
+                *state.0.lock() = new;
+                state.1.notify_all();
+            };
+            let cause = negotiate(agent, &closed).and_then(|(open, mut listening)| {
+                set(open);
+                // A frozen agent's kernel keeps its sockets alive. Only exec's heartbeats can tell.
+                listening.receive::<bool>().map_err(|error| error.to_string())
+            });
+            set(State::Failed(cause.err().unwrap_or_default()));
+            closed.cancel();
         });
         if let Err(cause) = started {
             route.fail(cause.to_string());
@@ -69,6 +78,7 @@ impl<'a> DirectRoute<'a> {
         };
         let dialed = spare.map_or_else(|| dialer.dial(), |spare| Ok(*spare));
         let mut channel = dialed.map_err(|cause| self.fail(cause.to_string())).ok()?;
+        channel.close_on(&self.closed);
         channel.send(&Request::Location(self.location.address.clone())).ok()?;
         Some(Port::node(self.location, channel, cancel))
     }
@@ -76,6 +86,7 @@ impl<'a> DirectRoute<'a> {
     /// Gives up the route. The agent then closes its connections, and lets go of their files.
     pub(super) fn fail(&self, cause: String) {
         *self.state.0.lock() = State::Failed(cause);
+        self.closed.cancel();
     }
 }
 
@@ -85,7 +96,8 @@ impl Drop for DirectRoute<'_> {
     }
 }
 
-fn negotiate(agent: Agent, closed: &Cancel) -> Result<State, String> {
+/// Also returns the channel that keeps the agent listening.
+fn negotiate(agent: Agent, closed: &Cancel) -> Result<(State, Channel), String> {
     let addresses = agent.direct_addresses.clone();
     if addresses.is_empty() {
         return Err("the node has no address to dial".into());
@@ -100,10 +112,6 @@ fn negotiate(agent: Agent, closed: &Cancel) -> Result<State, String> {
         channel.answer()
     });
     let (dialer, first) = negotiated.map_err(|cause| crate::printable(cause.to_string().as_bytes()))?;
-    let listening = listening.ok_or("the agent was never asked")?;
-    Ok(State::Open {
-        dialer: Arc::new(dialer),
-        spare: Some(Box::new(first)),
-        _listening: Box::new(listening),
-    })
+    let open = State::Open { dialer: Arc::new(dialer), spare: Some(Box::new(first)) };
+    Ok((open, listening.ok_or("the agent was never asked")?))
 }

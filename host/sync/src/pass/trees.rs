@@ -14,6 +14,8 @@ pub(super) struct Trees {
     pub(super) folders: Classified,
     /// The ledger's clock before the destination was scanned.
     pub(super) clock: u64,
+    /// Whether the scan had no selection.
+    pub(super) everything: bool,
 }
 
 /// A port to each end.
@@ -55,13 +57,17 @@ impl Trees {
             _ => destination.name_single_as(&source),
         }
         let folders = pass.scope.holds.classify(&source, &pass.scope.groups);
-        Ok(Self { source, destination, folders, clock })
+        Ok(Self { source, destination, folders, clock, everything: paths.is_none() })
     }
 
     /// An empty source is more often a lost volume than a wish to delete everything.
     pub(super) fn allows_deletion(&self, options: &Options) -> bool {
-        let (source, destination) = (&self.source.survey, &self.destination.survey);
-        options.delete && !source.empty && source.failures.is_empty() && destination.failures.is_empty()
+        options.delete && !self.source.survey.empty && self.failures().next().is_none()
+    }
+
+    /// The parts of either end that could not be read.
+    pub(super) fn failures(&self) -> impl Iterator<Item = &Error> {
+        self.source.survey.failures.iter().chain(&self.destination.survey.failures)
     }
 
     /// Whether both ends have the same version of the same inode. A cloned disk does too.
@@ -79,7 +85,7 @@ impl Trees {
         }
         let (source_root, destination_root) =
             (self.source.survey.root.inode, self.destination.survey.root.inode);
-        if source_root == destination_root && ends.see_one_folder(None, None)? {
+        if source_root == destination_root && ends.see_one_folder(None, None)? == Some(true) {
             return Ok(true);
         }
         let nested = |inner, outer, path| {
@@ -88,7 +94,7 @@ impl Trees {
             ))
         };
         if let Some(path) = folder_with(&self.source, destination_root)
-            && ends.see_one_folder(Some(path), None)?
+            && ends.see_one_folder(Some(path), None)? == Some(true)
         {
             return Err(nested(pass.destination, pass.source, path));
         }
@@ -96,7 +102,7 @@ impl Trees {
         if let Some(path) = folder_with(&self.destination, source_root)
             && (pass.options.delete
                 || path.ancestors().chain([path.clone()]).any(|path| self.source.get(&path).is_some()))
-            && ends.see_one_folder(None, Some(path))?
+            && ends.see_one_folder(None, Some(path))? == Some(true)
         {
             return Err(nested(pass.source, pass.destination, path));
         }
@@ -117,18 +123,19 @@ impl<'a> Ends<'a> {
         Ok(Self { source: pass.source.port(pass.cancel)?, destination: pass.destination.port(pass.cancel)? })
     }
 
-    fn see_one_folder(
+    /// None if the destination is not writable there, so that there is no telling.
+    pub(super) fn see_one_folder(
         &mut self,
         in_source: Option<&RelativePath>,
         in_destination: Option<&RelativePath>,
-    ) -> Result<bool> {
+    ) -> Result<Option<bool>> {
         let token = crate::random_id()?;
         if !self.destination.marker(in_destination, token, MarkerAction::Create)? {
-            return Ok(false);
+            return Ok(None);
         }
         let found = self.source.marker(in_source, token, MarkerAction::Find);
         self.destination.marker(in_destination, token, MarkerAction::Remove)?;
-        found
+        found.map(Some)
     }
 
     /// For each range of a file: whether both ends hold the same bytes there.

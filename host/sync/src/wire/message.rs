@@ -32,7 +32,10 @@ pub(crate) enum Operation {
     Kind,
     Digests(Vec<(RelativePath, Range<u64>)>),
     /// Streams the [`Piece`]s of each file, and has no other answer.
-    Read(Vec<(RelativePath, Signature)>),
+    Read {
+        single: bool,
+        files: Vec<(RelativePath, Signature)>,
+    },
     Marker {
         folder: Option<RelativePath>,
         token: u64,
@@ -67,6 +70,8 @@ pub struct Manner {
     pub durable: bool,
     /// Marks this source's partial files.
     pub tag: u64,
+    /// The mode for a folder that this pass makes, set before anything is in it.
+    pub mode: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -117,10 +122,10 @@ pub enum Step {
     RemoveFolder(RelativePath),
     /// Removes a folder and all that is in it, at once.
     Discard(RelativePath),
-    /// Keeps what is at `path` in the conflicts folder of `node`.
+    /// Keeps what is at `path` in this part of the private folder.
     Preserve {
         path: RelativePath,
-        node: RelativePath,
+        folder: RelativePath,
     },
 }
 
@@ -151,6 +156,10 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub(crate) fn arrived(&self) -> bool {
+        matches!(self, Self::Done(_) | Self::Unchanged(_))
+    }
+
     pub fn failure(self) -> Option<Error> {
         if let Self::Failed(error) = self { Some(error) } else { None }
     }

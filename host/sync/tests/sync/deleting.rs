@@ -112,3 +112,42 @@ fn on_shared_storage_the_only_copy_is_never_pruned() {
         assert_eq!(names(&scene.source), ["ckpt_1", "ckpt_1/weights"]);
     });
 }
+
+#[test]
+fn the_old_checkpoint_stays_until_one_that_was_renamed_in_mid_pass_has_arrived() {
+    both_ways(|scene| {
+        let scene = synced(scene);
+        fs::remove_dir_all(scene.source.join("ckpt_1")).unwrap();
+        (0..5).for_each(|shard| scene.write(&format!("ckpt_2.tmp/{shard}"), noise(shard, 8 * MIB)));
+        let (from, to) = (scene.source.join("ckpt_2.tmp"), scene.source.join("ckpt_2"));
+        scene.sync_tapped(once_after(MIB, move || fs::rename(&from, &to).unwrap())).unwrap();
+        scene.assert_equal();
+    });
+}
+
+#[test]
+fn a_folder_of_the_users_that_is_in_a_links_way_is_kept() {
+    both_ways(|scene| {
+        std::os::unix::fs::symlink("/mnt/data", scene.source.join("data")).unwrap();
+        for kept_as in ["data", "data.~1~"] {
+            write(&scene.destination.join("data/precious"), kept_as);
+            assert!(scene.sync().warnings[0].contains("what was there is in .nodeferry/replaced/"));
+            assert_eq!(
+                scene.copy_of(&format!(".nodeferry/replaced/{kept_as}/precious")).as_deref(),
+                Some(kept_as)
+            );
+            assert!(scene.destination.join("data").is_symlink());
+            fs::remove_file(scene.destination.join("data")).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_preview_fails_on_an_unreadable_folder_as_the_run_would() {
+    unprivileged(|| {
+        let scene = synced(Scene::new(Direction::Pull));
+        chmod(&scene.source.join("ckpt_1"), 0);
+        assert_eq!(scene.pass(|pass| pass.preview()).unwrap_err().kind(), ErrorKind::Incomplete);
+        chmod(&scene.source.join("ckpt_1"), 0o755);
+    });
+}

@@ -189,3 +189,27 @@ fn passes_that_overlap_on_a_growing_log_leave_true_prefixes() {
         scene.assert_equal();
     });
 }
+
+#[test]
+fn a_source_that_is_moved_away_in_mid_pass_is_an_error() {
+    both_ways(|scene| {
+        (0..5).for_each(|index| scene.write(&format!("{index}"), noise(index, 8 * MIB)));
+        let (source, elsewhere) = (scene.source.clone(), scene.folder.path().join("elsewhere"));
+        let error =
+            scene.sync_tapped(once_after(MIB, move || fs::rename(&source, &elsewhere).unwrap())).unwrap_err();
+        assert!(error.to_string().contains("source: No such file"), "{error}");
+    });
+}
+
+#[test]
+fn a_private_folder_is_private_from_its_first_byte() {
+    both_ways(|scene| {
+        scene.write("secret", noise(1, MIB));
+        chmod(&scene.source, 0o700);
+        scene.sync_tapped(cut_after(MIB / 2)).unwrap_err();
+        assert_eq!(
+            fs::metadata(&scene.destination).unwrap().permissions(),
+            fs::metadata(&scene.source).unwrap().permissions()
+        );
+    });
+}

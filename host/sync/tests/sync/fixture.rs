@@ -43,6 +43,11 @@ impl Node {
         Self { agent, identity: identity(name), socket: host, served: Some(served) }
     }
 
+    /// Ends what the host hears from the agent.
+    pub(crate) fn go_deaf(&self) {
+        self.socket.shutdown(Shutdown::Read).unwrap();
+    }
+
     pub(crate) fn at(&self, path: &Path) -> Location {
         Location::node(self.agent.clone(), self.identity.clone(), path)
     }

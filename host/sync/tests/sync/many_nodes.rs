@@ -145,3 +145,52 @@ fn nodes_that_arrive_together_lose_nothing() {
         }
     }
 }
+
+#[test]
+fn a_version_that_the_ledger_has_forgotten_is_kept() {
+    let cluster = Cluster::of(&["b"]);
+    ["same", "differs"].iter().for_each(|name| write(&cluster.0.destination.join(name), "old"));
+    write(&cluster.on("b", "same"), "old");
+    write(&cluster.on("b", "differs"), "new");
+    cluster.pull("b");
+    assert_eq!([cluster.has("differs"), cluster.has(".nodeferry/replaced/differs")], ["new", "old"]);
+    assert_eq!(names(&cluster.0.destination.join(".nodeferry/replaced")), ["differs"]);
+}
+
+#[test]
+fn delete_spares_a_file_that_a_dead_node_also_had() {
+    let mut cluster = Cluster::of(&["a", "b"]);
+    cluster.0.options.delete = true;
+    for node in ["a", "b"] {
+        write(&cluster.on(node, "params"), "same");
+        cluster.pull(node);
+    }
+    cluster.keep(&["a"]);
+    fs::rename(cluster.on("a", "params"), cluster.on("a", "other")).unwrap();
+    assert_eq!((cluster.pull("a").deleted, cluster.pull("a").deleted), (0, 0));
+    assert_eq!(cluster.has("params"), "same");
+}
+
+#[test]
+fn a_link_in_the_conflicts_folder_is_not_written_through() {
+    let mut cluster = Cluster::of(&["a", "b"]);
+    let precious = cluster.0.folder.path().join("precious");
+    write(&precious, "mine");
+    cluster.0.destination.push("latest");
+    let pull = |node: &str| {
+        cluster.0.with(&Node::start(node), &cluster.on(node, "latest"), |pass| {
+            let (source, destination) =
+                (&pass.source.clone().unfollowed(), &pass.destination.clone().unfollowed());
+            nodeferry_sync::Pass { source, destination, ..pass }.run().unwrap()
+        })
+    };
+    write(&cluster.on("a", "latest"), "a");
+    pull("a");
+    fs::create_dir(cluster.on("b", "")).unwrap();
+    symlink(&precious, cluster.on("b", "latest")).unwrap();
+    pull("b");
+    fs::remove_file(cluster.on("b", "latest")).unwrap();
+    write(&cluster.on("b", "latest"), "evil");
+    assert_eq!(pull("b").files, 1);
+    assert_eq!(fs::read_to_string(precious).unwrap(), "mine");
+}

@@ -66,3 +66,19 @@ fn any_two_machines_can_be_the_ends() {
         std::fs::remove_dir_all(&scene.destination).unwrap();
     }
 }
+
+#[test]
+fn the_direct_route_ends_with_the_exec_connection() {
+    let mut scene = Scene::new(Direction::Pull);
+    scene.write("weights", noise(1, 8 * MIB));
+    scene.options.route = Route::Direct;
+    scene.options.throttle = Some(nodeferry_sync::Throttle::new((MIB as u64).try_into().unwrap()));
+    let node = reachable();
+    std::thread::scope(|threads| {
+        let pass = threads.spawn(|| scene.with(&node, &scene.source, |pass| pass.run()));
+        wait_until(|| scene.progress.done_bytes.get() > 0);
+        node.go_deaf();
+        assert!(pass.join().unwrap().unwrap_err().is_connection_lost());
+    });
+    assert!(!scene.destination.join("weights").exists());
+}

@@ -1,0 +1,297 @@
+//! One thread's writes to a destination.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+
+use rustix::fs::{self, AtFlags};
+use rustix::io::Errno;
+
+use super::destination::{Destination, Staging};
+use super::publish;
+use super::root::Cursor;
+use super::scratch::{PRIVATE, Temporary};
+use super::tree::{self, Slot, is_folder, is_gone};
+use crate::wire::message::{Outcome, Step, Target};
+use crate::{Error, RelativePath, Result, Stamp, Status, Timestamp};
+
+pub struct Writer {
+    destination: Arc<Destination>,
+    pub(super) live: Cursor,
+    stage: Option<Cursor>,
+}
+
+impl Writer {
+    pub(super) fn new(destination: Arc<Destination>) -> Self {
+        Self { live: destination.root.cursor(), stage: None, destination }
+    }
+
+    pub fn destination(&self) -> &Arc<Destination> {
+        &self.destination
+    }
+
+    /// Writes a whole file, in a folder that exists. It appears only if `fill` succeeds.
+    pub fn put(
+        &mut self,
+        path: &RelativePath,
+        mode: u32,
+        modified: Timestamp,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> Result<Stamp> {
+        let written = self.temporary().and_then(|mut temporary| {
+            fill(&mut temporary.file).inspect_err(|_| temporary.name.remove())?;
+            self.install(temporary, &Target { path: path.clone(), replaces: None }, mode, modified)
+        });
+        match written {
+            Ok(Outcome::Done(stamp)) => Ok(stamp),
+            Ok(_) => Ok(Stamp::NONE),
+            Err(cause) => Err(self.error("write", path, cause)),
+        }
+    }
+
+    /// The outcome is `Done`, `Raced` or `Failed`.
+    pub fn apply(&mut self, step: &Step) -> Outcome {
+        let done = |result: io::Result<()>| result.map(|()| Outcome::Done(Stamp::NONE));
+        let (action, path, result) = match step {
+            Step::Stage { path, group } => ("write", path, done(self.stage(path, *group))),
+            Step::Publish(path) => ("write", path, self.publish(path)),
+            Step::MakeFolder { path, mode } => {
+                ("create the folder", path, done(self.make_folder(path, *mode)))
+            }
+            Step::SealFolder { path, mode, modified } => {
+                ("write", path, self.seal_folder(path, *mode, *modified))
+            }
+            Step::Symlink { path, target, modified } => ("link", path, self.symlink(path, target, *modified)),
+            Step::HardLink { path, original } => ("link", path, self.hard_link(path, original)),
+            Step::Remove { path, stamp } => ("remove", path, self.remove(path, Some(*stamp))),
+            Step::RemoveFolder(path) => ("remove", path, self.remove(path, None)),
+            Step::Discard(path) => ("remove", path, done(self.discard(path))),
+            Step::Preserve { path, folder } => {
+                ("keep the old version of", path, done(self.preserve(path, folder)))
+            }
+        };
+        result.unwrap_or_else(|cause| Outcome::Failed(self.error(action, path, cause)))
+    }
+
+    pub(super) fn error(&self, action: &str, path: &RelativePath, cause: io::Error) -> Error {
+        self.destination.root.error(action, Some(path), cause)
+    }
+
+    pub(super) fn is_staged(&self, path: &RelativePath) -> bool {
+        self.destination.staging(path) != Staging::Live
+    }
+
+    /// Closes the folders kept open, which another writer may have moved.
+    pub(super) fn forget(&mut self) {
+        self.live.forget();
+        self.stage = None;
+    }
+
+    pub(super) fn temporary(&self) -> io::Result<Temporary> {
+        Temporary::new(&*self.destination.scratch()?)
+    }
+
+    pub(super) fn partial(&self, path: &RelativePath) -> io::Result<Option<Temporary>> {
+        let root = &self.destination.root;
+        Temporary::partial(
+            root,
+            self.destination.manner.tag,
+            root.single.as_deref().map_or(path.as_bytes(), OsStrExt::as_bytes),
+        )
+    }
+
+    /// The cursor for where `path` is being built.
+    fn cursor(&mut self, path: &RelativePath) -> io::Result<&mut Cursor> {
+        if !self.is_staged(path) {
+            return Ok(&mut self.live);
+        }
+        match &mut self.stage {
+            Some(stage) => Ok(stage),
+            none => Ok(none.insert(self.destination.scratch()?.stage.cursor())),
+        }
+    }
+
+    /// Writes a small verified file straight into a staged folder, which saves its rename.
+    pub(super) fn write_staged(
+        &mut self,
+        path: &RelativePath,
+        data: &[u8],
+        mode: u32,
+        modified: Timestamp,
+    ) -> io::Result<Outcome> {
+        let (folder, name) = self.cursor(path)?.locate(path)?;
+        let mut file = match tree::create_file(folder, name) {
+            // An attempt over another route got this far.
+            Err(Errno::EXIST) => {
+                tree::remove_all(folder, name).and_then(|()| tree::create_file(folder, name))?
+            }
+            created => created?,
+        };
+        let written = file.write_all(data).and_then(|()| Ok(tree::set_metadata(&file, mode, modified)?));
+        written.inspect_err(|_| _ = tree::remove_all(folder, name))?;
+        Ok(Outcome::Done(Status::of(&file)?.copy_stamp()))
+    }
+
+    /// Gives a verified file its name.
+    pub(super) fn install(
+        &mut self,
+        temporary: Temporary,
+        target: &Target,
+        mode: u32,
+        modified: Timestamp,
+    ) -> io::Result<Outcome> {
+        let staging = self.destination.staging(&target.path);
+        // If a group is cut off, its stage is dropped. A second name lets its large files resume.
+        let keep = temporary.resumable && staging == Staging::Group;
+        let mut install = || {
+            tree::set_metadata(&temporary.file, mode, modified)?;
+            if staging == Staging::Live
+                && let Some(old) = self.live.stat(&target.path)?
+            {
+                if target.replaces.is_some_and(|expected| expected != Status::from(&old).copy_stamp()) {
+                    return Ok(Outcome::Raced);
+                }
+                // A power cut must not leave an empty file where the old one was.
+                if self.destination.manner.durable {
+                    temporary.file.sync_data()?;
+                }
+            }
+            let place = if keep { Self::place_link } else { Self::place };
+            place(self, temporary.name.slot(), &target.path)
+        };
+        let outcome = install();
+        if !keep && !matches!(outcome, Ok(Outcome::Done(_))) {
+            temporary.name.remove();
+        }
+        outcome
+    }
+
+    /// Renames `from` to `path`.
+    fn place(&mut self, from: Slot<'_>, path: &RelativePath) -> io::Result<Outcome> {
+        let scratch = self.destination.scratch()?;
+        let stamp = Status::from(&tree::stat(from.0, from.1)?.ok_or(Errno::NOENT)?).copy_stamp();
+        publish::replace(&scratch, from, self.cursor(path)?.locate(path)?)?;
+        Ok(Outcome::Done(stamp))
+    }
+
+    /// Gives `original` a second name at `path`.
+    fn place_link(&mut self, original: Slot<'_>, path: &RelativePath) -> io::Result<Outcome> {
+        let spare = self.destination.scratch()?.spare();
+        tree::link_or_copy(original, spare.slot())?;
+        self.place(spare.slot(), path)
+    }
+
+    fn stage(&mut self, path: &RelativePath, group: bool) -> io::Result<()> {
+        tree::make_folders(&self.destination.scratch()?.stage.folder, path.split().0)?;
+        self.destination.staged.write().insert(path.clone(), group);
+        Ok(())
+    }
+
+    fn publish(&mut self, path: &RelativePath) -> io::Result<Outcome> {
+        self.forget();
+        let group = self.destination.staged.write().remove(path).ok_or(Errno::NOENT)?;
+        self.destination.publish(path, group)
+    }
+
+    fn make_folder(&mut self, path: &RelativePath, mode: u32) -> io::Result<()> {
+        let (parent, name) = self.cursor(path)?.locate(path)?;
+        let make = || fs::mkdirat(parent, name, tree::mode(mode | 0o700));
+        match make() {
+            Err(Errno::EXIST) => match tree::stat(parent, name)? {
+                Some(found) if is_folder(&found) => {
+                    tree::make_writable(parent, name, &found);
+                    Ok(())
+                }
+                _ => Ok(tree::remove_all(parent, name).and_then(|()| make())?),
+            },
+            made => Ok(made?),
+        }
+    }
+
+    fn seal_folder(&mut self, path: &RelativePath, mode: u32, modified: Timestamp) -> io::Result<Outcome> {
+        match self.live.locate(path).and_then(|(parent, name)| tree::open_folder(parent, name)) {
+            Ok(folder) => {
+                Ok(tree::set_metadata(folder, mode, modified).map(|()| Outcome::Done(Stamp::NONE))?)
+            }
+            Err(cause) if is_gone(cause) => Ok(Outcome::Raced),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    fn symlink(&mut self, path: &RelativePath, target: &[u8], modified: Timestamp) -> io::Result<Outcome> {
+        let spare = self.destination.scratch()?.spare();
+        let (folder, name) = spare.slot();
+        fs::symlinkat(target, folder, name)?;
+        let _ = fs::utimensat(folder, name, &tree::times(modified), AtFlags::SYMLINK_NOFOLLOW);
+        self.place(spare.slot(), path)
+    }
+
+    fn hard_link(&mut self, path: &RelativePath, original: &RelativePath) -> io::Result<Outcome> {
+        // In a staged group, a file that did not change is still only in the old folder.
+        let mut holder = self.cursor(original)?.root().cursor();
+        if holder.stat(original)?.is_none() {
+            holder = self.destination.root.cursor();
+        }
+        let (folder, name) = holder.locate(original)?;
+        if tree::stat(folder, name)?.is_none_or(|found| is_folder(&found)) {
+            return Ok(Outcome::Raced);
+        }
+        self.place_link((folder, name), path)
+    }
+
+    /// Removes the file or link with this stamp, or with none, an empty folder.
+    fn remove(&mut self, path: &RelativePath, stamp: Option<Stamp>) -> io::Result<Outcome> {
+        let Some(found) = self.live.stat(path)? else { return Ok(Outcome::Done(Stamp::NONE)) };
+        if stamp != (!is_folder(&found)).then(|| Status::from(&found).copy_stamp()) {
+            return Ok(Outcome::Raced);
+        }
+        if self.destination.staging(path) == Staging::Group {
+            self.destination.dropped.lock().insert(path.clone());
+            return Ok(Outcome::Done(Stamp::NONE));
+        }
+        let (folder, name) = self.live.locate(path)?;
+        match fs::unlinkat(folder, name, if stamp.is_some() { AtFlags::empty() } else { AtFlags::REMOVEDIR })
+        {
+            Ok(()) | Err(Errno::NOENT) => Ok(Outcome::Done(Stamp::NONE)),
+            Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(Outcome::Raced),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    fn discard(&mut self, path: &RelativePath) -> io::Result<()> {
+        let spare = self.destination.scratch()?.spare();
+        let ((folder, name), aside) = (self.live.locate(path)?, spare.slot());
+        tree::stat(folder, name)?.filter(is_folder).inspect(|found| tree::make_writable(folder, name, found));
+        match fs::renameat(folder, name, aside.0, aside.1) {
+            Err(Errno::XDEV) => Ok(tree::remove_all(folder, name)?),
+            renamed => Ok(renamed?),
+        }
+    }
+
+    /// Nothing that was kept before is replaced: a name that is taken gets a number.
+    fn preserve(&mut self, path: &RelativePath, folder: &RelativePath) -> io::Result<()> {
+        let scratch = self.destination.scratch()?;
+        let kept_in = tree::make_folders(
+            &self.destination.root.folder,
+            &[PRIVATE, folder.as_bytes(), path.split().0].join(&b'/'),
+        )?;
+        let old = self.live.locate(path)?;
+        let Some(found) = tree::stat(old.0, old.1)? else { return Ok(()) };
+        let (mut name, mut number) = (old.1.to_vec(), 0);
+        while let Some(taken) = tree::stat(&kept_in, &name)? {
+            if (taken.st_dev, taken.st_ino) == (found.st_dev, found.st_ino) {
+                return Ok(());
+            }
+            number += 1;
+            name = [&old.1[..old.1.len().min(240)], format!(".~{number}~").as_bytes()].concat();
+        }
+        if is_folder(&found) {
+            tree::make_writable(old.0, old.1, &found);
+            publish::replace(&scratch, old, (kept_in.as_fd(), &name))
+        } else {
+            tree::link_or_copy(old, (kept_in.as_fd(), &name))
+        }
+    }
+}
