@@ -63,6 +63,23 @@ fn up_says_why_a_pod_cannot_run() {
 
 #[test]
 #[ignore = "needs the test cluster: run tests/run"]
+fn up_gives_up_on_an_init_container_that_runs_out_of_memory() {
+    let namespace = Namespace::new();
+    let sandbox = namespace.sandbox();
+    let hungry = Pod::busybox("hungry")
+        .running("x=x; while :; do x=$x$x; done")
+        .container("name", json!("init"))
+        .container("resources", json!({"limits": {"memory": "32Mi"}}));
+    configure(
+        &sandbox,
+        1,
+        Pod::busybox("worker").spec("initContainers", hungry.0["spec"]["containers"].clone()),
+    );
+    sandbox.run(&["up"]).exits(1).says("cannot start (OOMKilled)");
+}
+
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
 fn adopted_pods_are_terminated_only_if_the_config_manages_them() {
     let namespace = Namespace::new();
     namespace.start([Pod::busybox("adopted")]);

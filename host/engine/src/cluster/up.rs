@@ -13,12 +13,13 @@ use crate::{Error, ErrorKind, Result, state};
 pub const NODE_TYPE_TAG: &str = "nodeferry-node-type";
 
 /// Reasons for which a pending node will wait until someone mends its config.
-const STUCK: [&str; 6] = [
+const STUCK: [&str; 7] = [
     "CrashLoopBackOff",
     "CreateContainerConfigError",
     "ErrImageNeverPull",
     "ImagePullBackOff",
     "InvalidImageName",
+    "OOMKilled",
     "RunContainerError",
 ];
 const SHORTEST_POLL: Duration = Duration::from_millis(100);

@@ -75,16 +75,6 @@ fn manifest(template: Template, selector: Option<&str>, launch: &Launch, launch_
     let mut metadata = json!(template.metadata.rest);
     metadata["labels"] = json!(template.metadata.labels);
     metadata["annotations"] = json!(template.metadata.annotations);
-    let tags = tags::patch(&launch.tags);
-    for part in ["labels", "annotations"] {
-        for (key, value) in tags[part].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
-        {
-            // Services and policies select by the template's labels, so a tag leaves those alone.
-            if part == "annotations" || metadata[part].get(key).is_none() {
-                metadata[part][key] = value.clone();
-            }
-        }
-    }
     // A pod that the selector did not match would be lost to its own cluster.
     for (key, value) in selector.unwrap_or_default().split(',').filter_map(|term| term.split_once('=')) {
         if !key.ends_with('!') {
@@ -92,6 +82,13 @@ fn manifest(template: Template, selector: Option<&str>, launch: &Launch, launch_
         }
     }
     metadata["labels"][LABEL] = json!(launch_id);
+    let tags = tags::patch(&launch.tags, &metadata);
+    for part in ["labels", "annotations"] {
+        for (key, value) in tags[part].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
+        {
+            metadata[part][key] = value.clone();
+        }
+    }
     let api_version = template.api_version.unwrap_or_else(|| "v1".to_owned());
     json!({"apiVersion": api_version, "kind": "Pod", "metadata": metadata, "spec": template.spec})
 }

@@ -8,7 +8,7 @@ mod tags;
 
 use nodeferry_sdk::provider::kubernetes::{CLUSTER_LABEL, Collection, Query, current_namespace};
 use nodeferry_sdk::provider::{Cluster, Filter, Launch, Node, Provider, Termination, Traits};
-use nodeferry_sdk::{Description, NodeId, Pairs, Plugin, Result, Value, describe, json};
+use nodeferry_sdk::{Description, Error, ErrorKind, NodeId, Pairs, Plugin, Result, Value, describe, json};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -116,7 +116,11 @@ impl Provider for Kubernetes {
     }
 
     fn set_tags(Cluster { config, .. }: &Cluster<Config>, id: &str, tags: &Pairs) -> Result<()> {
-        config.pods()?.merge_patch::<IgnoredAny>(id, &json!({"metadata": tags::patch(tags)})).map(drop)
+        let pods = config.pods()?;
+        let gone = || Error::new(ErrorKind::NotFound, format!("pod {id} is gone"));
+        let pod: Value = pods.get(id)?.ok_or_else(gone)?;
+        pods.merge_patch::<IgnoredAny>(id, &json!({"metadata": tags::patch(tags, &pod["metadata"])}))
+            .map(drop)
     }
 
     fn terminate(Cluster { config, .. }: &Cluster<Config>, ids: Vec<NodeId>) -> Result<Vec<Termination>> {

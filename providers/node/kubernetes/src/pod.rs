@@ -130,10 +130,15 @@ impl Status {
             let killed = reason_of(&container.last_state.terminated).filter(|reason| *reason == "OOMKilled");
             killed.or(reason_of(&container.state.terminated)).or(reason_of(&container.state.waiting))
         };
-        let starting = self.init_container_statuses.iter().filter_map(of_container);
+        // An init container that runs again, or has completed, is past its kill.
+        let holds_up = |container: &&Container| {
+            container.state.waiting.is_some()
+                || reason_of(&container.state.terminated).is_some_and(|reason| reason != "Completed")
+        };
+        let starting = self.init_container_statuses.iter().filter(holds_up);
         let of_containers = starting
-            .filter(|reason| *reason != "Completed")
-            .chain(containers.iter().copied().filter_map(of_container))
+            .chain(containers.iter().copied())
+            .filter_map(of_container)
             .min_by_key(|reason| rank(reason));
         self.reason.as_deref().or(scheduling.into_iter().find(is_scheduling)).or(of_containers)
     }
@@ -240,6 +245,20 @@ mod tests {
         ] {
             let node = node(json!({"metadata": {}, "status": status}), None);
             assert_eq!((node.state, node.reason.as_deref()), (state, reason), "{status}");
+        }
+    }
+
+    #[test]
+    fn an_init_containers_kill_is_the_reason_only_until_it_runs_again() {
+        for (state, reason) in [
+            (json!({"waiting": {"reason": "CrashLoopBackOff"}}), Some("OOMKilled")),
+            (json!({"running": {}}), None),
+            (json!({"terminated": {"reason": "Completed"}}), None),
+        ] {
+            let init = json!({"state": state, "lastState": {"terminated": {"reason": "OOMKilled"}}});
+            let pod =
+                json!({"metadata": {}, "status": {"phase": "Pending", "initContainerStatuses": [init]}});
+            assert_eq!(node(pod, None).reason.as_deref(), reason, "{state}");
         }
     }
 

@@ -11,17 +11,24 @@ use crate::{fingerprint, launch};
 
 /// Followed by the key's fingerprint. The value is `[key, value]`. Another format needs another prefix.
 const ANNOTATION: &str = "tag.nodeferry.dev/";
+/// Followed by the key's fingerprint. The value is that of the label which the tag made.
+const OWN_LABEL: &str = "label.nodeferry.dev/";
 const RESERVED_LABELS: &str = "nodeferry.dev/";
 
-/// The part of a merge patch, under `metadata`, that sets these tags.
-pub(crate) fn patch(tags: &Pairs) -> Value {
+/// The part of a merge patch, under `metadata`, that sets these tags on a pod with this metadata.
+pub(crate) fn patch(tags: &Pairs, present: &Value) -> Value {
     let mut metadata = json!({"labels": {}, "annotations": {}});
     for (key, value) in tags {
-        metadata["annotations"][format!("{ANNOTATION}{}", fingerprint(key))] =
-            json!([key, value]).to_string().into();
-        if is_label_key(key) && !key.starts_with(RESERVED_LABELS) {
+        metadata["annotations"][annotation(key)] = json!([key, value]).to_string().into();
+        let record = format!("{OWN_LABEL}{}", fingerprint(key));
+        // Services and controllers select by the labels that no tag made.
+        let is_foreign =
+            present["labels"].get(key).is_some_and(|label| *label != present["annotations"][&record]);
+        if is_label_key(key) && !key.starts_with(RESERVED_LABELS) && !is_foreign {
             // Null removes the label of an earlier value.
-            metadata["labels"][key] = json!((value.is_empty() || is_label_name(value)).then_some(value));
+            let label = json!((value.is_empty() || is_label_name(value)).then_some(value));
+            metadata["labels"][key] = label.clone();
+            metadata["annotations"][record] = label;
         }
     }
     metadata
@@ -31,9 +38,26 @@ pub(crate) fn patch(tags: &Pairs) -> Value {
 pub(crate) fn read(mut labels: BTreeMap<String, String>, annotations: &BTreeMap<String, String>) -> Pairs {
     let is_adopted = !labels.contains_key(launch::LABEL);
     labels.retain(|key, _| is_adopted && !key.starts_with(RESERVED_LABELS));
-    let stored = annotations.iter().filter(|(name, _)| name.starts_with(ANNOTATION));
-    labels.extend(stored.filter_map(|(_, tag)| serde_json::from_str::<(String, String)>(tag).ok()));
+    // Anyone may have written an annotation, and the host refuses a whole list for one bad tag.
+    labels.extend(annotations.iter().filter_map(|(name, tag)| {
+        let (key, value): (String, String) = serde_json::from_str(tag).ok()?;
+        (*name == annotation(&key) && is_tag(&key, &value)).then_some((key, value))
+    }));
     labels.into_iter().collect()
+}
+
+fn annotation(key: &str) -> String {
+    format!("{ANNOTATION}{}", fingerprint(key))
+}
+
+/// The contract's rule for `node.tags`.
+fn is_tag(key: &str, value: &str) -> bool {
+    let is_control =
+        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    (1..=512).contains(&key.len())
+        && value.len() <= 4096
+        && !key.contains(is_control)
+        && !value.contains(is_control)
 }
 
 fn is_word(text: &str, is_edge: fn(char) -> bool, inside: &str) -> bool {
@@ -65,13 +89,16 @@ mod tests {
         let long = "x".repeat(64);
         let tags =
             [("a.io/b", "c"), ("e", ""), ("long", &long), ("a key", "v"), ("nodeferry.dev/cluster", "x")];
-        assert_eq!(patch(&pairs(&tags))["labels"], json!({"a.io/b": "c", "e": "", "long": null}));
+        assert_eq!(
+            patch(&pairs(&tags), &Value::Null)["labels"],
+            json!({"a.io/b": "c", "e": "", "long": null})
+        );
     }
 
     #[test]
     fn a_created_pod_has_exactly_the_tags_that_were_set() {
         let tags = pairs(&[("a key", "é, \"quoted\""), ("role", "head")]);
-        let annotations = serde_json::from_value(patch(&tags)["annotations"].clone()).unwrap();
+        let annotations = serde_json::from_value(patch(&tags, &Value::Null)["annotations"].clone()).unwrap();
         let labels = pairs(&[(launch::LABEL, "1"), ("from-template", "x")]).into_iter().collect();
         assert_eq!(read(labels, &annotations), tags);
     }
@@ -80,5 +107,36 @@ mod tests {
     fn an_adopted_pod_has_its_labels_as_tags() {
         let labels = pairs(&[("app", "ray"), ("nodeferry.dev/cluster", "c")]).into_iter().collect();
         assert_eq!(read(labels, &BTreeMap::new()), pairs(&[("app", "ray")]));
+    }
+
+    #[test]
+    fn a_tag_changes_only_a_label_that_a_tag_made() {
+        let labels_set = |value, present: &Value| patch(&pairs(&[("app", value)]), present)["labels"].clone();
+        let mut tagged = patch(&pairs(&[("app", "ray")]), &Value::Null);
+        assert_eq!(labels_set("dask", &tagged), json!({"app": "dask"}));
+        assert_eq!(labels_set("my run", &tagged), json!({"app": null}));
+        tagged["labels"]["app"] = json!("relabelled");
+
+        let from_template = json!({"labels": {"app": "ray"}});
+        let mut tagged_alike = from_template.clone();
+        tagged_alike["annotations"] = patch(&pairs(&[("app", "ray")]), &from_template)["annotations"].clone();
+        for present in [from_template, tagged_alike, tagged] {
+            assert_eq!(
+                [labels_set("dask", &present), labels_set("my run", &present)],
+                [json!({}), json!({})]
+            );
+        }
+    }
+
+    #[test]
+    fn an_annotation_that_is_no_valid_tag_is_dropped() {
+        let (long_key, long_value) = ("k".repeat(513), "v".repeat(4097));
+        let tags =
+            [("", ""), (&long_key, ""), ("a", &long_value), ("b", "\n"), ("\u{202e}", ""), ("good", "1")];
+        let mut annotations =
+            BTreeMap::from(tags.map(|(key, value)| (annotation(key), json!([key, value]).to_string())));
+        annotations.insert(format!("{ANNOTATION}x"), json!(["good", "misplaced"]).to_string());
+        annotations.insert(annotation("c"), "not JSON".to_owned());
+        assert_eq!(read(BTreeMap::new(), &annotations), pairs(&[("good", "1")]));
     }
 }
