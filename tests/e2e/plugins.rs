@@ -185,6 +185,48 @@ fn max_nodes_binds_a_provider_that_hides_its_pods() {
 
 #[test]
 #[ignore = "needs the test cluster: run tests/run"]
+fn max_nodes_counts_the_pods_of_every_grant_once() {
+    let (home, other) = (Namespace::new(), Namespace::new());
+    let (sandbox, mut grants) = (home.sandbox(), all_verbs_in(&home));
+    let mut second = all_verbs_in(&other)["kubernetes"][0].take();
+    second["selector"] = json!("app=test");
+    grants["kubernetes"].as_array_mut().unwrap().push(second);
+    let create = |namespace, name| {
+        ask(&sandbox, &grants, namespace, json!({"verb": "create", "body": idle(Pod::busybox(name))}))
+    };
+    create(&other, "first").ok();
+    create(&home, "second").ok();
+    other.kubectl(&["label", "pod", "first", "app-"]).run().ok();
+    for namespace in [&home, &other] {
+        create(namespace, "third").exits(1).says("`limits.max_nodes` is 2");
+    }
+}
+
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
+fn max_nodes_counts_a_deleted_pod_that_may_run_on_for_long() {
+    let namespace = Namespace::new();
+    let (sandbox, grants) = (namespace.sandbox(), all_verbs_in(&namespace));
+    let send = |request| ask(&sandbox, &grants, &namespace, request);
+    let create = |name| send(json!({"verb": "create", "body": idle(Pod::busybox(name))}));
+    let stubborn = |name, grace: u32| {
+        pod_of("mine", name)
+            .running("trap '' TERM; sleep inf")
+            .spec("terminationGracePeriodSeconds", json!(grace))
+    };
+    namespace.start([stubborn("brief", 170), stubborn("lasting", 86_400)]);
+    for name in ["brief", "lasting"] {
+        send(json!({"verb": "delete", "name": name})).ok();
+    }
+    let outcomes = [create("first"), create("second")];
+    namespace.kubectl(&["delete", "pods", "--all", "--grace-period=1", "--wait=false"]).run().ok();
+    let [first, second] = outcomes;
+    first.ok();
+    second.exits(1).says("`limits.max_nodes` is 2");
+}
+
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
 fn connecting_to_a_pod_needs_the_grant_and_the_pods_uid() {
     let namespace = Namespace::new();
     namespace.start([pod_of("other", "theirs").running("echo secret; exec sleep inf")]);
@@ -237,7 +279,14 @@ fn pod_made_under_a_selector_matches_it_and_keeps_exact_tags() {
         assert_eq!(sandbox.run(&["nodes", "--json"]).ok().json()[0]["tags"]["note"], value);
         assert_eq!(namespace.get(id)["metadata"]["labels"]["note"], label);
     }
-    sandbox.run(&["tag", id, "team=b"]).exits(1).says("its labels would not match");
+    sandbox.run(&["tag", id, "retired=yes"]).exits(1).says("its labels would not match");
+
+    // One label is the selector's, and one the template's.
+    sandbox.run(&["tag", id, "team=b", "app=my run"]).ok();
+    namespace.kubectl(&["annotate", "pod", id, r#"tag.nodeferry.dev/x=["",""]"#]).run().ok();
+    let (nodes, pod) = (sandbox.run(&["nodes", "--json"]).ok().json(), namespace.get(id));
+    assert_eq!([&nodes[0]["tags"]["team"], &nodes[0]["tags"]["app"]], ["b", "my run"]);
+    assert_eq!([&pod["metadata"]["labels"]["team"], &pod["metadata"]["labels"]["app"]], ["a", "test"]);
 }
 
 #[test]

@@ -39,6 +39,15 @@ pub struct KubernetesGrant {
     pub selector: Option<Selector>,
 }
 
+impl KubernetesGrant {
+    /// In the grant's own namespaces.
+    pub(crate) fn allows(&self, verb: Verb, group: &str, resource: &str) -> bool {
+        self.group == group
+            && self.resources.iter().any(|granted| granted == resource)
+            && self.verbs.contains(&verb)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verb {
@@ -85,12 +94,10 @@ impl Grants {
         resource: &str,
         namespace: &str,
     ) -> Result<&KubernetesGrant, Failure> {
-        let found = self.kubernetes.iter().find(|grant| {
-            grant.group == group
-                && grant.resources.iter().any(|granted| granted == resource)
-                && grant.verbs.contains(&verb)
-                && covers(&grant.namespaces, namespace)
-        });
+        let found = self
+            .kubernetes
+            .iter()
+            .find(|grant| grant.allows(verb, group, resource) && covers(&grant.namespaces, namespace));
         found.ok_or_else(|| {
             let group = if group.is_empty() { String::new() } else { format!("group: {group}, ") };
             let place =

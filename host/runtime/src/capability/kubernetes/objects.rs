@@ -4,6 +4,8 @@
 //! makes the change conditional on the version that it read: so an object that is relabelled or
 //! replaced in between is not touched.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use http::Method;
 use serde::Deserialize;
@@ -23,6 +25,8 @@ use crate::text::quoted;
 const PAGE_SIZE: &str = "1000";
 /// How often to begin again when a list expires, or an object changes under a change.
 const MOST_ATTEMPTS: u32 = 10;
+/// A deleted pod may run for all of its grace period. With a longer one, it counts until it is gone.
+const LONGEST_FREE_GRACE_SECONDS: i64 = 180;
 
 #[derive(Deserialize)]
 struct Object {
@@ -35,6 +39,7 @@ struct Metadata {
     uid: Option<String>,
     resource_version: Option<String>,
     labels: Option<Labels>,
+    deletion_grace_period_seconds: Option<i64>,
 }
 
 /// An object in scope, as it was a moment ago.
@@ -121,12 +126,16 @@ impl<'a> Objects<'a> {
         let keep = Keep::new(keep)?;
         let terms = [self.scope().as_str(), labels.unwrap_or_default().trim()];
         let labels = terms.into_iter().filter(|terms| !terms.is_empty()).collect::<Vec<_>>().join(",");
+        self.pages(&labels, fields.unwrap_or_default(), &keep).await
+    }
+
+    /// Adds no scope to `labels`.
+    async fn pages(&self, labels: &str, fields: &str, keep: &Keep) -> Result<Vec<String>, Failure> {
         let (mut items, mut bytes, mut token, mut attempts) = (Vec::new(), 0, String::new(), 1);
         loop {
-            let fields = fields.unwrap_or_default();
             let pairs = [
                 ("limit", PAGE_SIZE),
-                ("labelSelector", &labels),
+                ("labelSelector", labels),
                 ("fieldSelector", fields),
                 ("continue", &token),
             ];
@@ -154,23 +163,39 @@ impl<'a> Objects<'a> {
         self.grant.group.is_empty() && self.plural == "pods"
     }
 
-    /// Over all of the grant's namespaces, and by the host's own count: a plugin's list may hide some.
+    /// By the host's own count, since a plugin's list may hide some, and over every grant to create pods.
     pub(super) async fn count_living_pods(&self) -> Result<usize, Failure> {
-        let everywhere = [String::new()];
-        let is_everywhere = self.grant.namespaces.iter().any(|name| name.is_empty() || name == "*");
-        let mut count = 0;
-        for namespace in if is_everywhere { &everywhere[..] } else { &self.grant.namespaces } {
-            let pods = Self { namespace: namespace.clone(), ..self.clone() };
-            let unfinished = Some("status.phase!=Succeeded,status.phase!=Failed");
-            let pods = pods.list(None, unfinished, &["metadata.deletionTimestamp".to_owned()]).await?;
-            count += pods.iter().filter(|pod| !pod.contains("deletionTimestamp")).count();
+        let mut scopes = BTreeSet::new();
+        for grant in
+            self.access.grants.kubernetes.iter().filter(|grant| grant.allows(Verb::Create, "", "pods"))
+        {
+            // A patch under another grant can take a pod out of a selector, but not out of its cluster.
+            for selector in grant.selector.iter().chain([&self.access.own]) {
+                let namespaces =
+                    grant.namespaces.iter().map(|name| if name == "*" { "" } else { name.as_str() });
+                scopes.extend(namespaces.map(|namespace| (namespace, selector.as_str())));
+            }
         }
-        Ok(count)
+        let keep = Keep::new(&["metadata.uid", "metadata.deletionGracePeriodSeconds"].map(str::to_owned))?;
+        let mut living = BTreeSet::new();
+        for (namespace, labels) in scopes {
+            let pods = Self { namespace: namespace.to_owned(), ..self.clone() };
+            for pod in pods.pages(labels, "status.phase!=Succeeded,status.phase!=Failed", &keep).await? {
+                let Object { metadata } = parse(pod.as_bytes())?;
+                if metadata
+                    .deletion_grace_period_seconds
+                    .is_none_or(|grace| grace > LONGEST_FREE_GRACE_SECONDS)
+                {
+                    living.insert(metadata.uid);
+                }
+            }
+        }
+        Ok(living.len())
     }
 
     async fn see(&self, name: &str) -> Result<Seen, Failure> {
         let body = request::get(self.server(), &self.path_of(name)?).await?;
-        let Object { metadata: Metadata { uid, resource_version, labels } } = parse(&body)?;
+        let Object { metadata: Metadata { uid, resource_version, labels, .. } } = parse(&body)?;
         let labels = labels.unwrap_or_default();
         if !self.scope().matches(&labels) {
             let kind = if self.verb == Verb::Get { ErrorKind::NotFound } else { ErrorKind::Denied };
