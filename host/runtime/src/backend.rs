@@ -21,7 +21,7 @@ pub struct Backends {
     pub local_nodes: Arc<dyn LocalNodes>,
 }
 
-/// An authenticated line to one API server.
+/// An authenticated line to one API server. The messages of its failures reach the user, and no plugin.
 #[async_trait]
 pub trait KubernetesApi: Send + Sync {
     /// The namespace of the user's context, or the one on the command line.

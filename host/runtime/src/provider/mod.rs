@@ -1,5 +1,6 @@
 //! A provider plugin with its config, grants and backends.
 
+mod discreet;
 mod optional;
 mod records;
 mod retry;
@@ -13,6 +14,7 @@ use tokio::sync::Mutex;
 use wasmtime::Store;
 use wasmtime::component::Instance;
 
+use self::discreet::Discreet;
 pub use self::optional::{Finding, NodeType};
 use crate::backend::Backends;
 use crate::bindings::wit::{provider_types as wit, types};
@@ -43,6 +45,7 @@ pub struct Provider {
     exports: Arc<ProviderExports>,
     cluster: Arc<wit::Cluster>,
     access: Arc<Access>,
+    kubernetes: Arc<Discreet>,
     limits: Limits,
     read_only: bool,
     terminate_batch: Option<NonZeroU32>,
@@ -64,6 +67,8 @@ impl Provider {
             )
         })?;
         let max_nodes = limits.max_nodes;
+        let kubernetes = Arc::new(Discreet::new(backends.kubernetes));
+        let backends = Backends { kubernetes: kubernetes.clone(), ..backends };
         let mut provider = Self {
             exports: exports.clone(),
             cluster: Arc::new(wit::Cluster {
@@ -79,6 +84,7 @@ impl Provider {
                 state_name: None,
                 max_nodes,
             }),
+            kubernetes,
             plugin,
             limits,
             read_only: true,
@@ -200,34 +206,41 @@ impl Provider {
         let ids: Vec<_> = ids.iter().filter(|id| seen.insert(*id)).cloned().collect();
         let mut terminations = Vec::with_capacity(ids.len());
         for batch in ids.chunks(self.terminate_batch.map_or(usize::MAX, |most| most.get() as usize)) {
-            let results =
-                self.terminate_batch(batch).await.unwrap_or_else(|error| vec![Err(error); batch.len()]);
+            let results = self.terminate_batch(batch).await;
             terminations
                 .extend(batch.iter().cloned().zip(results).map(|(id, result)| Termination { id, result }));
         }
         Ok(terminations)
     }
 
-    async fn terminate_batch(&self, batch: &[NodeId]) -> Result<Vec<Result<(), Error>>, Error> {
-        let ids = &batch.iter().map(NodeId::to_string).collect::<Vec<_>>();
+    /// Repeats only the ids that failed: one that succeeded may name a new node by now.
+    async fn terminate_batch(&self, batch: &[NodeId]) -> Vec<Result<(), Error>> {
+        let mut results = vec![Ok(()); batch.len()];
+        let mut due: Vec<_> = batch.iter().zip(&mut results).collect();
         let mut retries = retry::Retries::new(self.limits.wall_time);
         loop {
-            let answers = self
-                .call(|mut store, instance| async move {
-                    let guest = self.exports.provider.load(&mut store, &instance)?;
-                    guest.call_terminate(&mut store, &self.cluster, ids).await
-                })
-                .await?;
-            let results = records::terminations(batch, answers);
-            // Terminating is safe to repeat, so the whole batch goes again for the sake of one node.
-            let passing =
-                results.iter().filter_map(|result| result.as_ref().err()).find(|f| retry::may_pass(f));
-            if let Some(failure) = passing.cloned()
-                && retries.wait_after(&failure).await
-            {
-                continue;
+            let ids: Vec<_> = due.iter().map(|(id, _)| NodeId::clone(id)).collect();
+            for ((_, result), answer) in due.iter_mut().zip(self.terminate_once(&ids).await) {
+                **result = answer;
             }
-            return Ok(results.into_iter().map(|result| result.map_err(|f| self.plugin.blame(f))).collect());
+            due.retain(|(_, result)| matches!(result, Err(failure) if retry::may_pass(failure)));
+            match due.first() {
+                Some((_, Err(failure))) if retries.wait_after(failure).await => {}
+                _ => break,
+            }
+        }
+        results.into_iter().map(|result| result.map_err(|failure| self.blame_call(failure))).collect()
+    }
+
+    async fn terminate_once(&self, ids: &[NodeId]) -> Vec<Result<(), Failure>> {
+        let asked = &ids.iter().map(NodeId::to_string).collect::<Vec<_>>();
+        let answers = self.call_once(Some(self.access.clone()), |mut store, instance| async move {
+            let guest = self.exports.provider.load(&mut store, &instance)?;
+            guest.call_terminate(&mut store, &self.cluster, asked).await
+        });
+        match answers.await {
+            Ok(answers) => records::terminations(ids, answers),
+            Err(failure) => vec![Err(failure); ids.len()],
         }
     }
 
@@ -264,15 +277,28 @@ impl Provider {
     {
         let mut retries = retry::Retries::new(self.limits.wall_time);
         loop {
-            let failure =
-                match self.plugin.call(Allowance::of_provider(&self.limits), access.clone(), &work).await {
-                    Ok(Ok(answer)) => return Ok(answer),
-                    Ok(Err(error)) => Failure::from(error),
-                    Err(failure) => failure,
-                };
+            let failure = match self.call_once(access.clone(), &work).await {
+                Ok(answer) => return Ok(answer),
+                Err(failure) => failure,
+            };
             if !retries.wait_after(&failure).await {
-                return Err(self.plugin.blame(failure));
+                return Err(self.blame_call(failure));
             }
         }
+    }
+
+    async fn call_once<T, Work>(
+        &self,
+        access: Option<Arc<Access>>,
+        work: impl FnOnce(Store<Call>, Instance) -> Work,
+    ) -> Result<T, Failure>
+    where
+        Work: Future<Output = wasmtime::Result<Result<T, types::Error>>>,
+    {
+        Ok(self.plugin.call(Allowance::of_provider(&self.limits), access, work).await??)
+    }
+
+    fn blame_call(&self, failure: Failure) -> Error {
+        self.plugin.blame(self.kubernetes.disclose(failure))
     }
 }

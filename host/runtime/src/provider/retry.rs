@@ -17,20 +17,26 @@ pub(super) fn may_pass(failure: &Failure) -> bool {
 }
 
 pub(super) struct Retries {
-    start: Instant,
-    wall_time: Duration,
+    outage: Patience,
+    throttling: Patience,
+}
+
+/// For one kind of failure. It runs from the first of them, however long the call took to get there.
+struct Patience {
+    length: Duration,
+    first_failure: Option<Instant>,
     backoff: Duration,
 }
 
 impl Retries {
-    /// No repeat begins after `wall_time`.
     pub(super) fn new(wall_time: Duration) -> Self {
-        Self { start: Instant::now(), wall_time, backoff: FIRST_WAIT }
+        let patience = |length| Patience { length, first_failure: None, backoff: FIRST_WAIT };
+        Self { outage: patience(PATIENCE_WITH_AN_OUTAGE.min(wall_time)), throttling: patience(wall_time) }
     }
 
     /// Waits and returns true if the call is worth repeating.
     pub(super) async fn wait_after(&mut self, failure: &Failure) -> bool {
-        let Some(wait) = self.wait(failure, self.start.elapsed()) else { return false };
+        let Some(wait) = self.wait(failure, Instant::now()) else { return false };
         // Jitter keeps callers that were refused together from coming back together.
         let jitter = wait / 1024 * u32::from(random().unwrap_or_default() as u8);
         tracing::debug!("trying again in {wait:?}: {failure}");
@@ -38,14 +44,16 @@ impl Retries {
         true
     }
 
-    fn wait(&mut self, failure: &Failure, elapsed: Duration) -> Option<Duration> {
+    fn wait(&mut self, failure: &Failure, now: Instant) -> Option<Duration> {
         let patience = match failure.kind {
-            ErrorKind::Unavailable => PATIENCE_WITH_AN_OUTAGE.min(self.wall_time),
-            _ => self.wall_time,
+            ErrorKind::Unavailable => &mut self.outage,
+            ErrorKind::Throttled => &mut self.throttling,
+            _ => return None,
         };
-        let wait = failure.retry_after.unwrap_or_default().max(self.backoff);
-        self.backoff = (self.backoff * 2).min(LONGEST_WAIT);
-        (may_pass(failure) && elapsed.saturating_add(wait) <= patience).then_some(wait)
+        let elapsed = now - *patience.first_failure.get_or_insert(now);
+        let wait = failure.retry_after.unwrap_or_default().max(patience.backoff);
+        patience.backoff = (patience.backoff * 2).min(LONGEST_WAIT);
+        (elapsed.saturating_add(wait) <= patience.length).then_some(wait)
     }
 }
 
@@ -55,8 +63,8 @@ mod tests {
 
     fn waits(kind: ErrorKind, retry_after: Option<Duration>) -> Vec<u128> {
         let failure = Failure { retry_after, ..kind.because("") };
-        let (mut retries, mut elapsed) = (Retries::new(Duration::from_secs(5)), Duration::ZERO);
-        let next = || retries.wait(&failure, elapsed).inspect(|wait| elapsed += *wait);
+        let (mut retries, mut now) = (Retries::new(Duration::from_secs(5)), Instant::now());
+        let next = || retries.wait(&failure, now).inspect(|wait| now += *wait);
         std::iter::from_fn(next).map(|wait| wait.as_millis()).collect()
     }
 
@@ -71,5 +79,15 @@ mod tests {
     fn the_backends_hint_is_kept_within_the_wall_time() {
         assert_eq!(waits(ErrorKind::Throttled, Some(Duration::from_secs(2))), [2000, 2000]);
         assert!(waits(ErrorKind::Throttled, Some(Duration::MAX)).is_empty());
+    }
+
+    #[test]
+    fn patience_with_an_outage_runs_from_its_first_failure() {
+        let (mut retries, start) = (Retries::new(Duration::from_secs(300)), Instant::now());
+        let mut wait =
+            |kind: ErrorKind, seconds| retries.wait(&kind.because(""), start + Duration::from_secs(seconds));
+        assert!((0..9).all(|seconds| wait(ErrorKind::Throttled, seconds).is_some()));
+        assert_eq!(wait(ErrorKind::Unavailable, 30), Some(FIRST_WAIT));
+        assert_eq!(wait(ErrorKind::Unavailable, 60), None);
     }
 }

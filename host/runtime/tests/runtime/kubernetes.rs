@@ -76,3 +76,17 @@ async fn a_repeated_launch_finds_the_pod_that_its_key_made() {
     }
     assert_ne!(create("another", vec![none, lost]).await.1["metadata"]["name"], name);
 }
+
+#[tokio::test]
+async fn terminate_repeats_only_the_pods_that_failed() {
+    let (found, deleted) = (pod("mine", "1"), (200, json!({})));
+    let answers = [found.clone(), deleted.clone(), found.clone(), (503, json!({})), found, deleted];
+    let rig = Rig::default().answering(answers);
+    let ids = ["done", "slow"].map(|id| id.parse().unwrap());
+    let ended = rig.provider("kubernetes", Value::Null).await.terminate(&ids).await.unwrap();
+    assert_eq!(Vec::from_iter(ended.into_iter().map(|end| end.result)), [Ok(()), Ok(())]);
+    let requests = rig.requests();
+    let deletions =
+        requests.iter().filter_map(|(line, _)| line.strip_prefix("DELETE /api/v1/namespaces/current/pods/"));
+    assert_eq!(Vec::from_iter(deletions), ["done", "slow", "slow"]);
+}
