@@ -13,6 +13,7 @@ use crate::cache::Cache;
 use crate::error::{Error, ErrorKind, Failure};
 use crate::plugin::{Compiled, Plugin};
 use crate::sandbox::Sandbox;
+use crate::schema;
 use crate::source::PluginSource;
 use crate::text::sentence;
 use crate::world;
@@ -35,6 +36,8 @@ pub struct Runtime {
 impl Runtime {
     /// `cache_folder` keeps compiled code between runs. It is created when first needed.
     pub fn new(cache_folder: Option<PathBuf>) -> Result<Self, Failure> {
+        // Runs beside the sandbox's set-up and the first load. If it cannot start, that load does its work.
+        drop(std::thread::Builder::new().spawn(schema::warm_up));
         let sandbox = Arc::new(Sandbox::new()?);
         let cache = cache_folder.map(|folder| Arc::new(Cache::new(folder, sandbox.engine())));
         Ok(Self { sandbox, cache, remembered: Arc::default() })

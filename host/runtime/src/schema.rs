@@ -2,7 +2,7 @@
 
 use jsonschema::error::ValidationErrorKind;
 use jsonschema::{ValidationError, Validator};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::error::{ErrorKind, Failure};
 use crate::text::{printable, quoted, sentence};
@@ -29,8 +29,7 @@ impl Schema {
 
     /// Returns the config as a plugin receives it. Null, which is what an absent key gives, is `{}`.
     pub(crate) fn check(&self, config: &Value) -> Result<String, Failure> {
-        let empty = Value::Object(serde_json::Map::new());
-        let config = if config.is_null() { &empty } else { config };
+        let config = &if config.is_null() { json!({}) } else { self.unquoted(config) };
         let faults: Vec<_> = self
             .validator
             .iter_errors(config)
@@ -42,6 +41,20 @@ impl Schema {
         } else {
             Err(ErrorKind::InvalidConfig.because(faults.join("; ")))
         }
+    }
+
+    /// Reads text as a number or a boolean where the schema refuses text: `{$env}` gives nothing else.
+    fn unquoted(&self, config: &Value) -> Value {
+        let mut unquoted = config.clone();
+        for fault in self.validator.iter_errors(config) {
+            if matches!(fault.kind(), ValidationErrorKind::Type { .. })
+                && let Some(value) = unquoted.pointer_mut(fault.instance_path().as_str())
+                && let Some(scalar) = value.as_str().and_then(scalar)
+            {
+                *value = scalar;
+            }
+        }
+        unquoted
     }
 
     /// Shows no value, which may be a secret.
@@ -60,6 +73,19 @@ impl Schema {
         };
         printable(&format!("{place}: {cause}"), 600)
     }
+}
+
+fn scalar(text: &str) -> Option<Value> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" => Some(true.into()),
+        "false" | "no" | "off" => Some(false.into()),
+        number => number.parse().ok().map(Value::Number),
+    }
+}
+
+/// A process's first schema also pays for compiling the meta-schema. This pays that ahead of time.
+pub(crate) fn warm_up() {
+    drop(Schema::new(&json!({"type": "object"})));
 }
 
 /// Measures a schema with its references written out. The validator runs outside the sandbox, and a
@@ -85,9 +111,12 @@ impl<'a> Expansion<'a> {
         value.as_array().into_iter().flatten().try_for_each(|item| self.visit(item))?;
         for (key, member) in value.as_object().into_iter().flatten() {
             let next = match (key.as_str(), member.as_str()) {
+                // The validator decodes `%61` as `a`, and so would follow a path other than the one measured.
+                ("$ref", Some(target)) if target.contains('%') => None,
                 ("$ref", Some(target)) => target.strip_prefix('#').and_then(|at| self.root.pointer(at)),
                 ("$dynamicRef" | "$recursiveRef", Some(_)) => None,
                 ("$id", Some(_)) if self.open.len() > 1 => None,
+                ("id", Some(_)) if self.open.len() > 1 && self.is_in_draft_4() => None,
                 _ => Some(member),
             };
             self.visit(
@@ -96,6 +125,11 @@ impl<'a> Expansion<'a> {
         }
         self.open.pop();
         Ok(())
+    }
+
+    /// There `id` is what `$id` is later: it changes what the references under it mean.
+    fn is_in_draft_4(&self) -> bool {
+        self.open.iter().any(|open| open["$schema"].as_str().is_some_and(|draft| draft.contains("draft-04")))
     }
 }
 
@@ -113,8 +147,6 @@ fn unknown_key(key: &str, known: &[&str]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn fault(config: Value) -> String {
@@ -145,6 +177,36 @@ mod tests {
         assert_eq!(chain(5, 2), Ok(()));
         assert!(chain(20, 9).unwrap_err().contains("written out"));
         assert!(chain(5000, 1).unwrap_err().contains("written out"));
+    }
+
+    #[test]
+    fn a_reference_that_the_validator_would_read_differently_is_refused() {
+        let draft_4 = "http://json-schema.org/draft-04/schema#";
+        for schema in [
+            json!({"$ref": "#/$defs/%61", "$defs": {"%61": {}, "a": {}}}),
+            json!({"properties": {"a": {"$id": "urn:other"}}}),
+            json!({"$schema": draft_4, "properties": {"a": {"id": "urn:other"}}}),
+            json!({"properties": {"a": {"$schema": draft_4, "id": "urn:other"}}}),
+        ] {
+            assert!(Schema::new(&schema).err().unwrap().message.contains("use only `$ref`s"), "{schema}");
+        }
+        assert!(Schema::new(&json!({"properties": {"id": {"default": {"id": "a"}}}})).is_ok());
+    }
+
+    #[test]
+    fn text_becomes_the_number_or_boolean_that_the_schema_asks_for() {
+        let properties = json!({
+            "keep": {"type": ["integer", "null"], "minimum": 1},
+            "a/b": {"items": {"type": "boolean"}},
+            "name": {"type": ["string", "number"]},
+        });
+        let schema = Schema::new(&json!({"properties": properties})).unwrap();
+        let checked = schema.check(&json!({"keep": "3", "a/b": ["true", "No"], "name": "7", "free": "7"}));
+        let expected = json!({"keep": 3, "a/b": [true, false], "name": "7", "free": "7"});
+        assert_eq!(checked, Ok(expected.to_string()));
+        for keep in ["0", "1.5", "yes", ""] {
+            assert!(schema.check(&json!({"keep": keep})).is_err(), "{keep}");
+        }
     }
 
     #[test]
