@@ -18,16 +18,20 @@ impl de::Error for Fault {
     }
 
     fn invalid_type(found: Unexpected<'_>, expected: &dyn de::Expected) -> Self {
-        let quotable = matches!(found, Unexpected::Bool(_) | Unexpected::Signed(_) | Unexpected::Float(_));
+        let is_number =
+            matches!(found, Unexpected::Unsigned(_) | Unexpected::Signed(_) | Unexpected::Float(_));
+        let quotable = is_number || matches!(found, Unexpected::Bool(_));
+        let expected = expected.to_string();
         let found = match found {
             // Text may have come from `$env`, and be a secret.
             Unexpected::Str(_) => "text".into(),
             Unexpected::Unit => "nothing".into(),
             Unexpected::Seq => "a list".into(),
             Unexpected::Map => "a mapping".into(),
+            // Its value may not be what was written: `010` is 8.
+            _ if is_number && expected == "a string" => "a number".into(),
             other => other.to_string(),
         };
-        let expected = expected.to_string();
         let expected = match expected.as_str() {
             "u32" | "u64" => "a whole number, 0 or more",
             "a string" if quotable => "text (put it in quotes)",
@@ -112,13 +116,6 @@ impl<'de> de::Deserializer<'de> for &Item {
         }
     }
 
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        match &self.value {
-            Value::Number(number) if number.is_u64() => visitor.visit_string(number.to_string()),
-            _ => self.deserialize_any(visitor),
-        }
-    }
-
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
         match self.value {
             Value::Null => visitor.visit_none(),
@@ -175,7 +172,7 @@ impl<'de> de::Deserializer<'de> for &Item {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i32 u8 f32 char str bytes byte_buf unit unit_struct tuple tuple_struct identifier ignored_any
+        i8 i16 i32 u8 f32 char str string bytes byte_buf unit unit_struct tuple tuple_struct identifier ignored_any
     }
 }
 

@@ -239,8 +239,10 @@ fn bucket<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Place>, D
 }
 
 fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
-    Option::<String>::deserialize(deserializer)?
-        .map(|text| parse_rate(&text))
-        .transpose()
-        .map_err(D::Error::custom)
+    let text = match Value::deserialize(deserializer)? {
+        Value::Null => return Ok(None),
+        Value::String(text) => text,
+        other => other.to_string(),
+    };
+    parse_rate(&text).map(Some).map_err(D::Error::custom)
 }

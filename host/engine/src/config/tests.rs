@@ -121,6 +121,13 @@ fn plugin_config_keeps_words_as_words_and_modes_as_octal() {
 }
 
 #[test]
+fn name_of_digits_is_kept_as_written() {
+    let config = Project::new().load(with("tuning", "'010'").replace("worker:", "007:")).unwrap();
+    assert_eq!(config.cluster, "010");
+    assert_eq!(Vec::from_iter(config.node_types.keys()), ["007", "head"]);
+}
+
+#[test]
 fn mistake_is_refused_with_its_file_line_and_remedy() {
     let cases = [
         ("    count: 2", "    cuont: 2", ":9: node_types.worker: unknown key `cuont`. Did you mean `count`?"),
@@ -135,6 +142,9 @@ fn mistake_is_refused_with_its_file_line_and_remedy() {
         ("delete: true", "upload: ./copy", ":15: sync.results.upload: `./copy` is not a bucket"),
         ("5MB", "fast", ":17: sync.results.bandwidth: `fast` is not a rate"),
         ("tuning", "my cluster", ":2: cluster: `my cluster` is not a valid name"),
+        ("tuning", "010", ":2: cluster: expected text (put it in quotes), but found a number"),
+        ("./results", "007", ":14: sync.results.to: expected text (put it in quotes)"),
+        ("delete: true", "exclude: [0x10]", ":15: sync.results.exclude: expected text (put it in quotes)"),
         ("  worker:", "  ../worker:", ":8: node_types: `../worker` is not a valid name"),
         ("version: 1", "version: 2\nnew_key: 1", ":1: this nodeferry cannot read version 2. Upgrade"),
         ("research", "{$env: UNSET}", ":5: the variable UNSET is not set"),
