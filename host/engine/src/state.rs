@@ -1,8 +1,8 @@
 //! What the host keeps on disk between runs, in folders that only its user can enter.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -19,6 +19,8 @@ pub struct StateFolder {
 
 impl StateFolder {
     pub fn new(root: PathBuf) -> Self {
+        // What is kept is safe either way: `private_folder` insists on each folder that holds something.
+        let _ = fs::metadata(&root).and_then(|metadata| shut_out_others(&root, &metadata));
         Self { root }
     }
 
@@ -57,10 +59,20 @@ pub(crate) fn private_folder(path: PathBuf) -> Result<PathBuf> {
     let metadata = made.map_err(|error| {
         Error::failure(format!("cannot make the state folder {shown}: {error}. {remedy}"))
     })?;
-    if metadata.uid() != rustix::process::geteuid().as_raw() {
-        return Err(Error::failure(format!("the state folder {shown} belongs to another user. {remedy}")));
-    }
+    shut_out_others(&path, &metadata).map_err(|error| {
+        Error::failure(format!("cannot make the state folder {shown} private: {error}. {remedy}"))
+    })?;
     Ok(path)
+}
+
+fn shut_out_others(folder: &Path, metadata: &Metadata) -> io::Result<()> {
+    if metadata.uid() != rustix::process::geteuid().as_raw() {
+        return Err(io::Error::other("it belongs to another user"));
+    }
+    match metadata.mode() & 0o077 {
+        0 => Ok(()),
+        others => fs::set_permissions(folder, Permissions::from_mode(metadata.mode() ^ others)),
+    }
 }
 
 /// Waits for the lock at `path`, which holds across processes until the file is dropped.
@@ -145,5 +157,17 @@ mod tests {
         for made in [&ledgers, ledgers.parent().unwrap()] {
             assert_eq!(fs::metadata(made).unwrap().mode() & 0o777, 0o700);
         }
+    }
+
+    #[test]
+    fn state_folder_that_others_could_enter_is_closed() {
+        let root = tempfile::tempdir().unwrap();
+        let folders = [root.path().to_owned(), root.path().join("ledgers")];
+        for folder in &folders {
+            fs::create_dir_all(folder).unwrap();
+            fs::set_permissions(folder, Permissions::from_mode(0o755)).unwrap();
+        }
+        StateFolder::new(root.path().to_owned()).ledgers().unwrap();
+        assert_eq!(folders.map(|folder| fs::metadata(folder).unwrap().mode() & 0o777), [0o700; 2]);
     }
 }
