@@ -10,7 +10,7 @@ use nodeferry_sync::{Agent, Receiver, Request};
 use nodeferry_transport::{Command, Outcome, Reader, TerminalSize, Writer};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{NodeError, NodeLink};
@@ -117,26 +117,38 @@ async fn through_agent(agent: Agent, exec: Exec) -> Result<u8> {
     };
 
     let runtime = Handle::current();
-    let running = tokio::task::spawn_blocking(move || {
+    let running = on_own_thread(move || {
         let (mut sender, receiver) = agent.open(Request::Command)?.split();
         // A failure to send shows on the receiving side as well.
-        runtime.clone().spawn_blocking(move || {
+        let _sending = on_own_thread(move || {
             sender.send(&start).and_then(|()| sender.flush())?;
             while let Some(input) = runtime.block_on(inputs.next()) {
                 sender.send(&input).and_then(|()| sender.flush())?;
             }
             Ok::<_, nodeferry_sync::Error>(())
-        });
+        })?;
         Ok(receive(receiver, &output, &window, program(&argv))?)
-    });
+    })?;
     let unconfirmed = async {
         cancel.cancelled().await;
         tokio::time::sleep(CANCEL_PATIENCE).await;
     };
     tokio::select! {
-        code = running => code?,
+        code = running => code.map_err(|error| NodeError::OutcomeUnknown(error.to_string()))?,
         () = unconfirmed => Err(NodeError::OutcomeUnknown("the node did not confirm its end".into()).into()),
     }
+}
+
+/// A command holds its threads for as long as it runs. In tokio's blocking pool, which is bounded, those
+/// of a few hundred nodes would keep the rest from starting.
+fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<oneshot::Receiver<T>> {
+    let (done, result) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("exec".into()).spawn(move || drop(done.send(work())));
+    thread.map(|_| result).map_err(|error| {
+        Error::failure(format!("cannot start a thread: {error}; raise `ulimit -u`, or select fewer nodes"))
+    })
 }
 
 fn receive(
@@ -229,4 +241,35 @@ async fn pass_on(mut reader: Reader, stream: Stream, output: &mpsc::Sender<(Stre
 
 fn program(argv: &[OsString]) -> String {
     argv.first().map(|word| word.to_string_lossy().into()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use nodeferry_transport::{Identity, LocalTransport};
+
+    use super::*;
+
+    #[test]
+    fn more_commands_run_at_once_than_the_blocking_pool_has_threads() {
+        let home = tempfile::tempdir().unwrap();
+        let identity = Identity { name: "w1".into(), instance: "1".into() };
+        let link = NodeLink::new(Arc::new(LocalTransport::new(identity, home.path().into())));
+        // None ends until all have started.
+        let meet = r#"touch "started-$$"; until set -- started-*; [ $# = 3 ]; do sleep 0.05; done"#;
+        let run = || {
+            link.exec(Exec {
+                argv: ["sh", "-c", meet].map(OsString::from).into(),
+                stdin: None,
+                terminal: None,
+                output: mpsc::channel(1).0,
+                cancel: CancellationToken::new(),
+            })
+        };
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime = runtime.worker_threads(1).max_blocking_threads(2).enable_all().build().unwrap();
+        let all = futures::future::try_join_all([run(), run(), run()]);
+        let codes = runtime.block_on(async { tokio::time::timeout(Duration::from_secs(180), all).await });
+        runtime.shutdown_background();
+        assert_eq!(codes.expect("some never started").unwrap(), [0; 3]);
+    }
 }
