@@ -144,6 +144,11 @@ fn with_no_folder_for_the_agent_tar_copies_and_says_which_were_tried() {
     sandbox.run(&["cp", "one", "w:/data/renamed"]).ok();
     assert_eq!(fs::read(sandbox.path("pod/renamed")).unwrap(), noise("weights", 300_000));
 
+    sandbox.write("clash/folder", "a file");
+    pod.shell("cd /data/tree; mkdir -p .nodeferry/tar-killed; touch -t 200001010000 .nodeferry/tar-killed");
+    sandbox.run(&["sync", "clash", "w:/data/tree"]).exits(1).says("/data/tree/folder is a folder");
+    assert_same_tree(sandbox.path("tree"), sandbox.path("pod/tree"));
+
     sandbox.run(&["sync", "w:/data/tree", "back", "--delete"]).exits(1).says("not with --delete");
     fs::set_permissions(sandbox.write("pod/tree/secret", "x"), fs::Permissions::from_mode(0o600)).unwrap();
     sandbox.run(&["cp", "w:/data/tree", "denied"]).exits(1).says("Permission denied");

@@ -87,11 +87,10 @@ pub async fn send(
         (Shape::Folder, _) => "unpack-folder",
     };
     let files = listing.entries().iter().filter(|entry| !entry.is_folder()).count() as u64;
-    let bytes = listing.entries().iter().map(|entry| entry.size()).sum();
     let skipped = listing.survey.skipped.iter();
     let warnings = skipped.map(|name| format!("skipped {name}, which is a socket, FIFO or device")).collect();
     progress.total_files.add(files);
-    progress.total_bytes.add(bytes);
+    progress.total_bytes.add(listing.entries().iter().map(|entry| entry.size()).sum());
 
     let Script { stdin, mut stdout, ending, can_close_stdin, connection: _connection, .. } =
         run(link, verb, path, options.fsync).await?;
@@ -103,9 +102,10 @@ pub async fn send(
     let stream = BufWriter::with_capacity(BUFFER, Paced::new(SyncIoBridge::new(stdin), options, cancel));
     let (source, progress) = (source.to_owned(), Arc::clone(progress));
     let packing = spawn_blocking(move || pack::pack(&source, &listing, stream, &progress));
-    if let Err(error) = unless_cancelled(cancel, packing).await?? {
-        return Err(link.blame(explain(ending, error, cancel).await.into()));
-    }
+    let bytes = match unless_cancelled(cancel, packing).await?? {
+        Ok(bytes) => bytes,
+        Err(error) => return Err(link.blame(explain(ending, error, cancel).await.into())),
+    };
     match failure(unless_cancelled(cancel, ending.wait_long()).await?) {
         Some(failure) => Err(link.blame(failure.into())),
         None => {

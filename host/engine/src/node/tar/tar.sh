@@ -14,18 +14,38 @@ say() { echo; echo "$nonce $*"; }
 
 fail() { echo "$*" >&2; exit 1; }
 
-# Renames everything in folder $1 into folder $2, and never through a link.
+is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
+
+# Renames everything in folder $2 into folder $3, and never through a link. If $1 is "check", it only
+# looks for a folder in the way: nothing here can tell whether what that holds exists anywhere else.
 merge() {
-  for from in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+  for from in "$2"/* "$2"/.[!.]* "$2"/..?*; do
     [ -e "$from" ] || [ -L "$from" ] || continue
-    to=$2/${from##*/}
-    if [ -d "$from" ] && [ ! -L "$from" ] && [ -d "$to" ] && [ ! -L "$to" ]; then
-      (merge "$from" "$to") || return
-    else
-      if [ -d "$from" ] || [ -d "$to" ]; then rm -rf "$to" || return; fi
+    to=$3/${from##*/}
+    if is_folder "$to"; then
+      is_folder "$from" || fail "$to is a folder, unlike its source; remove it, or exclude it"
+      (merge "$1" "$from" "$to") || return
+    elif [ "$1" = move ]; then
+      if [ -d "$from" ] || [ -d "$to" ]; then rm -f "$to" || return; fi
       mv -f "$from" "$to" || return
     fi
   done
+}
+
+# Whether the copy that made staging folder $1 is dead. It may be another node's, on shared storage.
+is_abandoned() {
+  if [ -f "$1/lock" ] && command -v flock >/dev/null; then
+    flock -n 9 9>>"$1/lock"
+  else
+    recent=$(find "$1" -mtime -1) && [ -z "$recent" ]
+  fi
+}
+
+# Each is renamed first, so that a copy that lives after all finds all of its folder gone, and fails.
+sweep() {
+  for old in "$1"/tar-*; do
+    is_folder "$old" && is_abandoned "$old" && mv "$old" "$old~" && rm -rf "$old~"
+  done 2>/dev/null
 }
 
 [ "$verb" = kind ] || command -v tar >/dev/null || fail 'it has no tar program'
@@ -45,9 +65,20 @@ case $verb in
     staging=$folder/.nodeferry/tar-$nonce
     trap 'cd /; rm -rf "$staging"; rmdir "$folder/.nodeferry" 2>/dev/null' EXIT
     trap 'exit 1' HUP PIPE TERM
-    mkdir -p "$staging" && cd "$staging" && tar xopf - || exit
+    sweep "$folder/.nodeferry"
+    mkdir -p "$staging" && cd "$staging" || exit
+    # The lock gets its name only once it is held.
+    exec 9>unlocked
+    flock -n 9 2>/dev/null && mv unlocked lock
+    tar xopf - || exit
     [ -e whole ] || fail 'the archive was cut short'
-    if [ "$verb" = unpack-file ]; then mv -f data "$path"; else merge data "$folder"; fi || exit
+    if [ "$verb" = unpack-file ]; then
+      [ ! -d "$path" ] || fail "$path is a folder, unlike its source; remove it, or choose another name"
+      mv -f "$staging/data" "$path" || exit
+    else
+      merge check "$staging/data" "$folder" && merge move "$staging/data" "$folder" || exit
+    fi
+    [ -e "$staging/whole" ] || fail "$staging was removed during the copy; try again"
     [ "$durable" = false ] || sync
     ;;
 esac

@@ -177,12 +177,14 @@ async fn tree_goes_to_a_node_and_back() {
     let (home, source, parent) = (tempdir().unwrap(), tempdir().unwrap(), tempdir().unwrap());
     let long = format!("new/{}", "n".repeat(255));
     fs::create_dir_all(source.path().join("new/empty")).unwrap();
-    for name in ["-rf", "$(x) a\nb", "was-folder", &long] {
+    for name in ["-rf", "$(x) a\nb", "was-link", &long] {
         fs::write(source.path().join(name), name).unwrap();
     }
     fs::set_permissions(source.path().join("-rf"), fs::Permissions::from_mode(0o750)).unwrap();
     symlink("nowhere", source.path().join("dangling")).unwrap();
-    fs::create_dir_all(home.path().join("it's here/was-folder/inner")).unwrap();
+    fs::create_dir_all(home.path().join("it's here")).unwrap();
+    fs::write(home.path().join("it's here/new"), "a file in a folder's way").unwrap();
+    symlink(".", home.path().join("it's here/was-link")).unwrap();
     fs::write(home.path().join("it's here/kept"), "kept").unwrap();
 
     let link = node(home.path(), r#"exec "$TAR" "$@""#);
@@ -191,7 +193,7 @@ async fn tree_goes_to_a_node_and_back() {
     let staging = Staging::new(parent.path()).unwrap();
     let back = fetch_from(&link, "it's here", &staging).await.unwrap();
 
-    for name in ["-rf", "$(x) a\nb", "was-folder", "kept", &long] {
+    for name in ["-rf", "$(x) a\nb", "was-link", "kept", &long] {
         assert_eq!(fs::read_to_string(back.join(name)).unwrap(), name);
     }
     assert_eq!(fs::metadata(back.join("-rf")).unwrap().mode() & 0o777, 0o750);
@@ -228,4 +230,62 @@ async fn upload_cut_between_two_files_changes_nothing() {
     assert!(error.to_string().contains("cut short"), "{error}");
     assert_eq!(fs::read_to_string(home.path().join("one")).unwrap(), "old");
     assert_eq!(fs::read_dir(home.path()).unwrap().count(), 1);
+}
+
+#[tokio::test]
+async fn folder_is_not_replaced_by_a_file_or_link_and_nothing_else_changes() {
+    let (home, source) = (tempdir().unwrap(), tempdir().unwrap());
+    fs::create_dir_all(home.path().join("run/results")).unwrap();
+    fs::write(home.path().join("run/results/only-copy"), "precious").unwrap();
+    fs::create_dir(source.path().join("run")).unwrap();
+    fs::write(source.path().join("first"), "").unwrap();
+    let (link, rival) = (node(home.path(), r#"exec "$TAR" "$@""#), source.path().join("run/results"));
+    let is_refused = async |source: &Path, path| {
+        let error = send_to(&link, source, path).await.unwrap_err();
+        assert!(error.to_string().contains("run/results is a folder, unlike its source"), "{error}");
+        assert_eq!(fs::read_to_string(home.path().join("run/results/only-copy")).unwrap(), "precious");
+        assert_eq!(fs::read_dir(home.path()).unwrap().count(), 1);
+    };
+
+    fs::write(&rival, "").unwrap();
+    is_refused(source.path(), ".").await;
+    is_refused(&rival, "run/results").await;
+    fs::remove_file(&rival).unwrap();
+    symlink(".", &rival).unwrap();
+    is_refused(source.path(), ".").await;
+}
+
+#[tokio::test]
+async fn staging_folder_of_a_killed_copy_is_swept_by_the_next() {
+    let (home, source) = (tempdir().unwrap(), tempdir().unwrap());
+    fs::write(source.path().join("file"), "new").unwrap();
+    let killed = node(home.path(), r#""$TAR" "$@"; exec 9>&-; kill -9 $$"#);
+    send_to(&killed, source.path(), ".").await.unwrap_err();
+    assert_eq!(fs::read_dir(home.path().join(".nodeferry")).unwrap().count(), 1);
+
+    send_to(&node(home.path(), r#"exec "$TAR" "$@""#), source.path(), ".").await.unwrap();
+    assert!(!home.path().join(".nodeferry").exists());
+}
+
+#[tokio::test]
+async fn sweep_spares_a_locked_folder_and_a_recent_one_without_a_lock() {
+    let (home, source) = (tempdir().unwrap(), tempdir().unwrap());
+    fs::write(source.path().join("file"), "new").unwrap();
+    let folders = ["locked", "recent", "old"].map(|name| home.path().join(format!(".nodeferry/tar-{name}")));
+    folders.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    let lock = fs::File::create(folders[0].join("lock")).unwrap();
+    lock.lock().unwrap();
+    fs::File::open(&folders[2]).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+
+    send_to(&node(home.path(), r#"exec "$TAR" "$@""#), source.path(), ".").await.unwrap();
+    assert_eq!(folders.map(|folder| folder.exists()), [true, true, false]);
+}
+
+#[tokio::test]
+async fn copy_whose_staging_folder_is_taken_away_fails() {
+    let (home, source) = (tempdir().unwrap(), tempdir().unwrap());
+    fs::write(source.path().join("file"), "new").unwrap();
+    let link = node(home.path(), r#""$TAR" "$@"; mv "$PWD" "$PWD~""#);
+    let error = send_to(&link, source.path(), ".").await.unwrap_err();
+    assert!(error.to_string().contains("was removed during the copy"), "{error}");
 }
