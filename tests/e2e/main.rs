@@ -12,6 +12,7 @@ mod agent;
 mod authentication;
 mod buckets;
 mod copy;
+mod copy_buckets;
 mod copy_pods;
 mod direct_route;
 mod exec;

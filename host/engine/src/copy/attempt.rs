@@ -22,6 +22,7 @@ pub(super) struct Settings {
     pub(super) host: Arc<Host>,
     pub(super) placement: Placement,
     pub(super) options: Options,
+    pub(super) scope: Scope,
     pub(super) dry_run: bool,
 }
 
@@ -32,15 +33,34 @@ pub(super) struct Side {
     /// copy into the folder that the first has just made.
     pub(super) before: OnceCell<Option<Kind>>,
     /// A source's copy on the driver, for a destination that cannot read it where it is.
-    staged: OnceCell<(Staging, PathBuf)>,
+    staged: OnceCell<Staged>,
+    /// Where that copy is made. It outlasts an attempt, so that the next one resumes.
+    staging: OnceCell<Arc<Staging>>,
     /// A destination's ledgers, by the target inside it.
     ledgers: Mutex<HashMap<String, Ledger>>,
 }
 
 impl Side {
     pub(super) fn new(end: End) -> Self {
-        Self { end, before: OnceCell::new(), staged: OnceCell::new(), ledgers: Mutex::default() }
+        Self {
+            end,
+            before: OnceCell::new(),
+            staged: OnceCell::new(),
+            staging: OnceCell::new(),
+            ledgers: Mutex::default(),
+        }
     }
+
+    /// Why the copy on the driver lacks some of the source, if it does.
+    fn gaps(&self) -> Option<&Error> {
+        self.staged.get()?.gaps.as_ref()
+    }
+}
+
+struct Staged {
+    path: PathBuf,
+    gaps: Option<Error>,
+    _staging: Arc<Staging>,
 }
 
 pub(super) struct Attempt<'a> {
@@ -55,6 +75,7 @@ pub(super) struct Attempt<'a> {
 /// What a blocking pass takes to its thread.
 struct Work {
     options: Options,
+    scope: Scope,
     dry_run: bool,
     progress: Arc<Progress>,
     cancel: Cancel,
@@ -68,10 +89,9 @@ impl<'a> Attempt<'a> {
         self.admit(&from)?;
         self.admit(&to)?;
 
-        let work = self.work(self.settings.options.clone(), self.settings.dry_run);
         let outcome = match (from, to, &target.end) {
             (Access::Bucket(bucket), _, End::Driver(path)) => {
-                work.with_bucket(bucket.clone(), path, Direction::Download).await
+                self.work().with_bucket(bucket.clone(), path, Direction::Download).await
             }
             (from, Access::Passes(to), _) => {
                 let from = match from {
@@ -82,15 +102,17 @@ impl<'a> Attempt<'a> {
                     Access::Bucket(_) => Location::driver(self.on_driver(from).await?),
                 };
                 let to = target.link.apply(to);
-                work.pass(from, to.clone(), self.ledger(&target.end, to).await?).await
+                self.work().pass(from, to.clone(), self.ledger(&target.end, to).await?).await
             }
             (from, Access::Bucket(bucket), _) => {
                 let bucket = if let End::Driver(_) = source { bucket.clone() } else { bucket.unrecorded() };
-                work.with_bucket(bucket, self.on_driver(from).await?, Direction::Upload).await
+                let source = self.on_driver(from).await?;
+                self.work().with_bucket(bucket, source, Direction::Upload).await
             }
             (from, Access::Tar { link, path, .. }, _) => {
                 let source = self.on_driver(from).await?;
-                let sent = tar::send(link, source, path, &work.options, self.progress, self.cancel).await;
+                let sent =
+                    tar::send(link, source, path, &self.settings.options, self.progress, self.cancel).await;
                 sent.map(|summary| (summary, Vec::new()))
             }
         };
@@ -98,10 +120,11 @@ impl<'a> Attempt<'a> {
             Ok((summary, changes)) => {
                 self.report.changes = changes;
                 self.record(summary);
-                Ok(())
+                self.source.gaps().cloned().map_or(Ok(()), Err)
             }
             Err(error) => {
                 self.record(partial(&error).cloned().unwrap_or_default());
+                self.report.summary.warnings.extend(self.source.gaps().map(Error::to_string));
                 Err(error)
             }
         }
@@ -138,26 +161,39 @@ impl<'a> Attempt<'a> {
         if let End::Driver(path) = &source.end {
             return Ok(path);
         }
-        Ok(&source.staged.get_or_try_init(|| self.stage(access)).await?.1)
+        Ok(&source.staged.get_or_try_init(|| self.stage(access)).await?.path)
     }
 
-    async fn stage(&mut self, access: Access<'_>) -> Result<(Staging, PathBuf)> {
-        let staging = Staging::new(&self.settings.host.state().staging()?)?;
-        let options = Options { delete: false, fsync: false, peers: None, ..self.settings.options.clone() };
-        let work = self.work(options, false);
-        let path = staging.path().join("copy").join(self.source.end.name().unwrap_or("contents".as_ref()));
-        let (Summary { routes, warnings, .. }, _) = match access {
+    async fn stage(&mut self, access: Access<'_>) -> Result<Staged> {
+        let Self { source, settings, .. } = *self;
+        let new_staging = async || Staging::new(&settings.host.state().staging()?).map(Arc::new);
+        let staging = match access {
+            // It cannot resume, and unpacks only into an empty folder.
+            Access::Tar { .. } => new_staging().await?,
+            _ => Arc::clone(source.staging.get_or_try_init(new_staging).await?),
+        };
+        // `delete` drops what an earlier attempt brought, and the source has lost since.
+        let options = Options { delete: true, fsync: false, peers: None, ..settings.options.clone() };
+        let work = Work { options, dry_run: false, ..self.work() };
+        let path = staging.path().join("copy").join(source.end.name().unwrap_or("contents".as_ref()));
+        let outcome = match access {
             Access::Tar { link, path, .. } => {
-                let fetched = tar::fetch(link, path, &staging, &work.options, self.cancel).await?;
-                return Ok((staging, fetched));
+                let path = tar::fetch(link, path, &staging, &work.options, self.cancel).await?;
+                return Ok(Staged { path, gaps: None, _staging: staging });
             }
-            Access::Bucket(bucket) => {
-                work.with_bucket(bucket.unrecorded(), &path, Direction::Download).await?
+            Access::Bucket(bucket) => work.with_bucket(bucket.unrecorded(), &path, Direction::Download).await,
+            Access::Passes(from) => work.pass(from, Location::driver(&path), Ledger::default()).await,
+        };
+        let (Summary { routes, warnings, .. }, gaps) = match outcome {
+            Ok((summary, _)) => (summary, None),
+            // A path that cannot be read stops no other.
+            Err(error) if is_incomplete(&error) && path.is_dir() => {
+                (partial(&error).cloned().unwrap_or_default(), Some(error))
             }
-            Access::Passes(from) => work.pass(from, Location::driver(&path), Ledger::default()).await?,
+            Err(error) => return Err(error),
         };
         self.record(Summary { routes, warnings, ..Summary::default() });
-        Ok((staging, path))
+        Ok(Staged { path, gaps, _staging: staging })
     }
 
     async fn ledger(&self, target: &End, location: Location) -> Result<Ledger> {
@@ -176,8 +212,16 @@ impl<'a> Attempt<'a> {
         Ok(ledger)
     }
 
-    fn work(&self, options: Options, dry_run: bool) -> Work {
-        Work { options, dry_run, progress: Arc::clone(self.progress), cancel: self.cancel.clone() }
+    /// Ask once the source is staged: what a copy with gaps lacks may still exist, so nothing is deleted.
+    fn work(&self) -> Work {
+        let Settings { options, scope, dry_run, .. } = self.settings;
+        Work {
+            options: Options { delete: options.delete && self.source.gaps().is_none(), ..options.clone() },
+            scope: scope.clone(),
+            dry_run: *dry_run,
+            progress: Arc::clone(self.progress),
+            cancel: self.cancel.clone(),
+        }
     }
 
     fn record(&mut self, summary: Summary) {
@@ -187,19 +231,26 @@ impl<'a> Attempt<'a> {
     }
 }
 
+fn pass_error(error: &Error) -> Option<&nodeferry_sync::Error> {
+    match error.downcast_ref() {
+        Some(bucket::Error::Sync(error)) => Some(error),
+        _ => error.downcast_ref(),
+    }
+}
+
 /// What a pass that failed did copy.
 fn partial(error: &Error) -> Option<&Summary> {
-    match error.downcast_ref::<bucket::Error>() {
-        Some(error) => error.partial(),
-        None => error.downcast_ref::<nodeferry_sync::Error>()?.partial(),
-    }
+    pass_error(error)?.partial()
+}
+
+fn is_incomplete(error: &Error) -> bool {
+    pass_error(error).is_some_and(|error| error.kind() == nodeferry_sync::ErrorKind::Incomplete)
 }
 
 impl Work {
     async fn pass(self, from: Location, to: Location, ledger: Ledger) -> Result<(Summary, Vec<Change>)> {
         spawn_blocking(move || {
-            let Self { options, progress, cancel, dry_run } = &self;
-            let scope = &Scope::default();
+            let Self { options, scope, progress, cancel, dry_run } = &self;
             let pass =
                 Pass { source: &from, destination: &to, ledger: &ledger, options, scope, progress, cancel };
             Ok(if *dry_run { (Summary::default(), pass.preview()?) } else { (pass.run()?, Vec::new()) })
@@ -215,8 +266,7 @@ impl Work {
     ) -> Result<(Summary, Vec<Change>)> {
         let driver = driver.to_owned();
         spawn_blocking(move || {
-            let Self { options, progress, cancel, dry_run } = &self;
-            let scope = &Scope::default();
+            let Self { options, scope, progress, cancel, dry_run } = &self;
             let pass = bucket::Pass {
                 bucket: &bucket,
                 driver: &driver,

@@ -7,13 +7,15 @@ mod attempt;
 mod end;
 mod leg;
 mod target;
+mod upload;
 
 use std::sync::Arc;
 
 use futures::{Stream, StreamExt, stream};
-use nodeferry_sync::{Cancel, Options};
+use nodeferry_sync::{Cancel, Options, Scope};
 
 pub use leg::{Leg, Report};
+pub use upload::Upload;
 
 use crate::bucket::Bucket;
 use crate::node::{NodeLink, SIDE_BY_SIDE};
@@ -66,32 +68,17 @@ impl Transfer {
         Err(Error::usage(refusal))
     }
 
-    /// The second hop of `sync --upload`: from this transfer's destination to `bucket`.
-    pub fn then_upload(&self, bucket: Place) -> Result<Self> {
-        let (Place::Driver(path), Place::Bucket(_)) = (&self.destination, &bucket) else {
-            return Err(Error::usage(
-                "--upload takes an s3:// or gs:// URI, and needs a DST on this machine",
-            ));
-        };
-        // With `{node}` in the destination, the folder that holds every node's.
-        let folder = path
-            .ancestors()
-            .map(|folder| Place::Driver(folder.into()))
-            .find(|folder| !folder.mentions_node());
-        let upload = Self {
-            source: folder.unwrap_or_else(|| self.destination.clone()),
-            destination: bucket,
-            placement: Placement::Onto,
-            container: None,
-            // As in a job, `delete` then removes only objects that this driver sent.
-            options: Options { peers: Some(Vec::new()), ..self.options.clone() },
-            dry_run: self.dry_run,
-        };
-        upload.check().map(|()| upload)
-    }
-
     /// Finds the nodes. It connects to none of them.
     pub async fn plan(self, host: &Arc<Host>, cluster: Option<&Cluster>) -> Result<Vec<Leg>> {
+        self.plan_within(Scope::default(), host, cluster).await
+    }
+
+    async fn plan_within(
+        self,
+        scope: Scope,
+        host: &Arc<Host>,
+        cluster: Option<&Cluster>,
+    ) -> Result<Vec<Leg>> {
         self.check()?;
         let container = self.container.as_deref();
         let (sources, destinations) = futures::try_join!(
@@ -108,6 +95,7 @@ impl Transfer {
             } else {
                 self.options
             },
+            scope,
             dry_run: self.dry_run,
         });
 

@@ -10,7 +10,7 @@ use std::time::Instant;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use futures::StreamExt;
 use nodeferry_engine::config::{JobConfig, PluginConfig, parse_rate};
-use nodeferry_engine::copy::{self, Placement, Report, Transfer};
+use nodeferry_engine::copy::{self, Placement, Report, Transfer, Upload};
 use nodeferry_engine::place::{Nodes, Place};
 use nodeferry_engine::{Error, Result};
 use nodeferry_sync::{Cancel, Excludes, Options, Route, Throttle};
@@ -103,7 +103,7 @@ pub(crate) async fn sync(args: SyncArgs, session: &Session) -> Result<ExitCode> 
     let mut transfer = args.copy.transfer(Placement::Onto, session)?;
     transfer.options.delete = args.delete;
     transfer.options.checksum = args.checksum;
-    let upload = args.upload.map(|bucket| transfer.then_upload(bucket)).transpose()?;
+    let upload = args.upload.map(|bucket| Upload::after(&transfer, bucket)).transpose()?;
     run(transfer, upload, session).await
 }
 
@@ -147,7 +147,7 @@ impl Args {
     }
 }
 
-async fn run(transfer: Transfer, upload: Option<Transfer>, session: &Session) -> Result<ExitCode> {
+async fn run(transfer: Transfer, upload: Option<Upload>, session: &Session) -> Result<ExitCode> {
     let started = Instant::now();
     let dry_run = transfer.dry_run;
     let many = [&transfer.source, &transfer.destination]
@@ -160,10 +160,9 @@ async fn run(transfer: Transfer, upload: Option<Transfer>, session: &Session) ->
     let stop = cancel.clone();
     let interrupt = Interrupt::on_signal(move || stop.cancel())?;
     let copied = follow(legs, &cancel).await;
-    // What has reached the driver goes on, even if a node failed.
     let uploaded = match upload {
         Some(upload) if !cancel.is_cancelled() => {
-            follow(upload.plan(&session.host()?, None).await?, &cancel).await.pop()
+            follow(upload.plan(&session.host()?, &copied).await?, &cancel).await.pop()
         }
         _ => None,
     };
