@@ -83,6 +83,34 @@ impl Backlog {
         self.waiting.extract_if(.., |_, checkpoint| is_quiet(checkpoint)).map(|(folder, _)| folder).collect()
     }
 
+    /// About what it takes of the policy's state.
+    pub fn bytes(&self) -> usize {
+        self.waiting.keys().map(|folder| folder.len() + 24).sum()
+    }
+
+    /// Hands the older half to the host's queue, where they lose only their place in the order.
+    pub fn spill(
+        &mut self,
+        (hop, node): &Lane,
+        quiet: Option<Interval>,
+        now: Instant,
+        decision: &mut Decision,
+    ) {
+        let mut older: Vec<_> =
+            self.waiting.iter().map(|(folder, found)| (found.modified, folder.clone())).collect();
+        older.sort();
+        older.truncate(older.len().div_ceil(2));
+        let (mut quiet_ones, mut others) = (Vec::new(), Vec::new());
+        for (modified, folder) in older {
+            self.waiting.remove(&folder);
+            if quiet.is_some_and(|quiet| modified + quiet <= now) { &mut quiet_ones } else { &mut others }
+                .push(folder);
+        }
+        let transfer = Transfer::over(hop.clone()).node(node.clone());
+        decision.act(transfer.clone().groups(quiet_ones));
+        decision.act(transfer.paths(others));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty() && self.moving.is_none()
     }

@@ -29,9 +29,10 @@ impl Config {
         Settings::schema(json!({
             "folders": Names::schema("The names of checkpoint folders, at any depth."),
             "marker": {
-                "description": "The name of a file that is written last, or a list of such names.",
+                "description": "The exact name of a file that is written last, or a list of such names.",
                 "type": ["string", "array"],
-                "items": {"type": "string"},
+                "pattern": "^[^*?/]+$",
+                "items": {"type": "string", "pattern": "^[^*?/]+$"},
             },
             "quiet": Interval::schema(
                 "A folder that has not changed for this long is finished. 30s, unless `marker` is set."

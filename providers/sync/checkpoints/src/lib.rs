@@ -20,6 +20,9 @@ use crate::config::Config;
 /// A marker that crossed earlier is not among the changes, so any folder that pauses gets a try.
 const PAUSE: Interval = Interval::from_secs(1);
 
+/// The host limits a policy's state, and every call pays for reading it.
+const MOST_BACKLOG_BYTES: usize = 128 << 10;
+
 #[derive(Default, Serialize, Deserialize)]
 struct State {
     flow: Debounce,
@@ -64,6 +67,11 @@ impl Policy for Checkpoints {
             _ => {}
         }
         state.flow.release(now, &mut decision);
+        while state.backlogs.values().map(Backlog::bytes).sum::<usize>() > MOST_BACKLOG_BYTES {
+            for (lane, backlog) in &mut state.backlogs {
+                backlog.spill(lane, job.config.quiet(), now, &mut decision);
+            }
+        }
         state.backlogs.iter_mut().for_each(|(lane, backlog)| backlog.advance(lane, now, &mut decision));
         state.backlogs.retain(|_, backlog| !backlog.is_empty());
         Ok(decision)

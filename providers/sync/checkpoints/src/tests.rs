@@ -141,6 +141,29 @@ fn newest_goes_first_even_if_it_finishes_behind_a_backlog() {
 }
 
 #[test]
+fn huge_backlog_keeps_the_state_small_and_loses_no_folder() {
+    let mut job = Timeline::start(json!({"marker": "ok"}));
+    let markers: Vec<_> = (0..10_000).map(|n| format!("{n:0100}/ckpt_1/ok")).collect();
+    let mut actions = Vec::new();
+    for batch in markers.chunks(500) {
+        actions.extend(
+            job.changed(Hop::NodeToDriver, &batch.iter().map(|path| (&**path, 0)).collect::<Vec<_>>()),
+        );
+        assert!(job.0.state_bytes() < 256 << 10);
+    }
+    let asked = |action: &Action| {
+        if let Action::Transfer(transfer) = action { transfer.paths.clone().unwrap() } else { vec![] }
+    };
+    let mut folders: Vec<_> = actions.iter().flat_map(asked).collect();
+    let mut next = job.wait(40);
+    while let Some(folder) = next.iter().flat_map(asked).next() {
+        next = job.passed(&folder, true);
+        folders.push(folder);
+    }
+    assert_eq!(folders.len(), markers.len());
+}
+
+#[test]
 fn change_during_its_pass_moves_the_checkpoint_again() {
     let mut job = Timeline::start(json!({"marker": "ok"}));
     job.wrote("ckpt_1/ok");

@@ -21,6 +21,8 @@ pub type Lane = (Hop, Option<NodeId>);
 #[serde(default)]
 pub struct Settings {
     pub debounce: Interval,
+    /// Longer, since a bucket cannot append: each upload of a growing log sends all of it.
+    upload_debounce: Interval,
     logs: Names,
 }
 
@@ -39,7 +41,11 @@ impl Default for Settings {
             "stdout",
             "stderr",
         ];
-        Self { debounce: Interval::from_millis(40), logs: Names::of(&logs) }
+        Self {
+            debounce: Interval::from_millis(40),
+            upload_debounce: Interval::from_secs(5),
+            logs: Names::of(&logs),
+        }
     }
 }
 
@@ -48,6 +54,7 @@ impl Settings {
     pub fn schema(mut properties: Value) -> Value {
         properties["debounce"] =
             Interval::schema("How long to gather changes before a pass. The default is 40ms.");
+        properties["upload_debounce"] = Interval::schema("The same before an upload. The default is 5s.");
         properties["logs"] = Names::schema("The names of files that never wait behind bulk data.");
         json!({"type": "object", "additionalProperties": false, "properties": properties})
     }
@@ -55,14 +62,14 @@ impl Settings {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Gathered {
+    /// Set by the first change, and not moved by later ones: a writer that never pauses still flows.
+    due: Instant,
     logs: BTreeSet<Path>,
     bulk: BTreeSet<Path>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Debounce {
-    /// Set by the first change, and not moved by later ones: a writer that never pauses still flows.
-    due: Option<Instant>,
     lanes: BTreeMap<Lane, Gathered>,
 }
 
@@ -75,14 +82,18 @@ impl Debounce {
         batch: &Changes,
         wanted: impl Fn(&Change) -> bool,
     ) {
+        let due =
+            now + if batch.hop == Hop::DriverToBucket { settings.upload_debounce } else { settings.debounce };
         // A folder stands for all that is in it, so to name it would put its logs among the bulk.
         let parents: BTreeSet<_> = batch.changes.iter().flat_map(|change| ancestors(&change.path)).collect();
         for change in batch.changes.iter().filter(|change| !parents.contains(&*change.path) && wanted(change))
         {
-            let lane = self.lanes.entry((batch.hop.clone(), batch.node.clone())).or_default();
+            let lane = self
+                .lanes
+                .entry((batch.hop.clone(), batch.node.clone()))
+                .or_insert_with(|| Gathered { due, ..Gathered::default() });
             let queue = if settings.logs.matches(&change.path) { &mut lane.logs } else { &mut lane.bulk };
             queue.insert(change.path.clone());
-            self.due.get_or_insert(now + settings.debounce);
         }
     }
 
@@ -90,10 +101,8 @@ impl Debounce {
     pub fn release(&mut self, now: Instant, decision: &mut Decision) {
         let paths = self.lanes.values().flat_map(|lane| lane.logs.iter().chain(&lane.bulk));
         let is_full = paths.map(String::len).sum::<usize>() > MOST_BYTES;
-        if let Some(due) = self.due.filter(|due| now < *due && !is_full) {
-            return decision.wake_by(due);
-        }
-        for ((hop, node), Gathered { logs, bulk }) in std::mem::take(self).lanes {
+        let is_due = |_: &Lane, gathered: &mut Gathered| is_full || gathered.due <= now;
+        for ((hop, node), Gathered { logs, bulk, .. }) in self.lanes.extract_if(.., is_due) {
             let transfer = Transfer::over(hop).node(node);
             if !logs.is_empty() {
                 decision.act(transfer.clone().paths(logs).urgent());
@@ -102,6 +111,7 @@ impl Debounce {
                 decision.act(transfer.paths(bulk));
             }
         }
+        self.lanes.values().for_each(|gathered| decision.wake_by(gathered.due));
     }
 }
 

@@ -98,6 +98,21 @@ mod tests {
     }
 
     #[test]
+    fn growing_log_is_uploaded_far_less_often_than_it_is_pulled() {
+        let mut job = started(json!({}));
+        let Event::Changed(pulled) = changed("a", &["x.log"]) else { unreachable!() };
+        let mut actions = Vec::new();
+        for _ in 0..100 {
+            job.send(Event::Changed(pulled.clone())).unwrap();
+            job.send(Event::Changed(Changes { hop: Hop::DriverToBucket, node: None, ..pulled.clone() }))
+                .unwrap();
+            actions.extend(job.advance(Interval::from_millis(100)).unwrap());
+        }
+        let upload = Action::from(Transfer::over(Hop::DriverToBucket).paths(["x.log"]).urgent());
+        assert_eq!((actions.len(), actions.iter().filter(|action| **action == upload).count()), (102, 2));
+    }
+
+    #[test]
     fn flush_does_not_wait_for_the_debounce() {
         let mut job = started(json!({"debounce": "1h"}));
         job.send(changed("a", &["data"])).unwrap();
