@@ -152,7 +152,9 @@ fn slow_pass_does_not_overwrite_what_a_later_one_sent() {
 fn group_with_a_name_that_the_bucket_cannot_hold_gets_no_marker() {
     with_job(|job| {
         job.write(&["checkpoint_1/DONE", "checkpoint_1/a", "checkpoint_1/b\n"]);
-        assert!(job.run().groups.is_empty());
+        let error = job.pass(&Cancel::new(), |pass| pass.run()).unwrap_err();
+        assert!(error.to_string().contains("checkpoint_1 is not marked as finished"), "{error}");
+        assert!(error.partial().unwrap().groups.is_empty());
         assert_eq!(job.minio.names("run"), ["checkpoint_1/a"]);
     });
 }

@@ -169,3 +169,64 @@ fn sync_watch_into_a_bucket_needs_no_cluster() {
     watch.signal(Signal::TERM);
     watch.wait().ok();
 }
+
+#[test]
+fn down_flushes_by_itself_the_jobs_that_the_watch_lacks_or_refused() {
+    let mut rig = Rig::local(1, json!({"policy": dormant()}));
+    let watch = rig.watch_past_first_pass();
+    rig.config["sync"]["refused"] =
+        json!({"from": "*:out", "to": "./refused", "policy": {"plugin": "./absent.wasm"}});
+    rig.save();
+    rig.sandbox.run(&["reload"]).exits(2);
+    let refused = rig.sandbox.run(&["status", "--json"]).ok().json()[1].clone();
+    assert!(refused["watching"] == false && refused["refused"].is_string(), "{refused}");
+
+    rig.config["sync"]["job"]["to"] = json!("./elsewhere");
+    rig.sandbox.write("other.yaml", rig.config.to_string());
+    rig.append(0, "last", "words");
+    rig.sandbox.run(&["down", "--yes", "-f", "other.yaml"]).ok();
+    assert_eq!(
+        ["results", "refused", "elsewhere"].map(|to| rig.sandbox.read(format!("{to}/last"))),
+        ["words"; 3]
+    );
+    watch.signal(Signal::INT);
+    watch.wait().exits(1).says("the job never started");
+}
+
+#[test]
+fn job_that_is_removed_or_given_another_source_is_flushed_first() {
+    let mut rig = Rig::local(1, json!({"policy": dormant()}));
+    let _watch = rig.watch_past_first_pass();
+    rig.append(0, "a", "x");
+    rig.append(0, "../next/first", "x");
+    rig.config["sync"]["job"]["from"] = json!("*:next");
+    rig.save();
+    rig.wait_for("a", "x");
+    rig.wait_for("first", "x");
+
+    rig.append(0, "../next/b", "x");
+    rig.config["sync"] = json!({});
+    rig.save();
+    rig.wait_for("b", "x");
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn down_uploads_the_unfinished_folders_of_nodes_that_are_kept_apart() {
+    let minio = Minio::start();
+    let mut rig =
+        Rig::local(1, json!({"to": "./results/{node}", "upload": minio.url("run"), "policy": checkpoints()}));
+    minio.env().iter().for_each(|(name, value)| rig.sandbox.set(name, value));
+    rig.append(0, "ckpt_1/weights", "half");
+    rig.sandbox.run(&["down", "--yes"]).ok();
+    let salvaged = format!("{}/.nodeferry/incomplete/ckpt_1/weights", rig.nodes[0]);
+    assert_eq!(minio.names("run"), [&*salvaged]);
+
+    // With no node left, the driver's files still go on. One that the bucket cannot hold costs its folder the marker.
+    for name in ["bad\nname", ".done"] {
+        append(&rig.result("gone/ckpt_2").join(name), "x");
+    }
+    append(&rig.result("gone/log"), "x");
+    rig.sandbox.run(&["down", "--yes"]).exits(1).says("not marked as finished");
+    assert_eq!(minio.names("run"), ["gone/log", &salvaged]);
+}

@@ -145,6 +145,15 @@ impl Rig {
         });
     }
 
+    /// Starts a pass that takes some seconds under `bandwidth: 1M`, and returns what it carries.
+    fn start_slow_pass(&self, ask: impl FnOnce()) -> Vec<u8> {
+        let weights = noise("weights", 8 << 20);
+        fs::rename(self.sandbox.write("weights", &weights), self.out(0).join("weights")).unwrap();
+        ask();
+        wait_until("the pass is under way", || self.result(".nodeferry").exists());
+        weights
+    }
+
     fn status(&self) -> Value {
         self.sandbox.run(&["status", "--json"]).ok().json()[0].clone()
     }

@@ -52,10 +52,49 @@ fn deleted_pod_is_followed_through_its_grace_period() {
         "mkdir /tmp/out; trap 'sleep 5; echo saved > /tmp/out/on-sigterm' TERM; while :; do sleep 0.1; done";
     let pod = Pod::busybox("worker").running(script).spec("terminationGracePeriodSeconds", json!(30));
     let rig = on_pods(&namespace, 1, pod, json!({"policy": dormant()}));
-    let _watch = rig.watch();
+    let mut watch = rig.watch();
     wait_until("the pod has had its pass", || rig.hop(0)["last_success"].is_string());
     namespace.kubectl(&["delete", "pod", &rig.nodes[0], "--wait=false"]).run().ok();
     rig.wait_for("on-sigterm", "saved\n");
+
+    watch.wait_for("node-left");
+    namespace.shell(&rig.nodes[0], "echo x > /tmp/out/last").ok();
+    let flushed = rig.sandbox.run(&["flush", "--json"]).ok().json();
+    assert_eq!(flushed[0]["node"], rig.nodes[0]);
+    rig.assert_holds("last", "x\n");
+}
+
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
+fn down_spares_a_pod_between_restarts_and_flushes_those_that_the_watch_does_not_select() {
+    let namespace = Namespace::new();
+    let labelled = |name: &str, script: &str| {
+        let mut pod =
+            Pod::busybox(name).running(&format!("mkdir -p /tmp/out; echo x > /tmp/out/{name}; {script}"));
+        pod.0["metadata"]["labels"] = json!({"app": "job", "role": name});
+        pod.spec("restartPolicy", json!("Always"))
+    };
+    namespace.start([
+        labelled("head", "exec sleep inf"),
+        labelled("worker", "exec sleep inf"),
+        labelled("crasher", "exit 1"),
+    ]);
+    let config = json!({
+        "cluster": "test",
+        "provider": {"plugin": "kubernetes", "config": {"selector": "app=job", "manage": true}},
+        "sync": {"job": {"from": "*:/tmp/out", "to": "./results"}},
+    });
+    let rig = Rig { sandbox: namespace.sandbox(), config, nodes: Vec::new() };
+    rig.save();
+    let mut watch = rig.sandbox.command(&["watch", "-l", "role=head"]).start();
+    watch.wait_for("Watching");
+    wait_until("the crasher has crashed", || {
+        namespace.get("crasher")["status"]["containerStatuses"][0]["restartCount"] != 0
+    });
+
+    rig.sandbox.run(&["down", "--yes"]).exits(1).says("crasher is not terminated");
+    rig.assert_holds("worker", "x\n");
+    assert_eq!(rig.sandbox.node_ids(), ["crasher"]);
 }
 
 #[test]

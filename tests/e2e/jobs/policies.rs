@@ -159,3 +159,59 @@ fn host_copies_for_a_failing_policy_under_holds_that_outlive_it_and_a_kill() {
     rig.sandbox.run(&["flush"]).ok();
     assert_eq!(names(&rig.result("")), [".nodeferry", "ckpt_1"]);
 }
+
+#[test]
+fn forced_transfer_goes_ahead_of_the_pass_under_way_which_then_finishes() {
+    let rig = Rig::local(1, json!({"bandwidth": "1M", "policy": rogue("force", "later")}));
+    rig.append(0, "small", "x");
+    let _watch = rig.watch();
+    let force = |path| _ = rig.sandbox.run(&["hint", "now", path]).ok();
+    let weights = rig.start_slow_pass(|| force("weights"));
+    force("small");
+    rig.wait_for("small", "x");
+    assert!(!rig.result("weights").exists());
+    rig.wait_for("weights", weights);
+}
+
+#[test]
+fn folder_that_changes_after_it_was_judged_quiet_stays_held() {
+    let mut rig =
+        Rig::local(1, json!({"bandwidth": "1M", "policy": policy("checkpoints", json!({"quiet": 0}))}));
+    let _watch = rig.watch_past_first_pass();
+    rig.start_slow_pass(|| ());
+    rig.append(0, "ckpt_1/shard", "half");
+    wait_until("it is seen", || rig.hop(0)["outstanding"]["paths"][0] == "ckpt_1/shard");
+    // Once this is answered, so is the change and its timer, and the folder's transfer waits behind the slow pass.
+    rig.sandbox.run(&["hint", "ping"]).ok();
+    rig.set_policy(checkpoints());
+    rig.sandbox.run(&["reload"]).ok();
+
+    rig.append(0, "ckpt_1/shard", " and more");
+    rig.append(0, "behind", "x");
+    rig.wait_for("behind", "x");
+    assert!(!rig.result("ckpt_1").exists());
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn pruning_under_delete_leaves_the_bucket_its_copies_and_spares_what_it_cannot_hold() {
+    let minio = Minio::start();
+    let eager =
+        policy("checkpoints", json!({"marker": ".done", "keep": 1, "debounce": 0, "upload_debounce": 0}));
+    let job =
+        json!({"upload": minio.url("run"), "prune": ["node", "driver"], "delete": true, "policy": eager});
+    let mut rig = Rig::local(1, job);
+    minio.env().iter().for_each(|(name, value)| rig.sandbox.set(name, value));
+    rig.append(0, "ckpt_0/weights", "w");
+    std::os::unix::fs::symlink("weights", rig.out(0).join("ckpt_0/link")).unwrap();
+    rig.append(0, "ckpt_0/.done", "");
+    let mut watch = rig.watch();
+    for newest in (1..=6).map(|n| format!("ckpt_{n}")) {
+        rig.write_checkpoint(&newest);
+        wait_until("the one before is pruned", || names(&rig.result("")) == ["ckpt_0", &newest]);
+    }
+    rig.sandbox.run(&["flush"]).ok().says("a bucket cannot hold a link");
+    assert_eq!(minio.names("run").len(), 14);
+    assert_eq!(names(&rig.out(0)), ["ckpt_0", "ckpt_6"]);
+    assert!(events(&mut watch, "pass-finished").iter().all(|pass| pass["deleted"] == 0));
+}

@@ -50,9 +50,7 @@ fn job_can_feed_every_node_from_the_driver() {
 fn request_during_a_pass_queues_one_more_and_logs_overtake_both() {
     let mut rig = Rig::local(1, json!({"bandwidth": "1M", "policy": live()}));
     let mut watch = rig.watch_past_first_pass();
-    let weights = noise("weights", 8 << 20);
-    fs::rename(rig.sandbox.write("weights", &weights), rig.out(0).join("weights")).unwrap();
-    wait_until("the pass is under way", || rig.result(".nodeferry").exists());
+    let weights = rig.start_slow_pass(|| ());
 
     for name in ["a.bin", "b.bin", "c.bin"] {
         rig.append(0, name, name);

@@ -2,8 +2,10 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use nodeferry_engine::cluster::{Filter, Node, NodeId, NodeState};
-use nodeferry_engine::job::{Control, Flush};
-use nodeferry_engine::{Cluster, Error, Result};
+use nodeferry_engine::config::JobConfig;
+use nodeferry_engine::job::{Control, Flush, Flushed};
+use nodeferry_engine::place::{Nodes, Place};
+use nodeferry_engine::{Cluster, Config, Error, Result};
 use serde::Serialize;
 
 use super::flush;
@@ -40,17 +42,20 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     if !args.yes && !nodes.is_empty() {
         confirm(&cluster, &nodes, args.force)?;
     }
-    let (nodes, mut fates) =
-        if args.force { (nodes, Vec::new()) } else { flush_first(&cluster, nodes).await? };
+    let (nodes, mut fates, flush_code) = if args.force {
+        (nodes, Vec::new(), ExitCode::SUCCESS)
+    } else {
+        flush_first(&cluster, nodes).await?
+    };
     for termination in cluster.terminate(&nodes).await? {
         let error = termination.result.err().map(|error| error.to_string());
         fates.push(Fate { id: termination.id, terminated: error.is_none(), error });
     }
     report(&fates, session)?;
-    if fates.iter().any(|fate| !fate.terminated) {
+    if flush_code != ExitCode::SUCCESS || fates.iter().any(|fate| !fate.terminated) {
         return Ok(ExitCode::FAILURE);
     }
-    if args.nodes.is_empty() {
+    if args.nodes.is_empty() && cluster.config().selection.selector.is_none() {
         cluster.destroy().await?;
     }
     Ok(ExitCode::SUCCESS)
@@ -71,8 +76,8 @@ async fn choose(cluster: &Cluster, words: &[String]) -> Result<Vec<Node>> {
     Ok(nodes)
 }
 
-/// Returns the nodes that are safe to terminate, and the fates of the others.
-async fn flush_first(cluster: &Arc<Cluster>, nodes: Vec<Node>) -> Result<(Vec<Node>, Vec<Fate>)> {
+/// Returns the nodes that are safe to terminate, the fates of the others, and how the flush ended.
+async fn flush_first(cluster: &Arc<Cluster>, nodes: Vec<Node>) -> Result<(Vec<Node>, Vec<Fate>, ExitCode)> {
     let request = Flush { nodes: Some(nodes.iter().map(|node| node.id.clone()).collect()), leaving: true };
     let flushed = Control::of(cluster)?.flush(Some(cluster), &request).await;
     let flushed =
@@ -80,12 +85,45 @@ async fn flush_first(cluster: &Arc<Cluster>, nodes: Vec<Node>) -> Result<(Vec<No
     for hop in flushed.iter().filter(|hop| hop.files > 0) {
         output::note(format_args!("{hop}: {}", amount(hop.files, hop.bytes)));
     }
-    flush::conclude(&flushed);
-    let (kept, safe): (Vec<_>, _) =
-        nodes.into_iter().partition(|node| flushed.iter().any(|hop| hop.endangers(&node.id)));
-    let reason = "its flush failed. Mend that and try again, or pass --force and lose what it has not sent";
-    let fate = |node: Node| Fate { id: node.id, terminated: false, error: Some(reason.to_owned()) };
-    Ok((safe, kept.into_iter().map(fate).collect()))
+    let code = flush::conclude(&flushed);
+    let (mut safe, mut spared) = (Vec::new(), Vec::new());
+    for node in nodes {
+        match danger(&cluster.config(), &node, &flushed) {
+            None => safe.push(node),
+            Some(danger) => {
+                let error = format!(
+                    "{danger}. Mend that and try again, or pass --force and lose what it has not sent"
+                );
+                spared.push(Fate { id: node.id, terminated: false, error: Some(error) });
+            }
+        }
+    }
+    Ok((safe, spared, code))
+}
+
+/// Why a node is not safe to terminate. No word of a node is not word that it was flushed.
+fn danger(config: &Config, node: &Node, flushed: &[Flushed]) -> Option<String> {
+    let addresses = || node.internal_addresses.iter().chain(&node.external_addresses);
+    let pulls_it = |job: &JobConfig| match &job.from {
+        Place::Node { nodes: Nodes::One(word), .. } => {
+            word == node.id.as_str() || addresses().any(|own| own.to_string() == *word)
+        }
+        from => matches!(from, Place::Node { .. }),
+    };
+    let reason = node.reason.as_deref().unwrap_or("not running");
+    let may_hold_files = match node.state {
+        NodeState::Running => true,
+        // Between two restarts of its container, unless it was never placed or never got its image.
+        NodeState::Pending => addresses().next().is_some() && !reason.contains("Image"),
+        NodeState::Terminated => false,
+    };
+    let was_flushed = flushed.iter().any(|hop| hop.lane.node.as_ref() == Some(&node.id));
+    if flushed.iter().any(|hop| hop.endangers(&node.id)) {
+        Some("its flush failed".to_owned())
+    } else {
+        (may_hold_files && !was_flushed && config.sync.values().any(pulls_it))
+            .then(|| format!("it cannot be flushed now ({reason})"))
+    }
 }
 
 fn confirm(cluster: &Cluster, nodes: &[Node], force: bool) -> Result<()> {

@@ -37,6 +37,7 @@ pub(super) fn conclude(flushed: &[Flushed]) -> ExitCode {
         if let Some(error) = &hop.error {
             output::error(&format_args!("{hop}: not flushed: {error}"));
         }
+        hop.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         // An upload's source is missing only because its nodes' are.
         let follows_nodes =
             hop.lane.hop == Hop::DriverToBucket && flushed.iter().any(|other| other.lane.node.is_some());

@@ -36,7 +36,7 @@ pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
 fn print(JobStatus { job, watching, policy, policy_error, refused, hops }: &JobStatus) -> Result<()> {
     output::line(format_args!(
         "{job}: policy {policy}{}",
-        if *watching { "" } else { ", but no watch is running" }
+        if *watching { "" } else { ", but no watch is running it" }
     ))?;
     if let Some(error) = policy_error {
         output::line(format_args!("The policy is failing: {}", one_line(error)))?;

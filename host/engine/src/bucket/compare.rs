@@ -6,10 +6,10 @@ use md5::{Digest, Md5};
 use nodeferry_sync::{Entry, RelativePath};
 
 use super::error::Result;
-use super::hop::Hop;
 use super::parts::{PART, cut};
 use super::reading::Content;
 use super::record::{Delivery, End};
+use super::round::Round;
 use super::store::Object;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub(super) enum Verdict {
     Differs,
 }
 
-impl Hop<'_> {
+impl Round<'_> {
     pub(super) fn compare(&self, path: &RelativePath) -> Result<Verdict> {
         let pruned_from = |end| self.record.get(path).filter(|delivery| delivery.pruned == Some(end));
         let (holds, verdict) = match (self.file(path), self.survey.objects.get(path)) {

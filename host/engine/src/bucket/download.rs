@@ -12,10 +12,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use nodeferry_sync::{Destination, Finish, Manner, Outcome, RelativePath, Step};
 
 use super::error::{Error, Result};
-use super::hop::{ATTEMPTS, Hop, unsettled};
 use super::parts::{Buffer, PART, PARTS_IN_MEMORY};
 use super::plan::{Batch, Plan};
 use super::record::Delivery;
+use super::round::{ATTEMPTS, Round, unsettled};
 use super::store::Object;
 
 /// Objects have no mode, so a new file gets what the umask leaves. Asking the kernel for the umask
@@ -27,7 +27,7 @@ static NEW_FILE_MODE: LazyLock<u32> = LazyLock::new(|| {
     0o666 & !umask.unwrap_or(0o022)
 });
 
-impl Hop<'_> {
+impl Round<'_> {
     pub(super) fn download(&self, plan: &Plan) -> Result<()> {
         let destination = self.destination()?;
         for group in plan.batches.iter().filter(|batch| batch.is_group) {

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use nodeferry_sync::RelativePath;
 
 use super::error::Result;
-use super::hop::Hop;
 use super::plan::{Batch, Plan};
+use super::round::Round;
 
 /// A batch on its way.
 struct Flight<'a> {
@@ -15,7 +15,7 @@ struct Flight<'a> {
     is_whole: AtomicBool,
 }
 
-impl Hop<'_> {
+impl Round<'_> {
     /// `copy` returns whether the file arrived, and `seal` whether the group is whole. A group
     /// that lacks a file is not sealed. Its markers are left to `seal`.
     pub(super) fn fly(

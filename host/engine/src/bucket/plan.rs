@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 
 use super::compare::Verdict;
 use super::error::{Error, Result};
-use super::hop::{Hop, unholdable};
 use super::record::End;
+use super::round::{Round, unholdable};
 
 const HASHING_THREADS: usize = 4;
 
@@ -41,7 +41,7 @@ impl Batch {
     }
 }
 
-impl Hop<'_> {
+impl Round<'_> {
     pub(super) fn plan(&self) -> Result<Plan> {
         self.survey.require_source(self.pass)?;
         let sources = self.sources();
@@ -115,7 +115,7 @@ impl Hop<'_> {
     }
 
     /// The source's files that the destination can hold. The others are reported.
-    fn sources(&self) -> BTreeSet<&RelativePath> {
+    pub(super) fn sources(&self) -> BTreeSet<&RelativePath> {
         if self.pass.source() == End::Bucket {
             let fits = |path: &&RelativePath| {
                 let clashes = self.survey.objects_in(path).next().is_some();

@@ -6,8 +6,8 @@ use std::io::{self, Read, Seek};
 use nodeferry_sync::{Entry, Stamp, Status};
 
 use super::error::{Error, Result};
-use super::hop::Hop;
 use super::record::Delivery;
+use super::round::Round;
 use super::store::Version;
 use super::workers::Workers;
 
@@ -36,7 +36,7 @@ pub(super) struct Reading<'a> {
     hasher: blake3::Hasher,
 }
 
-impl Hop<'_> {
+impl Round<'_> {
     /// None if there is no longer a plain file there.
     pub(super) fn open<'a>(&'a self, entry: &'a Entry) -> Result<Option<Reading<'a>>> {
         let Some(root) = &self.survey.root else { return Ok(None) };

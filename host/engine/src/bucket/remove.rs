@@ -8,10 +8,10 @@ use nodeferry_sync::{Destination, Finish, RelativePath, Step, Subtrees};
 use super::compare::Verdict;
 use super::download::apply;
 use super::error::Result;
-use super::hop::Hop;
 use super::record::{Delivery, End};
+use super::round::Round;
 
-impl Hop<'_> {
+impl Round<'_> {
     pub(super) fn delete_objects(&self, paths: &[RelativePath]) -> Result<()> {
         self.remove_markers_first(paths)?;
         paths.iter().try_for_each(|path| self.record.set(path, None))
@@ -22,8 +22,7 @@ impl Hop<'_> {
     }
 
     pub(super) fn prune(&self, end: End, paths: &Subtrees) -> Result<()> {
-        let is_selected = |path: &RelativePath| paths.covers(path);
-        let present: BTreeSet<_> = self.present(end).into_iter().filter(|path| is_selected(path)).collect();
+        let present: BTreeSet<_> = self.present(end).into_iter().filter(|path| paths.covers(path)).collect();
         let mut doomed = Vec::new();
         for (path, verdict) in self.compare_all(&present)? {
             if verdict == Verdict::Differs && end == self.pass.source() {
@@ -33,10 +32,7 @@ impl Hop<'_> {
             }
         }
         // Remembered first, or a crash in between would have the next pass undo it.
-        for path in self.record.paths(|path, _| is_selected(path)) {
-            self.record.change(&path, |delivery| Some(Delivery { pruned: Some(end), ..delivery? }))?;
-        }
-        self.record.save(true)?;
+        self.mark_pruned(end, paths)?;
 
         match end {
             End::Bucket => self.remove_markers_first(&doomed),
@@ -47,6 +43,13 @@ impl Hop<'_> {
                 Ok(destination.finish(&Finish::default())?)
             }
         }
+    }
+
+    pub(super) fn mark_pruned(&self, end: End, paths: &Subtrees) -> Result<()> {
+        for path in self.record.paths(|path, _| paths.covers(path)) {
+            self.record.change(&path, |delivery| Some(Delivery { pruned: Some(end), ..delivery? }))?;
+        }
+        self.record.save(true)
     }
 
     /// Keeps the record from growing with every checkpoint that both ends have pruned.

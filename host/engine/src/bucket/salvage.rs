@@ -3,11 +3,11 @@
 use nodeferry_sync::{INCOMPLETE_FOLDER, Options, PRIVATE_FOLDER, RelativePath, Scope};
 
 use super::error::Result;
-use super::hop::Hop;
 use super::plan::Plan;
+use super::round::Round;
 use super::{Direction, Pass};
 
-impl Hop<'_> {
+impl Round<'_> {
     pub(super) fn salvage(&self, plan: &Plan) -> Result<()> {
         let is_flush = self.pass.scope.salvage;
         if self.survey.is_single() || !(is_flush || plan.batches.iter().any(|batch| batch.is_group)) {
@@ -16,33 +16,51 @@ impl Hop<'_> {
         let folder = format!("{PRIVATE_FOLDER}/{INCOMPLETE_FOLDER}");
         let (bucket, driver) = (self.pass.bucket.join(&folder)?, self.pass.driver.join(&folder));
         let options = Options { delete: false, ..self.pass.options.clone() };
-        let only = |paths: Vec<RelativePath>| Scope { paths: Some(paths), ..Scope::default() };
-        let (everything, held) = (Scope::default(), only(plan.held.keys().cloned().collect()));
-        let aside =
-            Pass { bucket: &bucket, driver: &driver, options: &options, scope: &everything, ..*self.pass };
-        let run = |pass: Pass| pass.run().map(|summary| self.summary.lock().absorb(summary));
-
+        let aside = Pass {
+            bucket: &bucket,
+            driver: &driver,
+            options: &options,
+            scope: &Scope::default(),
+            ..*self.pass
+        };
         if is_flush && !plan.held.is_empty() {
-            run(match self.pass.direction {
-                Direction::Upload => Pass { driver: self.pass.driver, scope: &held, ..aside },
-                Direction::Download => Pass { bucket: self.pass.bucket, scope: &held, ..aside },
-            })?;
+            self.copy_held(plan, aside)?;
         }
-        if self.pass.direction == Direction::Download {
-            return Ok(());
+        if self.pass.direction == Direction::Upload {
+            // What an earlier hop has salvaged.
+            if is_flush && driver.is_dir() {
+                self.run_beside(aside)?;
+            }
+            self.discard_superseded(aside)?;
         }
-        if is_flush && driver.is_dir() {
-            run(aside)?;
-        }
+        Ok(())
+    }
 
-        // A folder that has since arrived whole needs no unfinished copy.
-        let whole = self.summary.lock().groups.clone();
-        if whole.is_empty() || !self.workers.wait(self.store.has_any(&bucket.url.prefix()))? {
-            return Ok(());
-        }
-        Pass { scope: &only(whole), ..aside }.on_hop(|hop| {
-            let stale = hop.survey.objects.keys().filter(|path| hop.file(path).is_none());
-            hop.delete_objects(&stale.cloned().collect::<Vec<_>>())
+    fn copy_held(&self, plan: &Plan, aside: Pass) -> Result<()> {
+        let scope = &only(plan.held.keys().cloned().collect());
+        self.run_beside(match self.pass.direction {
+            Direction::Upload => Pass { driver: self.pass.driver, scope, ..aside },
+            Direction::Download => Pass { bucket: self.pass.bucket, scope, ..aside },
         })
     }
+
+    /// A folder that has since arrived whole needs no unfinished copy.
+    fn discard_superseded(&self, aside: Pass) -> Result<()> {
+        let whole = self.summary.lock().groups.clone();
+        if whole.is_empty() || !self.workers.wait(self.store.has_any(&aside.bucket.url.prefix()))? {
+            return Ok(());
+        }
+        Pass { scope: &only(whole), ..aside }.in_round(|round| {
+            let stale = round.survey.objects.keys().filter(|path| round.file(path).is_none());
+            round.delete_objects(&stale.cloned().collect::<Vec<_>>())
+        })
+    }
+
+    fn run_beside(&self, pass: Pass) -> Result<()> {
+        pass.run().map(|summary| self.summary.lock().absorb(summary))
+    }
+}
+
+fn only(paths: Vec<RelativePath>) -> Scope {
+    Scope { paths: Some(paths), ..Scope::default() }
 }

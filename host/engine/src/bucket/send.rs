@@ -11,15 +11,15 @@ use object_store::multipart::PartId;
 use tokio::time::timeout;
 
 use super::error::Result;
-use super::hop::{ATTEMPTS, Hop, unsettled};
 use super::parts::{PART, PARTS_IN_MEMORY, cut};
 use super::reading::Reading;
 use super::record::Delivery;
+use super::round::{ATTEMPTS, Round, unsettled};
 use super::unfinished::Note;
 
 const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 
-impl Hop<'_> {
+impl Round<'_> {
     /// False if the file has vanished.
     pub(super) fn send(&self, path: &RelativePath) -> Result<bool> {
         let Some(file) = self.file(path) else { return Ok(false) };

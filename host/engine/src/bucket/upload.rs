@@ -1,12 +1,12 @@
 //! Carries out a plan from the driver to the bucket.
 
-use nodeferry_sync::{Listing, Location};
+use nodeferry_sync::{ErrorKind, Listing, Location};
 
 use super::error::Result;
-use super::hop::{Hop, unsettled};
 use super::plan::{Batch, Plan};
+use super::round::{Round, unsettled};
 
-impl Hop<'_> {
+impl Round<'_> {
     pub(super) fn upload(&self, plan: &Plan) -> Result<()> {
         self.abort_orphans();
         // A marker must not vouch for a folder that is being replaced.
@@ -31,10 +31,10 @@ impl Hop<'_> {
             return Err(unsettled(folder));
         }
         if planned.iter().any(|(path, _)| self.survey.key(path).is_err()) || !now.survey.failures.is_empty() {
-            self.warn(format!(
-                "{folder} is not marked as finished in the bucket, since a part of it is missing"
-            ));
-            return Ok(false);
+            let message = format!(
+                "{folder} is not marked as finished in the bucket, since a part of it is missing; rename or exclude that part"
+            );
+            return Err(nodeferry_sync::Error::new(ErrorKind::Incomplete, message).into());
         }
         group.markers.iter().try_fold(true, |whole, marker| Ok(whole && self.send(marker)?))
     }

@@ -151,7 +151,13 @@ impl Control {
                 )));
             }
             send(&mut stream, request).await?;
-            receive(&mut stream).await
+            match receive(&mut stream).await {
+                // Whoever takes the lock does a dead watch's work. Nobody knows a dead `sync --watch`'s.
+                Err(_) if socket != WATCH_SOCKET => Ok(Reply::Failed(
+                    "a `sync --watch` ended before it answered. Start it again, or finish its copy with `sync`".to_owned(),
+                )),
+                reply => reply,
+            }
         };
         let unreachable = |error| Error::io("talk to the running jobs at", &self.path.join(socket), error);
         match exchange.await {
@@ -205,7 +211,7 @@ async fn serve(stream: UnixStream, supervisor: Arc<Supervisor>) -> io::Result<()
     let answer = match receive(&mut stream).await? {
         Request::Ping => Ok(to_value(())),
         Request::Status => Ok(to_value(supervisor.status().await)),
-        Request::Flush(flush) => Ok(to_value(supervisor.flush(&flush).await)),
+        Request::Flush(flush) => Ok(to_value(supervisor.flush_for_another(&flush).await)),
         Request::Reload => supervisor.reload(true).await.map(to_value),
         Request::Rollback(which) => supervisor.roll_back(&which).await.map(to_value),
         Request::Hint(hint) => supervisor.hint(hint).await.map(to_value),
@@ -257,6 +263,20 @@ mod tests {
         };
         let (answer, ()) = tokio::join!(control.ask_watch::<()>(&Request::Ping), newer);
         assert!(answer.unwrap_err().to_string().contains("it speaks version 2"));
+    }
+
+    #[tokio::test]
+    async fn sync_watch_that_dies_over_a_request_is_an_error() {
+        let folder = tempfile::tempdir().unwrap();
+        let control = control(&folder);
+        let listener = UnixListener::bind(control.address("sync-1.sock")).unwrap();
+        let dying = async {
+            let mut stream = BufReader::new(listener.accept().await.unwrap().0);
+            send(&mut stream, &Greeting { version: VERSION }).await.unwrap();
+            receive::<Request>(&mut stream).await.unwrap();
+        };
+        let (answer, ()) = tokio::join!(control.ask_others::<()>(&Request::Ping), dying);
+        assert!(answer.unwrap_err().to_string().contains("ended before it answered"));
     }
 
     #[tokio::test]

@@ -7,16 +7,18 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{Event, Hop};
+use nodeferry_sync::{Cancel, Options, Scope, Summary};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::lane::Lane;
-use super::link::partial;
-use super::paths::Paths;
+use super::lane::{Lane, Presence};
+use super::link::{Work, partial};
+use super::passes::Manner;
 use super::queue::{Request, backoff};
 use super::running::Job;
 use super::status::LaneId;
-use crate::ErrorKind;
+use crate::place::Nodes;
+use crate::{ErrorKind, Result};
 
 /// How long a flush waits for the policy's last word.
 pub(super) const POLICY_PATIENCE: Duration = Duration::from_secs(5);
@@ -45,13 +47,18 @@ pub struct Flushed {
     /// Folders that were still held, and are in `.nodeferry/incomplete/`.
     pub incomplete: Vec<String>,
     pub source_missing: bool,
+    pub warnings: Vec<String>,
     pub error: Option<String>,
 }
 
 impl Flushed {
     pub(super) fn failure(job: &str, lane: LaneId, error: String) -> Self {
-        let (job, incomplete) = (job.to_owned(), Vec::new());
-        Self { job, lane, files: 0, bytes: 0, incomplete, source_missing: false, error: Some(error) }
+        Self { error: Some(error), ..Self::of(job, lane, Summary::default()) }
+    }
+
+    fn of(job: &str, lane: LaneId, Summary { files, bytes, held, warnings, .. }: Summary) -> Self {
+        let (job, incomplete) = (job.to_owned(), held.iter().map(ToString::to_string).collect());
+        Self { job, lane, files, bytes, incomplete, source_missing: false, warnings, error: None }
     }
 
     /// Whether this failed in a way that makes `node` unsafe to terminate.
@@ -67,55 +74,95 @@ impl fmt::Display for Flushed {
     }
 }
 
-impl Job {
-    pub(super) async fn flush(&self, flush: &Flush) -> Vec<Flushed> {
-        let upload = self.upload().filter(|_| self.plan.job.hops.len() > 1);
-        let is_asked = |lane: &LaneId| {
-            let is_named = |nodes: &Vec<_>| lane.node.as_ref().is_some_and(|node| nodes.contains(node));
-            Some(&lane.hop) == self.plan.job.hops.first()
-                && flush.nodes.as_ref().is_none_or(is_named)
-                && (!flush.leaving || lane.hop == Hop::NodeToDriver)
+/// Flushes jobs side by side.
+pub(super) async fn flush_jobs(jobs: &[Arc<Job>], flush: &Flush) -> Vec<Flushed> {
+    let flushed = if flush.leaving {
+        drain_before_termination(jobs, flush.clone()).await
+    } else {
+        let flush_and_prune = async |job: &Arc<Job>| {
+            let flushed = job.flush_once(flush).await;
+            _ = timeout(PATIENCE, job.tidy()).await;
+            flushed
         };
-        let (departing, first): (Vec<_>, Vec<_>) = self
-            .lanes()
-            .into_iter()
-            .filter(|lane| is_asked(&lane.id))
-            .partition(|lane| lane.state.lock().departing);
-        if first.is_empty() && (flush.nodes.is_some() || flush.leaving) {
+        join_all(jobs.iter().map(flush_and_prune)).await.concat()
+    };
+    join_all(jobs.iter().map(|job| job.save())).await;
+    flushed
+}
+
+/// Each round covers every job, since one goes stale while another is slow. A node that has failed
+/// will be spared, so it drops out.
+async fn drain_before_termination(jobs: &[Arc<Job>], mut flush: Flush) -> Vec<Flushed> {
+    let mut totals = vec![Vec::new(); jobs.len()];
+    for round in 0..LAST_ROUNDS {
+        let flushed = join_all(jobs.iter().map(|job| job.flush_once(&flush))).await;
+        let hops = || flushed.iter().flatten();
+        let is_safe = |node: &NodeId| !hops().any(|hop| hop.endangers(node));
+        let safe: Vec<_> = hops().filter_map(|hop| hop.lane.node.clone()).filter(is_safe).collect();
+        let is_over = safe.is_empty() || (round > 0 && hops().all(|hop| hop.files == 0));
+        flush.nodes = Some(safe);
+        totals.iter_mut().zip(flushed).for_each(|(total, latest)| add_up(total, latest));
+        if is_over {
+            break;
+        }
+    }
+    let is_safe =
+        |lane: &Arc<Lane>| flush.nodes.iter().flatten().any(|node| lane.id.node.as_ref() == Some(node));
+    for lane in jobs.iter().flat_map(|job| job.lanes()).filter(is_safe) {
+        let mut state = lane.state.lock();
+        if state.is_listed() {
+            state.presence = Presence::Released(Instant::now());
+        }
+    }
+    totals.concat()
+}
+
+impl Job {
+    /// The first hop's lanes side by side, and then the upload.
+    async fn flush_once(&self, flush: &Flush) -> Vec<Flushed> {
+        let is_named = |lane: &LaneId| {
+            let is_among = |nodes: &Vec<_>| lane.node.as_ref().is_some_and(|node| nodes.contains(node));
+            flush.nodes.as_ref().is_none_or(is_among)
+        };
+        let first_hop = self.plan.job.hops.first();
+        let mut first = self.lanes();
+        first.retain(|lane| Some(&lane.id.hop) == first_hop && is_named(&lane.id));
+        // Nodes that have ended have no lane, but what they sent earlier may yet need its upload.
+        let is_concerned = !first.is_empty()
+            || flush.nodes.is_none()
+            || matches!(self.plan.nodes, Some((Nodes::Every, _)))
+            || self.state.lock().past.keys().any(is_named);
+        if !is_concerned || (flush.leaving && first_hop != Some(&Hop::NodeToDriver)) {
             return Vec::new();
         }
         self.consult_policy(&first).await;
 
-        let mut totals: Vec<Flushed> = Vec::new();
-        for round in 0..if flush.leaving { LAST_ROUNDS } else { 1 } {
-            let mut flushed = join_all(first.iter().map(|lane| self.flush_lane(lane, ATTEMPTS))).await;
-            // What these still send should reach the bucket too.
-            _ = timeout(PATIENCE, join_all(departing.iter().map(|lane| lane.bulk.turn.lock()))).await;
-            let is_still = round > 0 && flushed.iter().all(|lane| lane.files == 0);
-            if let Some(upload) = upload.as_ref().filter(|_| !is_still) {
-                flushed.push(self.flush_lane(upload, ATTEMPTS).await);
-            }
-            add_up(&mut totals, flushed);
-            if is_still || totals.iter().any(|lane| lane.error.is_some()) {
-                break;
-            }
+        let flush_first = async |lane: &Arc<Lane>| {
+            let flushed = self.flush_lane(lane, ATTEMPTS).await;
+            // It is no failure that a node has ended after it was flushed, or takes nothing more.
+            let state = lane.state.lock();
+            let has_ended = state.presence == Presence::Departed
+                || (!state.is_listed() && lane.id.hop == Hop::DriverToNode);
+            (!has_ended || (flushed.error.is_none() && !flushed.source_missing)).then_some(flushed)
+        };
+        let mut flushed: Vec<_> =
+            join_all(first.iter().map(flush_first)).await.into_iter().flatten().collect();
+        if let Some(upload) = self.upload().filter(|_| self.plan.job.hops.len() > 1) {
+            flushed.push(self.flush_lane(&upload, ATTEMPTS).await);
         }
-
-        for lane in first.iter().filter(|_| flush.leaving) {
-            let is_safe = |node| !totals.iter().any(|flushed| flushed.endangers(node));
-            lane.state.lock().released = lane.id.node.as_ref().is_some_and(is_safe).then(Instant::now);
-        }
-        if !flush.leaving {
-            _ = timeout(PATIENCE, self.tidy()).await;
-        }
-        self.save().await;
-        totals
+        flushed
     }
 
     /// Gives the policy its last chance to call a held folder finished.
     async fn consult_policy(&self, lanes: &[Arc<Lane>]) {
         if self.state.lock().wants_changes {
-            let unknown: Vec<_> = lanes.iter().filter(|lane| !lane.state.lock().is_surveyed).collect();
+            let unknown: Vec<_> = lanes
+                .iter()
+                .filter(|lane| {
+                    let state = lane.state.lock();
+                    state.is_listed() && !state.is_surveyed
+                })
+                .collect();
             _ = timeout(PATIENCE, join_all(unknown.into_iter().map(|lane| self.survey(lane)))).await;
         }
         _ = timeout(POLICY_PATIENCE, self.ask(Event::Flush)).await;
@@ -125,52 +172,60 @@ impl Job {
     pub(super) async fn flush_lane(&self, lane: &Arc<Lane>, attempts: u32) -> Flushed {
         let _bulk = lane.bulk.turn.lock().await;
         let _urgent = lane.urgent.turn.lock().await;
-        let mut groups = lane.bulk.queue.lock().drain().groups;
-        groups.extend(lane.urgent.queue.lock().drain().groups);
-        let request = Request { paths: Paths::All, groups, failures: 0 };
+        let mut request = Request::everything();
+        request.absorb(lane.bulk.queue.lock().drain());
+        request.absorb(lane.urgent.queue.lock().drain());
 
-        let (mut files, mut bytes, mut attempt) = (0, 0, 1);
-        let result = loop {
-            let mut work = self.work(lane, &request);
-            (work.options.fsync, work.scope.salvage) = (true, true);
-            let result = self.pass(lane, &request, work).await;
-            let summary = result.clone().unwrap_or_else(|error| partial(&error));
-            (files, bytes) = (files + summary.files, bytes + summary.bytes);
+        let (mut total, mut attempt) = (Summary::default(), 1);
+        let error = loop {
+            let result = self.flush_pass(lane, &request).await;
+            total.held.clear();
+            total.absorb(result.clone().unwrap_or_else(|error| partial(&error)));
             match result {
                 Err(error) if attempt < attempts && error.kind() != ErrorKind::Usage => {
                     sleep(backoff(attempt)).await
                 }
-                result => break result,
+                result => break result.err(),
             }
             attempt += 1;
         };
-        match result {
-            Ok(_) => [&lane.bulk, &lane.urgent]
+        match &error {
+            None => [&lane.bulk, &lane.urgent]
                 .iter()
                 .for_each(|track| track.queue.lock().succeeded(false, Instant::now())),
-            Err(_) => lane.bulk.failed(request),
+            Some(error) => lane.bulk.failed(request, error),
         }
-        Flushed {
-            job: self.plan.name().to_owned(),
-            lane: lane.id.clone(),
-            files,
-            bytes,
-            incomplete: result.iter().flat_map(|summary| &summary.held).map(ToString::to_string).collect(),
-            source_missing: result.is_ok() && lane.state.lock().source_missing,
-            error: result.err().map(|error| error.to_string()),
+        total.warnings.sort();
+        total.warnings.dedup();
+        let source_missing = error.is_none() && lane.state.lock().source_missing;
+        let error = error.map(|error| error.to_string());
+        Flushed { source_missing, error, ..Flushed::of(self.plan.name(), lane.id.clone(), total) }
+    }
+
+    async fn flush_pass(&self, lane: &Arc<Lane>, request: &Request) -> Result<Summary> {
+        let mut summary = self.pass(lane, request, Manner::Flush, &Cancel::new()).await?;
+        // An upload knows only of the root's own `.nodeferry`.
+        if lane.id.hop == Hop::DriverToBucket {
+            for folder in self.plan.salvage_of_nodes() {
+                let options = Options { delete: false, ..self.plan.options.clone() };
+                let work = Work { options, scope: Scope::default(), cancel: Cancel::new() };
+                summary.absorb(lane.link.within(&folder)?.run(work).await?.unwrap_or_default());
+            }
         }
+        Ok(summary)
     }
 }
 
-/// Rounds list their lanes in one order. Amounts add up, and the latest has the last word on the rest.
+/// Amounts and warnings add up, and the latest round has the last word on the rest.
 fn add_up(totals: &mut Vec<Flushed>, round: Vec<Flushed>) {
-    for (index, latest) in round.into_iter().enumerate() {
-        match totals.get_mut(index) {
-            Some(total) => {
-                *total =
-                    Flushed { files: total.files + latest.files, bytes: total.bytes + latest.bytes, ..latest }
-            }
-            None => totals.push(latest),
+    for mut latest in round {
+        if let Some(index) = totals.iter().position(|total| total.lane == latest.lane) {
+            let earlier = totals.remove(index);
+            latest.files += earlier.files;
+            latest.bytes += earlier.bytes;
+            latest.warnings.retain(|warning| !earlier.warnings.contains(warning));
+            latest.warnings.extend(earlier.warnings);
         }
+        totals.push(latest);
     }
 }

@@ -92,7 +92,7 @@ impl Job {
         }
     }
 
-    async fn look(&self, lane: &Arc<Lane>, paths: Paths, touched: &Paths) -> Result<()> {
+    pub(super) async fn look(&self, lane: &Arc<Lane>, paths: Paths, touched: &Paths) -> Result<()> {
         let found = lane.link.outstanding(self.work_on(lane, paths.clone())).await?;
         {
             let mut state = lane.state.lock();

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::link::Link;
+use super::link::{Link, is_of_some_paths};
 use super::orders::Transfer;
 use super::outstanding::Outstanding;
 use super::paths::Paths;
@@ -40,20 +40,38 @@ pub(super) struct LaneState {
     pub to_recheck: Paths,
     pub look_failed: bool,
     pub source_missing: bool,
-    /// When the node was flushed in order to be terminated.
-    pub released: Option<Instant>,
-    /// The provider no longer lists the node as running.
-    pub departing: bool,
+    pub presence: Presence,
     pub last_success: Option<Time>,
     pub last_error: Option<(String, Time)>,
     /// Each is shown once, and not for every pass.
     pub warned: BTreeSet<String>,
 }
 
+/// How far a lane's node is on its way out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Presence {
+    #[default]
+    Present,
+    /// Flushed at this time in order to be terminated, and still listed as running.
+    Released(Instant),
+    /// No longer listed as running, and not flushed since.
+    Departing,
+    /// No longer listed as running, and flushed. It is pulled for as long as it answers.
+    Departed,
+}
+
 impl LaneState {
-    /// A node that `down` fails to terminate is an ordinary node again after a while.
-    pub(super) fn is_released(&self) -> bool {
-        self.released.is_some_and(|time| time.elapsed().as_secs() < 120)
+    /// Whether it has been flushed on its way out. A node that `down` then fails to terminate is an
+    /// ordinary one again after a while.
+    pub(super) fn has_left(&self) -> bool {
+        match self.presence {
+            Presence::Released(time) => time.elapsed().as_secs() < 120,
+            presence => presence == Presence::Departed,
+        }
+    }
+
+    pub(super) fn is_listed(&self) -> bool {
+        matches!(self.presence, Presence::Present | Presence::Released(_))
     }
 
     pub(super) fn failed(&mut self, error: &Error) {
@@ -74,7 +92,7 @@ pub(super) struct Track {
 
 impl Track {
     /// Takes the transfers of one decision.
-    pub(super) fn ask<'a>(&self, transfers: impl Iterator<Item = &'a Transfer>) {
+    fn ask<'a>(&self, transfers: impl Iterator<Item = &'a Transfer>) {
         let (forced, plain): (Vec<_>, Vec<_>) = transfers.partition(|transfer| transfer.force);
         let mut queue = self.queue.lock();
         queue.add(plain.iter().map(|transfer| transfer.request.clone()));
@@ -92,8 +110,8 @@ impl Track {
         self.wake.notify_one();
     }
 
-    pub(super) fn failed(&self, request: Request) {
-        self.queue.lock().failed(request, Instant::now());
+    pub(super) fn failed(&self, request: Request, error: &Error) {
+        self.queue.lock().failed(request, !is_of_some_paths(error), Instant::now());
         self.wake.notify_one();
     }
 
@@ -139,6 +157,17 @@ impl Lane {
         Arc::new(Self { id, link, urgent, bulk, state: Mutex::new(state), look_wanted: Notify::new(), stop })
     }
 
+    /// Takes those of a decision's transfers that are for this lane.
+    pub(super) fn ask(&self, transfers: &[Transfer]) {
+        let own = transfers.iter().filter(|transfer| transfer.is_for(&self.id));
+        for folder in own.clone().flat_map(|transfer| &transfer.request.quiet) {
+            self.state.lock().outstanding.believe_still(folder);
+        }
+        for urgent in [true, false] {
+            self.track(urgent).ask(own.clone().filter(|transfer| transfer.urgent == urgent));
+        }
+    }
+
     pub(super) fn track(&self, urgent: bool) -> &Track {
         if urgent { &self.urgent } else { &self.bulk }
     }
@@ -147,7 +176,7 @@ impl Lane {
         let retrying = [&self.urgent, &self.bulk].iter().any(|track| track.queue.lock().is_failing());
         let lane = self.state.lock();
         let state = match () {
-            () if lane.is_released() => HopState::Left,
+            () if lane.has_left() => HopState::Left,
             () if retrying || lane.look_failed => HopState::Failing,
             () if lane.source_missing => HopState::Waiting,
             () => HopState::Ok,

@@ -75,6 +75,11 @@ pub(super) fn partial(error: &Error) -> Summary {
     sync_error(error).and_then(|error| error.partial()).cloned().unwrap_or_default()
 }
 
+/// Whether a pass that failed did reach both ends, and copied all but some paths.
+pub(super) fn is_of_some_paths(error: &Error) -> bool {
+    sync_error(error).is_some_and(|error| error.kind() == ErrorKind::Incomplete)
+}
+
 /// Stops the blocking call when nobody waits for it any more.
 struct CancelOnDrop(Cancel);
 
@@ -100,6 +105,34 @@ impl Link {
             Ready::Bucket(pass) => Ok(pass.outstanding()?),
         })
         .await
+    }
+
+    /// What is outstanding, and what a bucket skips and so will never hold.
+    pub(super) async fn uncopied(&self, work: Work) -> Result<Option<Vec<RelativePath>>> {
+        self.call(work, false, |ready| match ready {
+            Ready::Node(pass) => Ok(pass.outstanding()?.into_iter().map(|change| change.path).collect()),
+            Ready::Bucket(pass) => Ok(pass.uncopied()?),
+        })
+        .await
+    }
+
+    /// Tells a bucket that `paths` are about to be pruned at its source by way of another hop.
+    pub(super) async fn keep_copies(&self, work: Work, paths: Vec<RelativePath>) -> Result<Option<()>> {
+        self.call(work, false, move |ready| match ready {
+            Ready::Node(_) => Ok(()),
+            Ready::Bucket(pass) => Ok(pass.keep_copies(&paths)?),
+        })
+        .await
+    }
+
+    /// The same link, for one folder inside both of its ends.
+    pub(super) fn within(&self, name: &str) -> Result<Self> {
+        let mut link = Self { driver: self.driver.join(name), ..self.clone() };
+        match &mut link.far {
+            Far::Node { folder, .. } => folder.push(name),
+            Far::Bucket(bucket) => *bucket = bucket.join(name)?,
+        }
+        Ok(link)
     }
 
     pub(super) async fn prune(

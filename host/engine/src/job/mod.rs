@@ -44,7 +44,7 @@ pub use self::reload::{Outcome, Rollback, Swap};
 use self::running::Mode;
 pub use self::status::{Backlog, HopState, HopStatus, JobStatus, LaneId, Time};
 pub use self::supervisor::Hint;
-use self::supervisor::Supervisor;
+use self::supervisor::{FlushReply, Supervisor, coverage};
 use crate::config::JobConfig;
 use crate::place::{Nodes, Place};
 use crate::{Cluster, Error, Result};
@@ -78,6 +78,7 @@ impl Watch {
                 None
             }
         };
+        let only = only.map(|job| [("sync".to_owned(), job)].into());
         let (supervisor, running) = Supervisor::start(cluster, only, Mode::Watch, events).await?;
         let listening = control.listen(&supervisor, lock.is_some())?;
         let halt = &supervisor.context.halt;
@@ -92,7 +93,7 @@ impl Watch {
 
     /// Flushes every job, and stops.
     pub async fn finish(self) -> Vec<Flushed> {
-        self.supervisor.flush(&Flush::default()).await
+        self.supervisor.flush_at_the_end().await
     }
 }
 
@@ -138,20 +139,26 @@ impl Control {
         }
     }
 
-    /// Flushes the jobs that other processes run. If none runs those of `cluster`, this one does the work.
+    /// Flushes the jobs that other processes run, and then itself those of `cluster` that none of
+    /// them covered: a watch may have another config, or other nodes, or have refused a job.
     pub async fn flush(&self, cluster: Option<&Arc<Cluster>>, flush: &Flush) -> Result<Vec<Flushed>> {
         let request = Request::Flush(flush.clone());
         let (others, reached) =
-            futures::try_join!(self.ask_others::<Vec<_>>(&request), self.reach(&request))?;
-        let own = match (reached, cluster) {
-            (Reached::Watch(flushed), _) => flushed,
-            (Reached::Nobody(_lock), Some(cluster)) => {
-                let (supervisor, _running) = Supervisor::start(cluster, None, Mode::Flush, unheard()).await?;
-                supervisor.flush(flush).await
-            }
-            (Reached::Nobody(_), None) => return Err(no_watch()),
+            futures::try_join!(self.ask_others::<FlushReply>(&request), self.reach::<FlushReply>(&request))?;
+        let (mut flushed, covered, mode, _lock) = match reached {
+            Reached::Watch(reply) => (reply.flushed, reply.covered, Mode::FlushBesideWatch, None),
+            Reached::Nobody(_) if cluster.is_none() => return Err(no_watch()),
+            Reached::Nobody(lock) => (Vec::new(), Vec::new(), Mode::Flush, Some(lock)),
         };
-        Ok([own, others.concat()].concat())
+        if let Some(cluster) = cluster {
+            let config = cluster.config();
+            let mut left = config.sync.clone();
+            left.retain(|_, job| !covered.contains(&coverage(&config, job)));
+            let (supervisor, _running) = Supervisor::start(cluster, Some(left), mode, unheard()).await?;
+            flushed.extend(supervisor.flush(flush).await);
+        }
+        flushed.extend(others.into_iter().flat_map(|reply| reply.flushed));
+        Ok(flushed)
     }
 
     /// With no watch, the jobs of `cluster` are shown from their records and a look at each hop.

@@ -51,8 +51,11 @@ impl Orders {
                     }
                     let paths = transfer.paths.as_deref().map(from_policy).transpose()?;
                     let groups = paths.clone().filter(|_| transfer.group).unwrap_or_default();
-                    let request =
-                        Request { paths: paths.map_or(Paths::All, Paths::Only), groups, failures: 0 };
+                    let request = Request {
+                        paths: paths.map_or(Paths::All, Paths::Only),
+                        groups,
+                        ..Request::default()
+                    };
                     if !request.paths.is_empty() {
                         let (hop, node) = (transfer.hop, transfer.node.clone());
                         orders.transfers.push(Transfer {
@@ -76,6 +79,13 @@ impl Orders {
             }
         }
         Ok(orders)
+    }
+
+    /// For a decision that rests on the changes that the policy has heard of, and not on a hint.
+    pub(super) fn take_groups_as_quiet(&mut self) {
+        for Transfer { request, .. } in &mut self.transfers {
+            request.quiet = std::mem::take(&mut request.groups);
+        }
     }
 }
 

@@ -14,6 +14,8 @@ const MOST_TO_RECHECK: usize = 1000;
 pub(super) struct Outstanding {
     changes: BTreeMap<RelativePath, Change>,
     untold: BTreeSet<RelativePath>,
+    /// Folders that the policy took for finished because they stood still, and that still do.
+    still: BTreeSet<RelativePath>,
 }
 
 impl Outstanding {
@@ -32,6 +34,7 @@ impl Outstanding {
             if known != Some(&change) || matches!(touched, Paths::Only(paths) if paths.contains(&change.path))
             {
                 self.untold.insert(change.path.clone());
+                change.path.ancestors().for_each(|folder| _ = self.still.remove(&folder));
             }
             self.changes.insert(change.path.clone(), change);
         }
@@ -48,6 +51,21 @@ impl Outstanding {
                 moved.chain(made.filter(|folder| self.changes.contains_key(folder))).collect()
             }
         }
+    }
+
+    /// Notes the policy's belief that a folder stands still, unless there is news that it has not heard.
+    pub(super) fn believe_still(&mut self, folder: &RelativePath) {
+        if self.untold.range(folder..).next().is_none_or(|path| !folder.contains(path)) {
+            self.still.insert(folder.clone());
+        }
+    }
+
+    pub(super) fn is_still(&self, folder: &RelativePath) -> bool {
+        self.still.contains(folder)
+    }
+
+    pub(super) fn forget_stillness(&mut self, folder: &RelativePath) {
+        self.still.remove(folder);
     }
 
     pub(super) fn retell(&mut self, paths: &Paths) {
@@ -116,6 +134,18 @@ mod tests {
         let mut outstanding = told(vec![file("ckpt/x", 1)]);
         outstanding.update(&Paths::All, vec![file("ckpt/x", 1)], &Paths::All);
         assert!(!outstanding.has_untold());
+    }
+
+    #[test]
+    fn folder_stands_still_only_until_there_is_news_in_it() {
+        let (mut outstanding, folder) = (told(vec![file("ckpt/x", 1)]), path("ckpt"));
+        outstanding.believe_still(&folder);
+        outstanding.update(&Paths::All, vec![file("ckpt/x", 1), file("log", 1)], &Paths::All);
+        assert!(outstanding.is_still(&folder));
+        outstanding.update(&only(&["ckpt"]), vec![file("ckpt/x", 2)], &only(&[]));
+        assert!(!outstanding.is_still(&folder));
+        outstanding.believe_still(&folder);
+        assert!(!outstanding.is_still(&folder));
     }
 
     #[test]

@@ -21,25 +21,33 @@ pub(super) fn changed_anything(summary: &Summary) -> bool {
     summary.files + summary.deleted > 0
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Manner {
+    Plain,
+    /// Also copies held folders, to `.nodeferry/incomplete/`.
+    Salvage,
+    /// The same, and durably.
+    Flush,
+}
+
 impl Job {
     /// Serves one of a lane's queues until the lane stops.
     pub(super) async fn serve(self: Arc<Self>, lane: Arc<Lane>, urgent: bool) {
         let track = lane.track(urgent);
         while let Some((request, cancel, _turn)) = lane.stop.run_until_cancelled(track.next()).await {
-            let work = Work { cancel: cancel.clone(), ..self.work(&lane, &request) };
-            match self.pass(&lane, &request, work).await {
+            match self.pass(&lane, &request, Manner::Plain, &cancel).await {
                 Ok(summary) => track.queue.lock().succeeded(!changed_anything(&summary), Instant::now()),
                 Err(_) if cancel.is_cancelled() => track.queue.lock().interrupted(request),
-                Err(_) => track.failed(request),
+                Err(error) => track.failed(request, &error),
             }
         }
     }
 
     /// A request under the job's options, and the holds that are in force now.
-    pub(super) fn work(&self, lane: &Lane, request: &Request) -> Work {
+    fn work(&self, lane: &Lane, request: &Request) -> Work {
         let is_going = {
             let lane = lane.state.lock();
-            lane.departing || lane.is_released()
+            !lane.is_listed() || lane.has_left()
         };
         // A node that is being torn down must not take its copies with it.
         let delete = self.plan.options.delete && !is_going;
@@ -75,7 +83,7 @@ impl Job {
             Hop::NodeToDriver => {}
         }
         let living =
-            self.lanes().into_iter().filter(|peer| peer.id == lane.id || !peer.state.lock().departing);
+            self.lanes().into_iter().filter(|peer| peer.id == lane.id || peer.state.lock().is_listed());
         let identity = |peer: Arc<Lane>| match &peer.link.far {
             Far::Node { member, .. } => member.link().ok().map(|link| link.identity()),
             Far::Bucket(_) => None,
@@ -83,15 +91,44 @@ impl Job {
         Some(living.filter(|peer| peer.link.driver == lane.link.driver).filter_map(identity).collect())
     }
 
-    pub(super) async fn pass(&self, lane: &Arc<Lane>, request: &Request, work: Work) -> Result<Summary> {
-        let (started, cancel) = (Instant::now(), work.cancel.clone());
-        let result = lane.link.run(work).await;
+    /// Counts a quiet folder as finished only if a fresh look shows no change. The policy may have
+    /// heard nothing only because the node was out of reach, and its request may have waited long.
+    async fn confirm_quiet(&self, lane: &Arc<Lane>, request: &mut Request) -> Result<()> {
+        if !request.quiet.is_empty() {
+            self.look(lane, Paths::Only(request.quiet.clone()), &Paths::default()).await?;
+            let state = lane.state.lock();
+            request
+                .groups
+                .extend(request.quiet.iter().filter(|folder| state.outstanding.is_still(folder)).cloned());
+        }
+        Ok(())
+    }
+
+    pub(super) async fn pass(
+        &self,
+        lane: &Arc<Lane>,
+        request: &Request,
+        manner: Manner,
+        cancel: &Cancel,
+    ) -> Result<Summary> {
+        let (started, request) = (Instant::now(), &mut request.clone());
+        let result = async {
+            self.confirm_quiet(lane, request).await?;
+            let mut work = Work { cancel: cancel.clone(), ..self.work(lane, request) };
+            (work.scope.salvage, work.options.fsync) = (manner != Manner::Plain, manner == Manner::Flush);
+            lane.link.run(work).await
+        }
+        .await;
         let summary = match &result {
             Err(error) if cancel.is_cancelled() => return Err(error.clone()),
             Err(error) => partial(error),
             Ok(summary) => summary.clone().unwrap_or_default(),
         };
         note(lane, request, &result, &summary);
+        // A flush hands its warnings to whoever asked for it.
+        if manner != Manner::Flush {
+            warn_once(lane, &summary.warnings);
+        }
         self.take_in_groups(lane, request, &summary);
         self.save_soon();
 
@@ -105,7 +142,7 @@ impl Job {
             self.report(Event::PassFinished { job, lane, files, bytes, deleted, groups, seconds });
         }
         // That a departed node no longer answers is no news.
-        if let Some(error) = error.clone().filter(|_| !lane.state.lock().departing) {
+        if let Some(error) = error.clone().filter(|_| lane.state.lock().is_listed()) {
             self.report(Event::PassFailed { job, lane: lane.id.clone(), error });
         }
         let listed = |paths: &[RelativePath]| paths.iter().filter_map(for_policy).collect();
@@ -147,6 +184,7 @@ fn note(lane: &Lane, request: &Request, result: &Result<Option<Summary>>, summar
     let mut state = lane.state.lock();
     match result {
         Ok(found) => {
+            request.quiet.iter().for_each(|folder| state.outstanding.forget_stillness(folder));
             state.source_missing = found.is_none();
             state.last_success = found.as_ref().map(|_| Time::now()).or(state.last_success);
         }
@@ -162,10 +200,14 @@ fn note(lane: &Lane, request: &Request, result: &Result<Option<Summary>>, summar
         state.is_surveyed = false;
         state.look_failed = false;
     }
+}
+
+pub(super) fn warn_once(lane: &Lane, warnings: &[String]) {
+    let mut state = lane.state.lock();
     if state.warned.len() > MOST_WARNINGS_REMEMBERED {
         state.warned.clear();
     }
-    for warning in summary.warnings.iter().filter(|warning| state.warned.insert((*warning).clone())) {
+    for warning in warnings.iter().filter(|warning| state.warned.insert((*warning).clone())) {
         tracing::warn!("{warning}");
     }
 }

@@ -92,11 +92,11 @@ impl Job {
         self.post(Mail::Event(event, None));
     }
 
-    /// Tells the policy, and returns whether its answer was acted on.
-    pub(super) async fn ask(&self, event: Event) -> bool {
+    /// Tells the policy at once. The future says whether its answer was acted on.
+    pub(super) fn ask(&self, event: Event) -> impl Future<Output = bool> + use<> {
         let (done, answered) = oneshot::channel();
         self.post(Mail::Event(event, Some(done)));
-        answered.await.is_ok()
+        async { answered.await.is_ok() }
     }
 
     /// A mailbox that overflows is closed, which fails the session.
@@ -125,7 +125,7 @@ impl Session {
         let (state, wake_at, pacing, joined, has_acted) = Default::default();
         let mut session =
             Self { job: Arc::clone(job), policy, mail, state, wake_at, pacing, joined, has_acted };
-        session.carry_out(decision)?;
+        session.carry_out(decision, &Event::Start)?;
         lanes
             .iter()
             .filter_map(|lane| lane.id.node.clone())
@@ -189,12 +189,15 @@ impl Session {
             _ => None,
         });
         let decision = self.policy.decide(&self.job.plan.job, &self.state, self.job.now(), &event).await?;
-        self.carry_out(decision)
+        self.carry_out(decision, &event)
     }
 
-    fn carry_out(&mut self, decision: Decision) -> Result<()> {
+    fn carry_out(&mut self, decision: Decision, event: &Event) -> Result<()> {
         if !decision.actions.is_empty() {
-            let orders = Orders::new(&decision.actions, &self.joined);
+            let mut orders = Orders::new(&decision.actions, &self.joined);
+            if self.policy.wants_changes() && !matches!(event, Event::Hint(_)) {
+                orders.iter_mut().for_each(Orders::take_groups_as_quiet);
+            }
             orders
                 .and_then(|orders| self.job.obey(orders, self.has_acted))
                 .map_err(|error| refused(&self.policy, error))?;

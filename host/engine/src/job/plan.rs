@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{self, Hop};
-use nodeferry_sync::{Excludes, Options, RelativePath, Throttle};
+use nodeferry_sync::{Excludes, INCOMPLETE_FOLDER, Options, PRIVATE_FOLDER, RelativePath, Throttle};
 
 use crate::bucket::BucketUrl;
 use crate::config::JobConfig;
@@ -63,6 +63,12 @@ impl Plan {
         if let Some(place) = config.prune.iter().find(|place| !has(place)) {
             return Err(Error::usage(format!("`prune` names `{place}`, but the job has none. Take it out")));
         }
+        // The first node's prune would take the source from under the others, whose copies would follow it.
+        if first == Hop::DriverToNode && config.delete && config.prune.contains(&policy::Place::Driver) {
+            return Err(Error::usage(
+                "a job that sends to nodes cannot both `delete` and prune the driver. Take one out",
+            ));
+        }
         let mut hops = vec![first];
         hops.extend(config.upload.as_ref().map(|_| Hop::DriverToBucket));
         Ok(Self {
@@ -80,6 +86,33 @@ impl Plan {
                 ..Options::default()
             },
         })
+    }
+
+    /// Refuses to upload, for the sake of the nodes' folders, one that holds other things: `own` is
+    /// the config file or the current folder.
+    pub(super) fn check_root(&self, own: &Path) -> Result<()> {
+        let Some(first) = self.driver.components().nth(self.root.components().count()) else { return Ok(()) };
+        if self.bucket.is_some() && (first.as_os_str() != "{node}" || own.starts_with(&self.root)) {
+            return Err(Error::usage(format!(
+                "the upload would take all of {}. Give the nodes a folder of their own, as in ./results/{{node}}",
+                self.root.display()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Where flushes have put the unfinished folders of nodes that are kept apart, from the root.
+    pub(super) fn salvage_of_nodes(&self) -> Vec<String> {
+        let template = self.driver.strip_prefix(&self.root).unwrap_or(&self.driver);
+        let names = std::fs::read_dir(&self.root).into_iter().flatten().flatten();
+        let names = names
+            .filter(|_| self.depth_of_nodes() > 0)
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        let folders = names.map(|name| fill(template, &name).join(PRIVATE_FOLDER).join(INCOMPLETE_FOLDER));
+        folders
+            .filter(|folder| self.root.join(folder).is_dir())
+            .filter_map(|folder| folder.into_os_string().into_string().ok())
+            .collect()
     }
 
     pub(super) fn name(&self) -> &str {
@@ -156,10 +189,21 @@ mod tests {
             (json!({"from": "s3://a", "to": "/r", "upload": "s3://b"}), "Leave out `upload`"),
             (json!({"from": "*:out", "to": "/r", "upload": "s3://b/{node}"}), "keeps the driver's layout"),
             (json!({"from": "*:out", "to": "/r", "prune": ["bucket"]}), "Take it out"),
+            (json!({"from": "/r", "to": "*:in", "delete": true, "prune": ["driver"]}), "Take one out"),
             (json!({"from": "*:out", "to": "/r", "exclude": ["[a"]}), "not a valid glob"),
         ] {
             let message = plan(config).err().unwrap().to_string();
             assert!(message.contains(remedy), "{message}");
+        }
+    }
+
+    #[test]
+    fn upload_of_nodes_folders_takes_no_folder_that_holds_other_things() {
+        for (to, is_fine) in
+            [("/w/r/{node}/out", true), ("/w/r", true), ("/w/{node}", false), ("/data/run-{node}", false)]
+        {
+            let plan = plan(json!({"from": "*:out", "to": to, "upload": "s3://b"})).unwrap();
+            assert_eq!(plan.check_root(Path::new("/w/nodeferry.yaml")).is_ok(), is_fine, "{to}");
         }
     }
 

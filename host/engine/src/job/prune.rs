@@ -108,29 +108,24 @@ impl Job {
         Ok(families.into_values().collect())
     }
 
-    /// Those of `paths` that every hop says, just now, it has nothing outstanding in.
+    /// Those of `paths` that every hop says, just now, it has copied all of.
     async fn verified(&self, paths: &BTreeSet<RelativePath>) -> Result<BTreeSet<RelativePath>> {
-        let unverified = try_join_all(self.present_lanes().iter().map(async |lane| {
-            let (in_root, on_lane) = self.as_seen_by(lane, paths);
-            if on_lane.is_empty() {
-                return Ok(Vec::new());
-            }
-            let work = self.work_on(lane, on_lane.iter().cloned().collect());
-            let changes = lane.link.outstanding(work).await?.unwrap_or_default();
-            let changed: BTreeSet<_> = changes.into_iter().map(|change| change.path).collect();
-            let differs =
-                |path: &RelativePath| changed.range(path..).next().is_some_and(|first| path.contains(first));
-            Result::<_>::Ok(
-                in_root
-                    .into_iter()
-                    .zip(on_lane)
-                    .filter(|(_, path)| differs(path))
-                    .map(|(path, _)| path)
-                    .collect(),
-            )
-        }))
-        .await?;
-        Ok(paths - &unverified.into_iter().flatten().collect())
+        let lanes = self.present_lanes();
+        let lacking = try_join_all(lanes.iter().map(|lane| self.lacking(lane, paths))).await?;
+        Ok(paths - &lacking.into_iter().flatten().collect())
+    }
+
+    /// Those of `paths` that one lane has not copied all of.
+    async fn lacking(&self, lane: &Lane, paths: &BTreeSet<RelativePath>) -> Result<Vec<RelativePath>> {
+        let own = self.own_names(lane, paths);
+        if own.is_empty() {
+            return Ok(Vec::new());
+        }
+        let uncopied = lane.link.uncopied(self.work_on(lane, own.into_iter().collect())).await?;
+        let uncopied: BTreeSet<_> = uncopied.into_iter().flatten().collect();
+        let has_some =
+            |path: RelativePath| uncopied.range(&path..).next().is_some_and(|first| path.contains(first));
+        Ok(paths.iter().filter(|path| self.own_name(lane, path).is_some_and(has_some)).cloned().collect())
     }
 
     async fn prune(&self, places: &BTreeSet<Place>, wanted: &BTreeSet<RelativePath>) -> Result<()> {
@@ -138,12 +133,17 @@ impl Job {
         if paths.is_empty() {
             return Ok(());
         }
+        // First, or an upload could see the driver's copy gone and delete the bucket's after it.
+        if let Some(upload) = self.upload().filter(|_| places.contains(&Place::Driver)) {
+            let work = self.work_on(&upload, Paths::Only(paths.clone()));
+            upload.link.keep_copies(work, paths.iter().cloned().collect()).await?;
+        }
         // In the order that data flows, since a source is checked against its destination as it goes.
         let (lanes, mut pruned) = (self.present_lanes(), Summary::default());
         for hop in &self.plan.job.hops {
             for (side, _) in ends(*hop).into_iter().filter(|(_, place)| places.contains(place)) {
                 for lane in lanes.iter().filter(|lane| lane.id.hop == *hop) {
-                    let (_, on_lane) = self.as_seen_by(lane, &paths);
+                    let on_lane = self.own_names(lane, &paths);
                     if !on_lane.is_empty() {
                         let work = self.work_on(lane, on_lane.iter().cloned().collect());
                         pruned.absorb(lane.link.prune(work, side, on_lane).await?.unwrap_or_default());
@@ -168,20 +168,19 @@ impl Job {
     }
 
     fn present_lanes(&self) -> Vec<Arc<Lane>> {
-        self.lanes().into_iter().filter(|lane| !lane.state.lock().departing).collect()
+        self.lanes().into_iter().filter(|lane| lane.state.lock().is_listed()).collect()
     }
 
-    /// The paths of the root that concern a lane, and the lane's own names for them.
-    fn as_seen_by(
-        &self,
-        lane: &Lane,
-        paths: &BTreeSet<RelativePath>,
-    ) -> (Vec<RelativePath>, Vec<RelativePath>) {
-        let own = |path: &RelativePath| match &lane.id.node {
+    /// A lane's name for a path of the root, if the path concerns it.
+    fn own_name(&self, lane: &Lane, path: &RelativePath) -> Option<RelativePath> {
+        match &lane.id.node {
             Some(node) => self.plan.on_node(node, path),
             None => Some(path.clone()),
-        };
-        paths.iter().filter_map(|path| Some((path.clone(), own(path)?))).unzip()
+        }
+    }
+
+    fn own_names(&self, lane: &Lane, paths: &BTreeSet<RelativePath>) -> Vec<RelativePath> {
+        paths.iter().filter_map(|path| self.own_name(lane, path)).collect()
     }
 }
 

@@ -25,6 +25,8 @@ pub(super) struct Request {
     pub paths: Paths,
     /// Folders among the paths that the policy has declared finished.
     pub groups: BTreeSet<RelativePath>,
+    /// The same, but on the strength of their having stood still. That is checked again at the pass.
+    pub quiet: BTreeSet<RelativePath>,
     /// How often a part of it has failed.
     pub failures: u32,
 }
@@ -34,9 +36,11 @@ impl Request {
         Self { paths: Paths::All, ..Self::default() }
     }
 
-    fn absorb(&mut self, other: Self) {
+    pub(super) fn absorb(&mut self, other: Self) {
         self.paths.add(other.paths);
-        self.groups.extend(other.groups.into_iter().take(Paths::MOST.saturating_sub(self.groups.len())));
+        for (ours, theirs) in [(&mut self.groups, other.groups), (&mut self.quiet, other.quiet)] {
+            ours.extend(theirs.into_iter().take(Paths::MOST.saturating_sub(ours.len())));
+        }
         self.failures = self.failures.max(other.failures);
     }
 }
@@ -108,7 +112,8 @@ impl Queue {
         self.paused_until = moved_nothing.then(|| now + REST_AFTER_EMPTY_PASS);
     }
 
-    pub(super) fn failed(&mut self, mut request: Request, now: Instant) {
+    /// An outage pauses the whole queue. A fault of some paths does not.
+    pub(super) fn failed(&mut self, mut request: Request, is_outage: bool, now: Instant) {
         request.failures = request.failures.saturating_add(1);
         if let Some((earlier, _)) = self.failed.take() {
             request.absorb(earlier);
@@ -117,7 +122,7 @@ impl Queue {
         self.failed = Some((request, due));
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         // Half, so that a request that waits gets its turn before the retry fails again.
-        self.paused_until = Some(now + backoff(self.failures_in_a_row) / 2);
+        self.paused_until = is_outage.then(|| now + backoff(self.failures_in_a_row) / 2);
     }
 
     pub(super) fn is_failing(&self) -> bool {
@@ -193,7 +198,7 @@ mod tests {
         let (mut queue, mut now) = (Queue::default(), Instant::now());
         let mut failing = request(&["a"]);
         for wait in [250, 500, 1000, 2000, 4000, 8000, 16_000, 30_000, 30_000] {
-            queue.failed(failing, now);
+            queue.failed(failing, true, now);
             now += Duration::from_millis(wait);
             assert_eq!(queue.next(now - Duration::from_millis(1)), Next::At(now));
             let Next::Run(again) = queue.next(now) else { panic!("no retry") };
@@ -205,9 +210,9 @@ mod tests {
     #[test]
     fn path_that_keeps_failing_does_not_hold_up_the_others() {
         let (mut queue, now) = (Queue::default(), Instant::now());
-        queue.failed(Request { failures: 20, ..request(&["unreadable"]) }, now);
+        (0..20).for_each(|_| queue.failed(request(&["unreadable"]), false, now));
         queue.add([request(&["log"])]);
-        assert_eq!(run_all(&mut queue, now + FIRST_RETRY), [only(&["log"])]);
+        assert_eq!(run_all(&mut queue, now), [only(&["log"])]);
     }
 
     #[test]
@@ -215,7 +220,7 @@ mod tests {
         let mut queue = Queue::default();
         let group = |name| Request { groups: [path(name)].into(), ..request(&[name]) };
         queue.add([group("a"), group("b")]);
-        queue.failed(group("c"), Instant::now());
+        queue.failed(group("c"), true, Instant::now());
         assert_eq!(queue.drain().groups, ["a", "b", "c"].map(path).into());
         assert_eq!(queue.next(Instant::now()), Next::Idle);
     }

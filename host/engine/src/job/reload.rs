@@ -164,18 +164,23 @@ impl Supervisor {
             provider.unwrap_or_else(|error| Some(Swap::refused(None, &config.provider.plugin, &error)));
         let provider_error = provider.as_ref().and_then(|swap| swap.error.clone());
         let mut swaps = Vec::from_iter(provider);
+        let mut unstarted = BTreeMap::new();
         for (name, job) in &wanted {
             let swap = self.update(name, job, &config.limits, history).await;
             let swap = swap.unwrap_or_else(|error| Swap::refused(Some(name), &job.policy.plugin, &error));
-            if let Some(entry) = self.jobs.lock().get_mut(name) {
-                entry.refused = swap.error.clone().or(provider_error.clone());
+            match self.jobs.lock().get_mut(name) {
+                Some(entry) => entry.refused = swap.error.clone().or(provider_error.clone()),
+                None => {
+                    unstarted.extend(swap.error.clone().map(|error| (name.clone(), (job.clone(), error))))
+                }
             }
             swaps.push(swap);
         }
+        *self.unstarted.lock() = unstarted;
         for (name, Entry { job, .. }) in self.jobs.lock().extract_if(.., |name, _| !wanted.contains_key(name))
         {
-            job.stop.cancel();
             swaps.push(Swap::of(Some(&name), &job.plan.config.policy.plugin, Outcome::Stopped));
+            self.retire(job);
         }
         swaps.iter().filter(|swap| swap.outcome != Outcome::Unchanged).for_each(|swap| self.announce(swap));
         Ok(swaps)
@@ -242,7 +247,7 @@ impl Supervisor {
         Ok(swap)
     }
 
-    /// Starts a job in place of `old`, whose passes under way finish.
+    /// Starts a job in place of `old`, whose passes under way finish. It is flushed if its source differs.
     async fn restart(&self, old: Option<Entry>, plan: Plan, version: Version) -> Result<Swap> {
         if let Some(old) = &old {
             old.job.save().await;
@@ -251,7 +256,11 @@ impl Supervisor {
         let trial = job.try_policy(&version.policy).await.inspect_err(|_| job.stop.cancel())?;
         let (policy, swap) = (version.policy.clone(), Swap::to(job.plan.name(), &version, Outcome::Started));
         let entry = Entry { job: Arc::clone(&job), version: Some(version), refused: None };
-        old.inspect(|old| old.job.stop.cancel());
+        match old {
+            Some(old) if old.job.plan.config.from == job.plan.config.from => old.job.stop.cancel(),
+            Some(old) => self.retire(old.job),
+            None => {}
+        }
         self.jobs.lock().insert(job.plan.name().to_owned(), entry);
         // If this fails, the nodes join at the next poll, which also reports it.
         _ = self.follow_nodes().await;

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nodeferry_runtime::policy;
+use nodeferry_runtime::{NodeId, policy};
+use nodeferry_sync::Cancel;
 
 use super::event::Event;
 use super::flush::POLICY_PATIENCE;
-use super::lane::Lane;
+use super::lane::{Lane, Presence};
 use super::link::{Far, LazyLedger, Link};
 use super::members::Member;
+use super::passes::{Manner, warn_once};
 use super::queue::Request;
 use super::running::Job;
 use super::status::{Backlog, HopState, HopStatus, LaneId};
@@ -30,8 +32,8 @@ impl Job {
             let Far::Node { member, .. } = &lane.link.far else { continue };
             if let Some(index) = joining.iter().position(|other| Arc::ptr_eq(member, other)) {
                 joining.swap_remove(index);
-            } else if !std::mem::replace(&mut lane.state.lock().departing, true) {
-                self.spawn(Arc::clone(self).see_off(Arc::clone(&lane)));
+            } else {
+                self.let_go(&lane, members.iter().any(|other| other.node.id == member.node.id));
             }
         }
         joining.sort_by_key(|member| &member.node.id);
@@ -56,38 +58,74 @@ impl Job {
         Ok(())
     }
 
-    async fn see_off(self: Arc<Self>, lane: Arc<Lane>) {
+    /// A node that another has replaced under its name is past asking.
+    fn let_go(self: &Arc<Self>, lane: &Arc<Lane>, is_replaced: bool) {
         let Some(node) = lane.id.node.clone() else { return };
-        self.set_following(&lane, false);
-        let before = lane.status();
-        _ = tokio::time::timeout(POLICY_PATIENCE, self.ask(policy::Event::NodeLeaving(node.clone()))).await;
-        lane.stop.cancel();
+        if lane.state.lock().is_listed() {
+            self.set_following(lane, false);
+            let before = lane.status();
+            lane.state.lock().presence =
+                if before.state == HopState::Left { Presence::Departed } else { Presence::Departing };
+            let heard = self.ask(policy::Event::NodeLeaving(node.clone()));
+            if is_replaced {
+                self.report_fate(&node, lane, &before);
+            } else {
+                self.spawn(Arc::clone(self).see_off(node, Arc::clone(lane), before, heard));
+            }
+        }
+        if is_replaced {
+            lane.stop.cancel();
+        }
+    }
 
-        let is_source = lane.id.hop == policy::Hop::NodeToDriver;
-        let mut answers =
-            is_source && self.flush_lane(&lane, 1).await.error.is_none() && !lane.state.lock().source_missing;
+    /// The lane stays listed until the end, so that a flush meanwhile covers it.
+    async fn see_off(
+        self: Arc<Self>,
+        node: NodeId,
+        lane: Arc<Lane>,
+        before: HopStatus,
+        heard: impl Future<Output = bool>,
+    ) {
+        _ = tokio::time::timeout(POLICY_PATIENCE, heard).await;
+        let has_source = || !lane.state.lock().source_missing;
+        let is_pulled = lane.id.hop == policy::Hop::NodeToDriver;
+        let mut answers = is_pulled && self.flush_departing(&lane).await && has_source();
+        let last_word = self.report_fate(&node, &lane, &before);
+
+        let (since, everything) = (Instant::now(), Request::everything());
+        while answers && since.elapsed() < GRACE && !lane.stop.is_cancelled() {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            let _turn = lane.bulk.turn.lock().await;
+            answers =
+                self.pass(&lane, &everything, Manner::Salvage, &Cancel::new()).await.is_ok() && has_source();
+        }
+        lane.stop.cancel();
+        self.remember(&lane, last_word);
+    }
+
+    async fn flush_departing(&self, lane: &Arc<Lane>) -> bool {
+        let flushed = self.flush_lane(lane, 1).await;
+        warn_once(lane, &flushed.warnings);
+        if flushed.error.is_none() && !flushed.source_missing {
+            lane.state.lock().presence = Presence::Departed;
+        }
+        flushed.error.is_none()
+    }
+
+    /// Says whether a node left or was lost, and returns its last status.
+    fn report_fate(&self, node: &NodeId, lane: &Lane, before: &HopStatus) -> HopStatus {
         let had_nothing =
             before.state == HopState::Waiting && before.outstanding.iter().all(|left| left.files == 0);
-        let job = self.plan.name().to_owned();
-        if answers || had_nothing || !is_source || before.state == HopState::Left {
+        let has_left =
+            had_nothing || lane.id.hop != policy::Hop::NodeToDriver || lane.state.lock().has_left();
+        let (job, node, now) = (self.plan.name().to_owned(), node.clone(), lane.status());
+        if has_left {
             self.report(Event::NodeLeft { job, node });
-            let (outstanding, last_success) = (Some(Backlog::default()), lane.state.lock().last_success);
-            self.remember(&lane, HopStatus { state: HopState::Left, outstanding, last_success, ..before });
+            let (outstanding, last_success) = (Some(Backlog::default()), now.last_success);
+            HopStatus { state: HopState::Left, outstanding, last_success, ..before.clone() }
         } else {
             self.report(Event::NodeLost { job, node, outstanding: before.outstanding.clone() });
-            self.remember(
-                &lane,
-                HopStatus { state: HopState::Lost, outstanding: before.outstanding, ..lane.status() },
-            );
-        }
-
-        let since = Instant::now();
-        while answers && since.elapsed() < GRACE {
-            tokio::time::sleep(Duration::from_millis(500)).await;
-            let mut work = self.work(&lane, &Request::everything());
-            work.scope.salvage = true;
-            answers = self.pass(&lane, &Request::everything(), work).await.is_ok()
-                && !lane.state.lock().source_missing;
+            HopStatus { state: HopState::Lost, outstanding: before.outstanding.clone(), ..now }
         }
     }
 

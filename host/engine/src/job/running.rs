@@ -46,6 +46,8 @@ pub(super) enum Mode {
     Watch,
     /// No pass runs but those of a flush.
     Flush,
+    /// The same, for jobs that the running watch lacks. The records are left to it.
+    FlushBesideWatch,
     /// No pass runs at all, and no policy.
     Status,
 }
@@ -98,6 +100,8 @@ impl Job {
     /// Picks up where the last process left off. The job has no node and no policy yet.
     pub(super) fn start(context: &Arc<Context>, plan: Plan) -> Result<Arc<Self>> {
         let host = context.cluster.host();
+        let file = context.cluster.config().file.clone();
+        plan.check_root(file.as_deref().unwrap_or(host.environment().current_folder()))?;
         let record = private_folder(context.cluster.folder()?.join("jobs"))?.join(plan.record_name());
         let JobRecord { holds, whole, hops } = JobRecord::read(&record)?;
         let whole = whole.into_iter().filter(|folder| plan.root.join(folder).is_dir());
@@ -185,14 +189,7 @@ impl Job {
             self.spawn(async move { job.save().await });
         }
         drop(state);
-        for lane in self.lanes() {
-            for urgent in [true, false] {
-                let wanted = transfers
-                    .iter()
-                    .filter(|transfer| transfer.urgent == urgent && transfer.is_for(&lane.id));
-                lane.track(urgent).ask(wanted);
-            }
-        }
+        self.lanes().iter().for_each(|lane| lane.ask(&transfers));
         self.prune_soon(prunes);
         Ok(())
     }
@@ -238,7 +235,7 @@ impl Job {
     pub(super) async fn status(&self, policy: String, refused: Option<String>) -> JobStatus {
         let is_unknown = |lane: &Arc<Lane>| {
             let state = lane.state.lock();
-            state.following.is_none() && !state.departing
+            state.following.is_none() && state.is_listed()
         };
         let lanes: Vec<_> = self.lanes().into_iter().filter(is_unknown).collect();
         let surveys = futures::future::join_all(lanes.iter().map(|lane| self.survey(lane)));
@@ -269,6 +266,9 @@ impl Job {
 
     /// Copying matters more than the record of it, so a failure only warns.
     pub(super) async fn save(&self) {
+        if self.context.mode == Mode::FlushBesideWatch {
+            return;
+        }
         let path = self.record.lock().await;
         let mut hops = self.hops();
         let record = {

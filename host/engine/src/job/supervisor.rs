@@ -13,7 +13,7 @@ use tokio::sync::broadcast;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::event::Event;
-use super::flush::{Flush, Flushed};
+use super::flush::{Flush, Flushed, flush_jobs};
 use super::members::Members;
 use super::plan::Plan;
 use super::reload::History;
@@ -23,8 +23,6 @@ use crate::config::{JobConfig, PluginConfig};
 use crate::{Cluster, Config, Error, Result};
 
 const NODE_POLL: Duration = Duration::from_secs(2);
-/// The name of a job that was given on the command line.
-const AD_HOC: &str = "sync";
 
 /// Word from the application, for a policy.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,11 +34,30 @@ pub struct Hint {
     pub job: Option<String>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct FlushReply {
+    pub flushed: Vec<Flushed>,
+    /// The [`coverage`] of each job.
+    pub covered: Vec<String>,
+}
+
+/// Equal for two jobs only if a flush of one does for the other: the same nodes, and the same files.
+pub(super) fn coverage(config: &Config, job: &JobConfig) -> String {
+    let JobConfig { from, to, upload, exclude, .. } = job;
+    let text =
+        format!("{} {} {:?}", config.provider.plugin, config.provider.config, (from, to, upload, exclude));
+    blake3::hash(text.as_bytes()).to_string()
+}
+
 pub(super) struct Supervisor {
     pub context: Arc<Context>,
-    /// Runs in place of the config's jobs.
-    only: Option<JobConfig>,
+    /// These run in place of the config's jobs.
+    only: Option<BTreeMap<String, JobConfig>>,
     pub jobs: Mutex<BTreeMap<String, Entry>>,
+    /// Jobs that the config has gained and that could not be started, each with the reason.
+    pub unstarted: Mutex<BTreeMap<String, (JobConfig, String)>>,
+    /// Jobs that the config has lost, and that are in their last flush.
+    retiring: Mutex<Vec<Arc<Job>>>,
     members: tokio::sync::Mutex<Members>,
     /// Held for each reload and rollback.
     pub history: tokio::sync::Mutex<History>,
@@ -75,14 +92,17 @@ impl Supervisor {
     /// Everything stops when the guard is dropped.
     pub(super) async fn start(
         cluster: &Arc<Cluster>,
-        only: Option<JobConfig>,
+        only: Option<BTreeMap<String, JobConfig>>,
         mode: Mode,
         events: broadcast::Sender<Event>,
     ) -> Result<(Arc<Self>, DropGuard)> {
         let halt = CancellationToken::new();
         let context = Arc::new(Context { cluster: Arc::clone(cluster), mode, events, halt: halt.clone() });
-        let (jobs, members, history) = Default::default();
-        let (this, guard) = (Arc::new(Self { context, only, jobs, members, history }), halt.drop_guard());
+        let (jobs, unstarted, retiring, members, history) = Default::default();
+        let (this, guard) = (
+            Arc::new(Self { context, only, jobs, unstarted, retiring, members, history }),
+            halt.drop_guard(),
+        );
 
         let config = cluster.config();
         for (name, wanted) in this.wanted(&config) {
@@ -117,7 +137,7 @@ impl Supervisor {
         let plan = Plan::new(name, config)?;
         let version = match self.context.mode {
             Mode::Watch => Some(self.load(&config.policy, limits).await?),
-            Mode::Flush => {
+            Mode::Flush | Mode::FlushBesideWatch => {
                 let warn = |error: &Error| tracing::warn!("job {name}: {error}. Flushing without it");
                 self.load(&config.policy, limits).await.inspect_err(warn).ok()
             }
@@ -133,7 +153,7 @@ impl Supervisor {
     }
 
     pub(super) fn wanted(&self, config: &Config) -> BTreeMap<String, JobConfig> {
-        self.only.clone().map_or_else(|| config.sync.clone(), |job| [(AD_HOC.to_owned(), job)].into())
+        self.only.clone().unwrap_or_else(|| config.sync.clone())
     }
 
     pub(super) fn entries(&self) -> Vec<Entry> {
@@ -153,6 +173,7 @@ impl Supervisor {
         let mut was_listed = true;
         loop {
             tokio::time::sleep(NODE_POLL).await;
+            self.retiring.lock().retain(|job| !job.stop.is_cancelled());
             let listed = self.follow_nodes().await;
             if let (Err(error), true) = (&listed, was_listed) {
                 tracing::warn!("cannot list the nodes: {error}. Going on with those that are known");
@@ -163,10 +184,11 @@ impl Supervisor {
 
     pub(super) async fn flush(&self, flush: &Flush) -> Vec<Flushed> {
         let listed = self.follow_nodes().await;
-        let entries = self.entries();
-        let mut flushed = join_all(entries.iter().map(|entry| entry.job.flush(flush))).await.concat();
+        let mut jobs: Vec<_> = self.entries().into_iter().map(|entry| entry.job).collect();
+        jobs.extend(self.retiring.lock().iter().filter(|job| !job.stop.is_cancelled()).cloned());
+        let mut flushed = flush_jobs(&jobs, flush).await;
         if let Err(error) = listed {
-            for plan in entries.iter().map(|entry| &entry.job.plan).filter(|plan| plan.nodes.is_some()) {
+            for plan in jobs.iter().map(|job| &job.plan).filter(|plan| plan.nodes.is_some()) {
                 let error = format!("cannot list the nodes, so some may be left out: {error}");
                 let failure =
                     |hop: &_| Flushed::failure(plan.name(), LaneId { hop: *hop, node: None }, error);
@@ -176,12 +198,53 @@ impl Supervisor {
         flushed
     }
 
+    /// The same, with word of what it covered, since the asker's config may not be this one's.
+    pub(super) async fn flush_for_another(&self, flush: &Flush) -> FlushReply {
+        let config = self.context.cluster.config();
+        let covered = self.entries().iter().map(|entry| coverage(&config, &entry.job.plan.config)).collect();
+        FlushReply { covered, flushed: self.flush(flush).await }
+    }
+
+    /// The flush of a watch that stops. Nobody else will see to the jobs that it could not start.
+    pub(super) async fn flush_at_the_end(&self) -> Vec<Flushed> {
+        let mut flushed = self.flush(&Flush::default()).await;
+        for (name, (config, error)) in &*self.unstarted.lock() {
+            let hop = Plan::new(name, config).ok().and_then(|plan| plan.job.hops.first().copied());
+            let lane = LaneId { hop: hop.unwrap_or(policy::Hop::NodeToDriver), node: None };
+            flushed.push(Flushed::failure(name, lane, format!("the job never started: {error}")));
+        }
+        flushed
+    }
+
+    /// Flushes a job whose source no other job takes over, and then stops it.
+    pub(super) fn retire(&self, job: Arc<Job>) {
+        self.retiring.lock().push(Arc::clone(&job));
+        Arc::clone(&job).spawn(async move {
+            for hop in flush_jobs(std::slice::from_ref(&job), &Flush::default()).await {
+                hop.error
+                    .iter()
+                    .chain(&hop.warnings)
+                    .for_each(|text| tracing::warn!("{hop}: in its last flush: {text}"));
+            }
+            job.stop.cancel();
+        });
+    }
+
     pub(super) async fn status(&self) -> Vec<JobStatus> {
         let status = async |Entry { job, version, refused }| {
             let policy = version.map_or_else(|| job.plan.config.policy.clone(), |version| version.config);
             job.status(policy.plugin.to_string(), refused).await
         };
-        join_all(self.entries().into_iter().map(status)).await
+        let mut jobs = join_all(self.entries().into_iter().map(status)).await;
+        jobs.extend(self.unstarted.lock().iter().map(|(name, (config, error))| JobStatus {
+            job: name.clone(),
+            watching: false,
+            policy: config.policy.plugin.to_string(),
+            policy_error: None,
+            refused: Some(error.clone()),
+            hops: Vec::new(),
+        }));
+        jobs
     }
 
     /// Returns the jobs whose policies heard it.

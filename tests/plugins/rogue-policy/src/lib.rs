@@ -42,6 +42,8 @@ enum Misdeed {
     Hoard,
     /// Always asks to be woken at once.
     Restless,
+    /// Answers a hint with a forced transfer of its path.
+    Force,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
@@ -81,6 +83,11 @@ impl Policy for Rogue {
             Misdeed::Prune => decision.act(Prune::new([Place::Driver], path("precious"))),
             Misdeed::StrayHop => decision.act(Transfer::over(Hop::BucketToDriver)),
             Misdeed::Hoard => *state = "x".repeat(2 << 20),
+            Misdeed::Force => {
+                if let Event::Hint(hint) = &event {
+                    decision.act(Transfer::over(job.hops[0].clone()).paths(hint.path.clone()).force());
+                }
+            }
             Misdeed::Restless => decision.wake_by(now),
         }
         // So that a later event comes even in a job with no node.

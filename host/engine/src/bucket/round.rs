@@ -21,7 +21,7 @@ const THROTTLED_CONNECTIONS: usize = 2;
 /// How often a file that changes while it is copied is tried.
 pub(super) const ATTEMPTS: usize = 3;
 
-pub(super) struct Hop<'a> {
+pub(super) struct Round<'a> {
     pub(super) pass: &'a Pass<'a>,
     pub(super) store: &'a Store,
     pub(super) workers: &'a Workers,
@@ -32,7 +32,7 @@ pub(super) struct Hop<'a> {
     failures: Mutex<Vec<nodeferry_sync::Error>>,
 }
 
-impl<'a> Hop<'a> {
+impl<'a> Round<'a> {
     pub(super) fn survey(pass: &'a Pass<'a>, store: &'a Store, workers: &'a Workers) -> Result<Self> {
         let record = pass.bucket.record(store, pass.driver)?;
         let mut survey = Survey::take(pass, store, workers)?;
