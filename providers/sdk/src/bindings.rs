@@ -41,6 +41,7 @@ pub mod provider {
                 import nodeferry:plugin/system@0.1.0;
                 import nodeferry:plugin/state@0.1.0;
                 import nodeferry:plugin/kubernetes@0.1.0;
+                import nodeferry:plugin/http@0.1.0;
                 import nodeferry:plugin/local-nodes@0.1.0;
                 export nodeferry:plugin/provider@0.1.0;
             }",

@@ -31,6 +31,7 @@
 //! nodeferry_sdk::export_provider!(Services);
 //! ```
 
+pub mod http;
 pub mod kubernetes;
 mod optional;
 mod records;

@@ -37,6 +37,11 @@ impl Launch {
         crate::parse_config(&self.config)
             .map_err(|error| Error::invalid_config(format!("the node type's config: {}", error.message)))
     }
+
+    /// Whether the host knows that no earlier call had this key, so that there are no nodes to look for.
+    pub fn has_fresh_key(&self) -> bool {
+        self.extra.iter().any(|(key, _)| key == "fresh-key")
+    }
 }
 
 impl Termination {
@@ -50,6 +55,12 @@ impl Traits {
     /// A provider that can change nodes, and needs these grants for this config.
     pub fn needing(grants: Value) -> Self {
         Self { read_only: false, max_terminate_batch: None, grants: grants.to_string(), extra: Vec::new() }
+    }
+
+    /// The credentials that this config implies, shaped as the config's `credentials` key.
+    pub fn credentials(mut self, credentials: Value) -> Self {
+        self.extra.push(("credentials".to_owned(), credentials.to_string()));
+        self
     }
 
     pub fn read_only(self, read_only: bool) -> Self {
