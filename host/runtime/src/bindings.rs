@@ -26,6 +26,7 @@ mod generated {
             "nodeferry:plugin/system.random": trappable,
             "nodeferry:plugin/state": async,
             "nodeferry:plugin/kubernetes": async,
+            "nodeferry:plugin/http": async,
             "nodeferry:plugin/local-nodes": async,
         },
         exports: { default: async },

@@ -8,6 +8,7 @@ mod backend;
 mod bindings;
 mod cache;
 mod capability;
+mod credentials;
 mod error;
 mod grants;
 mod limits;
@@ -23,8 +24,9 @@ mod text;
 mod world;
 
 pub use crate::backend::{Backends, KubernetesApi, LocalNode, LocalNodes, Snapshot, StateStore};
+pub use crate::credentials::{AwsSigning, Credential, Credentials, Secret, TokenSource};
 pub use crate::error::{Error, ErrorKind, Failure};
-pub use crate::grants::{CLUSTER_LABEL, ConnectGrant, Grants, KubernetesGrant, Selector, Verb};
+pub use crate::grants::{CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, KubernetesGrant, Selector, Verb};
 pub use crate::limits::Limits;
 pub use crate::node::{
     Connection, Filter, InvalidNodeId, Launch, Node, NodeId, NodeState, PodConnection, Tags, Termination,

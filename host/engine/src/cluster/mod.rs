@@ -252,6 +252,7 @@ async fn load_provider(host: &Host, config: &Config) -> Result<(Provider, Cluste
         cluster: config.cluster.clone(),
         config: config.provider.config.clone(),
         grants: config.provider.grants.clone(),
+        credentials: config.credentials.clone(),
         limits: config.limits.clone(),
         backends: Backends {
             kubernetes: Arc::new(KubernetesBackend(host.kubernetes().clone())),

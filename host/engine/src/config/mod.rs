@@ -9,7 +9,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use nodeferry_runtime::{Grants, Limits, PluginSource, policy};
+use nodeferry_runtime::{Credentials, Grants, Limits, PluginSource, policy};
 use nodeferry_sync::Route;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -35,6 +35,9 @@ pub struct Config {
     pub node_types: BTreeMap<String, NodeType>,
     #[serde(default, deserialize_with = "named")]
     pub sync: BTreeMap<String, JobConfig>,
+    /// A path in these starts at the file's folder: see [`Config::beside`].
+    #[serde(default, deserialize_with = "named")]
+    pub credentials: Credentials,
     #[serde(default)]
     pub limits: Limits,
     /// Absolute. None when there is no config file.
@@ -131,6 +134,11 @@ impl Config {
         Ok(Self { file: Some(file), ..config })
     }
 
+    /// The same variables, with relative paths starting at the config file's folder.
+    pub fn beside(&self, environment: &Environment) -> Environment {
+        environment.within(self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("")))
+    }
+
     fn read(file: &Path, environment: &Environment) -> Result<Self, Fault> {
         let document = document::read(file, environment)?;
         if let Some(item) = document.get("version") {
@@ -158,6 +166,7 @@ impl Config {
             },
             node_types: BTreeMap::new(),
             sync: BTreeMap::new(),
+            credentials: Credentials::new(),
             limits: Limits::default(),
             file: None,
             selection,

@@ -18,6 +18,7 @@ use self::log::Log;
 pub(crate) use self::system::random;
 use crate::backend::Backends;
 use crate::bindings::wit;
+use crate::credentials::Credentials;
 use crate::error::{ErrorKind, Failure};
 use crate::grants::{Grants, Selector};
 use crate::sandbox::{MOST_HANDLES, MemoryBudget};
@@ -29,6 +30,7 @@ pub(crate) struct Access {
     /// Matches the objects that carry the cluster's label.
     pub(crate) own: Selector,
     pub(crate) grants: Grants,
+    pub(crate) credentials: Credentials,
     pub(crate) backends: Backends,
     /// The name that its state is kept under. None for a call that may have no state.
     pub(crate) state_name: Option<String>,

@@ -1,11 +1,14 @@
 //! What a plugin may make the host do. The default is nothing.
 
+mod host;
 mod selector;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::host::HostPattern;
+pub(crate) use self::host::matches_wildcard;
 pub(crate) use self::selector::Labels;
 pub use self::selector::Selector;
 use crate::error::{ErrorKind, Failure};

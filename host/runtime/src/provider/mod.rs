@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use wasmtime::Store;
@@ -19,6 +20,7 @@ pub use self::optional::{Finding, NodeType};
 use crate::backend::Backends;
 use crate::bindings::wit::{provider_types as wit, types};
 use crate::capability::{Access, Call, random};
+use crate::credentials::Credentials;
 use crate::error::{Error, ErrorKind, Failure};
 use crate::grants::{CLUSTER_LABEL, Grants};
 use crate::limits::Limits;
@@ -34,6 +36,8 @@ pub struct ProviderSetup {
     /// If none, a built-in gets what it asks for under this config, and any other plugin nothing.
     /// Pass none only on behalf of the user whose credentials the backends hold.
     pub grants: Option<Grants>,
+    /// Where a built-in gets the grants that it asks for, it also gets the credentials that these lack.
+    pub credentials: Credentials,
     pub limits: Limits,
     pub backends: Backends,
 }
@@ -59,7 +63,7 @@ impl Provider {
         let Exports::Provider(exports) = plugin.exports() else {
             return Err(plugin.blame(ErrorKind::Unloadable.because("is a sync policy, not a node provider")));
         };
-        let ProviderSetup { cluster, config, grants, limits, backends } = setup;
+        let ProviderSetup { cluster, config, grants, credentials, limits, backends } = setup;
         let own = format!("{CLUSTER_LABEL}={cluster}").parse().ok().filter(|_| is_plain_name(&cluster));
         let own = own.ok_or_else(|| {
             plugin.blame(
@@ -80,6 +84,7 @@ impl Provider {
                 cluster,
                 own,
                 grants: Grants::default(),
+                credentials: Credentials::new(),
                 backends,
                 state_name: None,
                 max_nodes,
@@ -94,13 +99,23 @@ impl Provider {
         let traits = provider.traits().await?;
         provider.read_only = traits.read_only;
         provider.terminate_batch = traits.max_terminate_batch.and_then(NonZeroU32::new);
+        let mut in_force = match traits.extra.iter().find(|(key, _)| key == "credentials") {
+            Some((_, json))
+                if grants.is_none() && matches!(provider.plugin.source(), PluginSource::BuiltIn(_)) =>
+            {
+                provider.implied(json)?
+            }
+            _ => Credentials::new(),
+        };
+        in_force.extend(credentials);
         let grants = match (grants, provider.plugin.source()) {
             (Some(written), _) => written,
-            (None, PluginSource::BuiltIn(_)) => provider.implied_grants(&traits.grants)?,
+            (None, PluginSource::BuiltIn(_)) => provider.implied(&traits.grants)?,
             (None, PluginSource::File(_)) => Grants::default(),
         };
         let access = Arc::make_mut(&mut provider.access);
         (access.grants, access.state_name) = (grants, Some(provider.plugin.name().to_owned()));
+        access.credentials = in_force;
         Ok(provider)
     }
 
@@ -112,7 +127,7 @@ impl Provider {
     }
 
     /// A built-in copies these from its config, so a fault in them is the config's.
-    fn implied_grants(&self, json: &str) -> Result<Grants, Error> {
+    fn implied<T: DeserializeOwned>(&self, json: &str) -> Result<T, Error> {
         // By way of a value, so that the message has no position in text that the user never saw.
         serde_json::from_str::<Value>(json).and_then(serde_json::from_value).map_err(|error| {
             self.plugin.blame(ErrorKind::InvalidConfig.because(sentence(&error.to_string())))
@@ -126,6 +141,11 @@ impl Provider {
     /// Those in force.
     pub fn grants(&self) -> &Grants {
         &self.access.grants
+    }
+
+    /// Those in force. They say where each secret is, and hold none.
+    pub fn credentials(&self) -> &Credentials {
+        &self.access.credentials
     }
 
     pub fn is_read_only(&self) -> bool {

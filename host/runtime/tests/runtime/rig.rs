@@ -57,6 +57,7 @@ impl Rig {
             cluster: "mine".to_owned(),
             config,
             grants: self.grants.clone().map(|grants| from_value(grants).unwrap()),
+            credentials: Default::default(),
             limits: self.limits.clone(),
             backends: Backends { kubernetes: memory(), state: memory(), local_nodes: memory() },
         };
