@@ -3,6 +3,7 @@
 //! The engine prints nothing, and reports through return values and `tracing`. All that belongs to
 //! one user hangs off a [`Host`], so that one process can serve many.
 
+mod aws;
 pub mod bucket;
 pub mod cluster;
 pub mod config;

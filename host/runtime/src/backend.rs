@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+use crate::credentials::Credential;
 use crate::error::Failure;
 use crate::node::NodeId;
 
@@ -17,6 +18,7 @@ use crate::node::NodeId;
 #[derive(Clone)]
 pub struct Backends {
     pub kubernetes: Arc<dyn KubernetesApi>,
+    pub http: Arc<dyn HttpClient>,
     pub state: Arc<dyn StateStore>,
     pub local_nodes: Arc<dyn LocalNodes>,
 }
@@ -32,6 +34,31 @@ pub trait KubernetesApi: Send + Sync {
     /// Any status is `Ok`. Fail with `Unavailable` if the server cannot be reached, and with a kind
     /// that is not retried if there is no kubeconfig or no credential.
     async fn send(&self, request: http::Request<Vec<u8>>) -> Result<http::Response<Bytes>, Failure>;
+}
+
+/// How to send one request.
+pub struct Delivery<'a> {
+    /// Connect to one of these, whatever the URL's name resolves to by now. Never empty.
+    pub addresses: &'a [IpAddr],
+    /// To add or sign with, and its name. Nothing that is returned may hold its secret.
+    pub credential: Option<(&'a str, &'a Credential)>,
+    /// The largest body to read.
+    pub most_bytes: usize,
+}
+
+/// The network, and the secrets behind the config's `credentials`.
+#[async_trait]
+pub trait HttpClient: Send + Sync {
+    async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Failure>;
+
+    /// Follows no redirect and uses no proxy. Any status is `Ok`.
+    ///
+    /// Fail with `Denied` if the credential cannot be had. That message reaches the user, and no plugin.
+    async fn send(
+        &self,
+        request: http::Request<Vec<u8>>,
+        delivery: Delivery<'_>,
+    ) -> Result<http::Response<Bytes>, Failure>;
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

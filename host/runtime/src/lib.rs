@@ -23,10 +23,14 @@ mod source;
 mod text;
 mod world;
 
-pub use crate::backend::{Backends, KubernetesApi, LocalNode, LocalNodes, Snapshot, StateStore};
+pub use crate::backend::{
+    Backends, Delivery, HttpClient, KubernetesApi, LocalNode, LocalNodes, Snapshot, StateStore,
+};
 pub use crate::credentials::{AwsSigning, Credential, Credentials, Secret, TokenSource};
 pub use crate::error::{Error, ErrorKind, Failure};
-pub use crate::grants::{CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, KubernetesGrant, Selector, Verb};
+pub use crate::grants::{
+    CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, HttpGrant, KubernetesGrant, Origin, Selector, Verb,
+};
 pub use crate::limits::Limits;
 pub use crate::node::{
     Connection, Filter, InvalidNodeId, Launch, Node, NodeId, NodeState, PodConnection, Tags, Termination,

@@ -11,6 +11,8 @@ use crate::error::{ErrorKind, Failure};
 pub(crate) const COMPONENT_BYTES: u64 = 64 << 20;
 /// The most that crosses between guest and host at once, in either direction.
 pub(crate) const REPLY_BYTES: usize = 64 << 20;
+/// The largest body of an HTTP request or response.
+pub(crate) const HTTP_BODY_BYTES: usize = 32 << 20;
 /// The largest state of a provider or a policy.
 const STATE_BYTES: usize = 1 << 20;
 /// What one call may log.

@@ -103,7 +103,7 @@ pub(super) fn causes<'a>(
 }
 
 /// The innermost cause, which is the one that says what happened.
-pub(super) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     quote(&causes(error).last().unwrap_or(error).to_string())
 }
 

@@ -15,7 +15,7 @@ use nodeferry_transport::kubernetes::{PodAddress, PodTransport};
 use nodeferry_transport::{Reader, Transport};
 use parking_lot::RwLock;
 
-use self::backends::{KubernetesBackend, LocalNodeFolder, PluginState};
+use self::backends::{HttpBackend, KubernetesBackend, LocalNodeFolder, PluginState};
 pub use self::up::{Growth, NODE_TYPE_TAG};
 use crate::state::private_folder;
 use crate::{Config, Error, ErrorKind, Host, Result};
@@ -256,6 +256,7 @@ async fn load_provider(host: &Host, config: &Config) -> Result<(Provider, Cluste
         limits: config.limits.clone(),
         backends: Backends {
             kubernetes: Arc::new(KubernetesBackend(host.kubernetes().clone())),
+            http: Arc::new(HttpBackend::new(config.beside(host.environment()))),
             state: Arc::new(PluginState(folder.clone())),
             local_nodes: Arc::new(LocalNodeFolder(folder.clone())),
         },
@@ -269,6 +270,7 @@ async fn load_provider(host: &Host, config: &Config) -> Result<(Provider, Cluste
     if !scope.is_empty() {
         scope.push(host.kubernetes().target().await?.server.clone());
     }
+    scope.extend(BTreeSet::from_iter(grants.http.iter().map(|grant| grant.url.to_string())));
     folder.0.get_or_init(|| host.state().cluster_path(&config.cluster, &scope));
     Ok((provider, folder))
 }

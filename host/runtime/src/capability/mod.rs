@@ -2,6 +2,7 @@
 //!
 //! A denial is an error value that the guest can handle, never a trap.
 
+mod http;
 mod kubernetes;
 mod local_nodes;
 mod log;
@@ -14,6 +15,7 @@ use wasmtime::Engine;
 use wasmtime::component::{HasSelf, Linker, ResourceTable};
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
 
+pub(crate) use self::http::Launches;
 use self::log::Log;
 pub(crate) use self::system::random;
 use crate::backend::Backends;
@@ -35,6 +37,8 @@ pub(crate) struct Access {
     /// The name that its state is kept under. None for a call that may have no state.
     pub(crate) state_name: Option<String>,
     pub(crate) max_nodes: Option<u32>,
+    /// The instances that this call may launch, where `max_nodes` is set.
+    pub(crate) launches: Arc<Launches>,
 }
 
 impl Access {
@@ -97,6 +101,7 @@ pub(crate) fn linker(engine: &Engine, with_wasi: bool) -> wasmtime::Result<Linke
     wit::system::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
     wit::state::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
     wit::kubernetes::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
+    wit::http::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
     wit::local_nodes::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
     if with_wasi {
         wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;

@@ -1,6 +1,7 @@
 //! What a plugin may make the host do. The default is nothing.
 
 mod host;
+mod http;
 mod selector;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::host::HostPattern;
 pub(crate) use self::host::matches_wildcard;
+pub use self::http::{HttpGrant, Origin};
 pub(crate) use self::selector::Labels;
 pub use self::selector::Selector;
 use crate::error::{ErrorKind, Failure};
@@ -24,6 +26,8 @@ pub struct Grants {
     /// The first that covers a request applies to it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kubernetes: Vec<KubernetesGrant>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub http: Vec<HttpGrant>,
     pub connect: ConnectGrant,
 }
 

@@ -1,33 +1,44 @@
-//! Keeps from a guest why Kubernetes could not be used.
+//! Keeps from a guest why Kubernetes or a credential could not be used.
 //!
 //! The cause may name the kubeconfig's path and contexts, or quote a credential plugin. The guest gets
 //! the kind and a fixed notice, and the cause is put back when the guest's error reaches the user.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::backend::KubernetesApi;
-use crate::error::Failure;
+use crate::backend::{Delivery, HttpClient, KubernetesApi};
+use crate::error::{ErrorKind, Failure};
 use crate::text::sentence;
 
 const NOTICE: &str = "the host cannot use Kubernetes (--verbose says why)";
+const CREDENTIAL_NOTICE: &str = "the host cannot use the credential (--verbose says why)";
 
-pub(super) struct Discreet {
-    api: Arc<dyn KubernetesApi>,
+pub(super) struct Discreet<Api: ?Sized> {
+    api: Arc<Api>,
+    notice: &'static str,
     /// The latest. Calls that overlap share one server and one identity, and so their causes.
     cause: Mutex<Option<String>>,
 }
 
-impl Discreet {
-    pub(super) fn new(api: Arc<dyn KubernetesApi>) -> Self {
-        Self { api, cause: Mutex::default() }
+impl Discreet<dyn KubernetesApi> {
+    pub(super) fn kubernetes(api: Arc<dyn KubernetesApi>) -> Self {
+        Self { api, notice: NOTICE, cause: Mutex::default() }
     }
+}
 
+impl Discreet<dyn HttpClient> {
+    pub(super) fn http(api: Arc<dyn HttpClient>) -> Self {
+        Self { api, notice: CREDENTIAL_NOTICE, cause: Mutex::default() }
+    }
+}
+
+impl<Api: ?Sized> Discreet<Api> {
     fn withhold(&self, mut failure: Failure) -> Failure {
-        let cause = sentence(&std::mem::replace(&mut failure.message, NOTICE.to_owned()));
+        let cause = sentence(&std::mem::replace(&mut failure.message, self.notice.to_owned()));
         // A guest need not pass the notice on.
         tracing::debug!("{cause}");
         *self.cause.lock() = Some(cause);
@@ -36,14 +47,14 @@ impl Discreet {
 
     pub(super) fn disclose(&self, mut failure: Failure) -> Failure {
         if let Some(cause) = &*self.cause.lock() {
-            failure.message = failure.message.replacen(NOTICE, cause, 1);
+            failure.message = failure.message.replacen(self.notice, cause, 1);
         }
         failure
     }
 }
 
 #[async_trait]
-impl KubernetesApi for Discreet {
+impl KubernetesApi for Discreet<dyn KubernetesApi> {
     async fn current_namespace(&self) -> Result<String, Failure> {
         self.api.current_namespace().await.map_err(|failure| self.withhold(failure))
     }
@@ -53,10 +64,27 @@ impl KubernetesApi for Discreet {
     }
 }
 
+#[async_trait]
+impl HttpClient for Discreet<dyn HttpClient> {
+    async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Failure> {
+        self.api.resolve(name).await
+    }
+
+    async fn send(
+        &self,
+        request: http::Request<Vec<u8>>,
+        delivery: Delivery<'_>,
+    ) -> Result<http::Response<Bytes>, Failure> {
+        let sent = self.api.send(request, delivery).await;
+        sent.map_err(
+            |failure| if failure.kind == ErrorKind::Denied { self.withhold(failure) } else { failure },
+        )
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::ErrorKind;
 
     struct LoggedOut;
 
@@ -77,7 +105,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_guest_gets_only_the_kind_and_the_user_gets_the_cause() {
-        let api = Discreet::new(Arc::new(LoggedOut));
+        let api = Discreet::kubernetes(Arc::new(LoggedOut));
         let sent = api.send(http::Request::default()).await;
         for seen in [api.current_namespace().await.unwrap_err(), sent.unwrap_err()] {
             assert_eq!(seen, ErrorKind::Denied.because(NOTICE));

@@ -8,6 +8,7 @@ mod retry;
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -17,9 +18,9 @@ use wasmtime::component::Instance;
 
 use self::discreet::Discreet;
 pub use self::optional::{Finding, NodeType};
-use crate::backend::Backends;
+use crate::backend::{Backends, HttpClient, KubernetesApi};
 use crate::bindings::wit::{provider_types as wit, types};
-use crate::capability::{Access, Call, random};
+use crate::capability::{Access, Call, Launches, random};
 use crate::credentials::Credentials;
 use crate::error::{Error, ErrorKind, Failure};
 use crate::grants::{CLUSTER_LABEL, Grants};
@@ -49,7 +50,8 @@ pub struct Provider {
     exports: Arc<ProviderExports>,
     cluster: Arc<wit::Cluster>,
     access: Arc<Access>,
-    kubernetes: Arc<Discreet>,
+    kubernetes: Arc<Discreet<dyn KubernetesApi>>,
+    http: Arc<Discreet<dyn HttpClient>>,
     limits: Limits,
     read_only: bool,
     terminate_batch: Option<NonZeroU32>,
@@ -71,8 +73,9 @@ impl Provider {
             )
         })?;
         let max_nodes = limits.max_nodes;
-        let kubernetes = Arc::new(Discreet::new(backends.kubernetes));
-        let backends = Backends { kubernetes: kubernetes.clone(), ..backends };
+        let kubernetes = Arc::new(Discreet::kubernetes(backends.kubernetes));
+        let http = Arc::new(Discreet::http(backends.http));
+        let backends = Backends { kubernetes: kubernetes.clone(), http: http.clone(), ..backends };
         let mut provider = Self {
             exports: exports.clone(),
             cluster: Arc::new(wit::Cluster {
@@ -88,8 +91,10 @@ impl Provider {
                 backends,
                 state_name: None,
                 max_nodes,
+                launches: Arc::default(),
             }),
             kubernetes,
+            http,
             plugin,
             limits,
             read_only: true,
@@ -191,10 +196,16 @@ impl Provider {
             }
             None => None,
         };
+        let access = Access { launches: Arc::new(Launches::of(launch.count)), ..Access::clone(&self.access) };
+        let is_fresh = &AtomicBool::new(launch.idempotency_key.is_none());
         let nodes = self
-            .call(|mut store, instance| async move {
+            .call_with(Some(Arc::new(access)), |mut store, instance| async move {
+                let mut asked = asked.clone();
+                asked.extra.extend(
+                    is_fresh.swap(false, Ordering::Relaxed).then(|| ("fresh-key".into(), "true".into())),
+                );
                 let guest = self.exports.provider.load(&mut store, &instance)?;
-                guest.call_create(&mut store, &self.cluster, asked).await
+                guest.call_create(&mut store, &self.cluster, &asked).await
             })
             .await?;
         if nodes.len() != launch.count as usize {
@@ -319,6 +330,6 @@ impl Provider {
     }
 
     fn blame_call(&self, failure: Failure) -> Error {
-        self.plugin.blame(self.kubernetes.disclose(failure))
+        self.plugin.blame(self.http.disclose(self.kubernetes.disclose(failure)))
     }
 }

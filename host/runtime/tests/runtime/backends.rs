@@ -1,12 +1,14 @@
 //! Backends in memory.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::SystemTime;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use nodeferry_runtime::{Failure, KubernetesApi, LocalNode, LocalNodes, NodeId, Snapshot, StateStore};
+use nodeferry_runtime::{
+    Delivery, Failure, HttpClient, KubernetesApi, LocalNode, LocalNodes, NodeId, Snapshot, StateStore,
+};
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -31,6 +33,22 @@ impl KubernetesApi for Memory {
         let (status, body) = self.answers.lock().pop_front().unwrap_or_else(|| panic!("unexpected {line}"));
         self.requests.lock().push((line, serde_json::from_slice(request.body()).unwrap_or_default()));
         Ok(http::Response::builder().status(status).body(body.to_string().into()).unwrap())
+    }
+}
+
+/// Shares the API server's answers and requests.
+#[async_trait]
+impl HttpClient for Memory {
+    async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Failure> {
+        panic!("unexpected lookup of {name}")
+    }
+
+    async fn send(
+        &self,
+        request: http::Request<Vec<u8>>,
+        _: Delivery<'_>,
+    ) -> Result<http::Response<Bytes>, Failure> {
+        KubernetesApi::send(self, request).await
     }
 }
 

@@ -59,7 +59,12 @@ impl Rig {
             grants: self.grants.clone().map(|grants| from_value(grants).unwrap()),
             credentials: Default::default(),
             limits: self.limits.clone(),
-            backends: Backends { kubernetes: memory(), state: memory(), local_nodes: memory() },
+            backends: Backends {
+                kubernetes: memory(),
+                http: memory(),
+                state: memory(),
+                local_nodes: memory(),
+            },
         };
         Provider::new(plugin, setup).await
     }

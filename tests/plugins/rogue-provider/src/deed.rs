@@ -8,6 +8,8 @@ use nodeferry_sdk::provider::{Connection, Node, NodeState, PodConnection, state,
 use nodeferry_sdk::{Error, ErrorKind, Pairs, Result, Value, json, log};
 use serde::Deserialize;
 
+use crate::fetch::Fetch;
+
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Deed {
@@ -29,6 +31,8 @@ pub(crate) enum Deed {
     LocalNodes(u32),
     ApiVersions,
     Kubernetes(Request),
+    /// Sends these in turn, and gives the last answer.
+    Http(Vec<Fetch>),
 }
 
 /// A node to list, true or not.
@@ -118,6 +122,11 @@ impl Deed {
             }
             Self::ApiVersions => result = json!(api_versions()?),
             Self::Kubernetes(request) => result = request.send()?,
+            Self::Http(fetches) => {
+                for fetch in fetches {
+                    result = fetch.send()?;
+                }
+            }
         }
         Ok(vec![done(result)])
     }

@@ -3,6 +3,7 @@
 //! If its deed succeeds, it lists one node, `done`, whose tag `result` says what came of it.
 
 mod deed;
+mod fetch;
 mod optional;
 
 use nodeferry_sdk::provider::{Cluster, Filter, Launch, Node, NodeState, Provider, Termination, Traits};

@@ -192,7 +192,7 @@ impl Store {
     fn explain(&self, error: &object_store::Error, key: &str) -> Error {
         let (url, cause) = (self.url.clone(), root_cause(error));
         let Some(refusal) = find::<Refusal>(error) else {
-            return if find::<s3::NoCredentials>(error).is_some() {
+            return if find::<crate::aws::NoCredentials>(error).is_some() {
                 Error::NoCredentials { url, cause }
             } else if find::<NoAnswer>(error).is_some() {
                 Error::Unreachable { url, cause }

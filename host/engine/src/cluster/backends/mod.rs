@@ -1,5 +1,6 @@
 //! What a provider's capabilities act through, once the runtime has checked its grants.
 
+mod http;
 mod kubernetes;
 mod local_command;
 mod local_nodes;
@@ -7,6 +8,7 @@ mod plugin_state;
 
 use nodeferry_runtime::{ErrorKind as FailureKind, Failure};
 
+pub(super) use self::http::HttpBackend;
 pub(super) use self::kubernetes::KubernetesBackend;
 pub(super) use self::local_nodes::LocalNodeFolder;
 pub(super) use self::plugin_state::PluginState;

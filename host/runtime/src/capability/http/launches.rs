@@ -1,0 +1,89 @@
+//! Holds a plugin to `limits.max_nodes` where the host can read its requests: those that it signs for EC2.
+//!
+//! The host found room for the nodes of one `create`. Any instance beyond those is refused.
+
+use std::collections::HashSet;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::action::Action;
+use crate::error::{ErrorKind, Failure};
+
+/// They start instances in numbers that the request does not plainly give.
+const UNCOUNTABLE: [&str; 8] = [
+    "CreateFleet",
+    "ModifyFleet",
+    "ModifySpotFleetRequest",
+    "RequestSpotFleet",
+    "RequestSpotInstances",
+    "RunScheduledInstances",
+    "StartInstances",
+    "ImportInstance",
+];
+
+/// Shared by the repeats of one call. The default allows none.
+#[derive(Default)]
+pub(crate) struct Launches(Mutex<Ledger>);
+
+#[derive(Default)]
+struct Ledger {
+    left: u32,
+    /// Requests with a client token, which EC2 acts on once however often they are sent.
+    repeatable: HashSet<blake3::Hash>,
+}
+
+/// It stands unless EC2 plainly refuses: a request with no answer may have succeeded.
+pub(super) struct Reservation {
+    count: u32,
+    request: blake3::Hash,
+}
+
+impl Launches {
+    pub(crate) fn of(count: u32) -> Self {
+        Self(Mutex::new(Ledger { left: count, repeatable: HashSet::new() }))
+    }
+
+    pub(super) fn reserve(
+        &self,
+        action: Option<&Action<'_>>,
+        body: &[u8],
+    ) -> Result<Option<Reservation>, Failure> {
+        let refusal = |why: &str| {
+            ErrorKind::OverLimit.because(format!("{why}, which `limits.max_nodes` does not allow"))
+        };
+        let uncountable = || refusal("sent EC2 a request whose instances the host cannot count");
+        let action = action.ok_or_else(uncountable)?;
+        if UNCOUNTABLE.iter().any(|name| name.eq_ignore_ascii_case(&action.name)) {
+            return Err(uncountable());
+        }
+        if !action.name.eq_ignore_ascii_case("RunInstances") {
+            return Ok(None);
+        }
+        let count: u32 =
+            action.parameter("MaxCount").and_then(|count| count.parse().ok()).ok_or_else(uncountable)?;
+        let (mut ledger, request) = (self.0.lock(), blake3::hash(body));
+        if ledger.repeatable.contains(&request) {
+            return Ok(None);
+        }
+        let left = ledger.left.checked_sub(count);
+        ledger.left = left.ok_or_else(|| refusal("tried to launch more instances than it was asked for"))?;
+        if action.parameter("ClientToken").is_some_and(|token| !token.trim().is_empty()) {
+            ledger.repeatable.insert(request);
+        }
+        Ok(Some(Reservation { count, request }))
+    }
+
+    pub(super) fn settle(&self, reservation: Reservation, response: &http::Response<Bytes>) {
+        // EC2 counts a lack of capacity, and throttling, among its own faults.
+        let says = |code| String::from_utf8_lossy(response.body()).contains(code);
+        let status = response.status();
+        if status.is_client_error()
+            || status.is_server_error() && (says("<Code>Insufficient") || says("<Code>RequestLimitExceeded"))
+        {
+            let mut ledger = self.0.lock();
+            ledger.left += reservation.count;
+            ledger.repeatable.remove(&reservation.request);
+        }
+    }
+}
