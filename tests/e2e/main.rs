@@ -18,6 +18,7 @@ mod direct_route;
 mod exec;
 mod faults;
 mod find;
+mod http;
 mod jobs;
 mod local_nodes;
 mod plugins;

@@ -7,6 +7,7 @@ mod sandbox;
 mod shared;
 mod terminal;
 mod tree;
+mod web;
 
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ pub(crate) use sandbox::Sandbox;
 pub(crate) use shared::{SharedPod, noise, wait_until_midway};
 pub(crate) use terminal::Terminal;
 pub(crate) use tree::{Tree, assert_same_tree};
+pub(crate) use web::{WebRequest, WebServer, web_response};
 
 /// No test waits for this long unless it has failed, even on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(180);

@@ -87,3 +87,29 @@ impl Launches {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether the launch is let through. EC2 answers it with `status`.
+    fn launch(launches: &Launches, fields: &str, status: u16) -> bool {
+        let request = http::Request::post("/").header("content-type", "application/x-www-form-urlencoded");
+        let request = request.body(format!("Action=RunInstances&{fields}").into_bytes()).unwrap();
+        let response = http::Response::builder().status(status).body(Bytes::new()).unwrap();
+        let reserved = launches.reserve(Action::of(&request).as_ref(), request.body());
+        reserved.map(|reservation| reservation.map(|made| launches.settle(made, &response))).is_ok()
+    }
+
+    #[test]
+    fn a_launch_counts_unless_it_is_refused_or_repeats_one_with_its_token() {
+        let launches = Launches::of(3);
+        assert!(!launch(&launches, "MaxCount=4", 200));
+        assert!(launch(&launches, "MaxCount=3", 400));
+        assert!(launch(&launches, "MaxCount=2&ClientToken=a", 500));
+        assert!(launch(&launches, "MaxCount=2&ClientToken=a", 200));
+        assert!(!launch(&launches, "MaxCount=2&ClientToken=b", 200));
+        assert!(launch(&launches, "MaxCount=1", 200));
+        assert!(!launch(&launches, "MaxCount=1", 200));
+    }
+}
