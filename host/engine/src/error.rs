@@ -116,7 +116,7 @@ impl Cause for nodeferry_transport::Error {
                 ErrorKind::NotFound
             }
             Unreachable { .. } | NotRunning { .. } => ErrorKind::Unavailable,
-            Refused { .. } | Local { .. } => ErrorKind::Failure,
+            Refused { .. } | TooLarge { .. } | Local { .. } => ErrorKind::Failure,
         }
     }
 }

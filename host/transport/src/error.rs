@@ -29,6 +29,9 @@ pub enum Error {
     #[error("cannot put that in a request to Kubernetes: {0}. Pass long input through stdin")]
     Malformed(String),
 
+    #[error("Kubernetes' answer is over the limit of {mebibytes} MiB. Narrow the query")]
+    TooLarge { mebibytes: usize },
+
     #[error("Kubernetes refused to {action} ({code}): {message}")]
     Refused { action: String, code: u16, message: String },
 

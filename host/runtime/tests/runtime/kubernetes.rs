@@ -1,6 +1,6 @@
 //! Faults that a real API server will not produce on demand.
 
-use nodeferry_runtime::ErrorKind::{Denied, Unavailable};
+use nodeferry_runtime::ErrorKind::{Denied, Other, Unavailable};
 use nodeferry_runtime::Launch;
 use serde_json::{Value, json};
 
@@ -31,6 +31,21 @@ async fn a_list_that_expires_between_pages_starts_again() {
     let requests = rig.requests();
     assert_eq!(requests[2], requests[0]);
     assert_eq!(requests[3].0, format!("{}&continue=two%2B", requests[0].0));
+}
+
+#[tokio::test]
+async fn a_list_whose_token_follows_its_items_is_paged_too() {
+    let first = json!({"items": [{"metadata": {"name": "a"}}], "metadata": {"continue": "one"}});
+    let rig = rig([(200, first), page("b", "")]);
+    assert_eq!(rig.commit(request("list")).await, Ok(json!(["a", "b"])));
+    assert!(rig.requests()[1].0.ends_with("&continue=one"));
+}
+
+#[tokio::test]
+async fn a_list_is_capped_over_all_its_pages() {
+    let name = "n".repeat(33 << 20);
+    let rig = rig([page(&name, "one"), page(&name, "")]);
+    assert_fails(rig.commit(request("list")).await, Other, &["limit of 64 MiB: narrow the query"]);
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::header::{HeaderValue, USER_AGENT};
 use http::{Method, StatusCode};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use kube::client::{Body, Connection};
 use kube::{Client, Config};
 use tokio::sync::{Mutex, OnceCell};
@@ -18,6 +18,8 @@ use crate::{Error, Result};
 
 /// For the server's answer to begin, and again for the rest of it.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
+/// A plugin can create large objects, and then ask for a page of them.
+const MOST_ANSWER_BYTES: usize = 256 << 20;
 /// How often a request is sent when the server says that it is too busy to look at it.
 const THROTTLED_ATTEMPTS: u32 = 4;
 
@@ -78,7 +80,7 @@ impl Api {
     }
 
     pub(super) async fn collect(&self, body: Body) -> Result<Bytes> {
-        Ok(self.within_deadline(body.collect()).await?.to_bytes())
+        self.within_deadline(gather(body, MOST_ANSWER_BYTES)).await?
     }
 
     /// Opens a WebSocket.
@@ -161,6 +163,14 @@ impl Api {
     }
 }
 
+async fn gather(body: Body, most: usize) -> kube::Result<Result<Bytes>> {
+    match Limited::new(body, most).collect().await.map_err(|error| error.downcast::<kube::Error>()) {
+        Ok(whole) => Ok(Ok(whole.to_bytes())),
+        Err(Ok(broken)) => Err(*broken),
+        Err(Err(_)) => Ok(Err(Error::TooLarge { mebibytes: most >> 20 })),
+    }
+}
+
 /// A copy that names its sender, for the cluster's audit log.
 fn signed(request: &Request) -> Request {
     let mut request = request.clone();
@@ -175,4 +185,16 @@ fn root_cause(mut error: &dyn std::error::Error) -> String {
         error = source;
     }
     error.to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn answer_is_read_only_up_to_the_limit() {
+        let read = async |length| gather(vec![0; length].into(), 1 << 20).await.unwrap();
+        assert_eq!(read(1 << 20).await.unwrap().len(), 1 << 20);
+        assert!(read((1 << 20) + 1).await.unwrap_err().to_string().contains("limit of 1 MiB"));
+    }
 }

@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 
 use super::patch::Patch;
 use super::request::{self, JSON, check_size, for_guest, from_guest, garbled, parse};
-use super::trim::Keep;
+use super::trim::{Keep, early_token};
 use crate::backend::KubernetesApi;
 use crate::bindings::wit::kubernetes::Collection;
 use crate::capability::Access;
@@ -131,31 +131,46 @@ impl<'a> Objects<'a> {
 
     /// Adds no scope to `labels`.
     async fn pages(&self, labels: &str, fields: &str, keep: &Keep) -> Result<Vec<String>, Failure> {
-        let (mut items, mut bytes, mut token, mut attempts) = (Vec::new(), 0, String::new(), 1);
-        loop {
+        let fetch = |token: &str| {
             let pairs = [
                 ("limit", PAGE_SIZE),
                 ("labelSelector", labels),
                 ("fieldSelector", fields),
-                ("continue", &token),
+                ("continue", token),
             ];
             let query = url::form_urlencoded::Serializer::new(String::new())
                 .extend_pairs(pairs.into_iter().filter(|(_, value)| !value.is_empty()))
                 .finish();
-            let page = match request::get(self.server(), &format!("{}?{query}", self.path())).await {
+            async move { request::get(self.server(), &format!("{}?{query}", self.path())).await }
+        };
+        let (mut items, mut bytes, mut attempts) = (Vec::new(), 0, 1);
+        let mut answer = fetch("").await;
+        loop {
+            let body = match answer {
                 Err(expired) if expired.kind == ErrorKind::Conflict && attempts < MOST_ATTEMPTS => {
-                    (items, bytes, token, attempts) = (Vec::new(), 0, String::new(), attempts + 1);
+                    (items, bytes, attempts) = (Vec::new(), 0, attempts + 1);
+                    answer = fetch("").await;
                     continue;
                 }
-                body => keep.page(&body?).map_err(garbled)?,
+                answer => answer?,
             };
+            // The server prepares the next page while this one is trimmed.
+            let early = early_token(&body);
+            let ahead = async { Some(fetch(early.as_deref()?).await) };
+            let trim = async {
+                tokio::task::yield_now().await;
+                keep.page(&body).map_err(garbled)
+            };
+            let (ahead, page) = tokio::join!(ahead, trim);
+            let page = page?;
             bytes += page.items.iter().map(String::len).sum::<usize>();
             check_size(bytes)?;
             items.extend(page.items);
-            token = page.token;
-            if token.is_empty() {
-                return Ok(items);
-            }
+            answer = match ahead {
+                _ if page.token.is_empty() => return Ok(items),
+                Some(ahead) if early.as_ref() == Some(&page.token) => ahead,
+                _ => fetch(&page.token).await,
+            };
         }
     }
 

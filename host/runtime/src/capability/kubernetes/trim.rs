@@ -75,6 +75,41 @@ impl Keep {
 #[derive(Deserialize)]
 struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 
+#[derive(Deserialize)]
+struct Metadata {
+    r#continue: Option<String>,
+}
+
+/// The token for the next page, if there is one and it stands before the items. It does for the
+/// server's own kinds, and not for custom ones.
+pub(super) fn early_token(body: &[u8]) -> Option<String> {
+    let mut token = None;
+    // Always an error, since the rest is left unread.
+    _ = serde_json::Deserializer::from_slice(body).deserialize_map(Head(&mut token));
+    token.filter(|token| !token.is_empty())
+}
+
+struct Head<'a>(&'a mut Option<String>);
+
+impl<'de> Visitor<'de> for Head<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a list of objects")
+    }
+
+    fn visit_map<Map: MapAccess<'de>>(self, mut map: Map) -> Result<(), Map::Error> {
+        while let Some(Key(key)) = map.next_key()? {
+            match &*key {
+                "items" => break,
+                "metadata" => *self.0 = map.next_value::<Metadata>()?.r#continue,
+                _ => drop(map.next_value::<IgnoredAny>()?),
+            }
+        }
+        Ok(())
+    }
+}
+
 struct List<'a>(&'a Keep);
 
 impl<'de> Visitor<'de> for List<'_> {
@@ -85,10 +120,6 @@ impl<'de> Visitor<'de> for List<'_> {
     }
 
     fn visit_map<Map: MapAccess<'de>>(self, mut map: Map) -> Result<Page, Map::Error> {
-        #[derive(Deserialize)]
-        struct Metadata {
-            r#continue: Option<String>,
-        }
         let (mut items, mut token) = (None, None);
         while let Some(Key(key)) = map.next_key()? {
             match &*key {
@@ -237,6 +268,17 @@ mod tests {
     fn a_name_may_hold_dots_and_end_in_a_star() {
         let object = json!({"notes": {"a.io/x": 1, "a.io/\"y": 2, "b.io/x": 3}});
         assert_eq!(trim(&object, &[r"notes.a\.io/*"]), json!({"notes": {"a.io/x": 1, "a.io/\"y": 2}}));
+    }
+
+    #[test]
+    fn the_next_token_is_found_without_reading_the_items() {
+        let token = |body: &str| early_token(body.as_bytes());
+        assert_eq!(
+            token(r#"{"kind": "L", "metadata": {"continue": "t"}, "items": [unread"#),
+            Some("t".into())
+        );
+        assert_eq!(token(r#"{"metadata": {"continue": ""}, "items": []}"#), None);
+        assert_eq!(token(r#"{"items": [], "metadata": {"continue": "t"}}"#), None);
     }
 
     #[test]
