@@ -1,7 +1,9 @@
 //! Checks a config against its plugin's own JSON Schema.
 
+use std::collections::HashSet;
+
 use jsonschema::error::ValidationErrorKind;
-use jsonschema::{ValidationError, Validator};
+use jsonschema::{PatternOptions, ValidationError, Validator};
 use serde_json::{Value, json};
 
 use crate::error::{ErrorKind, Failure};
@@ -10,6 +12,9 @@ use crate::text::{printable, quoted, sentence};
 const MOST_FAULTS_SHOWN: usize = 5;
 const MOST_VALUES: usize = 200_000;
 const MOST_DEPTH: usize = 100;
+const MOST_PATTERNS: usize = 64;
+/// Compiled. A pattern of ten characters can stand for megabytes.
+const MOST_PATTERN_BYTES: usize = 1 << 20;
 
 pub(crate) struct Schema {
     document: Value,
@@ -21,8 +26,12 @@ impl Schema {
         let invalid = |fault: String| {
             ErrorKind::Unloadable.because(sentence(&format!("its config schema is not valid: {fault}")))
         };
-        Expansion { root: document, open: Vec::new(), values: 0 }.visit(document).map_err(invalid)?;
-        let validator = jsonschema::options().offline().build(document);
+        Expansion { root: document, open: Vec::new(), values: 0, patterns: HashSet::new() }
+            .visit(document)
+            .map_err(invalid)?;
+        let linear =
+            PatternOptions::regex().size_limit(MOST_PATTERN_BYTES).dfa_size_limit(MOST_PATTERN_BYTES);
+        let validator = jsonschema::options().offline().with_pattern_options(linear).build(document);
         let validator = validator.map_err(|error| invalid(error.to_string()))?;
         Ok(Self { document: document.clone(), validator })
     }
@@ -95,6 +104,7 @@ struct Expansion<'a> {
     /// From the root to the value being visited.
     open: Vec<&'a Value>,
     values: usize,
+    patterns: HashSet<&'a str>,
 }
 
 impl<'a> Expansion<'a> {
@@ -108,6 +118,11 @@ impl<'a> Expansion<'a> {
             return Ok(());
         }
         self.open.push(value);
+        let of_keys = value["patternProperties"].as_object().into_iter().flatten();
+        self.patterns.extend(of_keys.map(|(pattern, _)| pattern.as_str()).chain(value["pattern"].as_str()));
+        if self.patterns.len() > MOST_PATTERNS {
+            return Err(format!("it has over {MOST_PATTERNS} patterns"));
+        }
         value.as_array().into_iter().flatten().try_for_each(|item| self.visit(item))?;
         for (key, member) in value.as_object().into_iter().flatten() {
             let next = match (key.as_str(), member.as_str()) {
@@ -177,6 +192,21 @@ mod tests {
         assert_eq!(chain(5, 2), Ok(()));
         assert!(chain(20, 9).unwrap_err().contains("written out"));
         assert!(chain(5000, 1).unwrap_err().contains("written out"));
+    }
+
+    #[test]
+    fn patterns_cannot_exhaust_the_host() {
+        let with = |patterns: Vec<String>| {
+            Schema::new(
+                &json!({"allOf": Vec::from_iter(patterns.iter().map(|text| json!({"pattern": text})))}),
+            )
+        };
+        let numbered = |count| (0..count).map(|index| format!("^[a-z]+{index}?$")).collect();
+        assert!(with(numbered(64)).is_ok());
+        assert!(with(numbered(65)).err().unwrap().message.contains("over 64 patterns"));
+        for costly in ["^(a|b.){9000}c+$", r"^(a+)+\1$"] {
+            assert!(with(vec![costly.to_owned()]).is_err(), "{costly}");
+        }
     }
 
     #[test]
