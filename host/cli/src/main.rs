@@ -10,9 +10,10 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use nodeferry_engine::Error;
+use nodeferry_runtime::Compiler;
 
 use crate::commands::Command;
-use crate::session::{Globals, Session};
+use crate::session::{COMPILE_PLUGIN, Globals, Session};
 
 /// Runs commands on, and moves files between, the nodes of a Ray or Dask cluster.
 #[derive(Parser)]
@@ -31,6 +32,9 @@ Examples:
   nodeferry up && nodeferry watch     start the nodes of nodeferry.yaml, and run its sync jobs";
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| word == COMPILE_PLUGIN) {
+        return Compiler::serve();
+    }
     let Cli { command, globals } = Cli::parse();
     logging::start(globals.verbose);
     let failure_code = command.failure_code();

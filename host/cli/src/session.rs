@@ -9,10 +9,12 @@ use clap::builder::NonEmptyStringValueParser;
 use nodeferry_engine::config::Selection;
 use nodeferry_engine::job::Control;
 use nodeferry_engine::{Cluster, Config, Environment, Error, Host, Result, StateFolder};
-use nodeferry_runtime::Runtime;
+use nodeferry_runtime::{Compiler, Plugin, Runtime};
 use nodeferry_transport::kubernetes::Settings;
 
 const DEFAULT_FILES: [&str; 2] = ["nodeferry.yaml", "nodeferry.yml"];
+/// The argument with which this program runs itself as its compiler.
+pub(crate) const COMPILE_PLUGIN: &str = "compile-plugin";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options for every command")]
@@ -66,7 +68,10 @@ impl Session {
     }
 
     pub(crate) fn host_with_state(&self, state: StateFolder) -> Result<Arc<Host>> {
-        let runtime = Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")))?;
+        // This very program, even after an upgrade has replaced its file.
+        let compiler = Compiler::new("/proc/self/exe", [COMPILE_PLUGIN]);
+        let runtime =
+            Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")), compiler)?;
         Ok(Host::new(self.environment.clone(), runtime, state, self.kubernetes()?))
     }
 
@@ -77,6 +82,11 @@ impl Session {
             Some(file) => Config::load(file, &self.environment)?.select(selection),
             None => Ok(Config::without_file(selection)),
         }
+    }
+
+    /// A plugin that the command line names, under the config file's trust and limits.
+    pub(crate) async fn plugin(&self, text: &str) -> Result<Plugin> {
+        self.host()?.load_plugin(&self.environment.plugin(text), &self.config()?).await
     }
 
     fn file(&self) -> Option<&Path> {

@@ -30,6 +30,11 @@ impl Environment {
         self.variables.get(OsStr::new(name)).map(OsString::as_os_str)
     }
 
+    /// For a program that runs on the user's behalf.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.variables.iter()
+    }
+
     pub fn current_folder(&self) -> &Path {
         &self.current_folder
     }
@@ -50,7 +55,7 @@ impl Environment {
         place.anchored(&self.current_folder, self.home())
     }
 
-    /// A built-in's name, or the path of a component.
+    /// A built-in's name, the path of a component, or an `oci://` name.
     pub fn plugin(&self, text: &str) -> PluginSource {
         self.anchor_plugin(PluginSource::parse(text, Path::new("")))
     }
@@ -58,7 +63,7 @@ impl Environment {
     pub(crate) fn anchor_plugin(&self, source: PluginSource) -> PluginSource {
         match source {
             PluginSource::File(path) => PluginSource::File(self.path(&path)),
-            built_in => built_in,
+            other => other,
         }
     }
 
@@ -69,7 +74,7 @@ impl Environment {
         })
     }
 
-    /// Where compiled plugins are kept: `$XDG_CACHE_HOME/nodeferry`.
+    /// Where fetched and compiled plugins are kept: `$XDG_CACHE_HOME/nodeferry`.
     pub fn cache_home(&self) -> Option<PathBuf> {
         self.base_folder("XDG_CACHE_HOME", ".cache")
     }

@@ -1,9 +1,9 @@
 use std::sync::Arc;
 
-use nodeferry_runtime::Runtime;
+use nodeferry_runtime::{Plugin, PluginSource, Runtime};
 use nodeferry_transport::kubernetes::{Api, Settings};
 
-use crate::{Environment, StateFolder};
+use crate::{Config, Environment, Result, StateFolder, registry};
 
 /// What one user's clusters share: credentials, state and compiled plugins.
 pub struct Host {
@@ -28,7 +28,16 @@ impl Host {
         &self.environment
     }
 
-    pub fn runtime(&self) -> &Runtime {
+    /// Loads a plugin from wherever it is, under the config's `trust` and `limits`.
+    pub async fn load_plugin(&self, source: &PluginSource, config: &Config) -> Result<Plugin> {
+        let PluginSource::Registry(name) = source else {
+            return Ok(self.runtime.load(source, &config.limits).await?);
+        };
+        let component = registry::fetch(&self.environment, &name.parse()?, config.trust.as_ref()).await?;
+        Ok(self.runtime.load_bytes(source, component, &config.limits).await?)
+    }
+
+    pub(crate) fn runtime(&self) -> &Runtime {
         &self.runtime
     }
 

@@ -14,6 +14,7 @@ mod host;
 pub mod job;
 pub mod node;
 pub mod place;
+pub mod registry;
 pub mod staging;
 mod state;
 

@@ -48,20 +48,19 @@ impl Cache {
         match entry.split_last_chunk::<{ blake3::OUT_LEN }>() {
             Some((code, sum)) if checksum(&name, code) == *sum => {
                 #[expect(unsafe_code)]
-                // SAFETY: owner, mode and checksum show that `put` wrote these bytes, from `serialize`.
+                // SAFETY: owner, mode and checksum show that `put` wrote these bytes, from the compiler.
                 unsafe { Component::deserialize(&self.engine, code) }.map_err(io::Error::other)
             }
             _ => Err(io::Error::other("the entry is damaged")),
         }
     }
 
-    pub(crate) fn put(&self, digest: &str, component: &Component) -> io::Result<()> {
+    pub(crate) fn put(&self, digest: &str, code: &[u8]) -> io::Result<()> {
         let name = self.name(digest);
-        let code = component.serialize().map_err(io::Error::other)?;
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let mut file = tempfile::Builder::new().suffix(".cwasm").tempfile_in(&self.folder)?;
-        file.write_all(&code)?;
-        file.write_all(checksum(&name, &code).as_bytes())?;
+        file.write_all(code)?;
+        file.write_all(checksum(&name, code).as_bytes())?;
         file.persist(self.folder.join(name))?;
         evict(&self.folder, MOST_BYTES)
     }

@@ -8,6 +8,7 @@ mod backend;
 mod bindings;
 mod cache;
 mod capability;
+mod compiler;
 mod credentials;
 mod error;
 mod grants;
@@ -26,12 +27,13 @@ mod world;
 pub use crate::backend::{
     Backends, Delivery, HttpClient, KubernetesApi, LocalNode, LocalNodes, Snapshot, StateStore,
 };
+pub use crate::compiler::Compiler;
 pub use crate::credentials::{AwsSigning, Credential, Credentials, Secret, TokenSource};
 pub use crate::error::{Error, ErrorKind, Failure};
 pub use crate::grants::{
     CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, HttpGrant, KubernetesGrant, Origin, Selector, Verb,
 };
-pub use crate::limits::Limits;
+pub use crate::limits::{COMPONENT_BYTES, Limits};
 pub use crate::node::{
     Connection, Filter, InvalidNodeId, Launch, Node, NodeId, NodeState, PodConnection, Tags, Termination,
 };
@@ -39,4 +41,4 @@ pub use crate::plugin::{Description, Plugin};
 pub use crate::policy::Policy;
 pub use crate::provider::{Finding, NodeType, Provider, ProviderSetup};
 pub use crate::runtime::Runtime;
-pub use crate::source::{PluginSource, built_in_names};
+pub use crate::source::{PluginSource, built_in_names, digest};

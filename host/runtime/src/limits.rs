@@ -1,4 +1,4 @@
-//! What one call may spend. The user sets these; a plugin never does.
+//! What one call, or compiling one plugin, may spend. The user sets these; a plugin never does.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 use crate::error::{ErrorKind, Failure};
 
 /// The largest component that is loaded. One written in Python is about 20 MB.
-pub(crate) const COMPONENT_BYTES: u64 = 64 << 20;
+pub const COMPONENT_BYTES: u64 = 64 << 20;
 /// The most that crosses between guest and host at once, in either direction.
 pub(crate) const REPLY_BYTES: usize = 64 << 20;
 /// The largest body of an HTTP request or response.
@@ -27,6 +27,10 @@ pub(crate) fn check_state(state: &[u8]) -> Result<(), Failure> {
     Err(ErrorKind::OverLimit.because(message))
 }
 
+pub(crate) fn spell_size(bytes: u64) -> String {
+    if bytes.is_multiple_of(1 << 20) { format!("{} MiB", bytes >> 20) } else { format!("{bytes} bytes") }
+}
+
 /// The config's `limits` key.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -43,6 +47,15 @@ pub struct Limits {
     /// Bytes of memories and tables for one call, summed.
     #[serde(deserialize_with = "size")]
     pub memory: u64,
+    /// Processor time for compiling one component, over all threads. It is rounded up to seconds.
+    #[serde(deserialize_with = "duration")]
+    pub compile_cpu_time: Duration,
+    /// Time by the clock for compiling one component.
+    #[serde(deserialize_with = "duration")]
+    pub compile_wall_time: Duration,
+    /// Bytes of memory for compiling one component.
+    #[serde(deserialize_with = "size")]
+    pub compile_memory: u64,
     /// The most nodes that the cluster may have at once.
     pub max_nodes: Option<u32>,
 }
@@ -54,6 +67,9 @@ impl Default for Limits {
             policy_cpu_time: Duration::from_secs(1),
             wall_time: Duration::from_secs(300),
             memory: 256 << 20,
+            compile_cpu_time: Duration::from_secs(300),
+            compile_wall_time: Duration::from_secs(900),
+            compile_memory: 2 << 30,
             max_nodes: None,
         }
     }

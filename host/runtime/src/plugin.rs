@@ -67,7 +67,9 @@ impl Plugin {
     pub(crate) fn new(source: PluginSource, compiled: Arc<Compiled>) -> Self {
         let label = match &source {
             PluginSource::BuiltIn(_) => source.to_string(),
-            PluginSource::File(_) => format!("{} ({source})", compiled.description.name),
+            PluginSource::File(_) | PluginSource::Registry(_) => {
+                format!("{} ({source})", compiled.description.name)
+            }
         };
         Self { source, label: label.into(), compiled }
     }
@@ -87,6 +89,14 @@ impl Plugin {
 
     pub fn description(&self) -> &Description {
         &self.compiled.description
+    }
+
+    /// The names of all that the component imports, and of all that it exports.
+    pub fn imports_and_exports(&self) -> (Vec<String>, Vec<String>) {
+        let component = self.compiled.linked.component();
+        let (engine, shape) = (component.engine(), component.component_type());
+        let imports = shape.imports(engine).map(|(name, _)| name.to_owned()).collect();
+        (imports, shape.exports(engine).map(|(name, _)| name.to_owned()).collect())
     }
 
     pub(crate) fn exports(&self) -> &Exports {

@@ -10,11 +10,13 @@ use tokio::sync::OnceCell;
 use wasmtime::component::Component;
 
 use crate::cache::Cache;
+use crate::compiler::Compiler;
 use crate::error::{Error, ErrorKind, Failure};
+use crate::limits::Limits;
 use crate::plugin::{Compiled, Plugin};
 use crate::sandbox::Sandbox;
 use crate::schema;
-use crate::source::PluginSource;
+use crate::source::{PluginSource, digest};
 use crate::text::sentence;
 use crate::world;
 
@@ -28,6 +30,7 @@ type Slot = Arc<OnceCell<Arc<Compiled>>>;
 #[derive(Clone)]
 pub struct Runtime {
     sandbox: Arc<Sandbox>,
+    compiler: Arc<Compiler>,
     cache: Option<Arc<Cache>>,
     /// By digest, the last used at the back.
     remembered: Arc<Mutex<VecDeque<(String, Slot)>>>,
@@ -35,36 +38,52 @@ pub struct Runtime {
 
 impl Runtime {
     /// `cache_folder` keeps compiled code between runs. It is created when first needed.
-    pub fn new(cache_folder: Option<PathBuf>) -> Result<Self, Failure> {
+    pub fn new(cache_folder: Option<PathBuf>, compiler: Compiler) -> Result<Self, Failure> {
         // Runs beside the sandbox's set-up and the first load. If it cannot start, that load does its work.
         drop(std::thread::Builder::new().spawn(schema::warm_up));
         let sandbox = Arc::new(Sandbox::new()?);
         let cache = cache_folder.map(|folder| Arc::new(Cache::new(folder, sandbox.engine())));
-        Ok(Self { sandbox, cache, remembered: Arc::default() })
+        Ok(Self { sandbox, compiler: Arc::new(compiler), cache, remembered: Arc::default() })
     }
 
     /// Reads a file afresh each time, and compiles only contents that are new.
-    pub async fn load(&self, source: &PluginSource) -> Result<Plugin, Error> {
-        let compiled = self.compiled(source).await.map_err(|failure| failure.of(&source.to_string()))?;
-        Ok(Plugin::new(source.clone(), compiled))
+    pub async fn load(&self, source: &PluginSource, limits: &Limits) -> Result<Plugin, Error> {
+        let readable = source.clone();
+        self.plugin(source, move || readable.read(), limits).await
     }
 
-    async fn compiled(&self, source: &PluginSource) -> Result<Arc<Compiled>, Failure> {
-        let source = source.clone();
-        let (bytes, digest) = off_thread(move || {
-            let bytes = source.read()?;
-            world::check_header(&bytes)?;
-            let digest = digest(&bytes);
-            Ok((bytes, digest))
-        })
-        .await?;
-        let slot = self.slot(&digest);
-        let compile = async {
-            let (runtime, key) = (self.clone(), digest.clone());
-            let component = off_thread(move || runtime.component(&key, bytes)).await?;
-            Compiled::new(self.sandbox.clone(), &component, digest).await.map(Arc::new)
+    /// Loads a component that the caller has got from `source`.
+    pub async fn load_bytes(
+        &self,
+        source: &PluginSource,
+        bytes: Vec<u8>,
+        limits: &Limits,
+    ) -> Result<Plugin, Error> {
+        self.plugin(source, || Ok(bytes.into()), limits).await
+    }
+
+    async fn plugin(
+        &self,
+        source: &PluginSource,
+        read: impl FnOnce() -> Result<Cow<'static, [u8]>, Failure> + Send + 'static,
+        limits: &Limits,
+    ) -> Result<Plugin, Error> {
+        let compiled = async {
+            let (digest, bytes) = off_thread(|| {
+                let bytes = read()?;
+                world::check_header(&bytes)?;
+                Ok((digest(&bytes), bytes))
+            })
+            .await?;
+            let slot = self.slot(&digest);
+            let compile = async {
+                let component = self.component(&digest, &bytes, limits).await?;
+                Compiled::new(self.sandbox.clone(), &component, digest).await.map(Arc::new)
+            };
+            slot.get_or_try_init(|| compile).await.cloned()
         };
-        slot.get_or_try_init(|| compile).await.cloned()
+        let compiled = compiled.await.map_err(|failure| failure.of(&source.to_string()))?;
+        Ok(Plugin::new(source.clone(), compiled))
     }
 
     fn slot(&self, digest: &str) -> Slot {
@@ -80,28 +99,32 @@ impl Runtime {
         slot
     }
 
-    fn component(&self, digest: &str, bytes: Cow<'_, [u8]>) -> Result<Component, Failure> {
-        match self.cache.as_ref().map(|cache| cache.get(digest)) {
-            Some(Ok(component)) => return Ok(component),
-            Some(Err(error)) => tracing::debug!("compiling {digest}, which the cache cannot give: {error}"),
-            None => {}
+    async fn component(&self, digest: &str, bytes: &[u8], limits: &Limits) -> Result<Component, Failure> {
+        if let Some(cache) = self.cache.clone() {
+            let key = digest.to_owned();
+            match off_thread(move || Ok(cache.get(&key))).await? {
+                Ok(component) => return Ok(component),
+                Err(error) => tracing::debug!("compiling {digest}, which the cache cannot give: {error}"),
+            }
         }
-        let component = Component::from_binary(self.sandbox.engine(), &bytes).map_err(|error| {
+        let code = self.compiler.compile(bytes, self.sandbox.layout(), limits).await?;
+        let (runtime, digest) = (self.clone(), digest.to_owned());
+        off_thread(move || runtime.admit(&digest, &code)).await
+    }
+
+    /// Loads and caches what the compiler has just made.
+    fn admit(&self, digest: &str, code: &[u8]) -> Result<Component, Failure> {
+        #[expect(unsafe_code)]
+        // SAFETY: our own compiler wrote these bytes to a pipe of ours, and then exited cleanly.
+        let component = unsafe { Component::deserialize(self.sandbox.engine(), code) }.map_err(|error| {
             let cause = sentence(&format!("{error:#}"));
-            ErrorKind::Unloadable
-                .because(format!("is damaged, or uses what the sandbox does not offer: {cause}"))
+            ErrorKind::Unloadable.because(format!("does not fit the sandbox: {cause}"))
         })?;
-        if let Some(Err(error)) = self.cache.as_ref().map(|cache| cache.put(digest, &component)) {
+        if let Some(Err(error)) = self.cache.as_ref().map(|cache| cache.put(digest, code)) {
             tracing::debug!("cannot cache the compiled code of {digest}: {error}");
         }
         Ok(component)
     }
-}
-
-/// As registries write it.
-fn digest(bytes: &[u8]) -> String {
-    let sum = ring::digest::digest(&ring::digest::SHA256, bytes);
-    format!("sha256:{}", sum.as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>())
 }
 
 async fn off_thread<T: Send + 'static>(

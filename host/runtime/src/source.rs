@@ -21,34 +21,47 @@ pub fn built_in_names() -> impl Iterator<Item = &'static str> {
 pub enum PluginSource {
     BuiltIn(String),
     File(PathBuf),
+    /// As it was written, with its `oci://`. The engine fetches it.
+    Registry(String),
 }
 
 impl PluginSource {
     /// Text with a `/` or a `.` is a file, relative to `folder`, so that no file in the current
     /// folder can stand in for a built-in.
     pub fn parse(text: &str, folder: &Path) -> Self {
-        if text.contains(['/', '.']) && !text.contains("://") {
+        if text.starts_with("oci://") {
+            Self::Registry(text.to_owned())
+        } else if text.contains(['/', '.']) && !text.contains("://") {
             Self::File(folder.join(text).components().collect())
         } else {
             Self::BuiltIn(text.to_owned())
         }
     }
 
-    pub(crate) fn read(&self) -> Result<Cow<'static, [u8]>, Failure> {
+    /// The bytes of a built-in or a file. Blocks.
+    pub fn read(&self) -> Result<Cow<'static, [u8]>, Failure> {
         match self {
             Self::BuiltIn(name) => match BUILT_INS.iter().find(|(known, _)| known == name) {
                 Some((_, bytes)) => Ok(Cow::Borrowed(*bytes)),
                 None => Err(format!(
-                    "there is no such built-in plugin: name one of {}, or a file such as ./plugin.wasm",
+                    "there is no such built-in plugin: name one of {}, a file such as ./plugin.wasm, \
+                     or oci://REGISTRY/NAME:TAG",
                     built_in_names().collect::<Vec<_>>().join(", ")
                 )),
             },
             Self::File(path) => {
                 read_file(path).map(Cow::Owned).map_err(|error| format!("cannot be read: {error}"))
             }
+            Self::Registry(_) => Err("has not been fetched from its registry".to_owned()),
         }
         .map_err(|message| ErrorKind::Unloadable.because(message))
     }
+}
+
+/// The SHA-256 of some bytes, as registries write it.
+pub fn digest(bytes: &[u8]) -> String {
+    let sum = ring::digest::digest(&ring::digest::SHA256, bytes);
+    format!("sha256:{}", sum.as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>())
 }
 
 fn read_file(path: &Path) -> io::Result<Vec<u8>> {
@@ -66,7 +79,7 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
 impl fmt::Display for PluginSource {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = match self {
-            Self::BuiltIn(name) => Cow::from(name),
+            Self::BuiltIn(name) | Self::Registry(name) => Cow::from(name),
             Self::File(path) => path.to_string_lossy(),
         };
         formatter.pad(&printable(&text, usize::MAX))

@@ -3,6 +3,7 @@
 mod namespace;
 mod process;
 mod proxy;
+mod registry;
 mod sandbox;
 mod shared;
 mod terminal;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 pub(crate) use namespace::{Namespace, Pod};
 pub(crate) use process::{Output, Run, Running};
 pub(crate) use proxy::Proxy;
+pub(crate) use registry::Registry;
 pub(crate) use sandbox::Sandbox;
 pub(crate) use shared::{SharedPod, noise, wait_until_midway};
 pub(crate) use terminal::Terminal;

@@ -261,7 +261,7 @@ async fn load_provider(host: &Host, config: &Config) -> Result<(Provider, Cluste
             local_nodes: Arc::new(LocalNodeFolder(folder.clone())),
         },
     };
-    let provider = Provider::new(host.runtime().load(&config.provider.plugin).await?, setup).await?;
+    let provider = Provider::new(host.load_plugin(&config.provider.plugin, config).await?, setup).await?;
 
     // One name in two namespaces, or on two servers, is two clusters.
     let grants = provider.grants();

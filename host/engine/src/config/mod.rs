@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use self::document::Fault;
 pub use self::rate::parse_rate;
 use crate::place::Place;
+use crate::registry::{Reference, Trust};
 use crate::{Environment, Error, Result};
 
 const VERSION: u32 = 1;
@@ -40,6 +41,8 @@ pub struct Config {
     pub credentials: Credentials,
     #[serde(default)]
     pub limits: Limits,
+    /// If none, a plugin from a registry needs no signature.
+    pub trust: Option<Trust>,
     /// Absolute. None when there is no config file.
     #[serde(skip)]
     pub file: Option<PathBuf>,
@@ -126,6 +129,7 @@ impl Config {
         let shown = file.strip_prefix(environment.current_folder()).unwrap_or(&file);
         let mut config = Self::read(&file, &beside).map_err(|fault| fault.in_file(shown))?;
         config.provider.plugin = beside.anchor_plugin(config.provider.plugin);
+        config.trust = config.trust.map(|trust| trust.anchored(&beside));
         for job in config.sync.values_mut() {
             job.from = beside.place(job.from.clone());
             job.to = beside.place(job.to.clone());
@@ -168,6 +172,7 @@ impl Config {
             sync: BTreeMap::new(),
             credentials: Credentials::new(),
             limits: Limits::default(),
+            trust: None,
             file: None,
             selection,
         }
@@ -230,7 +235,11 @@ fn named<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
 }
 
 fn plugin<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PluginSource, D::Error> {
-    Ok(PluginSource::parse(&String::deserialize(deserializer)?, Path::new("")))
+    let source = PluginSource::parse(&String::deserialize(deserializer)?, Path::new(""));
+    if let PluginSource::Registry(name) = &source {
+        name.parse::<Reference>().map_err(D::Error::custom)?;
+    }
+    Ok(source)
 }
 
 fn place<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Place, D::Error> {

@@ -15,7 +15,7 @@ use super::plan::Plan;
 use super::running::Job;
 use super::supervisor::{Entry, Supervisor, Version};
 use crate::config::{JobConfig, ProviderConfig};
-use crate::{Cluster, Config, Error, Result};
+use crate::{Cluster, Config, Error, Result, registry};
 
 const FILE_POLL: Duration = Duration::from_millis(250);
 const MOST_UNDONE: usize = 32;
@@ -154,8 +154,12 @@ impl Supervisor {
         })?;
         let wanted = self.wanted(&config);
         for source in wanted.values().map(|job| &job.policy.plugin).chain([&config.provider.plugin]) {
-            if let PluginSource::File(path) = source {
-                history.files.add(path.clone());
+            match source {
+                PluginSource::File(path) => history.files.add(path.clone()),
+                PluginSource::Registry(name) if is_asked => {
+                    registry::ask_again(cluster.host().environment(), &name.parse()?);
+                }
+                _ => {}
             }
         }
 
@@ -166,7 +170,7 @@ impl Supervisor {
         let mut swaps = Vec::from_iter(provider);
         let mut unstarted = BTreeMap::new();
         for (name, job) in &wanted {
-            let swap = self.update(name, job, &config.limits, history).await;
+            let swap = self.update(name, job, &config, history).await;
             let swap = swap.unwrap_or_else(|error| Swap::refused(Some(name), &job.policy.plugin, &error));
             match self.jobs.lock().get_mut(name) {
                 Some(entry) => entry.refused = swap.error.clone().or(provider_error.clone()),
@@ -188,7 +192,7 @@ impl Supervisor {
 
     async fn swap_provider(&self, config: &Config, history: &mut History) -> Result<Option<Swap>> {
         let (cluster, started) = (&self.context.cluster, Instant::now());
-        let plugin = cluster.host().runtime().load(&config.provider.plugin).await?;
+        let plugin = cluster.host().load_plugin(&config.provider.plugin, config).await?;
         let offered = provider_version(config, plugin.digest());
         if offered == self.provider_version() || Some(&offered) == history.shunned_provider.as_ref() {
             return Ok(None);
@@ -217,11 +221,11 @@ impl Supervisor {
         &self,
         name: &str,
         config: &JobConfig,
-        limits: &Limits,
+        whole: &Config,
         history: &mut History,
     ) -> Result<Swap> {
         let started = Instant::now();
-        let offered = self.load(&config.policy, limits).await?;
+        let offered = self.load(&config.policy, whole).await?;
         let running = self.jobs.lock().get(name).cloned();
         match running {
             Some(Entry { job, version: Some(current), .. }) if job.plan.moves_the_same(config) => {

@@ -106,7 +106,7 @@ impl Supervisor {
 
         let config = cluster.config();
         for (name, wanted) in this.wanted(&config) {
-            let entry = this.prepare(&name, &wanted, &config.limits).await;
+            let entry = this.prepare(&name, &wanted, &config).await;
             let entry = entry.map_err(|error| error.context(format_args!("job {name}")))?;
             this.jobs.lock().insert(name, entry);
         }
@@ -133,21 +133,22 @@ impl Supervisor {
         Ok((this, guard))
     }
 
-    async fn prepare(&self, name: &str, config: &JobConfig, limits: &Limits) -> Result<Entry> {
+    async fn prepare(&self, name: &str, config: &JobConfig, whole: &Config) -> Result<Entry> {
         let plan = Plan::new(name, config)?;
         let version = match self.context.mode {
-            Mode::Watch => Some(self.load(&config.policy, limits).await?),
+            Mode::Watch => Some(self.load(&config.policy, whole).await?),
             Mode::Flush | Mode::FlushBesideWatch => {
                 let warn = |error: &Error| tracing::warn!("job {name}: {error}. Flushing without it");
-                self.load(&config.policy, limits).await.inspect_err(warn).ok()
+                self.load(&config.policy, whole).await.inspect_err(warn).ok()
             }
             Mode::Status => None,
         };
         Ok(Entry { job: Job::start(&self.context, plan)?, version, refused: None })
     }
 
-    pub(super) async fn load(&self, config: &PluginConfig, limits: &Limits) -> Result<Version> {
-        let plugin = self.context.cluster.host().runtime().load(&config.plugin).await?;
+    pub(super) async fn load(&self, config: &PluginConfig, whole: &Config) -> Result<Version> {
+        let plugin = self.context.cluster.host().load_plugin(&config.plugin, whole).await?;
+        let limits = &whole.limits;
         let policy = Policy::new(plugin, config.config.clone(), limits.clone())?;
         Ok(Version { config: config.clone(), limits: limits.clone(), policy, swap_seconds: None })
     }

@@ -116,7 +116,7 @@ impl Provider {
         let grants = match (grants, provider.plugin.source()) {
             (Some(written), _) => written,
             (None, PluginSource::BuiltIn(_)) => provider.implied(&traits.grants)?,
-            (None, PluginSource::File(_)) => Grants::default(),
+            (None, PluginSource::File(_) | PluginSource::Registry(_)) => Grants::default(),
         };
         let access = Arc::make_mut(&mut provider.access);
         (access.grants, access.state_name) = (grants, Some(provider.plugin.name().to_owned()));

@@ -4,6 +4,7 @@ use wasmtime::ResourceLimiter;
 
 use super::{MOST_INSTANCES, MOST_MEMORIES, MOST_TABLES};
 use crate::error::ErrorKind;
+use crate::limits::spell_size;
 
 pub(crate) struct MemoryBudget {
     limit: u64,
@@ -21,10 +22,7 @@ impl MemoryBudget {
         if self.used <= self.limit {
             return Ok(true);
         }
-        let limit = match self.limit {
-            bytes if bytes.is_multiple_of(1 << 20) => format!("{} MiB", bytes >> 20),
-            bytes => format!("{bytes} bytes"),
-        };
+        let limit = spell_size(self.limit);
         let message =
             format!("needed more than its memory limit of {limit}, and was stopped (see `limits.memory`)");
         Err(ErrorKind::OverLimit.because(message).into())

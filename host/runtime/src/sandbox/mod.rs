@@ -4,6 +4,7 @@
 //! host waits for a backend. So the guest yields on every tick, which lets the meter count its
 //! processor time and the timeout count the rest. Either stops the call by dropping it.
 
+mod engine;
 mod memory;
 mod ticker;
 
@@ -16,11 +17,9 @@ use humantime::format_duration;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Semaphore;
 use wasmtime::component::{Instance, InstancePre};
-use wasmtime::{
-    Config, Enabled, Engine, InstanceAllocationStrategy, PoolingAllocationConfig, Store, Trap,
-    UpdateDeadline, WasmFeatures,
-};
+use wasmtime::{Engine, Store, Trap, UpdateDeadline};
 
+pub(crate) use self::engine::Layout;
 pub(crate) use self::memory::MemoryBudget;
 use self::ticker::Ticker;
 use crate::capability::Call;
@@ -61,6 +60,7 @@ impl Allowance {
 
 pub(crate) struct Sandbox {
     engine: Engine,
+    layout: Layout,
     ticker: Ticker,
     turns: Semaphore,
 }
@@ -69,18 +69,23 @@ impl Sandbox {
     pub(crate) fn new() -> Result<Self, Failure> {
         let failed =
             |cause: String| ErrorKind::Other.because(format!("cannot start the plugin sandbox: {cause}"));
-        let engine = Engine::new(&pooled())
+        let (engine, layout) = Engine::new(&engine::pooled())
+            .map(|engine| (engine, Layout::Roomy))
             .or_else(|error| {
                 tracing::debug!("no pool for plugin calls, which will be slower: {error:#}");
-                Engine::new(&frugal())
+                Engine::new(&Layout::Frugal.config()).map(|engine| (engine, Layout::Frugal))
             })
             .map_err(|error| failed(format!("{error:#}")))?;
         let ticker = Ticker::start(engine.clone()).map_err(|error| failed(error.to_string()))?;
-        Ok(Self { engine, ticker, turns: Semaphore::new(MOST_CALLS as usize) })
+        Ok(Self { engine, layout, ticker, turns: Semaphore::new(MOST_CALLS as usize) })
     }
 
     pub(crate) fn engine(&self) -> &Engine {
         &self.engine
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        self.layout
     }
 
     pub(crate) async fn run<T, Work: Future<Output = wasmtime::Result<T>>>(
@@ -162,42 +167,4 @@ fn explain(error: &wasmtime::Error, last_error: Option<String>) -> Failure {
         (_, Some(logged)) => format!("trapped: {cause}, after it logged: {logged}"),
         (_, None) => format!("trapped: {cause}"),
     })
-}
-
-fn restricted() -> Config {
-    let mut config = Config::new();
-    config.epoch_interruption(true);
-    // No supported language needs these, and most of Wasmtime's advisories are about them.
-    let unneeded = WasmFeatures::GC | WasmFeatures::THREADS | WasmFeatures::MEMORY64 | WasmFeatures::CM_ASYNC;
-    config.wasm_features(unneeded, false);
-    // Registering unwind tables is a large part of loading, and only native debuggers use them.
-    config.native_unwind_info(false);
-    config
-}
-
-fn pooled() -> Config {
-    let mut pool = PoolingAllocationConfig::new();
-    pool.total_component_instances(MOST_CALLS)
-        .total_stacks(MOST_CALLS)
-        .max_memories_per_component(MOST_MEMORIES)
-        .max_memories_per_module(MOST_MEMORIES)
-        .total_memories(MOST_CALLS * MOST_MEMORIES)
-        .max_tables_per_component(MOST_TABLES)
-        .max_tables_per_module(MOST_TABLES)
-        .total_tables(MOST_CALLS * MOST_TABLES)
-        .table_elements(MOST_TABLE_ELEMENTS)
-        .max_core_instances_per_component(MOST_INSTANCES)
-        .total_core_instances(MOST_CALLS * MOST_INSTANCES);
-    // Wiping the few pages that a call touched is cheaper than faulting them in again.
-    pool.linear_memory_keep_resident(256 << 10).table_keep_resident(16 << 10).pagemap_scan(Enabled::Auto);
-    let mut config = restricted();
-    config.allocation_strategy(InstanceAllocationStrategy::Pooling(pool));
-    config
-}
-
-/// For a process whose address space is limited: a memory reserves little, and moves as it grows.
-fn frugal() -> Config {
-    let mut config = restricted();
-    config.memory_reservation(0).memory_reservation_for_growth(16 << 20).memory_guard_size(64 << 10);
-    config
 }

@@ -1,7 +1,7 @@
 //! Each grant, and its twin without.
 
 use nodeferry_runtime::ErrorKind::{Denied, InvalidConfig};
-use nodeferry_runtime::{Filter, Launch, PluginSource, Tags};
+use nodeferry_runtime::{Filter, Launch, Limits, PluginSource, Tags};
 use serde_json::{Value, json};
 
 use crate::rig::{RUNTIME, Rig, assert_fails};
@@ -90,7 +90,7 @@ async fn only_a_built_in_gets_the_grants_that_it_asks_for() {
     assert_eq!(Rig::default().provider("local", Value::Null).await.list(&all).await, Ok(Vec::new()));
 
     let same_bytes = concat!(env!("CARGO_MANIFEST_DIR"), "/../../providers/components/local.wasm");
-    let file = RUNTIME.load(&PluginSource::File(same_bytes.into())).await.unwrap();
+    let file = RUNTIME.load(&PluginSource::File(same_bytes.into()), &Limits::default()).await.unwrap();
     let provider = Rig::default().configure(file, Value::Null).await.unwrap();
     assert_fails(provider.list(&all).await, Denied, &["local.wasm", "no grant"]);
 }

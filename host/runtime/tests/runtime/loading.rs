@@ -5,15 +5,15 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use nodeferry_runtime::ErrorKind::{InvalidConfig, Unloadable};
-use nodeferry_runtime::{Error, Limits, Plugin, PluginSource, Policy, Runtime, built_in_names};
+use nodeferry_runtime::{Error, Limits, Plugin, PluginSource, Policy, built_in_names};
 use serde_json::{Value, json};
 
-use crate::rig::{RUNTIME, Rig, assert_fails, fixture, plugin};
+use crate::rig::{RUNTIME, Rig, assert_fails, fixture, plugin, runtime};
 
 async fn load(bytes: &[u8]) -> Result<Plugin, Error> {
     let file = tempfile::NamedTempFile::with_suffix("-plugin.wasm").unwrap();
     fs::write(&file, bytes).unwrap();
-    RUNTIME.load(&PluginSource::File(file.path().to_owned())).await
+    RUNTIME.load(&PluginSource::File(file.path().to_owned()), &Limits::default()).await
 }
 
 /// The smallest plugin with one name changed throughout, as if built against another contract.
@@ -59,7 +59,11 @@ async fn a_source_that_cannot_be_read_is_refused() {
         ("./", "not a file"),
         ("huge.wasm", "limit of 64 MiB"),
     ] {
-        assert_fails(RUNTIME.load(&PluginSource::parse(text, folder.path())).await, Unloadable, &[cause]);
+        assert_fails(
+            RUNTIME.load(&PluginSource::parse(text, folder.path()), &Limits::default()).await,
+            Unloadable,
+            &[cause],
+        );
     }
 }
 
@@ -81,7 +85,7 @@ async fn a_plugin_is_refused_in_the_other_role() {
 async fn a_bad_config_is_refused_before_any_use() {
     for (name, config, cause) in [
         ("kubernetes", json!({"namespce": "a"}), "did you mean `namespace`?"),
-        ("kubernetes", json!({"manage": "yes"}), "config.manage"),
+        ("kubernetes", json!({"manage": "perhaps"}), "config.manage"),
         ("kubernetes", json!({"selector": "a in (b"}), "is not a label selector"),
         ("local", json!({"command": []}), "no key is allowed here"),
     ] {
@@ -98,16 +102,16 @@ async fn a_file_is_read_afresh_at_each_load() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for name in ["rogue-policy", "rogue-wasi"] {
         fs::copy(fixture(name), &file).unwrap();
-        let loaded = RUNTIME.load(&PluginSource::File(file.path().to_owned())).await.unwrap();
+        let loaded =
+            RUNTIME.load(&PluginSource::File(file.path().to_owned()), &Limits::default()).await.unwrap();
         assert_eq!((loaded.name(), loaded.digest()), (name, plugin(name).await.digest()));
     }
 }
 
 /// As a new process would. The fixture is compiled and cached before it is found to be no plugin.
 async fn compile_with(cache: &Path) {
-    let runtime = Runtime::new(Some(cache.to_owned())).unwrap();
     assert_fails(
-        runtime.load(&PluginSource::File(fixture("other-world"))).await,
+        runtime(cache).load(&PluginSource::File(fixture("other-world")), &Limits::default()).await,
         Unloadable,
         &["another world"],
     );

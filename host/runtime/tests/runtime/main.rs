@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod backends;
+mod compiling;
 mod grants;
 mod kubernetes;
 mod limits;

@@ -4,14 +4,19 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use nodeferry_runtime::{
-    Backends, Error, ErrorKind, Filter, Limits, Plugin, PluginSource, Provider, ProviderSetup, Runtime,
+    Backends, Compiler, Error, ErrorKind, Filter, Limits, Plugin, PluginSource, Provider, ProviderSetup,
+    Runtime,
 };
 use serde_json::{Value, from_value, json};
 
 use crate::backends::Memory;
 
 pub(crate) static RUNTIME: LazyLock<Runtime> =
-    LazyLock::new(|| Runtime::new(Some(Path::new(env!("CARGO_TARGET_TMPDIR")).join("compiled"))).unwrap());
+    LazyLock::new(|| runtime(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("compiled")));
+
+pub(crate) fn runtime(cache: &Path) -> Runtime {
+    Runtime::new(Some(cache.to_owned()), Compiler::new(env!("CARGO_BIN_EXE_nodeferry-compiler"), [])).unwrap()
+}
 
 pub(crate) fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/plugins/components/{name}.wasm"))
@@ -22,7 +27,7 @@ pub(crate) async fn plugin(name: &str) -> Plugin {
     let file = fixture(name);
     let source =
         if file.exists() { PluginSource::File(file) } else { PluginSource::BuiltIn(name.to_owned()) };
-    RUNTIME.load(&source).await.unwrap()
+    RUNTIME.load(&source, &Limits::default()).await.unwrap()
 }
 
 /// The cluster `mine`.

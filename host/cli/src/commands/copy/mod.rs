@@ -75,7 +75,7 @@ pub(crate) struct SyncArgs {
     /// Keep going until Ctrl-C or SIGTERM, then flush
     #[arg(long, conflicts_with_all = ["dry_run", "checksum", "fsync", "container"])]
     watch: bool,
-    /// What --watch copies and when: live, periodic, checkpoints or a .wasm file [default: live]
+    /// What --watch copies and when: live, periodic, checkpoints, a .wasm file or oci://… [default: live]
     #[arg(long, value_name = "PLUGIN", requires = "watch")]
     policy: Option<String>,
 }

@@ -45,8 +45,9 @@ pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
     let state = folder.join("state");
     let host = session.host_with_state(StateFolder::new(state.clone()))?;
     let sources = ["local", "periodic", "checkpoints"].map(|name| host.environment().plugin(name));
-    futures::future::try_join_all(sources.iter().map(|source| host.runtime().load(source))).await?;
-    let cluster = Cluster::open(Arc::clone(&host), Config::load(&file, host.environment())?).await?;
+    let config = Config::load(&file, host.environment())?;
+    futures::future::try_join_all(sources.iter().map(|source| host.load_plugin(source, &config))).await?;
+    let cluster = Cluster::open(Arc::clone(&host), config).await?;
 
     let shown = tokio::select! {
         shown = show(&cluster, &folder) => shown.map(Some),

@@ -1,3 +1,5 @@
+mod registry;
+
 use std::process::ExitCode;
 
 use nodeferry_engine::Result;
@@ -15,6 +17,8 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    Push(registry::PushArgs),
+    Pull(registry::PullArgs),
     /// Return the running watch to the plugin that it had before a swap. The config file stays as it is
     #[command(after_help = "Examples:\n  nodeferry plugin rollback\n  nodeferry plugin rollback results")]
     Rollback {
@@ -28,6 +32,8 @@ enum Command {
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     match args.command {
+        Command::Push(args) => registry::push(args, session).await,
+        Command::Pull(args) => registry::pull(args, session).await,
         Command::Rollback { job, provider } => {
             let which =
                 job.map_or(if provider { Rollback::Provider } else { Rollback::Latest }, Rollback::Job);

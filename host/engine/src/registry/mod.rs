@@ -1,0 +1,95 @@
+//! Plugins in OCI registries: publishing them, fetching them, and checking who signed them.
+
+mod cache;
+mod client;
+mod fetch;
+mod layout;
+mod login;
+mod reference;
+mod trust;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use nodeferry_runtime::{Plugin, PluginSource, digest};
+use oci_client::RegistryOperation;
+
+use self::cache::Cache;
+use self::client::Repository;
+use self::fetch::{Fetch, Fetched};
+pub use self::reference::Reference;
+pub use self::trust::Trust;
+use crate::{Config, Environment, Error, Host, Result};
+
+/// A plugin as a registry has it.
+pub struct Artifact {
+    /// Pinned to the manifest's digest.
+    pub reference: Reference,
+    pub plugin: Plugin,
+    pub component: Bytes,
+}
+
+fn about(plugin: impl std::fmt::Display) -> impl Fn(Error) -> Error {
+    move |error| error.context(format_args!("plugin {plugin}"))
+}
+
+/// The component, with as few requests as the cache allows.
+pub(crate) async fn fetch(
+    environment: &Environment,
+    reference: &Reference,
+    trust: Option<&Trust>,
+) -> Result<Vec<u8>> {
+    let fetched = Fetch::new(environment, reference, trust)?.recent().await;
+    Ok(fetched.map_err(about(reference))?.component)
+}
+
+/// Makes the next use of a tag ask the registry.
+pub(crate) fn ask_again(environment: &Environment, reference: &Reference) {
+    let cache = Cache::open(environment);
+    if let Some(tag) = cache.tag(reference) {
+        cache.keep_tag(reference, &tag.digest, Duration::ZERO);
+    }
+}
+
+/// Fetches what a name stands for now, and compiles it, so that it is ready for use offline.
+pub async fn pull(host: &Host, reference: &Reference, config: &Config) -> Result<Artifact> {
+    let fetched = Fetch::new(host.environment(), reference, config.trust.as_ref())?.current().await;
+    let Fetched { digest, component } = fetched.map_err(about(reference))?;
+    let source = PluginSource::Registry(reference.to_string());
+    let plugin = host.runtime().load_bytes(&source, component.clone(), &config.limits).await?;
+    Ok(Artifact { reference: reference.pinned(&digest), plugin, component: component.into() })
+}
+
+/// Publishes a plugin, once it has been seen to load.
+pub async fn push(
+    host: &Host,
+    source: &PluginSource,
+    destination: &Reference,
+    config: &Config,
+) -> Result<Artifact> {
+    if destination.digest().is_some() {
+        return Err(Error::usage(format!("cannot push to the digest in {destination}. Name only a tag")));
+    }
+    let (plugin, component) = match source {
+        PluginSource::Registry(name) => {
+            let Artifact { plugin, component, .. } = pull(host, &name.parse()?, config).await?;
+            (plugin, component)
+        }
+        local => {
+            let readable = local.clone();
+            let read = tokio::task::spawn_blocking(move || readable.read()).await?;
+            let component = read.map_err(Error::from).map_err(about(local))?.into_owned();
+            (host.runtime().load_bytes(local, component.clone(), &config.limits).await?, component.into())
+        }
+    };
+    let (description, manifest) = layout::describe(&plugin, component.len());
+    let reference = destination.pinned(&digest(manifest.as_bytes()));
+    let upload = async {
+        let repository = Repository::open(host.environment(), destination, RegistryOperation::Push).await?;
+        tokio::try_join!(repository.put_blob(component.clone()), repository.put_blob(description.into()))?;
+        repository.put_manifest(manifest).await
+    };
+    upload.await.map_err(|error| error.context(format_args!("cannot push to {destination}")))?;
+    ask_again(host.environment(), destination);
+    Ok(Artifact { reference, plugin, component })
+}
