@@ -15,6 +15,7 @@ BUCKET_PACKAGES = {"minio": "minio-server", "s5cmd": "s5cmd", "rclone": "rclone"
 
 def build() -> Path:
     command = ["cargo", "build", "--release", "--locked", "-p", "nodeferry"]
+    command += ["--bins", "--example", "plugin-costs"]
     command += ["--message-format", "json-render-diagnostics"]
     output = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE).stdout
     built = (json.loads(line).get("executable") for line in output.splitlines())

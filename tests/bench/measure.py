@@ -10,6 +10,7 @@ import copies
 import execs
 import live
 import options
+import plugins
 import pods
 import report
 import uploads
@@ -26,6 +27,8 @@ ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
     "fleet": copies.fleet,
     "scaling": copies.scaling,
     "live": live.live,
+    "plugins": plugins.costs,
+    "many-pods": plugins.many_pods,
     "upload-small": uploads.small,
     "upload-checkpoint": uploads.checkpoint,
 }

@@ -15,6 +15,8 @@ ROWS = {
     "fleet": "many pods into one folder",
     "scaling": "ten times as many small files",
     "live": "the live policy's latency and idle load, and a policy swap",
+    "plugins": "a call of a plugin, and loading one",
+    "many-pods": "listing 5,000 pods",
     "upload-small": "small files to a bucket, first and unchanged",
     "upload-checkpoint": "a checkpoint to a bucket, first and unchanged",
 }

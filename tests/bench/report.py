@@ -26,6 +26,8 @@ class Line:
 
 
 def duration(seconds: float) -> str:
+    if seconds < 0.0009995:
+        return f"{seconds * 1e6:.3g} µs"
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
 
 
