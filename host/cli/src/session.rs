@@ -72,7 +72,7 @@ impl Session {
         let compiler = Compiler::new("/proc/self/exe", [COMPILE_PLUGIN]);
         let runtime =
             Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")), compiler)?;
-        Ok(Host::new(self.environment.clone(), runtime, state, self.kubernetes()?))
+        Ok(Host::new(self.environment.clone(), runtime, state, self.kubernetes()?, self.environment.ssh()))
     }
 
     pub(crate) fn config(&self) -> Result<Config> {

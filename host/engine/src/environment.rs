@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use nodeferry_runtime::PluginSource;
+use nodeferry_transport::ssh;
 
 use crate::place::Place;
 use crate::{Error, Result};
@@ -88,6 +89,11 @@ impl Environment {
                 .collect(),
             None => self.home().map(|home| home.join(".kube/config")).into_iter().collect(),
         }
+    }
+
+    /// Runs ssh as this user would, with their config, agent and keys.
+    pub fn ssh(&self) -> ssh::Settings {
+        ssh::Settings { variables: self.variables.clone().into_iter().collect(), personal: true }
     }
 
     fn base_folder(&self, variable: &str, under_home: &str) -> Option<PathBuf> {

@@ -117,6 +117,20 @@ impl Cause for nodeferry_transport::Error {
             }
             Unreachable { .. } | NotRunning { .. } => ErrorKind::Unavailable,
             Refused { .. } | TooLarge { .. } | Local { .. } => ErrorKind::Failure,
+            Ssh { fault, .. } => fault.kind(),
+        }
+    }
+}
+
+impl Cause for nodeferry_transport::ssh::Fault {
+    fn kind(&self) -> ErrorKind {
+        use nodeferry_transport::ssh::Fault::*;
+        match self {
+            Config(_) | NoKey | KeyFile { .. } => ErrorKind::Usage,
+            Refused { .. } | HostKeyChanged(_) | HostKeyUnknown => ErrorKind::Denied,
+            Forgotten => ErrorKind::NotFound,
+            Unreachable(_) | Proxy(_) | Silent | Container { .. } => ErrorKind::Unavailable,
+            NoProgram | CannotRun(_) | NoShell(_) => ErrorKind::Failure,
         }
     }
 }

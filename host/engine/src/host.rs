@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use nodeferry_runtime::{Plugin, PluginSource, Runtime};
 use nodeferry_transport::kubernetes::{Api, Settings};
+use nodeferry_transport::ssh;
 
 use crate::{Config, Environment, Result, StateFolder, registry};
 
@@ -11,6 +12,7 @@ pub struct Host {
     runtime: Runtime,
     state: StateFolder,
     kubernetes: Arc<Api>,
+    ssh: Arc<ssh::Settings>,
 }
 
 impl Host {
@@ -20,8 +22,15 @@ impl Host {
         runtime: Runtime,
         state: StateFolder,
         kubernetes: Settings,
+        ssh: ssh::Settings,
     ) -> Arc<Self> {
-        Arc::new(Self { environment, runtime, state, kubernetes: Arc::new(Api::new(kubernetes)) })
+        Arc::new(Self {
+            environment,
+            runtime,
+            state,
+            kubernetes: Arc::new(Api::new(kubernetes)),
+            ssh: Arc::new(ssh),
+        })
     }
 
     pub fn environment(&self) -> &Environment {
@@ -47,5 +56,9 @@ impl Host {
 
     pub(crate) fn kubernetes(&self) -> &Arc<Api> {
         &self.kubernetes
+    }
+
+    pub(crate) fn ssh(&self) -> &Arc<ssh::Settings> {
+        &self.ssh
     }
 }

@@ -1,5 +1,6 @@
 //! What the host keeps on disk between runs, in folders that only its user can enter.
 
+use std::fmt::Display;
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -46,10 +47,19 @@ impl StateFolder {
 
     /// Where a cluster's folder is or would be. `scope` tells apart clusters of one name.
     pub(crate) fn cluster_path(&self, name: &str, scope: &[String]) -> PathBuf {
-        let digest = blake3::hash(format!("{name}\n{}", scope.join("\n")).as_bytes()).to_hex();
-        // Short, because a socket's path may not be long.
-        self.root.join("clusters").join(format!("{name:.20}-{:.12}", digest.as_str()))
+        self.root.join("clusters").join(folder_name(name, scope))
     }
+
+    /// Where the folders of the SSH hosts that outlast their nodes are or would be.
+    pub(crate) fn ssh_hosts_path(&self) -> PathBuf {
+        self.root.join("ssh")
+    }
+}
+
+/// Short, because a socket's path may not be long.
+pub(crate) fn folder_name(name: &str, scope: &[String]) -> String {
+    let digest = blake3::hash(format!("{name}\n{}", scope.join("\n")).as_bytes()).to_hex();
+    format!("{name:.20}-{:.12}", digest.as_str())
 }
 
 pub(crate) fn private_folder(path: PathBuf) -> Result<PathBuf> {
@@ -91,15 +101,23 @@ pub(crate) trait Record: Default + Serialize + DeserializeOwned {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
             read => read.map_err(|error| Error::io("read", path, error))?,
         };
-        let shown = path.display();
+        Self::decode(&bytes, path.display())
+    }
+
+    /// `shown` says where the bytes are from.
+    fn decode(bytes: &[u8], shown: impl Display) -> Result<Self> {
         let damaged = |error| Error::failure(format!("{shown} is damaged ({error}). Restore or remove it"));
-        let Versioned { version, record: NoFields {} } = serde_json::from_slice(&bytes).map_err(damaged)?;
+        let Versioned { version, record: NoFields {} } = serde_json::from_slice(bytes).map_err(damaged)?;
         if version > Self::VERSION {
             return Err(Error::failure(format!(
                 "{shown} was written by a newer nodeferry, in format {version}. Upgrade nodeferry"
             )));
         }
-        serde_json::from_slice(&bytes).map_err(damaged)
+        serde_json::from_slice(bytes).map_err(damaged)
+    }
+
+    fn encode(&self) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec(&Versioned { version: Self::VERSION, record: self })
     }
 
     /// After a crash, the file holds either the old record or the new.
@@ -107,7 +125,7 @@ pub(crate) trait Record: Default + Serialize + DeserializeOwned {
         let replace = || -> io::Result<()> {
             let folder = path.parent().unwrap_or(Path::new("."));
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(&serde_json::to_vec(&Versioned { version: Self::VERSION, record: self })?)?;
+            file.write_all(&self.encode()?)?;
             file.as_file().sync_all()?;
             file.persist(path)?;
             File::open(folder)?.sync_all()

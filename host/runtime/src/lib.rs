@@ -31,11 +31,13 @@ pub use crate::compiler::Compiler;
 pub use crate::credentials::{AwsSigning, Credential, Credentials, Secret, TokenSource};
 pub use crate::error::{Error, ErrorKind, Failure};
 pub use crate::grants::{
-    CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, HttpGrant, KubernetesGrant, Origin, Selector, Verb,
+    CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, HttpGrant, KubernetesGrant, Origin, Selector, SshGrant,
+    SshPermit, Verb,
 };
 pub use crate::limits::{COMPONENT_BYTES, Limits};
 pub use crate::node::{
-    Connection, Filter, InvalidNodeId, Launch, Node, NodeId, NodeState, PodConnection, Tags, Termination,
+    Connection, Filter, InvalidNodeId, Launch, Node, NodeId, NodeState, PodConnection, SshConnection, Tags,
+    Termination,
 };
 pub use crate::plugin::{Description, Plugin};
 pub use crate::policy::Policy;

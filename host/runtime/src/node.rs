@@ -118,6 +118,7 @@ pub struct Node {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Connection {
     Pod(PodConnection),
+    Ssh(SshConnection),
     /// An id that [`LocalNodes::create`](crate::LocalNodes::create) should have issued.
     Local(NodeId),
     /// A way that this host has no transport for, by name. No grant covers it.
@@ -133,6 +134,21 @@ pub struct PodConnection {
     /// plugin learns only the UIDs of pods in its scope, so this keeps it from naming another's.
     pub uid: String,
     pub container: Option<String>,
+}
+
+/// No field can be taken for an option, or means anything to a shell.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SshConnection {
+    /// A name or an address.
+    pub host: String,
+    /// If none, ssh chooses.
+    pub port: Option<u16>,
+    pub user: String,
+    /// The name of a credential.
+    pub key: Option<String>,
+    pub container: Option<String>,
+    /// Whether the machine outlasts the node, and serves others after it.
+    pub is_fixed_host: bool,
 }
 
 /// Which nodes to list. The default is all that are not terminated.

@@ -52,4 +52,7 @@ pub enum Error {
 
     #[error("cannot start a program on local node {node}: {source}")]
     Local { node: String, source: std::io::Error },
+
+    #[error("{login}: {fault}")]
+    Ssh { login: String, fault: crate::ssh::Fault },
 }

@@ -3,9 +3,11 @@
 //! A [`Transport`] promises little: output may be cut short, and a program may outlive its
 //! connection. The agent's protocol adds the guarantees.
 
+mod child;
 mod error;
 pub mod kubernetes;
 mod local;
+pub mod ssh;
 
 use std::net::IpAddr;
 

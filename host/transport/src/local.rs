@@ -2,21 +2,12 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::OwnedFd;
-use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::Stdio;
 
 use async_trait::async_trait;
-use futures::FutureExt;
-use rustix::fs::{Mode, OFlags};
-use rustix::pty::OpenptFlags;
-use rustix::termios::Winsize;
-use tokio::net::unix::pipe;
-use tokio::process::Child;
-use tokio::sync::watch;
 
-use crate::{Command, Error, Identity, Outcome, Process, Reader, Result, TerminalSize, Transport, Writer};
+use crate::child::{not_started, spawn_on_pipes, spawn_on_terminal};
+use crate::{Command, Error, Identity, Process, Result, Transport};
 
 pub struct LocalTransport {
     identity: Identity,
@@ -51,7 +42,10 @@ impl Transport for LocalTransport {
         child.args(arguments).current_dir(&self.home).env("HOME", &self.home).env("PWD", &self.home);
         let started = match command.terminal {
             Some(size) => spawn_on_terminal(child, command.stdin, size),
-            None => spawn_on_pipes(child, command.stdin),
+            None => {
+                child.process_group(0);
+                spawn_on_pipes(child, command.stdin)
+            }
         };
         started.or_else(|source| match source.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
@@ -62,118 +56,12 @@ impl Transport for LocalTransport {
     }
 }
 
-fn spawn_on_pipes(mut command: tokio::process::Command, stdin: bool) -> io::Result<Process> {
-    // In the host's process group, Ctrl-C would kill the agent before the host could flush through it.
-    command.process_group(0);
-    command.stdin(if stdin { Stdio::piped() } else { Stdio::null() });
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    Ok(Process {
-        stdin: or_sink(child.stdin.take()),
-        stdout: or_empty(child.stdout.take()),
-        stderr: or_empty(child.stderr.take()),
-        can_close_stdin: true,
-        resize: watch::Sender::default(),
-        outcome: outcome(child).boxed(),
-    })
-}
-
-fn spawn_on_terminal(
-    mut command: tokio::process::Command,
-    stdin: bool,
-    size: TerminalSize,
-) -> io::Result<Process> {
-    let (controller, terminal) = open_terminal()?;
-    set_size(&controller, size)?;
-    command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
-    // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
-    #[allow(unsafe_code)]
-    unsafe {
-        command.pre_exec(|| {
-            rustix::process::setsid()?;
-            Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)
-        });
-    }
-    let input = pipe::Sender::from_owned_fd_unchecked(controller.try_clone()?)?;
-    let mut output = pipe::Receiver::from_owned_fd_unchecked(controller.try_clone()?)?;
-    let child = command.spawn()?;
-
-    let (stdout, mut forward) = tokio::io::duplex(64 * 1024);
-    let (resize, mut sizes) = watch::channel(size);
-    tokio::spawn(async move {
-        // A terminal's end shows as an I/O error, which the pipe turns into an ordinary end.
-        let mut copy = std::pin::pin!(tokio::io::copy(&mut output, &mut forward));
-        loop {
-            tokio::select! {
-                _ = &mut copy => break,
-                Ok(()) = sizes.changed() => drop(set_size(&controller, *sizes.borrow())),
-            }
-        }
-    });
-    Ok(Process {
-        stdin: or_sink(stdin.then_some(input)),
-        stdout: Box::new(stdout),
-        stderr: Box::new(tokio::io::empty()),
-        can_close_stdin: false,
-        resize,
-        outcome: outcome(child).boxed(),
-    })
-}
-
-/// The non-blocking side that the host keeps, and the side that the program gets.
-fn open_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
-    let controller = rustix::pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
-    rustix::io::fcntl_setfd(&controller, rustix::io::FdFlags::CLOEXEC)?;
-    rustix::fs::fcntl_setfl(&controller, OFlags::NONBLOCK)?;
-    rustix::pty::grantpt(&controller)?;
-    rustix::pty::unlockpt(&controller)?;
-    let name = rustix::pty::ptsname(&controller, Vec::new())?;
-    let terminal = rustix::fs::open(name, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
-    Ok((controller, terminal))
-}
-
-fn set_size(controller: &OwnedFd, size: TerminalSize) -> io::Result<()> {
-    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
-    Ok(rustix::termios::tcsetwinsize(controller, size)?)
-}
-
-async fn outcome(mut child: Child) -> Outcome {
-    match child.wait().await {
-        Ok(status) => Outcome::Exited(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))),
-        Err(error) => Outcome::Unknown(error.to_string()),
-    }
-}
-
-/// A program that cannot start is an outcome, not an error, as it is on a remote node.
-fn not_started(reason: String) -> Process {
-    Process {
-        stdin: Box::new(tokio::io::sink()),
-        stdout: Box::new(tokio::io::empty()),
-        stderr: Box::new(tokio::io::empty()),
-        can_close_stdin: true,
-        resize: watch::Sender::default(),
-        outcome: std::future::ready(Outcome::NotStarted(reason)).boxed(),
-    }
-}
-
-fn or_sink(writer: Option<impl tokio::io::AsyncWrite + Send + Unpin + 'static>) -> Writer {
-    match writer {
-        Some(writer) => Box::new(writer),
-        None => Box::new(tokio::io::sink()),
-    }
-}
-
-fn or_empty(reader: Option<impl tokio::io::AsyncRead + Send + Unpin + 'static>) -> Reader {
-    match reader {
-        Some(reader) => Box::new(reader),
-        None => Box::new(tokio::io::empty()),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
     use super::*;
+    use crate::{Outcome, TerminalSize};
 
     fn node(home: &std::path::Path) -> LocalTransport {
         LocalTransport::new(Identity { name: "local-1".into(), instance: "1".into() }, home.into())

@@ -2,6 +2,7 @@
 
 mod backends;
 mod find;
+mod ssh;
 mod up;
 
 use std::collections::BTreeSet;
@@ -12,10 +13,11 @@ use nodeferry_runtime::{Backends, Connection, Provider, ProviderSetup};
 pub use nodeferry_runtime::{Filter, Node, NodeId, NodeState, Tags, Termination};
 pub use nodeferry_transport::kubernetes::LogOptions;
 use nodeferry_transport::kubernetes::{PodAddress, PodTransport};
+use nodeferry_transport::ssh::SshTransport;
 use nodeferry_transport::{Reader, Transport};
 use parking_lot::RwLock;
 
-use self::backends::{HttpBackend, KubernetesBackend, LocalNodeFolder, PluginState};
+use self::backends::{HttpBackend, KubernetesBackend, LocalNodeFolder, PlacedState, PluginState};
 pub use self::up::{Growth, NODE_TYPE_TAG};
 use crate::state::private_folder;
 use crate::{Config, Error, ErrorKind, Host, Result};
@@ -135,6 +137,7 @@ impl Cluster {
         match self.connect(node, container).await? {
             // A pod that is being deleted runs on for its grace period: the last chance for its files.
             Connected::Pod(pod) if runs || pod.was_running() => Ok(Arc::new(pod)),
+            Connected::Ssh(ssh) if runs => Ok(Arc::new(ssh)),
             Connected::Local(id) if runs => {
                 Ok(Arc::new(LocalNodeFolder(self.folder.clone()).transport(&node.id, &id)?))
             }
@@ -146,6 +149,11 @@ impl Cluster {
     pub async fn logs(&self, node: &Node, container: Option<&str>, options: LogOptions) -> Result<Reader> {
         match self.connect(node, container).await? {
             Connected::Pod(pod) => Ok(pod.logs(options).await?),
+            Connected::Ssh(_) => Err(Error::usage(format!(
+                "{0} is a machine, with no command of its own and so no log. Read a file with \
+                 `nodeferry exec {0} -- tail FILE`",
+                node.id
+            ))),
             Connected::Local(id) => LocalNodeFolder(self.folder.clone()).logs(&id, options).await,
         }
     }
@@ -158,7 +166,11 @@ impl Cluster {
     /// Terminates at once: flushing comes first, and is the caller's.
     pub async fn terminate(&self, nodes: &[Node]) -> Result<Vec<Termination>> {
         let ids: Vec<NodeId> = nodes.iter().map(|node| node.id.clone()).collect();
-        Ok(self.managing("terminate")?.terminate(&ids).await?)
+        let terminations = self.managing("terminate")?.terminate(&ids).await?;
+        let gone: BTreeSet<&NodeId> =
+            terminations.iter().filter(|ended| ended.result.is_ok()).map(|ended| &ended.id).collect();
+        nodes.iter().filter(|node| gone.contains(&node.id)).for_each(|node| self.forget_ssh(node));
+        Ok(terminations)
     }
 
     /// Removes what belongs to the cluster as a whole, once its nodes are terminated.
@@ -199,6 +211,7 @@ impl Cluster {
                 let api = self.host.kubernetes().clone();
                 Ok(Connected::Pod(PodTransport::open(api, node.id.as_str(), address).await?))
             }
+            (Connection::Ssh(ssh), _) => Ok(Connected::Ssh(self.connect_ssh(node, ssh, container).await?)),
             (Connection::Local(id), None) => Ok(Connected::Local(id.clone())),
             (Connection::Local(_), Some(_)) => {
                 Err(Error::usage(format!("{} is a local node, and has no containers. Leave out -c", node.id)))
@@ -226,6 +239,7 @@ impl Cluster {
 
 enum Connected {
     Pod(PodTransport),
+    Ssh(SshTransport),
     Local(NodeId),
 }
 
@@ -246,8 +260,9 @@ fn not_running(node: &Node) -> Error {
     Error::new(kind, format!("node {id} {message}"))
 }
 
-async fn load_provider(host: &Host, config: &Config) -> Result<(Provider, ClusterFolder)> {
+async fn load_provider(host: &Arc<Host>, config: &Config) -> Result<(Provider, ClusterFolder)> {
     let folder = ClusterFolder::default();
+    let state = Arc::new(PlacedState::new(host.clone(), PluginState(folder.clone())));
     let setup = ProviderSetup {
         cluster: config.cluster.clone(),
         config: config.provider.config.clone(),
@@ -257,13 +272,14 @@ async fn load_provider(host: &Host, config: &Config) -> Result<(Provider, Cluste
         backends: Backends {
             kubernetes: Arc::new(KubernetesBackend(host.kubernetes().clone())),
             http: Arc::new(HttpBackend::new(config.beside(host.environment()))),
-            state: Arc::new(PluginState(folder.clone())),
+            state: state.clone(),
             local_nodes: Arc::new(LocalNodeFolder(folder.clone())),
         },
     };
     let provider = Provider::new(host.load_plugin(&config.provider.plugin, config).await?, setup).await?;
+    state.place(&provider, config);
 
-    // One name in two namespaces, or on two servers, is two clusters.
+    // One name in two namespaces, on two servers or in two pools is two clusters.
     let grants = provider.grants();
     let namespaces = grants.kubernetes.iter().flat_map(|grant| &grant.namespaces).chain(&grants.connect.pods);
     let mut scope = Vec::from_iter(BTreeSet::from_iter(namespaces.cloned()));
@@ -271,6 +287,9 @@ async fn load_provider(host: &Host, config: &Config) -> Result<(Provider, Cluste
         scope.push(host.kubernetes().target().await?.server.clone());
     }
     scope.extend(BTreeSet::from_iter(grants.http.iter().map(|grant| grant.url.to_string())));
+    scope.extend(
+        provider.state_host().map(|ssh| format!("{}@{}:{}", ssh.user, ssh.host, ssh.port.unwrap_or(22))),
+    );
     folder.0.get_or_init(|| host.state().cluster_path(&config.cluster, &scope));
     Ok((provider, folder))
 }

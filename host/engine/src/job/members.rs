@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use nodeferry_runtime::{Node, NodeId, NodeState};
+use nodeferry_runtime::{Connection, Node, NodeId, NodeState};
 use parking_lot::Mutex;
 
 use crate::node::{NodeLink, SIDE_BY_SIDE};
@@ -20,6 +20,11 @@ pub(super) struct Member {
 impl Member {
     pub(super) fn link(&self) -> Result<NodeLink> {
         self.link.lock().clone()
+    }
+
+    /// Whether its machine still answers once it has left, by which time it may be another cluster's.
+    pub(super) fn is_borrowed(&self) -> bool {
+        matches!(&self.node.connection, Some(Connection::Ssh(ssh)) if ssh.is_fixed_host)
     }
 
     fn is(&self, node: &Node) -> bool {

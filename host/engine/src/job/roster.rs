@@ -64,6 +64,9 @@ impl Job {
         if lane.state.lock().is_listed() {
             self.set_following(lane, false);
             let before = lane.status();
+            if matches!(&lane.link.far, Far::Node { member, .. } if member.is_borrowed()) {
+                lane.stop.cancel();
+            }
             lane.state.lock().presence =
                 if before.state == HopState::Left { Presence::Departed } else { Presence::Departing };
             let heard = self.ask(policy::Event::NodeLeaving(node.clone()));
@@ -89,7 +92,8 @@ impl Job {
         _ = tokio::time::timeout(POLICY_PATIENCE, heard).await;
         let has_source = || !lane.state.lock().source_missing;
         let is_pulled = lane.id.hop == policy::Hop::NodeToDriver;
-        let mut answers = is_pulled && self.flush_departing(&lane).await && has_source();
+        let mut answers =
+            is_pulled && !lane.stop.is_cancelled() && self.flush_departing(&lane).await && has_source();
         let last_word = self.report_fate(&node, &lane, &before);
 
         let (since, everything) = (Instant::now(), Request::everything());

@@ -1,6 +1,7 @@
 //! Reaches a node: installs and starts the agent, keeps its connection, and runs commands.
 
 mod exec;
+pub(crate) mod kept;
 mod script;
 mod start;
 pub mod tar;

@@ -3,6 +3,7 @@
 mod host;
 mod http;
 mod selector;
+mod ssh;
 
 use std::fmt;
 
@@ -13,6 +14,9 @@ pub(crate) use self::host::matches_wildcard;
 pub use self::http::{HttpGrant, Origin};
 pub(crate) use self::selector::Labels;
 pub use self::selector::Selector;
+pub(crate) use self::ssh::permit as permit_ssh;
+pub use self::ssh::{SshGrant, SshPermit};
+use crate::credentials::Credentials;
 use crate::error::{ErrorKind, Failure};
 use crate::node::Connection;
 
@@ -81,10 +85,12 @@ pub struct ConnectGrant {
     /// Also lets the plugin create local nodes, and so run any command as the user.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub local: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ssh: Option<SshGrant>,
 }
 
-fn covers(namespaces: &[String], namespace: &str) -> bool {
-    namespaces.iter().any(|granted| granted == namespace || granted == "*")
+fn covers(names: &[String], name: &str) -> bool {
+    names.iter().any(|granted| granted == name || granted == "*")
 }
 
 fn denial(deed: impl fmt::Display, grant: impl fmt::Display) -> Failure {
@@ -120,13 +126,18 @@ impl Grants {
         if self.connect.local { Ok(()) } else { Err(denial("use local nodes", "connect: {local: true}")) }
     }
 
-    pub(crate) fn check_connection(&self, connection: &Connection) -> Result<(), Failure> {
+    pub(crate) fn check_connection(
+        &self,
+        connection: &Connection,
+        credentials: &Credentials,
+    ) -> Result<(), Failure> {
         match connection {
             Connection::Pod(pod) if covers(&self.connect.pods, &pod.namespace) => Ok(()),
             Connection::Pod(pod) => Err(denial(
                 format!("connect to pod {} in namespace {}", pod.name, pod.namespace),
                 format!("connect: {{pods: [{:?}]}}", pod.namespace),
             )),
+            Connection::Ssh(ssh) => permit_ssh(self.connect.ssh.as_ref(), credentials, ssh).map(drop),
             Connection::Local(_) => self.check_local(),
             Connection::Unsupported(way) => Err(ErrorKind::Denied
                 .because(format!("reaches its node by {way}, for which this nodeferry has no transport"))),

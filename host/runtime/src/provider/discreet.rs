@@ -1,7 +1,7 @@
-//! Keeps from a guest why Kubernetes or a credential could not be used.
+//! Keeps from a guest why Kubernetes, a credential or its state could not be used.
 //!
-//! The cause may name the kubeconfig's path and contexts, or quote a credential plugin. The guest gets
-//! the kind and a fixed notice, and the cause is put back when the guest's error reaches the user.
+//! The cause may name the kubeconfig's path and contexts, or quote a credential plugin or ssh. The guest
+//! gets the kind and a fixed notice, and the cause is put back when its error reaches the user.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,12 +10,13 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::backend::{Delivery, HttpClient, KubernetesApi};
+use crate::backend::{Delivery, HttpClient, KubernetesApi, Snapshot, StateStore};
 use crate::error::{ErrorKind, Failure};
 use crate::text::sentence;
 
 const NOTICE: &str = "the host cannot use Kubernetes (--verbose says why)";
 const CREDENTIAL_NOTICE: &str = "the host cannot use the credential (--verbose says why)";
+const STATE_NOTICE: &str = "the host cannot use the state (--verbose says why)";
 
 pub(super) struct Discreet<Api: ?Sized> {
     api: Arc<Api>,
@@ -33,6 +34,12 @@ impl Discreet<dyn KubernetesApi> {
 impl Discreet<dyn HttpClient> {
     pub(super) fn http(api: Arc<dyn HttpClient>) -> Self {
         Self { api, notice: CREDENTIAL_NOTICE, cause: Mutex::default() }
+    }
+}
+
+impl Discreet<dyn StateStore> {
+    pub(super) fn state(api: Arc<dyn StateStore>) -> Self {
+        Self { api, notice: STATE_NOTICE, cause: Mutex::default() }
     }
 }
 
@@ -79,6 +86,17 @@ impl HttpClient for Discreet<dyn HttpClient> {
         sent.map_err(
             |failure| if failure.kind == ErrorKind::Denied { self.withhold(failure) } else { failure },
         )
+    }
+}
+
+#[async_trait]
+impl StateStore for Discreet<dyn StateStore> {
+    async fn load(&self, plugin: &str) -> Result<Snapshot, Failure> {
+        self.api.load(plugin).await.map_err(|failure| self.withhold(failure))
+    }
+
+    async fn swap(&self, plugin: &str, revision: u64, value: Vec<u8>) -> Result<bool, Failure> {
+        self.api.swap(plugin, revision, value).await.map_err(|failure| self.withhold(failure))
     }
 }
 

@@ -4,6 +4,7 @@ mod discreet;
 mod optional;
 mod records;
 mod retry;
+mod ssh;
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
@@ -18,14 +19,16 @@ use wasmtime::component::Instance;
 
 use self::discreet::Discreet;
 pub use self::optional::{Finding, NodeType};
-use crate::backend::{Backends, HttpClient, KubernetesApi};
+use crate::backend::{Backends, HttpClient, KubernetesApi, StateStore};
 use crate::bindings::wit::{provider_types as wit, types};
 use crate::capability::{Access, Call, Launches, random};
 use crate::credentials::Credentials;
 use crate::error::{Error, ErrorKind, Failure};
 use crate::grants::{CLUSTER_LABEL, Grants};
 use crate::limits::Limits;
-use crate::node::{Connection, Filter, Launch, Node, NodeId, Tags, Termination, is_plain_name};
+use crate::node::{
+    Connection, Filter, Launch, Node, NodeId, SshConnection, Tags, Termination, is_plain_name,
+};
 use crate::plugin::{Exports, Plugin, ProviderExports};
 use crate::sandbox::Allowance;
 use crate::source::PluginSource;
@@ -52,6 +55,8 @@ pub struct Provider {
     access: Arc<Access>,
     kubernetes: Arc<Discreet<dyn KubernetesApi>>,
     http: Arc<Discreet<dyn HttpClient>>,
+    state: Arc<Discreet<dyn StateStore>>,
+    state_host: Option<Arc<SshConnection>>,
     limits: Limits,
     read_only: bool,
     terminate_batch: Option<NonZeroU32>,
@@ -75,7 +80,9 @@ impl Provider {
         let max_nodes = limits.max_nodes;
         let kubernetes = Arc::new(Discreet::kubernetes(backends.kubernetes));
         let http = Arc::new(Discreet::http(backends.http));
-        let backends = Backends { kubernetes: kubernetes.clone(), http: http.clone(), ..backends };
+        let state = Arc::new(Discreet::state(backends.state));
+        let backends =
+            Backends { kubernetes: kubernetes.clone(), http: http.clone(), state: state.clone(), ..backends };
         let mut provider = Self {
             exports: exports.clone(),
             cluster: Arc::new(wit::Cluster {
@@ -95,6 +102,8 @@ impl Provider {
             }),
             kubernetes,
             http,
+            state,
+            state_host: None,
             plugin,
             limits,
             read_only: true,
@@ -102,6 +111,10 @@ impl Provider {
             launching: Arc::default(),
         };
         let traits = provider.traits().await?;
+        let state_host = ssh::state_host(&traits.extra).map_err(|fault| {
+            provider.plugin.blame(ErrorKind::InvalidConfig.because(format!("its state host: {fault}")))
+        })?;
+        provider.state_host = state_host.map(Arc::new);
         provider.read_only = traits.read_only;
         provider.terminate_batch = traits.max_terminate_batch.and_then(NonZeroU32::new);
         let mut in_force = match traits.extra.iter().find(|(key, _)| key == "credentials") {
@@ -159,7 +172,10 @@ impl Provider {
 
     /// Call this before every connection to a node.
     pub fn check_connection(&self, connection: &Connection) -> Result<(), Error> {
-        self.access.grants.check_connection(connection).map_err(|failure| self.plugin.blame(failure))
+        self.access
+            .grants
+            .check_connection(connection, self.credentials())
+            .map_err(|failure| self.plugin.blame(failure))
     }
 
     /// The whole list, in the provider's order, or an error.
@@ -330,6 +346,6 @@ impl Provider {
     }
 
     fn blame_call(&self, failure: Failure) -> Error {
-        self.plugin.blame(self.http.disclose(self.kubernetes.disclose(failure)))
+        self.plugin.blame(self.http.disclose(self.state.disclose(self.kubernetes.disclose(failure))))
     }
 }

@@ -132,7 +132,7 @@ fn connection(connection: wit::Connection) -> Result<Connection, String> {
             container: pod.container.map(|name| plain("container", name)).transpose()?,
         }),
         wit::Connection::Local(local) => Connection::Local(id(&local)?),
-        wit::Connection::Ssh(_) => Connection::Unsupported("SSH".to_owned()),
+        wit::Connection::Ssh(ssh) => Connection::Ssh(super::ssh::connection(ssh)?),
         wit::Connection::Other(other) => Connection::Unsupported(quoted(&other.name)),
     })
 }

@@ -35,6 +35,7 @@ pub mod http;
 pub mod kubernetes;
 mod optional;
 mod records;
+mod ssh;
 pub mod state;
 
 pub use self::contract::{

@@ -4,6 +4,7 @@ mod http;
 mod kubernetes;
 mod local_command;
 mod local_nodes;
+mod placed_state;
 mod plugin_state;
 
 use nodeferry_runtime::{ErrorKind as FailureKind, Failure};
@@ -11,6 +12,7 @@ use nodeferry_runtime::{ErrorKind as FailureKind, Failure};
 pub(super) use self::http::HttpBackend;
 pub(super) use self::kubernetes::KubernetesBackend;
 pub(super) use self::local_nodes::LocalNodeFolder;
+pub(super) use self::placed_state::PlacedState;
 pub(super) use self::plugin_state::PluginState;
 use crate::{Error, ErrorKind, Result};
 
