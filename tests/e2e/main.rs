@@ -26,4 +26,5 @@ mod plugins;
 mod pods;
 mod refusals;
 mod registries;
+mod ssh;
 mod transport;

@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use nodeferry_sdk::provider::kubernetes::{Collection, Query, api_versions};
 use nodeferry_sdk::provider::local_nodes::{self, Spec};
-use nodeferry_sdk::provider::{Connection, Node, NodeState, PodConnection, state, system};
+use nodeferry_sdk::provider::{Connection, Node, NodeState, PodConnection, SshConnection, state, system};
 use nodeferry_sdk::{Error, ErrorKind, Pairs, Result, Value, json, log};
 use serde::Deserialize;
 
@@ -45,6 +45,9 @@ pub(crate) struct Claim {
     /// Namespace, name and UID.
     pod: Option<(String, String, String)>,
     local: Option<String>,
+    /// User, host and key.
+    ssh: Option<(String, String, String)>,
+    created: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -137,10 +140,14 @@ impl Claim {
         let pod = self.pod.clone().map(|(namespace, name, uid)| {
             Connection::Pod(PodConnection { namespace, name, uid, container: None, extra: Vec::new() })
         });
+        let ssh = self.ssh.clone().map(|(user, host, key)| {
+            Connection::Ssh(SshConnection { key: Some(key), ..SshConnection::new(user, host) })
+        });
         Node {
+            created: self.created,
             tags: self.tags.clone(),
             internal_addresses: self.address.iter().cloned().collect(),
-            connection: pod.or(self.local.clone().map(Connection::Local)),
+            connection: pod.or(ssh).or(self.local.clone().map(Connection::Local)),
             ..Node::new(&self.id, NodeState::Running)
         }
     }

@@ -1,0 +1,144 @@
+//! Grants, the user's SSH config, and the ways in which a login fails.
+
+use std::fs;
+use std::sync::Arc;
+
+use nodeferry_transport::ssh::{Fault, Login, Route, Settings, SshTransport};
+use nodeferry_transport::{Command, Error, Identity, Outcome, Transport};
+
+use super::*;
+
+fn with(mut config: Value, pointer: &str, value: Value) -> Value {
+    *config.pointer_mut(pointer).unwrap() = value;
+    config
+}
+
+#[test]
+#[ignore = "needs root and sshd: run tests/run"]
+fn without_any_one_part_of_its_grant_a_plugin_causes_no_connection() {
+    let site = Site::new();
+    let (mut machine, sandbox) = (site.machine(1), site.sandbox());
+    sandbox.write("ssh_config", "Host gpu.test\nHostName 10.215.1.2\n");
+    let target = "/provider/config/do/nodes/0/ssh";
+    for (pointer, value, remedy) in [
+        (
+            "/provider/grants",
+            json!(null),
+            r#"{ssh: {hosts: ["10.214.1.2"], users: ["worker"], keys: ["lab"]}}"#,
+        ),
+        ("/provider/grants/connect/ssh/hosts", json!(["public", "10.214.2.0/24"]), "has no grant"),
+        ("/provider/grants/connect/ssh/users", json!(["root"]), "has no grant"),
+        ("/provider/grants/connect/ssh/keys", json!([]), "has no grant"),
+        ("/credentials/lab/hosts", json!(["10.214.2.2"]), "`credentials.lab.hosts`"),
+        ("/credentials", json!({}), "no SSH key in `credentials`"),
+        (target, json!(["worker", "gpu.test", "lab"]), "worker@gpu.test at 10.215.1.2"),
+        (target, json!(["worker", "localhost", "lab"]), "worker@localhost at 127.0.0.1"),
+        (target, json!(["worker", "-V", "lab"]), "is not a host's name"),
+        (target, json!(["a b", "10.214.1.2", "lab"]), "is not a user's name"),
+    ] {
+        configure(&sandbox, &with(cloud(&site, "i-1", 1), pointer, value));
+        shell(&sandbox, "i-1", "true").exits(125).says(remedy);
+    }
+    assert_eq!(machine.log(), [""; 0]);
+
+    configure(&sandbox, &cloud(&site, "i-1", 1));
+    shell(&sandbox, "i-1", "true").ok();
+    // Nor does an open connection stand in for the grant.
+    configure(&sandbox, &with(cloud(&site, "i-1", 1), "/credentials/lab/hosts", json!(["public"])));
+    shell(&sandbox, "i-1", "true").exits(125).says("may not use the key");
+    sandbox.write("ssh_config", "Host gpu.test\nHostName 10.214.1.2\n");
+    configure(&sandbox, &with(cloud(&site, "i-1", 1), target, json!(["worker", "gpu.test", "lab"])));
+    shell(&sandbox, "i-1", "true").ok();
+}
+
+#[test]
+#[ignore = "needs root and sshd: run tests/run"]
+fn state_is_kept_only_on_a_granted_host() {
+    let site = Site::new();
+    let (mut machine, mut config) = (site.machine(1), pool(&site, 1));
+    config["credentials"] = json!({"ssh": {"ssh_key": site.key(), "hosts": ["private"]}});
+    let mut up_under = |host: &str| {
+        config["provider"]["grants"] =
+            json!({"connect": {"ssh": {"hosts": [host], "users": ["worker"], "keys": ["ssh"]}}});
+        user(&site, &config).run(&["up"])
+    };
+    up_under("10.214.2.2").exits(1).says("has no grant to connect to worker@10.214.1.2");
+    assert_eq!(machine.log(), [""; 0]);
+    up_under("10.214.1.2").ok();
+    assert!(machine.path(".local/state/nodeferry/shared/ssh").is_dir());
+}
+
+#[test]
+#[ignore = "needs root and sshd: run tests/run"]
+fn users_agent_alias_and_jump_host_work_and_nothing_is_forwarded() {
+    let site = Site::new();
+    let mut machine = site.machine(1);
+    let config = with(pool(&site, 1), "/provider/config", json!({"hosts": ["inner"], "user": "worker"}));
+    let mut sandbox = user(&site, &config);
+    let socket = sandbox.path("agent");
+    let mut agent = sandbox.program("ssh-agent").args(["-D", "-a"]).arg(&socket).start();
+    wait_until("the agent listens", || socket.exists() || agent.output().code.is_some());
+    sandbox.set("SSH_AUTH_SOCK", &socket);
+    sandbox.program("ssh-add").arg(site.key()).run().ok();
+    // Only from the jump host does that address lead to a server.
+    sandbox.write(
+        "ssh_config",
+        "Host inner\nHostName 127.0.0.1\nProxyJump worker@10.214.1.2\nForwardAgent yes\n\
+         RemoteForward /tmp/forwarded 127.0.0.1:9\nRemoteCommand false\nRequestTTY force\n\
+         Host *\nIdentityFile none\nStrictHostKeyChecking accept-new\nUserKnownHostsFile /dev/null\n",
+    );
+    sandbox.run(&["up"]).ok();
+    let seen =
+        shell(&sandbox, "inner", r#"echo "${SSH_CLIENT%% *}<$SSH_AUTH_SOCK>"; test ! -e /tmp/forwarded"#);
+    assert_eq!(seen.ok().text(), "127.0.0.1<>\n");
+    assert_eq!(machine.logins(), 2);
+    machine.write("out/log", "line");
+    sandbox.run(&["cp", "inner:out", "direct", "--route", "direct"]).exits(1).says("no address to dial");
+    sandbox.run(&["cp", "inner:out", "out"]).ok();
+    assert_eq!(sandbox.read("out/log"), "line");
+}
+
+#[test]
+#[ignore = "needs root and sshd: run tests/run"]
+fn each_failure_to_log_in_names_its_cause() {
+    let site = Site::new();
+    let _machine = site.machine(1);
+    let mut sandbox = site.sandbox();
+    Site::make_key(&sandbox.path("wrong"), "ed25519");
+    for (key, value, code, cause) in [
+        ("key_file", json!("wrong"), 1, "worker@10.214.1.2: it refused the key"),
+        ("key_file", json!("absent"), 2, "cannot use the key"),
+        ("port", json!(23), 1, "worker@10.214.1.2 port 23: cannot reach it over SSH"),
+    ] {
+        let mut config = pool(&site, 1);
+        config["provider"]["config"][key] = value;
+        configure(&sandbox, &config);
+        sandbox.run(&["nodes"]).exits(code).says(cause);
+    }
+    configure(&sandbox, &pool(&site, 1));
+    sandbox.write("ssh_config", "Misspelt yes\n");
+    sandbox.run(&["nodes"]).exits(2).says("misspelt");
+    sandbox.set("PATH", sandbox.path("nothing"));
+    sandbox.run(&["nodes"]).exits(1).says("there is no `ssh` program");
+}
+
+#[tokio::test]
+#[ignore = "needs root and sshd: run tests/run"]
+async fn impersonal_client_reads_no_config_and_offers_only_the_named_key() {
+    let site = Site::new();
+    let (machine, sandbox) = (site.machine(1), site.sandbox());
+    sandbox.write("ssh_config", "ProxyCommand false\n");
+    fs::create_dir(sandbox.path("kept")).unwrap();
+    let run = async |personal, key| {
+        let settings = Settings { variables: vec![("PATH".into(), sandbox.path("bin").into())], personal };
+        let (host, user, folder) = (machine.address(), "worker".into(), sandbox.path("kept"));
+        let login = Login { host, port: None, user, key, folder };
+        let route = Route::find(&settings, &login).await?;
+        let identity = Identity { name: "m1".into(), instance: "1".into() };
+        let transport = SshTransport::new(Arc::new(settings), identity, login, route, None);
+        Ok::<_, Error>(transport.spawn(&Command::new(["true"])).await?.outcome.await)
+    };
+    assert!(matches!(run(true, Some(site.key())).await, Err(Error::Ssh { fault: Fault::Proxy(_), .. })));
+    assert!(matches!(run(false, None).await, Err(Error::Ssh { fault: Fault::NoKey, .. })));
+    assert_eq!(run(false, Some(site.key())).await.unwrap(), Outcome::Exited(0));
+}
