@@ -41,6 +41,8 @@ def main() -> int:
     environment = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")
     if any(row.startswith("upload") for row in chosen.rows):
         environment["PATH"] += os.pathsep + str(fetch_bucket_tools())
+    if any(row.startswith("ssh") for row in chosen.rows):
+        subprocess.run([HERE.parent / "ssh-testbed", "install"], check=True, stdout=sys.stderr)
 
     was_up = subprocess.run([TESTBED, "run", "true"], capture_output=True).returncode == 0
     try:

@@ -9,6 +9,7 @@ from pathlib import Path
 import copies
 import execs
 import live
+import machines
 import options
 import plugins
 import pods
@@ -29,6 +30,10 @@ ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
     "live": live.live,
     "plugins": plugins.costs,
     "many-pods": plugins.many_pods,
+    "ssh-small": machines.small,
+    "ssh-incremental": machines.incremental,
+    "ssh-checkpoint": machines.checkpoint,
+    "ssh-rewritten": machines.rewritten,
     "upload-small": uploads.small,
     "upload-checkpoint": uploads.checkpoint,
 }

@@ -17,6 +17,10 @@ ROWS = {
     "live": "the live policy's latency and idle load, and a policy swap",
     "plugins": "a call of a plugin, and loading one",
     "many-pods": "listing 5,000 pods",
+    "ssh-small": "small files from and to an SSH host",
+    "ssh-incremental": "small files over SSH, unchanged and with logs appended to",
+    "ssh-checkpoint": "a checkpoint from and to an SSH host",
+    "ssh-rewritten": "a checkpoint over SSH with 5% rewritten",
     "upload-small": "small files to a bucket, first and unchanged",
     "upload-checkpoint": "a checkpoint to a bucket, first and unchanged",
 }

@@ -1,0 +1,155 @@
+"""Copies over SSH, from and to a machine of tests/ssh-testbed that has the rig's folder at /srv."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import workloads
+from contest import Contender, Run, contest
+from copies import RSYNC_FLAGS, Tool
+from report import Line, against
+from rig import BenchError, Rig
+
+TESTBED = Path(__file__).resolve().parent.parent / "ssh-testbed"
+NUMBER = 200
+HOST = f"10.214.{NUMBER}.2"
+#: rsync too gets a shared connection, so neither pays for a handshake in a timed run.
+SSH_CONFIG = """User worker
+IdentityFile {folder}/key
+UserKnownHostsFile {folder}/known_hosts
+StrictHostKeyChecking accept-new
+ControlMaster auto
+ControlPath {folder}/shared
+ControlPersist 60
+"""
+
+
+@contextlib.contextmanager
+def machine(rig: Rig) -> Iterator[dict[str, Tool]]:
+    """Runs the machine, and yields the tools that reach it: nodeferry first."""
+    folder = rig.fresh()
+    folder.mkdir()
+    rig.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"])
+    shutil.copy(folder / "key.pub", folder / "authorized_keys")
+    (folder / "config").write_text(SSH_CONFIG.format(folder=folder))
+    # ssh would otherwise read the config of whoever runs the benchmark.
+    (folder / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {folder}/config "$@"\n')
+    (folder / "ssh").chmod(0o755)
+    provider = {"plugin": "ssh", "config": {"hosts": [HOST], "user": "worker"}}
+    config = {"cluster": "bench", "provider": provider, "node_types": {"worker": {}}}
+    (folder / "nodeferry.yaml").write_text(json.dumps(config))
+
+    nodeferry = [rig.nodeferry, "-f", str(folder / "nodeferry.yaml")]
+
+    def ours(source: str, copy: str) -> list[str]:
+        rig.run([*nodeferry, "exec", HOST, "--", "true"])
+        return [*nodeferry, "sync", source, copy]
+
+    def rsync(flags: str, source: str, copy: str) -> list[str]:
+        rig.run(["ssh", HOST, "true"])
+        return ["rsync", flags, f"{source}/", copy]
+
+    outer, log = rig.environment, folder / "log"
+    start = [str(TESTBED), "machine", str(folder), str(NUMBER), str(rig.folder)]
+    with log.open("w") as output, subprocess.Popen(start, stderr=output) as server:
+        try:
+            rig.environment = outer | {
+                "PATH": f"{folder}:{outer['PATH']}",
+                "XDG_STATE_HOME": str(folder / "state"),
+            }
+            while "Server listening" not in log.read_text():
+                if server.poll() is not None:
+                    raise BenchError(f"the SSH server did not start: {log.read_text()}")
+                time.sleep(0.05)
+            rig.run([*nodeferry, "up"])
+            yield {"nodeferry": ours} | {f"rsync {f}": partial(rsync, f) for f in RSYNC_FLAGS}
+        finally:
+            rig.environment = outer
+            server.kill()
+
+
+def on_machine(rig: Rig, path: Path) -> str:
+    return f"{HOST}:/srv/{path.relative_to(rig.folder)}"
+
+
+def contender(rig: Rig, name: str, prepare: partial[Run]) -> Contender:
+    return Contender(name, prepare, rig.peaks if name == "nodeferry" else None)
+
+
+def copying(rig: Rig, tool: Tool, source: Path, copy: Path, push: bool) -> Run:
+    """Making the command opens its tool's connection, which may have idled out."""
+    ends = (str(source), on_machine(rig, copy)) if push else (on_machine(rig, source), str(copy))
+    return Run(tool(*ends), partial(rig.check_same, source, copy))
+
+
+def whole(rig: Rig, large: bool) -> Iterator[Line]:
+    source = rig.checkpoint if large else rig.trials
+    name = rig.checkpoint_name if large else rig.trials_name
+
+    def into_new_folder(tool: Tool, push: bool) -> Run:
+        copy = rig.fresh()
+        run = copying(rig, tool, source, copy, push)
+
+        def check() -> None:
+            run.check()
+            # See copies.whole_copy.
+            if large:
+                shutil.rmtree(copy)
+
+        return Run(run.command, check)
+
+    with machine(rig) as tools:
+        for push, direction in ((False, "from"), (True, "to")):
+            ours, *peers = (
+                contender(rig, label, partial(into_new_folder, tool, push))
+                for label, tool in tools.items()
+            )
+            contest(rig, [ours, *peers])
+            yield against(f"{name}, {direction} an SSH host", ours, peers, 1)
+
+
+small = partial(whole, large=False)
+checkpoint = partial(whole, large=True)
+
+
+def mirrors(rig: Rig, tools: dict[str, Tool], source: Path) -> list[Contender]:
+    """Each keeps a copy of its own up to date. To rsync, `cp -a` makes as good a first one."""
+    contenders = []
+    for name, tool in tools.items():
+        copy = rig.fresh() if name == "nodeferry" else rig.copy_of(source)
+        prepare = partial(copying, rig, tool, source, copy, False)
+        rig.run(prepare().command)
+        contenders.append(contender(rig, name, prepare))
+    return contenders
+
+
+def incremental(rig: Rig) -> Iterator[Line]:
+    source = rig.copy_of(rig.trials)
+    with machine(rig) as tools:
+        contenders = mirrors(rig, tools, source)
+        contest(rig, contenders)
+        yield against(f"{rig.trials_name} over SSH, unchanged", contenders[0], contenders[1:], 1)
+
+        ours, *peers = (dataclasses.replace(each, seconds=[], rested=False) for each in contenders)
+        contest(rig, [ours, *peers], before_round=partial(workloads.append, source))
+        yield against(f"The same, {-(-rig.trial_count // 5)} logs appended to", ours, peers, 1)
+
+
+def rewritten(rig: Rig) -> Iterator[Line]:
+    source = rig.copy_of(rig.checkpoint)
+
+    def rewrite() -> None:
+        # rsync would miss a change made in the same second as the last.
+        time.sleep(1)
+        workloads.finetune(source)
+
+    with machine(rig) as tools:
+        ours, *peers = mirrors(rig, tools, source)
+        contest(rig, [ours, *peers], before_round=rewrite)
+        yield against(f"{rig.checkpoint_name} over SSH, 5% rewritten", ours, peers, 1)
