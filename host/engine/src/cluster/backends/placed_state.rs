@@ -6,11 +6,15 @@ use async_trait::async_trait;
 use nodeferry_runtime::{Failure, Provider, Snapshot, StateStore};
 use nodeferry_transport::Identity;
 use nodeferry_transport::ssh::SshTransport;
+use tokio::sync::Semaphore;
 
 use super::{PluginState, failure};
 use crate::cluster::ssh::{Account, fixed_folder};
 use crate::node::kept;
 use crate::{Config, Error, Host, Result};
+
+/// A server allows ten sessions on a connection, and each one beyond them costs a handshake.
+const MOST_SESSIONS: usize = 4;
 
 /// The state on this machine, unless the provider's traits turn out to name a host for it.
 pub(in crate::cluster) struct PlacedState {
@@ -18,11 +22,12 @@ pub(in crate::cluster) struct PlacedState {
     local: PluginState,
     /// A denial shows when the state is first used, as for any other capability.
     remote: OnceLock<Result<Account, Failure>>,
+    sessions: Semaphore,
 }
 
 impl PlacedState {
     pub(in crate::cluster) fn new(host: Arc<Host>, local: PluginState) -> Self {
-        Self { host, local, remote: OnceLock::new() }
+        Self { host, local, remote: OnceLock::new(), sessions: Semaphore::new(MOST_SESSIONS) }
     }
 
     pub(in crate::cluster) fn place(&self, provider: &Provider, config: &Config) {
@@ -58,11 +63,13 @@ fn of_state_host(error: Error) -> Failure {
 impl StateStore for PlacedState {
     async fn load(&self, plugin: &str) -> Result<Snapshot, Failure> {
         let Some(remote) = self.remote().await else { return self.local.load(plugin).await };
+        let _session = self.sessions.acquire().await;
         kept::load(&remote.map_err(of_state_host)?, plugin).await.map_err(of_state_host)
     }
 
     async fn swap(&self, plugin: &str, revision: u64, value: Vec<u8>) -> Result<bool, Failure> {
         let Some(remote) = self.remote().await else { return self.local.swap(plugin, revision, value).await };
+        let _session = self.sessions.acquire().await;
         kept::swap(&remote.map_err(of_state_host)?, plugin, revision, &value).await.map_err(of_state_host)
     }
 }
