@@ -99,6 +99,23 @@ impl Plugin {
         (imports, shape.exports(engine).map(|(name, _)| name.to_owned()).collect())
     }
 
+    pub fn is_provider(&self) -> bool {
+        matches!(self.exports(), Exports::Provider(_))
+    }
+
+    /// Those that it exports, by their names in the contract.
+    pub fn optional_interfaces(&self) -> Vec<&'static str> {
+        let Exports::Provider(exports) = self.exports() else { return Vec::new() };
+        let all = [
+            ("bootstrap", exports.bootstrap.is_some()),
+            ("scaling", exports.scaling.is_some()),
+            ("lifecycle", exports.lifecycle.is_some()),
+            ("render", exports.render.is_some()),
+            ("diagnose", exports.diagnose.is_some()),
+        ];
+        all.into_iter().filter_map(|(name, is_exported)| is_exported.then_some(name)).collect()
+    }
+
     pub(crate) fn exports(&self) -> &Exports {
         &self.compiled.exports
     }

@@ -32,6 +32,17 @@ pub(crate) fn sentence(text: &str) -> String {
     printable(text, 2048)
 }
 
+/// A report from a plugin whose lines matter, such as a traceback.
+pub(crate) fn paragraph(text: &str) -> String {
+    let mut room: usize = 8192;
+    let lines = text.lines().take(80).map_while(|line| {
+        let line = (room > 0).then(|| printable(line, room.min(2048)))?;
+        room = room.saturating_sub(line.len());
+        Some(line)
+    });
+    lines.collect::<Vec<_>>().join("\n")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -39,6 +50,12 @@ mod tests {
     #[test]
     fn escapes_what_could_drive_a_terminal() {
         assert_eq!(printable("é\u{1b}[2J\n\u{202e}", 99), "é\\u{1b}[2J\\n\\u{202e}");
+    }
+
+    #[test]
+    fn paragraph_keeps_its_lines_and_is_bounded() {
+        assert_eq!(paragraph("a\n  b\u{1b}\n"), "a\n  b\\u{1b}");
+        assert!(paragraph(&format!("{}\n", "x".repeat(5000)).repeat(100)).len() < 8300);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::Call;
 use crate::bindings::wit::log::{Host, Level};
 use crate::limits::LOG_BYTES;
-use crate::text::sentence;
+use crate::text::{paragraph, sentence};
 
 /// What a line costs besides its text, so that empty ones are not free.
 const LINE_BYTES: usize = 128;
@@ -32,11 +32,12 @@ impl Log {
 impl Host for Call {
     fn write(&mut self, level: Level, message: String) {
         let Log { plugin, written, last_error } = &mut self.log;
-        let message = sentence(&message);
+        let is_panic = level == Level::Error && message.starts_with("panicked");
+        let message = if is_panic { paragraph(&message) } else { sentence(&message) };
         if level == Level::Error {
             *last_error.lock() = Some(message.clone());
         }
-        if *written > LOG_BYTES || level == Level::Error && message.starts_with("panicked") {
+        if *written > LOG_BYTES || is_panic {
             return;
         }
         *written += message.len() + LINE_BYTES;

@@ -166,6 +166,11 @@ impl Provider {
         &self.access.credentials
     }
 
+    /// What it says that its config needs. Only to be shown: it may not even have the shape of grants.
+    pub async fn needed_grants(&self) -> Result<Value, Error> {
+        Ok(self.documents(&[self.traits().await?.grants])?.pop().unwrap_or_default())
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.read_only
     }

@@ -125,7 +125,7 @@ impl Provider {
         Ok(config)
     }
 
-    fn documents(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Value>, Error> {
+    pub(super) fn documents(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Value>, Error> {
         if texts.iter().map(|text| text.as_ref().len()).sum::<usize>() > MOST_JSON_BYTES {
             return Err(self.bad_reply(format!("it is over the limit of {} MiB", MOST_JSON_BYTES >> 20)));
         }

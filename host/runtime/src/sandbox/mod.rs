@@ -4,6 +4,7 @@
 //! host waits for a backend. So the guest yields on every tick, which lets the meter count its
 //! processor time and the timeout count the rest. Either stops the call by dropping it.
 
+mod backtrace;
 mod engine;
 mod memory;
 mod ticker;
@@ -162,9 +163,13 @@ fn explain(error: &wasmtime::Error, last_error: Option<String>) -> Failure {
         return ErrorKind::OverLimit.because(message);
     }
     let cause = cause.strip_prefix("wasm trap: ").unwrap_or(&cause);
-    ErrorKind::Trapped.because(match (error.downcast_ref::<Trap>(), last_error) {
+    // An interpreter's frames would say nothing that its own traceback does not.
+    let has_traceback = last_error.as_ref().is_some_and(|logged| logged.contains("\nTraceback "));
+    let frames = if has_traceback { String::new() } else { backtrace::of(error) };
+    let summary = match (error.downcast_ref::<Trap>(), last_error) {
         (Some(Trap::UnreachableCodeReached), Some(logged)) => format!("trapped: {logged}"),
         (_, Some(logged)) => format!("trapped: {cause}, after it logged: {logged}"),
         (_, None) => format!("trapped: {cause}"),
-    })
+    };
+    ErrorKind::Trapped.because(summary + &frames)
 }
