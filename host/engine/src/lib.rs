@@ -5,6 +5,7 @@
 
 mod aws;
 pub mod bucket;
+pub mod check;
 pub mod cluster;
 pub mod config;
 pub mod copy;

@@ -20,6 +20,7 @@ mod pilot;
 mod plan;
 mod prune;
 mod queue;
+pub(crate) mod rehearsal;
 mod reload;
 mod roster;
 mod rules;

@@ -25,7 +25,7 @@ use super::running::{Job, Mode};
 use crate::{Error, Result};
 
 const MOST_MAIL: usize = 16_384;
-const BATCH: usize = 512;
+pub(crate) const BATCH: usize = 512;
 /// A policy that has not failed for this long counts as well again.
 pub(super) const PROBATION: Duration = Duration::from_secs(60);
 
