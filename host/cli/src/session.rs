@@ -89,6 +89,11 @@ impl Session {
         self.host()?.load_plugin(&self.environment.plugin(text), &self.config()?).await
     }
 
+    /// Whether the user chose the config file, and did not just happen to be beside one.
+    pub(crate) fn names_file(&self) -> bool {
+        self.globals.file.is_some()
+    }
+
     fn file(&self) -> Option<&Path> {
         // A dangling link counts as a file: falling back to every pod of a namespace would surprise.
         let default = || DEFAULT_FILES.iter().map(Path::new).find(|path| path.symlink_metadata().is_ok());

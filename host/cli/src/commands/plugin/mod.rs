@@ -1,12 +1,44 @@
+mod build;
+mod check;
+mod inspect;
+mod list;
+mod new;
+mod subject;
 mod registry;
 
 use std::process::ExitCode;
 
 use nodeferry_engine::Result;
 use nodeferry_engine::job::Rollback;
+use nodeferry_runtime::Plugin;
 
 use super::reload;
 use crate::session::Session;
+
+/// What `build` makes in a plugin's folder, whatever the language.
+const COMPONENT: &str = "plugin.wasm";
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    /// Knows where nodes come from
+    Provider,
+    /// Knows what to copy, and when
+    Policy,
+}
+
+impl Kind {
+    fn of(plugin: &Plugin) -> Self {
+        if plugin.is_provider() { Self::Provider } else { Self::Policy }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Provider => "provider",
+            Self::Policy => "policy",
+        }
+    }
+}
 
 /// Work with providers and policies
 #[derive(clap::Args)]
@@ -17,6 +49,11 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    New(new::Args),
+    Build(build::Args),
+    Check(check::Args),
+    Inspect(inspect::Args),
+    List(list::Args),
     Push(registry::PushArgs),
     Pull(registry::PullArgs),
     /// Return the running watch to the plugin that it had before a swap. The config file stays as it is
@@ -32,6 +69,11 @@ enum Command {
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     match args.command {
+        Command::New(args) => new::run(args, session),
+        Command::Build(args) => build::run(args, session),
+        Command::Check(args) => check::run(args, session).await,
+        Command::Inspect(args) => inspect::run(args, session).await,
+        Command::List(args) => list::run(args, session).await,
         Command::Push(args) => registry::push(args, session).await,
         Command::Pull(args) => registry::pull(args, session).await,
         Command::Rollback { job, provider } => {

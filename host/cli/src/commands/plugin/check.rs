@@ -1,0 +1,152 @@
+use std::process::ExitCode;
+use std::time::Duration;
+
+use nodeferry_engine::check::{Outcome, PolicyCheck, ProviderCheck, Verdict};
+use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_runtime::{PluginSource, Policy};
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use super::subject::{self, Subject};
+use crate::interrupt::Interrupt;
+use crate::output;
+use crate::session::Session;
+
+/// Test a plugin against the contract: a provider on real nodes, a policy on simulated timelines
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  nodeferry plugin check\n  nodeferry plugin check ./cloud.wasm -f staging.yaml --yes\n  \
+                        nodeferry plugin check periodic --config '{every: 1h}'"
+)]
+pub(super) struct Args {
+    #[command(flatten)]
+    subject: subject::Args,
+    /// Do not ask before creating nodes
+    #[arg(short, long)]
+    yes: bool,
+    /// For a provider: the type of the nodes [default: the config's first, by name]
+    #[arg(long, value_name = "TYPE")]
+    node_type: Option<String>,
+    /// For a provider: how long nodes may take to run
+    #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    /// For a policy: the job to simulate [default: the first that uses it, or else jobs of every shape]
+    #[arg(long)]
+    job: Option<String>,
+}
+
+pub(super) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
+    let subject = Subject::find(args.subject, session).await?;
+    let (mut verdicts, mut printed) = (Vec::new(), Ok(()));
+    let report = |verdict: Verdict| {
+        // Nothing may stop a check before its cleanup, not even a full disk.
+        if !session.json && printed.is_ok() {
+            printed = print(&verdict);
+        }
+        verdicts.push(verdict);
+    };
+    let mut interrupted = None;
+    if subject.plugin.is_provider() {
+        let cancel = CancellationToken::new();
+        let (host, config, node_type) = (session.host()?, subject.as_provider(), args.node_type.as_deref());
+        let check = ProviderCheck::prepare(host, config, node_type, args.timeout, cancel.clone()).await;
+        let check = check.map_err(|error| without_config(error, &subject))?;
+        require_grants(&check, &subject).await?;
+        if !args.yes && !check.provider().is_read_only() {
+            confirm(&check)?;
+        }
+        let interrupt = Interrupt::on_signal(move || {
+            output::note("Cleaning up. A second Ctrl-C would leave nodes behind.");
+            cancel.cancel();
+        })?;
+        if !check.provider().is_read_only() {
+            output::note(format_args!("Checking in the clusters {}.", check.cluster_names().join(" and ")));
+        }
+        check.run(report).await;
+        interrupted = interrupt.exit_code();
+    } else {
+        policy_check(&subject, args.job.as_deref())?.run(report).await;
+    }
+    printed?;
+    let passed = interrupted.is_none() && verdicts.iter().all(|verdict| verdict.outcome != Outcome::Failed);
+    conclude(&subject, &verdicts, passed, session)?;
+    Ok(interrupted.unwrap_or(u8::from(!passed)).into())
+}
+
+fn policy_check(subject: &Subject, job: Option<&str>) -> Result<PolicyCheck> {
+    let job = subject.job(job)?;
+    let limits = subject.file().map(|config| config.limits.clone()).unwrap_or_default();
+    let policy = Policy::new(subject.plugin.clone(), subject.policy_config(job.map(|(_, job)| job)), limits);
+    let policy = policy.map_err(|error| without_config(error.into(), subject))?;
+    match job {
+        Some((name, job)) => PolicyCheck::of_job(policy, name, job),
+        None => Ok(PolicyCheck::new(policy)),
+    }
+}
+
+fn without_config(error: Error, subject: &Subject) -> Error {
+    if subject.has_config() || error.kind() != ErrorKind::Usage {
+        return error;
+    }
+    Error::usage(format!("{error}\nThe plugin was given no config. Pass one with -f FILE or --config TEXT"))
+}
+
+/// One plain refusal, in place of a first rule that fails for want of a grant.
+async fn require_grants(check: &ProviderCheck, subject: &Subject) -> Result<()> {
+    if subject.file().is_some() || matches!(subject.plugin.source(), PluginSource::BuiltIn(_)) {
+        return Ok(());
+    }
+    let needed = check.provider().needed_grants().await?;
+    if needed.as_object().is_none_or(|grants| grants.is_empty()) {
+        return Ok(());
+    }
+    let beside = match subject.plugin.source() {
+        PluginSource::File(path) => Some(path.with_file_name("nodeferry.yaml")).filter(|file| file.exists()),
+        _ => None,
+    };
+    let file = beside.map_or("FILE".to_owned(), |file| file.display().to_string());
+    Err(Error::usage(format!(
+        "plugin {} needs grants, and no config file here names it: {needed}\nPass a config that you trust, and \
+         that has these under `provider.grants`: -f {file}",
+        subject.plugin.name()
+    )))
+}
+
+fn confirm(check: &ProviderCheck) -> Result<()> {
+    let question = format!(
+        "Have plugin {} create real nodes, {} at a time, and then terminate them?",
+        check.provider().plugin().name(),
+        ProviderCheck::MOST_NODES
+    );
+    match output::confirm(&question) {
+        Some(true) => Ok(()),
+        Some(false) => Err(Error::failure("nothing was checked")),
+        None => {
+            Err(Error::usage("there was no answer, so nothing was checked. Pass --yes to skip the question"))
+        }
+    }
+}
+
+fn print(Verdict { rule, outcome, detail }: &Verdict) -> Result<()> {
+    let (name, claim, detail) = (rule.name, rule.claim, detail.as_deref().unwrap_or_default());
+    match outcome {
+        Outcome::Passed => output::line(format_args!("ok    {name:18}  {claim}")),
+        Outcome::Skipped => output::line(format_args!("skip  {name:18}  {detail}")),
+        Outcome::Failed => {
+            output::line(format_args!("FAIL  {name:18}  {claim}"))?;
+            detail.lines().try_for_each(|line| output::line(format_args!("        {line}")))
+        }
+    }
+}
+
+fn conclude(subject: &Subject, verdicts: &[Verdict], passed: bool, session: &Session) -> Result<()> {
+    let plugin = &subject.plugin;
+    if session.json {
+        return output::json(
+            &json!({"plugin": plugin.name(), "digest": plugin.digest(), "passed": passed, "rules": verdicts}),
+        );
+    }
+    let count = |outcome| verdicts.iter().filter(|verdict| verdict.outcome == outcome).count();
+    let [passed, failed, skipped] = [Outcome::Passed, Outcome::Failed, Outcome::Skipped].map(count);
+    output::line(format_args!("{}: {passed} passed, {failed} failed, {skipped} skipped", plugin.name()))
+}

@@ -1,0 +1,137 @@
+//! The plugin that a command is about, and the config to try it with.
+//!
+//! A config's grants were written for the plugin that it names. Another gets them only through `-f`.
+
+use std::path::Path;
+
+use nodeferry_engine::config::{JobConfig, ProviderConfig, Selection};
+use nodeferry_engine::{Config, Error, Result};
+use nodeferry_runtime::{Plugin, PluginSource};
+use serde_json::Value;
+
+use super::COMPONENT;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// A built-in's name, a file, an oci:// name, or a plugin's folder, such as ./my-cloud, to use with its own
+    /// nodeferry.yaml [default: ./plugin.wasm, or else the config's provider]
+    plugin: Option<String>,
+    /// The plugin's config, in YAML or JSON [default: the one in the config file]
+    #[arg(long, value_name = "TEXT")]
+    config: Option<String>,
+}
+
+pub(super) struct Subject {
+    pub plugin: Plugin,
+    /// From `--config`.
+    given: Option<Value>,
+    /// The config file, if it is meant for this plugin.
+    file: Option<Config>,
+}
+
+impl Subject {
+    pub(super) async fn find(args: Args, session: &Session) -> Result<Self> {
+        let environment = &session.environment;
+        let (source, config) = match args.plugin.as_deref().map(|text| environment.plugin(text)) {
+            Some(PluginSource::File(folder)) if folder.is_dir() => {
+                let own = folder.join("nodeferry.yaml");
+                let is_used = own.exists() && !session.names_file();
+                let config = if is_used { Config::load(&own, environment) } else { session.config() };
+                (built(&folder)?, config?)
+            }
+            Some(source) => (source, session.config()?),
+            None => {
+                let config = session.config()?;
+                (default(environment.current_folder(), &config)?, config)
+            }
+        };
+        let given = args.config.map(|text| serde_saphyr::from_str(&text)).transpose().map_err(|error| {
+            Error::usage(format!(
+                "--config is not YAML, such as '{{every: 5m}}': {}",
+                error.without_snippet()
+            ))
+        })?;
+        let plugin = session.host()?.runtime().load(&source).await?;
+        let is_meant = config.file.is_some() && (session.names_file() || names(&config, &source));
+        Ok(Self { plugin, given, file: is_meant.then_some(config) })
+    }
+
+    pub(super) fn has_config(&self) -> bool {
+        self.given.is_some() || self.file.is_some()
+    }
+
+    /// A whole config with this plugin as its provider.
+    pub(super) fn as_provider(&self) -> Config {
+        let mut config = self.file.clone().unwrap_or_else(|| {
+            let bare = Config::without_file(Selection::default());
+            Config { provider: ProviderConfig { config: Value::Null, ..bare.provider.clone() }, ..bare }
+        });
+        config.provider.plugin = self.plugin.source().clone();
+        if let Some(given) = &self.given {
+            config.provider.config = given.clone();
+        }
+        config
+    }
+
+    /// The job called `name`, or else the first with this plugin as its policy.
+    pub(super) fn job(&self, name: Option<&str>) -> Result<Option<(&String, &JobConfig)>> {
+        let mut jobs = self.file.iter().flat_map(|config| &config.sync);
+        let Some(name) = name else {
+            return Ok(jobs.find(|(_, job)| same(&job.policy.plugin, self.plugin.source())));
+        };
+        let missing =
+            || Error::usage(format!("no config for this plugin has a job {name}. Name its file with -f"));
+        jobs.find(|(own, _)| *own == name).map(Some).ok_or_else(missing)
+    }
+
+    pub(super) fn policy_config(&self, job: Option<&JobConfig>) -> Value {
+        self.given.clone().or_else(|| Some(job?.policy.config.clone())).unwrap_or_default()
+    }
+
+    pub(super) fn file(&self) -> Option<&Config> {
+        self.file.as_ref()
+    }
+}
+
+/// The provider, and then each job's policy.
+pub(super) fn sources(config: &Config) -> impl Iterator<Item = &PluginSource> {
+    [&config.provider.plugin].into_iter().chain(config.sync.values().map(|job| &job.policy.plugin))
+}
+
+fn default(folder: &Path, config: &Config) -> Result<PluginSource> {
+    let component = folder.join(COMPONENT);
+    if component.exists() || names(config, &PluginSource::File(component)) {
+        built(folder)
+    } else if config.file.is_some() {
+        Ok(config.provider.plugin.clone())
+    } else {
+        Err(Error::usage(format!(
+            "there is no {COMPONENT} and no config file here. Name a plugin: `nodeferry plugin list` shows the \
+             built-in ones"
+        )))
+    }
+}
+
+fn built(folder: &Path) -> Result<PluginSource> {
+    let component = folder.join(COMPONENT);
+    if !component.exists() {
+        let folder = folder.display();
+        return Err(Error::usage(format!(
+            "{folder} has no {COMPONENT}. Run `nodeferry plugin build` there first"
+        )));
+    }
+    Ok(PluginSource::File(component))
+}
+
+fn names(config: &Config, source: &PluginSource) -> bool {
+    sources(config).any(|named| same(named, source))
+}
+
+fn same(one: &PluginSource, other: &PluginSource) -> bool {
+    let real = |source: &PluginSource| match source {
+        PluginSource::File(path) => path.canonicalize().ok(),
+        _ => None,
+    };
+    one == other || real(one).is_some_and(|path| Some(path) == real(other))
+}

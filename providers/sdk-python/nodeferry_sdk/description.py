@@ -1,0 +1,36 @@
+"""What a plugin says about itself."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from wit_world.exports import identity
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    name: str
+    """Lower-case letters, digits and `-`."""
+    version: str
+    summary: str
+    schema: Json = field(
+        default_factory=lambda: {"type": "object", "additionalProperties": False}
+    )
+    """The JSON Schema of the config. The host refuses a config that fails it."""
+    grants: Json = field(default_factory=dict)
+    """Those that a typical config needs, to show to users."""
+    wants_changes: bool = False
+    """Whether a policy is told of each change."""
+
+    def record(self) -> identity.Description:
+        return identity.Description(
+            name=self.name,
+            version=self.version,
+            summary=self.summary,
+            config_schema=json.dumps(self.schema),
+            grants=json.dumps(self.grants),
+            wants_changes=self.wants_changes,
+            extra=[],
+        )

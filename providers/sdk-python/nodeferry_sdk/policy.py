@@ -1,0 +1,88 @@
+"""Sync policies: what to copy, and when.
+
+End policy.py with `Identity = Policy = export(Mine())`: componentize-py looks for those
+names. Events, hops and places are the types of `wit_world.imports.policy_types`.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from wit_world import exports
+from wit_world.exports import identity
+from wit_world.imports import policy_types as wit
+
+from .description import Description, Json
+from .errors import reporting_panics
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    config: Json
+    """The policy's config, valid under its schema."""
+    hops: list[wit.Hop]
+    """In the order that data flows."""
+    may_prune: list[wit.Place]
+
+
+@dataclass
+class Decision:
+    """A policy's answer. The default does nothing, and cancels the timer."""
+
+    actions: list[wit.Action] = field(default_factory=list)
+    wake_at: int | None = None
+
+    def transfer(
+        self,
+        hop: wit.Hop,
+        *,
+        node: str | None = None,
+        paths: Iterable[str] | None = None,
+        group: bool = False,
+        urgent: bool = False,
+        force: bool = False,
+    ) -> None:
+        """By default, everything outstanding on the hop, for every node."""
+        listed = None if paths is None else list(paths)
+        transfer = wit.Transfer(hop, node, listed, group, urgent, force, [])
+        self.actions.append(wit.Action_Transfer(transfer))
+
+    def hold(self, folders: str, markers: Iterable[str]) -> None:
+        """Holds back the folders that match a glob, until a marker is in them."""
+        self.actions.append(wit.Action_Hold(wit.Hold(folders, list(markers), [])))
+
+    def prune(self, places: Iterable[wit.Place], paths: Iterable[str]) -> None:
+        self.actions.append(wit.Action_Prune(wit.Prune(list(places), list(paths), [])))
+
+
+class SyncPolicy(ABC):
+    description: Description
+
+    @abstractmethod
+    def decide(self, job: Job, state: Json, now: int, event: wit.Event) -> Decision:
+        """Answers one event. The same arguments must give the same answer.
+
+        Change `state` in place. It is kept as JSON, and is empty at `Event_Start`.
+        `now` is in milliseconds since the Unix epoch.
+        """
+
+
+def export(policy: SyncPolicy) -> type:
+    class Exports(exports.Identity, exports.Policy):
+        @reporting_panics
+        def describe(self) -> identity.Description:
+            return policy.description.record()
+
+        @reporting_panics
+        def decide(
+            self, job: wit.Job, state: bytes, now: int, event: wit.Event
+        ) -> wit.Decision:
+            own = Job(job.name, json.loads(job.config), job.hops, job.may_prune)
+            kept = json.loads(state or b"{}")
+            decision = policy.decide(own, kept, now, event)
+            encoded = json.dumps(kept, separators=(",", ":")).encode()
+            return wit.Decision(decision.actions, decision.wake_at, encoded, [])
+
+    return Exports
