@@ -21,6 +21,7 @@ mod faults;
 mod find;
 mod http;
 mod jobs;
+mod kit;
 mod local_nodes;
 mod plugins;
 mod pods;

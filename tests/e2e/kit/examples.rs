@@ -1,0 +1,73 @@
+//! The providers for the example cloud, in Rust and in Python.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
+use super::cloud::{Cloud, TOKEN};
+use super::{Report, repository, tools};
+use crate::harness::{Run, Sandbox};
+
+fn passes_and_runs_a_cluster(cloud: &Cloud, sandbox: &Sandbox) {
+    let check = sandbox.run(&["plugin", "check", "--yes", "--json"]);
+    Report::of(check).passes(&["ensure", "connect", "optional"]);
+    assert!(cloud.servers().is_empty());
+
+    sandbox.command(&["up"]).env("CLOUD_TOKEN", "a-wrong-token").run().exits(1).says("401");
+    let up = sandbox.run(&["up", "--verbose"]).ok();
+    assert!(!up.stderr.contains(TOKEN), "{up}");
+    let servers = cloud.servers();
+    assert!(servers.iter().all(|server| server["project"] == "demo" && server["size"] == "large"));
+    let ids: Vec<_> = servers.iter().map(|server| server["id"].as_str().unwrap()).collect();
+    let mut listed = sandbox.node_ids();
+    listed.sort_by_key(|id| (id.len(), id.clone()));
+    assert_eq!((ids.len(), ids), (4, listed.iter().map(String::as_str).collect()));
+    sandbox.run(&["up", "worker=99"]).exits(1).says("the quota is 50 servers");
+
+    let config = sandbox.read("nodeferry.yaml");
+    sandbox.write("ungranted.yaml", config.replace(", credentials: [cloud]", ""));
+    sandbox.run(&["down", "--yes", "-f", "ungranted.yaml"]).exits(1).says("provider.grants");
+    sandbox.run(&["down", "--yes"]).ok();
+    assert!(cloud.servers().is_empty());
+}
+
+#[test]
+#[ignore = "needs Python: run tests/run"]
+fn rust_example_passes_and_runs_a_cluster() {
+    let cloud = Cloud::start();
+    let (sandbox, component) = (cloud.sandbox("cloud-rust"), "components/cloud-rust.wasm");
+    sandbox.write(component, std::fs::read(repository("examples/cloud-rust").join(component)).unwrap());
+    passes_and_runs_a_cluster(&cloud, &sandbox);
+}
+
+/// One test, since a Python component takes long to build and to compile.
+#[test]
+#[ignore = "needs componentize-py: run tests/run"]
+fn python_example_passes_runs_a_cluster_and_shows_its_traceback() {
+    let cloud = Cloud::start();
+    let mut sandbox = cloud.sandbox("cloud-python");
+    sandbox.set("PATH", tools("NODEFERRY_PYTHON_TOOLS") + "/bin:/usr/bin:/bin");
+    // No two builds are alike, so the shared cache would only grow.
+    sandbox.set("XDG_CACHE_HOME", sandbox.path("../cache"));
+    sandbox.run(&["plugin", "new", "new", "--kind", "provider", "--lang", "python"]).ok();
+    std::fs::rename(sandbox.path("new/sdk"), sandbox.path("sdk")).unwrap();
+    sandbox.write("provider.py", std::fs::read(repository("examples/cloud-python/provider.py")).unwrap());
+    sandbox.run(&["plugin", "build"]).ok();
+    passes_and_runs_a_cluster(&cloud, &sandbox);
+
+    sandbox.write("nodeferry.yaml", sandbox.read("nodeferry.yaml").replace(&cloud.url, &server_of_nothing()));
+    let failed = sandbox.run(&["nodes"]).exits(1).says("KeyError: 'servers'").says("Traceback");
+    let last = failed.stderr.lines().last().unwrap();
+    assert!(last.contains(r#"File "provider.py", line "#) && last.ends_with("in list_nodes"), "{failed}");
+}
+
+/// Answers one request with `{}`, which the real cloud never does.
+fn server_of_nothing() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}").unwrap();
+    });
+    url
+}

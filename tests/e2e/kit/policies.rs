@@ -1,0 +1,74 @@
+//! `plugin check` on policies.
+
+use std::collections::BTreeSet;
+
+use super::{Report, fixture, repository};
+use crate::harness::Sandbox;
+
+fn check(sandbox: &Sandbox, arguments: &[&str]) -> Report {
+    Report::of(sandbox.run(&[&["plugin", "check", "--json"], arguments].concat()))
+}
+
+#[test]
+fn built_in_and_example_policies_pass() {
+    let sandbox = Sandbox::new();
+    for policy in ["periodic", "live", "checkpoints"] {
+        check(&sandbox, &[policy]).passes(&[]);
+    }
+    let [budget, config] = ["components/budget.wasm", "nodeferry.yaml"]
+        .map(|file| repository("examples/budget").join(file).display().to_string());
+    check(&sandbox, &[&budget, "-f", &config]).passes(&[]);
+    sandbox.run(&["plugin", "check", &budget]).exits(2).says("required").says("--config");
+}
+
+#[test]
+fn policy_is_checked_on_the_job_that_uses_it() {
+    let sandbox = Sandbox::new();
+    let job = "from: ./out, to: 's3://b/p', policy: {plugin: checkpoints, config: {keep: 1}}";
+    let config = format!(
+        "{{cluster: c, provider: {{plugin: local}}, sync: {{a: {{{job}, prune: [driver]}}, b: {{{job}}}}}}}"
+    );
+    sandbox.write("nodeferry.yaml", config);
+    check(&sandbox, &["checkpoints"]).passes(&["nodes"]);
+    check(&sandbox, &["checkpoints", "--job", "b"]).fails("b", &["start"], "add `prune: [driver]`");
+    sandbox.run(&["plugin", "check", "checkpoints", "--job", "c"]).exits(2).says("has a job c");
+}
+
+#[test]
+fn each_rule_fails_a_policy_that_breaks_it() {
+    let (sandbox, plugin) = (Sandbox::new(), fixture("wrong-policy"));
+    let check = |flaw: &str| check(&sandbox, &[&plugin, "--config", &format!("{{flaw: {flaw}}}")]);
+    let mut unbroken = BTreeSet::from_iter(check("none").passes(&[]).rules("passed"));
+    let all = ["delivery", "odd-names", "nodes", "failed-pass", "restart", "hints", "flush", "backlog"];
+    let flaws: [(&str, &[&str], &str); 14] = [
+        ("refuses-every-job", &["start"], "no job will do"),
+        ("never-uploads", &all[..7], "on driver-to-bucket, and has set no timer"),
+        ("dawdles", &all, "after 2000 timers and 1day"),
+        ("chatters", &all, "without end"),
+        ("names-a-stranger", &all, "stranger, which is not a node of the job"),
+        ("only-ascii", &["odd-names"], "a name is not ASCII"),
+        ("first-node-only", &["nodes"], "has not asked for trial/checkpoint_1"),
+        ("stops-at-a-failure", &["failed-pass"], "has not asked"),
+        ("ignores-old-changes", &["restart"], "has not asked"),
+        ("trusts-hints", &["hints"], "at `hint`"),
+        ("stops-at-a-flush", &["flush"], "has not asked"),
+        ("keeps-every-path", &["backlog"], "over the limit of 1 MiB"),
+        ("restless", &["timers"], "not after `now`"),
+        ("gambles", &["repeatable"], "two answers to one `start`"),
+    ];
+    for (flaw, rules, cause) in flaws {
+        check(flaw).fails(flaw, rules, cause);
+        unbroken.retain(|rule| !rules.contains(&rule.as_str()));
+    }
+    assert_eq!(unbroken, BTreeSet::new());
+}
+
+#[test]
+fn report_has_a_line_for_each_rule_and_the_cause_under_a_failure() {
+    let arguments = ["plugin", "check", &fixture("wrong-policy"), "--config", "{flaw: trusts-hints}"];
+    let text = Sandbox::new().run(&arguments).exits(1).text();
+    assert_eq!(text.lines().filter(|line| line.starts_with("ok ")).count(), 10, "{text}");
+    let mut failure = text.lines().skip_while(|line| !line.starts_with("FAIL  hints "));
+    assert!(failure.nth(1).unwrap().contains("a hint has a path"), "{text}");
+    assert!(text.ends_with("wrong-policy: 10 passed, 1 failed, 0 skipped\n"), "{text}");
+}
