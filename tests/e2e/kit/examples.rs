@@ -1,11 +1,8 @@
 //! The providers for the example cloud, in Rust and in Python.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-
 use super::cloud::{Cloud, TOKEN};
 use super::{Report, repository, tools};
-use crate::harness::{Run, Sandbox};
+use crate::harness::{Run, Sandbox, WebServer, web_response};
 
 fn passes_and_runs_a_cluster(cloud: &Cloud, sandbox: &Sandbox) {
     let check = sandbox.run(&["plugin", "check", "--yes", "--json"]);
@@ -54,20 +51,9 @@ fn python_example_passes_runs_a_cluster_and_shows_its_traceback() {
     sandbox.run(&["plugin", "build"]).ok();
     passes_and_runs_a_cluster(&cloud, &sandbox);
 
-    sandbox.write("nodeferry.yaml", sandbox.read("nodeferry.yaml").replace(&cloud.url, &server_of_nothing()));
+    let broken = WebServer::start("127.0.0.1:0", |_| web_response(200, "", "{}"));
+    sandbox.write("nodeferry.yaml", sandbox.read("nodeferry.yaml").replace(&cloud.url, &broken.url()));
     let failed = sandbox.run(&["nodes"]).exits(1).says("KeyError: 'servers'").says("Traceback");
     let last = failed.stderr.lines().last().unwrap();
     assert!(last.contains(r#"File "provider.py", line "#) && last.ends_with("in list_nodes"), "{failed}");
-}
-
-/// Answers one request with `{}`, which the real cloud never does.
-fn server_of_nothing() -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        let (mut stream, _) = listener.accept().unwrap();
-        BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
-        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}").unwrap();
-    });
-    url
 }

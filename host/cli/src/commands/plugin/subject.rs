@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use nodeferry_engine::config::{JobConfig, ProviderConfig, Selection};
+use nodeferry_engine::config::{JobConfig, Selection};
 use nodeferry_engine::{Config, Error, Result};
 use nodeferry_runtime::{Plugin, PluginSource};
 use serde_json::Value;
@@ -13,6 +13,7 @@ use super::COMPONENT;
 use crate::session::Session;
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub(super) struct Args {
     /// A built-in's name, a file, an oci:// name, or a plugin's folder, such as ./my-cloud, to use with its own
     /// nodeferry.yaml [default: ./plugin.wasm, or else the config's provider]
@@ -64,8 +65,9 @@ impl Subject {
     /// A whole config with this plugin as its provider.
     pub(super) fn as_provider(&self) -> Config {
         let mut config = self.file.clone().unwrap_or_else(|| {
-            let bare = Config::without_file(Selection::default());
-            Config { provider: ProviderConfig { config: Value::Null, ..bare.provider.clone() }, ..bare }
+            let mut bare = Config::without_file(Selection::default());
+            bare.provider.config = Value::Null;
+            bare
         });
         config.provider.plugin = self.plugin.source().clone();
         if let Some(given) = &self.given {

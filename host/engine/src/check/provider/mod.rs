@@ -101,7 +101,7 @@ impl ProviderCheck {
     ) -> Result<Self> {
         let random = getrandom::u32().map_err(|error| Error::failure(format!("no random bytes: {error}")))?;
         let token = format!("{random:08x}");
-        let open = |cluster| Side::open(host.clone(), Config { cluster, ..config.clone() });
+        let open = |name| Side::open(host.clone(), config.clone(), name);
         let mut main = open(format!("check-{token}-a")).await?;
         let other = open(format!("check-{token}-b")).await?;
         if main.provider.is_read_only() {
@@ -172,7 +172,8 @@ impl ProviderCheck {
 }
 
 impl Side {
-    async fn open(host: Arc<Host>, config: Config) -> Result<Self> {
+    async fn open(host: Arc<Host>, mut config: Config, name: String) -> Result<Self> {
+        config.cluster = name;
         let cluster = Cluster::open(host, config).await?;
         Ok(Self { provider: cluster.provider(), cluster, made: Mutex::default() })
     }

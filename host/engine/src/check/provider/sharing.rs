@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use futures::future::{join, join_all};
+use nodeferry_runtime::Launch;
 
 use super::tags::same_tags;
 use super::{ProviderCheck, ids, named, same_nodes, tags_of};
@@ -52,7 +53,9 @@ impl ProviderCheck {
 
     pub(super) async fn concurrent_creates(&self) -> Checked {
         let mut expected = ids(&self.main.living().await?);
-        let (left, right) = (self.launch("left", 1), self.launch("right", 1));
+        // With keys that the host draws, as for `up`: a provider may take a shorter way with those.
+        let [left, right] =
+            ["left", "right"].map(|name| Launch { idempotency_key: None, ..self.launch(name, 1) });
         // Both run to their end, so that the cleanup knows their nodes.
         let (left, right) = join(self.main.create(&left), self.main.create(&right)).await;
         for made in [ids(&left?), ids(&right?)] {
