@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Report, repository, tools};
-use crate::harness::{Run, Sandbox, Tree};
+use crate::harness::{Registry, Run, Sandbox, Tree};
 
 /// A machine whose Rust has a Wasm target, and the crates that the SDK needs.
 fn author() -> Sandbox {
@@ -20,7 +20,7 @@ fn author() -> Sandbox {
 }
 
 #[test]
-#[ignore = "needs a Rust with a Wasm target: run tests/run"]
+#[ignore = "needs a Rust with a Wasm target, and a registry: run tests/run"]
 fn new_provider_is_built_checked_pushed_and_run_by_its_oci_name() {
     let sandbox = author();
     sandbox.run(&["plugin", "new", "mine", "--kind", "provider"]).ok().says("mine/src/lib.rs");
@@ -31,7 +31,10 @@ fn new_provider_is_built_checked_pushed_and_run_by_its_oci_name() {
     assert_eq!(built.text(), format!("{}\n", sandbox.path("mine/plugin.wasm").display()));
     Report::of(inside(&["plugin", "check", "--yes", "--json"])).passes(&["ensure", "optional"]);
 
-    let name = "./mine/plugin.wasm".to_owned();
+    let registry = Registry::start();
+    let name = registry.name("team/mine:0.1.0");
+    inside(&["plugin", "push", "plugin.wasm", &name]).ok();
+    std::fs::remove_file(sandbox.path("mine/plugin.wasm")).unwrap();
     sandbox.write("nodeferry.yaml", sandbox.read("mine/nodeferry.yaml").replace("./plugin.wasm", &name));
     sandbox.run(&["up"]).ok();
     assert_eq!(

@@ -50,7 +50,7 @@ pub(super) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
     }
     let (mut plugins, mut code) = (Vec::new(), ExitCode::SUCCESS);
     for source in &sources {
-        match host.runtime().load(source).await {
+        match host.load_plugin(source, &config).await {
             Ok(plugin) => plugins.push(plugin),
             Err(error) => {
                 output::error(&error);

@@ -3,8 +3,8 @@ mod check;
 mod inspect;
 mod list;
 mod new;
-mod subject;
 mod registry;
+mod subject;
 
 use std::process::ExitCode;
 

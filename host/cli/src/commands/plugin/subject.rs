@@ -53,7 +53,7 @@ impl Subject {
                 error.without_snippet()
             ))
         })?;
-        let plugin = session.host()?.runtime().load(&source).await?;
+        let plugin = session.host()?.load_plugin(&source, &config).await?;
         let is_meant = config.file.is_some() && (session.names_file() || names(&config, &source));
         Ok(Self { plugin, given, file: is_meant.then_some(config) })
     }
