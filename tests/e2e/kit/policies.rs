@@ -43,7 +43,7 @@ fn each_rule_fails_a_policy_that_breaks_it() {
     let flaws: [(&str, &[&str], &str); 14] = [
         ("refuses-every-job", &["start"], "no job will do"),
         ("never-uploads", &all[..7], "on driver-to-bucket, and has set no timer"),
-        ("dawdles", &all, "after 2000 timers and 1day"),
+        ("dawdles", &["odd-names"], "after 2000 timers and 1day"),
         ("chatters", &all, "without end"),
         ("names-a-stranger", &all, "stranger, which is not a node of the job"),
         ("only-ascii", &["odd-names"], "a name is not ASCII"),

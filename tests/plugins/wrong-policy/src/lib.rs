@@ -1,7 +1,7 @@
 //! A policy that copies each change at once, but for the one flaw that its config names. `plugin check`
 //! must find each.
 
-use nodeferry_sdk::policy::{Changes, Decision, Event, Hop, Job, Policy, Transfer};
+use nodeferry_sdk::policy::{ChangeKind, Changes, Decision, Event, Hop, Job, Policy, Transfer};
 use nodeferry_sdk::{Description, Error, Instant, NodeId, Plugin, Result, describe, json};
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,7 @@ enum Flaw {
     None,
     RefusesEveryJob,
     NeverUploads,
-    /// Sets timer after timer, and never copies.
+    /// Once it has seen a link, it sets timer after timer and never copies.
     Dawdles,
     /// Answers each pass with another.
     Chatters,
@@ -68,7 +68,8 @@ impl Policy for Wrong {
         match (job.config.flaw, event) {
             (Flaw::RefusesEveryJob, _) => return Err(Error::invalid_config("no job will do")),
             (Flaw::Restless, Event::Timer | Event::PassFinished(_)) => decision.wake_by(now),
-            (Flaw::Dawdles, Event::Changed(_) | Event::Timer) => decision.wake_by(now + 60_000),
+            (Flaw::Dawdles, Event::Timer) => decision.wake_by(now + 60_000),
+            (Flaw::Dawdles, Event::Changed(batch)) if batch.changes.iter().any(|change| change.kind == ChangeKind::Link) => decision.wake_by(now + 60_000),
             (Flaw::Gambles, Event::Start) => state.luck = wasi::random::random::get_random_u64(),
             (Flaw::Chatters, Event::PassFinished(pass)) => decision.act(Transfer::over(pass.hop)),
             (Flaw::TrustsHints, Event::Hint(hint)) => state.paths.push(hint.path.expect("a hint has a path")),

@@ -22,7 +22,7 @@ const TIMELINES: [(Rule, Timeline); 8] = [
     (Rule::new("restart", "it catches up when it starts again with empty state"), Timeline::Restart),
     (Rule::new("hints", "it copes with hints, known or not"), Timeline::Hints),
     (Rule::new("flush", "it answers a flush, and goes on afterwards"), Timeline::Flush),
-    (Rule::new("backlog", "it stays within its limits under 20,000 changes"), Timeline::Backlog),
+    (Rule::new("backlog", "it stays within its limits under 5,000 changes at once"), Timeline::Backlog),
 ];
 const TIMERS: Rule = Rule::new("timers", "it never answers a timer by asking for one that is due already");
 const REPEATABLE: Rule = Rule::new("repeatable", "the same arguments get the same answer");

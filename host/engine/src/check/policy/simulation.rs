@@ -12,7 +12,7 @@ use crate::job::rehearsal::{self, BATCH};
 /// Timers are counted, not hours, so that a policy may wait for as long as its config says.
 const MOST_TIMERS: usize = 2000;
 /// How many passes may be asked for in answer to those that moved nothing, before one moves something.
-const MOST_IDLE_PASSES: usize = 1000;
+const MOST_IDLE_PASSES: usize = 100;
 
 type Lane = (Hop, Option<NodeId>);
 
@@ -137,6 +137,8 @@ impl<'a> Simulation<'a> {
                 format!("{neglect} after {timers} timers and {}", humantime::format_duration(waited))
             })?;
             timers += 1;
+            // A long wait is the same call over and over.
+            self.repeats &= timers < 50;
             self.wake(due).await?;
         }
     }

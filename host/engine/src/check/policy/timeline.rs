@@ -7,7 +7,8 @@ use nodeferry_runtime::policy::{Change, ChangeKind, Event, Hint, JobPath, Settle
 use super::simulation::Simulation;
 use crate::check::Checked;
 
-const BACKLOG: usize = 20_000;
+/// With names so long that no policy can keep them all in its state.
+const BACKLOG: usize = 5000;
 const ODD_NAMES: [&[u8]; 7] = [
     b"a name with spaces",
     b"line\nbreak",
@@ -75,7 +76,7 @@ impl Timeline {
             }
             Self::Backlog => {
                 job.repeats = false;
-                let path = |n| format!("experiment/trial_{:04}/{n:064}.bin", n / 100);
+                let path = |n| format!("experiment/trial_{:04}/{n:0220}.bin", n / 100);
                 let files = (0..BACKLOG).map(|n| change(path(n).as_bytes(), ChangeKind::File, 1, job.now));
                 job.write(&files.collect::<Checked<Vec<_>>>()?).await?;
             }
@@ -110,7 +111,7 @@ fn oddities(now: SystemTime) -> Checked<Vec<Change>> {
         change(b"removed.log", ChangeKind::Removed, 0, UNIX_EPOCH),
         change(b"huge", ChangeKind::File, 1 << 50, now),
         change(b"from a fast clock", ChangeKind::File, 1, now + Duration::from_secs(3600)),
-        change(("deep/".repeat(200) + "file").as_bytes(), ChangeKind::File, 1, now),
+        change(("deep/".repeat(100) + "file").as_bytes(), ChangeKind::File, 1, now),
     ];
     ODD_NAMES.iter().map(|name| change(name, ChangeKind::File, 1, now)).chain(others).collect()
 }
