@@ -9,7 +9,7 @@ use clap::builder::NonEmptyStringValueParser;
 use nodeferry_engine::config::Selection;
 use nodeferry_engine::job::Control;
 use nodeferry_engine::{Cluster, Config, Environment, Error, Host, Result, StateFolder};
-use nodeferry_runtime::{Compiler, Plugin, Runtime};
+use nodeferry_runtime::{Compiler, Runtime};
 use nodeferry_transport::kubernetes::Settings;
 
 const DEFAULT_FILES: [&str; 2] = ["nodeferry.yaml", "nodeferry.yml"];
@@ -82,11 +82,6 @@ impl Session {
             Some(file) => Config::load(file, &self.environment)?.select(selection),
             None => Ok(Config::without_file(selection)),
         }
-    }
-
-    /// A plugin that the command line names, under the config file's trust and limits.
-    pub(crate) async fn plugin(&self, text: &str) -> Result<Plugin> {
-        self.host()?.load_plugin(&self.environment.plugin(text), &self.config()?).await
     }
 
     /// Whether the user chose the config file, and did not just happen to be beside one.

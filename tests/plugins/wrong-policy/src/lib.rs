@@ -69,7 +69,11 @@ impl Policy for Wrong {
             (Flaw::RefusesEveryJob, _) => return Err(Error::invalid_config("no job will do")),
             (Flaw::Restless, Event::Timer | Event::PassFinished(_)) => decision.wake_by(now),
             (Flaw::Dawdles, Event::Timer) => decision.wake_by(now + 60_000),
-            (Flaw::Dawdles, Event::Changed(batch)) if batch.changes.iter().any(|change| change.kind == ChangeKind::Link) => decision.wake_by(now + 60_000),
+            (Flaw::Dawdles, Event::Changed(batch))
+                if batch.changes.iter().any(|change| change.kind == ChangeKind::Link) =>
+            {
+                decision.wake_by(now + 60_000)
+            }
             (Flaw::Gambles, Event::Start) => state.luck = wasi::random::random::get_random_u64(),
             (Flaw::Chatters, Event::PassFinished(pass)) => decision.act(Transfer::over(pass.hop)),
             (Flaw::TrustsHints, Event::Hint(hint)) => state.paths.push(hint.path.expect("a hint has a path")),
