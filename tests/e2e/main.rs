@@ -16,6 +16,7 @@ mod copy;
 mod copy_buckets;
 mod copy_pods;
 mod direct_route;
+mod ec2;
 mod exec;
 mod faults;
 mod find;
