@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import copies
+import ec2
 import execs
 import live
 import machines
@@ -36,6 +37,7 @@ ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
     "ssh-rewritten": machines.rewritten,
     "upload-small": uploads.small,
     "upload-checkpoint": uploads.checkpoint,
+    "ec2": ec2.ec2,
 }
 
 

@@ -23,6 +23,7 @@ ROWS = {
     "ssh-rewritten": "a checkpoint over SSH with 5% rewritten",
     "upload-small": "small files to a bucket, first and unchanged",
     "upload-checkpoint": "a checkpoint to a bucket, first and unchanged",
+    "ec2": "the ec2 provider against Ray's: list, create, tag and terminate",
 }
 
 
