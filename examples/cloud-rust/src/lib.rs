@@ -33,12 +33,9 @@ impl Config {
 
     fn node(&self, server: Server) -> Node {
         let state = if server.status == "active" { NodeState::Running } else { NodeState::Pending };
-        let ssh = |user| {
-            let host = server.address.clone();
-            SshConnection { host, port: 22, user, key: None, container: None, extra: Vec::new() }
-        };
+        let ssh = |user| Connection::Ssh(SshConnection::new(user, &server.address));
         Node {
-            connection: self.ssh_user.clone().map(ssh).map(Connection::Ssh),
+            connection: self.ssh_user.as_ref().map(ssh),
             created: Some(server.created_ms),
             tags: server.labels.into_iter().collect(),
             external_addresses: vec![server.address],

@@ -77,11 +77,11 @@ def ssh(
     host: str,
     user: str,
     *,
-    port: int = 22,
+    port: int = 0,
     key: str | None = None,
     container: str | None = None,
 ) -> wit.Connection:
-    """`key` names one of the config's credentials."""
+    """Port 0 is the usual one. `key` names one of the config's credentials."""
     return wit.Connection_Ssh(wit.SshConnection(host, port, user, key, container, []))
 
 

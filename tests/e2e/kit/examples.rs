@@ -1,12 +1,21 @@
 //! The providers for the example cloud, in Rust and in Python.
 
+use serde_json::json;
+
 use super::cloud::{Cloud, TOKEN};
 use super::{Report, repository, tools};
 use crate::harness::{Run, Sandbox, WebServer, web_response};
 
 fn passes_and_runs_a_cluster(cloud: &Cloud, sandbox: &Sandbox) {
-    let check = sandbox.run(&["plugin", "check", "--yes", "--json"]);
-    Report::of(check).passes(&["ensure", "connect", "optional"]);
+    // With a login too, and the grants that the plugin then asks for. Nothing is dialled.
+    let login = json!({"url": cloud.url, "ssh_user": "worker"}).to_string();
+    let needs = sandbox.run(&["plugin", "inspect", "--json", "--config", &login]).ok().json();
+    let provider = json!({"plugin": needs["source"], "grants": needs["grants"]});
+    let credential = json!({"env": "CLOUD_TOKEN", "hosts": ["127.0.0.1"], "allow_http": true});
+    let config = json!({"cluster": "c", "provider": provider, "credentials": {"cloud": credential}});
+    sandbox.write("login.yaml", config.to_string());
+    let check = sandbox.run(&["plugin", "check", "--yes", "--json", "-f", "login.yaml", "--config", &login]);
+    Report::of(check).passes(&["ensure", "optional"]);
     assert!(cloud.servers().is_empty());
 
     sandbox.command(&["up"]).env("CLOUD_TOKEN", "a-wrong-token").run().exits(1).says("401");
