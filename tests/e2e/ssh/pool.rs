@@ -53,3 +53,15 @@ fn clusters_that_claim_at_once_from_separate_homes_never_share_a_machine() {
     loser.run(&["up", "worker=2"]).ok();
     assert_eq!(loser.node_ids(), released);
 }
+
+#[test]
+#[ignore = "needs root and sshd: run tests/run"]
+fn provider_passes_the_conformance_suite_over_one_connection() {
+    let site = Site::new();
+    let (mut machine, sandbox) = (site.machine(1), user(&site, &pool(&site, 4)));
+    let report = sandbox.run(&["plugin", "check", "--yes"]).ok().text();
+    for rule in ["connect", "isolated-changes", "concurrent-creates", "concurrent-tags", "cleanup"] {
+        assert!(report.contains(&format!("\nok    {rule} ")), "{report}");
+    }
+    assert_eq!(machine.logins(), 1);
+}
