@@ -177,7 +177,7 @@ fn missing_pod_container_path_or_permission_is_explained_and_nothing_is_lost() {
     fs::set_permissions(sandbox.path("pod/results"), Permissions::from_mode(0o700)).unwrap();
     refused(&["w:/data/results", "out"]).says("Permission denied");
 
-    let token = pod.namespace.account("half", &[("pods", &["get", "list"]), ("pods/exec", &["create"])]);
+    let token = pod.namespace.account("half", &[("pods", &["get", "list"])]);
     let half = pod.namespace.sandbox_as(json!({"token": token}));
     half.run(&["cp", "w:/data", "out"]).exits(1).says("the verbs get and create on pods/exec");
     assert_eq!(sandbox.read("out/file"), "content");

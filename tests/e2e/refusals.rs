@@ -107,11 +107,10 @@ fn missing_permission_is_named_with_its_verb() {
     let nobody = user("nobody", &[("configmaps", &["get"])]);
     assert_mirroring_fails(&nobody, "worker:/tmp", &["cannot get resource \"pods\""]);
 
-    // Enough for kubectl, which can fall back to an older protocol.
-    let creator = user("creator", &[("pods", &["get"]), ("pods/exec", &["create"])]);
-    assert_mirroring_fails(&creator, "worker:/tmp", &["cannot get resource \"pods/exec\"", "get and create"]);
-    creator.run(&["logs", "worker"]).exits(1).says("the verb get on pods/log");
+    let reader = user("reader", &[("pods", &["get"])]);
+    assert_mirroring_fails(&reader, "worker:/tmp", &["resource \"pods/exec\"", "get and create"]);
+    reader.run(&["logs", "worker"]).exits(1).says("the verb get on pods/log");
 
-    let least = user("least", &[("pods", &["get"]), ("pods/exec", &["get", "create"])]);
+    let least = user("least", &[("pods", &["get"]), ("pods/exec", &["create"])]);
     assert_eq!(least.run(&["exec", "worker", "--", "hostname"]).ok().text(), "worker\n");
 }

@@ -74,7 +74,7 @@ pub struct Process {
     pub stdin: Writer,
     pub stdout: Reader,
     pub stderr: Reader,
-    /// False before Kubernetes 1.30, where input ends only with the connection.
+    /// False over a WebSocket before Kubernetes 1.30, where input ends only with the connection.
     pub can_close_stdin: bool,
     /// Send a size to resize the terminal.
     pub resize: watch::Sender<TerminalSize>,

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::header::{HeaderValue, USER_AGENT};
+use http::header::{CONNECTION, HeaderName, HeaderValue, UPGRADE, USER_AGENT};
 use http::{Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
 use kube::client::{Body, Connection};
 use kube::{Client, Config};
 use tokio::sync::{Mutex, OnceCell};
@@ -22,6 +24,7 @@ const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
 const MOST_ANSWER_BYTES: usize = 256 << 20;
 /// How often a request is sent when the server says that it is too busy to look at it.
 const THROTTLED_ATTEMPTS: u32 = 4;
+const EXEC_PROTOCOL: &str = "v4.channel.k8s.io";
 
 /// One identity's way to one cluster. It reads and connects to nothing until it is used.
 pub struct Api {
@@ -83,8 +86,23 @@ impl Api {
         self.within_deadline(gather(body, MOST_ANSWER_BYTES)).await?
     }
 
-    /// Opens a WebSocket.
-    pub(super) async fn upgrade(&self, request: &Request) -> Result<Result<Connection, Refusal>> {
+    /// None if the server, or a proxy before it, will not switch to SPDY. That starts no command.
+    pub(super) async fn open_spdy(&self, request: &Request) -> Result<Option<TokioIo<Upgraded>>> {
+        let mut request = request.clone();
+        *request.method_mut() = Method::POST;
+        let protocol = HeaderName::from_static("x-stream-protocol-version");
+        let headers = [(CONNECTION, "Upgrade"), (UPGRADE, "SPDY/3.1"), (protocol.clone(), EXEC_PROTOCOL)];
+        request.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        match self.stream(&request).await {
+            Ok(answer) if answer.headers().get(protocol).is_some_and(|name| name == EXEC_PROTOCOL) => {
+                Ok(hyper::upgrade::on(answer).await.ok().map(TokioIo::new))
+            }
+            Ok(_) | Err(Error::Unreachable { .. }) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) async fn open_websocket(&self, request: &Request) -> Result<Result<Connection, Refusal>> {
         let connect = |client: Client| async move {
             match client.connect(signed(request)).await {
                 Err(kube::Error::Api(status)) => {

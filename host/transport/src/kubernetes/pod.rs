@@ -124,13 +124,15 @@ impl Transport for PodTransport {
             .extend_pairs(command.argv.iter().map(|argument| ("command", argument)))
             .finish();
         let request = get(&format!("{}/exec?{query}", self.address.path()))?;
-        // kubectl gets by with `create`, since it can fall back from WebSockets to SPDY.
+        if let Some(socket) = self.api.open_spdy(&request).await? {
+            return Ok(exec::over_spdy(socket, command));
+        }
         let needed = "the verbs get and create on pods/exec";
-        let connection = self.api.upgrade(&request).await?;
+        let connection = self.api.open_websocket(&request).await?;
         let connection =
             connection.map_err(|refusal| self.address.refused(refusal, "run a command in", needed))?;
         let can_close_stdin = connection.supports_stream_close();
-        Ok(exec::attach(connection.into_stream(), command, can_close_stdin))
+        Ok(exec::over_websocket(connection.into_stream(), command, can_close_stdin))
     }
 }
 

@@ -1,32 +1,28 @@
-//! Kubernetes' exec protocol (`v4.channel.k8s.io` and `v5`) over a WebSocket.
+//! Kubernetes' exec protocol, over SPDY or a WebSocket.
 //!
 //! Sending and receiving never wait for each other: in one loop, a program that must write before it
 //! reads on would deadlock with a host that must send before it receives.
 
+mod spdy;
+mod websocket;
+
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use futures::{FutureExt, Sink, SinkExt, Stream, StreamExt};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, timeout};
 use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::{self, Message};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Command, Outcome, Process, TerminalSize};
 
-// A message's first byte names its channel.
-const STDIN: u8 = 0;
-const STDOUT: u8 = 1;
-const STDERR: u8 = 2;
-const STATUS: u8 = 3;
-const RESIZE: u8 = 4;
-const CLOSE: u8 = 255;
-
-const MESSAGE_BYTES: usize = 128 * 1024;
+/// Longer messages cost the API server more for each byte.
+const MESSAGE_BYTES: usize = 32 * 1024;
 /// How much of each stream may wait in memory.
 const BUFFER_BYTES: usize = 512 * 1024;
 
@@ -44,10 +40,49 @@ struct InputCount {
     arrived: AtomicU64,
 }
 
-pub(super) fn attach<S>(socket: WebSocketStream<S>, command: &Command, can_close_stdin: bool) -> Process
-where
-    S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
-{
+enum Sent {
+    Input(Bytes),
+    EndOfInput,
+    /// The terminal's, as JSON.
+    Size(String),
+    Ping {
+        input_sent: u64,
+    },
+}
+
+enum Received {
+    Output(Bytes),
+    Errors(Bytes),
+    Status(Bytes),
+    StreamOpened,
+    InputArrived(u64),
+    /// Only a sign of life.
+    Other,
+}
+
+pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Socket for T {}
+
+trait Wire: Sink<Sent, Error = io::Error> + Stream<Item = io::Result<Received>> + Send + 'static {}
+impl<T: Sink<Sent, Error = io::Error> + Stream<Item = io::Result<Received>> + Send + 'static> Wire for T {}
+
+pub(super) fn over_spdy(socket: impl Socket, command: &Command) -> Process {
+    attach(spdy::wire(socket, command.clone()), command, true)
+}
+
+pub(super) fn over_websocket(
+    socket: WebSocketStream<impl Socket>,
+    command: &Command,
+    can_close_stdin: bool,
+) -> Process {
+    attach(std::future::ready(Ok(websocket::wire(socket))), command, can_close_stdin)
+}
+
+fn attach(
+    wire: impl Future<Output = io::Result<impl Wire>> + Send + 'static,
+    command: &Command,
+    can_close_stdin: bool,
+) -> Process {
     let (stdin, input) = duplex(BUFFER_BYTES);
     let (stdout, output) = duplex(BUFFER_BYTES);
     let (stderr, errors) = duplex(BUFFER_BYTES);
@@ -62,7 +97,10 @@ where
     };
 
     let connection = AbortOnDropHandle::new(tokio::spawn(async move {
-        let (sink, stream) = socket.split();
+        let (sink, stream) = match timeout(SILENCE, wire).await.unwrap_or_else(|late| Err(late.into())) {
+            Ok(wire) => wire.split(),
+            Err(error) => return broken(&error),
+        };
         let count = InputCount::default();
         // A send fails when the program has ended, and its status may still be on the way.
         let send = outgoing.send(sink, &count).then(|_| std::future::pending());
@@ -92,39 +130,35 @@ struct Outgoing {
 }
 
 impl Outgoing {
-    async fn send<S: Sink<Message> + Unpin>(
+    async fn send(
         mut self,
-        mut sink: S,
+        mut sink: impl Sink<Sent, Error = io::Error> + Unpin,
         count: &InputCount,
-    ) -> Result<(), S::Error> {
+    ) -> io::Result<()> {
         let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut buffer = BytesMut::new();
         loop {
-            if self.reading && buffer.is_empty() {
-                buffer.reserve(MESSAGE_BYTES);
-                buffer.put_u8(STDIN);
-            }
+            buffer.reserve(MESSAGE_BYTES);
             let message = tokio::select! {
                 read = self.input.read_buf(&mut buffer), if self.reading => match read {
                     Ok(bytes @ 1..) => {
                         count.sent.fetch_add(bytes as u64, Relaxed);
-                        Message::Binary(buffer.split().freeze())
+                        Sent::Input(buffer.split().freeze())
                     }
                     _ => {
                         self.reading = false;
                         if !self.can_close_stdin {
                             continue;
                         }
-                        Message::Binary(Bytes::from_static(&[CLOSE, STDIN]))
+                        Sent::EndOfInput
                     }
                 },
                 Ok(()) = self.sizes.changed(), if self.resizing => {
                     let size = *self.sizes.borrow_and_update();
-                    let size = json!({"Width": size.columns, "Height": size.rows}).to_string();
-                    Message::binary([&[RESIZE], size.as_bytes()].concat())
+                    Sent::Size(json!({"Width": size.columns, "Height": size.rows}).to_string())
                 }
-                _ = heartbeat.tick() => Message::Ping(count.sent.load(Relaxed).to_be_bytes().to_vec().into()),
+                _ = heartbeat.tick() => Sent::Ping { input_sent: count.sent.load(Relaxed) },
             };
             sink.send(message).await?;
         }
@@ -132,7 +166,7 @@ impl Outgoing {
 }
 
 async fn receive(
-    mut stream: impl Stream<Item = tungstenite::Result<Message>> + Unpin,
+    mut stream: impl Stream<Item = io::Result<Received>> + Unpin,
     mut output: DuplexStream,
     mut errors: DuplexStream,
     count: &InputCount,
@@ -150,24 +184,19 @@ async fn receive(
         silent = Duration::ZERO;
         match message {
             // Writing fails only if the caller dropped that stream, and then its bytes are not wanted.
-            Some(Ok(Message::Binary(message))) => match message.split_first() {
-                Some((&STDOUT, bytes)) => _ = output.write_all(bytes).await,
-                Some((&STDERR, bytes)) => _ = errors.write_all(bytes).await,
-                Some((&STATUS, status)) if !status.is_empty() => return outcome(status),
-                _ => {}
-            },
-            Some(Ok(Message::Pong(echo))) => {
-                if let Ok(arrived) = echo[..].try_into() {
-                    count.arrived.store(u64::from_be_bytes(arrived), Relaxed);
-                }
-            }
-            Some(Ok(Message::Close(_))) | None => {
-                return Outcome::Unknown("the connection was closed".into());
-            }
+            Some(Ok(Received::Output(bytes))) => _ = output.write_all(&bytes).await,
+            Some(Ok(Received::Errors(bytes))) => _ = errors.write_all(&bytes).await,
+            Some(Ok(Received::Status(status))) if !status.is_empty() => return outcome(&status),
+            Some(Ok(Received::InputArrived(arrived))) => count.arrived.store(arrived, Relaxed),
             Some(Ok(_)) => {}
-            Some(Err(error)) => return Outcome::Unknown(format!("the connection broke: {error}")),
+            Some(Err(error)) => return broken(&error),
+            None => return Outcome::Unknown("the connection was closed".into()),
         }
     }
+}
+
+fn broken(error: &io::Error) -> Outcome {
+    Outcome::Unknown(format!("the connection broke: {error}"))
 }
 
 fn outcome(status: &[u8]) -> Outcome {
@@ -193,8 +222,10 @@ fn outcome(status: &[u8]) -> Outcome {
 
 #[cfg(test)]
 mod tests {
+    use tokio_tungstenite::tungstenite::Message;
     use tokio_tungstenite::tungstenite::protocol::Role;
 
+    use super::websocket::{CLOSE, STDIN, STDOUT};
     use super::*;
 
     const SUCCESS: &[u8] = b"\x03{\"status\": \"Success\"}";
@@ -204,7 +235,7 @@ mod tests {
         let (near, far) = duplex(4096);
         let near = WebSocketStream::from_raw_socket(near, Role::Client, None).await;
         let far = WebSocketStream::from_raw_socket(far, Role::Server, None).await;
-        (attach(near, &Command::new(["cat"]), can_close_stdin), far)
+        (over_websocket(near, &Command::new(["cat"]), can_close_stdin), far)
     }
 
     #[tokio::test]
@@ -216,6 +247,17 @@ mod tests {
         process.stdout.read_to_string(&mut output).await.unwrap();
         assert_eq!(output, "half");
         assert!(matches!(process.outcome.await, Outcome::Unknown(_)));
+    }
+
+    #[tokio::test]
+    async fn spdy_that_ends_anywhere_before_the_status_has_an_unknown_outcome() {
+        let replies = b"\x80\x03\0\x02\0\0\0\x04\0\0\0\x01".repeat(4);
+        let whole = [&replies, &b"\0\0\0\x05\0\0\0\x02hi\0\0\0\x01\0\0\0\x15"[..], &SUCCESS[1..]].concat();
+        for length in 0..=whole.len() {
+            let socket = tokio::io::join(io::Cursor::new(whole[..length].to_vec()), tokio::io::sink());
+            let outcome = over_spdy(socket, &Command::new(["cat"])).outcome.await;
+            assert_eq!(matches!(outcome, Outcome::Unknown(_)), length < whole.len(), "{length}: {outcome:?}");
+        }
     }
 
     #[tokio::test]
