@@ -34,5 +34,8 @@ fn serve() -> io::Result<()> {
     // Unbuffered: the standard handles would cut the stream at every newline.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    // A container runtime moves 4 KiB at a time, and a small pipe would wake this program for each.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::pipe::fcntl_setpipe_size(&output, 256 << 10);
     nodeferry_sync::serve(input, output, command::run).map_err(io::Error::other)
 }

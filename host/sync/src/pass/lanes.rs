@@ -17,6 +17,7 @@ use crate::wire::message::{Manner, Outcome, Piece, Signature, Target, Version, W
 use crate::{Cancel, Entry, Error, Location, Result, Stamp, Summary};
 
 const BATCH_FILES: usize = 512;
+const FIRST_BATCH_FILES: usize = BATCH_FILES >> 5;
 const BATCH_BYTES: u64 = 8 << 20;
 /// Less than this is over before a direct route could open.
 const WORTH_DIRECT: u64 = 1 << 20;
@@ -53,26 +54,43 @@ struct Shared<'a> {
     broke: OnceLock<Error>,
 }
 
-impl Transfer<'_> {
+/// A transfer's direct route to each end, while it opens.
+pub(super) struct Routes<'a> {
+    direct: [Option<DirectRoute<'a>>; 2],
+    stop: Cancel,
+}
+
+impl<'a> Transfer<'a> {
+    pub(super) fn open_routes(&self, files: &[usize]) -> Routes<'a> {
+        let wanted = match self.pass.options.route {
+            Route::Direct => !files.is_empty(),
+            Route::Auto => self.bytes(files) >= WORTH_DIRECT,
+            Route::Exec => false,
+        };
+        let stop = self.pass.cancel.child();
+        let start = |end| wanted.then(|| DirectRoute::start(end, &stop)).flatten();
+        Routes { direct: [self.pass.source, self.pass.destination].map(start), stop }
+    }
+
+    fn bytes(&self, files: &[usize]) -> u64 {
+        files.iter().map(|&index| self.items[index].entry.size()).fold(0, u64::saturating_add)
+    }
+
     /// Even if it fails, `deliveries` and `summary` tell what it did.
     pub(super) fn run(
         &self,
         files: Vec<usize>,
+        Routes { direct: routes, stop }: Routes<'a>,
         deliveries: &mut [Option<Delivery>],
         summary: &mut Summary,
     ) -> Result<()> {
         if files.is_empty() {
             return Ok(());
         }
-        let Pass { options, progress, .. } = self.pass;
-        let bytes = files.iter().map(|&index| self.items[index].entry.size()).fold(0, u64::saturating_add);
+        let progress = self.pass.progress;
         progress.total_files.add(files.len() as u64);
-        progress.total_bytes.add(bytes);
+        progress.total_bytes.add(self.bytes(&files));
 
-        let stop = self.pass.cancel.child();
-        let direct = options.route == Route::Direct || options.route == Route::Auto && bytes >= WORTH_DIRECT;
-        let routes = [self.pass.source, self.pass.destination]
-            .map(|end| direct.then(|| DirectRoute::start(end, &stop)).flatten());
         let batches = self.batches(&files);
         let lanes = batches.len().min(crate::parallelism());
         let (queue, results) = (Mutex::new(batches.into_iter()), Mutex::new((deliveries, summary)));
@@ -102,7 +120,9 @@ impl Transfer<'_> {
         let even_share = small.len().div_ceil(crate::parallelism()).clamp(32, BATCH_FILES);
         let (mut batches, mut bytes) = (Vec::<Vec<usize>>::new(), 0);
         for index in small {
-            match batches.last_mut().filter(|batch| batch.len() < even_share && bytes < BATCH_BYTES) {
+            // The first are short, since they may be sent before the direct route has opened.
+            let most = even_share.min(FIRST_BATCH_FILES << batches.len().min(5));
+            match batches.last_mut().filter(|batch| batch.len() < most && bytes < BATCH_BYTES) {
                 Some(batch) => batch.push(index),
                 None => {
                     batches.push(vec![index]);

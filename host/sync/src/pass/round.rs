@@ -54,6 +54,13 @@ impl<'a, 'r> Round<'a, 'r> {
         manner: Manner,
         last: bool,
     ) -> Result<()> {
+        let carries_data = |item: &Item<'_>| {
+            item.entry.is_file() && matches!(item.verdict, Verdict::Copy | Verdict::Compare)
+        };
+        let files: Vec<_> = (0..self.items.len()).filter(|&index| carries_data(&self.items[index])).collect();
+        let transfer = Transfer { pass: self.pass, items: self.items, session, manner, insist: last };
+        let routes = transfer.open_routes(&files);
+
         self.preserve_displaced(ends)?;
         self.prepare(ends)?;
         self.apply_to_items(ends, |_, item| match (&item.entry.kind, item.writes()) {
@@ -65,12 +72,7 @@ impl<'a, 'r> Round<'a, 'r> {
             _ => None,
         })?;
 
-        let carries_data = |item: &Item<'_>| {
-            item.entry.is_file() && matches!(item.verdict, Verdict::Copy | Verdict::Compare)
-        };
-        let files = (0..self.items.len()).filter(|&index| carries_data(&self.items[index])).collect();
-        let transfer = Transfer { pass: self.pass, items: self.items, session, manner, insist: last };
-        transfer.run(files, &mut self.deliveries, &mut self.report.summary)?;
+        transfer.run(files, routes, &mut self.deliveries, &mut self.report.summary)?;
 
         self.apply_to_items(ends, Self::hard_link)?;
         self.publish(ends, self.layout.staged.to_vec())?;

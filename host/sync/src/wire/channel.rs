@@ -27,6 +27,11 @@ const MAX_UNTRIED: u32 = 64;
 pub(crate) trait Carrier: Interrupt {
     fn read_exact(&self, buffer: &mut [u8]) -> io::Result<()>;
     fn write_all(&self, data: &[u8]) -> io::Result<()>;
+
+    /// Whether it moves bytes faster than they can be compressed.
+    fn is_fast(&self) -> bool {
+        false
+    }
 }
 
 /// One conversation between host and agent. It closes when both halves are dropped.
@@ -112,7 +117,8 @@ impl Sender {
         if length == 0 {
             return Ok(());
         }
-        let (frame, unpacked_length) = match self.packer.pack(&self.frame[HEADER..]) {
+        let packed = if self.carrier.is_fast() { None } else { self.packer.pack(&self.frame[HEADER..]) };
+        let (frame, unpacked_length) = match packed {
             Some(packed) => (packed, length),
             None => (&mut self.frame[..], 0),
         };

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, Tc
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::net::sockopt;
@@ -24,6 +24,8 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
 const STALL_LIMIT: Duration = Duration::from_secs(6);
 /// Connections that have not yet proved themselves. More are dropped at once.
 const MAX_UNPROVEN: usize = 32;
+/// A node that answers this quickly shares a data centre with the host, and so a fast link.
+const NEAR: Duration = Duration::from_millis(1);
 const READ_BUFFER: usize = 256 << 10;
 
 /// The host's half of the key exchange.
@@ -74,13 +76,18 @@ impl Dialer {
     }
 
     pub(crate) fn dial(&self) -> io::Result<Channel> {
+        let started = Instant::now();
         let socket = TcpStream::connect_timeout(&self.address, HANDSHAKE_LIMIT)?;
+        self.enter(socket, started.elapsed() < NEAR)
+    }
+
+    fn enter(&self, socket: TcpStream, near: bool) -> io::Result<Channel> {
         prepare(&socket)?;
         detect_stalls(&socket);
-        (&socket).write_all(&self.knock)?;
+        (&socket).write_all(&[&self.knock[..], &[near.into()]].concat())?;
         let tls =
             ClientConnection::new(self.config.clone(), self.address.ip().into()).map_err(io::Error::other)?;
-        Secured::handshake(tls.into(), socket).map(|secured| Channel::new(secured))
+        Secured::handshake(tls.into(), socket, near).map(|secured| Channel::new(secured))
     }
 }
 
@@ -173,8 +180,10 @@ impl Gate {
         if blake3::hash(&knock) != blake3::hash(&self.knock) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
+        let mut near = [0];
+        socket.read_exact(&mut near)?;
         let tls = ServerConnection::new(self.config.clone()).map_err(io::Error::other)?;
-        Secured::handshake(tls.into(), socket).map(|secured| Channel::new(secured))
+        Secured::handshake(tls.into(), socket, near == [1]).map(|secured| Channel::new(secured))
     }
 }
 
@@ -198,10 +207,11 @@ fn detect_stalls(socket: &TcpStream) {
 struct Secured {
     socket: TcpStream,
     tls: Mutex<(Connection, BufReader<TcpStream>)>,
+    near: bool,
 }
 
 impl Secured {
-    fn handshake(mut tls: Connection, mut socket: TcpStream) -> io::Result<Arc<Self>> {
+    fn handshake(mut tls: Connection, mut socket: TcpStream, near: bool) -> io::Result<Arc<Self>> {
         while tls.is_handshaking() || tls.wants_write() {
             tls.complete_io(&mut socket)?;
         }
@@ -209,7 +219,7 @@ impl Secured {
         tls.set_buffer_limit(Some(512 << 10));
         // rustls asks for a few kilobytes at a time.
         let reader = BufReader::with_capacity(READ_BUFFER, socket.try_clone()?);
-        Ok(Arc::new(Self { socket, tls: Mutex::new((tls, reader)) }))
+        Ok(Arc::new(Self { socket, tls: Mutex::new((tls, reader)), near }))
     }
 }
 
@@ -239,6 +249,10 @@ impl Carrier for Secured {
             }
         }
         Ok(())
+    }
+
+    fn is_fast(&self) -> bool {
+        self.near
     }
 }
 
@@ -318,6 +332,18 @@ mod tests {
             Ok(Acceptance { key: Identity::generate().unwrap().public_key(), ..acceptance })
         });
         assert!(negotiated.err().unwrap().to_string().contains("UnknownIssuer"));
+    }
+
+    #[test]
+    fn both_ends_compress_only_for_a_distant_peer() {
+        let (_listener, dialer) = echoing_agent();
+        let text = "loss 0.5\n".repeat(1000);
+        for (near, wire_bytes) in [(true, 18_000..18_100), (false, 0..200)] {
+            let mut channel = dialer.enter(TcpStream::connect(dialer.address).unwrap(), near).unwrap();
+            channel.say(&text).unwrap();
+            assert_eq!(channel.receive::<String>().unwrap(), text);
+            assert!(wire_bytes.contains(&channel.wire_bytes()), "{near}: {}", channel.wire_bytes());
+        }
     }
 
     #[test]
