@@ -9,7 +9,9 @@ use crate::session::Session;
 
 /// Wait until every hop of every sync job durably holds all that was written before now
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  nodeferry exec --all -- ./train.sh && nodeferry flush")]
+#[command(
+    after_help = "Examples:\n  nodeferry flush\n  nodeferry exec --all -- ./train.sh && nodeferry flush"
+)]
 pub(crate) struct Args {}
 
 pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {

@@ -32,6 +32,8 @@ pub struct Api {
     loaded: OnceCell<(Target, Config)>,
     session: Mutex<Option<Arc<Session>>>,
     pub(super) recent: RecentPods,
+    /// When an exec last had to fall back to a WebSocket.
+    pub(super) spdy_failed: parking_lot::Mutex<Option<Instant>>,
 }
 
 /// Its URI is only a path and a query.
@@ -58,7 +60,13 @@ impl Refusal {
 
 impl Api {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, loaded: OnceCell::new(), session: Mutex::default(), recent: RecentPods::default() }
+        Self {
+            settings,
+            loaded: OnceCell::new(),
+            session: Mutex::default(),
+            recent: RecentPods::default(),
+            spdy_failed: None.into(),
+        }
     }
 
     /// Which cluster and namespace are meant. This reads the kubeconfig, and asks no server.
@@ -86,20 +94,19 @@ impl Api {
         self.within_deadline(gather(body, MOST_ANSWER_BYTES)).await?
     }
 
-    /// None if the server, or a proxy before it, will not switch to SPDY. That starts no command.
-    pub(super) async fn open_spdy(&self, request: &Request) -> Result<Option<TokioIo<Upgraded>>> {
+    pub(super) async fn open_spdy(&self, request: &Request) -> Result<Result<TokioIo<Upgraded>, Refusal>> {
         let mut request = request.clone();
         *request.method_mut() = Method::POST;
         let protocol = HeaderName::from_static("x-stream-protocol-version");
         let headers = [(CONNECTION, "Upgrade"), (UPGRADE, "SPDY/3.1"), (protocol.clone(), EXEC_PROTOCOL)];
         request.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        match self.stream(&request).await {
-            Ok(answer) if answer.headers().get(protocol).is_some_and(|name| name == EXEC_PROTOCOL) => {
-                Ok(hyper::upgrade::on(answer).await.ok().map(TokioIo::new))
-            }
-            Ok(_) | Err(Error::Unreachable { .. }) => Ok(None),
-            Err(error) => Err(error),
+        let answer = self.stream(&request).await?;
+        let code = answer.status().as_u16();
+        if answer.headers().get(protocol).is_none_or(|name| name != EXEC_PROTOCOL) {
+            return Ok(Err(Refusal::parse(code, &self.collect(answer.into_body()).await?)));
         }
+        let upgraded = hyper::upgrade::on(answer).await;
+        Ok(upgraded.map(TokioIo::new).map_err(|error| Refusal { code, message: error.to_string() }))
     }
 
     pub(super) async fn open_websocket(&self, request: &Request) -> Result<Result<Connection, Refusal>> {

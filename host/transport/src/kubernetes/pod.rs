@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
@@ -13,6 +14,9 @@ use super::api::{Api, Refusal, get};
 use super::exec;
 use super::recent::Pod;
 use crate::{Command, Error, Identity, Process, Reader, Result, Transport};
+
+/// How long SPDY is left untried once it has failed where a WebSocket worked.
+const SPDY_RESPITE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug)]
 pub struct PodAddress {
@@ -124,13 +128,27 @@ impl Transport for PodTransport {
             .extend_pairs(command.argv.iter().map(|argument| ("command", argument)))
             .finish();
         let request = get(&format!("{}/exec?{query}", self.address.path()))?;
-        if let Some(socket) = self.api.open_spdy(&request).await? {
-            return Ok(exec::over_spdy(socket, command));
+        // No command starts until SPDY's streams are open, so a second try cannot run it twice.
+        let tries_spdy = self.api.spdy_failed.lock().is_none_or(|failed| failed.elapsed() > SPDY_RESPITE);
+        let mut fault = None;
+        if tries_spdy {
+            match self.api.open_spdy(&request).await {
+                Ok(Ok(socket)) => return Ok(exec::over_spdy(socket, command)),
+                Ok(Err(refusal)) => {
+                    fault = Some(refusal).filter(|refusal| matches!(refusal.code, 404 | 500..))
+                }
+                Err(Error::Unreachable { .. }) => {}
+                Err(error) => return Err(error),
+            }
         }
-        let needed = "the verbs get and create on pods/exec";
-        let connection = self.api.open_websocket(&request).await?;
-        let connection =
-            connection.map_err(|refusal| self.address.refused(refusal, "run a command in", needed))?;
+        let connection = self.api.open_websocket(&request).await?.map_err(|refusal| {
+            // A user who may only use SPDY would otherwise never learn what is wrong with the pod.
+            let refusal = fault.filter(|_| refusal.code == 403).unwrap_or(refusal);
+            self.address.refused(refusal, "run a command in", "the verbs get and create on pods/exec")
+        })?;
+        if tries_spdy {
+            *self.api.spdy_failed.lock() = Some(Instant::now());
+        }
         let can_close_stdin = connection.supports_stream_close();
         Ok(exec::over_websocket(connection.into_stream(), command, can_close_stdin))
     }

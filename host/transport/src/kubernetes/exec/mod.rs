@@ -32,12 +32,21 @@ const SILENCE: Duration = Duration::from_secs(30);
 /// The server answers a ping only after the program has read the input before it, so silence proves
 /// little while input is waiting. TCP keepalive covers this case sooner.
 const SILENCE_BEHIND_INPUT: Duration = Duration::from_secs(3600);
+/// The node takes this much input even if the program reads none.
+const PIPE_BYTES: u64 = 64 << 10;
 
 /// Bytes of input: those sent, and those that a pong has shown to have arrived.
 #[derive(Default)]
 struct InputCount {
     sent: AtomicU64,
     arrived: AtomicU64,
+}
+
+impl InputCount {
+    fn silence_limit(&self) -> Duration {
+        let may_wait = self.sent.load(Relaxed) > self.arrived.load(Relaxed).max(PIPE_BYTES);
+        if may_wait { SILENCE_BEHIND_INPUT } else { SILENCE }
+    }
 }
 
 enum Sent {
@@ -175,8 +184,7 @@ async fn receive(
     loop {
         let Ok(message) = timeout(HEARTBEAT, stream.next()).await else {
             silent += HEARTBEAT;
-            let input_waits = count.sent.load(Relaxed) > count.arrived.load(Relaxed);
-            if silent >= if input_waits { SILENCE_BEHIND_INPUT } else { SILENCE } {
+            if silent >= count.silence_limit() {
                 return Outcome::Unknown(format!("the connection was silent for {} s", silent.as_secs()));
             }
             continue;
@@ -282,6 +290,15 @@ mod tests {
         let (process, mut server) = connect(false).await;
         drop(process.stdin);
         assert!(server.next().await.unwrap().unwrap().is_ping());
+    }
+
+    #[test]
+    fn long_silence_is_borne_only_behind_input_that_could_be_stuck() {
+        let limit = |sent: u64, arrived: u64| {
+            InputCount { sent: sent.into(), arrived: arrived.into() }.silence_limit()
+        };
+        assert_eq!([limit(0, 0), limit(100, 0), limit(1 << 20, 1 << 20)], [SILENCE; 3]);
+        assert_eq!(limit(1 << 20, 100), SILENCE_BEHIND_INPUT);
     }
 
     #[test]
