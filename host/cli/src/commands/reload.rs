@@ -8,7 +8,7 @@ use crate::session::Session;
 
 /// Make the running watch read its config and plugins again, and say what it swapped
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cp target/my-policy.wasm . && nodeferry reload")]
+#[command(after_help = "Examples:\n  nodeferry reload\n  cp target/my-policy.wasm . && nodeferry reload")]
 pub(crate) struct Args {}
 
 pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
