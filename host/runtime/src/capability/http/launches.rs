@@ -29,7 +29,7 @@ pub(crate) struct Launches(Mutex<Ledger>);
 #[derive(Default)]
 struct Ledger {
     left: u32,
-    /// Requests with a client token, which EC2 acts on once however often they are sent.
+    /// Requests with a client token, which one account in one region acts on once however often they are sent.
     repeatable: HashSet<blake3::Hash>,
 }
 
@@ -46,6 +46,8 @@ impl Launches {
 
     pub(super) fn reserve(
         &self,
+        origin: &str,
+        credential: &str,
         action: Option<&Action<'_>>,
         body: &[u8],
     ) -> Result<Option<Reservation>, Failure> {
@@ -62,7 +64,10 @@ impl Launches {
         }
         let count: u32 =
             action.parameter("MaxCount").and_then(|count| count.parse().ok()).ok_or_else(uncountable)?;
-        let (mut ledger, request) = (self.0.lock(), blake3::hash(body));
+        // Neither an origin nor a credential's name holds a line break.
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{origin}\n{credential}\n").as_bytes()).update(body);
+        let (mut ledger, request) = (self.0.lock(), hasher.finalize());
         if ledger.repeatable.contains(&request) {
             return Ok(None);
         }
@@ -94,10 +99,14 @@ mod tests {
 
     /// Whether the launch is let through. EC2 answers it with `status`.
     fn launch(launches: &Launches, fields: &str, status: u16) -> bool {
+        launch_at(launches, "https://east.test", "aws", fields, status)
+    }
+
+    fn launch_at(launches: &Launches, origin: &str, credential: &str, fields: &str, status: u16) -> bool {
         let request = http::Request::post("/").header("content-type", "application/x-www-form-urlencoded");
         let request = request.body(format!("Action=RunInstances&{fields}").into_bytes()).unwrap();
         let response = http::Response::builder().status(status).body(Bytes::new()).unwrap();
-        let reserved = launches.reserve(Action::of(&request).as_ref(), request.body());
+        let reserved = launches.reserve(origin, credential, Action::of(&request).as_ref(), request.body());
         reserved.map(|reservation| reservation.map(|made| launches.settle(made, &response))).is_ok()
     }
 
@@ -111,5 +120,16 @@ mod tests {
         assert!(!launch(&launches, "MaxCount=2&ClientToken=b", 200));
         assert!(launch(&launches, "MaxCount=1", 200));
         assert!(!launch(&launches, "MaxCount=1", 200));
+    }
+
+    #[test]
+    fn a_token_counts_again_in_another_region_or_account() {
+        let launches = Launches::of(1);
+        let at =
+            |origin, credential| launch_at(&launches, origin, credential, "MaxCount=1&ClientToken=a", 200);
+        assert!(at("https://east.test", "aws"));
+        assert!(!at("https://west.test", "aws"));
+        assert!(!at("https://east.test", "other"));
+        assert!(at("https://east.test", "aws"));
     }
 }

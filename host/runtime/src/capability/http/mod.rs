@@ -61,12 +61,13 @@ async fn exchange(access: &Access, url: &Url, mut asked: Request) -> Result<http
         name.as_deref().map(|name| Ok::<_, Failure>((name, usable(access, name, url)?))).transpose()?;
     let request = request::build(url, asked, credential.map(|(_, credential)| credential))?;
 
+    let origin = url.origin().ascii_serialization();
     let mut launch = None;
     if let Some((name, Credential { secret: Secret::Aws(signing), .. })) = credential {
         let action = Action::of(&request);
         action::check(name, signing, action.as_ref())?;
         if access.max_nodes.is_some() && signing.service() == "ec2" {
-            launch = access.launches.reserve(action.as_ref(), request.body())?;
+            launch = access.launches.reserve(&origin, name, action.as_ref(), request.body())?;
         }
     }
 
@@ -81,7 +82,7 @@ async fn exchange(access: &Access, url: &Url, mut asked: Request) -> Result<http
         }
     }
 
-    let line = format!("{} {}", request.method(), url.origin().ascii_serialization());
+    let line = format!("{} {origin}", request.method());
     let delivery = Delivery { addresses: &addresses, credential, most_bytes: HTTP_BODY_BYTES };
     let response = access.backends.http.send(request, delivery).await?;
     tracing::debug!("{line}: {}", response.status());
