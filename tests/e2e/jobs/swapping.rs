@@ -142,3 +142,20 @@ fn job_whose_folders_change_starts_again_and_one_that_is_removed_stops() {
     watch.wait_for("\"stopped\"");
     assert_eq!(rig.status(), Value::Null);
 }
+
+#[test]
+fn provider_is_swapped_when_only_a_credential_is_narrowed_or_deleted() {
+    let mut rig = Rig::local(1, json!({"policy": dormant()}));
+    let bound_to = |hosts: &[&str]| json!({"vendor": {"env": "TOKEN", "hosts": hosts}});
+    rig.config["credentials"] = bound_to(&["a.test", "b.test"]);
+    rig.save();
+    let mut watch = rig.watch();
+    for (credentials, swaps) in [(bound_to(&["a.test"]), 1), (json!({}), 2)] {
+        rig.config["credentials"] = credentials;
+        rig.save();
+        wait_until("the provider is swapped", || {
+            let all = events(&mut watch, "swap");
+            all.iter().filter(|swap| swap["job"].is_null() && swap["outcome"] == "swapped").count() == swaps
+        });
+    }
+}

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nodeferry_runtime::{Filter, Limits, PluginSource};
+use nodeferry_runtime::{Credentials, Filter, Limits, PluginSource};
 use serde::{Deserialize, Serialize};
 
 use super::event::Event;
@@ -61,10 +61,11 @@ enum Undo {
 }
 
 /// All that makes one provider differ from another.
-type ProviderVersion = (String, ProviderConfig, Limits, String);
+type ProviderVersion = (String, ProviderConfig, Credentials, Limits, String);
 
 fn provider_version(config: &Config, digest: &str) -> ProviderVersion {
-    (config.cluster.clone(), config.provider.clone(), config.limits.clone(), digest.to_owned())
+    let Config { cluster, provider, credentials, limits, .. } = config;
+    (cluster.clone(), provider.clone(), credentials.clone(), limits.clone(), digest.to_owned())
 }
 
 #[derive(Default)]
@@ -212,7 +213,7 @@ impl Supervisor {
     async fn exchange_provider(&self, other: &Cluster, started: Instant) -> Result<Swap> {
         other.nodes(Filter::default()).await?;
         self.context.cluster.exchange(other)?;
-        let (_, provider, _, digest) = self.provider_version();
+        let (_, provider, .., digest) = self.provider_version();
         let swap_seconds = Some(started.elapsed().as_secs_f64());
         Ok(Swap { digest: Some(digest), swap_seconds, ..Swap::of(None, &provider.plugin, Outcome::Swapped) })
     }
