@@ -4,7 +4,9 @@ mod redact;
 mod secrets;
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::io;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -13,6 +15,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use nodeferry_runtime::{Delivery, ErrorKind, Failure, HttpClient};
 use parking_lot::Mutex;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use tokio::sync::Semaphore;
 
 use self::secrets::Secrets;
 use crate::Environment;
@@ -25,10 +28,12 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(30);
 /// A wildcard lets a plugin use any number of names.
 const MOST_REMEMBERED: usize = 32;
+const MOST_LOOKUPS_AT_ONCE: usize = 4;
 
 pub(in crate::cluster) struct HttpBackend {
     secrets: Secrets,
     lookups: Mutex<HashMap<String, (Vec<IpAddr>, Instant)>>,
+    lookup_threads: Arc<Semaphore>,
     /// A client, and so each connection that it keeps, is for one name and one set of addresses.
     clients: Mutex<HashMap<(Origin, Vec<IpAddr>), reqwest::Client>>,
 }
@@ -54,10 +59,29 @@ fn remember<Key: Eq + std::hash::Hash, Value>(known: &mut HashMap<Key, Value>, k
     known.insert(key, value);
 }
 
+/// A lookup cannot be cancelled, so it keeps its permit when its request times out. A plugin could otherwise
+/// fill the pool of blocking threads with lookups that nothing waits for.
+async fn on_one_of<T: Send + 'static>(
+    threads: &Arc<Semaphore>,
+    look_up: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let permit = Arc::clone(threads).acquire_owned().await.map_err(io::Error::other)?;
+    tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        look_up()
+    })
+    .await?
+}
+
 impl HttpBackend {
     /// Paths of credentials start at the environment's folder.
     pub(in crate::cluster) fn new(environment: Environment) -> Self {
-        Self { secrets: Secrets::new(environment), lookups: Mutex::default(), clients: Mutex::default() }
+        Self {
+            secrets: Secrets::new(environment),
+            lookups: Mutex::default(),
+            lookup_threads: Arc::new(Semaphore::new(MOST_LOOKUPS_AT_ONCE)),
+            clients: Mutex::default(),
+        }
     }
 
     fn client(&self, origin: &str, addresses: &[IpAddr]) -> reqwest::Result<reqwest::Client> {
@@ -94,12 +118,14 @@ impl HttpClient for HttpBackend {
         {
             return Ok(addresses.clone());
         }
-        let found = tokio::net::lookup_host((name, 0)).await.map_err(|error| {
-            Failure::new(
-                ErrorKind::Unavailable,
-                format!("cannot resolve {name}: {error}. Check the name and the network"),
-            )
-        })?;
+        let host = (name.to_owned(), 0_u16);
+        let found =
+            on_one_of(&self.lookup_threads, move || host.to_socket_addrs()).await.map_err(|error| {
+                Failure::new(
+                    ErrorKind::Unavailable,
+                    format!("cannot resolve {name}: {error}. Check the name and the network"),
+                )
+            })?;
         let addresses: Vec<IpAddr> = found.map(|address| address.ip()).collect();
         remember(&mut self.lookups.lock(), name.to_owned(), (addresses.clone(), Instant::now()));
         Ok(addresses)
@@ -138,5 +164,23 @@ impl HttpClient for HttpBackend {
             )
         })?;
         redact::response(http::Response::from_parts(head, body.to_bytes()), &sent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_abandoned_lookup_holds_back_the_next_until_it_ends() {
+        let threads = Arc::new(Semaphore::new(1));
+        let (end, ended) = std::sync::mpsc::channel::<()>();
+        let stuck = on_one_of(&threads, move || Ok(ended.recv()));
+        assert!(stuck.now_or_never().is_none());
+        assert_eq!(threads.available_permits(), 0);
+        drop(end);
+        assert_eq!(on_one_of(&threads, || Ok(7)).await.unwrap(), 7);
     }
 }
