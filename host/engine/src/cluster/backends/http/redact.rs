@@ -12,23 +12,10 @@ const MARK: &str = "[redacted]";
 /// A shorter piece of Base64 turns up in honest answers by chance.
 const SHORTEST_BASE64: usize = 8;
 
-/// Longest first, so that no form is spoilt by replacing a part of it.
+/// Each secret, and its Base64.
 fn forms(secrets: &[String]) -> Vec<String> {
-    let mut forms = Vec::new();
+    let mut forms = secrets.to_vec();
     for secret in secrets {
-        let json = secret.replace('\\', "\\\\").replace('"', "\\\"");
-        let in_form: String = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect();
-        let in_path = in_form.replace('+', "%20").replace("%7E", "~");
-        let in_xml = quick_xml::escape::escape(secret.as_str()).into_owned();
-        forms.extend([
-            secret.clone(),
-            json.replace('/', "\\/"),
-            json,
-            in_xml,
-            in_form,
-            in_path.replace("%2F", "/"),
-            in_path,
-        ]);
         // Inside longer Base64 it may start at any of three offsets, and shares its ends with its neighbours.
         for aligned in (0..3).filter_map(|offset| secret.as_bytes().get(offset..)) {
             let whole = &aligned[..aligned.len() / 3 * 3];
@@ -37,24 +24,81 @@ fn forms(secrets: &[String]) -> Vec<String> {
         }
     }
     forms.retain(|form| !form.is_empty());
-    forms.sort_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
     forms.dedup();
     forms
 }
 
-/// Every form is ASCII, so none spans bytes that are not text.
-fn redact(bytes: &[u8], forms: &[String]) -> Vec<u8> {
-    let mut clean = Vec::with_capacity(bytes.len());
-    for chunk in bytes.utf8_chunks() {
-        let mut text = std::borrow::Cow::from(chunk.valid());
-        for form in forms {
-            if text.contains(form.as_str()) {
-                text = text.replace(form.as_str(), MARK).into();
-            }
-        }
-        clean.extend_from_slice(text.as_bytes());
-        clean.extend_from_slice(chunk.invalid());
+/// The length of each spelling of `character` that `text` starts with. Encoders differ in which punctuation
+/// they escape, and in the case of their digits.
+fn spellings(character: u8, text: &[u8]) -> Vec<usize> {
+    let mut lengths = Vec::from_iter((text.first() == Some(&character)).then_some(1));
+    if character.is_ascii_alphanumeric() || !matches!(text.first(), Some(b'\\' | b'%' | b'&' | b'+')) {
+        return lengths;
     }
+    let numbered = [
+        format!("\\u{character:04x}"),
+        format!("%{character:02x}"),
+        format!("&#x{character:02x};"),
+        format!("&#{character};"),
+    ];
+    let named: &[&str] = match character {
+        b' ' => &["+"],
+        b'/' => &["\\/"],
+        b'\\' => &["\\\\"],
+        b'"' => &["\\\"", "&quot;"],
+        b'\'' => &["&apos;"],
+        b'&' => &["&amp;"],
+        b'<' => &["&lt;"],
+        b'>' => &["&gt;"],
+        _ => &[],
+    };
+    for escape in numbered.iter().map(String::as_str).chain(named.iter().copied()) {
+        if text.get(..escape.len()).is_some_and(|start| start.eq_ignore_ascii_case(escape.as_bytes())) {
+            lengths.push(escape.len());
+        }
+    }
+    lengths
+}
+
+/// The length of the longest spelling of `form` that `text` starts with.
+fn echo(form: &[u8], text: &[u8]) -> Option<usize> {
+    // Nearly every place fails here, with nothing allocated.
+    if form.iter().zip(text).take_while(|(own, _)| own.is_ascii_alphanumeric()).any(|(own, seen)| own != seen)
+    {
+        return None;
+    }
+    // There may be several: `%25` is a `%`, and also starts with one.
+    let mut ends = vec![0];
+    for &character in form {
+        let after =
+            |&end: &usize| spellings(character, &text[end..]).into_iter().map(move |length| end + length);
+        ends = ends.iter().flat_map(after).collect();
+        if ends.is_empty() {
+            return None;
+        }
+        ends.sort_unstable();
+        ends.dedup();
+    }
+    ends.pop()
+}
+
+fn redact(mut rest: &[u8], forms: &[String]) -> Vec<u8> {
+    let mut may_start = [false; 256];
+    for first in forms.iter().filter_map(|form| form.bytes().next()) {
+        let escapes: &[u8] = if first.is_ascii_alphanumeric() { b"" } else { b"\\%&+" };
+        for &byte in escapes.iter().chain([&first]) {
+            may_start[usize::from(byte)] = true;
+        }
+    }
+    let mut clean = Vec::with_capacity(rest.len());
+    while let Some(start) = rest.iter().position(|&byte| may_start[usize::from(byte)]) {
+        clean.extend_from_slice(&rest[..start]);
+        rest = &rest[start..];
+        let length = forms.iter().filter_map(|form| echo(form.as_bytes(), rest)).max();
+        clean.extend_from_slice(if length.is_some() { MARK.as_bytes() } else { &rest[..1] });
+        rest = &rest[length.unwrap_or(1)..];
+    }
+    clean.extend_from_slice(rest);
     clean
 }
 
@@ -107,11 +151,29 @@ mod tests {
             r#"ab\/cd+ef\"gh&ijklmnop="#,
             "ab/cd+ef&quot;gh&amp;ijklmnop=",
             "ab%2Fcd%2Bef%22gh%26ijklmnop%3D",
+            "ab%2fcd%2bef%22gh%26ijklmnop%3d",
+            r"ab/cd\u002Bef\u0022gh\u0026ijklmnop\u003d",
+            "ab&#x2F;cd&#43;ef&#34;gh&amp;ijklmnop=",
         ] {
             assert_eq!(seen([b"\xff", echo.as_bytes(), b"!"].concat()), "\u{fffd}[redacted]!");
         }
         for before in ["", "a", "ab", "Bearer "] {
             assert!(seen(STANDARD_NO_PAD.encode(format!("{before}{SECRET}\r\n"))).contains(MARK), "{before}");
+        }
+    }
+
+    #[test]
+    fn a_secret_may_hold_the_characters_that_escapes_start_with() {
+        let forms = forms(&[r"%25\ a&".to_owned()]);
+        for echo in [r"%25\ a&", "%2525%5c+a%26", r"%25\\ a\u0026", r"%25\ a&amp;"] {
+            assert_eq!(
+                redact(format!("%{echo}{echo}%2").as_bytes(), &forms),
+                b"%[redacted][redacted]%2",
+                "{echo}"
+            );
+        }
+        for other in [r"%25\ A&", r"%25\ a"] {
+            assert_eq!(redact(other.as_bytes(), &forms), other.as_bytes());
         }
     }
 
