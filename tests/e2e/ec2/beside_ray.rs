@@ -95,6 +95,7 @@ fn node_config_becomes_the_request_that_boto_makes_of_it() {
         "TagSpecifications": [{"ResourceType": "volume", "Tags": [{"Key": "team", "Value": "a b"}]}],
         "NetworkInterfaces": [{
             "DeviceIndex": 0,
+            "SubnetId": "subnet-1",
             "Groups": ["sg-1", "sg-2"],
             "Ipv6Addresses": addresses,
             "PrivateIpAddresses": private,

@@ -97,6 +97,50 @@ fn lost_launch_that_is_not_listed_yet_is_repeated_with_its_token_in_its_subnet()
 
 #[test]
 #[ignore = "needs moto"]
+fn lost_launch_that_is_listed_in_part_is_repeated_whole() {
+    let first = Mutex::new(None::<(String, String)>);
+    let user = User::behind("partial", move |action, request| {
+        let mut first = first.lock().unwrap();
+        match (action, first.clone()) {
+            ("RunInstances", None) if form(request)["SubnetId"] == "subnet-full" => no_capacity(),
+            ("RunInstances", None) => {
+                *first = Some((request.body.clone(), MOTO.forward(request).unwrap()));
+                None
+            }
+            ("RunInstances", Some((body, answer))) if body == request.body => Some(answer),
+            ("DescribeInstances", Some((_, answer))) => {
+                let body =
+                    format!("Action=DescribeInstances&InstanceId.1={}", texts(&answer, "instanceId")[0]);
+                MOTO.forward(&WebRequest { body, ..request.clone() })
+            }
+            _ => MOTO.forward(request),
+        }
+    });
+    let user = user.launching(json!({"SubnetIds": ["subnet-full", MOTO.subnets()[0]]}));
+    user.sandbox.run(&["up", "worker=3", "--no-wait"]).ok().says("created 3 nodes");
+    assert_eq!(launches(&user, "MaxCount"), ["3", "3", "3"]);
+    assert_eq!(MOTO.living("partial").len(), 3);
+}
+
+#[test]
+#[ignore = "needs moto"]
+fn instance_that_another_machine_just_launched_is_terminated_though_ec2_lags() {
+    let turn = counter();
+    let user = User::behind("young", move |action, request| match action {
+        "TerminateInstances" if turn() == 0 => {
+            refusal(400, "InvalidInstanceID.NotFound", "The instance ID does not exist")
+        }
+        _ => MOTO.forward(request),
+    });
+    user.sandbox.run(&["up", "worker=1", "--no-wait"]).ok();
+    // Another machine has no note of the launch.
+    std::fs::remove_dir_all(&user.sandbox.cluster_folders()[0]).unwrap();
+    user.sandbox.run(&["down", "--yes"]).ok();
+    assert!(MOTO.living("young").is_empty());
+}
+
+#[test]
+#[ignore = "needs moto"]
 fn lack_of_capacity_is_reported_after_every_subnet_and_a_quota_at_once() {
     let user = User::behind("full", |action, request| match action {
         "RunInstances" if request.body.contains("MaxCount=2") => no_capacity(),

@@ -12,7 +12,7 @@ const VERSION: &str = "2016-11-15";
 const PAGE_RETRIES: u32 = 5;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Element<'a>(roxmltree::Node<'a, 'a>);
+pub(crate) struct Element<'a>(pub(crate) roxmltree::Node<'a, 'a>);
 
 impl<'a> Element<'a> {
     /// `path` is names joined by `/`.

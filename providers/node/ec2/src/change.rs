@@ -12,10 +12,11 @@ use crate::{Cluster, list, tags};
 /// About a minute of waiting in all.
 const PATIENCE_WITH_A_NEW_ID: u32 = 16;
 
-fn own(cluster: &Cluster, memory: &Memory, ids: &[NodeId]) -> Result<BTreeSet<NodeId>> {
+fn own(cluster: &Cluster, memory: &mut Memory, ids: &[NodeId]) -> Result<BTreeSet<NodeId>> {
     let (mut own, unknown): (BTreeSet<_>, BTreeSet<_>) =
         ids.iter().cloned().partition(|id| memory.own.contains(id) || memory.is_new(id));
     let found = list::in_any_state(cluster, Some(unknown.iter().cloned().collect()))?;
+    memory.see(&found);
     own.extend(found.into_iter().map(|instance| instance.id).filter(|id| unknown.contains(id)));
     Ok(own)
 }
@@ -48,8 +49,8 @@ fn change(
 }
 
 pub(crate) fn set_tags(cluster: &Cluster, id: &str, tags: &Pairs) -> Result<()> {
-    let (stored, memory, ids) = (tags::to_stored(tags)?, Memory::load(&cluster.config)?, [id.to_owned()]);
-    if own(cluster, &memory, &ids)?.is_empty() {
+    let (stored, mut memory, ids) = (tags::to_stored(tags)?, Memory::load(&cluster.config)?, [id.to_owned()]);
+    if own(cluster, &mut memory, &ids)?.is_empty() {
         return Err(Error::not_found(format!("cluster {} has no instance {id}", cluster.name)));
     }
     if stored.is_empty() {
@@ -71,8 +72,8 @@ pub(crate) fn set_tags(cluster: &Cluster, id: &str, tags: &Pairs) -> Result<()> 
 
 /// An id that is not the cluster's counts as gone.
 pub(crate) fn terminate(cluster: &Cluster, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
-    let memory = Memory::load(&cluster.config)?;
-    let own = Vec::from_iter(own(cluster, &memory, &ids)?);
+    let mut memory = Memory::load(&cluster.config)?;
+    let own = Vec::from_iter(own(cluster, &mut memory, &ids)?);
     let mut errors = BTreeMap::new();
     let mut batches = vec![own.as_slice()];
     while let Some(batch) = batches.pop().filter(|batch| !batch.is_empty()) {

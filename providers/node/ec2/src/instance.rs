@@ -15,7 +15,8 @@ pub(crate) struct Instance {
     /// EC2's word for it.
     pub(crate) state: String,
     pub(crate) reason: Option<String>,
-    pub(crate) launched: Option<Instant>,
+    /// When it was first launched.
+    pub(crate) created: Option<Instant>,
     /// The client token of its launch.
     pub(crate) token: String,
     /// As they are stored.
@@ -35,6 +36,16 @@ fn instant(text: &str) -> Option<Instant> {
     humantime::parse_rfc3339(text).ok()?.duration_since(UNIX_EPOCH).ok()?.as_millis().try_into().ok()
 }
 
+/// EC2 resets `launchTime` at every start, but the primary interface is attached only once.
+fn created(instance: Element<'_>) -> Option<Instant> {
+    let primary = instance.items("networkInterfaceSet").find(|interface| {
+        interface.text("attachment/deviceIndex") == Some("0")
+            && interface.text("attachment/networkCardIndex").is_none_or(|card| card == "0")
+    });
+    let attached = primary.and_then(|interface| instant(interface.text("attachment/attachTime")?));
+    attached.or_else(|| instant(instance.text("launchTime")?))
+}
+
 impl Instance {
     pub(crate) fn read(element: Element<'_>) -> Result<Self> {
         let text = |path| element.text(path).map(str::to_owned);
@@ -48,7 +59,7 @@ impl Instance {
             id,
             state,
             reason: text("stateReason/code"),
-            launched: element.text("launchTime").and_then(instant),
+            created: created(element),
             token: text("clientToken").unwrap_or_default(),
             tags: element.items("tagSet").map(tag).collect(),
             private_address: text("privateIpAddress"),
@@ -82,7 +93,7 @@ impl Instance {
         });
         Node {
             reason,
-            created: self.launched,
+            created: self.created,
             tags: tags::from_stored(self.tags),
             internal_addresses,
             external_addresses: self.public_address.into_iter().collect(),
@@ -115,5 +126,27 @@ mod tests {
         assert_eq!(host("running", Some("203.0.113.7"), true).unwrap(), "10.0.0.7");
         assert_eq!(host("running", None, false), None);
         assert_eq!(host("stopped", None, true), None);
+    }
+
+    #[test]
+    fn a_restart_does_not_change_when_a_node_was_created() {
+        let interface = |card: u8, device: u8, second: u8| {
+            format!(
+                "<item><attachment><networkCardIndex>{card}</networkCardIndex><deviceIndex>{device}</deviceIndex>\
+                 <attachTime>1970-01-01T00:00:0{second}.000Z</attachTime></attachment></item>"
+            )
+        };
+        let created = |interfaces: &[String]| {
+            let text = format!(
+                "<item><instanceId>i-1</instanceId><instanceState><name>running</name></instanceState>\
+                 <launchTime>1970-01-01T00:00:09.000Z</launchTime>\
+                 <networkInterfaceSet>{}</networkInterfaceSet></item>",
+                interfaces.concat()
+            );
+            let document = roxmltree::Document::parse(&text).unwrap();
+            Instance::read(Element(document.root_element())).unwrap().into_node(&Config::default()).created
+        };
+        assert_eq!(created(&[interface(0, 1, 3), interface(1, 0, 2), interface(0, 0, 1)]), Some(1000));
+        assert_eq!(created(&[]), Some(9000));
     }
 }

@@ -27,15 +27,22 @@ pub(crate) fn launch(cluster: &Cluster, launch: &Launch) -> Result<Vec<Instance>
     let mut instances = if launch.has_fresh_key() { Vec::new() } else { list::in_any_state(cluster, None)? };
     instances.retain(|instance| instance.token.starts_with(&stem));
     instances.truncate(count);
-    if instances.len() < count {
-        let stem = format!("{stem}-{}", instances.len());
-        let launched = in_some_subnet(cluster, &plan, &stem, count - instances.len());
-        instances.extend(launched.map_err(|error| {
-            let category = Some(api::code(&error).to_owned()).filter(|code| !code.is_empty());
-            Error { launch_category: category, ..error }
-        })?);
+    if instances.len() == count {
+        return Ok(instances);
     }
-    Ok(instances)
+    let launched = match instances.first() {
+        // A launch is all or none, so the rest exist and the list lags. The same request names them all.
+        Some(Instance { token, .. }) => {
+            let index = token.rsplit('-').next().and_then(|index| index.parse::<usize>().ok());
+            let subnet = index.and_then(|index| plan.subnets.get(index)?.as_deref());
+            run(cluster, &plan, subnet, token.clone(), count)
+        }
+        None => in_some_subnet(cluster, &plan, &stem, count),
+    };
+    launched.map_err(|error| {
+        let category = Some(api::code(&error).to_owned()).filter(|code| !code.is_empty());
+        Error { launch_category: category, ..error }
+    })
 }
 
 /// As Ray does, it prefers the first subnet, which keeps a cluster in one zone.

@@ -92,7 +92,7 @@ fn learn(cluster: &Cluster, before: &Memory, found: &Instances, has_all_living: 
     }
     Memory::note(&cluster.config, |memory| {
         memory.tags.retain(|tagged| !shown.contains(tagged));
-        memory.own.extend(found.keys().cloned());
+        memory.see(found.values());
         for id in &gone {
             memory.own.remove(*id);
         }
@@ -105,7 +105,7 @@ fn catch_up(found: &mut Instances, memory: Memory) {
             found.entry(id.clone()).or_insert_with(|| Instance {
                 id,
                 state: "pending".to_owned(),
-                launched: Some(launch.at),
+                created: Some(launch.at),
                 token: launch.token.clone(),
                 tags: launch.tags.clone(),
                 private_address,

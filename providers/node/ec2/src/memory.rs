@@ -10,6 +10,7 @@ use nodeferry_sdk::{Error, Instant, Pairs, Result, log};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
+use crate::instance::Instance;
 
 const VERSION: u32 = 1;
 /// AWS advises waiting up to five minutes for an instance to show.
@@ -29,6 +30,9 @@ pub(crate) struct Memory {
     /// Seen with the cluster's tag. Changing one of these needs no request to find out whose it is.
     pub(crate) own: BTreeSet<String>,
     pub(crate) launches: Vec<Launched>,
+    /// Listed so soon after their launch, by whichever machine, that other actions may not know them yet.
+    #[serde(default)]
+    young: BTreeMap<String, Instant>,
     /// By launch: the subnet that was last tried, if not the first, and when.
     pub(crate) subnets: BTreeMap<String, (usize, Instant)>,
     pub(crate) tags: Vec<Tagged>,
@@ -65,6 +69,7 @@ impl Stored {
         let now = system::now();
         let is_within = |lag, at: Instant| now.abs_diff(at) < lag;
         memory.launches.retain(|launch| is_within(LAG_MS, launch.at));
+        memory.young.retain(|_, at| is_within(LAG_MS, *at));
         memory.subnets.retain(|_, (_, at)| is_within(LAG_MS, *at));
         memory.tags.retain(|tagged| is_within(TAG_LAG_MS, tagged.at));
         memory.terminated.retain(|_, at| is_within(LAG_MS, *at));
@@ -91,8 +96,19 @@ impl Memory {
         }
     }
 
+    /// Takes in instances that EC2 listed as the cluster's.
+    pub(crate) fn see<'a>(&mut self, instances: impl IntoIterator<Item = &'a Instance>) {
+        let now = system::now();
+        for instance in instances {
+            self.own.insert(instance.id.clone());
+            if let Some(at) = instance.created.filter(|at| now.abs_diff(*at) < LAG_MS) {
+                self.young.insert(instance.id.clone(), at);
+            }
+        }
+    }
+
     /// Whether EC2 may not have heard of it yet.
     pub(crate) fn is_new(&self, id: &str) -> bool {
-        self.launches.iter().any(|launch| launch.instances.contains_key(id))
+        self.young.contains_key(id) || self.launches.iter().any(|launch| launch.instances.contains_key(id))
     }
 }

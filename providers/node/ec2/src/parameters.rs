@@ -10,6 +10,7 @@ use crate::tags;
 
 /// Set for each request, whatever the config says.
 const OURS: [&str; 5] = ["Action", "ClientToken", "MaxCount", "MinCount", "Version"];
+const SPOT_TYPE: &str = "InstanceMarketOptions.SpotOptions.SpotInstanceType";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -56,8 +57,13 @@ impl NodeConfig {
                 "the node type's config needs an `ImageId` or a `LaunchTemplate`",
             ));
         }
-        // An interface names its own subnet and groups. Ray copies them to the top, where EC2 refuses them.
-        if rest.contains_key("NetworkInterfaces") {
+        if let Some(interfaces) = rest.get("NetworkInterfaces").filter(|list| !items(list).is_empty()) {
+            check_interfaces(
+                items(interfaces),
+                &subnet_ids,
+                rest.get("SecurityGroupIds").map(items).unwrap_or_default(),
+            )?;
+            // Ray copies the interfaces' subnets and groups to the top, where EC2 refuses them.
             rest.remove("SecurityGroupIds");
             subnet_ids.clear();
         }
@@ -89,10 +95,48 @@ impl NodeConfig {
 
         let mut parameters = Pairs::new();
         flatten("", &rest.into(), &mut parameters);
+        if parameters
+            .iter()
+            .any(|(name, value)| name == SPOT_TYPE && value.eq_ignore_ascii_case("persistent"))
+        {
+            return Err(Error::invalid_config(format!(
+                "a persistent spot request would replace each instance that is terminated. Remove `{SPOT_TYPE}`, \
+                 or make it `one-time`"
+            )));
+        }
         let subnets =
             if subnet_ids.is_empty() { vec![None] } else { subnet_ids.into_iter().map(Some).collect() };
         Ok(Plan { parameters, tags: own, subnets })
     }
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map(Vec::as_slice).unwrap_or_default()
+}
+
+/// EC2 gives an interface that names no subnet or group those of the default VPC.
+fn check_interfaces(interfaces: &[Value], subnets: &[String], groups: &[Value]) -> Result<()> {
+    let names = |interface: &Value, key: &str| interface[key].as_str().is_some_and(|id| !id.is_empty());
+    let is_placed = |interface: &Value| {
+        names(interface, "NetworkInterfaceId")
+            || names(interface, "SubnetId") && !items(&interface["Groups"]).is_empty()
+    };
+    if !interfaces.iter().all(is_placed) {
+        return Err(Error::invalid_config(
+            "each of `NetworkInterfaces` needs its own `SubnetId` and `Groups`: `SubnetIds` and \
+             `SecurityGroupIds` do not apply to it",
+        ));
+    }
+    let has_subnet = |subnet: &String| interfaces.iter().any(|interface| interface["SubnetId"] == *subnet);
+    let has_group =
+        |group: &Value| interfaces.iter().any(|interface| items(&interface["Groups"]).contains(group));
+    if !subnets.iter().all(has_subnet) || !groups.iter().all(has_group) {
+        return Err(Error::invalid_config(
+            "`SubnetIds` or `SecurityGroupIds` names one that none of `NetworkInterfaces` does, so it would not \
+             be used. Move it to an interface, or remove it",
+        ));
+    }
+    Ok(())
 }
 
 /// A list goes by the singular of its name, but for these.
@@ -154,10 +198,42 @@ mod tests {
             "ImageId": "ami-1",
             "SubnetIds": ["subnet-1"],
             "SecurityGroupIds": ["sg-1"],
-            "NetworkInterfaces": [{"Groups": ["sg-1"]}],
+            "NetworkInterfaces": [{"SubnetId": "subnet-1", "Groups": ["sg-1"]}],
         }));
         assert_eq!(plan.subnets, [None]);
         let groups: Vec<_> = plan.parameters.iter().filter(|(_, value)| value == "sg-1").collect();
         assert_eq!(groups, [&pair("NetworkInterface.1.SecurityGroupId.1", "sg-1")]);
+    }
+
+    /// Why a config with these keys is invalid.
+    fn fault(mut config: Value) -> Option<String> {
+        config["ImageId"] = "ami-1".into();
+        let error = NodeConfig::deserialize(config).unwrap().plan("mine", &Pairs::new()).err()?;
+        assert_eq!(error.kind, nodeferry_sdk::ErrorKind::InvalidConfig);
+        Some(error.message)
+    }
+
+    #[test]
+    fn no_subnet_or_group_is_dropped_for_an_interface_that_lacks_it() {
+        let whole = json!({"SubnetId": "subnet-1", "Groups": ["sg-1"]});
+        for (config, cause) in [
+            (json!({"NetworkInterfaces": [{"Groups": ["sg-1"]}], "SubnetIds": ["subnet-1"]}), "its own"),
+            (json!({"NetworkInterfaces": [whole, {"SubnetId": "subnet-1", "Groups": []}]}), "its own"),
+            (json!({"NetworkInterfaces": [whole], "SubnetIds": ["subnet-2"]}), "not be used"),
+            (json!({"NetworkInterfaces": [whole], "SecurityGroupIds": ["sg-2"]}), "not be used"),
+        ] {
+            assert!(fault(config.clone()).is_some_and(|fault| fault.contains(cause)), "{config}");
+        }
+        assert_eq!(fault(json!({"NetworkInterfaces": [{"NetworkInterfaceId": "eni-1"}]})), None);
+        let none = plan(json!({"ImageId": "ami-1", "NetworkInterfaces": [], "SubnetIds": ["subnet-1"]}));
+        assert_eq!(none.subnets, [Some("subnet-1".to_owned())]);
+    }
+
+    #[test]
+    fn a_persistent_spot_request_is_refused() {
+        let spot =
+            |kind: &str| fault(json!({"InstanceMarketOptions": {"SpotOptions": {"SpotInstanceType": kind}}}));
+        assert!(spot("persistent").unwrap().contains("`one-time`"));
+        assert_eq!(spot("one-time"), None);
     }
 }
