@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use super::*;
 
 /// The test cluster's node: an address of this machine that is not loopback.
-const NODE_ADDRESS: &str = "10.213.0.1";
+pub(super) const NODE_ADDRESS: &str = "10.213.0.1";
 
 #[track_caller]
 fn assert_discreet(output: Output) {

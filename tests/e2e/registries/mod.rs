@@ -2,6 +2,7 @@
 
 mod access;
 mod artifacts;
+mod faults;
 mod gateway;
 mod offline;
 mod signatures;

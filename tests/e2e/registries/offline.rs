@@ -3,7 +3,7 @@
 use super::*;
 
 /// Stands in for ten minutes' wait.
-fn expire_tag(user: &Sandbox) {
+pub(super) fn expire_tag(user: &Sandbox) {
     let [path] = &cached(user, "tag")[..] else { panic!("there is not exactly one tag") };
     let mut tag: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
     tag["expires"] = json!(tag["expires"].as_u64().unwrap() - 600);

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nodeferry_runtime::digest;
-use oci_client::RegistryOperation;
 use tokio::sync::OnceCell;
 
 use super::cache::{Cache, TAG_LIFETIME};
@@ -134,7 +133,7 @@ impl<'a> Fetch<'a> {
     }
 
     async fn repository(&self) -> Result<&Repository> {
-        let open = || Repository::open(self.environment, self.reference, RegistryOperation::Pull);
+        let open = || Repository::open(self.environment, self.reference);
         self.repository.get_or_init(open).await.as_ref().map_err(Error::clone)
     }
 }

@@ -1,21 +1,24 @@
 //! Plugins in OCI registries: publishing them, fetching them, and checking who signed them.
 
+mod access;
 mod cache;
+mod challenge;
 mod client;
+mod connection;
+mod failure;
 mod fetch;
 mod layout;
 mod login;
 mod reference;
 mod trust;
+mod upload;
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use nodeferry_runtime::{Plugin, PluginSource, digest};
-use oci_client::RegistryOperation;
 
 use self::cache::Cache;
-use self::client::Repository;
 use self::fetch::{Fetch, Fetched};
 pub use self::reference::Reference;
 pub use self::trust::Trust;
@@ -84,11 +87,8 @@ pub async fn push(
     };
     let (description, manifest) = layout::describe(&plugin, component.len());
     let reference = destination.pinned(&digest(manifest.as_bytes()));
-    let upload = async {
-        let repository = Repository::open(host.environment(), destination, RegistryOperation::Push).await?;
-        tokio::try_join!(repository.put_blob(component.clone()), repository.put_blob(description.into()))?;
-        repository.put_manifest(manifest).await
-    };
+    let upload =
+        upload::upload(host.environment(), destination, [component.clone(), description.into()], manifest);
     upload.await.map_err(|error| error.context(format_args!("cannot push to {destination}")))?;
     ask_again(host.environment(), destination);
     Ok(Artifact { reference, plugin, component })

@@ -24,6 +24,14 @@ pub(super) fn is_digest(text: &str) -> bool {
     text.strip_prefix("sha256:").is_some_and(is_hex)
 }
 
+pub(super) fn is_loopback(host: &Host<impl AsRef<str>>) -> bool {
+    match host {
+        Host::Domain(name) => name.as_ref() == "localhost",
+        Host::Ipv4(address) => address.is_loopback(),
+        Host::Ipv6(address) => address.is_loopback(),
+    }
+}
+
 fn is_repository(text: &str) -> bool {
     let is_edge = |character: char| character.is_ascii_lowercase() || character.is_ascii_digit();
     let is_part = |part: &str| {
@@ -70,11 +78,7 @@ impl FromStr for Reference {
         if registry.contains('@') {
             return Err(bad("holds a login, which belongs in `docker login`"));
         }
-        let is_loopback = match host_of(registry).ok_or_else(|| bad("has no valid host and port"))? {
-            Host::Domain(name) => name == "localhost",
-            Host::Ipv4(address) => address.is_loopback(),
-            Host::Ipv6(address) => address.is_loopback(),
-        };
+        let is_loopback = is_loopback(&host_of(registry).ok_or_else(|| bad("has no valid host and port"))?);
         let (rest, digest) = split(rest, '@');
         let (repository, tag) = split(&rest, ':');
         if !is_repository(&repository) {

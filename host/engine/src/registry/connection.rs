@@ -1,0 +1,148 @@
+//! GETs for one registry: each has a deadline and a bound on its body, and keeps a credential to its origin.
+
+use std::time::Duration;
+
+use http::header::{ACCEPT, LOCATION};
+use oci_client::secrets::RegistryAuth;
+use reqwest::{Client, NoProxy, Proxy, Response, redirect};
+use url::Url;
+
+use super::{Reference, failure};
+use crate::{Environment, Error, Result};
+
+pub(super) const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+pub(super) const REQUEST_DEADLINE: Duration = Duration::from_secs(20);
+/// For a whole blob.
+pub(super) const TRANSFER_DEADLINE: Duration = Duration::from_secs(600);
+pub(super) const USER_AGENT: &str = concat!("nodeferry/", env!("CARGO_PKG_VERSION"));
+const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
+const MOST_REDIRECTS: usize = 10;
+
+#[derive(Clone)]
+pub(super) struct Proxies {
+    pub(super) https: Option<String>,
+    pub(super) http: Option<String>,
+    pub(super) except: String,
+}
+
+impl Proxies {
+    fn of(environment: &Environment) -> Self {
+        let variable = |name: &str| {
+            let value = environment.variable(name).or_else(|| environment.variable(&name.to_lowercase()))?;
+            value.to_str().filter(|value| !value.is_empty()).map(str::to_owned)
+        };
+        Self {
+            https: variable("HTTPS_PROXY").or_else(|| variable("ALL_PROXY")),
+            http: variable("HTTP_PROXY").or_else(|| variable("ALL_PROXY")),
+            // A login for this machine travels in the clear, so no proxy may see it.
+            except: format!("localhost,127.0.0.0/8,::1,{}", variable("NO_PROXY").unwrap_or_default()),
+        }
+    }
+}
+
+pub(super) struct Connection {
+    client: Client,
+    pub(super) reference: Reference,
+    pub(super) proxies: Proxies,
+}
+
+impl Connection {
+    pub(super) async fn open(environment: &Environment, reference: &Reference) -> Result<Self> {
+        let proxies = Proxies::of(environment);
+        let wanted = proxies.clone();
+        // It reads the system's certificates.
+        let client = tokio::task::spawn_blocking(move || client(&wanted)).await?;
+        let client = client.map_err(|error| failure::no_client(&error))?;
+        Ok(Self { client, reference: reference.clone(), proxies })
+    }
+
+    /// `path` is below the registry's `/v2/`.
+    pub(super) fn url(&self, path: &str) -> Result<Url> {
+        let scheme = if self.reference.is_loopback() { "http" } else { "https" };
+        let url = format!("{scheme}://{}/v2/{path}", self.reference.for_client().resolve_registry());
+        url.parse().map_err(|_| failure::malformed("name"))
+    }
+
+    /// The answer, whatever its status, with its body unread.
+    pub(super) async fn get(&self, mut url: Url, accept: &str, mut auth: &RegistryAuth) -> Result<Response> {
+        let follow = async move {
+            for _ in 0..=MOST_REDIRECTS {
+                let request = self.client.get(url.clone()).header(ACCEPT, accept);
+                let request = match auth {
+                    RegistryAuth::Anonymous => request,
+                    RegistryAuth::Basic(user, password) => request.basic_auth(user, Some(password)),
+                    RegistryAuth::Bearer(token) => request.bearer_auth(token),
+                };
+                let response =
+                    request.send().await.map_err(|error| failure::broken(&self.reference, error))?;
+                if !matches!(response.status().as_u16(), 301..=303 | 307 | 308) {
+                    return Ok(response);
+                }
+                let next = response.headers().get(LOCATION).and_then(|to| url.join(to.to_str().ok()?).ok());
+                let next = next.filter(|next| matches!(next.scheme(), "http" | "https"));
+                let next = next.ok_or_else(|| failure::malformed("redirect"))?;
+                // For good: another host must not choose what is asked with the credential.
+                if next.origin() != url.origin() {
+                    auth = &RegistryAuth::Anonymous;
+                }
+                url = next;
+            }
+            Err(Error::failure(format!(
+                "the registry redirects over {MOST_REDIRECTS} times. Tell its operator"
+            )))
+        };
+        let answer = tokio::time::timeout(REQUEST_DEADLINE, follow).await;
+        answer.map_err(|_| failure::late(&self.reference, REQUEST_DEADLINE))?
+    }
+
+    /// Stops at the first piece that takes the body over `most` bytes.
+    pub(super) async fn read(
+        &self,
+        mut response: Response,
+        most: u64,
+        deadline: Duration,
+    ) -> Result<Vec<u8>> {
+        let read = async {
+            let mut bytes = Vec::new();
+            while bytes.len() as u64 <= most
+                && let Some(piece) = response.chunk().await?
+            {
+                bytes.extend_from_slice(&piece);
+            }
+            Ok::<_, reqwest::Error>(bytes)
+        };
+        let body = tokio::time::timeout(deadline, read).await;
+        let body = body.map_err(|_| failure::late(&self.reference, deadline))?;
+        body.map_err(|error| failure::broken(&self.reference, error))
+    }
+
+    /// The whole of a body that is no blob.
+    pub(super) async fn document(&self, response: Response, what: &str) -> Result<Vec<u8>> {
+        let bytes = self.read(response, MOST_DOCUMENT_BYTES, REQUEST_DEADLINE).await?;
+        if bytes.len() as u64 > MOST_DOCUMENT_BYTES {
+            let most = MOST_DOCUMENT_BYTES >> 20;
+            return Err(Error::failure(format!(
+                "its {what} is over the limit of {most} MiB. Check the name"
+            )));
+        }
+        Ok(bytes)
+    }
+}
+
+fn client(proxies: &Proxies) -> reqwest::Result<Client> {
+    // Fails only if a provider is installed already.
+    #[allow(deprecated, reason = "ring is the one provider of the workspace")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut builder = Client::builder()
+        .no_proxy()
+        .redirect(redirect::Policy::none())
+        .connect_timeout(CONNECT_DEADLINE)
+        .user_agent(USER_AGENT);
+    for proxy in [proxies.https.as_deref().map(Proxy::https), proxies.http.as_deref().map(Proxy::http)]
+        .into_iter()
+        .flatten()
+    {
+        builder = builder.proxy(proxy?.no_proxy(NoProxy::from_string(&proxies.except)));
+    }
+    builder.build()
+}
