@@ -78,6 +78,15 @@ async fn a_reply_is_capped() {
 }
 
 #[tokio::test]
+async fn what_wasi_allocates_for_a_guest_is_capped() {
+    let take =
+        async |config| Rig::default().provider("rogue-wasi", config).await.list(&Filter::default()).await;
+    take(json!({"random": 64 << 10, "timers": 100})).await.unwrap();
+    assert_fails(take(json!({"random": (64 << 10) + 1})).await, Trapped, &["exceeds"]);
+    assert_fails(take(json!({"timers": 2000})).await, Trapped, &["resource table"]);
+}
+
+#[tokio::test]
 async fn logs_are_named_escaped_and_capped() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(file.reopen().unwrap())).finish();
