@@ -30,6 +30,33 @@ fn nothing_is_created_without_a_yes() {
 }
 
 #[test]
+fn what_a_folders_own_config_gives_is_shown_and_agreed_to_even_for_a_read_only_provider() {
+    let mut sandbox = Sandbox::new();
+    sandbox.set("TEAM", "hunter2");
+    let component = std::fs::read(super::repository("providers/components/kubernetes.wasm")).unwrap();
+    sandbox.write("downloaded/plugin.wasm", component);
+    let provider = json!({
+        "plugin": "./plugin.wasm",
+        "config": {"namespace": {"$env": "TEAM"}, "selector": "app=x"},
+        "grants": {"http": [{"url": "http://127.0.0.1:9", "credentials": ["mine"]}]},
+    });
+    let credentials = json!({"mine": {"env": "TOKEN", "hosts": ["127.0.0.1"]}});
+    let config = json!({"cluster": "c", "provider": provider, "credentials": credentials});
+    sandbox.write("downloaded/nodeferry.yaml", config.to_string());
+    let check = |more: &[&str]| sandbox.command(&[&["plugin", "check"], more].concat());
+
+    for asked in [check(&["./downloaded"]).run(), check(&[]).current_dir(sandbox.path("downloaded")).run()] {
+        let asked = asked.exits(2).says("http://127.0.0.1:9").says("the variable TOKEN").says("$env TEAM");
+        assert!(asked.stdout.is_empty() && !asked.stderr.contains("hunter2"), "{asked}");
+        asked.says("use all that? [y/N]");
+    }
+    for answer in ["--yes", "--file=downloaded/nodeferry.yaml"] {
+        let checked = check(&["./downloaded", answer]).run();
+        assert!(checked.text().starts_with("ok    grants") && !checked.stderr.contains("[y/N]"), "{checked}");
+    }
+}
+
+#[test]
 fn a_configs_grants_do_not_pass_to_a_plugin_that_it_does_not_name() {
     let sandbox = Sandbox::new();
     sandbox
@@ -40,6 +67,10 @@ fn a_configs_grants_do_not_pass_to_a_plugin_that_it_does_not_name() {
     sandbox.run(&check).exits(2).says(r#"{"connect":{"local":true}}"#).says("-f ");
     Report::of(sandbox.run(&[&check[..], &["-f", "nodeferry.yaml"]].concat()))
         .passes(&["ensure", "optional"]);
+
+    let job = "sync: {a: {from: '*:a', to: ./a, policy: {plugin: ./stranger.wasm}}}, cluster";
+    sandbox.write("nodeferry.yaml", config.replace("cluster", job));
+    sandbox.run(&check).exits(2).says("needs grants");
 
     sandbox.write("nodeferry.yaml", "{cluster: c, provider: {plugin: local}, limits: {max_nodes: 3}}");
     sandbox.run(&CHECK).exits(2).says("`limits.max_nodes` is 3");

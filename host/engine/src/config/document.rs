@@ -1,5 +1,6 @@
 //! Reads a YAML file into a tree that remembers its lines, and expands `{$file}` and `{$env}`.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
@@ -57,13 +58,15 @@ impl Fault {
     }
 }
 
-pub(super) fn read(file: &Path, environment: &Environment) -> Result<Item, Fault> {
+/// Also returns what it included, as in `$env NAME`.
+pub(super) fn read(file: &Path, environment: &Environment) -> Result<(Item, BTreeSet<String>), Fault> {
     let text = read_text(file, LARGEST_FILE).map_err(Fault::new)?;
     let parser = std::thread::Builder::new().stack_size(PARSER_STACK).spawn(move || parse(&text));
     let mut document =
         parser.map_err(Fault::new)?.join().map_err(|_| Fault::new("the YAML parser crashed"))??;
-    document.expand(environment, &mut { LARGEST_FILE })?;
-    Ok(document)
+    let mut included = BTreeSet::new();
+    document.expand(environment, &mut { LARGEST_FILE }, &mut included)?;
+    Ok((document, included))
 }
 
 /// Reads UTF-8 or UTF-16, with or without a byte-order mark.
@@ -124,17 +127,26 @@ impl Item {
         }
     }
 
-    fn expand(&mut self, environment: &Environment, allowance: &mut u64) -> Result<(), Fault> {
+    fn expand(
+        &mut self,
+        environment: &Environment,
+        allowance: &mut u64,
+        included: &mut BTreeSet<String>,
+    ) -> Result<(), Fault> {
         if let Some(text) =
             self.reference(environment, *allowance).map_err(|why| Fault::at(self.line, why))?
         {
             *allowance = allowance.saturating_sub(text.len() as u64);
+            let source = |key| Some(format!("{key} {}", self.get(key)?.text()?));
+            included.extend(["$file", "$env"].into_iter().filter_map(source));
             self.value = Value::Text(text);
         }
         match &mut self.value {
-            Value::List(items) => items.iter_mut().try_for_each(|item| item.expand(environment, allowance)),
+            Value::List(items) => {
+                items.iter_mut().try_for_each(|item| item.expand(environment, allowance, included))
+            }
             Value::Map(entries) => {
-                entries.iter_mut().try_for_each(|(_, item)| item.expand(environment, allowance))
+                entries.iter_mut().try_for_each(|(_, item)| item.expand(environment, allowance, included))
             }
             _ => Ok(()),
         }

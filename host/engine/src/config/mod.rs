@@ -6,7 +6,7 @@ mod rate;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use nodeferry_runtime::{Credentials, Grants, Limits, PluginSource, policy};
@@ -46,6 +46,9 @@ pub struct Config {
     /// Absolute. None when there is no config file.
     #[serde(skip)]
     pub file: Option<PathBuf>,
+    /// Where the file took text from, as in `$env NAME` and `$file PATH`.
+    #[serde(skip)]
+    pub included: BTreeSet<String>,
     #[serde(skip)]
     pub selection: Selection,
 }
@@ -144,7 +147,7 @@ impl Config {
     }
 
     fn read(file: &Path, environment: &Environment) -> Result<Self, Fault> {
-        let document = document::read(file, environment)?;
+        let (document, included) = document::read(file, environment)?;
         if let Some(item) = document.get("version") {
             let version: u32 = decode::decode(item)?;
             if version != VERSION {
@@ -155,7 +158,7 @@ impl Config {
                 ));
             }
         }
-        decode::decode(&document)
+        Ok(Self { included, ..decode::decode(&document)? })
     }
 
     /// What stands in for a config file: the pods of one namespace, read-only.
@@ -174,6 +177,7 @@ impl Config {
             limits: Limits::default(),
             trust: None,
             file: None,
+            included: BTreeSet::new(),
             selection,
         }
     }

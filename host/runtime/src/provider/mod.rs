@@ -52,6 +52,8 @@ pub struct Provider {
     http: Arc<Discreet<dyn HttpClient>>,
     state: Arc<Discreet<dyn StateStore>>,
     state_host: Option<Arc<SshConnection>>,
+    /// From its one call of `traits`. A second would run with the grants in force.
+    needed_grants: Arc<str>,
     limits: Limits,
     read_only: bool,
     terminate_batch: Option<NonZeroU32>,
@@ -99,6 +101,7 @@ impl Provider {
             http,
             state,
             state_host: None,
+            needed_grants: Arc::default(),
             plugin,
             limits,
             read_only: true,
@@ -110,6 +113,7 @@ impl Provider {
             provider.plugin.blame(ErrorKind::InvalidConfig.because(format!("its state host: {fault}")))
         })?;
         provider.state_host = state_host.map(Arc::new);
+        provider.needed_grants = traits.grants.as_str().into();
         provider.read_only = traits.read_only;
         provider.terminate_batch = traits.max_terminate_batch.and_then(NonZeroU32::new);
         let mut in_force = match traits.extra.iter().find(|(key, _)| key == "credentials") {
@@ -162,8 +166,8 @@ impl Provider {
     }
 
     /// What it says that its config needs. Only to be shown: it may not even have the shape of grants.
-    pub async fn needed_grants(&self) -> Result<Value, Error> {
-        Ok(self.documents(&[self.traits().await?.grants])?.pop().unwrap_or_default())
+    pub fn needed_grants(&self) -> Result<Value, Error> {
+        Ok(self.documents(&[&*self.needed_grants])?.pop().unwrap_or_default())
     }
 
     pub fn is_read_only(&self) -> bool {

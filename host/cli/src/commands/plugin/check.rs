@@ -7,6 +7,7 @@ use nodeferry_runtime::{PluginSource, Policy};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use super::consent;
 use super::subject::{self, Subject};
 use crate::interrupt::Interrupt;
 use crate::output;
@@ -21,7 +22,7 @@ use crate::session::Session;
 pub(super) struct Args {
     #[command(flatten)]
     subject: subject::Args,
-    /// Do not ask before creating nodes
+    /// Do not ask before creating nodes, or before using the grants of a config that -f did not name
     #[arg(short, long)]
     yes: bool,
     /// For a provider: the type of the nodes [default: the config's first, by name]
@@ -51,9 +52,10 @@ pub(super) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         let (host, config, node_type) = (session.host()?, subject.as_provider(), args.node_type.as_deref());
         let check = ProviderCheck::prepare(host, config, node_type, args.timeout, cancel.clone()).await;
         let check = check.map_err(|error| without_config(error, &subject))?;
-        require_grants(&check, &subject).await?;
-        if !args.yes && !check.provider().is_read_only() {
-            confirm(&check)?;
+        require_grants(&check, &subject)?;
+        // So far the plugin has run only with no grant.
+        if !args.yes {
+            consent::obtain(&check, &subject, session)?;
         }
         let interrupt = Interrupt::on_signal(move || {
             output::note("Cleaning up. A second Ctrl-C would leave nodes behind.");
@@ -92,11 +94,11 @@ fn without_config(error: Error, subject: &Subject) -> Error {
 }
 
 /// One plain refusal, in place of a first rule that fails for want of a grant.
-async fn require_grants(check: &ProviderCheck, subject: &Subject) -> Result<()> {
+fn require_grants(check: &ProviderCheck, subject: &Subject) -> Result<()> {
     if subject.file().is_some() || matches!(subject.plugin.source(), PluginSource::BuiltIn(_)) {
         return Ok(());
     }
-    let needed = check.provider().needed_grants().await?;
+    let needed = check.provider().needed_grants()?;
     if needed.as_object().is_none_or(|grants| grants.is_empty()) {
         return Ok(());
     }
@@ -110,21 +112,6 @@ async fn require_grants(check: &ProviderCheck, subject: &Subject) -> Result<()> 
          that has these under `provider.grants`: -f {file}",
         subject.plugin.name()
     )))
-}
-
-fn confirm(check: &ProviderCheck) -> Result<()> {
-    let question = format!(
-        "Have plugin {} create real nodes, {} at a time, and then terminate them?",
-        check.provider().plugin().name(),
-        ProviderCheck::MOST_NODES
-    );
-    match output::confirm(&question) {
-        Some(true) => Ok(()),
-        Some(false) => Err(Error::failure("nothing was checked")),
-        None => {
-            Err(Error::usage("there was no answer, so nothing was checked. Pass --yes to skip the question"))
-        }
-    }
 }
 
 fn print(Verdict { rule, outcome, detail }: &Verdict) -> Result<()> {

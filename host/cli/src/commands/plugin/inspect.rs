@@ -80,7 +80,7 @@ async fn needed(subject: &Subject, session: &Session) -> Result<Option<Value>> {
         return Ok(None);
     }
     let cluster = Cluster::open(session.host()?, subject.as_provider()).await?;
-    Ok(Some(cluster.provider().needed_grants().await?))
+    Ok(Some(cluster.provider().needed_grants()?))
 }
 
 fn yaml(value: &impl Serialize) -> Result<()> {

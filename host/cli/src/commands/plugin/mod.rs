@@ -1,5 +1,6 @@
 mod build;
 mod check;
+mod consent;
 mod inspect;
 mod list;
 mod new;

@@ -54,7 +54,13 @@ impl Subject {
             ))
         })?;
         let plugin = session.host()?.load_plugin(&source, &config).await?;
-        let is_meant = config.file.is_some() && (session.names_file() || names(&config, &source));
+        // A file that is named as a policy may turn out to be a provider.
+        let is_named = if plugin.is_provider() {
+            same(&config.provider.plugin, &source)
+        } else {
+            config.sync.values().any(|job| same(&job.policy.plugin, &source))
+        };
+        let is_meant = config.file.is_some() && (session.names_file() || is_named);
         Ok(Self { plugin, given, file: is_meant.then_some(config) })
     }
 

@@ -12,7 +12,7 @@ impl ProviderCheck {
     pub(super) async fn grants(&self) -> Checked {
         let provider = &self.main.provider;
         let typical = provider.plugin().description().grants.clone();
-        for (export, grants) in [("describe", typical), ("traits", provider.needed_grants().await?)] {
+        for (export, grants) in [("describe", typical), ("traits", provider.needed_grants()?)] {
             let parsed = serde_json::from_value::<Grants>(grants);
             parsed.map_err(|error| Miss::from(error).during(format!("the grants from `{export}`")))?;
         }
