@@ -53,7 +53,7 @@ fn without_any_one_part_of_its_grant_a_plugin_causes_no_connection() {
 
 #[test]
 #[ignore = "needs root and sshd: run tests/run"]
-fn state_is_kept_only_on_a_granted_host() {
+fn state_is_kept_only_on_a_granted_host_and_a_built_ins_is_its_own() {
     let site = Site::new();
     let (mut machine, mut config) = (site.machine(1), pool(&site, 1));
     config["credentials"] = json!({"ssh": {"ssh_key": site.key(), "hosts": ["private"]}});
@@ -66,6 +66,15 @@ fn state_is_kept_only_on_a_granted_host() {
     assert_eq!(machine.log(), [""; 0]);
     up_under("10.214.1.2").ok();
     assert!(machine.path(".local/state/nodeferry/shared/ssh").is_dir());
+
+    // A file that calls itself `ssh` neither sees nor releases the built-in's claims.
+    let built_in = user(&site, &config);
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../providers/components/ssh.wasm");
+    let namesake = user(&site, &with(config, "/provider/plugin", json!(file)));
+    assert!(namesake.node_ids().is_empty());
+    namesake.run(&["up"]).ok();
+    namesake.run(&["down", "--yes"]).ok();
+    assert_eq!(built_in.node_ids(), ["m1"]);
 }
 
 #[test]

@@ -262,7 +262,8 @@ fn not_running(node: &Node) -> Error {
 
 async fn load_provider(host: &Arc<Host>, config: &Config) -> Result<(Provider, ClusterFolder)> {
     let folder = ClusterFolder::default();
-    let state = Arc::new(PlacedState::new(host.clone(), PluginState(folder.clone())));
+    let state =
+        Arc::new(PlacedState::new(host.clone(), PluginState(folder.clone()), &config.provider.plugin));
     let setup = ProviderSetup {
         cluster: config.cluster.clone(),
         config: config.provider.config.clone(),

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
-use nodeferry_runtime::{Failure, Provider, Snapshot, StateStore};
+use nodeferry_runtime::{Failure, PluginSource, Provider, Snapshot, StateStore};
 use nodeferry_transport::Identity;
 use nodeferry_transport::ssh::SshTransport;
 use tokio::sync::Semaphore;
@@ -22,12 +22,14 @@ pub(in crate::cluster) struct PlacedState {
     local: PluginState,
     /// A denial shows when the state is first used, as for any other capability.
     remote: OnceLock<Result<Account, Failure>>,
+    is_built_in: bool,
     sessions: Semaphore,
 }
 
 impl PlacedState {
-    pub(in crate::cluster) fn new(host: Arc<Host>, local: PluginState) -> Self {
-        Self { host, local, remote: OnceLock::new(), sessions: Semaphore::new(MOST_SESSIONS) }
+    pub(in crate::cluster) fn new(host: Arc<Host>, local: PluginState, source: &PluginSource) -> Self {
+        let is_built_in = matches!(source, PluginSource::BuiltIn(_));
+        Self { host, local, remote: OnceLock::new(), is_built_in, sessions: Semaphore::new(MOST_SESSIONS) }
     }
 
     pub(in crate::cluster) fn place(&self, provider: &Provider, config: &Config) {
@@ -39,6 +41,11 @@ impl PlacedState {
                 folder: fixed_folder(&self.host, connection),
             })
         });
+    }
+
+    /// Every cluster shares a state host, and any file can claim a built-in's name. No name has a dot.
+    fn shared_name(&self, plugin: &str) -> String {
+        if self.is_built_in { plugin.to_owned() } else { format!("external.{plugin}") }
     }
 
     async fn remote(&self) -> Option<Result<SshTransport>> {
@@ -64,12 +71,14 @@ impl StateStore for PlacedState {
     async fn load(&self, plugin: &str) -> Result<Snapshot, Failure> {
         let Some(remote) = self.remote().await else { return self.local.load(plugin).await };
         let _session = self.sessions.acquire().await;
-        kept::load(&remote.map_err(of_state_host)?, plugin).await.map_err(of_state_host)
+        kept::load(&remote.map_err(of_state_host)?, &self.shared_name(plugin)).await.map_err(of_state_host)
     }
 
     async fn swap(&self, plugin: &str, revision: u64, value: Vec<u8>) -> Result<bool, Failure> {
         let Some(remote) = self.remote().await else { return self.local.swap(plugin, revision, value).await };
         let _session = self.sessions.acquire().await;
-        kept::swap(&remote.map_err(of_state_host)?, plugin, revision, &value).await.map_err(of_state_host)
+        kept::swap(&remote.map_err(of_state_host)?, &self.shared_name(plugin), revision, &value)
+            .await
+            .map_err(of_state_host)
     }
 }
