@@ -31,14 +31,18 @@ fn without_any_one_part_of_its_grant_a_plugin_causes_no_connection() {
         ("/provider/grants/connect/ssh/keys", json!([]), "has no grant"),
         ("/credentials/lab/hosts", json!(["10.214.2.2"]), "`credentials.lab.hosts`"),
         ("/credentials", json!({}), "no SSH key in `credentials`"),
-        (target, json!(["worker", "gpu.test", "lab"]), "worker@gpu.test at 10.215.1.2"),
-        (target, json!(["worker", "localhost", "lab"]), "worker@localhost at 127.0.0.1"),
+        (target, json!(["worker", "gpu.test", "lab"]), "connect to worker@gpu.test. To"),
+        (target, json!(["worker", "localhost", "lab"]), "connect to worker@localhost. To"),
         (target, json!(["worker", "-V", "lab"]), "is not a host's name"),
         (target, json!(["a b", "10.214.1.2", "lab"]), "is not a user's name"),
     ] {
         configure(&sandbox, &with(cloud(&site, "i-1", 1), pointer, value));
         shell(&sandbox, "i-1", "true").exits(125).says(remedy);
     }
+    let by_name = with(cloud(&site, "i-1", 1), target, json!(["worker", "gpu.test", "lab"]));
+    let by_name = with(by_name, "/provider/grants/connect/ssh/hosts", json!(["gpu.test", "10.214.1.0/24"]));
+    configure(&sandbox, &by_name);
+    shell(&sandbox, "i-1", "true").exits(125).says("worker@gpu.test at 10.215.1.2");
     assert_eq!(machine.log(), [""; 0]);
 
     configure(&sandbox, &cloud(&site, "i-1", 1));
@@ -47,7 +51,7 @@ fn without_any_one_part_of_its_grant_a_plugin_causes_no_connection() {
     configure(&sandbox, &with(cloud(&site, "i-1", 1), "/credentials/lab/hosts", json!(["public"])));
     shell(&sandbox, "i-1", "true").exits(125).says("may not use the key");
     sandbox.write("ssh_config", "Host gpu.test\nHostName 10.214.1.2\n");
-    configure(&sandbox, &with(cloud(&site, "i-1", 1), target, json!(["worker", "gpu.test", "lab"])));
+    configure(&sandbox, &by_name);
     shell(&sandbox, "i-1", "true").ok();
 }
 

@@ -36,13 +36,10 @@ pub(crate) fn permit(
     connection: &SshConnection,
 ) -> Result<SshPermit, Failure> {
     let SshConnection { host, user, key, .. } = connection;
-    // A look-up carries the plugin's text to a name server, so none is made that cannot succeed.
-    let may_cover = |pattern: &HostPattern| {
-        stands_for(pattern, host)
-            || host.parse::<IpAddr>().is_err() && !matches!(pattern, HostPattern::Name(_))
-    };
+    // A look-up carries the plugin's text to a name server, so only a granted name gets one. A network,
+    // `public` and `private` stand for no name.
     let grant = grant.filter(|grant| {
-        grant.hosts.iter().any(may_cover)
+        grant.hosts.iter().any(|pattern| stands_for(pattern, host))
             && covers(&grant.users, user)
             && key.as_ref().is_none_or(|key| grant.keys.contains(key))
     });
@@ -148,13 +145,23 @@ mod tests {
     }
 
     #[test]
+    fn a_name_that_is_not_granted_is_refused_before_its_address_is_known() {
+        for (hosts, address) in
+            [("10.0.0.0/8", "10.0.0.7"), ("private", "10.0.0.7"), ("public", "203.0.113.7")]
+        {
+            let error = check(&[hosts], "ubuntu@secret.a.test", None, address).unwrap_err();
+            assert!(error.contains(r#"hosts: ["secret.a.test"]"#) && !error.contains(address), "{error}");
+        }
+    }
+
+    #[test]
     fn a_name_is_judged_by_where_it_leads_or_behind_a_jump_host_by_itself() {
         for (hosts, address, is_allowed) in [
             (&["a.test"][..], "203.0.113.7", true),
             (&["a.test"], "10.0.0.7", false),
             (&["a.test", "private"], "10.0.0.7", true),
             (&["a.test", "private"], "127.0.0.1", false),
-            (&["10.0.0.0/8"], "10.0.0.7", true),
+            (&["*.test", "10.0.0.0/8"], "10.0.0.7", true),
             (&["b.test"], "203.0.113.7", false),
             (&["a.test"], "proxied", true),
             (&["public", "private"], "proxied", false),
