@@ -64,4 +64,10 @@ fn provider_passes_the_conformance_suite_over_one_connection() {
         assert!(report.contains(&format!("\nok    {rule} ")), "{report}");
     }
     assert_eq!(machine.logins(), 1);
+
+    let mut config = pool(&site, 4);
+    config["credentials"] = json!({"ssh": {"ssh_key": site.key(), "hosts": [machine.address()]}});
+    configure(&sandbox, &config);
+    let report = sandbox.run(&["plugin", "check", "--yes"]).exits(1).text();
+    assert!(report.contains("\nFAIL  connect ") && report.contains("the key ssh on 10.214.2.2"), "{report}");
 }

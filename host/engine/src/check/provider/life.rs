@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nodeferry_runtime::{Grants, NodeType};
+use nodeferry_runtime::{Connection, Grants, NodeType};
 
 use super::{ProviderCheck, ids, named, same_nodes, unknown_id};
 use crate::check::{Checked, Miss, require, skip};
@@ -75,6 +75,12 @@ impl ProviderCheck {
         }
         for connection in nodes.iter().filter_map(|node| node.connection.as_ref()) {
             self.main.provider.check_connection(connection)?;
+            // A name's address would take a look-up.
+            if let Connection::Ssh(ssh) = connection
+                && let Ok(address) = ssh.host.parse()
+            {
+                self.main.provider.permit_ssh(ssh)?.check_address(Some(address))?;
+            }
         }
         Ok(())
     }
