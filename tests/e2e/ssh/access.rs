@@ -135,6 +135,24 @@ fn each_failure_to_log_in_names_its_cause() {
     sandbox.run(&["nodes"]).exits(1).says("there is no `ssh` program");
 }
 
+#[test]
+#[ignore = "needs root and sshd: run tests/run"]
+fn new_node_is_waited_for_until_it_has_answered_once() {
+    let site = Site::new();
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis().try_into().unwrap();
+    let sandbox = user(&site, &cloud(&site, "i-1", now));
+    let mut early = sandbox.command(&["exec", "i-1", "--", "echo", "up"]).start();
+    early.wait_for("does not answer SSH yet");
+    let mut machine = site.machine(1);
+    assert_eq!(early.wait().ok().text(), "up\n");
+
+    // From then on a failure is told at once.
+    machine.replace("ed25519");
+    sandbox.write("ssh_config", "Port 23\n");
+    let failed = shell(&sandbox, "i-1", "true").exits(125).says("cannot reach it over SSH");
+    assert!(!failed.stderr.contains("Waiting"), "{failed}");
+}
+
 #[tokio::test]
 #[ignore = "needs root and sshd: run tests/run"]
 async fn impersonal_client_reads_no_config_and_offers_only_the_named_key() {

@@ -1,7 +1,7 @@
 //! From a provider's word to a machine: checks where it leads, and chooses whose host key it must have.
 
 use std::path::PathBuf;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use nodeferry_runtime::{Connection, SshConnection, SshPermit};
 use nodeferry_transport::Identity;
@@ -10,6 +10,9 @@ use nodeferry_transport::ssh::{Login, Route, SshTransport};
 use super::{Cluster, Node, NodeId};
 use crate::state::{folder_name, private_folder};
 use crate::{Environment, Error, Host, Result};
+
+/// A cloud calls a machine running well before its SSH server listens.
+const BOOT_TIME: Duration = Duration::from_secs(300);
 
 /// All that it takes to log in, but for the look-up.
 pub(super) struct Account {
@@ -54,6 +57,13 @@ fn birth(node: &Node) -> String {
     age.unwrap_or_default().as_millis().to_string()
 }
 
+/// How much longer a node may be booting. A fixed host was up before it became a node.
+fn boot_time_left(created: Option<SystemTime>, is_fixed_host: bool, now: SystemTime) -> Duration {
+    let age =
+        created.filter(|_| !is_fixed_host).map(|created| now.duration_since(created).unwrap_or_default());
+    age.map_or(Duration::ZERO, |age| BOOT_TIME.saturating_sub(age))
+}
+
 impl Cluster {
     pub(super) async fn connect_ssh(
         &self,
@@ -76,9 +86,12 @@ impl Cluster {
         let instance = format!("{}/{}/{}", self.name, birth(node), container.as_deref().unwrap_or_default());
         let transport =
             account.transport(&self.host, Identity { name: node.id.to_string(), instance }, container);
-        transport.await.map_err(|error| match error.downcast_ref::<nodeferry_runtime::Failure>() {
-            Some(_) => error.context(format!("plugin {}", self.provider().plugin().name())),
-            None => error,
+        let booting = boot_time_left(node.created, connection.is_fixed_host, SystemTime::now());
+        transport.await.map(|transport| transport.booting_for(booting)).map_err(|error| {
+            match error.downcast_ref::<nodeferry_runtime::Failure>() {
+                Some(_) => error.context(format!("plugin {}", self.provider().plugin().name())),
+                None => error,
+            }
         })
     }
 
@@ -94,5 +107,24 @@ impl Cluster {
 
     fn node_folder(&self, node: &Node) -> Result<PathBuf> {
         Ok(self.folder.path()?.join("ssh").join(folder_name(node.id.as_str(), &[birth(node)])))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_young_cloud_node_is_waited_for_and_never_beyond_the_boot_time() {
+        let at = |seconds| UNIX_EPOCH + Duration::from_secs(seconds);
+        for (created, is_fixed_host, left) in [
+            (Some(900), false, 200),
+            (Some(900), true, 0),
+            (Some(1), false, 0),
+            (Some(9000), false, 300),
+            (None, false, 0),
+        ] {
+            assert_eq!(boot_time_left(created.map(at), is_fixed_host, at(1000)).as_secs(), left);
+        }
     }
 }

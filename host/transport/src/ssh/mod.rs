@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 
+use self::client::KNOWN_HOSTS;
 pub use self::client::Settings;
 pub use self::fault::Fault;
 use self::remote::{Remote, Silence};
@@ -29,6 +30,9 @@ const PATIENCE: Duration = Duration::from_secs(45);
 
 /// How long to wait for another's connection, before making a second.
 const TURN_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Between attempts on a machine that is still booting.
+const BOOT_PAUSE: Duration = Duration::from_secs(2);
 
 /// An account on a machine.
 #[derive(Clone, Debug)]
@@ -64,6 +68,7 @@ pub struct SshTransport {
     login: Login,
     route: Route,
     container: Option<String>,
+    booted_by: Instant,
 }
 
 impl SshTransport {
@@ -75,7 +80,13 @@ impl SshTransport {
         route: Route,
         container: Option<String>,
     ) -> Self {
-        Self { settings, identity, login, route, container }
+        Self { settings, identity, login, route, container, booted_by: Instant::now() }
+    }
+
+    /// For this long from now, a machine that has never answered is taken to be booting, and is waited for.
+    #[must_use]
+    pub fn booting_for(self, time: Duration) -> Self {
+        Self { booted_by: Instant::now() + time, ..self }
     }
 
     /// Has programs that start together share one handshake. A server drops connections once ten are
@@ -90,6 +101,24 @@ impl SshTransport {
     }
 
     async fn start(&self, command: &Command) -> Result<Process, Fault> {
+        // One that has shown its host key has booted, so its silence is a failure.
+        let is_new = !self.login.folder.join(KNOWN_HOSTS).exists();
+        let mut has_said_so = false;
+        loop {
+            let started = self.start_once(command).await;
+            let left = self.booted_by.saturating_duration_since(Instant::now());
+            if !is_new || left.is_zero() || !matches!(started, Err(Fault::Unreachable(_) | Fault::Proxy(_))) {
+                return started;
+            }
+            if !std::mem::replace(&mut has_said_so, true) {
+                let (node, seconds) = (&self.identity.name, left.as_secs());
+                tracing::info!("{node} is new, and does not answer SSH yet. Waiting up to {seconds} s");
+            }
+            tokio::time::sleep(BOOT_PAUSE.min(left)).await;
+        }
+    }
+
+    async fn start_once(&self, command: &Command) -> Result<Process, Fault> {
         if !self.login.folder.is_dir() {
             return Err(Fault::Forgotten);
         }
