@@ -1,20 +1,24 @@
-//! Ctrl-C and SIGTERM, for commands that must tidy up on nodes before they exit.
+//! Ctrl-C, SIGTERM and SIGHUP, for commands that must tidy up on nodes before they exit.
 
 use std::sync::{Arc, OnceLock};
 
 use nodeferry_engine::{Error, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
+const HUNG_UP: u8 = 129;
+
 /// Remembers the first signal.
 pub(crate) struct Interrupt(Arc<OnceLock<u8>>);
 
 impl Interrupt {
-    /// Calls `stop` at the first signal. A second one ends the process at once.
+    /// Calls `stop` at the first signal. A second one ends the process at once, unless it is SIGHUP:
+    /// a terminal that closes may send two, and does not mean to cut the tidying short.
     pub(crate) fn on_signal(stop: impl Fn() + Send + 'static) -> Result<Self> {
         let listen =
             |kind| signal(kind).map_err(|error| Error::failure(format!("cannot handle signals: {error}")));
         let (mut interrupt, mut terminate) =
             (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+        let mut hangup = (!ignores_hangup()).then(|| listen(SignalKind::hangup())).transpose()?;
         let first = Arc::new(OnceLock::new());
         let seen = Arc::clone(&first);
         tokio::spawn(async move {
@@ -22,11 +26,13 @@ impl Interrupt {
                 let code = tokio::select! {
                     _ = interrupt.recv() => 130,
                     _ = terminate.recv() => 143,
+                    Some(()) = async { hangup.as_mut()?.recv().await } => HUNG_UP,
                 };
-                if seen.set(code).is_err() {
+                if seen.set(code).is_ok() {
+                    stop();
+                } else if code != HUNG_UP {
                     std::process::exit(code.into());
                 }
-                stop();
             }
         });
         Ok(Self(first))
@@ -36,4 +42,12 @@ impl Interrupt {
     pub(crate) fn exit_code(&self) -> Option<u8> {
         self.0.get().copied()
     }
+}
+
+/// As under `nohup`, which a handler would undo.
+fn ignores_hangup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    // SIGHUP is signal 1, and so the lowest bit.
+    mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok()).is_some_and(|mask| mask & 1 == 1)
 }

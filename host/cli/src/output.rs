@@ -55,7 +55,7 @@ pub(crate) fn table<const N: usize>(
 pub(crate) fn note(text: impl Display) {
     let lines: Vec<String> = text.to_string().split('\n').map(escape).collect();
     // With stderr gone, there is nowhere left to complain.
-    let _ = progress().suspend(|| io::stderr().write_all(format!("{}\n", lines.join("\n  ")).as_bytes()));
+    let _ = between_bars(|| io::stderr().write_all(format!("{}\n", lines.join("\n  ")).as_bytes()));
 }
 
 pub(crate) fn error(error: &impl Display) {
@@ -100,8 +100,13 @@ fn replace_unprintable(text: &str, spell: impl Fn(char) -> String) -> String {
     safe
 }
 
+/// indicatif panics if it cannot draw. A terminal that has hung up no longer counts as one.
+fn between_bars<T>(write: impl FnOnce() -> T) -> T {
+    if io::stderr().is_terminal() { progress().suspend(write) } else { write() }
+}
+
 fn write_result(text: &str) -> Result<()> {
-    written(progress().suspend(|| io::stdout().write_all(format!("{text}\n").as_bytes())))
+    written(between_bars(|| io::stdout().write_all(format!("{text}\n").as_bytes())))
 }
 
 /// A reader that has seen enough, as `head` does, is no failure.

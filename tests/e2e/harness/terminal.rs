@@ -42,6 +42,12 @@ impl Terminal {
         kill_process(Pid::from_child(&self.child), Signal::WINCH).unwrap();
     }
 
+    /// Closes the user's side, so that every write fails, and signals as the kernel and then a shell would.
+    pub(crate) fn hang_up(&mut self) {
+        self.keyboard = File::open("/dev/null").unwrap();
+        (0..2).for_each(|_| kill_process(Pid::from_child(&self.child), Signal::HUP).unwrap());
+    }
+
     pub(crate) fn is_raw(&self) -> bool {
         !tcgetattr(&self.keyboard).unwrap().local_modes.contains(LocalModes::ICANON)
     }

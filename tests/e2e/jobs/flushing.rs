@@ -7,8 +7,8 @@ use crate::harness::assert_same_tree;
 use crate::minio::{Minio, files};
 
 #[test]
-fn ctrl_c_and_sigterm_flush_first() {
-    for signal in [Signal::INT, Signal::TERM] {
+fn ctrl_c_sigterm_and_sighup_flush_first() {
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let rig = Rig::local(1, json!({"policy": dormant()}));
         let watch = rig.watch_past_first_pass();
         rig.append(0, "last", "words");
@@ -16,6 +16,19 @@ fn ctrl_c_and_sigterm_flush_first() {
         assert!(watch.wait().ok().text().contains("\"flushed\""));
         assert_same_tree(rig.out(0), rig.result(""));
     }
+}
+
+#[test]
+fn watch_under_nohup_goes_on_ignoring_sighup() {
+    let rig = Rig::local(1, json!({"policy": live()}));
+    let mut watch = rig.sandbox.program("nohup").args([Sandbox::BINARY, "watch"]).start();
+    watch.wait_for("Watching");
+    watch.signal(Signal::HUP);
+    for name in ["a", "b"] {
+        rig.append(0, name, "x");
+        rig.wait_for(name, "x");
+    }
+    assert!(!watch.output().stderr.contains("Flushing"));
 }
 
 #[test]

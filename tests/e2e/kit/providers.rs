@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::cloud::Cloud;
 use super::{Report, fixture};
-use crate::harness::{Namespace, Pod, Run, Sandbox};
+use crate::harness::{Namespace, Pod, Run, Sandbox, Terminal};
 
 const CHECK: [&str; 4] = ["plugin", "check", "--json", "--yes"];
 
@@ -168,5 +168,11 @@ fn interrupted_check_terminates_its_nodes() {
         (report.0["passed"].as_bool(), report.rules("passed").pop()),
         (Some(false), Some("cleanup".into()))
     );
+    assert!(cloud.servers().is_empty() && sandbox.cluster_folders().is_empty());
+
+    let mut terminal = Terminal::start(wrong(&cloud, &sandbox, "never-runs", "1h"), 30, 100);
+    crate::harness::wait_until("it has made nodes again", || !cloud.servers().is_empty());
+    terminal.hang_up();
+    assert!(terminal.exit_code().is_some(), "a signal killed it");
     assert!(cloud.servers().is_empty() && sandbox.cluster_folders().is_empty());
 }
