@@ -60,6 +60,13 @@ pub(super) struct Routes<'a> {
     stop: Cancel,
 }
 
+impl Routes<'_> {
+    /// Waits until each is open.
+    pub(super) fn require(&self) -> Result<()> {
+        self.direct.iter().flatten().try_for_each(DirectRoute::require)
+    }
+}
+
 impl<'a> Transfer<'a> {
     pub(super) fn open_routes(&self, files: &[usize]) -> Routes<'a> {
         let wanted = match self.pass.options.route {

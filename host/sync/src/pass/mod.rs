@@ -167,8 +167,7 @@ impl Pass<'_> {
         };
         let session = crate::random_id()?;
         let mut round = Round::new(self, trees, items, report);
-        let ran =
-            ends.destination.begin(session, manner).and_then(|()| round.run(ends, session, manner, last));
+        let ran = round.run(ends, session, manner, last);
         let recorded = self.ledger.update(false, |book| round.record(book, source));
 
         // Partial files are dropped only when this source has nothing left to resume.

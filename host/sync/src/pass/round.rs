@@ -4,7 +4,7 @@ use super::lanes::{Delivery, Transfer};
 use super::layout::Layout;
 use super::plan::{Displaced, Item, Verdict};
 use super::trees::{Ends, Trees};
-use super::{Pass, Report};
+use super::{Pass, Report, Route};
 use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Manner, Outcome, Step, Version};
 use crate::{
@@ -46,7 +46,7 @@ impl<'a, 'r> Round<'a, 'r> {
         }
     }
 
-    /// `ends.destination` has begun `session`.
+    /// Begins `session` at the destination. The caller finishes it.
     pub(super) fn run(
         &mut self,
         ends: &mut Ends<'_>,
@@ -60,6 +60,11 @@ impl<'a, 'r> Round<'a, 'r> {
         let files: Vec<_> = (0..self.items.len()).filter(|&index| carries_data(&self.items[index])).collect();
         let transfer = Transfer { pass: self.pass, items: self.items, session, manner, insist: last };
         let routes = transfer.open_routes(&files);
+        if self.pass.options.route == Route::Direct {
+            // Before the destination is made, or a second `cp` would land inside it.
+            routes.require()?;
+        }
+        ends.destination.begin(session, manner)?;
 
         self.preserve_displaced(ends)?;
         self.prepare(ends)?;

@@ -46,6 +46,7 @@ fn without_an_address_auto_uses_exec_and_direct_says_what_to_do() {
         let error = scene.try_sync().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unreachable);
         assert!(error.to_string().contains("use the route auto or exec"), "{error}");
+        assert!(!scene.destination.exists());
         scene.options.route = Route::Auto;
         assert_eq!(scene.sync().routes, Routes { exec: true, direct: false });
     });
