@@ -94,11 +94,16 @@ fn file_saved_in_any_usual_way_gives_the_clean_result() {
         with("5m", "300").into(),
         with("5m", "300s").into(),
         with("5MB", "5000000").into(),
-        with("count: 2", "count: {$env: WORKERS}").into(),
-        with("research", "{$file: namespace.txt}").into(),
     ];
     for variant in variants {
         assert_eq!(project.load(&variant).unwrap(), clean, "{}", String::from_utf8_lossy(&variant));
+    }
+    for (variant, source) in [
+        (with("count: 2", "count: {$env: WORKERS}"), "$env WORKERS"),
+        (with("research", "{$file: namespace.txt}"), "$file namespace.txt"),
+    ] {
+        let expected = Config { included: [source.to_owned()].into(), ..clean.clone() };
+        assert_eq!(project.load(variant.as_bytes()).unwrap(), expected);
     }
 }
 
