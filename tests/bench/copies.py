@@ -101,18 +101,24 @@ def mirrors(rig: Rig, source: Path, seeded: bool) -> list[Contender]:
     return [mirror("nodeferry", nodeferry(rig, "sync"), rig.peaks), *peers]
 
 
-def incremental(rig: Rig) -> Iterator[Line]:
+#: Gives nodeferry and its peers, each with an up-to-date copy of a folder.
+Mirrors = Callable[[Path], list[Contender]]
+
+
+def small_changes(rig: Rig, work: str, mirror: Mirrors, target: float) -> Iterator[Line]:
     source = rig.copy_of(rig.trials)
-    contenders = mirrors(rig, source, seeded=False)
-    contest(rig, contenders)
-    yield against(f"{rig.trials_name}, unchanged", contenders[0], contenders[1:], 1.5)
+    contenders = mirror(source)
+    # A run this short is noisy, and costs little to repeat.
+    rounds = 3 * rig.options.runs
+    contest(rig, contenders, rounds=rounds)
+    yield against(f"{work}, unchanged", contenders[0], contenders[1:], target)
 
     ours, *peers = (dataclasses.replace(each, seconds=[], rested=False) for each in contenders)
-    contest(rig, [ours, *peers], before_round=partial(workloads.append, source))
-    yield against(f"The same, {-(-rig.trial_count // 5)} logs appended to", ours, peers, 1.5)
+    contest(rig, [ours, *peers], partial(workloads.append, source), rounds)
+    yield against(f"The same, {-(-rig.trial_count // 5)} logs appended to", ours, peers, target)
 
 
-def rewritten(rig: Rig) -> Iterator[Line]:
+def large_changes(rig: Rig, work: str, mirror: Mirrors, target: float) -> Iterator[Line]:
     source = rig.copy_of(rig.checkpoint)
 
     def rewrite() -> None:
@@ -120,9 +126,17 @@ def rewritten(rig: Rig) -> Iterator[Line]:
         time.sleep(1)
         workloads.finetune(source)
 
-    ours, *peers = mirrors(rig, source, seeded=True)
+    ours, *peers = mirror(source)
     contest(rig, [ours, *peers], before_round=rewrite)
-    yield against(f"{rig.checkpoint_name}, 5% rewritten", ours, peers, 1.5)
+    yield against(f"{work}, 5% rewritten", ours, peers, target)
+
+
+def incremental(rig: Rig) -> Iterator[Line]:
+    return small_changes(rig, rig.trials_name, partial(mirrors, rig, seeded=False), 1.5)
+
+
+def rewritten(rig: Rig) -> Iterator[Line]:
+    return large_changes(rig, rig.checkpoint_name, partial(mirrors, rig, seeded=True), 1.5)
 
 
 def fleet(rig: Rig) -> Iterator[Line]:

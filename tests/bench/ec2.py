@@ -40,12 +40,17 @@ class Moto:
         self.variables = ["env", "AWS_ACCESS_KEY_ID=bench", "AWS_SECRET_ACCESS_KEY=not-a-secret"]
         self.variables += ["AWS_EC2_METADATA_DISABLED=true", "RAY_USAGE_STATS_ENABLED=0"]
         self.variables += [f"AWS_ENDPOINT_URL={endpoint}"]
+        self.node_config: dict[str, object] = dict(MACHINE)
+
+    def reset(self) -> None:
+        """moto slows down as it fills, even with terminated instances."""
+        urllib.request.urlopen(f"{self.endpoint}/moto-api/reset", b"").close()
         scope = f"AWS4-HMAC-SHA256 Credential=bench/20000101/{REGION}/ec2/aws4_request"
         form = b"Action=DescribeSubnets&Version=2016-11-15"
-        request = urllib.request.Request(endpoint, form, {"Authorization": scope})
+        request = urllib.request.Request(self.endpoint, form, {"Authorization": scope})
         with urllib.request.urlopen(request) as answer:
             subnet = re.findall(r"<subnetId>(.*?)<", answer.read().decode())[0]
-        self.node_config = {**MACHINE, "SubnetIds": [subnet]}
+        self.node_config["SubnetIds"] = [subnet]
 
     def calls(self) -> int:
         return self.log.read_text().count("POST / HTTP")
@@ -126,12 +131,10 @@ def compare(server: Moto, work: Work, size: int, clusters: Iterator[str]) -> Ite
     ours, ray = (Contender(name, lambda: Run([])) for name in ("nodeferry", "Ray"))
     calls = {ours.name: 0, ray.name: 0}
     for number in range(rig.options.runs):
-        # Both clusters exist before either is timed, since moto slows down as it fills.
-        turns = [(each, next(clusters)) for each in ([ray, ours] if number % 2 else [ours, ray])]
-        fill = ["up", f"worker={size}", "--no-wait"]
-        for _, cluster in turns:
-            rig.run(server.nodeferry(cluster, *fill))
-        for contender, cluster in turns:
+        for contender in [ray, ours] if number % 2 else [ours, ray]:
+            server.reset()
+            cluster = next(clusters)
+            rig.run(server.nodeferry(cluster, "up", f"worker={size}", "--no-wait"))
             ids = list(server.tags(cluster))
             before = server.calls()
             if contender is ours:

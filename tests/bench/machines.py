@@ -1,7 +1,6 @@
 """Copies over SSH, from and to a machine of tests/ssh-testbed that has the rig's folder at /srv."""
 
 import contextlib
-import dataclasses
 import json
 import shutil
 import subprocess
@@ -10,9 +9,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import workloads
 from contest import Contender, Run, contest
-from copies import RSYNC_FLAGS, Tool
+from copies import RSYNC_FLAGS, Tool, large_changes, small_changes
 from report import Line, against
 from rig import BenchError, Rig
 
@@ -130,26 +128,12 @@ def mirrors(rig: Rig, tools: dict[str, Tool], source: Path) -> list[Contender]:
 
 
 def incremental(rig: Rig) -> Iterator[Line]:
-    source = rig.copy_of(rig.trials)
     with machine(rig) as tools:
-        contenders = mirrors(rig, tools, source)
-        contest(rig, contenders)
-        yield against(f"{rig.trials_name} over SSH, unchanged", contenders[0], contenders[1:], 1)
-
-        ours, *peers = (dataclasses.replace(each, seconds=[], rested=False) for each in contenders)
-        contest(rig, [ours, *peers], before_round=partial(workloads.append, source))
-        yield against(f"The same, {-(-rig.trial_count // 5)} logs appended to", ours, peers, 1)
+        work = f"{rig.trials_name} over SSH"
+        yield from small_changes(rig, work, partial(mirrors, rig, tools), 1)
 
 
 def rewritten(rig: Rig) -> Iterator[Line]:
-    source = rig.copy_of(rig.checkpoint)
-
-    def rewrite() -> None:
-        # rsync would miss a change made in the same second as the last.
-        time.sleep(1)
-        workloads.finetune(source)
-
     with machine(rig) as tools:
-        ours, *peers = mirrors(rig, tools, source)
-        contest(rig, [ours, *peers], before_round=rewrite)
-        yield against(f"{rig.checkpoint_name} over SSH, 5% rewritten", ours, peers, 1)
+        work = f"{rig.checkpoint_name} over SSH"
+        yield from large_changes(rig, work, partial(mirrors, rig, tools), 1)
