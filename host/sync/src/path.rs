@@ -99,7 +99,10 @@ pub fn is_private(name: &[u8]) -> bool {
 impl Ord for RelativePath {
     fn cmp(&self, other: &Self) -> Ordering {
         let rank = |byte: u8| if byte == b'/' { 0 } else { byte };
-        match self.0.iter().zip(&other.0).find(|(ours, theirs)| ours != theirs) {
+        // Neighbours share a long start, which is skipped a word at a time.
+        let words = self.0.as_chunks::<8>().0.iter().zip(other.0.as_chunks::<8>().0);
+        let same = 8 * words.take_while(|(ours, theirs)| ours == theirs).count();
+        match self.0[same..].iter().zip(&other.0[same..]).find(|(ours, theirs)| ours != theirs) {
             Some((&ours, &theirs)) => rank(ours).cmp(&rank(theirs)),
             None => self.0.len().cmp(&other.0.len()),
         }

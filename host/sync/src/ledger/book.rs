@@ -161,6 +161,12 @@ impl Book {
         }
     }
 
+    /// Growing a step at a time would hash each path again and again.
+    pub(super) fn make_room(&mut self, encoded_bytes: usize) {
+        const TYPICAL_EDIT: usize = 64;
+        self.paths.reserve(encoded_bytes / TYPICAL_EDIT);
+    }
+
     pub(super) fn clear(&mut self) {
         *self = Self { clock: self.clock, ..Self::default() };
     }

@@ -47,6 +47,7 @@ impl Journal {
                 file.set_len(self.offset)?;
                 break;
             };
+            book.make_room(batch.len());
             let mut rest = &batch[..];
             while !rest.is_empty() {
                 let (edit, after) = postcard::take_from_bytes(rest).map_err(io::Error::other)?;

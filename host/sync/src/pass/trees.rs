@@ -1,5 +1,6 @@
 //! Looks at both ends of a pass, and refuses a pair that cannot be synced safely.
 
+use std::collections::HashSet;
 use std::thread;
 
 use super::{Options, Pass};
@@ -25,16 +26,12 @@ pub(super) struct Ends<'a> {
 }
 
 impl Trees {
-    /// Scans both ends side by side.
     pub(super) fn scan(pass: &Pass<'_>, ends: &mut Ends<'_>, paths: Option<&Subtrees>) -> Result<Self> {
-        let excludes = &pass.options.excludes;
-        let (source, destination, clock) = thread::scope(|scope| {
-            let source = scope.spawn(|| ends.source.scan(paths, excludes));
-            let clock = pass.ledger.update(false, |book| book.clock);
-            let destination = ends.destination.scan(paths, excludes);
-            (crate::join(source), destination, clock)
-        });
-        let (source, mut destination, clock) = (source?, destination?, clock?);
+        let is_shared = pass.options.peers.as_ref().is_some_and(|peers| peers.len() > 1);
+        let (source, mut destination, clock) = match paths {
+            None if is_shared => ends.scan_share(pass)?,
+            paths => ends.scan_side_by_side(pass, paths)?,
+        };
 
         let (from, to) = (pass.source, pass.destination);
         match (source.survey.shape, destination.survey.shape) {
@@ -121,6 +118,37 @@ fn folder_with(listing: &Listing, inode: u64) -> Option<&RelativePath> {
 impl<'a> Ends<'a> {
     pub(super) fn open(pass: &Pass<'a>) -> Result<Self> {
         Ok(Self { source: pass.source.port(pass.cancel)?, destination: pass.destination.port(pass.cancel)? })
+    }
+
+    /// Also returns the ledger's clock before the destination was scanned.
+    fn scan_side_by_side(
+        &mut self,
+        pass: &Pass<'_>,
+        paths: Option<&Subtrees>,
+    ) -> Result<(Listing, Listing, u64)> {
+        let excludes = &pass.options.excludes;
+        thread::scope(|scope| {
+            let source = scope.spawn(|| self.source.scan(paths, excludes));
+            let clock = pass.ledger.update(false, |book| book.clock);
+            let destination = self.destination.scan(paths, excludes);
+            Ok((crate::join(source)?, destination?, clock?))
+        })
+    }
+
+    /// The same, but of the destination only the top-level names that this source has, or has had.
+    /// Otherwise each of many nodes would list the files of all.
+    fn scan_share(&mut self, pass: &Pass<'_>) -> Result<(Listing, Listing, u64)> {
+        let source = self.source.scan(None, &pass.options.excludes)?;
+        let (share, clock) = pass.ledger.update(false, |book| {
+            let known = book.find_source(&pass.source.origin());
+            let had = known.into_iter().flat_map(|known| book.paths_of(known));
+            let paths = source.entries().iter().map(|entry| &entry.path).chain(had);
+            let names: HashSet<_> =
+                paths.filter_map(|path| path.as_bytes().split(|&byte| byte == b'/').next()).collect();
+            (names.into_iter().map(RelativePath::new).collect::<Result<Subtrees>>(), book.clock)
+        })?;
+        let destination = self.destination.scan(Some(&share?), &pass.options.excludes)?;
+        Ok((source, destination, clock))
     }
 
     /// None if the destination is not writable there, so that there is no telling.
