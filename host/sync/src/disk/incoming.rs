@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -234,9 +233,11 @@ impl Incoming {
             return Ok(());
         };
         let old = self.reopen_old(writer, target, OFlags::RDONLY)?;
-        let copied = self.kept.iter().try_for_each(|range| {
-            copy_range(&old, &temporary.file, range.clone()).map(|()| start_writeback(&temporary.file, range))
-        });
+        if self.header.size >= RESUMABLE && !self.header.sparse {
+            // A file system that shares blocks needs no room for them, so a lack of it is no failure yet.
+            let _ = reserve_space(&temporary.file, self.header.size);
+        }
+        let copied = self.kept.iter().try_for_each(|range| copy_range(&old, &temporary.file, range.clone()));
         self.check_old(&old)?;
         Ok(copied?)
     }
@@ -251,15 +252,6 @@ fn copy_range(mut from: &File, mut to: &File, range: Range<u64>) -> io::Result<(
         Ok(())
     } else {
         Err(io::ErrorKind::UnexpectedEof.into())
-    }
-}
-
-/// ext4 writes a file out before it lets it replace another. Begun early, that overlaps the copying.
-fn start_writeback(file: &File, range: &Range<u64>) {
-    #[cfg(target_os = "linux")]
-    if let Some(length) = NonZeroU64::new(range.end - range.start).filter(|length| length.get() >= RESUMABLE)
-    {
-        let _ = rustix::fs::fadvise(file, range.start, Some(length), rustix::fs::Advice::DontNeed);
     }
 }
 

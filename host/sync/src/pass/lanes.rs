@@ -9,6 +9,7 @@ use std::thread;
 use parking_lot::Mutex;
 
 use super::plan::Item;
+use super::queue::Queue;
 use super::route::DirectRoute;
 use super::trees::Ends;
 use super::{Pass, Route};
@@ -16,9 +17,6 @@ use crate::disk::basis::RESUMABLE;
 use crate::wire::message::{Manner, Outcome, Piece, Signature, Target, Version, Wanted};
 use crate::{Cancel, Entry, Error, Location, Result, Stamp, Summary};
 
-const BATCH_FILES: usize = 512;
-const FIRST_BATCH_FILES: usize = BATCH_FILES >> 5;
-const BATCH_BYTES: u64 = 8 << 20;
 /// Less than this is over before a direct route could open.
 const WORTH_DIRECT: u64 = 1 << 20;
 /// From this size on, an old version is sampled before all of it is hashed.
@@ -46,7 +44,7 @@ pub(super) struct Transfer<'a> {
 struct Shared<'a> {
     transfer: &'a Transfer<'a>,
     routes: [Option<DirectRoute<'a>>; 2],
-    queue: Mutex<std::vec::IntoIter<Vec<usize>>>,
+    queue: Mutex<Queue>,
     results: Mutex<(&'a mut [Option<Delivery>], &'a mut Summary)>,
     /// Raised when a lane fails, to stop the others.
     stop: Cancel,
@@ -98,9 +96,9 @@ impl<'a> Transfer<'a> {
         progress.total_files.add(files.len() as u64);
         progress.total_bytes.add(self.bytes(&files));
 
-        let batches = self.batches(&files);
-        let lanes = batches.len().min(crate::parallelism());
-        let (queue, results) = (Mutex::new(batches.into_iter()), Mutex::new((deliveries, summary)));
+        let queue = Queue::new(files.iter().map(|&index| (index, self.items[index].entry.size())));
+        let lanes = queue.lanes();
+        let (queue, results) = (Mutex::new(queue), Mutex::new((deliveries, summary)));
         let shared = Shared { transfer: self, routes, queue, results, stop, broke: OnceLock::new() };
         let ended: Vec<_> = thread::scope(|scope| {
             let lane = || shared.lane().inspect_err(|_| shared.stop.cancel());
@@ -117,29 +115,6 @@ impl<'a> Transfer<'a> {
         let warning = |error| format!("the direct route broke, so the rest went over exec ({error})");
         shared.results.lock().1.warnings.extend(shared.broke.get().map(warning));
         Ok(())
-    }
-
-    /// Small files first, so that logs do not wait for checkpoints. A large file is a batch alone.
-    fn batches(&self, files: &[usize]) -> Vec<Vec<usize>> {
-        let size = |index: &usize| self.items[*index].entry.size();
-        let (small, large): (Vec<_>, Vec<_>) =
-            files.iter().copied().partition(|index| size(index) < RESUMABLE);
-        let even_share = small.len().div_ceil(crate::parallelism()).clamp(32, BATCH_FILES);
-        let (mut batches, mut bytes) = (Vec::<Vec<usize>>::new(), 0);
-        for index in small {
-            // The first are short, since they may be sent before the direct route has opened.
-            let most = even_share.min(FIRST_BATCH_FILES << batches.len().min(5));
-            match batches.last_mut().filter(|batch| batch.len() < most && bytes < BATCH_BYTES) {
-                Some(batch) => batch.push(index),
-                None => {
-                    batches.push(vec![index]);
-                    bytes = 0;
-                }
-            }
-            bytes += size(&index);
-        }
-        batches.extend(large.into_iter().map(|index| vec![index]));
-        batches
     }
 }
 
@@ -164,7 +139,8 @@ impl<'a> Shared<'a> {
     fn lane(&self) -> Result<()> {
         let Pass { options, progress, .. } = self.transfer.pass;
         let mut kept = None;
-        while let Some(batch) = { self.queue.lock().next() } {
+        let is_dialing = || self.routes.iter().flatten().any(DirectRoute::is_dialing);
+        while let Some(batch) = { self.queue.lock().take(is_dialing()) } {
             loop {
                 let mut lane =
                     match kept.take().filter(|lane: &Lane<'_>| !self.has_quicker_route(lane.direct)) {

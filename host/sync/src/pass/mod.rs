@@ -10,6 +10,7 @@ mod options;
 mod plan;
 mod preview;
 mod prune;
+mod queue;
 mod round;
 mod route;
 mod trees;

@@ -52,6 +52,10 @@ impl<'a> DirectRoute<'a> {
         Some(route)
     }
 
+    pub(super) fn is_dialing(&self) -> bool {
+        matches!(*self.state.0.lock(), State::Dialing)
+    }
+
     pub(super) fn is_open(&self) -> bool {
         matches!(*self.state.0.lock(), State::Open { .. })
     }

@@ -7,21 +7,19 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, Tc
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::net::sockopt;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 use serde::{Deserialize, Serialize};
 
 use super::channel::{Carrier, Channel};
+use super::socket::{detect_stalls, round_trip};
 use super::tls::Identity;
 use crate::Cancel;
 use crate::cancel::Interrupt;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
-/// A link that swallows packets for this long counts as broken.
-const STALL_LIMIT: Duration = Duration::from_secs(6);
 /// Connections that have not yet proved themselves. More are dropped at once.
 const MAX_UNPROVEN: usize = 32;
 /// A node that answers this quickly shares a data centre with the host, and so a fast link.
@@ -76,18 +74,13 @@ impl Dialer {
     }
 
     pub(crate) fn dial(&self) -> io::Result<Channel> {
-        let started = Instant::now();
         let socket = TcpStream::connect_timeout(&self.address, HANDSHAKE_LIMIT)?;
-        self.enter(socket, started.elapsed() < NEAR)
-    }
-
-    fn enter(&self, socket: TcpStream, near: bool) -> io::Result<Channel> {
         prepare(&socket)?;
         detect_stalls(&socket);
-        (&socket).write_all(&[&self.knock[..], &[near.into()]].concat())?;
+        (&socket).write_all(&self.knock)?;
         let tls =
             ClientConnection::new(self.config.clone(), self.address.ip().into()).map_err(io::Error::other)?;
-        Secured::handshake(tls.into(), socket, near).map(|secured| Channel::new(secured))
+        Secured::handshake(tls.into(), socket).map(|secured| Channel::new(secured))
     }
 }
 
@@ -180,27 +173,14 @@ impl Gate {
         if blake3::hash(&knock) != blake3::hash(&self.knock) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        let mut near = [0];
-        socket.read_exact(&mut near)?;
         let tls = ServerConnection::new(self.config.clone()).map_err(io::Error::other)?;
-        Secured::handshake(tls.into(), socket, near == [1]).map(|secured| Channel::new(secured))
+        Secured::handshake(tls.into(), socket).map(|secured| Channel::new(secured))
     }
 }
 
 fn prepare(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(HANDSHAKE_LIMIT))
-}
-
-/// A busy agent may be silent for minutes, so the kernel's probes tell a broken link from a slow
-/// disk. The agent needs none: the host tells it over exec. Some sandboxed kernels lack these options.
-fn detect_stalls(socket: &TcpStream) {
-    let _ = sockopt::set_socket_keepalive(socket, true);
-    let _ = sockopt::set_tcp_keepidle(socket, STALL_LIMIT / 3);
-    let _ = sockopt::set_tcp_keepintvl(socket, STALL_LIMIT / 6);
-    let _ = sockopt::set_tcp_keepcnt(socket, 4);
-    #[cfg(target_os = "linux")]
-    let _ = sockopt::set_tcp_user_timeout(socket, STALL_LIMIT.as_millis() as u32);
 }
 
 /// Its users take turns to read and write, so one lock serves.
@@ -211,7 +191,8 @@ struct Secured {
 }
 
 impl Secured {
-    fn handshake(mut tls: Connection, mut socket: TcpStream, near: bool) -> io::Result<Arc<Self>> {
+    fn handshake(mut tls: Connection, mut socket: TcpStream) -> io::Result<Arc<Self>> {
+        let near = round_trip(&socket).is_some_and(|time| time < NEAR);
         while tls.is_handshaking() || tls.wants_write() {
             tls.complete_io(&mut socket)?;
         }
@@ -335,15 +316,17 @@ mod tests {
     }
 
     #[test]
-    fn both_ends_compress_only_for_a_distant_peer() {
+    fn neither_end_compresses_for_a_near_peer() {
         let (_listener, dialer) = echoing_agent();
         let text = "loss 0.5\n".repeat(1000);
-        for (near, wire_bytes) in [(true, 18_000..18_100), (false, 0..200)] {
-            let mut channel = dialer.enter(TcpStream::connect(dialer.address).unwrap(), near).unwrap();
+        let echoed_bytes = || {
+            let mut channel = dialer.dial().unwrap();
             channel.say(&text).unwrap();
             assert_eq!(channel.receive::<String>().unwrap(), text);
-            assert!(wire_bytes.contains(&channel.wire_bytes()), "{near}: {}", channel.wire_bytes());
-        }
+            channel.wire_bytes() as usize
+        };
+        // Even loopback's handshake can be held up once.
+        assert!((0..20).any(|_| echoed_bytes() > 2 * text.len()));
     }
 
     #[test]

@@ -6,4 +6,5 @@ pub(crate) mod direct;
 pub(crate) mod greeting;
 pub(crate) mod message;
 pub(crate) mod mux;
+mod socket;
 mod tls;
