@@ -16,7 +16,7 @@ use aws_smithy_http_client::tls::{self, rustls_provider::CryptoMode};
 use aws_smithy_runtime_api::client::http::{HttpClient, http_client_fn};
 use tokio::sync::Mutex;
 
-use crate::bucket::root_cause;
+use crate::web::root_cause;
 
 /// Keys are renewed this long before they expire.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(300);

@@ -18,6 +18,7 @@ pub mod place;
 pub mod registry;
 pub mod staging;
 mod state;
+mod web;
 
 pub use cluster::Cluster;
 pub use config::Config;

@@ -94,21 +94,3 @@ fn where_credentials_come_from(url: &BucketUrl) -> &'static str {
         Service::Gcs => "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
     }
 }
-
-/// `error`, then what caused it, and so on.
-pub(super) fn causes<'a>(
-    error: &'a (dyn std::error::Error + 'static),
-) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
-    std::iter::successors(Some(error), |error| error.source())
-}
-
-/// The innermost cause, which is the one that says what happened.
-pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    quote(&causes(error).last().unwrap_or(error).to_string())
-}
-
-/// Shortens a server's text and makes it safe for a terminal.
-pub(super) fn quote(text: &str) -> String {
-    let text = text.trim().trim_end_matches('.');
-    nodeferry_sync::printable(&text.as_bytes()[..text.floor_char_boundary(300)])
-}

@@ -34,7 +34,6 @@ use tokio::runtime::Handle;
 
 pub use self::error::Error;
 use self::error::Result;
-pub(crate) use self::error::root_cause;
 pub use self::pass::{Direction, Pass};
 use self::record::Record;
 use self::store::Store;

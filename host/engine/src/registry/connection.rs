@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use http::header::{ACCEPT, LOCATION};
 use oci_client::secrets::RegistryAuth;
-use reqwest::{Client, NoProxy, Proxy, Response, redirect};
+use reqwest::{Client, NoProxy, Proxy, Response};
 use url::Url;
 
 use super::{Reference, failure};
+use crate::web::client_builder;
 use crate::{Environment, Error, Result};
 
 pub(super) const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 pub(super) const REQUEST_DEADLINE: Duration = Duration::from_secs(20);
 /// For a whole blob.
 pub(super) const TRANSFER_DEADLINE: Duration = Duration::from_secs(600);
-pub(super) const USER_AGENT: &str = concat!("nodeferry/", env!("CARGO_PKG_VERSION"));
 const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
 const MOST_REDIRECTS: usize = 10;
 
@@ -65,6 +65,7 @@ impl Connection {
 
     /// The answer, whatever its status, with its body unread.
     pub(super) async fn get(&self, mut url: Url, accept: &str, mut auth: &RegistryAuth) -> Result<Response> {
+        let asked = url.clone();
         let follow = async move {
             for _ in 0..=MOST_REDIRECTS {
                 let request = self.client.get(url.clone()).header(ACCEPT, accept);
@@ -79,7 +80,7 @@ impl Connection {
                     return Ok(response);
                 }
                 let next = response.headers().get(LOCATION).and_then(|to| url.join(to.to_str().ok()?).ok());
-                let next = next.filter(|next| matches!(next.scheme(), "http" | "https"));
+                let next = next.filter(|next| may_lead_to(&asked, next));
                 let next = next.ok_or_else(|| failure::malformed("redirect"))?;
                 // For good: another host must not choose what is asked with the credential.
                 if next.origin() != url.origin() {
@@ -129,15 +130,14 @@ impl Connection {
     }
 }
 
+/// Only a blob, whose digest is known beforehand, may leave TLS.
+fn may_lead_to(asked: &Url, next: &Url) -> bool {
+    let may_be_plain = asked.scheme() == "http" || asked.path().contains("/blobs/sha256:");
+    next.scheme() == "https" || next.scheme() == "http" && may_be_plain
+}
+
 fn client(proxies: &Proxies) -> reqwest::Result<Client> {
-    // Fails only if a provider is installed already.
-    #[allow(deprecated, reason = "ring is the one provider of the workspace")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let mut builder = Client::builder()
-        .no_proxy()
-        .redirect(redirect::Policy::none())
-        .connect_timeout(CONNECT_DEADLINE)
-        .user_agent(USER_AGENT);
+    let mut builder = client_builder().no_proxy().connect_timeout(CONNECT_DEADLINE);
     for proxy in [proxies.https.as_deref().map(Proxy::https), proxies.http.as_deref().map(Proxy::http)]
         .into_iter()
         .flatten()
@@ -145,4 +145,21 @@ fn client(proxies: &Proxies) -> reqwest::Result<Client> {
         builder = builder.proxy(proxy?.no_proxy(NoProxy::from_string(&proxies.except)));
     }
     builder.build()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_blob_is_redirected_out_of_tls() {
+        let follows = |path: &str, next: &str| {
+            let asked = format!("https://registry.example/v2/name/{path}");
+            may_lead_to(&asked.parse().unwrap(), &next.parse().unwrap())
+        };
+        assert!(follows("manifests/1", "https://store.example/x"));
+        assert!(!follows("manifests/1", "http://store.example/x"));
+        assert!(follows("blobs/sha256:00", "http://store.example/x"));
+        assert!(!follows("blobs/sha256:00", "file:///x"));
+    }
 }

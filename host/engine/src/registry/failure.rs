@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::Reference;
+use crate::web::root_cause;
 use crate::{Error, ErrorKind};
 
 pub(super) fn is_outage(status: u16) -> bool {
@@ -57,16 +58,9 @@ pub(super) fn changed() -> Error {
     Error::new(ErrorKind::Denied, message)
 }
 
-pub(super) fn no_client(error: &dyn std::error::Error) -> Error {
+pub(super) fn no_client(error: &(dyn std::error::Error + 'static)) -> Error {
     let cause = root_cause(error);
     Error::failure(format!(
         "cannot set up a connection: {cause}. Check the system's certificates and HTTPS_PROXY"
     ))
-}
-
-fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
 }

@@ -15,8 +15,9 @@ use oci_client::token_cache::RegistryTokenType;
 use oci_client::{Client, RegistryOperation};
 
 use super::access::Access;
-use super::connection::{CONNECT_DEADLINE, Connection, REQUEST_DEADLINE, TRANSFER_DEADLINE, USER_AGENT};
+use super::connection::{CONNECT_DEADLINE, Connection, REQUEST_DEADLINE, TRANSFER_DEADLINE};
 use super::{Reference, failure};
+use crate::web::USER_AGENT;
 use crate::{Environment, Error, Result};
 
 pub(super) async fn upload(

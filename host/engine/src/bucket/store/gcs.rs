@@ -8,7 +8,8 @@ use tokio::time::timeout;
 use super::http::{Http, Trust};
 use super::{Store, retries};
 use crate::bucket::BucketUrl;
-use crate::bucket::error::{Error, Result, root_cause};
+use crate::bucket::error::{Error, Result};
+use crate::web::root_cause;
 
 /// Away from Google's cloud, the chain ends at a metadata server that may never answer.
 const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(15);

@@ -22,7 +22,7 @@ use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use crate::bucket::error::{quote, root_cause};
+use crate::web::{client_builder, quote, root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a server may go without taking or sending a byte.
@@ -78,12 +78,7 @@ pub(super) enum Trust {
 
 impl Http {
     pub(super) fn new(trust: Trust) -> reqwest::Result<Self> {
-        // Fails only if a provider is installed already.
-        #[allow(deprecated, reason = "ring is the one provider of the workspace")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let builder = reqwest::Client::builder()
-            .user_agent(concat!("nodeferry/", env!("CARGO_PKG_VERSION")))
-            .redirect(reqwest::redirect::Policy::none())
+        let builder = client_builder()
             .connect_timeout(CONNECT_TIMEOUT)
             // S3 closes a connection that has been idle for 20 s.
             .pool_idle_timeout(Duration::from_secs(15))

@@ -21,8 +21,9 @@ use serde::{Deserialize, Serialize};
 use self::http::{NoAnswer, RawPage, Refusal, THROTTLE, WantsRawPage};
 use self::page::Page;
 use super::BucketUrl;
-use super::error::{Error, Result, causes, root_cause};
+use super::error::{Error, Result};
 use super::url::Service;
+use crate::web::{causes, root_cause};
 
 /// An ETag without its quotes. It changes whenever the object's contents do.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

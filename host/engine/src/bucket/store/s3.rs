@@ -13,7 +13,8 @@ use super::http::{Http, Trust};
 use super::{Store, retries};
 use crate::aws::{Keys, load_config};
 use crate::bucket::BucketUrl;
-use crate::bucket::error::{Error, Result, root_cause};
+use crate::bucket::error::{Error, Result};
+use crate::web::root_cause;
 
 /// `region` overrides the configured one, once the server has named the right one.
 pub(super) async fn connect(url: &BucketUrl, region: Option<&str>) -> Result<Store> {

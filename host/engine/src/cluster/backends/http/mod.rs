@@ -19,7 +19,7 @@ use tokio::sync::Semaphore;
 
 use self::secrets::Secrets;
 use crate::Environment;
-use crate::bucket::root_cause;
+use crate::web::{client_builder, root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 /// Under the 20 s after which AWS closes an idle connection.
@@ -90,15 +90,10 @@ impl HttpBackend {
         if let Some(client) = self.clients.lock().get(&key) {
             return Ok(client.clone());
         }
-        // Fails only if a provider is installed already.
-        #[allow(deprecated, reason = "ring is the one provider of the workspace")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let builder = reqwest::Client::builder()
-            .user_agent(concat!("nodeferry/", env!("CARGO_PKG_VERSION")))
+        let builder = client_builder()
             .dns_resolver(Checked(addresses.to_vec()))
             // A proxy would resolve the name again, unchecked.
             .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .http1_only();
