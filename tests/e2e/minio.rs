@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self as unix, UnixListener};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -16,11 +18,23 @@ pub(crate) const SECRET: &str = "not-a-secret";
 
 pub(crate) struct Minio {
     address: SocketAddr,
+    _claim: UnixListener,
     region: &'static str,
     /// Set if it serves TLS.
     authority: Option<PathBuf>,
     server: Option<Child>,
     folder: TempDir,
+}
+
+/// Two MinIOs that are given one port both listen on it, so each also holds a socket named after it.
+fn unclaimed_address() -> (SocketAddr, UnixListener) {
+    loop {
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let name = unix::SocketAddr::from_abstract_name(format!("minio-{address}")).unwrap();
+        if let Ok(claim) = UnixListener::bind_addr(&name) {
+            return (address, claim);
+        }
+    }
 }
 
 impl Minio {
@@ -35,9 +49,9 @@ impl Minio {
             !routes.lines().any(|route| route.split('\t').nth(1) == Some("00000000")),
             "cloud clients run only where there is no route out: use tests/run"
         );
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let (address, _claim) = unclaimed_address();
         let mut minio =
-            Self { address, region, authority: None, server: None, folder: TempDir::new().unwrap() };
+            Self { address, _claim, region, authority: None, server: None, folder: TempDir::new().unwrap() };
         minio.restart();
         minio.rclone(&["mkdir", &remote("")]);
         minio

@@ -4,8 +4,10 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Once;
 
 use tempfile::TempDir;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Output, Run};
 
@@ -14,11 +16,25 @@ pub(crate) struct Sandbox {
     variables: Vec<(String, OsString)>,
 }
 
+/// A program inherits an ignored signal from the tests, but not a handled one.
+fn undo_nohup() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+        let entered = runtime.enter();
+        drop(signal(SignalKind::hangup()).unwrap());
+        drop(entered);
+        // Dropping it would panic inside an async test.
+        runtime.shutdown_background();
+    });
+}
+
 impl Sandbox {
     pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_nodeferry");
 
     /// It has no config file, and knows of no Kubernetes cluster.
     pub(crate) fn new() -> Self {
+        undo_nohup();
         let mut sandbox = Self { root: tempfile::tempdir().unwrap(), variables: Vec::new() };
         for folder in ["work", "home"] {
             fs::create_dir(sandbox.root.path().join(folder)).unwrap();
