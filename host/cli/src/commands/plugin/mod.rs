@@ -43,6 +43,7 @@ impl Kind {
 
 /// Work with providers and policies
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  nodeferry plugin new my-cloud --kind provider\n  nodeferry plugin list")]
 pub(crate) struct Args {
     #[command(subcommand)]
     command: Command,
