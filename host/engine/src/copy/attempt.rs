@@ -196,6 +196,18 @@ impl<'a> Attempt<'a> {
         Ok(Staged { path, gaps, _staging: staging })
     }
 
+    /// Has the ledger read in the background while a node connects, if it is plain which one is needed.
+    pub(super) async fn preload_ledger(&self) {
+        let end = &self.destination.end;
+        if let (End::Node(..), End::Driver(path), Placement::Onto) =
+            (&self.source.end, end, self.settings.placement)
+            && path.is_dir()
+            && let Ok(ledger) = self.ledger(end, Location::driver(path)).await
+        {
+            spawn_blocking(move || ledger.preload());
+        }
+    }
+
     async fn ledger(&self, target: &End, location: Location) -> Result<Ledger> {
         let mut ledgers = self.destination.ledgers.lock().await;
         if let Some(ledger) = ledgers.get(&target.to_string()) {

@@ -58,6 +58,7 @@ impl Leg {
         let Self { settings, progress, .. } = self;
         let mut attempt =
             Attempt { source: &source, destination: &destination, settings, progress, cancel, report };
+        attempt.preload_ledger().await;
         // A node that cannot be reached in the first place fails at once.
         let target =
             unless_cancelled(cancel, Target::choose(&source.end, &destination, settings.placement)).await??;

@@ -46,6 +46,11 @@ impl Ledger {
         Ok(Self(Arc::new(Mutex::new((Book::default(), Some(Journal::new(path)))))))
     }
 
+    /// Reads it now, to spare the first pass that. A failure is left for that pass to report.
+    pub fn preload(&self) {
+        let _ = self.update(false, |_| ());
+    }
+
     /// The ledger of another destination, kept where this one is.
     pub(crate) fn beside(&self, destination: &Location) -> Result<Self> {
         let folder = self.0.lock().1.as_ref().and_then(|journal| journal.path.parent().map(Path::to_owned));
