@@ -1,8 +1,10 @@
 //! Debian's docker-registry, and other makers' clients for it.
 
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use serde_json::{Value, json};
@@ -63,9 +65,19 @@ impl Registry {
         wait_until("the registry listens", || {
             let output = server.output();
             assert!(output.code.is_none(), "{output}");
-            TcpStream::connect(self.address).is_ok()
+            self.answers().unwrap_or(false)
         });
         self.server = Some(server);
+    }
+
+    /// A connection proves nothing: a process that is being started may still hold the socket that chose the port.
+    fn answers(&self) -> io::Result<bool> {
+        let mut connection = TcpStream::connect(self.address)?;
+        connection.set_read_timeout(Some(Duration::from_secs(5)))?;
+        connection.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+        let mut start = [0; 5];
+        connection.read_exact(&mut start)?;
+        Ok(start == *b"HTTP/")
     }
 
     /// The `oci://` name of `REPOSITORY:TAG`.
