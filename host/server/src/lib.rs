@@ -1,0 +1,1 @@
+//! One host for many tenants who do not trust each other.
