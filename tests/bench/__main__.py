@@ -43,6 +43,8 @@ def main() -> int:
         environment["PATH"] += os.pathsep + str(fetch_bucket_tools())
     if any(row.startswith("ssh") for row in chosen.rows):
         subprocess.run([HERE.parent / "ssh-testbed", "install"], check=True, stdout=sys.stderr)
+    if {"describe", "autoscaler"} & set(chosen.rows):
+        subprocess.run([HERE.parent / "python/install"], check=True, stdout=subprocess.DEVNULL)
     if "ec2" in chosen.rows:
         subprocess.run([HERE.parent / "clouds/install"], check=True, stdout=subprocess.DEVNULL)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import copies
 import ec2
 import execs
+import futures
 import live
 import machines
 import options
@@ -38,6 +39,7 @@ ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
     "upload-small": uploads.small,
     "upload-checkpoint": uploads.checkpoint,
     "ec2": ec2.ec2,
+    "describe": futures.describe,
 }
 
 

@@ -24,6 +24,7 @@ ROWS = {
     "upload-small": "small files to a bucket, first and unchanged",
     "upload-checkpoint": "a checkpoint to a bucket, first and unchanged",
     "ec2": "the ec2 provider against Ray's: list, create, tag and terminate",
+    "describe": "describe of 10,000 Dask futures",
 }
 
 

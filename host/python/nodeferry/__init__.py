@@ -1,0 +1,36 @@
+"""Runs commands on, and moves files between, the nodes of a Ray or Dask cluster."""
+
+from .cluster import Cluster
+from .errors import (
+    CommandError,
+    ConflictError,
+    DeniedError,
+    Error,
+    HostError,
+    NotFoundError,
+    QuotaError,
+    TransferError,
+    UnavailableError,
+    UsageError,
+)
+from .records import Completed, Copied, Flushed, Hop, Job, Node
+
+__all__ = [
+    "Cluster",
+    "CommandError",
+    "Completed",
+    "ConflictError",
+    "Copied",
+    "DeniedError",
+    "Error",
+    "Flushed",
+    "Hop",
+    "HostError",
+    "Job",
+    "Node",
+    "NotFoundError",
+    "QuotaError",
+    "TransferError",
+    "UnavailableError",
+    "UsageError",
+]

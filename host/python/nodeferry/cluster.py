@@ -1,0 +1,348 @@
+"""`Cluster`: each method is one call of the HTTP API."""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, TypeAlias
+from urllib.parse import urlencode
+
+from ._api import Api
+from ._host import PrivateHost
+from ._http import Endpoint, Hangup, segment
+from .errors import CommandError, Error, HostError, TransferError, UsageError, _from_reply
+from .records import Completed, Copied, Flushed, Job, Node, _build
+
+StrPath: TypeAlias = "str | os.PathLike[str]"
+
+
+class Cluster:
+    """A provider's nodes. Safe to share among threads.
+
+    `config` is the path of a config file, or its contents as a mapping. With neither, the cluster
+    is that of `./nodeferry.yaml`, or else the pods of a namespace, as for the commands.
+
+    `server` defaults to NODEFERRY_SERVER. If it is empty or unset, a private host is started, which
+    ends with `close` or with this process. With a server, `name` picks one of the tenant's
+    clusters, and `token` defaults to NODEFERRY_TOKEN.
+    """
+
+    name: str
+
+    def __init__(
+        self,
+        config: StrPath | Mapping[str, Any] | None = None,
+        *,
+        namespace: str | None = None,
+        selector: str | None = None,
+        context: str | None = None,
+        kubeconfig: StrPath | None = None,
+        server: str | None = None,
+        token: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        file = None if isinstance(config, Mapping) else config
+        chosen = {"namespace": namespace, "selector": selector, "context": context}
+        flags = _flags(file=file, kubeconfig=kubeconfig, **chosen)
+        server = os.environ.get("NODEFERRY_SERVER") if server is None else server
+        if server and flags:
+            raise UsageError(
+                f"a server has its own config, so {flags[0]} does not apply. Give the cluster's "
+                "`name`, or its config as a mapping"
+            )
+        if name and not server:
+            raise UsageError("`name` picks one of a server's clusters. Give `server` too")
+        token = token or os.environ.get("NODEFERRY_TOKEN")
+        self._api = Api(Endpoint(server, token) if server else PrivateHost(flags))
+        if isinstance(config, Mapping):
+            self._put(config)
+        elif self._api.host:
+            self.name = self._api.host.running().cluster
+        else:
+            self.name = name or self._only_cluster()
+
+    def nodes(
+        self, tags: Mapping[str, str] | None = None, *, terminated: bool = False
+    ) -> list[Node]:
+        """The nodes that have all of `tags`, oldest first."""
+        query = [("tag", f"{key}={value}") for key, value in (tags or {}).items()]
+        query += [("terminated", "true")] if terminated else []
+        return [Node._of(node) for node in self._call("GET", f"/nodes?{urlencode(query)}")]
+
+    def find(self, address: str) -> Node:
+        """The node with this id or address, such as `10.0.0.7` or `tcp://10.0.0.7:4021`."""
+        return Node._of(self._call("GET", _node_path(address)))
+
+    def up(self, counts: Mapping[str, int] | None = None) -> list[Node]:
+        """Starts nodes until each type has its count, and returns the cluster's nodes."""
+        self._call("POST", "/up", {"counts": dict(counts or {})})
+        return self.nodes()
+
+    def create(
+        self,
+        type: str | None = None,
+        count: int = 1,
+        *,
+        config: Mapping[str, Any] | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> list[Node]:
+        """Starts `count` more nodes, of a type in the config or from a node type's `config`."""
+        body = _given(type=type, count=count, config=config, tags=tags and dict(tags))
+        return [Node._of(node) for node in self._call("POST", "/nodes", body)]
+
+    def down(self, nodes: Sequence[Node | str] | None = None, *, force: bool = False) -> None:
+        """Flushes, unless `force`, and terminates these nodes. `None` means the whole cluster."""
+        body = _given(nodes=None if nodes is None else _ids(nodes), force=force)
+        ended = self._call("POST", "/down", body)
+        if failures := [f"{node['id']}: {node['error']}" for node in ended if node.get("error")]:
+            raise Error("\n".join(["not every node was terminated", *failures]))
+
+    def tag(self, node: Node | str, tags: Mapping[str, str]) -> None:
+        """Adds or replaces tags, and keeps the node's others."""
+        self._call("PATCH", f"{_node_path(node)}/tags", dict(tags))
+
+    def exec(
+        self,
+        node: Node | str,
+        argv: Sequence[str],
+        *,
+        stdin: bytes | None = None,
+        container: str | None = None,
+        timeout: float | None = None,
+        check: bool = False,
+        on_stdout: Callable[[bytes], object] | None = None,
+        on_stderr: Callable[[bytes], object] | None = None,
+    ) -> Completed:
+        """Runs a program, with no shell. Output goes to its callback, or else into the result."""
+        if isinstance(argv, str | bytes):
+            raise UsageError("a command is a list of words. For a shell, write ['sh', '-c', text]")
+        stdout, stderr = bytearray(), bytearray()
+        sinks = {"stdout": on_stdout or stdout.extend, "stderr": on_stderr or stderr.extend}
+        code = self._exec(node, argv, stdin, sinks, container=container, timeout=timeout)
+        completed = Completed(code, bytes(stdout), bytes(stderr))
+        return _checked(completed, argv[0], node) if check else completed
+
+    def copy_to(
+        self, node: Node | str, local: StrPath, remote: StrPath, *, container: str | None = None
+    ) -> Copied:
+        """As `cp -a`, from this machine. The node may be `*`, for all."""
+        return self._copy("cp", _here(local), self._place(node, remote), container=container)
+
+    def copy_from(
+        self, node: Node | str, remote: StrPath, local: StrPath, *, container: str | None = None
+    ) -> Copied:
+        """As `cp -a`, to this machine. In `local`, `{node}` stands for the node's id."""
+        return self._copy("cp", self._place(node, remote), _here(local), container=container)
+
+    def sync_up(
+        self,
+        node: Node | str,
+        local: StrPath,
+        remote: StrPath,
+        *,
+        delete: bool = False,
+        exclude: Sequence[str] = (),
+        container: str | None = None,
+    ) -> Copied:
+        """Makes `remote` hold what `local` holds, sending only what differs."""
+        places = _here(local), self._place(node, remote)
+        return self._copy("sync", *places, delete=delete, exclude=exclude, container=container)
+
+    def sync_down(
+        self,
+        node: Node | str,
+        remote: StrPath,
+        local: StrPath,
+        *,
+        delete: bool = False,
+        exclude: Sequence[str] = (),
+        container: str | None = None,
+    ) -> Copied:
+        """Makes `local` hold what `remote` holds, sending only what differs."""
+        places = self._place(node, remote), _here(local)
+        return self._copy("sync", *places, delete=delete, exclude=exclude, container=container)
+
+    def start_job(
+        self,
+        name: str,
+        source: StrPath,
+        destination: StrPath,
+        *,
+        upload: str | None = None,
+        policy: str = "periodic",
+        policy_config: Mapping[str, Any] | None = None,
+        exclude: Sequence[str] = (),
+        delete: bool = False,
+        prune: Sequence[str] = (),
+    ) -> None:
+        """Starts or changes a sync job. Its places are written as in a config: `*:/tmp/results`.
+
+        With a server, a path is inside the tenant's folder, and the job outlives this process.
+        """
+        body = {
+            "from": source,
+            "to": destination,
+            "policy": _given(plugin=policy, config=policy_config),
+            "exclude": _words(exclude),
+            "prune": _words(prune),
+            **_given(upload=upload, delete=delete),
+        }
+        self._api.order("PUT", self._path(f"/jobs/{segment(name)}"), body)
+
+    def stop_job(self, name: str, *, force: bool = False) -> list[Flushed]:
+        """Flushes a job, unless `force`, and stops it."""
+        path = self._path(f"/jobs/{segment(name)}")
+        flushed = self._api.call("DELETE", f"{path}?force=true" if force else path)
+        if self._api.host:
+            self._api.host.forget(path)
+        return _all_flushed(flushed or [])
+
+    def jobs(self) -> list[Job]:
+        """How each job stands."""
+        return [Job._of(job) for job in self._call("GET", "/jobs")]
+
+    def flush(self) -> list[Flushed]:
+        """Waits until every hop of every job durably holds all that was written before now."""
+        return _all_flushed(self._call("POST", "/flush", {}))
+
+    def close(self) -> None:
+        """Flushes and ends a private host. Nodes stay."""
+        if self._api.host:
+            self._api.host.close()
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<nodeferry.Cluster {self.name}>"
+
+    def _path(self, rest: str = "") -> str:
+        return f"/v1/clusters/{segment(self.name)}{rest}"
+
+    def _call(self, method: str, rest: str, body: Any = None) -> Any:
+        return self._api.call(method, self._path(rest), body)
+
+    def _put(self, config: Mapping[str, Any]) -> None:
+        if not isinstance(config.get("cluster"), str):
+            raise UsageError("the config has no name. Add one, as in {'cluster': 'tuning'}")
+        self.name = config["cluster"]
+        self._api.order("PUT", self._path(), dict(config))
+
+    def _beside(self, config: Mapping[str, Any]) -> Cluster:
+        """Another cluster on the same host."""
+        other = object.__new__(Cluster)
+        other._api = self._api
+        other._put(config)
+        return other
+
+    def _only_cluster(self) -> str:
+        names: list[str] = [cluster["name"] for cluster in self._api.call("GET", "/v1/clusters")]
+        if len(names) != 1:
+            known = ", ".join(names) or "none"
+            raise UsageError(f"say which cluster, by `name` or `config`. The tenant has: {known}")
+        return names[0]
+
+    def _exec(
+        self,
+        node: Node | str,
+        argv: Sequence[str],
+        stdin: bytes | None,
+        sinks: Mapping[str, Callable[[bytes], object]],
+        hangup: Hangup | None = None,
+        **options: Any,
+    ) -> int:
+        encoded = None if stdin is None else base64.b64encode(stdin).decode()
+        body = _given(argv=list(argv), stdin=encoded, **options)
+        path = self._path(f"{_node_path(node)}/exec")
+        with closing(self._api.lines("POST", path, body, hangup)) as lines:
+            for line in lines:
+                if "error" in line:
+                    raise _from_reply(line["error"])
+                if "exit" in line:
+                    return int(line["exit"])
+                for stream in sinks.keys() & line.keys():
+                    sinks[stream](base64.b64decode(line[stream]))
+        raise HostError(f"nodeferry went away while {argv[0]} ran on {_id(node)}")
+
+    def _place(self, node: Node | str, path: StrPath) -> str:
+        word = _id(node)
+        # An IPv6 address, a port or a scheme would end the node's part of the place early.
+        if ":" in word or "/" in word:
+            word = self.find(word).id
+        # And `NODE://` would be a scheme.
+        remote = os.fspath(path)
+        return f"{word}:{'/' + remote.lstrip('/') if remote.startswith('//') else remote}"
+
+    def _copy(
+        self, mode: str, source: str, destination: str, exclude: Sequence[str] = (), **options: Any
+    ) -> Copied:
+        if self._api.host:
+            body = {"from": source, "to": destination, "mode": mode, "exclude": _words(exclude)}
+            report = self._call("POST", "/copies", body | _given(**options))
+        else:
+            flags = _flags(**options) + [f"--exclude={glob}" for glob in _words(exclude)]
+            report = self._api.run(self.name, [mode, *flags, "--", source, destination])
+        transfers = report["transfers"]
+        if failures := [transfer["error"] for transfer in transfers if transfer["error"]]:
+            raise TransferError("\n".join(failures))
+        warnings = [warning for transfer in transfers for warning in transfer["warnings"]]
+        return _build(Copied, report, warnings=warnings)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _flags(**values: StrPath | bool | None) -> list[str]:
+    return [
+        f"--{name}" if value is True else f"--{name}={os.fspath(value)}"
+        for name, value in values.items()
+        if value is not None and value is not False
+    ]
+
+
+def _words(words: Sequence[str]) -> list[str]:
+    """A lone string is one word, and not a sequence of letters."""
+    return [words] if isinstance(words, str) else list(words)
+
+
+def _id(node: Node | str) -> str:
+    return node.id if isinstance(node, Node) else node
+
+
+def _ids(nodes: Sequence[Node | str]) -> list[str]:
+    return [_id(nodes)] if isinstance(nodes, Node | str) else [_id(node) for node in nodes]
+
+
+def _node_path(node: Node | str) -> str:
+    return f"/nodes/{segment(_id(node))}"
+
+
+def _here(path: StrPath) -> str:
+    """Absolute, with its ending kept: `folder/.` means something else than `folder` to `cp`."""
+    if not os.fspath(path):
+        raise UsageError("a path cannot be empty. For the current folder, write '.'")
+    return os.path.join(os.getcwd(), os.path.expanduser(path))
+
+
+def _checked(completed: Completed, program: str, node: Node | str) -> Completed:
+    if completed.exit_code == 0:
+        return completed
+    said = completed.stderr[-2000:].decode(errors="replace").strip()
+    error = CommandError(
+        f"{program} exited with {completed.exit_code} on {_id(node)}\n{said}".strip()
+    )
+    error.completed = completed
+    raise error
+
+
+def _all_flushed(reply: Sequence[Mapping[str, Any]]) -> list[Flushed]:
+    flushed = [_build(Flushed, hop) for hop in reply]
+    if failures := [f"{hop.job}: {hop.error}" for hop in flushed if hop.error]:
+        raise TransferError("\n".join(["not everything was flushed", *failures]))
+    return flushed

@@ -1,0 +1,89 @@
+"""`NodeCluster`: a scheduler in this process, and a node for each worker."""
+
+from __future__ import annotations
+
+import secrets
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from distributed import Scheduler, Security, SpecCluster
+
+from ..cluster import Cluster, StrPath
+from ..records import Node
+from ._remote import History
+from ._worker import NodeWorker
+
+_WORKER_SECRETS = ("tls_ca_file", "tls_worker_cert", "tls_worker_key")
+
+
+class NodeCluster(SpecCluster):
+    """A Dask cluster whose `scale` and `adapt` create and terminate nodes of one type.
+
+    `cluster` is a `nodeferry.Cluster`, or what makes one. Each node must stay up by itself, and
+    have Dask for its `python`. Workers reach the scheduler at `host`, over TLS with a certificate
+    made for this cluster, unless `security` is False or another `Security`. `worker_options` go to
+    each `Nanny`, as JSON.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster | StrPath | Mapping[str, Any] | None = None,
+        node_type: str = "worker",
+        n_workers: int = 0,
+        *,
+        host: str | None = None,
+        python: str = "python3",
+        security: Security | bool = True,
+        worker_options: Mapping[str, Any] | None = None,
+        scheduler_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.cluster = cluster if isinstance(cluster, Cluster) else Cluster(cluster)
+        self._label = f"dask-{secrets.token_hex(4)}"
+        # The nodes of workers that died, as they were before they were terminated.
+        self._lost: deque[Node] = deque(maxlen=1000)
+        if isinstance(security, bool):
+            security = Security.temporary() if security else Security()
+        scheduler = {
+            "host": host,
+            "port": 0,
+            "protocol": "tls://" if security.require_encryption else "tcp://",
+            "security": security,
+            "dashboard_address": "127.0.0.1:0",
+            "plugins": [History(100_000)],
+            **(scheduler_options or {}),
+        }
+        nanny = {"death_timeout": 60, "security": _for_workers(security), **(worker_options or {})}
+        worker = {"cluster": self.cluster, "node_type": node_type, "python": python}
+        # SpecCluster looks for these two beside the rest, to scale by cores or memory.
+        sizes = {name: nanny[name] for name in ("nthreads", "memory_limit") if name in nanny}
+        super().__init__(  # type: ignore[no-untyped-call]
+            scheduler={"cls": Scheduler, "options": scheduler},
+            worker={
+                "cls": NodeWorker,
+                "options": {**worker, "options": nanny, "on_lost": self._lost.append, **sizes},
+            },
+            security=security,
+            **options,
+        )
+        self.scale(n_workers)  # type: ignore[no-untyped-call]
+
+    def _new_worker_name(self, worker_number: int) -> str:
+        return f"{self._label}-{worker_number}"
+
+
+def _for_workers(security: Security) -> dict[str, Any]:
+    """With the contents of its files, which the nodes do not have."""
+    if not security.require_encryption:
+        return {}
+    return {"require_encryption": True} | {
+        name: _contents(value) for name in _WORKER_SECRETS if (value := getattr(security, name))
+    }
+
+
+def _contents(pem_or_path: str) -> str:
+    if "\n" in pem_or_path:
+        return pem_or_path
+    with open(pem_or_path) as file:
+        return file.read()

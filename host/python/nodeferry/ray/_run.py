@@ -1,0 +1,131 @@
+"""The jobs of one Tune run. Each has a thread, so that neither the driver nor another job waits."""
+
+from __future__ import annotations
+
+import logging
+import os
+import posixpath
+import secrets
+import shutil
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import ray
+from pyarrow.fs import copy_files
+from ray.exceptions import RayError
+
+from ..errors import Error
+from ._attempt import Attempt, on_driver
+from ._workers import Workers
+
+_log = logging.getLogger("nodeferry")
+
+
+class Run:
+    def __init__(
+        self, storage: Any, workers: Workers, upload: str | None, job: Mapping[str, Any]
+    ) -> None:
+        self.errors: list[str] = []
+        self._storage, self._workers, self._job = storage, workers, job
+        self._attempts: dict[str, Attempt] = {}
+        self._threads: dict[threading.Thread, Attempt | None] = {}
+        self._folders: dict[str, threading.Lock] = {}
+        self._results = on_driver(storage, storage.experiment_fs_path)
+        self._folder = os.path.abspath(self._results or storage.experiment_driver_staging_path)
+        self._bucket = upload and posixpath.join(upload, storage.experiment_dir_name)
+        self._upload_job = f"upload-{secrets.token_hex(4)}"
+        if self._bucket:
+            self._spawn(f"the upload to {self._bucket}", self._start_upload)
+
+    def follow(self, trial: Any) -> None:
+        for earlier in self._threads.values():
+            if earlier and earlier.trial is trial:
+                earlier.end(hurry=True)
+        attempt = self._attempts[trial.trial_id] = Attempt(trial)
+        self._spawn(f"the sync of trial {trial}", lambda: self._sync(attempt), attempt)
+
+    def release_stopped_trials(self) -> None:
+        """Tune has no hook for a pause, so every way of stopping is noticed here."""
+        for key, attempt in list(self._attempts.items()):
+            if attempt.trial.status != attempt.trial.RUNNING:
+                self._attempts.pop(key).end()
+
+    def finish(self) -> None:
+        for attempt in filter(None, self._threads.values()):
+            attempt.end(hurry=True)
+        for thread in self._threads:
+            thread.join()
+        if not self._results:
+            self._guarded("the last copy to Tune's storage", self._store)
+        if self._bucket:
+            self._guarded(f"the upload to {self._bucket}", self._finish_upload)
+        self._workers.close()
+
+    def _sync(self, attempt: Attempt) -> None:
+        try:
+            address, folder = attempt.place()
+        except RayError:
+            # The actor died before it had run anything.
+            return
+        with self._folders.setdefault(folder, threading.Lock()):
+            if address == ray.util.get_node_ip_address():
+                attempt.wait()
+                if os.path.isdir(attempt.source):
+                    _copy_over(attempt.source, folder)
+                return
+            cluster, node = self._workers.at(address)
+            name = f"trial-{secrets.token_hex(6)}"
+            cluster.start_job(name, f"{node}:{attempt.source}", folder, **self._job)
+            attempt.wait()
+            try:
+                cluster.stop_job(name)
+            except Error:
+                with suppress(Error):
+                    cluster.stop_job(name, force=True)
+                raise
+
+    def _start_upload(self) -> None:
+        assert self._bucket
+        self._workers.nowhere().start_job(self._upload_job, self._folder, self._bucket, **self._job)
+
+    def _finish_upload(self) -> None:
+        """A plain sync, since a policy may still be holding back the last checkpoints."""
+        assert self._bucket
+        cluster = self._workers.nowhere()
+        with suppress(Error):
+            cluster.stop_job(self._upload_job, force=True)
+        cluster._copy("sync", self._folder, self._bucket, exclude=self._job["exclude"])
+
+    def _store(self) -> None:
+        """Tune made its own last copy before the trials' last files came."""
+        files = self._storage.storage_filesystem
+        copy_files(self._folder, self._storage.experiment_fs_path, destination_filesystem=files)
+
+    def _spawn(self, what: str, work: Callable[[], None], attempt: Attempt | None = None) -> None:
+        thread = threading.Thread(target=self._guarded, args=[what, work], name=what, daemon=True)
+        thread.start()
+        living = {each: its for each, its in self._threads.items() if each.is_alive()}
+        self._threads = living | {thread: attempt}
+
+    def _guarded(self, what: str, work: Callable[[], None]) -> None:
+        """An exception in a hook would cost the user the whole experiment's results."""
+        try:
+            work()
+        except (Error, OSError) as error:
+            self.errors.append(f"{what} failed: {error}")
+            _log.error("%s", self.errors[-1])
+
+
+def _copy_over(source: str, folder: str) -> None:
+    """As `copytree`, which cannot replace a link that an earlier copy left."""
+
+    def clear_links(parent: str, names: list[str]) -> list[str]:
+        for name in names:
+            old = os.path.join(folder, os.path.relpath(parent, source), name)
+            if os.path.islink(old):
+                os.unlink(old)
+        return []
+
+    shutil.copytree(source, folder, symlinks=True, ignore=clear_links, dirs_exist_ok=True)

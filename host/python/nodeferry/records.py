@@ -1,0 +1,106 @@
+"""What calls return: the `--json` output of the commands, as typed values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any, Literal, TypeVar
+
+_Record = TypeVar("_Record")
+
+
+def _build(kind: type[_Record], reply: Mapping[str, Any], **parsed: Any) -> _Record:
+    """Leaves out the fields that only a newer server knows."""
+    known = fields(kind)  # type: ignore[arg-type]
+    return kind(**{field.name: reply.get(field.name) for field in known} | parsed)
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text.replace("Z", "+00:00")) if text else None
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node, as it was when it was listed."""
+
+    id: str
+    type: str | None
+    state: Literal["pending", "running", "terminated"]
+    reason: str | None
+    """Why it is in that state, such as `OOMKilled` or `Unschedulable`."""
+    created: datetime | None
+    tags: dict[str, str]
+    internal_addresses: list[str]
+    external_addresses: list[str]
+
+    @classmethod
+    def _of(cls, reply: Mapping[str, Any]) -> Node:
+        return _build(cls, reply, created=_time(reply.get("created")))
+
+
+@dataclass(frozen=True)
+class Completed:
+    """A command that has ended. If a signal ended it, its code is 128 plus the signal."""
+
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+
+
+@dataclass(frozen=True)
+class Copied:
+    """What a copy or a sync did."""
+
+    files: int
+    bytes: int
+    deleted: int
+    seconds: float
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Flushed:
+    """What a flush did on one hop of one job."""
+
+    job: str
+    hop: str
+    node: str | None
+    files: int
+    bytes: int
+    incomplete: list[str]
+    """Folders that were unfinished, and so are in `.nodeferry/incomplete/`."""
+    source_missing: bool
+    warnings: list[str]
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Hop:
+    """How one hop of a job stands, on one node."""
+
+    hop: str
+    node: str | None
+    state: str
+    last_success: datetime | None
+    last_error: str | None
+
+    @classmethod
+    def _of(cls, reply: Mapping[str, Any]) -> Hop:
+        return _build(cls, reply, last_success=_time(reply.get("last_success")))
+
+
+@dataclass(frozen=True)
+class Job:
+    """How a sync job stands."""
+
+    name: str
+    watching: bool
+    """Whether a process is running it now."""
+    policy: str
+    policy_error: str | None
+    hops: list[Hop]
+
+    @classmethod
+    def _of(cls, reply: Mapping[str, Any]) -> Job:
+        return _build(cls, reply, name=reply["job"], hops=[Hop._of(hop) for hop in reply["hops"]])

@@ -1,0 +1,64 @@
+"""A Tune driver, which test_tune.py runs in the head pod: `tune_driver.py start|restore`."""
+
+import json
+import os
+import random
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import ray
+from nodeferry.ray import SyncCallback, storage
+from ray import tune
+
+RESULTS = "/home/user/results"
+STEPS = 6
+
+
+def train(config):
+    name, first = config["name"], 0
+    if checkpoint := tune.get_checkpoint():
+        with checkpoint.as_directory() as folder:
+            last = int(Path(folder, "step").read_text())
+            assert Path(folder, "weights").read_bytes() == random.Random(last).randbytes(100_000)
+        first = last + 1
+    for step in range(first, STEPS):
+        with open("train.log", "a") as log:
+            print(step, socket.gethostname(), file=log)
+        # It stays at 2 until its pod is deleted, and at 4 until its driver is killed.
+        while name == "victim" and step in (2, 4) and step != first:
+            time.sleep(0.1)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "step").write_text(str(step))
+            Path(folder, "weights").write_bytes(random.Random(step).randbytes(100_000))
+            tune.report({"step": step}, checkpoint=tune.Checkpoint.from_directory(folder))
+    Path("artifact.bin").write_bytes(random.Random(name).randbytes(100_000))
+
+
+def needs(config):
+    return {"CPU": 0, "head": 1} if config["name"] == "home" else {"CPU": 1}
+
+
+Path("/tmp/driver.pid").write_text(str(os.getpid()))
+ray.init(address=os.environ["HEAD_ADDRESS"])
+trainable = tune.with_resources(train, lambda config: tune.PlacementGroupFactory([needs(config)]))
+if sys.argv[1] == "start":
+    tuner = tune.Tuner(
+        trainable,
+        param_space={"name": tune.grid_search(["victim", "steady", "home"])},
+        tune_config=tune.TuneConfig(trial_dirname_creator=lambda trial: trial.config["name"]),
+        run_config=tune.RunConfig(
+            name="search",
+            storage_path=RESULTS,
+            storage_filesystem=storage(RESULTS),
+            callbacks=[SyncCallback(upload="s3://experiments/team")],
+            failure_config=tune.FailureConfig(max_failures=2),
+        ),
+    )
+else:
+    tuner = tune.Tuner.restore(f"{RESULTS}/search", trainable, storage_filesystem=storage(RESULTS))
+results = tuner.fit()
+ended = {result.config["name"]: result.checkpoint.path for result in results if not result.error}
+Path("/tmp/ended.json").write_text(json.dumps(ended))
