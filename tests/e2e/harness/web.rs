@@ -92,7 +92,9 @@ fn serve(stream: impl Read + Write, seen: &Seen, answer: &Answer) -> io::Result<
             }
         }
         let length = request.header("content-length").map_or(0, |length| length.parse().unwrap());
-        stream.by_ref().take(length).read_to_string(&mut request.body)?;
+        let mut body = Vec::new();
+        stream.by_ref().take(length).read_to_end(&mut body)?;
+        request.body = String::from_utf8_lossy(&body).into_owned();
         seen.requests.lock().unwrap().push(request.clone());
         let Some(response) = answer(&request) else { return Ok(()) };
         stream.get_mut().write_all(response.as_bytes())?;

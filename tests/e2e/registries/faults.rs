@@ -141,6 +141,21 @@ fn login_goes_to_a_plain_realm_only_within_loopback() {
 }
 
 #[test]
+fn push_reads_an_error_only_to_its_limit_and_sends_no_login_with_a_blob_that_goes_elsewhere() {
+    let endless = format!("HTTP/1.1 400 X\r\ncontent-length: {}\r\n\r\n{}", 1u64 << 40, "x".repeat(2 << 20));
+    let (user, store) = (user(), WebServer::start(LOOPBACK, move |_| Some(endless.clone())));
+    let location = format!("location: {}/upload\r\n", store.url());
+    let registry = WebServer::start(LOOPBACK, move |request| match path(request) {
+        "/v2/" => web_response(401, "www-authenticate: Basic realm=\"test\"\r\n", ""),
+        _ => web_response(202, &location, ""),
+    });
+    let name = log_in(&user, registry.address);
+    user.run(&["plugin", "push", "local", &name]).exits(1).says("refuses with status 400: xxx");
+    let logins = logins(&store);
+    assert!(!logins.is_empty() && logins.iter().all(Option::is_none), "{logins:?}");
+}
+
+#[test]
 fn push_hands_a_password_to_no_realm_that_is_named_later() {
     let (user, realm) = (user(), WebServer::start(LOOPBACK, |_| token()));
     let (url, asked) = (realm.url(), AtomicUsize::new(0));

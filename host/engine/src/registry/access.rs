@@ -2,12 +2,15 @@
 
 use http::header::WWW_AUTHENTICATE;
 use oci_client::secrets::RegistryAuth;
+use reqwest::Response;
 use serde_json::Value;
 
 use super::challenge::Challenge;
-use super::connection::Connection;
+use super::connection::{Connection, REQUEST_DEADLINE};
 use super::{Reference, failure, login};
 use crate::{Environment, Error, Result};
+
+const MOST_ERROR_BYTES: u64 = 16 << 10;
 
 pub(super) struct Access {
     pub(super) connection: Connection,
@@ -58,7 +61,14 @@ impl Access {
         }
     }
 
-    pub(super) fn refusal(&self, status: u16, body: &[u8]) -> Error {
+    /// The status decides, even if the body never comes.
+    pub(super) async fn refusal_in(&self, response: Response) -> Error {
+        let status = response.status().as_u16();
+        let body = self.connection.read(response, MOST_ERROR_BYTES, REQUEST_DEADLINE).await;
+        self.refusal(status, &body.unwrap_or_default())
+    }
+
+    fn refusal(&self, status: u16, body: &[u8]) -> Error {
         failure::by_status(&self.connection.reference, self.login != RegistryAuth::Anonymous, status, body)
     }
 }

@@ -10,13 +10,12 @@ use parking_lot::Mutex;
 use reqwest::Response;
 
 use super::access::Access;
-use super::connection::{REQUEST_DEADLINE, TRANSFER_DEADLINE};
+use super::connection::TRANSFER_DEADLINE;
 use super::failure;
 use super::layout::Blob;
 use super::reference::{Reference, is_digest};
 use crate::{Environment, ErrorKind, Result};
 
-const MOST_ERROR_BYTES: u64 = 16 << 10;
 /// All kinds, so that an image is refused for what it is, and not reported as missing.
 const MANIFESTS: [&str; 4] = [
     OCI_IMAGE_MEDIA_TYPE,
@@ -94,12 +93,10 @@ impl Repository {
             response = connection.get(url, accept, &auth).await?;
             *self.auth.lock() = auth;
         }
-        let status = response.status().as_u16();
-        if status == 200 {
-            return Ok(response);
+        if response.status().as_u16() == 200 {
+            Ok(response)
+        } else {
+            Err(self.access.refusal_in(response).await)
         }
-        // The status decides, even if the body never comes.
-        let body = connection.read(response, MOST_ERROR_BYTES, REQUEST_DEADLINE).await.unwrap_or_default();
-        Err(self.access.refusal(status, &body))
     }
 }

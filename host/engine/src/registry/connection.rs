@@ -1,8 +1,10 @@
-//! GETs for one registry: each has a deadline and a bound on its body, and keeps a credential to its origin.
+//! Requests to one registry: each has a deadline and a bound on its body, and keeps a credential to its origin.
 
 use std::time::Duration;
 
-use http::header::{ACCEPT, LOCATION};
+use bytes::Bytes;
+use http::Method;
+use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
 use oci_client::secrets::RegistryAuth;
 use reqwest::{Client, NoProxy, Proxy, Response};
 use url::Url;
@@ -11,18 +13,25 @@ use super::{Reference, failure};
 use crate::web::client_builder;
 use crate::{Environment, Error, Result};
 
-pub(super) const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 pub(super) const REQUEST_DEADLINE: Duration = Duration::from_secs(20);
 /// For a whole blob.
 pub(super) const TRANSFER_DEADLINE: Duration = Duration::from_secs(600);
 const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
 const MOST_REDIRECTS: usize = 10;
 
-#[derive(Clone)]
-pub(super) struct Proxies {
-    pub(super) https: Option<String>,
-    pub(super) http: Option<String>,
-    pub(super) except: String,
+/// What makes a request other than a GET.
+pub(super) struct Body {
+    pub(super) method: Method,
+    pub(super) kind: &'static str,
+    pub(super) bytes: Bytes,
+    pub(super) deadline: Duration,
+}
+
+struct Proxies {
+    https: Option<String>,
+    http: Option<String>,
+    except: String,
 }
 
 impl Proxies {
@@ -43,17 +52,15 @@ impl Proxies {
 pub(super) struct Connection {
     client: Client,
     pub(super) reference: Reference,
-    pub(super) proxies: Proxies,
 }
 
 impl Connection {
     pub(super) async fn open(environment: &Environment, reference: &Reference) -> Result<Self> {
         let proxies = Proxies::of(environment);
-        let wanted = proxies.clone();
         // It reads the system's certificates.
-        let client = tokio::task::spawn_blocking(move || client(&wanted)).await?;
+        let client = tokio::task::spawn_blocking(move || client(&proxies)).await?;
         let client = client.map_err(|error| failure::no_client(&error))?;
-        Ok(Self { client, reference: reference.clone(), proxies })
+        Ok(Self { client, reference: reference.clone() })
     }
 
     /// `path` is below the registry's `/v2/`.
@@ -63,12 +70,32 @@ impl Connection {
         url.parse().map_err(|_| failure::malformed("name"))
     }
 
+    pub(super) async fn get(&self, url: Url, accept: &str, auth: &RegistryAuth) -> Result<Response> {
+        self.send(url, accept, None, auth).await
+    }
+
     /// The answer, whatever its status, with its body unread.
-    pub(super) async fn get(&self, mut url: Url, accept: &str, mut auth: &RegistryAuth) -> Result<Response> {
-        let asked = url.clone();
+    pub(super) async fn send(
+        &self,
+        mut url: Url,
+        accept: &str,
+        body: Option<&Body>,
+        mut auth: &RegistryAuth,
+    ) -> Result<Response> {
+        let (asked, deadline) = (url.clone(), body.map_or(REQUEST_DEADLINE, |body| body.deadline));
         let follow = async move {
             for _ in 0..=MOST_REDIRECTS {
-                let request = self.client.get(url.clone()).header(ACCEPT, accept);
+                let request = match body {
+                    None => self.client.get(url.clone()),
+                    // Some registries want the length even of nothing.
+                    Some(Body { method, kind, bytes, .. }) => {
+                        (self.client.request(method.clone(), url.clone()))
+                            .header(CONTENT_TYPE, *kind)
+                            .header(CONTENT_LENGTH, bytes.len())
+                            .body(bytes.clone())
+                    }
+                };
+                let request = request.header(ACCEPT, accept);
                 let request = match auth {
                     RegistryAuth::Anonymous => request,
                     RegistryAuth::Basic(user, password) => request.basic_auth(user, Some(password)),
@@ -92,8 +119,8 @@ impl Connection {
                 "the registry redirects over {MOST_REDIRECTS} times. Tell its operator"
             )))
         };
-        let answer = tokio::time::timeout(REQUEST_DEADLINE, follow).await;
-        answer.map_err(|_| failure::late(&self.reference, REQUEST_DEADLINE))?
+        let answer = tokio::time::timeout(deadline, follow).await;
+        answer.map_err(|_| failure::late(&self.reference, deadline))?
     }
 
     /// Stops at the first piece that takes the body over `most` bytes.
