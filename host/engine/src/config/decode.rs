@@ -8,10 +8,6 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, Error as _, IntoDeseria
 
 use super::document::{Fault, Item, Value};
 
-pub(super) fn decode<T: DeserializeOwned>(item: &Item) -> Result<T, Fault> {
-    T::deserialize(item).map_err(|fault| item.locate(fault))
-}
-
 impl de::Error for Fault {
     fn custom<T: fmt::Display>(message: T) -> Self {
         Self::new(message)
@@ -73,6 +69,10 @@ fn suggest(word: &str, known: &[&str]) -> String {
 }
 
 impl Item {
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Fault> {
+        T::deserialize(self).map_err(|fault| self.locate(fault))
+    }
+
     /// The innermost item that knows of a fault gives it its line.
     fn locate(&self, mut fault: Fault) -> Fault {
         fault.line.get_or_insert(self.line);

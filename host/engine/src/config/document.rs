@@ -1,5 +1,6 @@
 //! Reads a YAML file into a tree that remembers its lines, and expands `{$file}` and `{$env}`.
 
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::File;
@@ -9,19 +10,23 @@ use std::path::Path;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::{Spanned, UserMessageFormatter};
 
+use super::pasted;
 use crate::{Environment, Error};
 
 /// For a config file, and again for all the files that it includes.
-const LARGEST_FILE: u64 = 4 << 20;
+pub const LARGEST_FILE: u64 = 4 << 20;
 /// At the deepest nesting that it allows, the parser can overflow an ordinary thread's stack.
 const PARSER_STACK: usize = 32 << 20;
 
-pub(super) struct Item {
-    pub(super) line: u64,
-    pub(super) value: Value,
+#[derive(Clone)]
+pub struct Item {
+    /// 0 if it came from no file.
+    pub line: u64,
+    pub value: Value,
 }
 
-pub(super) enum Value {
+#[derive(Clone)]
+pub enum Value {
     Null,
     Bool(bool),
     Number(serde_json::Number),
@@ -34,23 +39,30 @@ pub(super) enum Value {
 /// What is wrong with a file, and where.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub(super) struct Fault {
-    pub(super) line: Option<u64>,
+pub struct Fault {
+    pub line: Option<u64>,
     /// The keys that lead to it, innermost first.
-    pub(super) keys: Vec<String>,
-    pub(super) message: String,
+    pub keys: Vec<String>,
+    pub message: String,
 }
 
 impl Fault {
-    pub(super) fn new(message: impl fmt::Display) -> Self {
+    pub fn new(message: impl fmt::Display) -> Self {
         Self { line: None, keys: Vec::new(), message: message.to_string() }
     }
 
-    pub(super) fn at(line: u64, message: impl fmt::Display) -> Self {
+    pub fn at(line: u64, message: impl fmt::Display) -> Self {
         Self { line: Some(line), ..Self::new(message) }
     }
 
-    pub(super) fn in_file(mut self, file: &Path) -> Error {
+    /// The same fault, seen from the mapping that has `key`.
+    #[must_use]
+    pub fn under(mut self, key: &str) -> Self {
+        self.keys.push(key.to_owned());
+        self
+    }
+
+    pub fn in_file(mut self, file: &Path) -> Error {
         let line = self.line.filter(|line| *line > 0).map(|line| format!(":{line}")).unwrap_or_default();
         self.keys.reverse();
         let keys = if self.keys.is_empty() { String::new() } else { format!("{}: ", self.keys.join(".")) };
@@ -59,18 +71,18 @@ impl Fault {
 }
 
 /// Also returns what it included, as in `$env NAME`.
-pub(super) fn read(file: &Path, environment: &Environment) -> Result<(Item, BTreeSet<String>), Fault> {
-    let text = read_text(file, LARGEST_FILE).map_err(Fault::new)?;
-    let parser = std::thread::Builder::new().stack_size(PARSER_STACK).spawn(move || parse(&text));
-    let mut document =
-        parser.map_err(Fault::new)?.join().map_err(|_| Fault::new("the YAML parser crashed"))??;
-    let mut included = BTreeSet::new();
-    document.expand(environment, &mut { LARGEST_FILE }, &mut included)?;
-    Ok((document, included))
+pub fn read(file: &Path, environment: &Environment) -> Result<(Item, BTreeSet<String>), Fault> {
+    parse(read_text(file, LARGEST_FILE).map_err(Fault::new)?)?.expanded(environment)
+}
+
+/// Expands nothing.
+pub fn parse(text: String) -> Result<Item, Fault> {
+    let parser = std::thread::Builder::new().stack_size(PARSER_STACK).spawn(move || parse_here(&text));
+    parser.map_err(Fault::new)?.join().map_err(|_| Fault::new("the YAML parser crashed"))?
 }
 
 /// Reads UTF-8 or UTF-16, with or without a byte-order mark.
-fn read_text(path: &Path, most: u64) -> Result<String, String> {
+pub fn read_text(path: &Path, most: u64) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
     if read.map_err(|error| format!("cannot read it: {error}"))? as u64 > most {
@@ -89,12 +101,12 @@ fn read_text(path: &Path, most: u64) -> Result<String, String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
-fn parse(text: &str) -> Result<Item, Fault> {
+fn parse_here(text: &str) -> Result<Item, Fault> {
     // The default budget bounds depth, size and alias expansion. `on` and `no` stay text, and `0755`
     // is octal, as in the file modes of a pod's spec.
     let options =
         serde_saphyr::options! { strict_booleans: true, legacy_octal_numbers: true, with_snippet: false };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+    let document = serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let mut cause = &error;
         while let serde_saphyr::Error::AliasError { error, .. } = cause {
             cause = error;
@@ -110,21 +122,55 @@ fn parse(text: &str) -> Result<Item, Fault> {
             serde_saphyr::Error::Budget { .. } => "the file is nested too deeply, or expands too far".into(),
             _ => serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, cause).into_owned(),
         };
-        Fault { line: error.location().map(|location| location.line()), ..Fault::new(message) }
-    })
+        let line = error.location().map(|location| location.line());
+        pasted::explain(text, Fault { line, ..Fault::new(message) })
+    })?;
+    pasted::check(&document).map(|()| document)
 }
 
 impl Item {
-    pub(super) fn get(&self, key: &str) -> Option<&Item> {
-        let Value::Map(entries) = &self.value else { return None };
-        entries.iter().find(|(name, _)| name.text() == Some(key)).map(|(_, item)| item)
+    /// Empty unless it is a mapping.
+    pub fn entries(&self) -> &[(Item, Item)] {
+        if let Value::Map(entries) = &self.value { entries } else { &[] }
     }
 
-    pub(super) fn text(&self) -> Option<&str> {
+    fn entry(&self, key: &str) -> Option<&(Item, Item)> {
+        self.entries().iter().find(|(name, _)| name.text() == Some(key))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Item> {
+        self.entry(key).map(|(_, item)| item)
+    }
+
+    /// A fault in the value of `key`, at that key's line.
+    pub fn fault(&self, key: &str, message: impl fmt::Display) -> Fault {
+        Fault::at(self.entry(key).map_or(self.line, |(name, _)| name.line), message).under(key)
+    }
+
+    pub fn text(&self) -> Option<&str> {
         match &self.value {
             Value::Text(text) => Some(text),
             _ => None,
         }
+    }
+
+    /// Refuses a `version` other than `known`. Do this first: a newer file may have keys that this release lacks.
+    pub fn check_version(&self, known: u32) -> Result<(), Fault> {
+        let Some(item) = self.get("version") else { return Ok(()) };
+        let version: u32 = item.decode()?;
+        let remedy = match version.cmp(&known) {
+            Ordering::Equal => return Ok(()),
+            Ordering::Greater => "Upgrade nodeferry".to_owned(),
+            Ordering::Less => format!("Write `version: {known}`"),
+        };
+        Err(Fault::at(item.line, format!("this nodeferry cannot read version {version}. {remedy}")))
+    }
+
+    /// With text in place of each `{$file}` and `{$env}`, and a list of what they were.
+    pub fn expanded(mut self, environment: &Environment) -> Result<(Self, BTreeSet<String>), Fault> {
+        let mut included = BTreeSet::new();
+        self.expand(environment, &mut { LARGEST_FILE }, &mut included)?;
+        Ok((self, included))
     }
 
     fn expand(
@@ -154,7 +200,7 @@ impl Item {
 
     /// The text that this item stands for, if it is `{$file: PATH}` or `{$env: NAME}`.
     fn reference(&self, environment: &Environment, allowance: u64) -> Result<Option<String>, String> {
-        let alone = matches!(&self.value, Value::Map(entries) if entries.len() == 1);
+        let alone = self.entries().len() == 1;
         match (self.get("$file").map(Item::text), self.get("$env").map(Item::text)) {
             (None, None) => Ok(None),
             (Some(Some(path)), None) if alone => {
@@ -172,6 +218,23 @@ impl Item {
             },
             _ => Err("write {$file: PATH} or {$env: NAME}, with no other key".into()),
         }
+    }
+}
+
+impl From<&serde_json::Value> for Item {
+    fn from(json: &serde_json::Value) -> Self {
+        use serde_json::Value as Json;
+        let item = |value| Self { line: 0, value };
+        item(match json {
+            Json::Null => Value::Null,
+            Json::Bool(value) => Value::Bool(*value),
+            Json::Number(number) => Value::Number(number.clone()),
+            Json::String(text) => Value::Text(text.clone()),
+            Json::Array(items) => Value::List(items.iter().map(Self::from).collect()),
+            Json::Object(entries) => Value::Map(
+                entries.iter().map(|(key, value)| (item(Value::Text(key.clone())), value.into())).collect(),
+            ),
+        })
     }
 }
 

@@ -1,7 +1,8 @@
 //! The config file.
 
 mod decode;
-mod document;
+pub mod document;
+mod pasted;
 mod rate;
 #[cfg(test)]
 mod tests;
@@ -15,7 +16,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use self::document::Fault;
+use self::document::{Fault, Item};
 pub use self::rate::parse_rate;
 use crate::place::Place;
 use crate::registry::{Reference, Trust};
@@ -51,6 +52,8 @@ pub struct Config {
     pub included: BTreeSet<String>,
     #[serde(skip)]
     pub selection: Selection,
+    #[serde(skip)]
+    is_stand_in: bool,
 }
 
 /// The command line's `-n` and `-l`.
@@ -109,6 +112,16 @@ pub struct JobConfig {
     pub bandwidth: Option<u64>,
 }
 
+impl JobConfig {
+    /// With its paths absolute, starting from the environment's folder.
+    #[must_use]
+    pub fn anchored(mut self, environment: &Environment) -> Self {
+        (self.from, self.to) = (environment.place(self.from), environment.place(self.to));
+        self.policy.plugin = environment.anchor_plugin(self.policy.plugin);
+        self
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PluginConfig {
@@ -130,35 +143,35 @@ impl Config {
         let file = environment.path(path);
         let beside = environment.within(file.parent().unwrap_or(&file));
         let shown = file.strip_prefix(environment.current_folder()).unwrap_or(&file);
-        let mut config = Self::read(&file, &beside).map_err(|fault| fault.in_file(shown))?;
-        config.provider.plugin = beside.anchor_plugin(config.provider.plugin);
-        config.trust = config.trust.map(|trust| trust.anchored(&beside));
-        for job in config.sync.values_mut() {
-            job.from = beside.place(job.from.clone());
-            job.to = beside.place(job.to.clone());
-            job.policy.plugin = beside.anchor_plugin(job.policy.plugin.clone());
-        }
+        let read = document::read(&file, &beside)
+            .and_then(|(document, included)| Ok(Self { included, ..Self::decode(&document)? }));
+        let config = read.map_err(|fault| fault.in_file(shown))?.anchored(&beside);
         Ok(Self { file: Some(file), ..config })
+    }
+
+    /// Leaves paths as they were written.
+    pub fn decode(document: &Item) -> Result<Self, Fault> {
+        document.check_version(VERSION)?;
+        document.decode()
+    }
+
+    /// With its paths absolute, starting from the environment's folder.
+    #[must_use]
+    pub fn anchored(mut self, environment: &Environment) -> Self {
+        self.provider.plugin = environment.anchor_plugin(self.provider.plugin);
+        self.trust = self.trust.map(|trust| trust.anchored(environment));
+        self.sync = self.sync.into_iter().map(|(name, job)| (name, job.anchored(environment))).collect();
+        self
+    }
+
+    /// Whether nobody wrote it: see [`Config::without_file`]. One that a server was sent has no file either.
+    pub fn is_stand_in(&self) -> bool {
+        self.is_stand_in
     }
 
     /// The same variables, with relative paths starting at the config file's folder.
     pub fn beside(&self, environment: &Environment) -> Environment {
         environment.within(self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("")))
-    }
-
-    fn read(file: &Path, environment: &Environment) -> Result<Self, Fault> {
-        let (document, included) = document::read(file, environment)?;
-        if let Some(item) = document.get("version") {
-            let version: u32 = decode::decode(item)?;
-            if version != VERSION {
-                let remedy = if version > VERSION { "Upgrade nodeferry" } else { "Write `version: 1`" };
-                return Err(Fault::at(
-                    item.line,
-                    format!("this nodeferry cannot read version {version}. {remedy}"),
-                ));
-            }
-        }
-        Ok(Self { included, ..decode::decode(&document)? })
     }
 
     /// What stands in for a config file: the pods of one namespace, read-only.
@@ -179,6 +192,7 @@ impl Config {
             file: None,
             included: BTreeSet::new(),
             selection,
+            is_stand_in: true,
         }
     }
 

@@ -85,7 +85,7 @@ fn file_saved_in_any_usual_way_gives_the_clean_result() {
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         CLEAN.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         with("\n", "\r\n").into(),
-        format!("# a comment\n---\n{CLEAN}").into(),
+        format!("#\u{a0}a comment\n---\n{CLEAN}").into(),
         serde_json::to_vec_pretty(&json).unwrap(),
         with("head: {", "head: &head {").replace("    config: {image: python}", "    <<: *head").into(),
         with("count: 2", "count: '2'").replace("version: 1", "version: \"1\"").into(),
@@ -157,6 +157,11 @@ fn mistake_is_refused_with_its_file_line_and_remedy() {
         ("research", "{$env: HOME, or: x}", ":5: write {$file: PATH} or {$env: NAME}"),
         ("\"*:/tmp/results\"", "*:/tmp/results", ":13: a value that starts with `*` needs quotes"),
         ("limits", "---\nlimits", "a second document"),
+        ("version", "```yaml\nversion", ":1: this is a Markdown code fence"),
+        ("cluster: ", "cluster:\u{a0}", ":2: this line has a non-breaking"),
+        ("    count", "\u{a0} \u{a0} count", ":9: this line has a non-breaking"),
+        ("./results", "./results\u{a0}", ":14: this line has a non-breaking"),
+        ("2\n    config: {image: ", "2\n    config: {image:\u{a0}", ":10: this line has a non-breaking"),
     ];
     for (old, new, expected) in cases {
         let message = refusal(with(old, new));
