@@ -12,6 +12,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::jail::Jailed;
 use super::tree::{is_gone, open_folder};
 use crate::{Error, Kind, RelativePath, Result, Status, printable};
 
@@ -43,25 +44,35 @@ impl Address {
 
     /// What is there, or None.
     pub(crate) fn stat(&self) -> Result<Option<Stat>> {
-        let path = self.resolve();
-        let flags = if self.follow { AtFlags::empty() } else { AtFlags::SYMLINK_NOFOLLOW };
-        match rustix::fs::statat(CWD, &path, flags) {
-            Ok(stat) => Ok(Some(stat)),
-            Err(Errno::NOENT) => Ok(None),
-            Err(cause) => Err(Error::disk("read", show(&path), cause)),
-        }
+        self.look(|_, _, stat| Ok(stat))
     }
 
     pub(crate) fn kind(&self) -> Result<Option<Kind>> {
-        let Some(stat) = self.stat()? else { return Ok(None) };
+        let special = || {
+            let path = show(&self.resolve());
+            Error::invalid(format!("{path} is a socket, FIFO or device; name a file or folder"))
+        };
+        let kind = self.look(|folder, name, stat| kind_of(folder, name, &stat))?;
+        kind.map(|kind| kind.ok_or_else(special)).transpose()
+    }
+
+    /// Shows `read` what is there, with the folder and the name by which it was found.
+    fn look<T>(
+        &self,
+        read: impl FnOnce(BorrowedFd<'_>, &[u8], Stat) -> rustix::io::Result<T>,
+    ) -> Result<Option<T>> {
         let path = self.resolve();
-        match kind_of(CWD, path.as_os_str().as_bytes(), &stat) {
-            Ok(Some(kind)) => Ok(Some(kind)),
-            Ok(None) => Err(Error::invalid(format!(
-                "{} is a socket, FIFO or device; name a file or folder",
-                show(&path)
-            ))),
-            Err(cause) => Err(Error::disk("read", show(&path), cause)),
+        let at = |folder: BorrowedFd<'_>, name: &OsStr, follow| -> io::Result<T> {
+            let flags = if follow { AtFlags::empty() } else { AtFlags::SYMLINK_NOFOLLOW };
+            Ok(read(folder, name.as_bytes(), rustix::fs::statat(folder, name, flags)?)?)
+        };
+        let found = match Jailed::find(&path).filter(|jailed| !jailed.is_top()) {
+            Some(jailed) => jailed.parent(false).and_then(|(folder, name)| at(folder.as_fd(), name, false)),
+            None => at(CWD, path.as_os_str(), self.follow),
+        };
+        match found {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            found => found.map(Some).map_err(|cause| Error::disk("read", show(&path), cause)),
         }
     }
 }
@@ -103,6 +114,19 @@ impl Root {
     /// With `create`, makes the folder and those above it.
     pub(super) fn at(address: &Address, single: bool, create: bool) -> Result<Arc<Self>> {
         let mut path = address.resolve();
+        if let Some(jailed) = Jailed::find(&path) {
+            let open = || match single {
+                true => jailed.parent(create).map(|(folder, name)| (folder, Some(name.to_owned()))),
+                false => jailed.folder(create).map(|folder| (folder, None)),
+            };
+            // Twice, for the reason below.
+            let (folder, name) =
+                open().or_else(|_| open()).map_err(|cause| Error::disk("open", show(&path), cause))?;
+            if single {
+                path.pop();
+            }
+            return Ok(Arc::new(Self { folder, path, single: name }));
+        }
         let mut name = None;
         if single {
             if address.follow && path.is_symlink() {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::io::{PipeReader, PipeWriter, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -13,6 +13,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::jail::Jailed;
 use super::root::Address;
 use super::scan::scan;
 use crate::cancel::Interrupt;
@@ -156,13 +157,17 @@ impl Watches {
             | WatchFlags::MOVE_SELF
             | WatchFlags::ONLYDIR
             | WatchFlags::EXCL_UNLINK;
-        let added = match folder {
-            Some(folder) => inotify::add_watch(
-                &self.inotify,
-                self.root.join(folder.as_path()),
-                events | WatchFlags::DONT_FOLLOW,
-            ),
-            None => inotify::add_watch(&self.inotify, &self.root, events),
+        let path = folder.map_or_else(|| self.root.clone(), |folder| self.root.join(folder.as_path()));
+        let added = match Jailed::find(&path).map(|jailed| jailed.folder(false)) {
+            // inotify takes no descriptor, and would follow a link on the way.
+            Some(Ok(open)) => {
+                inotify::add_watch(&self.inotify, format!("/proc/self/fd/{}", open.as_raw_fd()), events)
+            }
+            Some(Err(cause)) => Err(Errno::from_io_error(&cause).unwrap_or(Errno::INVAL)),
+            None if folder.is_some() => {
+                inotify::add_watch(&self.inotify, &path, events | WatchFlags::DONT_FOLLOW)
+            }
+            None => inotify::add_watch(&self.inotify, &path, events),
         };
         match added {
             Ok(watch) => Some(self.folders.insert(watch, folder.cloned()).is_none()),
