@@ -1,7 +1,9 @@
 //! Finds AWS's keys and region the way that AWS's own tools do, for buckets and for signed requests.
 //!
-//! aws-config reads the process's own variables and files, and takes no others.
+//! aws-config reads the process's own variables and files, and takes no others. So it serves the process's
+//! own user, and a server's tenant never comes near it.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use aws_config::environment::EnvironmentVariableRegionProvider;
@@ -14,17 +16,68 @@ use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_smithy_http_client::tls::{self, rustls_provider::CryptoMode};
 use aws_smithy_runtime_api::client::http::{HttpClient, http_client_fn};
+use aws_types::service_config::ServiceConfigKey;
 use tokio::sync::Mutex;
 
+use crate::Environment;
 use crate::web::root_cause;
 
+const DEFAULT_REGION: &str = "us-east-1";
 /// Keys are renewed this long before they expire.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(300);
 /// Those with no expiry are read again this often, so that a long job follows a rotated key.
 const REREAD: Duration = Duration::from_secs(900);
 
+/// One user's settings for AWS.
+pub(crate) struct Account {
+    pub(crate) keys: Arc<Keys>,
+    pub(crate) region: String,
+    settings: Settings,
+}
+
+enum Settings {
+    OfProcess(Box<SdkConfig>),
+    OfTenant(Environment),
+}
+
+impl Account {
+    pub(crate) async fn load(environment: &Environment, profile: Option<&str>) -> Self {
+        if environment.tenant().is_some() {
+            return Self::of_tenant(environment);
+        }
+        let config = load_config(profile).await;
+        let profile = profile.or_else(|| environment.text("AWS_PROFILE"));
+        Self {
+            keys: Keys::new(config.credentials_provider(), profile),
+            region: config.region().map(ToString::to_string).unwrap_or_default(),
+            settings: Settings::OfProcess(config.into()),
+        }
+    }
+
+    fn of_tenant(environment: &Environment) -> Self {
+        let pair = environment.text("AWS_ACCESS_KEY_ID").zip(environment.text("AWS_SECRET_ACCESS_KEY"));
+        let token = environment.text("AWS_SESSION_TOKEN").map(str::to_owned);
+        let keys = pair.map(|(id, secret)| Credentials::new(id, secret, token, None, "tenant"));
+        Self {
+            keys: Keys::new(keys.map(SharedCredentialsProvider::new), None),
+            region: environment.text("AWS_REGION").unwrap_or(DEFAULT_REGION).to_owned(),
+            settings: Settings::OfTenant(environment.clone()),
+        }
+    }
+
+    /// Looks in `VARIABLE_S3`, `VARIABLE`, the profile's S3 section, then the profile.
+    pub(crate) fn s3_setting(&self, variable: &str, key: &str) -> Option<String> {
+        let config = match &self.settings {
+            Settings::OfProcess(config) => config,
+            Settings::OfTenant(environment) => return environment.text(variable).map(str::to_owned),
+        };
+        let key = ServiceConfigKey::builder().service_id("S3").env(variable).profile(key).build().ok()?;
+        config.service_config()?.load_config(key).filter(|value| !value.is_empty())
+    }
+}
+
 /// A named profile is the only source of keys: neither a variable nor the instance's role stands in for it.
-pub(crate) async fn load_config(profile: Option<&str>) -> SdkConfig {
+async fn load_config(profile: Option<&str>) -> SdkConfig {
     let of_profile = profile
         .iter()
         .fold(ProfileFileRegionProvider::builder(), |builder, name| builder.profile_name(*name));
@@ -32,7 +85,7 @@ pub(crate) async fn load_config(profile: Option<&str>) -> SdkConfig {
     // less: the server's first answer corrects it.
     let regions = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
         .or_else(of_profile.build())
-        .or_else("us-east-1");
+        .or_else(DEFAULT_REGION);
     let region = regions.region().await;
     let client = aws_smithy_http_client::Builder::new()
         .tls_provider(tls::Provider::Rustls(CryptoMode::Ring))
@@ -63,10 +116,8 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    /// `profile` is the one that `config` was loaded with.
-    pub(crate) fn new(config: &SdkConfig, profile: Option<&str>) -> Self {
-        let profile = profile.map(str::to_owned).or_else(|| std::env::var("AWS_PROFILE").ok());
-        Self { chain: config.credentials_provider(), profile, current: Mutex::new(None) }
+    fn new(chain: Option<SharedCredentialsProvider>, profile: Option<&str>) -> Arc<Self> {
+        Arc::new(Self { chain, profile: profile.map(str::to_owned), current: Mutex::new(None) })
     }
 
     /// The id and the token are fit for a header.

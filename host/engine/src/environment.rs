@@ -3,32 +3,73 @@
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nodeferry_runtime::PluginSource;
 use nodeferry_transport::ssh;
 
+use crate::bucket::BucketUrl;
 use crate::place::Place;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Environment {
     variables: HashMap<OsString, OsString>,
     current_folder: PathBuf,
+    tenant: Option<Arc<Tenant>>,
+}
+
+#[derive(PartialEq, Eq)]
+struct Tenant {
+    name: String,
+    buckets: Vec<(BucketUrl, Environment)>,
 }
 
 impl Environment {
     pub fn new(variables: impl IntoIterator<Item = (OsString, OsString)>, current_folder: PathBuf) -> Self {
-        Self { variables: variables.into_iter().collect(), current_folder }
+        Self { variables: variables.into_iter().collect(), current_folder, tenant: None }
+    }
+
+    /// For one of a server's tenants, who has these variables and nothing else: not the SSH config, the
+    /// files in the home or the cloud role of the account that the server runs under.
+    /// It reaches only the prefixes in `buckets`, each with variables of its own.
+    #[must_use]
+    pub fn of_tenant(self, name: &str, buckets: Vec<(BucketUrl, Self)>) -> Self {
+        let buckets = buckets.into_iter().map(|(prefix, own)| (prefix, own.of_tenant(name, Vec::new())));
+        Self { tenant: Some(Arc::new(Tenant { name: name.to_owned(), buckets: buckets.collect() })), ..self }
+    }
+
+    pub(crate) fn tenant(&self) -> Option<&str> {
+        self.tenant.as_ref().map(|tenant| tenant.name.as_str())
+    }
+
+    /// The variables that hold the keys for `url`. Of a tenant's prefixes, the first that contains it counts.
+    pub fn for_bucket(&self, url: &BucketUrl) -> Result<&Self> {
+        let Some(Tenant { buckets, .. }) = self.tenant.as_deref() else { return Ok(self) };
+        let found = buckets.iter().find(|(prefix, _)| prefix.contains(url));
+        found.map(|(_, own)| own).ok_or_else(|| {
+            let remedy =
+                match Vec::from_iter(buckets.iter().map(|(prefix, _)| prefix.to_string())).join(" or ") {
+                    none if none.is_empty() => "Ask the operator for one".to_owned(),
+                    prefixes => format!("Use a place in {prefixes}"),
+                };
+            Error::new(ErrorKind::Denied, format!("{url} is in none of the tenant's buckets. {remedy}"))
+        })
     }
 
     /// The same variables, with relative paths starting at `folder`.
     #[must_use]
     pub fn within(&self, folder: &Path) -> Self {
-        Self { variables: self.variables.clone(), current_folder: self.path(folder) }
+        Self { current_folder: self.path(folder), ..self.clone() }
     }
 
     pub fn variable(&self, name: &str) -> Option<&OsStr> {
         self.variables.get(OsStr::new(name)).map(OsString::as_os_str)
+    }
+
+    /// A variable that is set to some text.
+    pub(crate) fn text(&self, name: &str) -> Option<&str> {
+        self.variable(name)?.to_str().filter(|text| !text.is_empty())
     }
 
     /// For a program that runs on the user's behalf.
@@ -91,9 +132,11 @@ impl Environment {
         }
     }
 
-    /// Runs ssh as this user would, with their config, agent and keys.
+    /// Runs ssh as this user would, with their config, agent and keys. A tenant has none.
     pub fn ssh(&self) -> ssh::Settings {
-        ssh::Settings { variables: self.variables.clone().into_iter().collect(), personal: true }
+        let personal = self.tenant.is_none();
+        let variables = self.variables.clone().into_iter().filter(|(name, _)| personal || name == "PATH");
+        ssh::Settings { variables: variables.collect(), personal }
     }
 
     fn base_folder(&self, variable: &str, under_home: &str) -> Option<PathBuf> {

@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 use std::process::Command;
 use std::{env, fs, thread};
 
+use nodeferry_engine::Environment;
 use nodeferry_engine::bucket::{Bucket, Direction, Error, Pass};
 use nodeferry_sync::{Cancel, Holds, Options, Progress, RelativePath, Scope, Side, Summary, Throttle};
 
@@ -58,7 +59,8 @@ impl Job {
     /// Each pass starts from the state folder alone, as after a restart.
     fn pass<T>(&self, cancel: &Cancel, work: impl FnOnce(Pass) -> T) -> T {
         let entered = self.runtime.enter();
-        let bucket = &Bucket::new(self.minio.url("run").parse().unwrap(), &self.sandbox.path("state"));
+        let (url, environment) = (self.minio.url("run").parse().unwrap(), Environment::new([], "/".into()));
+        let bucket = &Bucket::new(url, environment, &self.sandbox.path("state"));
         drop(entered);
         let Self { options, scope, direction, .. } = self;
         let (driver, progress) = (&self.sandbox.path("driver"), &Progress::default());

@@ -39,6 +39,7 @@ use self::record::Record;
 use self::store::Store;
 pub use self::url::BucketUrl;
 use self::workers::{Claims, Workers};
+use crate::Environment;
 
 /// An object or a folder in a bucket. Clones share connections, and passes on them may overlap.
 #[derive(Clone)]
@@ -50,6 +51,7 @@ pub struct Bucket {
 
 struct Shared {
     runtime: Handle,
+    environment: Environment,
     state_folder: PathBuf,
     store: tokio::sync::Mutex<Option<Arc<Store>>>,
     records: Mutex<HashMap<PathBuf, Arc<Record>>>,
@@ -58,9 +60,10 @@ struct Shared {
 
 impl Bucket {
     /// Connects on first use. Call this inside a tokio runtime, which then carries its requests.
-    pub fn new(url: BucketUrl, state_folder: &Path) -> Self {
+    pub fn new(url: BucketUrl, environment: Environment, state_folder: &Path) -> Self {
         let shared = Shared {
             runtime: Handle::current(),
+            environment,
             state_folder: state_folder.to_owned(),
             store: tokio::sync::Mutex::default(),
             records: Mutex::default(),
@@ -112,7 +115,10 @@ impl Bucket {
         let mut kept = self.shared.store.lock().await;
         match kept.as_ref().filter(|_| region.is_none()) {
             Some(store) => Ok(store.clone()),
-            None => Ok(kept.insert(Arc::new(Store::connect(&self.url, region).await?)).clone()),
+            None => {
+                let store = Store::connect(&self.shared.environment, &self.url, region).await?;
+                Ok(kept.insert(Arc::new(store)).clone())
+            }
         }
     }
 

@@ -1,6 +1,6 @@
 //! Unfinished folders, which a flush copies to `.nodeferry/incomplete/` at the destination.
 
-use nodeferry_sync::{INCOMPLETE_FOLDER, Options, PRIVATE_FOLDER, RelativePath, Scope};
+use nodeferry_sync::{INCOMPLETE_FOLDER, Location, Options, PRIVATE_FOLDER, RelativePath, Scope};
 
 use super::error::Result;
 use super::plan::Plan;
@@ -28,7 +28,7 @@ impl Round<'_> {
         }
         if self.pass.direction == Direction::Upload {
             // What an earlier hop has salvaged.
-            if is_flush && driver.is_dir() {
+            if is_flush && Location::driver(&driver).is_folder() {
                 self.run_beside(aside)?;
             }
             self.discard_superseded(aside)?;

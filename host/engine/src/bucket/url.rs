@@ -65,6 +65,12 @@ impl BucketUrl {
         self.key.is_empty() || self.trailing_slash
     }
 
+    /// Whether `other` is this folder, or lies inside it.
+    pub fn contains(&self, other: &Self) -> bool {
+        (self.service, &self.bucket) == (other.service, &other.bucket)
+            && other.prefix().starts_with(&self.prefix())
+    }
+
     /// What the keys of everything inside start with.
     pub(super) fn prefix(&self) -> String {
         if self.key.is_empty() { String::new() } else { format!("{}/", self.key) }

@@ -101,6 +101,11 @@ impl Reference {
         self.digest.as_deref()
     }
 
+    /// Whether it is in `prefix`: a registry, or a registry and the first names of a repository.
+    pub fn is_in(&self, prefix: &str) -> bool {
+        format!("{}/{}/", self.registry, self.repository).starts_with(&format!("{prefix}/"))
+    }
+
     pub(super) fn registry(&self) -> &str {
         &self.registry
     }

@@ -14,7 +14,8 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::{Environment, Error, Result};
+use crate::depot::Upload;
+use crate::{Environment, Error, ErrorKind, Result};
 
 /// The start of a bundle's media type, before its version.
 pub(super) const BUNDLE: &str = "application/vnd.dev.sigstore.bundle";
@@ -43,8 +44,38 @@ fn some_keys<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>,
 }
 
 impl Trust {
-    pub(crate) fn anchored(self, environment: &Environment) -> Self {
+    #[must_use]
+    pub fn anchored(self, environment: &Environment) -> Self {
         Self { keys: self.keys.iter().map(|path| environment.path(path)).collect() }
+    }
+
+    pub fn key_files(&self) -> &[PathBuf] {
+        &self.keys
+    }
+
+    /// With only the keys whose files have the names that `wanted` lists. The error is one that none has.
+    pub fn narrowed<'a>(&self, wanted: &'a Self) -> Result<Self, &'a Path> {
+        let find = |name: &'a PathBuf| {
+            let bare = name.strip_prefix(".").unwrap_or(name).as_os_str();
+            self.keys.iter().find(|key| key.file_name() == Some(bare)).cloned().ok_or(name.as_path())
+        };
+        Ok(Self { keys: wanted.keys.iter().map(find).collect::<Result<_, _>>()? })
+    }
+
+    /// Changes when a key does. Fails unless every key can be used.
+    pub fn fingerprint(&self) -> Result<blake3::Hash> {
+        Ok(blake3::hash(&self.read()?.0.concat()))
+    }
+
+    /// An upload's signature is over the component itself. Blocks.
+    pub(crate) fn check_upload(&self, Upload { component, signature }: &Upload) -> Result<()> {
+        let fault = match signature.as_deref().map(|text| STANDARD.decode(text)) {
+            None => "it is not signed",
+            Some(Ok(signature)) if self.read()?.verify(component, &signature) => return Ok(()),
+            Some(_) => "its signature is not that of a trusted key",
+        };
+        let remedy = "Sign it with `cosign sign-blob`, and upload it with the header Nodeferry-Signature";
+        Err(Error::new(ErrorKind::Denied, format!("{fault}. {remedy}")))
     }
 
     pub(super) fn read(&self) -> Result<Keys> {
@@ -90,9 +121,11 @@ impl Keys {
         let signature = decode(&envelope["signatures"][0]["sig"])?;
         let preamble = format!("DSSEv1 {} {STATEMENT} {} ", STATEMENT.len(), payload.len());
         let message = [preamble.as_bytes(), &payload].concat();
-        let verifies =
-            |key| UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key).verify(&message, &signature);
-        self.0.iter().find(|key| verifies(*key).is_ok())?;
-        serde_json::from_slice(&payload).ok()
+        self.verify(&message, &signature).then(|| serde_json::from_slice(&payload).ok())?
+    }
+
+    fn verify(&self, message: &[u8], signature: &[u8]) -> bool {
+        let verify = |key| UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key).verify(message, signature);
+        self.0.iter().any(|key| verify(key).is_ok())
     }
 }

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use kube::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
 
+use super::Impersonation;
 use crate::{Error, Result};
 
 /// Where to look for a cluster.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     /// Merged as kubectl merges them: the first to set a value wins, and a missing one is skipped.
     pub kubeconfigs: Vec<PathBuf>,
@@ -18,6 +19,7 @@ pub struct Settings {
     pub in_cluster: bool,
     /// Whether a credential plugin may talk to the user on the terminal.
     pub interactive: bool,
+    pub impersonate: Option<Impersonation>,
 }
 
 /// The cluster that some [`Settings`] led to.
@@ -31,11 +33,14 @@ pub struct Target {
 
 impl Settings {
     pub(super) async fn load(&self) -> Result<(Target, Config)> {
-        let (context, config) = match self.merged()? {
+        let (context, mut config) = match self.merged()? {
             Some(kubeconfig) => self.select(kubeconfig).await?,
             None if self.in_cluster && self.context.is_none() => (None, service_account()?),
             None => return Err(self.missing()),
         };
+        if let Some(Impersonation { user, groups }) = self.impersonate.clone() {
+            (config.auth_info.impersonate, config.auth_info.impersonate_groups) = (Some(user), Some(groups));
+        }
         let target = Target {
             server: config.cluster_url.to_string().trim_end_matches('/').to_owned(),
             namespace: self.namespace.as_deref().unwrap_or(config.default_namespace.trim()).to_owned(),
@@ -57,7 +62,7 @@ impl Settings {
         Ok(config)
     }
 
-    fn merged(&self) -> Result<Option<Kubeconfig>> {
+    pub(super) fn merged(&self) -> Result<Option<Kubeconfig>> {
         let mut merged: Option<Kubeconfig> = None;
         for path in self.kubeconfigs.iter().filter(|path| path.exists()) {
             let unusable = |error| {
@@ -76,7 +81,7 @@ impl Settings {
         Ok(merged.filter(|kubeconfig| !kubeconfig.contexts.is_empty()))
     }
 
-    async fn select(&self, kubeconfig: Kubeconfig) -> Result<(Option<String>, Config)> {
+    pub(super) fn context_in(&self, kubeconfig: &Kubeconfig) -> Result<String> {
         let names: Vec<&str> = kubeconfig.contexts.iter().map(|context| context.name.as_str()).collect();
         let wanted = self.context.clone().or_else(|| kubeconfig.current_context.clone()).unwrap_or_default();
         if !names.contains(&wanted.as_str()) {
@@ -87,6 +92,11 @@ impl Settings {
                 names.join(", ")
             )));
         }
+        Ok(wanted)
+    }
+
+    async fn select(&self, kubeconfig: Kubeconfig) -> Result<(Option<String>, Config)> {
+        let wanted = self.context_in(&kubeconfig)?;
         let options = KubeConfigOptions { context: Some(wanted.clone()), ..KubeConfigOptions::default() };
         let config = Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(|error| {
             Error::Kubeconfig(format!("cannot use the kubeconfig's context {wanted}: {}", describe(error)))
@@ -94,7 +104,7 @@ impl Settings {
         Ok((Some(wanted), config))
     }
 
-    fn missing(&self) -> Error {
+    pub(super) fn missing(&self) -> Error {
         let paths: Vec<String> = self.kubeconfigs.iter().map(|path| path.display().to_string()).collect();
         let places = if paths.is_empty() { String::new() } else { format!(" in {}", paths.join(" or ")) };
         Error::Kubeconfig(format!(

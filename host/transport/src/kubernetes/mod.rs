@@ -3,6 +3,7 @@
 mod api;
 mod credential_plugin;
 mod exec;
+mod identity;
 mod kubeconfig;
 mod pod;
 mod recent;
@@ -10,5 +11,6 @@ mod session;
 mod tls;
 
 pub use api::Api;
+pub use identity::{Impersonation, Principal};
 pub use kubeconfig::{Settings, Target};
 pub use pod::{LogOptions, PodAddress, PodTransport};

@@ -7,6 +7,7 @@ use tokio::time::timeout;
 
 use super::http::{Http, Trust};
 use super::{Store, retries};
+use crate::Environment;
 use crate::bucket::BucketUrl;
 use crate::bucket::error::{Error, Result};
 use crate::web::root_cause;
@@ -14,11 +15,17 @@ use crate::web::root_cause;
 /// Away from Google's cloud, the chain ends at a metadata server that may never answer.
 const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub(super) async fn connect(url: &BucketUrl) -> Result<Store> {
+pub(super) async fn connect(environment: &Environment, url: &BucketUrl) -> Result<Store> {
     let no_credentials = |cause| Error::NoCredentials { url: url.clone(), cause };
     let http = Http::new(Trust::System)
         .map_err(|error| Error::Settings { url: url.clone(), cause: root_cause(&error) })?;
-    let store = GoogleCloudStorageBuilder::from_env()
+    let builder = match (environment.tenant(), environment.text("GOOGLE_APPLICATION_CREDENTIALS")) {
+        (None, _) => GoogleCloudStorageBuilder::from_env(),
+        (Some(_), Some(file)) => GoogleCloudStorageBuilder::new().with_service_account_path(file),
+        // The builder would go on to the server's own login, and its instance's.
+        (Some(_), None) => return Err(no_credentials("none were found".to_owned())),
+    };
+    let store = builder
         .with_bucket_name(&url.bucket)
         .with_http_connector(http)
         .with_retry(retries())

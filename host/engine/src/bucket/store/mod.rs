@@ -23,6 +23,7 @@ use self::page::Page;
 use super::BucketUrl;
 use super::error::{Error, Result};
 use super::url::Service;
+use crate::Environment;
 use crate::web::{causes, root_cause};
 
 /// An ETag without its quotes. It changes whenever the object's contents do.
@@ -67,10 +68,14 @@ pub(super) struct Store {
 }
 
 impl Store {
-    pub(super) async fn connect(url: &BucketUrl, region: Option<&str>) -> Result<Self> {
+    pub(super) async fn connect(
+        environment: &Environment,
+        url: &BucketUrl,
+        region: Option<&str>,
+    ) -> Result<Self> {
         match url.service {
-            Service::S3 => s3::connect(url, region).await,
-            Service::Gcs => gcs::connect(url).await,
+            Service::S3 => s3::connect(environment, url, region).await,
+            Service::Gcs => gcs::connect(environment, url).await,
         }
     }
 

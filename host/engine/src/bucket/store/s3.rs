@@ -3,29 +3,32 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use aws_config::SdkConfig;
-use aws_types::service_config::ServiceConfigKey;
 use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AwsCredential};
 use url::Url;
 
 use super::http::{Http, Trust};
 use super::{Store, retries};
-use crate::aws::{Keys, load_config};
+use crate::Environment;
+use crate::aws::{Account, Keys};
 use crate::bucket::BucketUrl;
 use crate::bucket::error::{Error, Result};
 use crate::web::root_cause;
 
 /// `region` overrides the configured one, once the server has named the right one.
-pub(super) async fn connect(url: &BucketUrl, region: Option<&str>) -> Result<Store> {
+pub(super) async fn connect(
+    environment: &Environment,
+    url: &BucketUrl,
+    region: Option<&str>,
+) -> Result<Store> {
     let settings = |cause: String| Error::Settings { url: url.clone(), cause };
-    let config = load_config(None).await;
-    let region = region.or(config.region().map(AsRef::as_ref)).unwrap_or_default().to_owned();
+    let account = Account::load(environment, None).await;
+    let region = region.unwrap_or(&account.region).to_owned();
     if region.is_empty() || !region.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
         return Err(settings(format!("{region:?} is not a region: check AWS_REGION and the profile")));
     }
 
-    let custom = setting(&config, "AWS_ENDPOINT_URL", "endpoint_url");
+    let custom = account.s3_setting("AWS_ENDPOINT_URL", "endpoint_url");
     // A dot in the bucket's name would not match the certificate of a host named after it.
     let named_host = custom.is_none() && url.bucket.chars().all(|c| !c.is_uppercase() && !"._".contains(c));
     let endpoint = match &custom {
@@ -37,7 +40,7 @@ pub(super) async fn connect(url: &BucketUrl, region: Option<&str>) -> Result<Sto
         }
     };
     let encrypted = endpoint.starts_with("https:");
-    let trust = match setting(&config, "AWS_CA_BUNDLE", "ca_bundle") {
+    let trust = match account.s3_setting("AWS_CA_BUNDLE", "ca_bundle") {
         _ if !encrypted => Trust::Only(Vec::new()),
         Some(path) => Trust::Only(read_certificates(&path).map_err(settings)?),
         None => Trust::System,
@@ -48,7 +51,7 @@ pub(super) async fn connect(url: &BucketUrl, region: Option<&str>) -> Result<Sto
         .with_region(&region)
         .with_endpoint(&endpoint)
         .with_virtual_hosted_style_request(named_host)
-        .with_credentials(Arc::new(Keys::new(&config, None)))
+        .with_credentials(account.keys)
         // TLS protects the bytes already. Without it, their signed hash does.
         .with_unsigned_payload(encrypted)
         .with_http_connector(Http::new(trust).map_err(|error| settings(root_cause(&error)))?)
@@ -56,12 +59,6 @@ pub(super) async fn connect(url: &BucketUrl, region: Option<&str>) -> Result<Sto
         .build()
         .map_err(|error| settings(root_cause(&error)))?;
     Ok(Store { backend: Box::new(store), url: url.clone(), endpoint, region: Some(region) })
-}
-
-/// Looks in `VARIABLE_S3`, `VARIABLE`, the profile's S3 section, then the profile.
-fn setting(config: &SdkConfig, variable: &str, key: &str) -> Option<String> {
-    let key = ServiceConfigKey::builder().service_id("S3").env(variable).profile(key).build().ok()?;
-    config.service_config()?.load_config(key).filter(|value| !value.is_empty())
 }
 
 fn parse_endpoint(text: &str) -> Result<String, String> {

@@ -8,7 +8,7 @@ use nodeferry_transport::Identity;
 use nodeferry_transport::ssh::SshTransport;
 use tokio::sync::Semaphore;
 
-use super::{PluginState, failure};
+use super::failure;
 use crate::cluster::ssh::{Account, fixed_folder};
 use crate::node::kept;
 use crate::{Config, Error, Host, Result};
@@ -19,7 +19,7 @@ const MOST_SESSIONS: usize = 4;
 /// The state on this machine, unless the provider's traits turn out to name a host for it.
 pub(in crate::cluster) struct PlacedState {
     host: Arc<Host>,
-    local: PluginState,
+    local: Arc<dyn StateStore>,
     /// A denial shows when the state is first used, as for any other capability.
     remote: OnceLock<Result<Account, Failure>>,
     is_built_in: bool,
@@ -27,7 +27,7 @@ pub(in crate::cluster) struct PlacedState {
 }
 
 impl PlacedState {
-    pub(in crate::cluster) fn new(host: Arc<Host>, local: PluginState, source: &PluginSource) -> Self {
+    pub(in crate::cluster) fn new(host: Arc<Host>, local: Arc<dyn StateStore>, source: &PluginSource) -> Self {
         let is_built_in = matches!(source, PluginSource::BuiltIn(_));
         Self { host, local, remote: OnceLock::new(), is_built_in, sessions: Semaphore::new(MOST_SESSIONS) }
     }
@@ -43,9 +43,12 @@ impl PlacedState {
         });
     }
 
-    /// Every cluster shares a state host, and any file can claim a built-in's name. No name has a dot.
+    /// Every cluster shares a state host, and any file can claim a built-in's name, or that of another
+    /// tenant's plugin. No name has a dot.
     fn shared_name(&self, plugin: &str) -> String {
-        if self.is_built_in { plugin.to_owned() } else { format!("external.{plugin}") }
+        let tenant = self.host.environment().tenant().map(|name| format!("tenant.{name}."));
+        let origin = if self.is_built_in { "" } else { "external." };
+        format!("{}{origin}{plugin}", tenant.unwrap_or_default())
     }
 
     async fn remote(&self) -> Option<Result<SshTransport>> {

@@ -11,7 +11,8 @@ use http::header::{AUTHORIZATION, HeaderValue};
 use nodeferry_runtime::{AwsSigning, Credential, ErrorKind, Failure, Secret, TokenSource};
 use tokio::sync::Mutex;
 
-use crate::{Environment, aws};
+use crate::Environment;
+use crate::aws::Account;
 
 const MOST_TOKEN_BYTES: u64 = 64 << 10;
 
@@ -21,11 +22,6 @@ pub(super) struct Secrets {
     environment: Environment,
     /// By profile.
     accounts: Mutex<HashMap<Option<String>, Arc<Account>>>,
-}
-
-struct Account {
-    keys: aws::Keys,
-    region: String,
 }
 
 impl Secrets {
@@ -92,9 +88,7 @@ impl Secrets {
         if let Some(account) = accounts.get(profile) {
             return account.clone();
         }
-        let config = aws::load_config(profile.as_deref()).await;
-        let region = config.region().map(ToString::to_string).unwrap_or_default();
-        let account = Arc::new(Account { keys: aws::Keys::new(&config, profile.as_deref()), region });
+        let account = Arc::new(Account::load(&self.environment, profile.as_deref()).await);
         accounts.insert(profile.clone(), account.clone());
         account
     }

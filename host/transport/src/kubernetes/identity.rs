@@ -1,0 +1,75 @@
+//! Whom the API server takes a client for, as far as can be told without asking it.
+
+use std::fs;
+use std::path::Path;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use kube::config::AuthInfo;
+use secrecy::ExposeSecret;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Settings;
+use crate::Result;
+
+/// Whom to act as. The credentials need the verb `impersonate` on these.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Impersonation {
+    pub user: String,
+    #[serde(default)]
+    pub groups: Vec<String>,
+}
+
+/// Who acts, and where. Settings with equal ones act as the same user.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Principal {
+    /// Empty for the cluster that this process runs in.
+    pub server: String,
+    /// The name where that is known, and otherwise a digest of the credentials.
+    pub user: String,
+}
+
+impl Settings {
+    /// Blocks.
+    pub fn principal(&self) -> Result<Principal> {
+        let impersonated = self.impersonate.as_ref().map(|impersonation| impersonation.user.clone());
+        let Some(kubeconfig) = self.merged()? else {
+            return Ok(Principal {
+                server: String::new(),
+                user: impersonated.ok_or_else(|| self.missing())?,
+            });
+        };
+        let wanted = self.context_in(&kubeconfig)?;
+        let context = kubeconfig.contexts.into_iter().find(|named| named.name == wanted);
+        let context = context.and_then(|named| named.context).unwrap_or_default();
+        let cluster = kubeconfig.clusters.into_iter().find(|named| named.name == context.cluster);
+        let server = cluster.and_then(|named| named.cluster?.server).unwrap_or_default();
+        let user = kubeconfig.auth_infos.into_iter().find(|named| Some(&named.name) == context.user.as_ref());
+        let own = || identity_of(user.and_then(|named| named.auth_info).unwrap_or_default());
+        Ok(Principal {
+            server: server.trim_end_matches('/').to_owned(),
+            user: impersonated.unwrap_or_else(own),
+        })
+    }
+}
+
+fn identity_of(user: AuthInfo) -> String {
+    let read = |path: Option<String>| fs::read(Path::new(&path?)).ok();
+    let token = user.token.map(|token| token.expose_secret().into()).or_else(|| read(user.token_file));
+    let token = token.as_deref().unwrap_or_default().trim_ascii();
+    let certificate = user.client_certificate_data.and_then(|data| STANDARD.decode(data).ok());
+    let certificate = certificate.or_else(|| read(user.client_certificate)).unwrap_or_default();
+    user.impersonate.or_else(|| subject(token)).unwrap_or_else(|| {
+        // As a value, since the keys of a provider's config come in any order.
+        let programs = serde_json::json!([user.username, user.exec, user.auth_provider]).to_string();
+        blake3::hash(&[token, certificate.trim_ascii(), programs.as_bytes()].join(&0)).to_hex().to_string()
+    })
+}
+
+/// A service account has many tokens, and each names it.
+fn subject(token: &[u8]) -> Option<String> {
+    let claims = URL_SAFE_NO_PAD.decode(token.split(|&byte| byte == b'.').nth(1)?).ok()?;
+    Some(serde_json::from_slice::<Value>(&claims).ok()?["sub"].as_str()?.to_owned())
+}
