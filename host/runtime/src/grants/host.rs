@@ -92,6 +92,21 @@ impl HostPattern {
     pub fn reaches(&self, host: &str, address: IpAddr) -> bool {
         self.holds(address) || self.names(host) && Self::Public.holds(address)
     }
+
+    /// Whether one of `patterns` surely stands for all that this does.
+    pub(super) fn is_within_any(&self, patterns: &[Self]) -> bool {
+        patterns.iter().any(|other| match (self, other) {
+            _ if self == other => true,
+            (Self::Name(name), _) => name != "localhost" && other.names(name),
+            (Self::Network(inner), Self::Network(outer)) => outer.contains(inner),
+            (Self::Network(one), _) if one.prefix_len() == one.max_prefix_len() => other.holds(one.addr()),
+            // The other private ranges have a metadata service in their midst.
+            (Self::Network(IpNet::V4(inner)), Self::Private) => {
+                [inner.network(), inner.broadcast()].iter().all(Ipv4Addr::is_private)
+            }
+            _ => false,
+        })
+    }
 }
 
 impl FromStr for HostPattern {

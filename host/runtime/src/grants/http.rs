@@ -91,6 +91,14 @@ impl From<Origin> for String {
 }
 
 impl HttpGrant {
+    pub(super) fn is_within(&self, other: &Self) -> bool {
+        (self.url.encrypted, self.url.port) == (other.url.encrypted, other.url.port)
+            && self.url.host.is_within_any(std::slice::from_ref(&other.url.host))
+            && self.credentials.iter().all(|name| other.credentials.contains(name))
+            && self.addresses.is_empty() == other.addresses.is_empty()
+            && self.addresses.iter().all(|pattern| pattern.is_within_any(&other.addresses))
+    }
+
     fn reaches(&self, host: &str, address: IpAddr) -> bool {
         match self.addresses.as_slice() {
             [] => self.url.host.reaches(host, address),

@@ -4,6 +4,7 @@ mod host;
 mod http;
 mod selector;
 mod ssh;
+mod within;
 
 use std::fmt;
 

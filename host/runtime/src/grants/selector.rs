@@ -31,6 +31,11 @@ impl Selector {
         &self.text
     }
 
+    /// Whether it has every condition of `other`.
+    pub(super) fn is_within(&self, other: &Self) -> bool {
+        other.terms.iter().all(|term| self.terms.contains(term))
+    }
+
     pub(crate) fn matches(&self, labels: &Labels) -> bool {
         self.terms.iter().all(|Term { key, values, negated }| {
             let has =
