@@ -1,0 +1,176 @@
+//! Finds what would join two tenants, or a tenant and the server.
+//!
+//! Whatever a tenant reaches is a claim on a branch of some tree: of folders, of a bucket's keys, of a
+//! cluster's namespaces. Two claims meet when one's path starts with the other's.
+
+use std::path::{Component, Path, PathBuf};
+
+use nodeferry_engine::config::document::{Fault, Item};
+use nodeferry_runtime::{Secret, TokenSource, Verb};
+use serde::Deserialize;
+
+use super::Rights;
+use super::written::{Site, Terms};
+
+/// What the operator can let tenants have in common. A folder is never among these.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Shared {
+    Identity,
+    Namespaces,
+    Buckets,
+    Credentials,
+}
+
+#[derive(Default)]
+pub(super) struct Claims(Vec<Claim>);
+
+struct Claim {
+    /// None for the tree of folders.
+    tree: Option<Shared>,
+    path: Vec<String>,
+    /// As a message names it.
+    what: String,
+    /// None for the server.
+    holder: Option<Holder>,
+    /// Two that both are may meet.
+    is_tolerant: bool,
+}
+
+struct Holder {
+    tenant: String,
+    key: &'static str,
+    line: Option<u64>,
+}
+
+/// `path`, which is absolute, with no link or `..`, whether or not its last parts exist yet.
+pub(super) fn real_path(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut real, step| {
+        match step {
+            Component::ParentDir => _ = real.pop(),
+            _ => real.push(step),
+        }
+        if real.is_symlink() { real.canonicalize().unwrap_or(real) } else { real }
+    })
+}
+
+/// Where a path leads, and the way there too: a tenant could redirect a link that lies in its folder.
+fn spellings(path: &Path) -> impl Iterator<Item = Vec<String>> {
+    let written =
+        Some(path.to_owned()).filter(|path| path.components().all(|step| step != Component::ParentDir));
+    let names = |path: PathBuf| path.iter().map(|name| name.to_string_lossy().into_owned()).collect();
+    written.into_iter().chain([real_path(path)]).map(names)
+}
+
+fn parts<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    names.into_iter().filter(|name| !name.is_empty()).map(str::to_owned).collect()
+}
+
+impl Claims {
+    /// For a file or folder of the server's, which no tenant's folder may hold.
+    pub(super) fn reserve(&mut self, file: &Path) {
+        let what = file.display().to_string();
+        let claim = |path| Claim { tree: None, path, what: what.clone(), holder: None, is_tolerant: true };
+        self.0.extend(spellings(file).map(claim));
+    }
+
+    pub(super) fn add(&mut self, tenant: &str, item: &Item, terms: &Terms, rights: &Rights, site: &Site) {
+        let Some(bounds) = &rights.bounds else { return };
+        bounds.server_files.iter().for_each(|file| self.reserve(file));
+        let mut claim = |key, tree: Option<Shared>, path, what: String, only_reads: bool| {
+            let holder = Some(Holder { tenant: tenant.to_owned(), key, line: item.fault(key, "").line });
+            let is_tolerant = only_reads || tree.is_some_and(|tree| terms.may_share.contains(&tree));
+            self.0.push(Claim { tree, path, what, holder, is_tolerant });
+        };
+
+        let folder =
+            terms.folder.as_ref().map_or_else(|| rights.folder().to_owned(), |path| site.beside.path(path));
+        for path in spellings(&folder) {
+            claim("folder", None, path, format!("the folder {}", folder.display()), false);
+        }
+        for bucket in &terms.buckets {
+            let (prefix, endpoint) =
+                (bucket.prefix.to_string(), bucket.endpoint.as_deref().unwrap_or("public"));
+            let path = parts([endpoint.trim_end_matches('/')].into_iter().chain(prefix.split('/')));
+            claim("buckets", Some(Shared::Buckets), path, format!("the prefix {prefix}"), false);
+        }
+        for (name, credential) in &terms.credentials {
+            let source = match &credential.secret {
+                Secret::SshKey(file) | Secret::Token { source: TokenSource::File(file), .. } => {
+                    real_path(&site.beside.path(file)).display().to_string()
+                }
+                Secret::Token { source: TokenSource::Variable(name), .. } => name.clone(),
+                Secret::Aws(_) => terms.aws.iter().map(|keys| keys.access_key_id.trim()).collect(),
+            };
+            claim(
+                "credentials",
+                Some(Shared::Credentials),
+                vec![source],
+                format!("the secret of `{name}`"),
+                false,
+            );
+        }
+
+        let Some(principal) = &bounds.principal else { return };
+        // The server comes last, so that one which is not known meets every other.
+        let (server, what) = (principal.server.as_str(), "the Kubernetes user".to_owned());
+        claim("kubernetes", Some(Shared::Identity), parts([principal.user.as_str(), server]), what, false);
+        let granted = terms.grants.kubernetes.iter().flat_map(|grant| {
+            let only_reads = grant.verbs.iter().all(|verb| matches!(verb, Verb::Get | Verb::List));
+            // Outside a namespace are the kinds that have none, but also the list of all pods.
+            let of_pods = grant.resources.iter().any(|resource| resource == "pods");
+            let namespaces = grant.namespaces.iter().filter(move |name| of_pods || !name.is_empty());
+            namespaces.map(move |name| (name.as_str(), only_reads))
+        });
+        let entered = terms.grants.connect.pods.iter().map(|name| (name.as_str(), false));
+        for (namespace, only_reads) in granted.chain(entered) {
+            let (path, what) = match namespace {
+                "*" | "" => (Vec::new(), "the grant for every namespace".to_owned()),
+                name => (parts([name, server]), format!("the namespace {name}")),
+            };
+            claim("grants", Some(Shared::Namespaces), path, what, only_reads);
+        }
+    }
+
+    pub(super) fn check(mut self) -> Result<(), Fault> {
+        // Of equal paths the server's comes last, where it counts as inside the tenant's.
+        self.0.sort_by(|a, b| {
+            (a.tree, &a.path, a.holder.is_none()).cmp(&(b.tree, &b.path, b.holder.is_none()))
+        });
+        let mut above: Vec<(&Claim, &Holder)> = Vec::new();
+        for claim in &self.0 {
+            above.retain(|(outer, _)| outer.tree == claim.tree && claim.path.starts_with(&outer.path));
+            let is_rival =
+                |holder: &Holder| claim.holder.as_ref().is_none_or(|own| own.tenant != holder.tenant);
+            let met = above
+                .iter()
+                .find(|(outer, holder)| !(outer.is_tolerant && claim.is_tolerant) && is_rival(holder));
+            if let Some((outer, holder)) = met {
+                let fault = Fault { line: holder.line, ..Fault::new(outer.meeting(claim)) };
+                return Err(fault.under(holder.key).under(&holder.tenant).under("tenants"));
+            }
+            above.extend(claim.holder.as_ref().map(|holder| (claim, holder)));
+        }
+        Ok(())
+    }
+}
+
+impl Claim {
+    fn meeting(&self, inner: &Self) -> String {
+        let Some(Holder { tenant, .. }) = &inner.holder else {
+            return format!("{} holds the server's own {}. Move one of them", self.what, inner.what);
+        };
+        let meeting = match self.path == inner.path {
+            true => format!("{} is also tenant {tenant}'s", self.what),
+            false => format!("{} covers {} of tenant {tenant}", self.what, inner.what),
+        };
+        let word = match self.tree {
+            None => return format!("{meeting}. Give each its own, as with {{tenant}} in its name"),
+            Some(Shared::Identity) => "identity",
+            Some(Shared::Namespaces) => "namespaces",
+            Some(Shared::Buckets) => "buckets",
+            Some(Shared::Credentials) => "credentials",
+        };
+        format!("{meeting}. Give each its own or, if they trust each other, give both `may_share: [{word}]`")
+    }
+}

@@ -1,0 +1,118 @@
+//! Reads the tenants file: lays each tenant over the defaults, and checks them all together.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use nodeferry_engine::config::document::{self, Fault, Item, LARGEST_FILE, Value};
+use nodeferry_engine::{Environment, Result};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::Rights;
+use super::apart::{Claims, real_path};
+use super::written::{Site, Terms};
+
+const VERSION: u32 = 1;
+const PLACEHOLDER: &str = "{tenant}";
+/// Any other key of a tenant's replaces the default whole: half of a grant or an identity means nothing.
+const MERGED_BY_KEY: [&str; 2] = ["limits", "quotas"];
+
+type Mapping = BTreeMap<String, IgnoredAny>;
+
+/// The file's shape. A tenant's terms can be read only once its name and the defaults are in them.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Outline {
+    #[serde(default, rename = "version")]
+    _version: IgnoredAny,
+    #[serde(default, rename = "defaults")]
+    _defaults: Mapping,
+    tenants: BTreeMap<Name, Mapping>,
+}
+
+/// Fit for a namespace, a folder and a bucket's key alike.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+struct Name(String);
+
+impl TryFrom<String> for Name {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+        if is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text {
+            return Ok(Self(text));
+        }
+        Err(format!(
+            "`{text}` cannot name a tenant. Use up to 63 lower-case letters, digits and `-`, and start and \
+             end with a letter or digit"
+        ))
+    }
+}
+
+/// Each tenant's rights. `state` is the server's state folder. Blocks, and writes nothing.
+pub fn read(file: &Path, state: &Path, server: &Environment) -> Result<BTreeMap<String, Rights>> {
+    let file = server.path(file);
+    let beside = server.within(file.parent().unwrap_or(&file));
+    let site = Site { server, beside, state: real_path(&server.path(state)) };
+    let shown = file.strip_prefix(server.current_folder()).unwrap_or(&file);
+    read_tenants(&file, &site).map_err(|fault| fault.in_file(shown))
+}
+
+fn read_tenants(file: &Path, site: &Site) -> Result<BTreeMap<String, Rights>, Fault> {
+    let document = document::parse(document::read_text(file, LARGEST_FILE).map_err(Fault::new)?)?;
+    document.check_version(VERSION)?;
+    let Outline { tenants: names, .. } = document.decode()?;
+
+    let mut claims = Claims::default();
+    let own = [file.to_owned(), site.state.clone()].into_iter().chain(std::env::current_exe());
+    own.chain(site.server.kubeconfigs()).for_each(|path| claims.reserve(&path));
+    let mut tenants = BTreeMap::new();
+    for Name(name) in names.into_keys() {
+        let Some(own) = document.get("tenants").and_then(|tenants| tenants.get(&name)) else { continue };
+        let mut item = laid_over(own, document.get("defaults"), &MERGED_BY_KEY);
+        fill_in(&mut item, &name);
+        let rights = read_tenant(&name, item, site, &mut claims);
+        let rights = rights.map_err(|fault| fault.under(&name).under("tenants"))?;
+        tenants.insert(name, rights);
+    }
+    claims.check()?;
+    Ok(tenants)
+}
+
+fn read_tenant(name: &str, item: Item, site: &Site, claims: &mut Claims) -> Result<Rights, Fault> {
+    let (item, included) = item.expanded(&site.beside)?;
+    for file in included.iter().filter_map(|source| source.strip_prefix("$file ")) {
+        claims.reserve(&site.beside.path(file.as_ref()));
+    }
+    let terms: Terms = item.decode()?;
+    let rights = terms.rights(name, site).map_err(|(key, message)| item.fault(key, message))?;
+    claims.add(name, &item, &terms, &rights, site);
+    Ok(rights)
+}
+
+fn laid_over(own: &Item, defaults: Option<&Item>, merged_by_key: &[&str]) -> Item {
+    let Some(defaults) = defaults.filter(|_| matches!(own.value, Value::Null | Value::Map(_))) else {
+        return own.clone();
+    };
+    let is_inherited = |(key, _): &&(Item, Item)| key.text().is_none_or(|key| own.get(key).is_none());
+    let merged = |(key, value): &(Item, Item)| {
+        let below = key.text().filter(|key| merged_by_key.contains(key)).and_then(|key| defaults.get(key));
+        (key.clone(), laid_over(value, below, &[]))
+    };
+    let inherited = defaults.entries().iter().filter(is_inherited).cloned();
+    Item { line: own.line, value: Value::Map(inherited.chain(own.entries().iter().map(merged)).collect()) }
+}
+
+fn fill_in(item: &mut Item, name: &str) {
+    // Without quotes, YAML takes the placeholder for a mapping.
+    if item.entries().len() == 1 && item.get("tenant").is_some_and(|item| matches!(item.value, Value::Null)) {
+        item.value = Value::Text(PLACEHOLDER.to_owned());
+    }
+    match &mut item.value {
+        Value::Text(text) => *text = text.replace(PLACEHOLDER, name),
+        Value::List(items) => items.iter_mut().for_each(|item| fill_in(item, name)),
+        Value::Map(entries) => entries.iter_mut().for_each(|(_, item)| fill_in(item, name)),
+        Value::Null | Value::Bool(_) | Value::Number(_) => {}
+    }
+}

@@ -1,0 +1,11 @@
+//! What a tenant may do: the operator's file, and the rights that it gives.
+
+mod apart;
+mod confine;
+mod file;
+mod rights;
+mod show;
+mod written;
+
+pub use self::file::read;
+pub use self::rights::Rights;

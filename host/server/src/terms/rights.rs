@@ -1,0 +1,84 @@
+//! All that one user of a server may do.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use nodeferry_engine::registry::Trust;
+use nodeferry_engine::{Budget, Environment, Error, Host, Result, StateFolder};
+use nodeferry_runtime::{Credentials, Grants, Limits, Runtime};
+use nodeferry_transport::kubernetes::{Principal, Settings};
+
+use crate::quota::Quotas;
+
+/// Equal rights lead to the same host and the same configs.
+#[derive(Clone, PartialEq)]
+pub struct Rights {
+    /// Its current folder is the tenant's.
+    pub(super) environment: Environment,
+    pub(super) state: PathBuf,
+    pub(super) limits: Limits,
+    pub(super) quotas: Quotas,
+    /// None for the owner.
+    pub(super) bounds: Option<Arc<Bounds>>,
+}
+
+#[derive(PartialEq)]
+pub(super) struct Bounds {
+    pub(super) server_state: PathBuf,
+    /// Those that the terms name. The tenant may neither reach them nor learn where they are.
+    pub(super) server_files: Vec<PathBuf>,
+    pub(super) kubernetes: Settings,
+    pub(super) principal: Option<Principal>,
+    pub(super) grants: Grants,
+    pub(super) credentials: Credentials,
+    pub(super) registries: Vec<String>,
+    pub(super) trust: Option<Trust>,
+    /// So that a key which was replaced in its file counts as a change.
+    pub(super) keys: Option<blake3::Hash>,
+}
+
+impl Rights {
+    /// Those of the user who runs the server, as on the command line.
+    pub fn of_owner(environment: Environment) -> Self {
+        let state = environment.state_home().unwrap_or_default();
+        Self { environment, state, limits: Limits::default(), quotas: Quotas::default(), bounds: None }
+    }
+
+    /// Where relative paths start, and for a tenant where all of them stay.
+    pub fn folder(&self) -> &Path {
+        self.environment.current_folder()
+    }
+
+    /// Holds its ledgers, its providers' state and the plugins that it fetched.
+    pub fn state_folder(&self) -> &Path {
+        &self.state
+    }
+
+    pub fn quotas(&self) -> &Quotas {
+        &self.quotas
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub fn trust(&self) -> Option<&Trust> {
+        self.bounds.as_ref()?.trust.as_ref()
+    }
+
+    pub fn same_but_for_quotas(&self, other: &Self) -> bool {
+        Self { quotas: other.quotas, ..self.clone() } == *other
+    }
+
+    /// A tenant's host. Makes its folder, and holds every path that starts there to it.
+    pub fn host(&self, runtime: &Runtime, budget: Budget) -> Result<Arc<Host>> {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(self.folder());
+        made.map_err(|error| Error::io("make the tenant's folder", self.folder(), error))?;
+        nodeferry_sync::jail(self.folder());
+        let kubernetes = self.bounds.as_ref().map(|bounds| bounds.kubernetes.clone()).unwrap_or_default();
+        let (environment, state) = (self.environment.clone(), StateFolder::new(self.state.clone()));
+        Ok(Host::within(budget, environment, runtime.clone(), state, kubernetes, self.environment.ssh()))
+    }
+}
