@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind as Io};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -106,8 +107,9 @@ impl Control {
 
     /// Serves requests until the supervisor halts. Only the lock's holder may be `is_watch`.
     pub(super) fn listen(&self, supervisor: &Arc<Supervisor>, is_watch: bool) -> Result<Listening> {
-        let socket =
-            if is_watch { WATCH_SOCKET.to_owned() } else { format!("sync-{}.sock", std::process::id()) };
+        static SOCKETS: AtomicU64 = AtomicU64::new(0);
+        let own = || format!("sync-{}-{}.sock", std::process::id(), SOCKETS.fetch_add(1, Ordering::Relaxed));
+        let socket = if is_watch { WATCH_SOCKET.to_owned() } else { own() };
         let listening = Listening(self.path.join(&socket));
         // That of a process that was killed.
         _ = fs::remove_file(&listening.0);

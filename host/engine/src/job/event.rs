@@ -2,25 +2,29 @@
 
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::Place;
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::reload::Swap;
 use super::status::{Backlog, LaneId};
 
 /// Text in an event may quote nodes and plugins: escape it for a terminal.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub enum Event {
     NodeJoined {
         job: String,
+        #[schemars(with = "String")]
         node: NodeId,
     },
     NodeLeft {
         job: String,
+        #[schemars(with = "String")]
         node: NodeId,
     },
     NodeLost {
         job: String,
+        #[schemars(with = "String")]
         node: NodeId,
         outstanding: Option<Backlog>,
     },
@@ -44,6 +48,7 @@ pub enum Event {
     },
     Pruned {
         job: String,
+        #[schemars(with = "Vec<String>")]
         places: Vec<Place>,
         paths: Vec<String>,
     },

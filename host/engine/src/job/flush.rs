@@ -8,6 +8,7 @@ use futures::future::join_all;
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{Event, Hop};
 use nodeferry_sync::{Cancel, Options, Scope, Summary};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
@@ -34,10 +35,18 @@ pub struct Flush {
     pub nodes: Option<Vec<NodeId>>,
     /// The nodes are about to be terminated, so only what comes from them matters.
     pub leaving: bool,
+    /// If given, only these jobs.
+    pub jobs: Option<Vec<String>>,
+}
+
+impl Flush {
+    pub(super) fn takes(&self, job: &str) -> bool {
+        self.jobs.as_ref().is_none_or(|jobs| jobs.iter().any(|name| name == job))
+    }
 }
 
 /// What a flush did on one hop and node.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Flushed {
     pub job: String,
     #[serde(flatten)]

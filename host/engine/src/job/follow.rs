@@ -7,6 +7,7 @@ use std::time::Duration;
 use nodeferry_sync::{Touched, Watcher};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
+use tracing::Instrument;
 
 use super::lane::Lane;
 use super::outstanding::Outstanding;
@@ -14,6 +15,7 @@ use super::paths::Paths;
 use super::pilot::Mail;
 use super::queue::backoff;
 use super::running::Job;
+use super::status::Time;
 use crate::node::NodeError;
 use crate::{Error, Result};
 
@@ -25,13 +27,15 @@ impl Job {
     /// Starts or stops watching a lane's source.
     pub(super) fn set_following(self: &Arc<Self>, lane: &Arc<Lane>, wanted: bool) {
         let mut state = lane.state.lock();
+        state.caught_up = state.complete_until();
         if !wanted {
             (state.following, state.look_failed) = (None, false);
         } else if state.following.is_none() {
             let stop = lane.stop.child_token();
             state.following = Some(stop.clone().drop_guard());
             (state.outstanding, state.is_surveyed) = Default::default();
-            tokio::spawn(stop.run_until_cancelled_owned(Arc::clone(self).follow(Arc::clone(lane))));
+            let following = Arc::clone(self).follow(Arc::clone(lane));
+            tokio::spawn(stop.run_until_cancelled_owned(following).in_current_span());
         }
     }
 
@@ -39,7 +43,11 @@ impl Job {
         let mut failures = 0u32;
         loop {
             let Err(error) = self.watch(&lane).await;
-            let first = !std::mem::replace(&mut lane.state.lock().look_failed, true);
+            let first = {
+                let mut state = lane.state.lock();
+                state.caught_up = state.complete_until();
+                !std::mem::replace(&mut state.look_failed, true)
+            };
             failures = if first { 1 } else { failures.saturating_add(1) };
             lane.state.lock().failed(&error);
             self.save_soon();
@@ -93,12 +101,16 @@ impl Job {
     }
 
     pub(super) async fn look(&self, lane: &Arc<Lane>, paths: Paths, touched: &Paths) -> Result<()> {
+        let began = Time::now();
         let found = lane.link.outstanding(self.work_on(lane, paths.clone())).await?;
         {
             let mut state = lane.state.lock();
             state.source_missing = found.is_none();
             state.is_surveyed |= paths == Paths::All;
             state.look_failed = false;
+            if paths == Paths::All && found.as_ref().is_none_or(Vec::is_empty) {
+                state.caught_up = Some(began);
+            }
         }
         // What a vanished source had not sent stays on record.
         if let Some(found) = found {

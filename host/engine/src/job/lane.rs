@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nodeferry_sync::Cancel;
 use parking_lot::Mutex;
@@ -42,6 +42,8 @@ pub(super) struct LaneState {
     pub source_missing: bool,
     pub presence: Presence,
     pub last_success: Option<Time>,
+    /// The destination holds all that was written before this.
+    pub caught_up: Option<Time>,
     pub last_error: Option<(String, Time)>,
     /// Each is shown once, and not for every pass.
     pub warned: BTreeSet<String>,
@@ -72,6 +74,19 @@ impl LaneState {
 
     pub(super) fn is_listed(&self) -> bool {
         matches!(self.presence, Presence::Present | Presence::Released(_))
+    }
+
+    /// The same as `caught_up`, but finer where every change is being seen.
+    pub(super) fn complete_until(&self) -> Option<Time> {
+        if self.following.is_some() && self.is_surveyed && !self.look_failed {
+            return Some(self.outstanding.oldest().unwrap_or_else(Time::now));
+        }
+        self.caught_up
+    }
+
+    pub(super) fn lag(&self) -> Option<Duration> {
+        let Time(time) = self.complete_until().filter(|_| !self.has_left())?;
+        Some(time.elapsed().unwrap_or_default())
     }
 
     pub(super) fn failed(&mut self, error: &Error) {
@@ -153,6 +168,7 @@ impl Lane {
             state.last_success = earlier.last_success;
             state.last_error = earlier.last_error.zip(earlier.last_error_at);
         }
+        state.caught_up = state.last_success.or(Some(Time::now()));
         let (urgent, bulk) = Default::default();
         Arc::new(Self { id, link, urgent, bulk, state: Mutex::new(state), look_wanted: Notify::new(), stop })
     }

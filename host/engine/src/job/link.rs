@@ -14,14 +14,14 @@ use super::members::Member;
 use crate::bucket::{self, Bucket, Direction};
 use crate::node::{NodeError, NodeLink, tar, unless_cancelled};
 use crate::staging::Staging;
-use crate::{Error, Result, StateFolder};
+use crate::{Error, Host, Result};
 
 #[derive(Clone)]
 pub(super) struct Link {
     pub hop: Hop,
     pub driver: PathBuf,
     pub far: Far,
-    pub state: StateFolder,
+    pub host: Arc<Host>,
 }
 
 /// The end that is not the driver.
@@ -165,17 +165,21 @@ impl Link {
         may_use_tar: bool,
         call: impl FnOnce(&Ready<'_>) -> Result<T> + Send + 'static,
     ) -> Result<Option<T>> {
-        let Self { hop, driver, far, state } = self.clone();
+        let Self { hop, driver, far, host } = self.clone();
         let Work { mut options, scope, cancel } = work;
         let cancel = cancel.child();
         let _waiting = CancelOnDrop(cancel.clone());
         let progress = Progress::default();
+        options.space = host.budget().space();
         let called = match far {
             Far::Node { member, folder, ledger } => {
                 let link = member.link()?;
-                let (node, staging) = match unless_cancelled(&cancel, link.location(&folder)).await? {
+                let location = unless_cancelled(&cancel, link.location(&folder)).await?;
+                // Only now, so that nodes which cannot be reached keep no other waiting.
+                let turn = unless_cancelled(&cancel, host.budget().pass_turn()).await?;
+                let (node, staging) = match location {
                     Err(error) if may_use_tar && NodeError::unfit(&error).is_some() => {
-                        let staging = Staging::new(&state.staging()?)?;
+                        let staging = Staging::new(&host.state().staging()?)?;
                         let Some(copy) = fetch(&link, &folder, &staging, &options, &cancel).await? else {
                             return Ok(None);
                         };
@@ -185,7 +189,7 @@ impl Link {
                     location => (location?, None),
                 };
                 spawn_blocking(move || {
-                    let _staging = staging;
+                    let _held = (staging, turn);
                     let driver = Location::driver(&driver);
                     let (source, destination) =
                         if hop == Hop::NodeToDriver { (&node, &driver) } else { (&driver, &node) };
@@ -194,21 +198,25 @@ impl Link {
                     call(&Ready::Node(Pass { source, destination, ledger, options, scope, progress, cancel }))
                 })
             }
-            Far::Bucket(bucket) => spawn_blocking(move || {
-                let direction =
-                    if hop == Hop::DriverToBucket { Direction::Upload } else { Direction::Download };
-                let (bucket, driver) = (&bucket, &*driver);
-                let (options, scope, progress, cancel) = (&options, &scope, &progress, &cancel);
-                call(&Ready::Bucket(bucket::Pass {
-                    bucket,
-                    driver,
-                    direction,
-                    options,
-                    scope,
-                    progress,
-                    cancel,
-                }))
-            }),
+            Far::Bucket(bucket) => {
+                let turn = unless_cancelled(&cancel, host.budget().pass_turn()).await?;
+                spawn_blocking(move || {
+                    let _held = turn;
+                    let direction =
+                        if hop == Hop::DriverToBucket { Direction::Upload } else { Direction::Download };
+                    let (bucket, driver) = (&bucket, &*driver);
+                    let (options, scope, progress, cancel) = (&options, &scope, &progress, &cancel);
+                    call(&Ready::Bucket(bucket::Pass {
+                        bucket,
+                        driver,
+                        direction,
+                        options,
+                        scope,
+                        progress,
+                        cancel,
+                    }))
+                })
+            }
         };
         match called.await? {
             Err(error)

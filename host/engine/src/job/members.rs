@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use nodeferry_runtime::{Connection, Node, NodeId, NodeState};
+use nodeferry_runtime::{Connection, Filter, Node, NodeId, NodeState};
 use parking_lot::Mutex;
 
+use crate::cluster::meant;
 use crate::node::{NodeLink, SIDE_BY_SIDE};
 use crate::place::Nodes;
 use crate::{Cluster, Error, ErrorKind, Result};
@@ -36,6 +37,10 @@ impl Member {
 pub(super) struct Members(BTreeMap<NodeId, Arc<Member>>);
 
 impl Members {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Asks the provider who is running now, and returns the members that each of `wanted` names.
     /// An error changes nothing: a node that could not be listed is not gone.
     pub(super) async fn refresh(
@@ -44,15 +49,23 @@ impl Members {
         wanted: &[&Nodes],
     ) -> Result<Vec<Vec<Arc<Member>>>> {
         let every = if wanted.contains(&&Nodes::Every) { cluster.running_nodes().await? } else { Vec::new() };
+        // Tune has a job for each trial, and they must not cost a call each.
+        let names_several = wanted.iter().filter(|nodes| matches!(nodes, Nodes::One(_))).count() > 1;
+        let listing = if names_several { Some(cluster.nodes(Filter::default()).await?) } else { None };
         let mut found = Vec::new();
         for nodes in wanted {
-            found.push(match nodes {
+            let mut named = match nodes {
                 Nodes::Every => every.clone(),
-                Nodes::One(word) => match cluster.resolve(word).await {
-                    Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-                    node => Some(node?).into_iter().filter(|node| node.state == NodeState::Running).collect(),
+                Nodes::One(word) => match listing.as_ref().map(|listing| meant(listing, word)) {
+                    Some(nodes) if nodes.len() < 2 => nodes.into_iter().cloned().collect(),
+                    _ => match cluster.resolve(word).await {
+                        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+                        node => vec![node?],
+                    },
                 },
-            });
+            };
+            named.retain(|node| node.state == NodeState::Running);
+            found.push(named);
         }
 
         let mut before = std::mem::take(&mut self.0);

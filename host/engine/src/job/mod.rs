@@ -3,14 +3,17 @@
 //! A `supervisor` runs a cluster's jobs. Each (`running`) has a `lane` for every hop and node, with
 //! its own queues and passes, and a `pilot` that talks to its policy. This file is what commands
 //! call: they reach a running process over `control`, or else start a supervisor of their own.
+//! A server keeps its supervisors as [`Hosted`].
 
 mod control;
 mod event;
 mod flush;
 mod follow;
+mod hosted;
 mod lane;
 mod link;
 mod members;
+mod meter;
 mod orders;
 mod outstanding;
 mod pacing;
@@ -27,7 +30,9 @@ mod rules;
 mod running;
 mod status;
 mod supervisor;
+mod update;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,6 +46,7 @@ pub use self::control::Control;
 use self::control::{Listening, Request};
 pub use self::event::Event;
 pub use self::flush::{Flush, Flushed};
+pub use self::hosted::{Change, Hosted};
 pub use self::reload::{Outcome, Rollback, Swap};
 use self::running::Mode;
 pub use self::status::{Backlog, HopState, HopStatus, JobStatus, LaneId, Time};
@@ -80,6 +86,7 @@ impl Watch {
             }
         };
         let only = only.map(|job| [("sync".to_owned(), job)].into());
+        let events = move |event| _ = events.send(event);
         let (supervisor, running) = Supervisor::start(cluster, only, Mode::Watch, events).await?;
         let listening = control.listen(&supervisor, lock.is_some())?;
         let halt = &supervisor.context.halt;
@@ -94,7 +101,7 @@ impl Watch {
 
     /// Flushes every job, and stops.
     pub async fn finish(self) -> Vec<Flushed> {
-        self.supervisor.flush_at_the_end().await
+        self.supervisor.flush_or_fail(&Flush::default()).await
     }
 }
 
@@ -146,7 +153,7 @@ impl Control {
         let request = Request::Flush(flush.clone());
         let (others, reached) =
             futures::try_join!(self.ask_others::<FlushReply>(&request), self.reach::<FlushReply>(&request))?;
-        let (mut flushed, covered, mode, _lock) = match reached {
+        let (mut flushed, mut covered, mode, _lock) = match reached {
             Reached::Watch(reply) => (reply.flushed, reply.covered, Mode::FlushBesideWatch, None),
             Reached::Nobody(_) if cluster.is_none() => return Err(no_watch()),
             Reached::Nobody(lock) => (Vec::new(), Vec::new(), Mode::Flush, Some(lock)),
@@ -154,8 +161,9 @@ impl Control {
         if let Some(cluster) = cluster {
             let config = cluster.config();
             let mut left = config.sync.clone();
-            left.retain(|_, job| !covered.contains(&coverage(&config, job)));
-            let (supervisor, _running) = Supervisor::start(cluster, Some(left), mode, unheard()).await?;
+            covered.extend(others.iter().flat_map(|reply| reply.covered.clone()));
+            left.retain(|name, job| flush.takes(name) && !covered.contains(&coverage(&config, job)));
+            let (supervisor, _running) = Supervisor::start(cluster, Some(left), mode, drop).await?;
             flushed.extend(supervisor.flush(flush).await);
         }
         flushed.extend(others.into_iter().flat_map(|reply| reply.flushed));
@@ -164,11 +172,18 @@ impl Control {
 
     /// With no watch, the jobs of `cluster` are shown from their records and a look at each hop.
     pub async fn status(&self, cluster: Option<&Arc<Cluster>>) -> Result<Vec<JobStatus>> {
+        self.status_of(cluster, None).await
+    }
+
+    async fn status_of(
+        &self,
+        cluster: Option<&Arc<Cluster>>,
+        only: Option<BTreeMap<String, JobConfig>>,
+    ) -> Result<Vec<JobStatus>> {
         let own = match (self.ask_watch(&Request::Status).await?, cluster) {
             (Some(jobs), _) => jobs,
             (None, Some(cluster)) => {
-                let (supervisor, _running) =
-                    Supervisor::start(cluster, None, Mode::Status, unheard()).await?;
+                let (supervisor, _running) = Supervisor::start(cluster, only, Mode::Status, drop).await?;
                 supervisor.status().await
             }
             (None, None) => return Err(no_watch()),
@@ -200,10 +215,6 @@ impl Control {
         };
         if answers.is_empty() { Err(no_watch()) } else { Ok(answers) }
     }
-}
-
-fn unheard() -> broadcast::Sender<Event> {
-    broadcast::Sender::new(1)
 }
 
 fn no_watch() -> Error {

@@ -5,14 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use nodeferry_sync::{Change, ChangeKind, RelativePath};
 
 use super::paths::Paths;
-use super::status::Backlog;
+use super::status::{Backlog, Time};
 
 /// With more than this to check after a pass, one whole scan is quicker.
 const MOST_TO_RECHECK: usize = 1000;
 
 #[derive(Debug, Default)]
 pub(super) struct Outstanding {
-    changes: BTreeMap<RelativePath, Change>,
+    /// Each with the time since which something of it has been waiting.
+    changes: BTreeMap<RelativePath, (Change, Time)>,
     untold: BTreeSet<RelativePath>,
     /// Folders that the policy took for finished because they stood still, and that still do.
     still: BTreeSet<RelativePath>,
@@ -29,15 +30,42 @@ impl Outstanding {
                 paths.iter().filter_map(|path| self.changes.remove_entry(path)).collect()
             }
         };
+        let now = Time::now();
         for change in found {
             let known = before.get(&change.path).or_else(|| self.changes.get(&change.path));
+            let (known, since) = known.map_or((None, now), |(known, since)| (Some(known), *since));
             if known != Some(&change) || matches!(touched, Paths::Only(paths) if paths.contains(&change.path))
             {
                 self.untold.insert(change.path.clone());
                 change.path.ancestors().for_each(|folder| _ = self.still.remove(&folder));
             }
-            self.changes.insert(change.path.clone(), change);
+            self.changes.insert(change.path.clone(), (change, since));
         }
+    }
+
+    /// A pass that `began` then has sent these. What is still outstanding of them, as of a log that
+    /// never stops growing, was written since.
+    pub(super) fn sent(&mut self, paths: &Paths, held: &[RelativePath], began: Time) {
+        let renew = |(path, (_, since)): (&RelativePath, &mut (Change, Time))| {
+            if !held.iter().any(|folder| folder.contains(path)) {
+                *since = began.max(*since);
+            }
+        };
+        match paths {
+            Paths::All => self.changes.iter_mut().for_each(renew),
+            Paths::Only(folders) => folders.iter().for_each(|folder| {
+                self.changes.range_mut(folder..).take_while(|(path, _)| folder.contains(path)).for_each(renew);
+            }),
+        }
+    }
+
+    /// Since when the file that has waited longest has been waiting.
+    pub(super) fn oldest(&self) -> Option<Time> {
+        self.files().map(|(_, since)| *since).min()
+    }
+
+    fn files(&self) -> impl Iterator<Item = &(Change, Time)> + Clone {
+        self.changes.values().filter(|(change, _)| change.kind != ChangeKind::Folder)
     }
 
     /// Where to look to learn what a pass over `passed` has cleared.
@@ -77,11 +105,12 @@ impl Outstanding {
     }
 
     pub(super) fn take_untold(&mut self) -> Vec<Change> {
-        std::mem::take(&mut self.untold).iter().filter_map(|path| self.changes.get(path)).cloned().collect()
+        let untold = std::mem::take(&mut self.untold);
+        untold.iter().filter_map(|path| self.changes.get(path)).map(|(change, _)| change.clone()).collect()
     }
 
     pub(super) fn backlog(&self) -> Backlog {
-        let files = self.changes.values().filter(|change| change.kind != ChangeKind::Folder);
+        let files = self.files().map(|(change, _)| change);
         Backlog {
             files: files.clone().count() as u64,
             bytes: files.clone().fold(0, |sum, change| sum.saturating_add(change.size)),
@@ -127,6 +156,18 @@ mod tests {
             Backlog { files: 2, bytes: 12, paths: vec!["a/y".into(), "ab".into()] }
         );
         assert_eq!(outstanding.take_untold(), [file("a/y", 8)]);
+    }
+
+    #[test]
+    fn growing_file_is_only_as_late_as_its_last_pass_unless_it_was_held() {
+        let mut outstanding = told(vec![file("ckpt/x", 1), file("log", 1)]);
+        let first_seen = outstanding.oldest().unwrap();
+        let later = Time(first_seen.0 + std::time::Duration::from_secs(9));
+        outstanding.sent(&Paths::All, &[path("ckpt")], later);
+        outstanding.update(&Paths::All, vec![file("ckpt/x", 2), file("log", 2)], &Paths::All);
+        assert_eq!(outstanding.oldest(), Some(first_seen));
+        outstanding.update(&only(&["ckpt"]), Vec::new(), &only(&[]));
+        assert_eq!(outstanding.oldest(), Some(later));
     }
 
     #[test]

@@ -111,7 +111,7 @@ impl Job {
         manner: Manner,
         cancel: &Cancel,
     ) -> Result<Summary> {
-        let (started, request) = (Instant::now(), &mut request.clone());
+        let (started, began, request) = (Instant::now(), Time::now(), &mut request.clone());
         let result = async {
             self.confirm_quiet(lane, request).await?;
             let mut work = Work { cancel: cancel.clone(), ..self.work(lane, request) };
@@ -124,7 +124,7 @@ impl Job {
             Err(error) => partial(error),
             Ok(summary) => summary.clone().unwrap_or_default(),
         };
-        note(lane, request, &result, &summary);
+        note(lane, request, &result, &summary, began);
         // A flush hands its warnings to whoever asked for it.
         if manner != Manner::Flush {
             warn_once(lane, &summary.warnings);
@@ -135,6 +135,7 @@ impl Job {
         let (job, error) = (self.plan.name().to_owned(), result.as_ref().err().map(Error::to_string));
         let Summary { files, bytes, deleted, .. } = summary;
         if changed_anything(&summary) {
+            self.state.lock().sent.add(files, bytes, Instant::now());
             let named =
                 |group: &&RelativePath| matches!(&request.paths, Paths::Only(paths) if paths.contains(group));
             let groups = summary.groups.iter().filter(named).map(ToString::to_string).collect();
@@ -180,12 +181,16 @@ impl Job {
     }
 }
 
-fn note(lane: &Lane, request: &Request, result: &Result<Option<Summary>>, summary: &Summary) {
+fn note(lane: &Lane, request: &Request, result: &Result<Option<Summary>>, summary: &Summary, began: Time) {
     let mut state = lane.state.lock();
     match result {
         Ok(found) => {
             request.quiet.iter().for_each(|folder| state.outstanding.forget_stillness(folder));
             state.source_missing = found.is_none();
+            state.outstanding.sent(&request.paths, &summary.held, began);
+            if request.paths == Paths::All && summary.held.is_empty() {
+                state.caught_up = Some(began);
+            }
             state.last_success = found.as_ref().map(|_| Time::now()).or(state.last_success);
         }
         Err(error) => state.failed(error),

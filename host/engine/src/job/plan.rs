@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{self, Hop};
-use nodeferry_sync::{Excludes, INCOMPLETE_FOLDER, Options, PRIVATE_FOLDER, RelativePath, Throttle};
+use nodeferry_sync::{Excludes, INCOMPLETE_FOLDER, Location, Options, PRIVATE_FOLDER, RelativePath, Throttle};
 
 use crate::bucket::BucketUrl;
 use crate::config::JobConfig;
@@ -110,7 +110,7 @@ impl Plan {
             .filter_map(|entry| entry.file_name().into_string().ok());
         let folders = names.map(|name| fill(template, &name).join(PRIVATE_FOLDER).join(INCOMPLETE_FOLDER));
         folders
-            .filter(|folder| self.root.join(folder).is_dir())
+            .filter(|folder| Location::driver(self.root.join(folder)).is_folder())
             .filter_map(|folder| folder.into_os_string().into_string().ok())
             .collect()
     }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nodeferry_runtime::{Credentials, Filter, Limits, PluginSource};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::event::Event;
-use super::plan::Plan;
-use super::running::Job;
-use super::supervisor::{Entry, Supervisor, Version};
+use super::supervisor::{Entry, Source, Supervisor, Unstarted, Version};
+use super::update::{Rigour, Update};
 use crate::config::{JobConfig, ProviderConfig};
 use crate::{Cluster, Config, Error, Result, registry};
 
@@ -21,7 +21,7 @@ const FILE_POLL: Duration = Duration::from_millis(250);
 const MOST_UNDONE: usize = 32;
 
 /// What a reload or a rollback did to one plugin.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Swap {
     /// None for the provider.
     pub job: Option<String>,
@@ -34,7 +34,7 @@ pub struct Swap {
     pub swap_seconds: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Swapped,
@@ -63,7 +63,7 @@ enum Undo {
 /// All that makes one provider differ from another.
 type ProviderVersion = (String, ProviderConfig, Credentials, Limits, String);
 
-fn provider_version(config: &Config, digest: &str) -> ProviderVersion {
+pub(super) fn provider_version(config: &Config, digest: &str) -> ProviderVersion {
     let Config { cluster, provider, credentials, limits, .. } = config;
     (cluster.clone(), provider.clone(), credentials.clone(), limits.clone(), digest.to_owned())
 }
@@ -103,12 +103,12 @@ impl Files {
 }
 
 impl Swap {
-    fn of(job: Option<&str>, plugin: &PluginSource, outcome: Outcome) -> Self {
+    pub(super) fn of(job: Option<&str>, plugin: &PluginSource, outcome: Outcome) -> Self {
         let (job, plugin) = (job.map(str::to_owned), plugin.to_string());
         Self { job, plugin, digest: None, outcome, error: None, swap_seconds: None }
     }
 
-    fn to(job: &str, version: &Version, outcome: Outcome) -> Self {
+    pub(super) fn to(job: &str, version: &Version, outcome: Outcome) -> Self {
         let digest = Some(version.policy.plugin().digest().to_owned());
         Self {
             digest,
@@ -143,6 +143,9 @@ impl Supervisor {
 
     /// A provider that is unchanged is left out of the result.
     pub(super) async fn reload(&self, is_asked: bool) -> Result<Vec<Swap>> {
+        if matches!(self.source, Source::Requests) {
+            return Ok(Vec::new());
+        }
         let history = &mut *self.history.lock().await;
         if is_asked {
             (history.shunned_policies, history.shunned_provider) = Default::default();
@@ -175,18 +178,14 @@ impl Supervisor {
             let swap = swap.unwrap_or_else(|error| Swap::refused(Some(name), &job.policy.plugin, &error));
             match self.jobs.lock().get_mut(name) {
                 Some(entry) => entry.refused = swap.error.clone().or(provider_error.clone()),
-                None => {
-                    unstarted.extend(swap.error.clone().map(|error| (name.clone(), (job.clone(), error))))
-                }
+                None => unstarted.extend(
+                    swap.error.clone().map(|error| (name.clone(), Unstarted::new(name, Some(job), error))),
+                ),
             }
             swaps.push(swap);
         }
         *self.unstarted.lock() = unstarted;
-        for (name, Entry { job, .. }) in self.jobs.lock().extract_if(.., |name, _| !wanted.contains_key(name))
-        {
-            swaps.push(Swap::of(Some(&name), &job.plan.config.policy.plugin, Outcome::Stopped));
-            self.retire(job);
-        }
+        swaps.extend(self.retire_all_but(&wanted));
         swaps.iter().filter(|swap| swap.outcome != Outcome::Unchanged).for_each(|swap| self.announce(swap));
         Ok(swaps)
     }
@@ -204,7 +203,7 @@ impl Supervisor {
         Ok(Some(swap))
     }
 
-    fn provider_version(&self) -> ProviderVersion {
+    pub(super) fn provider_version(&self) -> ProviderVersion {
         let cluster = &self.context.cluster;
         provider_version(&cluster.config(), cluster.provider().plugin().digest())
     }
@@ -213,9 +212,13 @@ impl Supervisor {
     async fn exchange_provider(&self, other: &Cluster, started: Instant) -> Result<Swap> {
         other.nodes(Filter::default()).await?;
         self.context.cluster.exchange(other)?;
+        Ok(self.provider_swapped(started))
+    }
+
+    pub(super) fn provider_swapped(&self, started: Instant) -> Swap {
         let (_, provider, .., digest) = self.provider_version();
         let swap_seconds = Some(started.elapsed().as_secs_f64());
-        Ok(Swap { digest: Some(digest), swap_seconds, ..Swap::of(None, &provider.plugin, Outcome::Swapped) })
+        Swap { digest: Some(digest), swap_seconds, ..Swap::of(None, &provider.plugin, Outcome::Swapped) }
     }
 
     async fn update(
@@ -225,52 +228,18 @@ impl Supervisor {
         whole: &Config,
         history: &mut History,
     ) -> Result<Swap> {
-        let started = Instant::now();
-        let offered = self.load(&config.policy, whole).await?;
-        let running = self.jobs.lock().get(name).cloned();
-        match running {
-            Some(Entry { job, version: Some(current), .. }) if job.plan.moves_the_same(config) => {
-                if offered == current || Some(&offered) == history.shunned_policies.get(name) {
-                    return Ok(Swap::to(name, &current, Outcome::Unchanged));
-                }
-                let swap = self.swap_policy(job, offered, started).await?;
-                history.push(Undo::Policy(name.to_owned(), Box::new(current)));
-                history.shunned_policies.remove(name);
-                Ok(swap)
-            }
-            running => self.restart(running, Plan::new(name, config)?, offered).await,
+        let before = self.jobs.lock().get(name).and_then(|entry| entry.version.clone());
+        let rigour = Rigour::Strict(history.shunned_policies.get(name));
+        let swap = self.apply_one(self.check_update(name, config, whole, rigour).await?).await;
+        if let (Outcome::Swapped, Some(before)) = (swap.outcome, before) {
+            history.push(Undo::Policy(name.to_owned(), Box::new(before)));
+            history.shunned_policies.remove(name);
         }
-    }
-
-    async fn swap_policy(&self, job: Arc<Job>, mut version: Version, started: Instant) -> Result<Swap> {
-        let trial = job.try_policy(&version.policy).await?;
-        job.install(version.policy.clone(), Ok(trial)).await;
-        version.swap_seconds = Some(started.elapsed().as_secs_f64());
-        let (name, swap) =
-            (job.plan.name().to_owned(), Swap::to(job.plan.name(), &version, Outcome::Swapped));
-        self.jobs.lock().insert(name, Entry { job, version: Some(version), refused: None });
         Ok(swap)
     }
 
-    /// Starts a job in place of `old`, whose passes under way finish. It is flushed if its source differs.
-    async fn restart(&self, old: Option<Entry>, plan: Plan, version: Version) -> Result<Swap> {
-        if let Some(old) = &old {
-            old.job.save().await;
-        }
-        let job = Job::start(&self.context, plan)?;
-        let trial = job.try_policy(&version.policy).await.inspect_err(|_| job.stop.cancel())?;
-        let (policy, swap) = (version.policy.clone(), Swap::to(job.plan.name(), &version, Outcome::Started));
-        let entry = Entry { job: Arc::clone(&job), version: Some(version), refused: None };
-        match old {
-            Some(old) if old.job.plan.config.from == job.plan.config.from => old.job.stop.cancel(),
-            Some(old) => self.retire(old.job),
-            None => {}
-        }
-        self.jobs.lock().insert(job.plan.name().to_owned(), entry);
-        // If this fails, the nodes join at the next poll, which also reports it.
-        _ = self.follow_nodes().await;
-        job.install(policy, Ok(trial)).await;
-        Ok(swap)
+    async fn apply_one(&self, update: Update) -> Swap {
+        self.apply(vec![update]).await.remove(0)
     }
 
     pub(super) async fn roll_back(&self, which: &Rollback) -> Result<Swap> {
@@ -288,7 +257,8 @@ impl Supervisor {
         let swap = match undo {
             Undo::Policy(name, earlier) => {
                 let Entry { job, version, .. } = self.jobs.lock().get(name).cloned().ok_or_else(nothing)?;
-                let swap = self.swap_policy(job, Version::clone(earlier), started).await?;
+                let swap =
+                    self.apply_one(Update::to_policy(job, Version::clone(earlier), started).await?).await;
                 if let Some(version) = version {
                     history.shunned_policies.entry(name.clone()).or_insert(version);
                 }
@@ -306,7 +276,7 @@ impl Supervisor {
         Ok(swap)
     }
 
-    fn announce(&self, swap: &Swap) {
-        _ = self.context.events.send(Event::Swap(swap.clone()));
+    pub(super) fn announce(&self, swap: &Swap) {
+        (self.context.events)(Event::Swap(swap.clone()));
     }
 }

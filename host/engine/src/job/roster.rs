@@ -47,7 +47,7 @@ impl Job {
             let far = Far::Node { member: Arc::clone(member), folder: fill(folder, node.as_str()), ledger };
             self.open_lane(
                 LaneId { hop, node: Some(node.clone()) },
-                Link { hop, driver, far, state: self.context.cluster.host().state().clone() },
+                Link { hop, driver, far, host: Arc::clone(self.context.cluster.host()) },
             );
         }
         // These went while no process was running the job.

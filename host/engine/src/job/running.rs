@@ -6,24 +6,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use nodeferry_runtime::policy::Hop;
-use nodeferry_sync::RelativePath;
+use nodeferry_sync::{Location, RelativePath};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Notify, broadcast, mpsc};
+use tokio::sync::{Notify, mpsc};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::event::Event;
 use super::lane::Lane;
 use super::link::{Far, LazyLedger, Link};
+use super::meter::Meter;
 use super::orders::{Orders, Prunes};
 use super::paths::Paths;
 use super::pilot::{Mail, PROBATION};
 use super::plan::Plan;
 use super::rules::{Hold, Rules, Whole};
 use super::status::{HopState, HopStatus, JobStatus, LaneId};
-use crate::bucket::Bucket;
 use crate::state::{Record, private_folder};
 use crate::{Cluster, Error, Result};
 
@@ -36,7 +37,7 @@ const STATUS_PATIENCE: Duration = Duration::from_secs(10);
 pub(super) struct Context {
     pub cluster: Arc<Cluster>,
     pub mode: Mode,
-    pub events: broadcast::Sender<Event>,
+    pub events: Box<dyn Fn(Event) + Send + Sync>,
     /// Ends everything, passes under way too.
     pub halt: CancellationToken,
 }
@@ -83,6 +84,7 @@ pub(super) struct JobState {
     /// Where finished folders have arrived since the policy last heard what is settled.
     pub unsettled: Paths,
     pub prunes: Prunes,
+    pub sent: Meter,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -104,7 +106,7 @@ impl Job {
         plan.check_root(file.as_deref().unwrap_or(host.environment().current_folder()))?;
         let record = private_folder(context.cluster.folder()?.join("jobs"))?.join(plan.record_name());
         let JobRecord { holds, whole, hops } = JobRecord::read(&record)?;
-        let whole = whole.into_iter().filter(|folder| plan.root.join(folder).is_dir());
+        let whole = whole.into_iter().filter(|folder| Location::driver(plan.root.join(folder)).is_folder());
         let state = JobState {
             past: hops.into_iter().map(|hop| (hop.lane.clone(), hop)).collect(),
             rules: Rules::new(holds, plan.depth_of_nodes())?,
@@ -125,10 +127,10 @@ impl Job {
             record: record.into(),
         });
         if let Some((hop, url)) = job.plan.bucket.clone() {
-            let far = Far::Bucket(Bucket::new(url, &host.state().buckets()?));
+            let far = Far::Bucket(host.bucket(url)?);
             job.open_lane(
                 LaneId { hop, node: None },
-                Link { hop, driver: job.plan.root.clone(), far, state: host.state().clone() },
+                Link { hop, driver: job.plan.root.clone(), far, host: Arc::clone(host) },
             );
         }
         if context.mode == Mode::Watch {
@@ -140,11 +142,11 @@ impl Job {
     }
 
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<Option<()>> {
-        tokio::spawn(self.stop.clone().run_until_cancelled_owned(task))
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(task).in_current_span())
     }
 
     pub(super) fn report(&self, event: Event) {
-        _ = self.context.events.send(event);
+        (self.context.events)(event);
     }
 
     pub(super) fn lanes(&self) -> Vec<Arc<Lane>> {
@@ -169,7 +171,7 @@ impl Job {
         if self.context.mode == Mode::Watch {
             for urgent in [true, false] {
                 let serve = Arc::clone(self).serve(Arc::clone(&lane), urgent);
-                tokio::spawn(self.context.halt.clone().run_until_cancelled_owned(serve));
+                tokio::spawn(self.context.halt.clone().run_until_cancelled_owned(serve).in_current_span());
             }
             self.set_following(&lane, wants_changes);
         }
@@ -232,7 +234,7 @@ impl Job {
     }
 
     /// Asks each lane that nobody follows what it has outstanding.
-    pub(super) async fn status(&self, policy: String, refused: Option<String>) -> JobStatus {
+    pub(super) async fn survey_unknown(&self) {
         let is_unknown = |lane: &Arc<Lane>| {
             let state = lane.state.lock();
             state.following.is_none() && state.is_listed()
@@ -240,8 +242,23 @@ impl Job {
         let lanes: Vec<_> = self.lanes().into_iter().filter(is_unknown).collect();
         let surveys = futures::future::join_all(lanes.iter().map(|lane| self.survey(lane)));
         _ = tokio::time::timeout(STATUS_PATIENCE, surveys).await;
-        let (job, watching) = (self.plan.name().to_owned(), self.context.mode == Mode::Watch);
-        JobStatus { job, watching, policy, policy_error: self.policy_error(), refused, hops: self.hops() }
+    }
+
+    /// All of it but what only the supervisor knows.
+    pub(super) fn status(&self) -> JobStatus {
+        let (watching, sent) = (self.context.mode == Mode::Watch, self.state.lock().sent);
+        let lag = self.lanes().iter().filter_map(|lane| lane.state.lock().lag()).max();
+        JobStatus {
+            job: self.plan.name().to_owned(),
+            watching,
+            policy_error: self.policy_error(),
+            hops: self.hops(),
+            lag_seconds: lag.map(|lag| lag.as_millis() as f64 / 1e3),
+            sent_files: sent.files,
+            sent_bytes: sent.bytes,
+            bytes_per_second: sent.rate(Instant::now()).round() as u64,
+            ..JobStatus::default()
+        }
     }
 
     fn hops(&self) -> Vec<HopStatus> {

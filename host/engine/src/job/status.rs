@@ -1,13 +1,15 @@
 //! How jobs stand. These types are what `status --json` prints.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::time::SystemTime;
 
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::Hop;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct JobStatus {
     pub job: String,
     /// Whether a process is running the job now.
@@ -19,12 +21,26 @@ pub struct JobStatus {
     /// Why the job's config on disk is not the one in force.
     pub refused: Option<String>,
     pub hops: Vec<HopStatus>,
+    pub policy_digest: Option<String>,
+    /// How far its slowest hop is behind: the age of the oldest change that it has not sent or, where
+    /// changes are not followed, the time since it last held everything. None if no hop is running.
+    pub lag_seconds: Option<f64>,
+    /// Over all hops, since this process started the job.
+    #[serde(default)]
+    pub sent_files: u64,
+    #[serde(default)]
+    pub sent_bytes: u64,
+    /// Averaged over about a minute.
+    #[serde(default)]
+    pub bytes_per_second: u64,
 }
 
 /// A hop, and the node at one end of it if there is one.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct LaneId {
+    #[schemars(with = "String")]
     pub hop: Hop,
+    #[schemars(with = "Option<String>")]
     pub node: Option<NodeId>,
 }
 
@@ -40,7 +56,7 @@ impl fmt::Display for LaneId {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct HopStatus {
     #[serde(flatten)]
     pub lane: LaneId,
@@ -52,7 +68,7 @@ pub struct HopStatus {
     pub last_error_at: Option<Time>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum HopState {
     Ok,
@@ -79,7 +95,7 @@ impl fmt::Display for HopState {
 }
 
 /// Files whose source differs from their destination.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Backlog {
     pub files: u64,
     /// Their whole size, though a pass may need to send only part of it.
@@ -99,6 +115,16 @@ pub struct Time(pub SystemTime);
 impl Time {
     pub fn now() -> Self {
         Self(SystemTime::now())
+    }
+}
+
+impl JsonSchema for Time {
+    fn schema_name() -> Cow<'static, str> {
+        "Time".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "format": "date-time"})
     }
 }
 

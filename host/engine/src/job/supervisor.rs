@@ -9,14 +9,13 @@ use nodeferry_runtime::policy::{self, JobPath};
 use nodeferry_runtime::{Limits, NodeId, Policy};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::broadcast;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::event::Event;
 use super::flush::{Flush, Flushed, flush_jobs};
 use super::members::Members;
 use super::plan::Plan;
-use super::reload::History;
+use super::reload::{History, Outcome, Swap};
 use super::running::{Context, Job, Mode};
 use super::status::{JobStatus, LaneId};
 use crate::config::{JobConfig, PluginConfig};
@@ -51,16 +50,39 @@ pub(super) fn coverage(config: &Config, job: &JobConfig) -> String {
 
 pub(super) struct Supervisor {
     pub context: Arc<Context>,
-    /// These run in place of the config's jobs.
-    only: Option<BTreeMap<String, JobConfig>>,
+    pub source: Source,
     pub jobs: Mutex<BTreeMap<String, Entry>>,
-    /// Jobs that the config has gained and that could not be started, each with the reason.
-    pub unstarted: Mutex<BTreeMap<String, (JobConfig, String)>>,
+    pub unstarted: Mutex<BTreeMap<String, Unstarted>>,
     /// Jobs that the config has lost, and that are in their last flush.
     retiring: Mutex<Vec<Arc<Job>>>,
     members: tokio::sync::Mutex<Members>,
     /// Held for each reload and rollback.
     pub history: tokio::sync::Mutex<History>,
+}
+
+/// Where a supervisor's jobs come from.
+pub(super) enum Source {
+    Config,
+    /// These run in place of the config's jobs.
+    Only(BTreeMap<String, JobConfig>),
+    /// A server's, which nothing else may change.
+    Requests,
+}
+
+/// A job that is wanted, and could not be started.
+#[derive(Clone, PartialEq)]
+pub(super) struct Unstarted {
+    policy: String,
+    hop: policy::Hop,
+    error: String,
+}
+
+impl Unstarted {
+    pub(super) fn new(name: &str, config: Option<&JobConfig>, error: String) -> Self {
+        let policy = config.map(|config| config.policy.plugin.to_string()).unwrap_or_default();
+        let hop = config.and_then(|config| Plan::new(name, config).ok()?.job.hops.first().copied());
+        Self { policy, hop: hop.unwrap_or(policy::Hop::NodeToDriver), error }
+    }
 }
 
 #[derive(Clone)]
@@ -69,6 +91,19 @@ pub(super) struct Entry {
     /// None only for a flush whose policy does not load, and for a status.
     pub version: Option<Version>,
     pub refused: Option<String>,
+}
+
+impl Entry {
+    pub(super) fn stopped(&self) -> Swap {
+        Swap::of(Some(self.job.plan.name()), &self.job.plan.config.policy.plugin, Outcome::Stopped)
+    }
+
+    fn status(self) -> JobStatus {
+        let Self { job, version, refused } = self;
+        let policy = version.as_ref().map_or(&job.plan.config.policy, |version| &version.config);
+        let policy_digest = version.as_ref().map(|version| version.policy.plugin().digest().to_owned());
+        JobStatus { policy: policy.plugin.to_string(), policy_digest, refused, ..job.status() }
+    }
 }
 
 /// A policy, as it was loaded.
@@ -89,20 +124,23 @@ impl PartialEq for Version {
 }
 
 impl Supervisor {
+    pub(super) fn new(context: Context, source: Source) -> Arc<Self> {
+        let (jobs, unstarted, retiring, members, history) = Default::default();
+        Arc::new(Self { context: Arc::new(context), source, jobs, unstarted, retiring, members, history })
+    }
+
     /// Everything stops when the guard is dropped.
     pub(super) async fn start(
         cluster: &Arc<Cluster>,
         only: Option<BTreeMap<String, JobConfig>>,
         mode: Mode,
-        events: broadcast::Sender<Event>,
+        events: impl Fn(Event) + Send + Sync + 'static,
     ) -> Result<(Arc<Self>, DropGuard)> {
         let halt = CancellationToken::new();
-        let context = Arc::new(Context { cluster: Arc::clone(cluster), mode, events, halt: halt.clone() });
-        let (jobs, unstarted, retiring, members, history) = Default::default();
-        let (this, guard) = (
-            Arc::new(Self { context, only, jobs, unstarted, retiring, members, history }),
-            halt.drop_guard(),
-        );
+        let context =
+            Context { cluster: Arc::clone(cluster), mode, events: Box::new(events), halt: halt.clone() };
+        let (this, guard) =
+            (Self::new(context, only.map_or(Source::Config, Source::Only)), halt.drop_guard());
 
         let config = cluster.config();
         for (name, wanted) in this.wanted(&config) {
@@ -154,7 +192,10 @@ impl Supervisor {
     }
 
     pub(super) fn wanted(&self, config: &Config) -> BTreeMap<String, JobConfig> {
-        self.only.clone().unwrap_or_else(|| config.sync.clone())
+        match &self.source {
+            Source::Only(jobs) => jobs.clone(),
+            Source::Config | Source::Requests => config.sync.clone(),
+        }
     }
 
     pub(super) fn entries(&self) -> Vec<Entry> {
@@ -170,23 +211,33 @@ impl Supervisor {
         jobs.into_iter().zip(found).try_for_each(|(job, members)| job.set_members(&members))
     }
 
+    pub(super) async fn has_members(&self) -> bool {
+        !self.members.lock().await.is_empty()
+    }
+
     pub(super) async fn keep_following_nodes(self: Arc<Self>) {
         let mut was_listed = true;
         loop {
-            tokio::time::sleep(NODE_POLL).await;
-            self.retiring.lock().retain(|job| !job.stop.is_cancelled());
-            let listed = self.follow_nodes().await;
-            if let (Err(error), true) = (&listed, was_listed) {
-                tracing::warn!("cannot list the nodes: {error}. Going on with those that are known");
-            }
-            was_listed = listed.is_ok();
+            was_listed = self.poll_nodes(was_listed).await;
         }
+    }
+
+    /// Rests, and then lists the nodes. Of failures in a row, only the first is reported.
+    pub(super) async fn poll_nodes(&self, was_listed: bool) -> bool {
+        tokio::time::sleep(NODE_POLL).await;
+        self.retiring.lock().retain(|job| !job.stop.is_cancelled());
+        let listed = self.follow_nodes().await;
+        if let (Err(error), true) = (&listed, was_listed) {
+            tracing::warn!("cannot list the nodes: {error}. Going on with those that are known");
+        }
+        listed.is_ok()
     }
 
     pub(super) async fn flush(&self, flush: &Flush) -> Vec<Flushed> {
         let listed = self.follow_nodes().await;
         let mut jobs: Vec<_> = self.entries().into_iter().map(|entry| entry.job).collect();
         jobs.extend(self.retiring.lock().iter().filter(|job| !job.stop.is_cancelled()).cloned());
+        jobs.retain(|job| flush.takes(job.plan.name()));
         let mut flushed = flush_jobs(&jobs, flush).await;
         if let Err(error) = listed {
             for plan in jobs.iter().map(|job| &job.plan).filter(|plan| plan.nodes.is_some()) {
@@ -202,19 +253,28 @@ impl Supervisor {
     /// The same, with word of what it covered, since the asker's config may not be this one's.
     pub(super) async fn flush_for_another(&self, flush: &Flush) -> FlushReply {
         let config = self.context.cluster.config();
-        let covered = self.entries().iter().map(|entry| coverage(&config, &entry.job.plan.config)).collect();
+        let taken = self.entries().into_iter().filter(|entry| flush.takes(entry.job.plan.name()));
+        let covered = taken.map(|entry| coverage(&config, &entry.job.plan.config)).collect();
         FlushReply { covered, flushed: self.flush(flush).await }
     }
 
-    /// The flush of a watch that stops. Nobody else will see to the jobs that it could not start.
-    pub(super) async fn flush_at_the_end(&self) -> Vec<Flushed> {
-        let mut flushed = self.flush(&Flush::default()).await;
-        for (name, (config, error)) in &*self.unstarted.lock() {
-            let hop = Plan::new(name, config).ok().and_then(|plan| plan.job.hops.first().copied());
-            let lane = LaneId { hop: hop.unwrap_or(policy::Hop::NodeToDriver), node: None };
-            flushed.push(Flushed::failure(name, lane, format!("the job never started: {error}")));
+    /// For when nobody else will see to the jobs that could not start: they count as failed.
+    pub(super) async fn flush_or_fail(&self, flush: &Flush) -> Vec<Flushed> {
+        let mut flushed = self.flush(flush).await;
+        for (name, Unstarted { hop, error, .. }) in &*self.unstarted.lock() {
+            if flush.takes(name) && (!flush.leaving || *hop == policy::Hop::NodeToDriver) {
+                let lane = LaneId { hop: *hop, node: None };
+                flushed.push(Flushed::failure(name, lane, format!("the job never started: {error}")));
+            }
         }
         flushed
+    }
+
+    pub(super) fn retire_all_but(&self, wanted: &BTreeMap<String, JobConfig>) -> Vec<Swap> {
+        let unwanted: Vec<_> =
+            self.jobs.lock().extract_if(.., |name, _| !wanted.contains_key(name)).collect();
+        unwanted.iter().for_each(|(_, entry)| self.retire(Arc::clone(&entry.job)));
+        unwanted.iter().map(|(_, entry)| entry.stopped()).collect()
     }
 
     /// Flushes a job whose source no other job takes over, and then stops it.
@@ -232,18 +292,17 @@ impl Supervisor {
     }
 
     pub(super) async fn status(&self) -> Vec<JobStatus> {
-        let status = async |Entry { job, version, refused }| {
-            let policy = version.map_or_else(|| job.plan.config.policy.clone(), |version| version.config);
-            job.status(policy.plugin.to_string(), refused).await
-        };
-        let mut jobs = join_all(self.entries().into_iter().map(status)).await;
-        jobs.extend(self.unstarted.lock().iter().map(|(name, (config, error))| JobStatus {
+        join_all(self.entries().iter().map(|entry| entry.job.survey_unknown())).await;
+        self.glance()
+    }
+
+    pub(super) fn glance(&self) -> Vec<JobStatus> {
+        let mut jobs: Vec<_> = self.entries().into_iter().map(Entry::status).collect();
+        jobs.extend(self.unstarted.lock().iter().map(|(name, Unstarted { policy, error, .. })| JobStatus {
             job: name.clone(),
-            watching: false,
-            policy: config.policy.plugin.to_string(),
-            policy_error: None,
+            policy: policy.clone(),
             refused: Some(error.clone()),
-            hops: Vec::new(),
+            ..JobStatus::default()
         }));
         jobs
     }
