@@ -1,0 +1,94 @@
+//! The database's files: making them, claiming them for one server, and copying them.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nodeferry_engine::{Error, ErrorKind, Result};
+use rusqlite::{Connection, OpenFlags};
+
+use super::schema;
+use super::sqlite::Fault;
+
+const DATABASE: &str = "state.db";
+/// How long a write waits for another process's.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Makes the folder if need be, and waits for the lock under which its database is set up: SQLite
+/// does not wait for another process that is turning on the write-ahead log.
+pub(super) fn prepare(folder: &Path) -> Result<(PathBuf, File)> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder).and_then(|()| File::open(folder));
+    let lock = made.and_then(|lock| lock.lock().map(|()| lock));
+    let lock = lock.map_err(|error| Error::io("use the state folder", folder, error))?;
+    let path = folder.join(DATABASE);
+    // SQLite would make it readable by all. Closing a database that is in use would drop its locks.
+    if !path.exists() {
+        private_file(&path)?;
+    }
+    Ok((path, lock))
+}
+
+/// The database of a folder that must have one already.
+pub(super) fn existing(folder: &Path) -> Result<PathBuf> {
+    Some(folder.join(DATABASE))
+        .filter(|path| path.is_file())
+        .ok_or_else(|| Error::usage(format!("{} holds no server's state. Check --state", folder.display())))
+}
+
+/// The right to serve from a folder. It ends with the process.
+pub(super) fn claim(folder: &Path) -> Result<File> {
+    let path = folder.join("server.lock");
+    let file = private_file(&path)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(Error::new(
+            ErrorKind::Conflict,
+            format!(
+                "another server is using {}. Stop it, or give this one another --state",
+                folder.display()
+            ),
+        )),
+        Err(TryLockError::Error(error)) => Err(Error::io("lock", &path, error)),
+    }
+}
+
+fn private_file(path: &Path) -> Result<File> {
+    let file = File::options().create(true).append(true).mode(0o600).open(path);
+    file.map_err(|error| Error::io("make", path, error))
+}
+
+/// Refuses a database that this release cannot read.
+pub(super) fn connect(path: &Path) -> Result<Connection, Fault> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let connection = Connection::open_with_flags(path, flags)?;
+    connection.busy_timeout(PATIENCE)?;
+    schema::pending(&connection, schema::MIGRATIONS)?;
+    Ok(connection)
+}
+
+/// Writes the database, as it is at one moment, to a new file. A server may be running meanwhile.
+/// To restore it, name it `state.db` in an empty state folder.
+pub async fn back_up(folder: &Path, destination: &Path) -> Result<()> {
+    let (source, destination) = (existing(folder)?, destination.to_owned());
+    tokio::task::spawn_blocking(move || copy(&source, &destination)).await?
+}
+
+fn copy(source: &Path, destination: &Path) -> Result<()> {
+    let unwritable = |error| Error::io("write the backup", destination, error);
+    // Replacing a file might be replacing the database itself, or the only good backup.
+    if destination.symlink_metadata().is_ok() {
+        return Err(Error::usage(format!("{} exists already. Name a new file", destination.display())));
+    }
+    let absolute = std::path::absolute(destination).map_err(unwritable)?;
+    let beside = absolute.parent().unwrap_or(&absolute);
+    let draft = tempfile::NamedTempFile::new_in(beside).map_err(unwritable)?;
+    let vacuum = |connection: Connection| {
+        let name = draft.path().as_os_str().as_encoded_bytes();
+        Ok(connection.execute("VACUUM INTO CAST(? AS TEXT)", [name])?)
+    };
+    connect(source).and_then(vacuum).map_err(|fault| fault.of(source))?;
+    draft.as_file().sync_all().map_err(unwritable)?;
+    draft.persist_noclobber(destination).map_err(|failure| unwritable(failure.error))?;
+    File::open(beside).and_then(|folder| folder.sync_all()).map_err(unwritable)
+}

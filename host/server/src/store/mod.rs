@@ -1,0 +1,59 @@
+//! All that the server keeps, behind one trait.
+//!
+//! A write is durable when it returns. Nothing above this module knows of SQL or of the state
+//! folder's layout, so that a shared database can take SQLite's place.
+
+mod folder;
+mod schema;
+mod sqlite;
+
+use async_trait::async_trait;
+use nodeferry_engine::Result;
+use nodeferry_runtime::Snapshot;
+
+pub use self::folder::back_up;
+pub(crate) use self::sqlite::Sqlite;
+use crate::audit::{Entry, Numbered, Query};
+use crate::tenant::{ClusterRecord, PluginRecord};
+use crate::token::{Hash, Token};
+
+/// Names what one provider remembers about one cluster.
+pub(crate) struct StateKey {
+    pub(crate) tenant: String,
+    pub(crate) cluster: String,
+    pub(crate) plugin: String,
+}
+
+#[async_trait]
+pub(crate) trait Store: Send + Sync {
+    /// Each with its name.
+    async fn clusters(&self, tenant: &str) -> Result<Vec<(String, ClusterRecord)>>;
+    /// None deletes the cluster, with its providers' state.
+    async fn set_cluster(&self, tenant: &str, name: &str, record: Option<&ClusterRecord>) -> Result<()>;
+
+    /// The default until the first swap.
+    async fn state(&self, key: StateKey) -> Result<Snapshot>;
+    /// Stores `value` if the cluster exists and the state is still at `revision`.
+    async fn swap_state(&self, key: StateKey, revision: u64, value: Vec<u8>) -> Result<bool>;
+
+    async fn plugins(&self, tenant: &str) -> Result<Vec<PluginRecord>>;
+    /// Stores the record together with `component`, that of its newest version, and deletes those
+    /// that it no longer names. A record with no version deletes the plugin.
+    async fn set_plugin(&self, tenant: &str, record: &PluginRecord, component: Option<Vec<u8>>)
+    -> Result<()>;
+    async fn component(&self, tenant: &str, name: &str, digest: &str) -> Result<Vec<u8>>;
+
+    /// Oldest first.
+    async fn tokens(&self) -> Result<Vec<Token>>;
+    async fn has_token(&self, id: &str) -> Result<bool>;
+    async fn token(&self, hash: Hash) -> Result<Option<Token>>;
+    async fn add_token(&self, hash: Hash, token: &Token) -> Result<()>;
+    /// Returns the token, if there was one.
+    async fn remove_token(&self, id: &str) -> Result<Option<Token>>;
+    /// How many tokens have ever been removed, by any process.
+    async fn revocations(&self) -> Result<i64>;
+
+    /// Keeps only the last `most` entries of each tenant.
+    async fn add_audit(&self, entries: Vec<Entry>, most: u32) -> Result<()>;
+    async fn audit(&self, query: Query) -> Result<Vec<Numbered>>;
+}

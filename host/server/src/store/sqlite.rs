@@ -1,0 +1,293 @@
+//! The store in one SQLite file.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use nodeferry_engine::{Cause, Error, ErrorKind, Result};
+use nodeferry_runtime::Snapshot;
+use rusqlite::{Connection, OptionalExtension, Params, Transaction, TransactionBehavior, params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+use super::{StateKey, Store, folder, schema};
+use crate::audit::{Entry, Numbered, Query};
+use crate::tenant::{ClusterRecord, PluginRecord};
+use crate::token::{Hash, Token};
+
+/// A plugin chooses its own name, so one that kept changing it could else fill the disk.
+const MOST_STATES_OF_A_CLUSTER: u32 = 8;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Fault {
+    #[error(
+        "it was written by a newer nodeferry: its schema is version {found}, and this release knows {known}. \
+         Upgrade nodeferry, or restore a backup"
+    )]
+    Newer { found: u32, known: usize },
+    #[error("it is not nodeferry's database. Check --state")]
+    Foreign,
+    #[error("a record is damaged ({0}). Restore a backup")]
+    Damaged(#[from] serde_json::Error),
+    #[error("{0}")]
+    Sqlite(#[from] rusqlite::Error),
+}
+
+impl Cause for Fault {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Sqlite(_) => ErrorKind::Unavailable,
+            _ => ErrorKind::Failure,
+        }
+    }
+}
+
+impl Fault {
+    pub(super) fn of(self, path: &Path) -> Error {
+        Error::from(self).context(format_args!("cannot use {}", path.display()))
+    }
+}
+
+pub(crate) struct Sqlite {
+    main: Worker,
+    /// A provider may read its state on every call.
+    states: Worker,
+    /// Every request waits for these reads, so they must not queue behind a write or a large read.
+    tokens: Worker,
+    _claim: Option<File>,
+}
+
+impl Sqlite {
+    /// Makes the database if there is none. No other server can use the folder while this lives.
+    pub(crate) async fn open_for_server(folder: &Path) -> Result<Arc<dyn Store>> {
+        Self::connect(folder, true).await
+    }
+
+    /// The same, beside any server.
+    pub(crate) async fn open(folder: &Path) -> Result<Arc<dyn Store>> {
+        Self::connect(folder, false).await
+    }
+
+    /// For a command that has nothing to do in a new database, where a slip in `--state` would hide.
+    pub(crate) async fn open_existing(folder: &Path) -> Result<Arc<dyn Store>> {
+        folder::existing(folder)?;
+        Self::open(folder).await
+    }
+
+    async fn connect(folder: &Path, is_server: bool) -> Result<Arc<dyn Store>> {
+        let folder = folder.to_owned();
+        let open = move || {
+            let (path, _setting_up) = folder::prepare(&folder)?;
+            let _claim = is_server.then(|| folder::claim(&folder)).transpose()?;
+            let worker = || Worker::open(&path).map_err(|fault| fault.of(&path));
+            Ok::<_, Error>(Self { main: worker()?, states: worker()?, tokens: worker()?, _claim })
+        };
+        Ok(Arc::new(spawn_blocking(open).await??))
+    }
+}
+
+/// A connection. Callers queue for it as tasks, and only the one whose turn it is takes a thread.
+struct Worker(Arc<Mutex<Connection>>);
+
+impl Worker {
+    fn open(path: &Path) -> Result<Self, Fault> {
+        let mut connection = folder::connect(path)?;
+        connection.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608",
+        )?;
+        schema::migrate(&mut connection, schema::MIGRATIONS)?;
+        Ok(Self(Arc::new(Mutex::new(connection))))
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Connection) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T> {
+        let mut connection = Arc::clone(&self.0).lock_owned().await;
+        let outcome = spawn_blocking(move || work(&mut connection)).await?;
+        outcome.map_err(|fault| Error::from(fault).context("the server's database"))
+    }
+
+    async fn write<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Transaction) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T> {
+        self.run(|connection| {
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let outcome = work(&transaction)?;
+            transaction.commit()?;
+            Ok(outcome)
+        })
+        .await
+    }
+}
+
+/// Decodes the first column of each row.
+fn records<T: DeserializeOwned>(db: &Connection, sql: &str, params: impl Params) -> Result<Vec<T>, Fault> {
+    let mut statement = db.prepare_cached(sql)?;
+    let texts = statement.query_map(params, |row| row.get::<_, String>(0))?;
+    texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
+}
+
+fn encode(record: &impl Serialize) -> Result<String, Fault> {
+    Ok(serde_json::to_string(record)?)
+}
+
+#[async_trait]
+impl Store for Sqlite {
+    async fn clusters(&self, tenant: &str) -> Result<Vec<(String, ClusterRecord)>> {
+        let sql = "SELECT '[' || json_quote(name) || ',' || record || ']' FROM clusters WHERE tenant = ?";
+        let key = [tenant.to_owned()];
+        self.main.run(|db| records(db, sql, key)).await
+    }
+
+    async fn set_cluster(&self, tenant: &str, name: &str, record: Option<&ClusterRecord>) -> Result<()> {
+        let (tenant, name, record) = (tenant.to_owned(), name.to_owned(), record.map(encode).transpose()?);
+        let set = move |db: &Transaction| {
+            match record {
+                Some(record) => db.execute("REPLACE INTO clusters VALUES (?, ?, ?)", [tenant, name, record]),
+                None => {
+                    db.execute("DELETE FROM states WHERE tenant = ? AND cluster = ?", [&tenant, &name])?;
+                    db.execute("DELETE FROM clusters WHERE tenant = ? AND name = ?", [tenant, name])
+                }
+            }?;
+            Ok(())
+        };
+        self.main.write(set).await
+    }
+
+    async fn state(&self, StateKey { tenant, cluster, plugin }: StateKey) -> Result<Snapshot> {
+        let sql = "SELECT revision, value FROM states WHERE tenant = ? AND cluster = ? AND plugin = ?";
+        let read = move |db: &mut Connection| {
+            let row = db.prepare_cached(sql)?.query_row([tenant, cluster, plugin], |row| row.try_into());
+            let (revision, value): (i64, _) = row.optional()?.unwrap_or_default();
+            Ok(Snapshot { revision: revision.cast_unsigned(), value })
+        };
+        self.states.run(read).await
+    }
+
+    async fn swap_state(&self, key: StateKey, revision: u64, value: Vec<u8>) -> Result<bool> {
+        let StateKey { tenant, cluster, plugin } = key;
+        let swap = move |db: &Transaction| {
+            let swapped = db.execute(
+                "REPLACE INTO states SELECT tenant, name, ?3, ?4 + 1, ?5 FROM clusters
+                 WHERE tenant = ?1 AND name = ?2 AND ?4 =
+                 ifnull((SELECT revision FROM states WHERE tenant = ?1 AND cluster = ?2 AND plugin = ?3), 0)",
+                params![tenant, cluster, plugin, revision.cast_signed(), value],
+            )?;
+            db.execute(
+                "DELETE FROM states WHERE rowid IN
+                 (SELECT rowid FROM states WHERE tenant = ? AND cluster = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+                params![tenant, cluster, MOST_STATES_OF_A_CLUSTER],
+            )?;
+            Ok(swapped > 0)
+        };
+        self.main.write(swap).await
+    }
+
+    async fn plugins(&self, tenant: &str) -> Result<Vec<PluginRecord>> {
+        let key = [tenant.to_owned()];
+        self.main.run(|db| records(db, "SELECT record FROM plugins WHERE tenant = ?", key)).await
+    }
+
+    async fn set_plugin(
+        &self,
+        tenant: &str,
+        record: &PluginRecord,
+        component: Option<Vec<u8>>,
+    ) -> Result<()> {
+        let (tenant, record) = (tenant.to_owned(), record.clone());
+        let set = move |db: &Transaction| {
+            let (tenant, name) = (&tenant, &record.name);
+            let digests: Vec<_> = record.versions.iter().map(|version| &version.digest).collect();
+            match digests[..] {
+                [] => db.execute("DELETE FROM plugins WHERE tenant = ? AND name = ?", [tenant, name]),
+                _ => db.execute("REPLACE INTO plugins VALUES (?, ?, ?)", [tenant, name, &encode(&record)?]),
+            }?;
+            if let Some((digest, bytes)) = digests.last().zip(component) {
+                db.execute(
+                    "REPLACE INTO components VALUES (?, ?, ?, ?)",
+                    params![tenant, name, digest, bytes],
+                )?;
+            }
+            db.execute(
+                "DELETE FROM components
+                 WHERE tenant = ? AND name = ? AND digest NOT IN (SELECT value FROM json_each(?))",
+                [tenant, name, &encode(&digests)?],
+            )?;
+            Ok(())
+        };
+        self.main.write(set).await
+    }
+
+    async fn component(&self, tenant: &str, name: &str, digest: &str) -> Result<Vec<u8>> {
+        let sql = "SELECT bytes FROM components WHERE tenant = ? AND name = ? AND digest = ?";
+        let key = [tenant, name, digest].map(str::to_owned);
+        self.main.run(|db| Ok(db.query_row(sql, key, |row| row.get(0))?)).await
+    }
+
+    async fn tokens(&self) -> Result<Vec<Token>> {
+        self.main.run(|db| records(db, "SELECT record FROM tokens ORDER BY rowid", [])).await
+    }
+
+    async fn has_token(&self, id: &str) -> Result<bool> {
+        let key = [id.to_owned()];
+        self.tokens.run(|db| Ok(db.prepare_cached("SELECT 1 FROM tokens WHERE id = ?")?.exists(key)?)).await
+    }
+
+    async fn token(&self, hash: Hash) -> Result<Option<Token>> {
+        let sql = "SELECT record FROM tokens WHERE hash = ?";
+        Ok(self.tokens.run(move |db| records(db, sql, [hash])).await?.pop())
+    }
+
+    async fn add_token(&self, hash: Hash, token: &Token) -> Result<()> {
+        let row = (token.id.clone(), hash, encode(token)?);
+        self.main.write(|db| Ok(db.execute("INSERT INTO tokens VALUES (?, ?, ?)", row).map(drop)?)).await
+    }
+
+    async fn remove_token(&self, id: &str) -> Result<Option<Token>> {
+        let (sql, key) = ("DELETE FROM tokens WHERE id = ? RETURNING record", [id.to_owned()]);
+        Ok(self.main.write(|db| records(db, sql, key)).await?.pop())
+    }
+
+    async fn revocations(&self) -> Result<i64> {
+        let sql = "SELECT count FROM revocations";
+        self.tokens.run(|db| Ok(db.prepare_cached(sql)?.query_row([], |row| row.get(0))?)).await
+    }
+
+    async fn add_audit(&self, entries: Vec<Entry>, most: u32) -> Result<()> {
+        let add = move |db: &Transaction| {
+            let mut insert = db.prepare_cached(
+                "INSERT INTO audit (tenant, serial, record)
+                 VALUES (?1, (SELECT ifnull(max(serial), 0) + 1 FROM audit WHERE tenant = ?1), ?2)
+                 RETURNING serial",
+            )?;
+            let mut trim = db.prepare_cached("DELETE FROM audit WHERE tenant = ? AND serial <= ?")?;
+            for entry in entries {
+                let tenant = entry.tenant.as_deref().unwrap_or_default();
+                let serial: i64 = insert.query_row((tenant, encode(&entry)?), |row| row.get(0))?;
+                trim.execute((tenant, serial - i64::from(most)))?;
+            }
+            Ok(())
+        };
+        self.main.write(add).await
+    }
+
+    async fn audit(&self, query: Query) -> Result<Vec<Numbered>> {
+        let (key, whose) = match query.tenant {
+            Some(_) => ("serial", "tenant = ?1"),
+            None => ("id", "?1 IS NULL"),
+        };
+        let order = if query.after.is_some() { "ASC" } else { "DESC" };
+        let sql = format!(
+            "SELECT json_set(record, '$.id', id) FROM
+             (SELECT id, record FROM audit WHERE {whose} AND id > ?2 ORDER BY {key} {order} LIMIT ?3)
+             ORDER BY id"
+        );
+        let params = (query.tenant.clone(), query.after.unwrap_or(0), query.limit());
+        self.main.run(move |db| records(db, &sql, params)).await
+    }
+}
