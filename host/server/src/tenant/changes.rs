@@ -1,0 +1,191 @@
+//! Adds, changes and removes clusters and jobs.
+
+use std::sync::Arc;
+
+use nodeferry_engine::cluster::Filter;
+use nodeferry_engine::config::check_name;
+use nodeferry_engine::job::{Change, Flush, Flushed, Hosted, Rollback, Swap};
+use nodeferry_engine::{Error, ErrorKind, Result};
+use serde_json::{Map, Value};
+use tracing::Instrument;
+
+use super::record::ClusterRecord;
+use super::shown::Shown;
+use super::{Home, Tenant, Tenure, tenure_ended};
+use crate::quota::Kept;
+
+impl Tenant {
+    /// Jobs that were put one by one stay, unless the config has one of the same name.
+    pub(crate) async fn put_cluster(&self, name: &str, config: Map<String, Value>) -> Result<Vec<Swap>> {
+        check_name(name)?;
+        let _turn = self.turns.take(name).await;
+        self.replace(name, self.record(name).unwrap_or_default().with_config(config)?, None).await
+    }
+
+    pub(crate) async fn put_job(
+        &self,
+        cluster: &str,
+        name: &str,
+        job: Map<String, Value>,
+    ) -> Result<Vec<Swap>> {
+        check_name(name)?;
+        let _turn = self.turns.take(cluster).await;
+        self.replace(cluster, self.record(cluster)?.with_job(name, Some(job)), Some(name)).await
+    }
+
+    /// Undoes a swap that was made by putting a config or a job.
+    pub(crate) async fn roll_back(&self, cluster: &str, which: &Rollback) -> Result<Vec<Swap>> {
+        let _turn = self.turns.take(cluster).await;
+        let (record, job) = self.record(cluster)?.rolled_back(which).ok_or_else(|| {
+            let message =
+                "there is no such swap to undo. To undo an upload's activation, roll that plugin back";
+            Error::new(ErrorKind::Conflict, message)
+        })?;
+        self.replace(cluster, record, job.as_deref()).await
+    }
+
+    /// With `job`, nothing else differs in `record`. The caller has the cluster's turn.
+    async fn replace(&self, name: &str, record: ClusterRecord, job: Option<&str>) -> Result<Vec<Swap>> {
+        let tenure = self.tenure();
+        self.check_quotas(name, &record)?;
+        let offer = async {
+            match job.and_then(|job| record.jobs.get_key_value(job)) {
+                Some((job, wanted)) => {
+                    let wanted = tenure.rights.job(&wanted.config.clone().into())?;
+                    let hosted = self.open(&tenure, name).await?;
+                    Ok((hosted.offer_job(job, wanted).await?, hosted))
+                }
+                None => self.offer_config(&tenure, name, &record).await,
+            }
+        };
+        let (change, hosted) = tenure.during(offer).instrument(self.span(name)).await?;
+        self.commit(&tenure, name, Some(record)).await?;
+        tenure.clusters.write().insert(name.to_owned(), Ok(hosted));
+        Ok(self.apply(&tenure, name, change).await)
+    }
+
+    /// A cluster that cannot be opened as it is gets a fresh start.
+    async fn offer_config(
+        &self,
+        tenure: &Tenure,
+        name: &str,
+        record: &ClusterRecord,
+    ) -> Result<(Change, Arc<Hosted>)> {
+        let config = self.config(tenure, name, record.document())?;
+        let current = match self.home {
+            Home::Owner(_) => tenure.open(name),
+            Home::Server(_) => self.open(tenure, name).await.ok(),
+        };
+        match current {
+            Some(hosted) => Ok((hosted.offer_config(config).await?, hosted)),
+            None => {
+                let hosted = self.host_cluster(tenure, config).await?;
+                Ok((hosted.offer_start().await?, hosted))
+            }
+        }
+    }
+
+    /// The change is stored by now. If the tenure ends first, the next one puts it in force.
+    pub(super) async fn apply(&self, tenure: &Tenure, cluster: &str, change: Change) -> Vec<Swap> {
+        let applied = tenure.halt.run_until_cancelled(change.apply()).instrument(self.span(cluster));
+        applied.await.unwrap_or_default().shown(&tenure.rights)
+    }
+
+    /// Without `force`, flushes it first, and keeps it if that fails.
+    pub(crate) async fn delete_job(&self, cluster: &str, name: &str, force: bool) -> Result<Vec<Flushed>> {
+        if !self.record(cluster)?.jobs.contains_key(name) {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("no job {name} was put to cluster {cluster}"),
+            ));
+        }
+        let flushed =
+            if force { Vec::new() } else { self.last_flush(cluster, vec![name.to_owned()]).await? };
+        let _turn = self.turns.take(cluster).await;
+        let tenure = self.tenure();
+        self.commit(&tenure, cluster, Some(self.record(cluster)?.with_job(name, None))).await?;
+        tenure.open(cluster).iter().for_each(|hosted| hosted.stop(name));
+        Ok(flushed)
+    }
+
+    /// Without `force`, flushes it first, and keeps it if that fails or it has nodes of its own.
+    pub(crate) async fn delete_cluster(&self, name: &str, force: bool) -> Result<Vec<Flushed>> {
+        let (jobs, mut flushed) = (self.record(name)?.job_names(), Vec::new());
+        if !force {
+            self.check_has_no_nodes(name).await?;
+            flushed = self.last_flush(name, jobs).await?;
+        }
+        let _turn = self.turns.take(name).await;
+        let tenure = self.tenure();
+        self.commit(&tenure, name, None).await?;
+        tenure.clusters.write().remove(name).into_iter().flatten().for_each(|hosted| hosted.halt());
+        Ok(flushed)
+    }
+
+    /// The owner's nodes are not the server's to lose: the user's commands still reach them.
+    async fn check_has_no_nodes(&self, name: &str) -> Result<()> {
+        let cluster = self.cluster(name).await.map_err(not_deleted)?;
+        if matches!(self.home, Home::Owner(_)) || cluster.provider().is_read_only() {
+            return Ok(());
+        }
+        let nodes = cluster.nodes(Filter::default()).await.map_err(not_deleted)?;
+        let Some(node) = nodes.first() else { return Ok(()) };
+        let message = format!(
+            "cluster {name} still has nodes, such as {}. Take it down first, or pass force=true and leave them \
+             behind",
+            node.id
+        );
+        Err(Error::new(ErrorKind::Conflict, message))
+    }
+
+    /// Comes before the turn is taken, since it may last for hours.
+    async fn last_flush(&self, cluster: &str, jobs: Vec<String>) -> Result<Vec<Flushed>> {
+        let flush = Flush { jobs: Some(jobs), ..Flush::default() };
+        let flushed = self.flush(cluster, &flush).await.map_err(not_deleted)?;
+        match flushed.iter().find_map(|hop| Some(format!("{hop}: {}", hop.error.as_ref()?))) {
+            Some(failure) => Err(not_deleted(Error::failure(failure))),
+            None => Ok(flushed),
+        }
+    }
+
+    /// None deletes the cluster.
+    async fn commit(&self, tenure: &Tenure, name: &str, record: Option<ClusterRecord>) -> Result<()> {
+        let _committing = self.begin_commit(tenure).await?;
+        record.iter().try_for_each(|record| self.check_quotas(name, record))?;
+        if let Home::Server(shelf) = &self.home {
+            shelf.store.set_cluster(&self.name, name, record.as_ref()).await?;
+        }
+        let mut records = self.records.write();
+        match record {
+            Some(record) => records.insert(name.to_owned(), Arc::new(record)),
+            None => records.remove(name),
+        };
+        Ok(())
+    }
+
+    pub(super) async fn begin_commit(&self, tenure: &Tenure) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+        let committing = self.committing.lock().await;
+        if tenure.halt.is_cancelled() { Err(tenure_ended()) } else { Ok(committing) }
+    }
+
+    fn check_quotas(&self, name: &str, record: &ClusterRecord) -> Result<()> {
+        let records = self.records.read();
+        let (before, jobs) = (records.get(name), records.values().map(|record| record.job_count()).sum());
+        let replaced = before.map_or(0, |record| record.job_count());
+        self.quota.check(Kept::Clusters, records.len(), records.len() + usize::from(before.is_none()))?;
+        self.quota.check(Kept::Jobs, jobs, jobs - replaced + record.job_count())?;
+        // What is put job by job must still fit one request, or it could grow without bound.
+        let size =
+            |record: &ClusterRecord| record.document().map_or(0, |config| config.to_string().len() as u64);
+        match self.quota.request_size() {
+            Some(limit) if before.is_some_and(|before| size(record) > size(before)) => {
+                limit.check(size(record)).map_err(|error| error.context("the config with all its jobs"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn not_deleted(error: Error) -> Error {
+    error.context("nothing was deleted (force=true skips the checks and the flush)")
+}
