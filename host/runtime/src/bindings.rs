@@ -67,6 +67,7 @@ impl From<wit::types::Error> for Failure {
 impl From<Failure> for wit::types::Error {
     fn from(failure: Failure) -> Self {
         use wit::types::ErrorKind as Wit;
+        crate::share::witness(&failure);
         let kind = match failure.kind {
             ErrorKind::InvalidConfig => Wit::InvalidConfig,
             ErrorKind::Denied => Wit::Denied,
@@ -75,7 +76,7 @@ impl From<Failure> for wit::types::Error {
             ErrorKind::NoCapacity => Wit::NoCapacity,
             ErrorKind::Throttled => Wit::Throttled,
             ErrorKind::Unavailable => Wit::Unavailable,
-            ErrorKind::OverLimit => Wit::Other("over-limit".to_owned()),
+            ErrorKind::OverLimit | ErrorKind::OverQuota(_) => Wit::Other("over-limit".to_owned()),
             ErrorKind::Other | ErrorKind::Unloadable | ErrorKind::Trapped | ErrorKind::BadReply => {
                 Wit::Other("failed".to_owned())
             }

@@ -34,6 +34,13 @@ impl Failure {
         Self { kind, message: message.into(), retry_after: None, launch_category: None }
     }
 
+    /// `quota` is its key, and `detail` says how much is in use.
+    pub fn over_quota(quota: &'static str, detail: String, retry_after: Option<Duration>) -> Self {
+        let remedy = if retry_after.is_some() { "Try again later" } else { "Use less" };
+        let message = format!("over the quota `{quota}`: {detail}. {remedy}, or ask the operator for more");
+        Self { retry_after, ..Self::new(ErrorKind::OverQuota(quota), message) }
+    }
+
     pub(crate) fn of(self, plugin: &str) -> Error {
         Error { plugin: plugin.to_owned(), failure: self }
     }
@@ -58,6 +65,8 @@ pub enum ErrorKind {
     Unloadable,
     /// The call went over a limit, and was stopped.
     OverLimit,
+    /// The tenant has used up the quota of this name.
+    OverQuota(&'static str),
     /// The plugin trapped or panicked.
     Trapped,
     /// The plugin's answer breaks the contract, and none of it was used.

@@ -20,6 +20,7 @@ mod provider;
 mod runtime;
 mod sandbox;
 mod schema;
+mod share;
 mod source;
 mod text;
 mod world;
@@ -34,7 +35,7 @@ pub use crate::grants::{
     CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, HttpGrant, KubernetesGrant, Origin, Selector, SshGrant,
     SshPermit, Verb,
 };
-pub use crate::limits::{COMPONENT_BYTES, Limits};
+pub use crate::limits::{COMPONENT_BYTES, Limits, deserialize_size, spell_size};
 pub use crate::node::{
     Connection, Filter, InvalidNodeId, Launch, Node, NodeId, NodeState, PodConnection, SshConnection, Tags,
     Termination,
@@ -43,4 +44,5 @@ pub use crate::plugin::{Description, Plugin};
 pub use crate::policy::Policy;
 pub use crate::provider::{Finding, NodeType, Provider, ProviderSetup};
 pub use crate::runtime::Runtime;
+pub use crate::share::{Bucket, Loan, Share, ShareLimits, Spent, Stock, without_waiting};
 pub use crate::source::{PluginSource, built_in_names, digest};

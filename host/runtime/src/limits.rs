@@ -27,7 +27,7 @@ pub(crate) fn check_state(state: &[u8]) -> Result<(), Failure> {
     Err(ErrorKind::OverLimit.because(message))
 }
 
-pub(crate) fn spell_size(bytes: u64) -> String {
+pub fn spell_size(bytes: u64) -> String {
     if bytes.is_multiple_of(1 << 20) { format!("{} MiB", bytes >> 20) } else { format!("{bytes} bytes") }
 }
 
@@ -45,7 +45,7 @@ pub struct Limits {
     #[serde(deserialize_with = "duration")]
     pub wall_time: Duration,
     /// Bytes of memories and tables for one call, summed.
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "deserialize_size")]
     pub memory: u64,
     /// Processor time for compiling one component, over all threads. It is rounded up to seconds.
     #[serde(deserialize_with = "duration")]
@@ -54,7 +54,7 @@ pub struct Limits {
     #[serde(deserialize_with = "duration")]
     pub compile_wall_time: Duration,
     /// Bytes of memory for compiling one component.
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "deserialize_size")]
     pub compile_memory: u64,
     /// The most nodes that the cluster may have at once.
     pub max_nodes: Option<u32>,
@@ -94,7 +94,8 @@ fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::E
     })
 }
 
-fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+/// Bytes, as in `64MiB` or `1GB`.
+pub fn deserialize_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let text = scalar(deserializer)?;
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = unit.trim().to_ascii_lowercase();

@@ -11,8 +11,9 @@ use crate::bindings::exports::{bootstrap, diagnose, identity, lifecycle, policy,
 use crate::capability::{self, Call};
 use crate::error::{Error, ErrorKind, Failure};
 use crate::limits::Limits;
-use crate::sandbox::{Allowance, Sandbox};
+use crate::sandbox::{Allowance, MEMORY_QUOTA, MemoryBudget, Sandbox};
 use crate::schema::Schema;
+use crate::share::{self, Share};
 use crate::source::PluginSource;
 use crate::text::{printable, quoted, sentence};
 use crate::world::{self, World};
@@ -31,13 +32,15 @@ pub struct Description {
     pub wants_changes: bool,
 }
 
-/// A compiled component. It has no config and no grant, so tenants may share it. Cheap to clone.
+/// A compiled component, with no config and no grant. Tenants share its code. Cheap to clone.
 #[derive(Clone)]
 pub struct Plugin {
     source: PluginSource,
     /// Names it in messages. A file's has the path, since any file can claim a built-in's name.
     label: Arc<str>,
     compiled: Arc<Compiled>,
+    /// Whose calls these are, under a server.
+    share: Option<Arc<Share>>,
 }
 
 pub(crate) struct Compiled {
@@ -64,14 +67,14 @@ pub(crate) struct ProviderExports {
 }
 
 impl Plugin {
-    pub(crate) fn new(source: PluginSource, compiled: Arc<Compiled>) -> Self {
+    pub(crate) fn new(source: PluginSource, compiled: Arc<Compiled>, share: Option<Arc<Share>>) -> Self {
         let label = match &source {
             PluginSource::BuiltIn(_) => source.to_string(),
-            PluginSource::File(_) | PluginSource::Registry(_) => {
+            PluginSource::File(_) | PluginSource::Registry(_) | PluginSource::Uploaded(_) => {
                 format!("{} ({source})", compiled.description.name)
             }
         };
-        Self { source, label: label.into(), compiled }
+        Self { source, label: label.into(), compiled, share }
     }
 
     pub fn name(&self) -> &str {
@@ -116,6 +119,10 @@ impl Plugin {
         all.into_iter().filter_map(|(name, is_exported)| is_exported.then_some(name)).collect()
     }
 
+    pub(crate) fn share(&self) -> Option<&Arc<Share>> {
+        self.share.as_ref()
+    }
+
     pub(crate) fn exports(&self) -> &Exports {
         &self.compiled.exports
     }
@@ -128,15 +135,27 @@ impl Plugin {
         failure.of(&self.label)
     }
 
-    /// Runs `work` on a fresh instance.
+    /// Runs `work` on a fresh instance. A call that may wait starts again if others held the memory
+    /// that it needed: to wait while holding some could be to wait for ever.
     pub(crate) async fn call<T, Work: Future<Output = wasmtime::Result<T>>>(
         &self,
         allowance: Allowance,
         access: Option<Arc<capability::Access>>,
-        work: impl FnOnce(Store<Call>, Instance) -> Work,
+        work: impl Fn(Store<Call>, Instance) -> Work,
     ) -> Result<T, Failure> {
-        let call = Call::new(self.label.clone(), allowance.memory, access);
-        self.compiled.sandbox.run(&self.compiled.linked, call, allowance, work).await
+        let Compiled { sandbox, linked, .. } = &*self.compiled;
+        loop {
+            let memory = MemoryBudget::new(allowance.memory, self.share.as_deref());
+            let call = Call::new(self.label.clone(), memory, access.clone());
+            let run = sandbox.run(linked, call, allowance, self.share(), &work);
+            let wait = match share::as_caller(self.clone(), run).await {
+                Err(Failure {
+                    kind: ErrorKind::OverQuota(MEMORY_QUOTA), retry_after: Some(wait), ..
+                }) if share::may_wait() => wait,
+                outcome => return outcome,
+            };
+            tokio::time::sleep(wait).await;
+        }
     }
 }
 
@@ -158,17 +177,21 @@ impl Compiled {
         sandbox: Arc<Sandbox>,
         component: &Component,
         digest: String,
+        share: Option<&Arc<Share>>,
     ) -> Result<Self, Failure> {
         let (linked, exports) = link(component)?;
         let identity = identity::GuestIndices::new(&linked).map_err(mismatch)?;
         let allowance = Allowance::of_provider(&Limits::default());
-        let call = Call::new(digest.as_str().into(), allowance.memory, None);
+        let memory = MemoryBudget::new(allowance.memory, share.map(Arc::as_ref));
+        let call = Call::new(digest.as_str().into(), memory, None);
         let exported = &exports;
         let describe = |mut store, instance| async move {
             exported.check_types(&mut store, &instance).map_err(mismatch)?;
             identity.load(&mut store, &instance).map_err(mismatch)?.call_describe(&mut store).await
         };
-        let description = sandbox.run(&linked, call, allowance, describe).await?;
+        // Other tenants may be waiting for this component, and must not wait on this one's quotas.
+        let description =
+            share::without_waiting(sandbox.run(&linked, call, allowance, share, describe)).await?;
         let description = parse(description).map_err(|fault| ErrorKind::Unloadable.because(fault))?;
         let schema = Schema::new(&description.config_schema)?;
         Ok(Self { sandbox, digest, description, schema, linked, exports })

@@ -10,12 +10,13 @@ use tokio::sync::OnceCell;
 use wasmtime::component::Component;
 
 use crate::cache::Cache;
-use crate::compiler::Compiler;
+use crate::compiler::{Bill, Compiler};
 use crate::error::{Error, ErrorKind, Failure};
 use crate::limits::Limits;
 use crate::plugin::{Compiled, Plugin};
-use crate::sandbox::Sandbox;
+use crate::sandbox::{CALLS_OF_ONE_USER, CALLS_OF_TENANTS, Sandbox};
 use crate::schema;
+use crate::share::Share;
 use crate::source::{PluginSource, digest};
 use crate::text::sentence;
 use crate::world;
@@ -34,16 +35,32 @@ pub struct Runtime {
     cache: Option<Arc<Cache>>,
     /// By digest, the last used at the back.
     remembered: Arc<Mutex<VecDeque<(String, Slot)>>>,
+    share: Option<Arc<Share>>,
 }
 
 impl Runtime {
     /// `cache_folder` keeps compiled code between runs. It is created when first needed.
     pub fn new(cache_folder: Option<PathBuf>, compiler: Compiler) -> Result<Self, Failure> {
+        Self::with_pool(CALLS_OF_ONE_USER, cache_folder, compiler)
+    }
+
+    /// The same, with room for the calls of many. Each tenant uses it through [`Self::sharing`].
+    pub fn for_tenants(cache_folder: Option<PathBuf>, compiler: Compiler) -> Result<Self, Failure> {
+        Self::with_pool(CALLS_OF_TENANTS, cache_folder, compiler)
+    }
+
+    /// This runtime, with all that its plugins spend counted against `share`.
+    #[must_use]
+    pub fn sharing(self, share: Arc<Share>) -> Self {
+        Self { share: Some(share), ..self }
+    }
+
+    fn with_pool(calls: u32, cache_folder: Option<PathBuf>, compiler: Compiler) -> Result<Self, Failure> {
         // Runs beside the sandbox's set-up and the first load. If it cannot start, that load does its work.
         drop(std::thread::Builder::new().spawn(schema::warm_up));
-        let sandbox = Arc::new(Sandbox::new()?);
+        let sandbox = Arc::new(Sandbox::new(calls)?);
         let cache = cache_folder.map(|folder| Arc::new(Cache::new(folder, sandbox.engine())));
-        Ok(Self { sandbox, compiler: Arc::new(compiler), cache, remembered: Arc::default() })
+        Ok(Self { sandbox, compiler: Arc::new(compiler), cache, remembered: Arc::default(), share: None })
     }
 
     /// Reads a file afresh each time, and compiles only contents that are new.
@@ -76,14 +93,20 @@ impl Runtime {
             })
             .await?;
             let slot = self.slot(&digest);
+            // A built-in is compiled for all, and not at the cost of whoever is first to use it.
+            let payer = self.share.as_ref().filter(|_| !matches!(source, PluginSource::BuiltIn(_)));
+            let bill = &match payer.filter(|_| !slot.initialized()) {
+                Some(share) => Some(Bill::open(share).await?),
+                None => None,
+            };
             let compile = async {
-                let component = self.component(&digest, &bytes, limits).await?;
-                Compiled::new(self.sandbox.clone(), &component, digest).await.map(Arc::new)
+                let component = self.component(&digest, &bytes, limits, bill.as_ref()).await?;
+                Compiled::new(self.sandbox.clone(), &component, digest, payer).await.map(Arc::new)
             };
             slot.get_or_try_init(|| compile).await.cloned()
         };
         let compiled = compiled.await.map_err(|failure| failure.of(&source.to_string()))?;
-        Ok(Plugin::new(source.clone(), compiled))
+        Ok(Plugin::new(source.clone(), compiled, self.share.clone()))
     }
 
     fn slot(&self, digest: &str) -> Slot {
@@ -99,7 +122,13 @@ impl Runtime {
         slot
     }
 
-    async fn component(&self, digest: &str, bytes: &[u8], limits: &Limits) -> Result<Component, Failure> {
+    async fn component(
+        &self,
+        digest: &str,
+        bytes: &[u8],
+        limits: &Limits,
+        bill: Option<&Bill<'_>>,
+    ) -> Result<Component, Failure> {
         if let Some(cache) = self.cache.clone() {
             let key = digest.to_owned();
             match off_thread(move || Ok(cache.get(&key))).await? {
@@ -107,7 +136,7 @@ impl Runtime {
                 Err(error) => tracing::debug!("compiling {digest}, which the cache cannot give: {error}"),
             }
         }
-        let code = self.compiler.compile(bytes, self.sandbox.layout(), limits).await?;
+        let code = self.compiler.compile(bytes, self.sandbox.layout(), limits, bill).await?;
         let (runtime, digest) = (self.clone(), digest.to_owned());
         off_thread(move || runtime.admit(&digest, &code)).await
     }

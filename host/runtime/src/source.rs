@@ -23,6 +23,8 @@ pub enum PluginSource {
     File(PathBuf),
     /// As it was written, with its `oci://`. The engine fetches it.
     Registry(String),
+    /// The name after `uploaded:`. A server has it.
+    Uploaded(String),
 }
 
 impl PluginSource {
@@ -31,6 +33,8 @@ impl PluginSource {
     pub fn parse(text: &str, folder: &Path) -> Self {
         if text.starts_with("oci://") {
             Self::Registry(text.to_owned())
+        } else if let Some(name) = text.strip_prefix("uploaded:") {
+            Self::Uploaded(name.to_owned())
         } else if text.contains(['/', '.']) && !text.contains("://") {
             Self::File(folder.join(text).components().collect())
         } else {
@@ -53,6 +57,7 @@ impl PluginSource {
                 read_file(path).map(Cow::Owned).map_err(|error| format!("cannot be read: {error}"))
             }
             Self::Registry(_) => Err("has not been fetched from its registry".to_owned()),
+            Self::Uploaded(_) => Err("is known only to a server with tenants. Pass --server".to_owned()),
         }
         .map_err(|message| ErrorKind::Unloadable.because(message))
     }
@@ -81,6 +86,7 @@ impl fmt::Display for PluginSource {
         let text = match self {
             Self::BuiltIn(name) | Self::Registry(name) => Cow::from(name),
             Self::File(path) => path.to_string_lossy(),
+            Self::Uploaded(name) => format!("uploaded:{name}").into(),
         };
         formatter.pad(&printable(&text, usize::MAX))
     }

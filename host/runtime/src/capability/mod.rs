@@ -24,6 +24,7 @@ use crate::credentials::Credentials;
 use crate::error::{ErrorKind, Failure};
 use crate::grants::{Grants, Selector};
 use crate::sandbox::{MOST_HANDLES, MemoryBudget};
+use crate::share::Share;
 
 /// What one configured provider may reach.
 #[derive(Clone)]
@@ -36,7 +37,9 @@ pub(crate) struct Access {
     pub(crate) backends: Backends,
     /// The name that its state is kept under. None for a call that may have no state.
     pub(crate) state_name: Option<String>,
+    /// Set wherever nodes are counted: for a tenant, even if its cluster has no limit of its own.
     pub(crate) max_nodes: Option<u32>,
+    pub(crate) share: Option<Arc<Share>>,
     /// The instances that this call may launch, where `max_nodes` is set.
     pub(crate) launches: Arc<Launches>,
 }
@@ -51,7 +54,10 @@ impl Access {
                     self.cluster
                 )))
             }
-            _ => Ok(()),
+            _ => self
+                .share
+                .iter()
+                .try_for_each(|share| share.book_nodes(&self.cluster, present as u64, more.into())),
         }
     }
 }
@@ -68,8 +74,8 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub(crate) fn new(plugin: Arc<str>, memory: u64, access: Option<Arc<Access>>) -> Self {
-        Self { log: Log::new(plugin), memory: MemoryBudget::new(memory), access, pods: None, wasi: None }
+    pub(crate) fn new(plugin: Arc<str>, memory: MemoryBudget, access: Option<Arc<Access>>) -> Self {
+        Self { log: Log::new(plugin), memory, access, pods: None, wasi: None }
     }
 
     fn access(&self) -> Result<Arc<Access>, Failure> {

@@ -5,6 +5,7 @@
 //! else: the child gets no variable, opens no file, and never writes the cache; its code counts
 //! only after a clean exit; and all that it prints is capped.
 
+mod bill;
 mod child;
 
 use std::ffi::OsString;
@@ -20,9 +21,10 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 use tokio::sync::Semaphore;
 
+pub(crate) use self::bill::Bill;
 use crate::error::{ErrorKind, Failure};
 use crate::limits::{Limits, spell_size};
-use crate::sandbox::Layout;
+use crate::sandbox::{Layout, MEMORY_QUOTA};
 use crate::text::sentence;
 
 /// Further components wait their turn, which bounds the memory of all children together.
@@ -71,7 +73,10 @@ impl Compiler {
         component: &[u8],
         layout: Layout,
         limits: &Limits,
+        bill: Option<&Bill<'_>>,
     ) -> Result<Vec<u8>, Failure> {
+        let asked = limits.compile_memory;
+        let limits = &bill.map_or_else(|| limits.clone(), |bill| bill.share.for_compiling(limits));
         let _turn = self.turns.acquire().await;
         let order = Order {
             layout,
@@ -79,10 +84,10 @@ impl Compiler {
             memory: limits.compile_memory,
             length: component.len(),
         };
-        match tokio::time::timeout(limits.compile_wall_time, self.run(&order, component)).await {
+        match tokio::time::timeout(limits.compile_wall_time, self.run(&order, component, bill)).await {
             Ok(Ok((status, code, _))) if status.success() => Ok(code),
             Ok(Ok((status, _, complaint))) => {
-                Err(explain(status, &String::from_utf8_lossy(&complaint), limits))
+                Err(explain(status, &String::from_utf8_lossy(&complaint), limits, order.memory < asked))
             }
             Ok(Err(error)) if error.kind() == io::ErrorKind::FileTooLarge => {
                 let limit = spell_size(MOST_CODE_BYTES);
@@ -95,8 +100,14 @@ impl Compiler {
     }
 
     /// Returns the child's status, stdout and stderr.
-    async fn run(&self, order: &Order, component: &[u8]) -> io::Result<(ExitStatus, Vec<u8>, Vec<u8>)> {
+    async fn run(
+        &self,
+        order: &Order,
+        component: &[u8],
+        bill: Option<&Bill<'_>>,
+    ) -> io::Result<(ExitStatus, Vec<u8>, Vec<u8>)> {
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let threads = bill.map_or(threads, |bill| bill.share.threads.most().min(threads));
         let mut child = Command::new(&self.program)
             .arg0("nodeferry")
             .args(&self.arguments)
@@ -109,6 +120,7 @@ impl Compiler {
             .process_group(0)
             .kill_on_drop(true)
             .spawn()?;
+        let clock = bill.zip(child.id()).map(|(bill, id)| bill.time(id));
         let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let (Some(mut stdin), Some(stdout), Some(mut stderr)) = pipes else {
             return Err(io::ErrorKind::BrokenPipe.into());
@@ -132,6 +144,7 @@ impl Compiler {
             tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await.map(|_| complaint)
         };
         let ((), code, complaint) = tokio::try_join!(send, code, complaint)?;
+        drop(clock);
         Ok((child.wait().await?, code, complaint))
     }
 }
@@ -147,11 +160,15 @@ fn over(limit: impl std::fmt::Display, key: &str) -> Failure {
         .because(format!("compiling it took more than {limit}, and was stopped (see `limits.{key}`)"))
 }
 
-fn explain(status: ExitStatus, complaint: &str, limits: &Limits) -> Failure {
+fn explain(status: ExitStatus, complaint: &str, limits: &Limits, is_memory_quota: bool) -> Failure {
     let cause = sentence(complaint.trim());
+    let lacked_memory = OUT_OF_MEMORY.iter().any(|words| complaint.contains(words));
     if status.signal() == Some(Signal::XCPU.as_raw()) {
         over(format_args!("{} of CPU time", format_duration(limits.compile_cpu_time)), "compile_cpu_time")
-    } else if OUT_OF_MEMORY.iter().any(|words| complaint.contains(words)) {
+    } else if lacked_memory && is_memory_quota {
+        let detail = format!("compiling it takes more than {}", spell_size(limits.compile_memory));
+        Failure::over_quota(MEMORY_QUOTA, detail, None)
+    } else if lacked_memory {
         over(format_args!("{} of memory", spell_size(limits.compile_memory)), "compile_memory")
     } else if status.code() == Some(REFUSED.into()) {
         ErrorKind::Unloadable.because(format!("is damaged, or uses what the sandbox does not offer: {cause}"))

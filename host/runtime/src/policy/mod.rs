@@ -54,11 +54,11 @@ impl Policy {
         now: SystemTime,
         event: &Event,
     ) -> Result<Decision, Error> {
-        let (about, event) = (event::job(job, &self.config), event::event(event));
+        let (about, event) = &(event::job(job, &self.config), event::event(event));
         let decide = |mut store, instance| async move {
             self.export
                 .load(&mut store, &instance)?
-                .call_decide(&mut store, &about, state, instant(now), &event)
+                .call_decide(&mut store, about, state, instant(now), event)
                 .await
         };
         let answer = self.plugin.call(self.allowance, None, decide).await;

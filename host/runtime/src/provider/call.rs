@@ -47,7 +47,7 @@ impl Provider {
     pub(super) async fn call_once<T, Work>(
         &self,
         access: Option<Arc<Access>>,
-        work: impl FnOnce(Store<Call>, Instance) -> Work,
+        work: impl Fn(Store<Call>, Instance) -> Work,
     ) -> Result<T, Failure>
     where
         Work: Future<Output = wasmtime::Result<Result<T, types::Error>>>,

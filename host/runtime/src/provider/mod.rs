@@ -74,7 +74,8 @@ impl Provider {
                 ErrorKind::InvalidConfig.because(format!("{} cannot name a cluster", quoted(&cluster))),
             )
         })?;
-        let max_nodes = limits.max_nodes;
+        let share = plugin.share().cloned();
+        let max_nodes = limits.max_nodes.or(share.as_ref().map(|_| u32::MAX));
         let kubernetes = Arc::new(Discreet::kubernetes(backends.kubernetes));
         let http = Arc::new(Discreet::http(backends.http));
         let state = Arc::new(Discreet::state(backends.state));
@@ -95,6 +96,7 @@ impl Provider {
                 backends,
                 state_name: None,
                 max_nodes,
+                share,
                 launches: Arc::default(),
             }),
             kubernetes,
@@ -128,7 +130,7 @@ impl Provider {
         let grants = match (grants, provider.plugin.source()) {
             (Some(written), _) => written,
             (None, PluginSource::BuiltIn(_)) => provider.implied(&traits.grants)?,
-            (None, PluginSource::File(_) | PluginSource::Registry(_)) => Grants::default(),
+            (None, _) => Grants::default(),
         };
         let access = Arc::make_mut(&mut provider.access);
         (access.grants, access.state_name) = (grants, Some(provider.plugin.name().to_owned()));
@@ -179,6 +181,7 @@ impl Provider {
         self.access
             .grants
             .check_connection(connection, self.credentials())
+            .inspect_err(|failure| crate::share::report(&self.plugin, failure))
             .map_err(|failure| self.plugin.blame(failure))
     }
 }

@@ -22,6 +22,12 @@ impl Provider {
         let mut nodes = records::nodes(nodes).map_err(|fault| self.bad_reply(fault))?;
         // A caller may terminate what it gets, so a provider that ignores the filter must not widen it.
         records::keep_matching(&mut nodes, filter);
+        // Nodes that are only looked at were launched by someone else.
+        if let Some(share) =
+            self.access.share.as_ref().filter(|_| !self.read_only && *filter == Filter::default())
+        {
+            share.listed_nodes(&self.access.cluster, nodes.len() as u64);
+        }
         Ok(nodes)
     }
 
@@ -33,7 +39,7 @@ impl Provider {
             None => format!("{:016x}", random().map_err(|failure| self.plugin.blame(failure))?),
         };
         let asked = &records::launch(launch, key).map_err(|failure| self.plugin.blame(failure))?;
-        let _launching = match self.limits.max_nodes {
+        let _launching = match self.access.max_nodes {
             Some(_) => {
                 let launching = self.launching.lock().await;
                 let present = self.list(&Filter::default()).await?.len();

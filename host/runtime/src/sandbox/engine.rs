@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use wasmtime::{Config, Enabled, InstanceAllocationStrategy, PoolingAllocationConfig, WasmFeatures};
 
-use super::{MOST_CALLS, MOST_INSTANCES, MOST_MEMORIES, MOST_TABLE_ELEMENTS, MOST_TABLES};
+use super::{MOST_INSTANCES, MOST_MEMORIES, MOST_TABLE_ELEMENTS, MOST_TABLES};
 
 /// How a guest's memory lies in the address space, which its code depends on.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -35,19 +35,19 @@ fn restricted() -> Config {
     config
 }
 
-pub(super) fn pooled() -> Config {
+pub(super) fn pooled(calls: u32) -> Config {
     let mut pool = PoolingAllocationConfig::new();
-    pool.total_component_instances(MOST_CALLS)
-        .total_stacks(MOST_CALLS)
+    pool.total_component_instances(calls)
+        .total_stacks(calls)
         .max_memories_per_component(MOST_MEMORIES)
         .max_memories_per_module(MOST_MEMORIES)
-        .total_memories(MOST_CALLS * MOST_MEMORIES)
+        .total_memories(calls * MOST_MEMORIES)
         .max_tables_per_component(MOST_TABLES)
         .max_tables_per_module(MOST_TABLES)
-        .total_tables(MOST_CALLS * MOST_TABLES)
+        .total_tables(calls * MOST_TABLES)
         .table_elements(MOST_TABLE_ELEMENTS)
         .max_core_instances_per_component(MOST_INSTANCES)
-        .total_core_instances(MOST_CALLS * MOST_INSTANCES);
+        .total_core_instances(calls * MOST_INSTANCES);
     // Wiping the few pages that a call touched is cheaper than faulting them in again.
     pool.linear_memory_keep_resident(256 << 10).table_keep_resident(16 << 10).pagemap_scan(Enabled::Auto);
     let mut config = Layout::Roomy.config();

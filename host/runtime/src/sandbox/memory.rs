@@ -1,31 +1,45 @@
 //! One budget for all the memories and tables of a call. Wasmtime's own limits each one alone.
 
+use std::time::Duration;
+
 use wasmtime::ResourceLimiter;
 
 use super::{MOST_INSTANCES, MOST_MEMORIES, MOST_TABLES};
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, Failure};
 use crate::limits::spell_size;
+use crate::share::{Loan, Share};
+
+pub(crate) const MEMORY_QUOTA: &str = "plugin_memory";
+const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 pub(crate) struct MemoryBudget {
     limit: u64,
     used: u64,
+    /// The call's part of its tenant's memory, and the whole of that.
+    loan: Option<(Loan, u64)>,
 }
 
 impl MemoryBudget {
-    pub(crate) fn new(limit: u64) -> Self {
-        Self { limit, used: 0 }
+    pub(crate) fn new(limit: u64, share: Option<&Share>) -> Self {
+        Self { limit, used: 0, loan: share.map(|share| (share.memory.force(0), share.memory.limit())) }
     }
 
     /// Stops the call. A mere refusal would end in the guest's own abort, which says nothing.
     fn spend(&mut self, bytes: usize) -> wasmtime::Result<bool> {
         self.used = self.used.saturating_add(bytes as u64);
-        if self.used <= self.limit {
+        if self.used > self.limit {
+            let limit = spell_size(self.limit);
+            let message = format!(
+                "needed more than its memory limit of {limit}, and was stopped (see `limits.memory`)"
+            );
+            return Err(ErrorKind::OverLimit.because(message).into());
+        }
+        let Some((loan, quota)) = &mut self.loan else { return Ok(true) };
+        if loan.try_grow(bytes as u64) {
             return Ok(true);
         }
-        let limit = spell_size(self.limit);
-        let message =
-            format!("needed more than its memory limit of {limit}, and was stopped (see `limits.memory`)");
-        Err(ErrorKind::OverLimit.because(message).into())
+        let detail = format!("the calls that are running need more than {} together", spell_size(*quota));
+        Err(Failure::over_quota(MEMORY_QUOTA, detail, (self.used <= *quota).then_some(RETRY_AFTER)).into())
     }
 }
 
@@ -57,7 +71,7 @@ mod tests {
 
     #[test]
     fn memories_and_tables_share_one_budget() {
-        let mut budget = MemoryBudget::new(1000);
+        let mut budget = MemoryBudget::new(1000, None);
         assert!(budget.memory_growing(0, 400, None).unwrap());
         assert!(budget.memory_growing(0, 400, None).unwrap());
         assert!(budget.table_growing(0, 100, None).is_err());

@@ -7,30 +7,32 @@
 mod backtrace;
 mod engine;
 mod memory;
+mod meter;
 mod ticker;
 
-use std::future::poll_fn;
-use std::pin::pin;
-use std::task::Poll;
+use std::sync::Arc;
 use std::time::Duration;
 
 use humantime::format_duration;
-use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Semaphore;
 use wasmtime::component::{Instance, InstancePre};
 use wasmtime::{Engine, Store, Trap, UpdateDeadline};
 
 pub(crate) use self::engine::Layout;
-pub(crate) use self::memory::MemoryBudget;
+pub(crate) use self::memory::{MEMORY_QUOTA, MemoryBudget};
+use self::meter::Meter;
 use self::ticker::Ticker;
 use crate::capability::Call;
 use crate::error::{ErrorKind, Failure};
 use crate::limits::{Limits, REPLY_BYTES};
+use crate::share::Share;
 use crate::text::sentence;
 
 /// Further calls wait their turn. The pool holds the most that this many can use, so none can
 /// starve another.
-const MOST_CALLS: u32 = 64;
+pub(crate) const CALLS_OF_ONE_USER: u32 = 64;
+/// The same for all tenants together. A slot costs only address space until it is used.
+pub(crate) const CALLS_OF_TENANTS: u32 = 1024;
 const MOST_MEMORIES: u32 = 2;
 const MOST_TABLES: u32 = 8;
 /// A component in Python links a module for each native library.
@@ -64,13 +66,15 @@ pub(crate) struct Sandbox {
     layout: Layout,
     ticker: Ticker,
     turns: Semaphore,
+    /// For calls beside a tenant's first: half of the turns.
+    further_turns: Semaphore,
 }
 
 impl Sandbox {
-    pub(crate) fn new() -> Result<Self, Failure> {
+    pub(crate) fn new(calls: u32) -> Result<Self, Failure> {
         let failed =
             |cause: String| ErrorKind::Other.because(format!("cannot start the plugin sandbox: {cause}"));
-        let (engine, layout) = Engine::new(&engine::pooled())
+        let (engine, layout) = Engine::new(&engine::pooled(calls))
             .map(|engine| (engine, Layout::Roomy))
             .or_else(|error| {
                 tracing::debug!("no pool for plugin calls, which will be slower: {error:#}");
@@ -78,7 +82,8 @@ impl Sandbox {
             })
             .map_err(|error| failed(format!("{error:#}")))?;
         let ticker = Ticker::start(engine.clone()).map_err(|error| failed(error.to_string()))?;
-        Ok(Self { engine, layout, ticker, turns: Semaphore::new(MOST_CALLS as usize) })
+        let [turns, further_turns] = [calls, calls / 2].map(|turns| Semaphore::new(turns as usize));
+        Ok(Self { engine, layout, ticker, turns, further_turns })
     }
 
     pub(crate) fn engine(&self) -> &Engine {
@@ -94,16 +99,22 @@ impl Sandbox {
         linked: &InstancePre<Call>,
         call: Call,
         allowance: Allowance,
+        share: Option<&Arc<Share>>,
         work: impl FnOnce(Store<Call>, Instance) -> Work,
     ) -> Result<T, Failure> {
+        let _admitted = match share {
+            Some(share) => Some(share.admit(&self.further_turns).await?),
+            None => None,
+        };
         let last_error = call.log.last_error();
-        let run = async {
+        let run = Box::pin(async {
             let _turn = self.turns.acquire().await?;
             let mut store = self.store(call);
             let instance = linked.instantiate_async(&mut store).await?;
             work(store, instance).await
-        };
-        match tokio::time::timeout(allowance.wall_time, self.metered(allowance, run)).await {
+        });
+        let meter = Meter::new(&self.ticker, share, allowance, run);
+        match tokio::time::timeout(allowance.wall_time, meter.finish()).await {
             Ok(outcome) => outcome.map_err(|error| explain(&error, last_error.lock().take())),
             Err(_) => Err(ErrorKind::OverLimit.because(format!(
                 "did not answer within its wall time of {}, and was stopped (see `limits.wall_time`)",
@@ -123,32 +134,6 @@ impl Sandbox {
             Ok(UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now())))
         });
         store
-    }
-
-    /// Counts the thread's own clock, so that a busy machine does not fail an honest plugin.
-    async fn metered<T>(
-        &self,
-        allowance: Allowance,
-        run: impl Future<Output = wasmtime::Result<T>>,
-    ) -> wasmtime::Result<T> {
-        let thread_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        let mut run = pin!(run);
-        let mut spent = Duration::ZERO;
-        poll_fn(|context| {
-            let _ticking = self.ticker.keep_ticking();
-            let start = thread_time();
-            let progress = run.as_mut().poll(context);
-            if progress.is_pending() {
-                spent += thread_time().saturating_sub(start);
-            }
-            if spent <= allowance.cpu_time {
-                return progress;
-            }
-            let (limit, key) = (format_duration(allowance.cpu_time), allowance.cpu_key);
-            let message = format!("used up its CPU time of {limit}, and was stopped (see `limits.{key}`)");
-            Poll::Ready(Err(ErrorKind::OverLimit.because(message).into()))
-        })
-        .await
     }
 }
 

@@ -1,0 +1,220 @@
+//! One tenant's share of the sandbox: what all of its plugins together may spend.
+//!
+//! A call that finds the share used up waits for it, as a job's should. Inside [`without_waiting`],
+//! as a request's is, it fails and names the quota.
+
+mod bucket;
+mod stock;
+mod threads;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+pub use self::bucket::Bucket;
+pub use self::stock::{Loan, Stock};
+pub(crate) use self::threads::Threads;
+use crate::error::{ErrorKind, Failure};
+use crate::limits::Limits;
+use crate::plugin::Plugin;
+
+/// Processor time is averaged over this long.
+const CPU_WINDOW: Duration = Duration::from_secs(60);
+/// How long even a request waits for one of its tenant's calls to end, so that a burst is no error.
+const GRACE: Duration = Duration::from_millis(250);
+/// Calls that wait go on this much before a debt is paid, or a stream of requests would starve them.
+const HEAD_START: Duration = Duration::from_millis(10);
+/// The longest sleep on a debt, so that a raised quota is soon noticed.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+tokio::task_local! {
+    static IMPATIENT: ();
+    static CALLER: Plugin;
+}
+
+/// Runs `work` so that its plugin calls fail at a quota. Tasks that it spawns still wait.
+pub fn without_waiting<Work: Future>(work: Work) -> impl Future<Output = Work::Output> {
+    IMPATIENT.scope((), work)
+}
+
+pub(crate) fn may_wait() -> bool {
+    IMPATIENT.try_with(|()| ()).is_err()
+}
+
+/// Runs `work` as a call of `plugin`, for [`witness`].
+pub(crate) fn as_caller<Work: Future>(plugin: Plugin, work: Work) -> impl Future<Output = Work::Output> {
+    CALLER.scope(plugin, work)
+}
+
+/// Called with every failure that the host hands a guest, which is free to say nothing of it.
+pub(crate) fn witness(failure: &Failure) {
+    _ = CALLER.try_with(|plugin| report(plugin, failure));
+}
+
+pub(crate) fn report(plugin: &Plugin, failure: &Failure) {
+    if let Some(share) = plugin.share().filter(|_| failure.kind == ErrorKind::Denied) {
+        (share.on_denial)(plugin, failure);
+    }
+}
+
+type Witness = dyn Fn(&Plugin, &Failure) + Send + Sync;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ShareLimits {
+    pub cores: f64,
+    pub memory: u64,
+    pub calls: u64,
+    pub nodes: u64,
+}
+
+/// Since the share was made.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spent {
+    pub calls: u64,
+    pub call_time: Duration,
+    pub compile_time: Duration,
+}
+
+pub struct Share {
+    pub calls: Arc<Stock>,
+    pub memory: Arc<Stock>,
+    pub(crate) threads: Threads,
+    /// One component is compiled at a time.
+    pub(crate) compiling: tokio::sync::Mutex<()>,
+    /// Held by the call that may use the part of the pool that is kept for tenants with no other.
+    first_call: Semaphore,
+    state: Mutex<State>,
+    on_denial: Box<Witness>,
+}
+
+struct State {
+    limits: ShareLimits,
+    cpu: Bucket,
+    spent: Spent,
+    /// For each cluster, the most nodes that it may have come to since they were counted.
+    nodes: HashMap<String, u64>,
+}
+
+impl Share {
+    /// `on_denial` hears of all that a plugin is refused for want of a grant or a permission.
+    pub fn new(
+        limits: ShareLimits,
+        on_denial: impl Fn(&Plugin, &Failure) + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let cpu = Bucket::new(limits.cores, limits.cores * CPU_WINDOW.as_secs_f64());
+        Arc::new(Self {
+            calls: Stock::new(limits.calls),
+            memory: Stock::new(limits.memory),
+            threads: Threads::new(limits.cores),
+            compiling: Default::default(),
+            first_call: Semaphore::new(1),
+            state: Mutex::new(State { limits, cpu, spent: Spent::default(), nodes: HashMap::new() }),
+            on_denial: Box::new(on_denial),
+        })
+    }
+
+    pub fn set_limits(&self, limits: ShareLimits) {
+        self.calls.set_limit(limits.calls);
+        self.memory.set_limit(limits.memory);
+        self.threads.set_cores(limits.cores);
+        let mut state = self.state.lock();
+        state.cpu.resize(limits.cores, limits.cores * CPU_WINDOW.as_secs_f64());
+        state.limits = limits;
+    }
+
+    pub fn spent(&self) -> Spent {
+        self.state.lock().spent
+    }
+
+    /// As last listed, with all that have been launched since.
+    pub fn nodes_of(&self, cluster: &str) -> u64 {
+        self.state.lock().nodes.get(cluster).copied().unwrap_or_default()
+    }
+
+    /// Forgets the nodes of every other cluster.
+    pub fn keep_nodes_of(&self, is_cluster: impl Fn(&str) -> bool) {
+        self.state.lock().nodes.retain(|cluster, _| is_cluster(cluster));
+    }
+
+    pub(crate) fn listed_nodes(&self, cluster: &str, count: u64) {
+        self.state.lock().nodes.insert(cluster.to_owned(), count);
+    }
+
+    /// Books room for `more` nodes beside the `present` ones of a cluster.
+    pub(crate) fn book_nodes(&self, cluster: &str, present: u64, more: u64) -> Result<(), Failure> {
+        let State { limits, nodes, .. } = &mut *self.state.lock();
+        let elsewhere: u64 = nodes.iter().filter(|(name, _)| *name != cluster).map(|(_, count)| count).sum();
+        let (all, most) = (elsewhere + present, limits.nodes);
+        if all + more > most {
+            let detail = format!("{more} more do not fit beside the {all} in all clusters, of {most}");
+            return Err(Failure::over_quota("nodes", detail, None));
+        }
+        let booked = nodes.entry(cluster.to_owned()).or_default();
+        *booked = (present + more).max(*booked);
+        Ok(())
+    }
+
+    /// Waits for the right to start a call. `further` is the part of the pool that tenants' second and
+    /// later calls compete for: however many hang there, the rest is left for tenants with none.
+    pub(crate) async fn admit<'a>(
+        &'a self,
+        further: &'a Semaphore,
+    ) -> Result<(Loan, Option<SemaphorePermit<'a>>), Failure> {
+        self.pay_cpu_debt().await?;
+        let turn = async {
+            let call = self.calls.take().await;
+            tokio::select! {
+                biased;
+                permit = self.first_call.acquire() => (call, permit.ok()),
+                permit = further.acquire() => (call, permit.ok()),
+            }
+        };
+        let patience = if may_wait() { Duration::MAX } else { GRACE };
+        let turn = tokio::time::timeout(patience, turn).await.map_err(|_| {
+            let (running, most) = (self.calls.used(), self.calls.limit());
+            let crowded = if running < most { ", and a crowded server has room for no more" } else { "" };
+            let detail = format!("{running} plugin calls are running, of {most}{crowded}");
+            Failure::over_quota("calls", detail, Some(GRACE))
+        })?;
+        self.state.lock().spent.calls += 1;
+        Ok(turn)
+    }
+
+    pub(crate) async fn pay_cpu_debt(&self) -> Result<(), Failure> {
+        loop {
+            let floor = if may_wait() { -HEAD_START.as_secs_f64() } else { 0.0 };
+            let (debt, cores) = {
+                let mut state = self.state.lock();
+                (state.cpu.wait_for(floor, Instant::now()), state.limits.cores)
+            };
+            match debt {
+                None => return Ok(()),
+                Some(wait) if may_wait() => tokio::time::sleep(wait.min(LONGEST_SLEEP)).await,
+                Some(wait) => {
+                    let detail = format!("plugins have used more than {cores} cores, averaged over a minute");
+                    return Err(Failure::over_quota("plugin_cpu", detail, Some(wait)));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn charge_call(&self, time: Duration) {
+        let mut state = self.state.lock();
+        state.cpu.spend(time.as_secs_f64(), Instant::now());
+        state.spent.call_time += time;
+    }
+
+    pub(crate) fn charge_compiling(&self, time: Duration) {
+        let mut state = self.state.lock();
+        state.cpu.spend(time.as_secs_f64(), Instant::now());
+        state.spent.compile_time += time;
+    }
+
+    /// The compiler gets no more memory than the tenant's calls.
+    pub(crate) fn for_compiling(&self, limits: &Limits) -> Limits {
+        Limits { compile_memory: limits.compile_memory.min(self.memory.limit()), ..limits.clone() }
+    }
+}
