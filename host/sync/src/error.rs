@@ -31,6 +31,8 @@ pub enum ErrorKind {
     /// Some paths could not be copied. All the others were.
     Incomplete,
     Cancelled,
+    /// The driver's [`Space`](crate::Space) is used up.
+    OverQuota,
 }
 
 /// What failed, on which node and path, and what to do next.

@@ -95,6 +95,10 @@ impl Location {
         self.port(&Cancel::new())?.kind()
     }
 
+    pub fn is_folder(&self) -> bool {
+        matches!(self.kind(), Ok(Some(Kind::Folder)))
+    }
+
     /// With `paths`, lists only those, all that is in them, and the folders above them.
     pub fn scan(&self, paths: Option<&[RelativePath]>, excludes: &Excludes) -> Result<Listing> {
         let paths: Option<Subtrees> = paths.map(|paths| paths.iter().cloned().collect());

@@ -6,7 +6,9 @@
 pub(crate) mod basis;
 mod blocks;
 pub(crate) mod destination;
+pub(crate) mod folder;
 mod incoming;
+pub(crate) mod jail;
 mod publish;
 mod read;
 pub(crate) mod root;

@@ -213,9 +213,9 @@ impl<'a> Shared<'a> {
         self.routes.iter().flatten().for_each(|route| route.fail(error.to_string()));
     }
 
-    fn send(&self, lane: &mut Lane<'_>, batch: &[usize], relayed: &mut Relayed) -> Result<Vec<Outcome>> {
+    fn send(&self, lane: &mut Lane<'_>, indices: &[usize], relayed: &mut Relayed) -> Result<Vec<Outcome>> {
         let Transfer { pass, items, manner, insist, .. } = *self.transfer;
-        let batch = || batch.iter().map(|&index| &items[index]);
+        let batch = || indices.iter().map(|&index| &items[index]);
         let signatures = signatures(&mut lane.ends, batch(), insist)?;
         let files = batch().map(|item| item.entry.path.clone()).zip(signatures).collect();
         let targets = batch().map(|item| Target {
@@ -227,9 +227,19 @@ impl<'a> Shared<'a> {
         let resumable = batch().all(|item| item.entry.size() >= RESUMABLE);
 
         let Lane { ends: Ends { source, destination }, direct } = lane;
+        let mut room = pass.room();
         let outcomes = destination.write(targets.collect(), |write| {
             source.read(manner.single, files, &mut |piece| {
                 self.stop.check()?;
+                if let Piece::Begin(header) = &piece
+                    && let Some(room) = &mut room
+                {
+                    let old_size = indices
+                        .get(relayed.versions.len())
+                        .and_then(|&index| items[index].replaced())
+                        .map_or(0, Entry::size);
+                    room.add(header.size.saturating_sub(old_size))?;
+                }
                 let covers = relayed.note(&piece, listed_bytes);
                 pass.progress.done_bytes.add(covers);
                 if let Piece::Data(data) = piece {

@@ -25,8 +25,8 @@ use self::trees::{Ends, Trees};
 use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Finish, Manner};
 use crate::{
-    Cancel, Entry, Error, ErrorKind, Ledger, Location, NodeIdentity, Progress, RelativePath, Result, Shape,
-    Stamp, Subtrees, Summary, Timestamp,
+    Cancel, Entry, Error, ErrorKind, Ledger, Location, NodeIdentity, Progress, RelativePath, Result, Room,
+    Shape, Space, Stamp, Subtrees, Summary, Timestamp,
 };
 
 const ROUNDS: u32 = 5;
@@ -74,6 +74,11 @@ impl Pass<'_> {
             Ok(()) if report.failures.is_empty() => Ok(report.summary),
             Ok(()) => Err(Error::incomplete(&report.failures, report.summary)),
         }
+    }
+
+    /// An empty booking, if the destination's disk is limited.
+    fn room(&self) -> Option<Room> {
+        self.options.space.as_ref().filter(|_| self.destination.identity().is_none()).map(Space::room)
     }
 
     fn run_rounds(&self, report: &mut Report) -> Result<()> {

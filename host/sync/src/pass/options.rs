@@ -1,8 +1,10 @@
 //! What a caller asks of a pass.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Excludes, Holds, NodeIdentity, RelativePath, Subtrees, Throttle};
+use crate::{Excludes, Holds, NodeIdentity, RelativePath, Space, Subtrees, Throttle};
 
 /// What carries file data to or from a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +30,8 @@ pub struct Options {
     pub fsync: bool,
     pub route: Route,
     pub throttle: Option<Throttle>,
+    /// Bounds what is written on the driver.
+    pub space: Option<Arc<Space>>,
     /// The living nodes, if many feed this destination. Each path then has an owner: another
     /// node's version goes to the conflicts folder, and `delete` removes only the source's own.
     pub peers: Option<Vec<NodeIdentity>>,

@@ -44,6 +44,11 @@ pub(super) enum Displaced {
 }
 
 impl Item<'_> {
+    /// What is at the destination now, and will be kept nowhere once this is written.
+    pub(super) fn replaced(&self) -> Option<&Entry> {
+        self.existing.filter(|_| self.displaced.is_none())
+    }
+
     pub(super) fn writes(&self) -> bool {
         matches!(self.verdict, Verdict::Copy | Verdict::Compare | Verdict::Twin(_))
     }

@@ -9,7 +9,7 @@ use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Manner, Outcome, Step, Version};
 use crate::{
     CONFLICTS_FOLDER, Entry, ErrorKind, Kind, PRIVATE_FOLDER, REPLACED_FOLDER, RelativePath, Result, Shape,
-    Stamp, Subtrees,
+    Space, Stamp, Subtrees,
 };
 
 pub(super) struct Round<'a, 'r> {
@@ -64,6 +64,10 @@ impl<'a, 'r> Round<'a, 'r> {
             // Before the destination is made, or a second `cp` would land inside it.
             routes.require()?;
         }
+        // The contents of files are booked as they come.
+        let mut room = self.pass.room();
+        let new = self.items.iter().filter(|item| item.writes() && item.replaced().is_none());
+        room.iter_mut().try_for_each(|room| room.add(new.clone().count() as u64 * Space::ENTRY))?;
         ends.destination.begin(session, manner)?;
 
         self.preserve_displaced(ends)?;

@@ -94,6 +94,17 @@ impl<'a> DirectRoute<'a> {
     }
 }
 
+impl Location {
+    /// Opens the direct route to this node and closes it again, or says why it cannot.
+    pub fn probe_direct_route(&self) -> Result<()> {
+        let Machine::Node(agent, _) = &self.machine else { return Ok(()) };
+        let closed = Cancel::new();
+        let opened = negotiate(agent.clone(), &closed).map(drop);
+        closed.cancel();
+        opened.map_err(|cause| Error::new(ErrorKind::Unreachable, cause))
+    }
+}
+
 impl Drop for DirectRoute<'_> {
     fn drop(&mut self) {
         self.closed.cancel();
