@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-use nodeferry_sync::{Destination, Finish, Manner, Outcome, RelativePath, Step};
+use nodeferry_sync::{Destination, Finish, Manner, Outcome, RelativePath, Space, Step};
 
 use super::error::{Error, Result};
 use super::parts::{Buffer, PART, PARTS_IN_MEMORY};
@@ -86,6 +86,10 @@ impl Round<'_> {
         object: &Object,
     ) -> Result<Option<Delivery>> {
         let mode = self.file(path).map_or(*NEW_FILE_MODE, |old| old.status.mode);
+        let mut room = self.pass.options.space.as_ref().map(Space::room);
+        let old_size = self.file(path).map_or(0, |old| old.size() + Space::ENTRY);
+        let growth = object.size.saturating_add(Space::ENTRY).saturating_sub(old_size);
+        room.iter_mut().try_for_each(|room| room.add(growth))?;
         let mut hasher = blake3::Hasher::new();
         let mut received = Ok(true);
         let written = destination.writer().put(path, mode, object.modified.into(), |file: &mut File| {

@@ -86,6 +86,10 @@ impl Cause for Error {
             _ => ErrorKind::Failure,
         }
     }
+
+    fn quota(&self) -> Option<&str> {
+        if let Self::Sync(error) = self { error.quota() } else { None }
+    }
 }
 
 fn where_credentials_come_from(url: &BucketUrl) -> &'static str {

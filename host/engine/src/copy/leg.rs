@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use nodeferry_sync::{Cancel, Change, Progress, Summary};
 
 use super::attempt::{Attempt, Settings, Side};
+use super::end::End;
 use super::target::Target;
 use crate::node::unless_cancelled;
 use crate::{Error, ErrorKind, Result};
@@ -56,6 +57,7 @@ impl Leg {
     async fn persist(&self, report: &mut Report, cancel: &Cancel) -> Result<()> {
         let (source, destination) = (self.source.clone()?, self.destination.clone()?);
         let Self { settings, progress, .. } = self;
+        let _turn = unless_cancelled(cancel, settings.host.budget().pass_turn()).await?;
         let mut attempt =
             Attempt { source: &source, destination: &destination, settings, progress, cancel, report };
         attempt.preload_ledger().await;
@@ -71,19 +73,18 @@ impl Leg {
                 }
                 result => return result,
             }
-            let reconnect = async || futures::try_join!(source.end.access(), target.end.access()).map(drop);
-            unless_cancelled(cancel, outlast_outage(reconnect)).await??;
+            unless_cancelled(cancel, outlast_outage(&source.end, &target.end)).await??;
         }
     }
 }
 
-async fn outlast_outage(connect: impl AsyncFn() -> Result<()>) -> Result<()> {
+async fn outlast_outage(source: &End, destination: &End) -> Result<()> {
     let deadline = Instant::now() + OUTAGE;
     let mut pause = FIRST_PAUSE;
     loop {
         tokio::time::sleep(pause).await;
         pause = LONGEST_PAUSE.min(pause * 2);
-        match connect().await {
+        match futures::try_join!(source.access(), destination.access()).map(drop) {
             Err(error) if may_pass(&error) && Instant::now() < deadline => {}
             result => return result,
         }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeferry_sync::{Cancel, Kind, Location, Options, Progress, Shape, Summary, Throttle};
+use nodeferry_sync::{Cancel, Kind, Location, Options, Progress, Room, Shape, Space, Summary, Throttle};
 use nodeferry_transport::Outcome;
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
@@ -50,12 +50,16 @@ pub async fn fetch(
     std::fs::create_dir(&root).map_err(|error| Error::io("create", &root, error))?;
 
     let Script { stdin, stdout, ending, connection, .. } = script;
-    let stream = Paced::new(SyncIoBridge::new(stdout), options, cancel);
+    let room = options.space.as_ref().map(Space::room);
+    let stream = Paced { room, ..Paced::new(SyncIoBridge::new(stdout), options, cancel) };
     let unpacking = spawn_blocking(move || unpack(BufReader::with_capacity(BUFFER, stream), &root));
     let unpacked = unless_cancelled(cancel, unpacking).await??;
     drop((stdin, connection));
     let skipped = match unpacked {
         Ok(skipped) => skipped,
+        Err(error) if error.kind() == io::ErrorKind::QuotaExceeded && options.space.is_some() => {
+            return Err(nodeferry_sync::Error::new(nodeferry_sync::ErrorKind::OverQuota, error.to_string()).into());
+        }
         Err(error) => return Err(link.blame(explain(ending, error, cancel).await.into())),
     };
     for name in skipped {
@@ -157,12 +161,14 @@ fn failure((outcome, said): (Outcome, String)) -> Option<NodeError> {
 struct Paced<S> {
     stream: S,
     throttle: Option<Throttle>,
+    /// Books the driver's disk for what is read.
+    room: Option<Room>,
     cancel: Cancel,
 }
 
 impl<S> Paced<S> {
     fn new(stream: S, options: &Options, cancel: &Cancel) -> Self {
-        Self { stream, throttle: options.throttle.clone(), cancel: cancel.clone() }
+        Self { stream, throttle: options.throttle.clone(), room: None, cancel: cancel.clone() }
     }
 
     fn pay(&self, bytes: usize) -> io::Result<usize> {
@@ -174,6 +180,8 @@ impl<S> Paced<S> {
 impl<S: Read> Read for Paced<S> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let bytes = self.stream.read(buffer)?;
+        let booked = self.room.iter_mut().try_for_each(|room| room.add(bytes as u64));
+        booked.map_err(|error| io::Error::new(io::ErrorKind::QuotaExceeded, error))?;
         self.pay(bytes)
     }
 }

@@ -1,0 +1,47 @@
+//! What all the work of one [`Host`](crate::Host) may use together.
+
+use std::sync::Arc;
+
+use nodeferry_runtime::{Loan, Runtime, Share, Stock};
+use nodeferry_sync::Space;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+/// The default has no bounds. Clones draw on the same amounts.
+#[derive(Clone, Default)]
+pub struct Budget(Option<Arc<Bounds>>);
+
+struct Bounds {
+    share: Arc<Share>,
+    transfers: Arc<Stock>,
+    space: Arc<Space>,
+    first_pass: Arc<Mutex<()>>,
+}
+
+impl Budget {
+    pub fn new(share: Arc<Share>, transfers: Arc<Stock>, space: Arc<Space>) -> Self {
+        Self(Some(Arc::new(Bounds { share, transfers, space, first_pass: Arc::default() })))
+    }
+
+    /// `runtime`, with its plugins held to this budget.
+    pub(crate) fn runtime(&self, runtime: Runtime) -> Runtime {
+        match &self.0 {
+            Some(bounds) => runtime.sharing(Arc::clone(&bounds.share)),
+            None => runtime,
+        }
+    }
+
+    pub(crate) fn space(&self) -> Option<Arc<Space>> {
+        self.0.as_ref().map(|bounds| Arc::clone(&bounds.space))
+    }
+
+    /// Waits for a turn on a blocking thread. One pass may always run, or commands that never end
+    /// could keep a flush from ever starting.
+    pub(crate) async fn pass_turn(&self) -> Option<(Loan, Option<OwnedMutexGuard<()>>)> {
+        let Bounds { transfers, first_pass, .. } = &**self.0.as_ref()?;
+        tokio::select! {
+            biased;
+            first = Arc::clone(first_pass).lock_owned() => Some((transfers.force(1), Some(first))),
+            turn = transfers.take() => Some((turn, None)),
+        }
+    }
+}
