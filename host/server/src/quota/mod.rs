@@ -1,0 +1,279 @@
+//! What one tenant may use, and how much of it is in use.
+//!
+//! A request that finds a quota used up is refused at once. A job waits for its turn instead, so that
+//! nothing is lost: the engine sees to that through the [`Budget`].
+
+mod settings;
+mod tally;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, stream};
+use nodeferry_engine::cluster::Filter;
+use nodeferry_engine::{Budget, Cause, Cluster, Error, ErrorKind, Result};
+use nodeferry_runtime::{Bucket, Failure, Loan, Plugin, Share, Spent, Stock, spell_size};
+use nodeferry_sync::{Room, Space};
+use parking_lot::Mutex;
+use tokio::sync::MutexGuard;
+
+pub(crate) use self::settings::Quotas;
+pub(crate) use self::tally::{Counts, Tally};
+
+/// A burst may hold the requests of this many seconds.
+const BURST_SECONDS: f64 = 5.0;
+/// When a place will be free is not known. This is a fair time to ask again.
+const ASK_AGAIN: Duration = Duration::from_millis(250);
+const CLUSTERS_COUNTED_AT_ONCE: usize = 4;
+
+/// Keep one for as long as the tenant exists: what has been spent outlasts a reload.
+#[derive(Default)]
+pub(crate) struct Quota {
+    /// None for the owner.
+    bounds: Option<Bounds>,
+    tally: Arc<Tally>,
+}
+
+struct Bounds {
+    quotas: Mutex<Quotas>,
+    rate: Mutex<Bucket>,
+    requests: Arc<Stock>,
+    transfers: Arc<Stock>,
+    share: Arc<Share>,
+    space: Arc<Space>,
+    budget: Budget,
+    launching: tokio::sync::Mutex<()>,
+}
+
+/// A request's place in the quota `requests`, until it is dropped.
+pub(crate) struct Admission {
+    _place: Option<Loan>,
+}
+
+/// A place in the quota `transfers`, until it is dropped.
+pub(crate) struct Transfer {
+    via: &'static str,
+    tally: Arc<Tally>,
+    _place: Option<Loan>,
+}
+
+/// Things that a tenant keeps on the server.
+#[derive(Clone, Copy)]
+pub(crate) enum Kept {
+    Clusters,
+    Jobs,
+    Plugins,
+}
+
+/// The most bytes that a request's body may have.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("over the quota `{quota}`: the body has more than {}. Send less, or ask the operator for more", spell_size(*bytes))]
+pub(crate) struct SizeLimit {
+    quota: &'static str,
+    pub(crate) bytes: u64,
+}
+
+pub(crate) struct Usage {
+    pub(crate) quota: &'static str,
+    /// None for a size or a rate, and for a disk that has not been measured.
+    pub(crate) used: Option<u64>,
+    pub(crate) limit: f64,
+}
+
+impl Quota {
+    /// `folders` are those that count as the tenant's disk. `on_denial` hears what its plugins are refused.
+    pub(crate) fn new(
+        quotas: Quotas,
+        folders: Vec<PathBuf>,
+        on_denial: impl Fn(&Plugin, &Failure) + Send + Sync + 'static,
+    ) -> Self {
+        let tally = Arc::<Tally>::default();
+        let witness = Arc::clone(&tally);
+        let share = Share::new(quotas.of_plugins(), move |plugin, failure| {
+            witness.denial("grant");
+            on_denial(plugin, failure);
+        });
+        let (transfers, space) = (Stock::new(quotas.transfers), Space::new(folders, quotas.disk));
+        let bounds = Bounds {
+            quotas: quotas.into(),
+            rate: Bucket::new(quotas.request_rate, burst(&quotas)).into(),
+            requests: Stock::new(quotas.requests),
+            budget: Budget::new(share.clone(), transfers.clone(), space.clone()),
+            transfers,
+            share,
+            space,
+            launching: Default::default(),
+        };
+        Self { bounds: Some(bounds), tally }
+    }
+
+    /// What is in use stays so, even beyond a lowered quota.
+    pub(crate) fn set(&self, quotas: Quotas, folders: Vec<PathBuf>) {
+        let Some(bounds) = &self.bounds else { return };
+        *bounds.quotas.lock() = quotas;
+        bounds.rate.lock().resize(quotas.request_rate, burst(&quotas));
+        bounds.requests.set_limit(quotas.requests);
+        bounds.transfers.set_limit(quotas.transfers);
+        bounds.share.set_limits(quotas.of_plugins());
+        bounds.space.set(folders, quotas.disk);
+    }
+
+    /// For each `Host` of the tenant.
+    pub(crate) fn budget(&self) -> Budget {
+        self.bounds.as_ref().map(|bounds| bounds.budget.clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn tally(&self) -> &Tally {
+        &self.tally
+    }
+
+    /// Counts a request against `request_rate` and `requests`.
+    pub(crate) fn admit(&self) -> Result<Admission> {
+        let Some(bounds) = &self.bounds else { return Ok(Admission { _place: None }) };
+        let (mut rate, now) = (bounds.rate.lock(), Instant::now());
+        if let Some(wait) = rate.wait_for(1.0, now) {
+            let detail = format!("more than {} requests a second", bounds.quotas.lock().request_rate);
+            return Err(Failure::over_quota("request_rate", detail, Some(wait)).into());
+        }
+        rate.spend(1.0, now);
+        Ok(Admission { _place: Some(take(&bounds.requests, "requests")?) })
+    }
+
+    /// `via` is its label in the metrics: `copy`, `exec`, `tunnel`, `upload`, `download` or `plugin`.
+    pub(crate) fn transfer(&self, via: &'static str) -> Result<Transfer> {
+        let place = self.bounds.as_ref().map(|bounds| take(&bounds.transfers, "transfers")).transpose()?;
+        Ok(Transfer { via, tally: Arc::clone(&self.tally), _place: place })
+    }
+
+    /// Allows a change from `before` of them, in all clusters together, to `after`. To keep as many
+    /// as before is always allowed. The caller must make one change at a time.
+    pub(crate) fn check(&self, kept: Kept, before: usize, after: usize) -> Result<()> {
+        let Some(quotas) = self.quotas() else { return Ok(()) };
+        let (quota, most) = kept.quota(&quotas);
+        if after > before && after as u64 > most {
+            return Err(
+                Failure::over_quota(quota, format!("that would make {after}, of {most}"), None).into()
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn request_size(&self) -> Option<SizeLimit> {
+        self.quotas().map(|quotas| SizeLimit { quota: "request_size", bytes: quotas.request_size })
+    }
+
+    pub(crate) fn plugin_size(&self) -> Option<SizeLimit> {
+        self.quotas().map(|quotas| SizeLimit { quota: "plugin_size", bytes: quotas.plugin_size })
+    }
+
+    /// An empty booking of disk. None where there is no limit.
+    pub(crate) fn room(&self) -> Option<Room> {
+        self.bounds.as_ref().map(|bounds| bounds.space.room())
+    }
+
+    /// Says how many bytes the tenant now has outside its folders, as in the store.
+    pub(crate) fn set_stored(&self, bytes: u64) {
+        self.bounds.iter().for_each(|bounds| bounds.space.set_elsewhere(bytes));
+    }
+
+    /// Counts the nodes of all `clusters` afresh. Hold the result while launching: the provider's call
+    /// checks the quota `nodes` against that count.
+    pub(crate) async fn launching(&self, clusters: Vec<Arc<Cluster>>) -> Result<Option<MutexGuard<'_, ()>>> {
+        let Some(bounds) = &self.bounds else { return Ok(None) };
+        let turn = bounds.launching.lock().await;
+        bounds.share.keep_nodes_of(|name| clusters.iter().any(|cluster| cluster.name() == name));
+        // The cluster that launches counts its own.
+        if clusters.len() > 1 {
+            let count = |cluster: Arc<Cluster>| async move { cluster.nodes(Filter::default()).await.err() };
+            let counts: Vec<_> = clusters.into_iter().map(count).collect();
+            let failures: Vec<_> =
+                stream::iter(counts).buffer_unordered(CLUSTERS_COUNTED_AT_ONCE).collect().await;
+            // One that cannot be reached keeps its last count, so that it stops no other from growing.
+            failures.into_iter().flatten().find(|error| error.quota().is_some()).map_or(Ok(()), Err)?;
+        }
+        Ok(Some(turn))
+    }
+
+    pub(crate) fn spent(&self) -> Option<Spent> {
+        self.bounds.as_ref().map(|bounds| bounds.share.spent())
+    }
+
+    /// Every quota, from memory alone. `count` says how many the tenant keeps.
+    pub(crate) fn usage(&self, clusters: &[Arc<Cluster>], count: impl Fn(Kept) -> usize) -> Vec<Usage> {
+        let (Some(bounds), Some(quotas)) = (&self.bounds, self.quotas()) else { return Vec::new() };
+        let row = |quota, used: u64, limit: u64| Usage { quota, used: Some(used), limit: limit as f64 };
+        let stock = |quota, stock: &Stock| row(quota, stock.used(), stock.limit());
+        let only_limit = |quota, limit| Usage { quota, used: None, limit };
+        let kept = |kept: Kept| {
+            let (quota, most) = kept.quota(&quotas);
+            row(quota, count(kept) as u64, most)
+        };
+        vec![
+            only_limit("plugin_cpu", quotas.plugin_cpu),
+            stock("plugin_memory", &bounds.share.memory),
+            stock("calls", &bounds.share.calls),
+            stock("transfers", &bounds.transfers),
+            row(
+                "nodes",
+                clusters.iter().map(|cluster| bounds.share.nodes_of(cluster.name())).sum(),
+                quotas.nodes,
+            ),
+            kept(Kept::Clusters),
+            kept(Kept::Jobs),
+            kept(Kept::Plugins),
+            only_limit("plugin_size", quotas.plugin_size as f64),
+            Usage { quota: "disk", used: bounds.space.used(), limit: quotas.disk as f64 },
+            stock("requests", &bounds.requests),
+            only_limit("request_rate", quotas.request_rate),
+            only_limit("request_size", quotas.request_size as f64),
+        ]
+    }
+
+    fn quotas(&self) -> Option<Quotas> {
+        self.bounds.as_ref().map(|bounds| *bounds.quotas.lock())
+    }
+}
+
+impl Transfer {
+    pub(crate) fn count(&self, bytes: u64) {
+        self.tally.bytes(self.via, bytes);
+    }
+}
+
+impl Kept {
+    fn quota(self, quotas: &Quotas) -> (&'static str, u64) {
+        match self {
+            Self::Clusters => ("clusters", quotas.clusters),
+            Self::Jobs => ("jobs", quotas.jobs),
+            Self::Plugins => ("plugins", quotas.plugins),
+        }
+    }
+}
+
+impl SizeLimit {
+    pub(crate) fn check(self, bytes: u64) -> Result<()> {
+        if bytes > self.bytes { Err(self.into()) } else { Ok(()) }
+    }
+}
+
+impl Cause for SizeLimit {
+    fn kind(&self) -> ErrorKind {
+        ErrorKind::TooLarge
+    }
+
+    fn quota(&self) -> Option<&str> {
+        Some(self.quota)
+    }
+}
+
+fn burst(quotas: &Quotas) -> f64 {
+    (quotas.request_rate * BURST_SECONDS).max(1.0)
+}
+
+fn take(stock: &Arc<Stock>, quota: &'static str) -> Result<Loan> {
+    stock.try_take().ok_or_else(|| {
+        let detail = format!("{} {quota} are under way, of {}", stock.used(), stock.limit());
+        Error::from(Failure::over_quota(quota, detail, Some(ASK_AGAIN)))
+    })
+}
