@@ -5,13 +5,10 @@ use std::collections::BTreeMap;
 use nodeferry_sdk::provider::kubernetes::Query;
 use nodeferry_sdk::provider::{Cluster, Launch};
 use nodeferry_sdk::{Error, ErrorKind, Result, Value, json};
+use pods::{LAUNCH_LABEL, Pod, fingerprint, tags};
 use serde::Deserialize;
 
-use crate::pod::{self, Pod};
-use crate::{Config, fingerprint, tags};
-
-/// Marks the pods of one launch.
-pub(crate) const LABEL: &str = "nodeferry.dev/launch";
+use crate::Config;
 
 /// A node type's config: a pod's manifest, of which only `spec` is needed.
 #[derive(Deserialize)]
@@ -49,7 +46,7 @@ pub(crate) fn create(cluster: &Cluster<Config>, launch: &Launch) -> Result<Vec<P
 
     let pods = cluster.config.pods()?;
     let mut made: Vec<Pod> =
-        pods.list(&Query::keeping(pod::FIELDS).labels(format!("{LABEL}={launch_id}")))?;
+        pods.list(&Query::keeping(pods::FIELDS).labels(format!("{LAUNCH_LABEL}={launch_id}")))?;
     let create = |index| {
         let name = format!("{stem}-{:.10}", fingerprint(&format!("{launch_id}/{index}")));
         if let Some(position) = made.iter().position(|pod| pod.name() == name) {
@@ -81,7 +78,7 @@ fn manifest(template: Template, selector: Option<&str>, launch: &Launch, launch_
             metadata["labels"][key.trim()] = json!(value.trim_start_matches('=').trim());
         }
     }
-    metadata["labels"][LABEL] = json!(launch_id);
+    metadata["labels"][LAUNCH_LABEL] = json!(launch_id);
     let tags = tags::patch(&launch.tags, &metadata);
     for part in ["labels", "annotations"] {
         for (key, value) in tags[part].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())

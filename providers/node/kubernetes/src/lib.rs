@@ -3,29 +3,33 @@
 //! It is the host that keeps clusters apart, by the grant that `traits` asks for.
 
 mod launch;
-mod pod;
-mod tags;
+mod resources;
 
 use nodeferry_sdk::provider::kubernetes::{CLUSTER_LABEL, Collection, Query, current_namespace};
-use nodeferry_sdk::provider::{Cluster, Filter, Launch, Node, Provider, Termination, Traits};
+use nodeferry_sdk::provider::{
+    Bootstrap, Cluster, Filter, Launch, Node, NodeType, Provider, Termination, Traits,
+};
 use nodeferry_sdk::{Description, Error, ErrorKind, NodeId, Pairs, Plugin, Result, Value, describe, json};
-use serde::Deserialize;
+use pods::{Pod, tags};
 use serde::de::IgnoredAny;
-
-use crate::pod::Pod;
+use serde::{Deserialize, Serialize};
 
 /// Up to this many ids are fetched one by one, which costs the same however many pods there are.
 const MOST_SINGLE_LOOKUPS: usize = 4;
 
 struct Kubernetes;
 
-nodeferry_sdk::export_provider!(Kubernetes);
+nodeferry_sdk::export_provider!(Kubernetes, bootstrap);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Config {
+    #[serde(skip_serializing_if = "Option::is_none")]
     namespace: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     selector: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     container: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     manage: Option<bool>,
 }
 
@@ -98,7 +102,7 @@ impl Provider for Kubernetes {
         let pods = config.pods()?;
         // A written grant may reach further than the config, and must not make this adopt pods.
         let selector = config.selector.clone().unwrap_or_else(|| format!("{CLUSTER_LABEL}={name}"));
-        let query = Query::keeping(pod::FIELDS).labels(selector);
+        let query = Query::keeping(pods::FIELDS).labels(selector);
         let mut found = match (filter.ids.as_deref(), config.selector.as_deref()) {
             (Some(ids), None | Some("")) if ids.len() <= MOST_SINGLE_LOOKUPS => {
                 ids.iter().filter_map(|id| pods.get::<Pod>(id).transpose()).collect::<Result<_>>()?
@@ -129,12 +133,20 @@ impl Provider for Kubernetes {
     }
 }
 
-/// A short, stable stand-in for any text, valid in a name and as a label's value. FNV-1a, with a
-/// last mix so that texts which differ in one character share no prefix.
-fn fingerprint(text: &str) -> String {
-    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-    let hash = text.bytes().fold(0xcbf2_9ce4_8422_2325, step);
-    format!("{:016x}", (hash ^ (hash >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+impl Bootstrap for Kubernetes {
+    fn complete(Cluster { config, .. }: &Cluster<Config>, node_types: &mut [NodeType]) -> Result<Value> {
+        for node_type in node_types {
+            resources::fill_in(node_type, config.container.as_deref())?;
+        }
+        Ok(serde_json::to_value(config)?)
+    }
+
+    /// The head's current namespace need not be the user's.
+    fn config_for_head(Cluster { config, .. }: &Cluster<Config>) -> Result<Value> {
+        let mut for_head = serde_json::to_value(config)?;
+        for_head["namespace"] = json!(config.namespace()?);
+        Ok(for_head)
+    }
 }
 
 #[cfg(test)]

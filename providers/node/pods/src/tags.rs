@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use nodeferry_sdk::{Pairs, Value, json};
 
-use crate::{fingerprint, launch};
+use crate::{LAUNCH_LABEL, fingerprint};
 
 /// Followed by the key's fingerprint. The value is `[key, value]`. Another format needs another prefix.
 const ANNOTATION: &str = "tag.nodeferry.dev/";
@@ -16,7 +16,7 @@ const OWN_LABEL: &str = "label.nodeferry.dev/";
 const RESERVED_LABELS: &str = "nodeferry.dev/";
 
 /// The part of a merge patch, under `metadata`, that sets these tags on a pod with this metadata.
-pub(crate) fn patch(tags: &Pairs, present: &Value) -> Value {
+pub fn patch(tags: &Pairs, present: &Value) -> Value {
     let mut metadata = json!({"labels": {}, "annotations": {}});
     for (key, value) in tags {
         metadata["annotations"][annotation(key)] = json!([key, value]).to_string().into();
@@ -36,7 +36,7 @@ pub(crate) fn patch(tags: &Pairs, present: &Value) -> Value {
 
 /// The tags that were set. On a pod that something else created, its labels count too.
 pub(crate) fn read(mut labels: BTreeMap<String, String>, annotations: &BTreeMap<String, String>) -> Pairs {
-    let is_adopted = !labels.contains_key(launch::LABEL);
+    let is_adopted = !labels.contains_key(LAUNCH_LABEL);
     labels.retain(|key, _| is_adopted && !key.starts_with(RESERVED_LABELS));
     // Anyone may have written an annotation, and the host refuses a whole list for one bad tag.
     labels.extend(annotations.iter().filter_map(|(name, tag)| {
@@ -66,11 +66,11 @@ fn is_word(text: &str, is_edge: fn(char) -> bool, inside: &str) -> bool {
         && text.chars().all(|c| is_edge(c) || inside.contains(c))
 }
 
-fn is_label_name(text: &str) -> bool {
+pub fn is_label_name(text: &str) -> bool {
     text.len() <= 63 && is_word(text, |c| c.is_ascii_alphanumeric(), "-_.")
 }
 
-fn is_label_key(key: &str) -> bool {
+pub fn is_label_key(key: &str) -> bool {
     let Some((domain, name)) = key.split_once('/') else { return is_label_name(key) };
     let is_part = |part| is_word(part, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "-");
     domain.len() <= 253 && domain.split('.').all(is_part) && is_label_name(name)
@@ -99,7 +99,7 @@ mod tests {
     fn a_created_pod_has_exactly_the_tags_that_were_set() {
         let tags = pairs(&[("a key", "é, \"quoted\""), ("role", "head")]);
         let annotations = serde_json::from_value(patch(&tags, &Value::Null)["annotations"].clone()).unwrap();
-        let labels = pairs(&[(launch::LABEL, "1"), ("from-template", "x")]).into_iter().collect();
+        let labels = pairs(&[(LAUNCH_LABEL, "1"), ("from-template", "x")]).into_iter().collect();
         assert_eq!(read(labels, &annotations), tags);
     }
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::tags;
 
 /// All that the types below read. The host drops the rest before it enters the sandbox.
-pub(crate) const FIELDS: [&str; 23] = [
+pub const FIELDS: [&str; 23] = [
     "metadata.name",
     "metadata.namespace",
     "metadata.uid",
@@ -37,7 +37,7 @@ pub(crate) const FIELDS: [&str; 23] = [
 ];
 
 #[derive(Deserialize)]
-pub(crate) struct Pod {
+pub struct Pod {
     metadata: Metadata,
     #[serde(default)]
     spec: Spec,
@@ -145,16 +145,16 @@ impl Status {
 }
 
 impl Pod {
-    pub(crate) fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         &self.metadata.name
     }
 
-    pub(crate) fn label(&self, key: &str) -> Option<&String> {
+    pub fn label(&self, key: &str) -> Option<&String> {
         self.metadata.labels.get(key)
     }
 
     /// With `container`, that one alone decides whether the node runs. Otherwise any one does.
-    pub(crate) fn into_node(self, container: Option<&str>) -> Node {
+    pub fn into_node(self, container: Option<&str>) -> Node {
         let Self { metadata, spec, status } = self;
         let all = status.container_statuses.iter();
         let containers: Vec<_> =

@@ -1,0 +1,124 @@
+//! The CodeFlare SDK's `ClusterConfiguration`. `schema.json` has checked each field's type; what
+//! reads a field checks its value, and names it.
+
+use indexmap::IndexMap;
+use nodeferry_sdk::provider::kubernetes::current_namespace;
+use nodeferry_sdk::{Error, Interval, Result, Value};
+use serde::Deserialize;
+
+/// KubeRay adds suffixes to it, for services and pods.
+const LONGEST_NAME: usize = 53;
+const OPERATOR_TIMEOUT: Interval = Interval::from_secs(60);
+
+/// Every field may be null, which is how the SDK's `None` is written.
+#[derive(Default, Deserialize)]
+pub(crate) struct Config {
+    head_extended_resource_requests: Option<IndexMap<String, Value>>,
+    worker_extended_resource_requests: Option<IndexMap<String, Value>>,
+    #[serde(flatten)]
+    fields: Value,
+}
+
+pub(crate) fn refuse<T>(message: impl Into<String>) -> Result<T> {
+    Err(Error::invalid_config(message))
+}
+
+/// A whole number that Kubernetes can hold. It may be written as text.
+pub(crate) fn count(field: &str, value: &Value) -> Result<u32> {
+    let number = value.as_f64().or_else(|| value.as_str()?.parse().ok());
+    match number.filter(|number| number.fract() == 0.0 && (0.0..=f64::from(i32::MAX)).contains(number)) {
+        Some(number) => Ok(number as u32),
+        None => refuse(format!("{field} is {value}, which is not a count. Write a whole number, 0 or more")),
+    }
+}
+
+impl Config {
+    pub(crate) fn get(&self, field: &str) -> Option<&Value> {
+        self.fields.get(field).filter(|value| !value.is_null())
+    }
+
+    /// None if it is empty, as in the SDK.
+    pub(crate) fn text(&self, field: &str) -> Option<&str> {
+        self.get(field)?.as_str().filter(|text| !text.is_empty())
+    }
+
+    pub(crate) fn flag(&self, field: &str) -> Option<bool> {
+        self.get(field)?.as_bool()
+    }
+
+    pub(crate) fn is_set(&self, field: &str) -> bool {
+        self.flag(field).unwrap_or(false)
+    }
+
+    pub(crate) fn count(&self, field: &str) -> Result<Option<u32>> {
+        self.get(field).map(|value| count(field, value)).transpose()
+    }
+
+    pub(crate) fn list(&self, field: &str) -> &[Value] {
+        self.get(field).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    /// A number is refused, since it may not be what was written: `0755` arrives as 493.
+    pub(crate) fn pairs(&self, field: &str) -> Result<Vec<(&str, &str)>> {
+        let entries = self.get(field).and_then(Value::as_object).into_iter().flatten();
+        let pairs = entries.map(|(key, value)| match value.as_str() {
+            Some(text) => Ok((key.as_str(), text)),
+            None => refuse(format!("{field}.{key} must be text. Put it in quotes")),
+        });
+        pairs.collect()
+    }
+
+    /// In the order written, which is their order in Ray's `resources`.
+    pub(crate) fn extended_requests(&self, role: &str) -> IndexMap<String, Value> {
+        let (head, worker) = (&self.head_extended_resource_requests, &self.worker_extended_resource_requests);
+        if role == "head" { head } else { worker }.clone().unwrap_or_default()
+    }
+
+    /// Every call is a fresh instance, so a generated name follows from nodeferry's name for the cluster.
+    pub(crate) fn name(&self, cluster: &str) -> Result<String> {
+        let name = match self.text("name") {
+            Some(name) => name.to_owned(),
+            None if self.is_adopted() => return refuse("adopt needs `name`: the RayCluster to adopt"),
+            None => {
+                let kind = if self.is_set("appwrapper") { "appwrapper" } else { "cluster" };
+                format!("{kind}-{}", cluster.to_ascii_lowercase().replace(['.', '_'], "-"))
+            }
+        };
+        if name.len() > LONGEST_NAME || !is_dns_label(&name) || name.starts_with(|c: char| c.is_ascii_digit())
+        {
+            return refuse(format!(
+                "name `{name}` cannot name a RayCluster. Use up to {LONGEST_NAME} lower-case letters, digits and \
+                 `-`, starting with a letter and not ending with `-`"
+            ));
+        }
+        Ok(name)
+    }
+
+    pub(crate) fn namespace(&self) -> Result<String> {
+        match self.text("namespace") {
+            Some(namespace) if is_dns_label(namespace) => Ok(namespace.to_owned()),
+            Some(namespace) => refuse(format!(
+                "namespace `{namespace}` cannot name one. Use up to 63 lower-case letters, digits and `-`"
+            )),
+            None => current_namespace(),
+        }
+    }
+
+    pub(crate) fn is_adopted(&self) -> bool {
+        self.is_set("adopt")
+    }
+
+    pub(crate) fn manages(&self) -> bool {
+        self.flag("manage").unwrap_or(!self.is_adopted())
+    }
+
+    pub(crate) fn operator_timeout(&self) -> Result<Interval> {
+        let Some(time) = self.get("operator_timeout") else { return Ok(OPERATOR_TIMEOUT) };
+        Interval::deserialize(time).or_else(|error| refuse(format!("operator_timeout: {error}")))
+    }
+}
+
+fn is_dns_label(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    text.len() <= 63 && text.chars().all(is_allowed) && text.trim_matches('-') == text
+}

@@ -1,0 +1,131 @@
+//! Creates, updates and deletes the manifest's objects.
+
+use nodeferry_sdk::provider::kubernetes::{CLUSTER_LABEL, Collection};
+use nodeferry_sdk::{Error, ErrorKind, Result, Value, json, log};
+use serde::de::IgnoredAny;
+
+use crate::platform::Platform;
+use crate::target::Target;
+use crate::{queue, tree};
+
+/// kubectl's own record, so that either program can update what the other has.
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+pub(crate) fn collection(object: &Value) -> Collection {
+    let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+    let kind = text("/kind").to_ascii_lowercase();
+    let plural = match kind.strip_suffix('y') {
+        Some(stem) if !stem.ends_with(['a', 'e']) => format!("{stem}ies"),
+        _ if kind.ends_with("ss") => format!("{kind}es"),
+        _ if kind.ends_with('s') => kind,
+        _ => format!("{kind}s"),
+    };
+    Collection::new(text("/apiVersion"), &plural, text("/metadata/namespace"))
+}
+
+fn name(object: &Value) -> &str {
+    object["metadata"]["name"].as_str().unwrap_or_default()
+}
+
+fn title(object: &Value) -> String {
+    format!("{} {}", object["kind"].as_str().unwrap_or_default(), name(object))
+}
+
+pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
+    let (platform, applies) = (Platform::detect()?, target.config.is_set("apply"));
+    platform.require(target)?;
+    if target.config.is_adopted() {
+        return target.observe()?.map(drop).ok_or_else(|| target.absent());
+    }
+    let mut manifest = target.manifest()?;
+    if target.config.is_set("appwrapper") {
+        // The host labels only what it creates itself, and would hide the RayCluster from later calls.
+        tree::add_pairs(&mut manifest.ray_cluster, "metadata.labels", &[(CLUSTER_LABEL, cluster)])?;
+    }
+    let objects = manifest.into_objects(queue::choose(target, &platform)?.as_deref())?;
+    let Some((outermost, companions)) = objects.split_last() else { return Ok(()) };
+    for companion in companions {
+        match put(companion, applies) {
+            // Clusters from one template share it.
+            Err(error) if error.kind == ErrorKind::Conflict => {
+                log::warn(format!("{}, and is used as it is", error.message))
+            }
+            put => put?,
+        }
+    }
+    put(outermost, applies).map_err(|mut error| {
+        if error.kind == ErrorKind::Conflict {
+            error.message += ". Choose another name, or use it as it is with `adopt: true`";
+        }
+        error
+    })?;
+    // `up` counts the nodes next, and would add to those that are on their way.
+    if applies || target.await_operator(|| Ok(target.observe()?.filter(|seen| seen.is_whole())))?.is_some() {
+        return Ok(());
+    }
+    let why = match target.observe()? {
+        Some(observed) => observed.hindrance(),
+        None => "The AppWrapper has not made it: see `kubectl get appwrappers`".to_owned(),
+    };
+    let message =
+        format!("RayCluster {} still lacks pods, and is left as it is: `up` waits again. {why}", target.name);
+    Err(Error::new(ErrorKind::NoCapacity, message))
+}
+
+/// Fails with `Conflict` if the object exists and is not this cluster's.
+fn put(object: &Value, updates: bool) -> Result<()> {
+    let collection = collection(object);
+    let mut recorded = object.clone();
+    let annotations = recorded.as_object_mut().map(|object| tree::mapping(object, "metadata.annotations"));
+    if let Some(annotations) = annotations.transpose()? {
+        annotations.insert(LAST_APPLIED.to_owned(), json!(object.to_string()));
+    }
+    let Some(present) = collection.get::<Value>(name(object))? else {
+        return collection.create::<IgnoredAny>(&recorded).map(drop).map_err(|mut error| {
+            error.message = match error.kind {
+                ErrorKind::Conflict => format!("{} exists, but is not this cluster's", title(object)),
+                _ => format!("cannot create {}: {}", title(object), error.message),
+            };
+            error
+        });
+    };
+    let last = present["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
+    let last: Value = serde_json::from_str(last).unwrap_or_default();
+    if updates {
+        mark_removed(&mut recorded, &last);
+        return collection.merge_patch::<IgnoredAny>(name(object), &recorded).map(drop);
+    }
+    if last != *object {
+        log::warn(format!(
+            "{} was made from other settings, and is left as it is. To change it, run `down` first, or set `apply: true`",
+            title(object)
+        ));
+    }
+    Ok(())
+}
+
+/// Makes a merge patch remove what was applied last time, and is now left out.
+fn mark_removed(patch: &mut Value, last: &Value) {
+    let (Some(patch), Some(last)) = (patch.as_object_mut(), last.as_object()) else { return };
+    for (key, was) in last {
+        // The host's label is among the labels.
+        let left_out = || if key == "labels" { json!({}) } else { Value::Null };
+        mark_removed(patch.entry(key).or_insert_with(left_out), was);
+    }
+}
+
+pub(crate) fn destroy(target: &Target) -> Result<()> {
+    delete(&target.outermost(), &target.name)?;
+    if target.config.is_adopted() {
+        return Ok(());
+    }
+    let companions = target.manifest()?.companions.into_iter().map(Value::from);
+    // A claim holds the user's data.
+    let mut disposable = companions.filter(|companion| companion["kind"] != "PersistentVolumeClaim");
+    disposable.try_for_each(|companion| delete(&collection(&companion), name(&companion)))
+}
+
+/// Leaves alone an object that is not this cluster's.
+pub(crate) fn delete(collection: &Collection, name: &str) -> Result<()> {
+    collection.get::<IgnoredAny>(name)?.map_or(Ok(()), |_| collection.delete(name))
+}

@@ -1,0 +1,143 @@
+//! Changes worker groups as Ray's own autoscaler does, but only at the version that was read.
+
+use std::collections::BTreeMap;
+
+use nodeferry_sdk::provider::{Termination, system};
+use nodeferry_sdk::{Error, ErrorKind, NodeId, Result, Value, json};
+use serde::de::IgnoredAny;
+
+use crate::config::refuse;
+use crate::objects;
+use crate::observed::{Group, Member, Observed};
+use crate::target::Target;
+
+/// The operator writes the status after every change, so conflicts are common.
+const MOST_ATTEMPTS: u64 = 30;
+
+/// Reads, decides and writes, again if another wrote in between.
+pub(crate) fn until_no_conflict<T>(mut change: impl FnMut() -> Result<T>) -> Result<T> {
+    for attempt in 1..MOST_ATTEMPTS {
+        match change() {
+            Err(error) if error.kind == ErrorKind::Conflict => {
+                system::sleep((system::random() % (20 * attempt)) as u32)
+            }
+            outcome => return outcome,
+        }
+    }
+    change()
+}
+
+impl Observed {
+    pub(crate) fn check_scalable(&self) -> Result<()> {
+        if !self.autoscales() {
+            return Ok(());
+        }
+        refuse(
+            "KubeRay's own autoscaler decides this RayCluster's workers, and would undo the change. To scale it \
+             from here, turn that off (enable_autoscaling, or enableInTreeAutoscaling)",
+        )
+    }
+
+    /// The operations that resize a group. The operator would clamp `replicas` if the bounds stayed.
+    pub(crate) fn resize(&self, group: &Group, replicas: usize, victims: &[&Member]) -> Vec<Value> {
+        let doomed = self.members_of(group).filter(|member| member.is_doomed).chain(victims.iter().copied());
+        let counts = ["replicas", "minReplicas", "maxReplicas"].map(|key| set(group, key, json!(replicas)));
+        counts.into_iter().chain([list(group, doomed)]).collect()
+    }
+
+    /// Fails with `Conflict` if the RayCluster has changed since.
+    pub(crate) fn patch(&self, target: &Target, mut operations: Vec<Value>) -> Result<()> {
+        if operations.is_empty() {
+            return Ok(());
+        }
+        let version = &self.object["metadata"]["resourceVersion"];
+        operations.insert(0, json!({"op": "test", "path": "/metadata/resourceVersion", "value": version}));
+        target.ray_clusters().json_patch::<IgnoredAny>(&target.name, &operations.into()).map(drop)
+    }
+}
+
+fn set(group: &Group, key: &str, value: Value) -> Value {
+    json!({"op": "add", "path": format!("/spec/workerGroupSpecs/{}/{key}", group.index), "value": value})
+}
+
+fn list<'a>(group: &Group, doomed: impl IntoIterator<Item = &'a Member>) -> Value {
+    let names: Vec<_> = doomed.into_iter().map(|member| &member.node.id).collect();
+    set(group, "scaleStrategy", json!({"workersToDelete": names}))
+}
+
+/// Whether every listed pod is gone. If so, it empties the lists, which the operator does not.
+pub(crate) fn settle(target: &Target) -> Result<bool> {
+    until_no_conflict(|| {
+        let Some(observed) = target.observe()? else { return Ok(true) };
+        let is_safe = observed.is_safe_to_scale();
+        if is_safe && target.config.manages() && !observed.autoscales() {
+            let stale = observed.groups.iter().filter(|group| !group.listed.is_empty());
+            observed.patch(target, stale.map(|group| list(group, [])).collect())?;
+        }
+        Ok(is_safe)
+    })
+}
+
+pub(crate) fn terminate(target: &Target, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
+    let mut refusals = until_no_conflict(|| {
+        let Some(observed) = target.observe()? else { return Ok(BTreeMap::new()) };
+        match plan(&observed, &ids) {
+            Plan::Everything => objects::delete(&target.outermost(), &target.name).map(|()| BTreeMap::new()),
+            Plan::Workers { operations, refusals } => observed.patch(target, operations).map(|()| refusals),
+        }
+    })?;
+    Ok(Termination::each(ids, |id| refusals.remove(id).map_or(Ok(()), Err)))
+}
+
+pub(crate) enum Plan {
+    /// The head ends only with the RayCluster: the operator would replace it.
+    Everything,
+    Workers {
+        operations: Vec<Value>,
+        refusals: BTreeMap<NodeId, Error>,
+    },
+}
+
+pub(crate) fn plan(observed: &Observed, ids: &[NodeId]) -> Plan {
+    let living = observed.members.iter().filter(|member| member.lives());
+    let (chosen, spared): (Vec<_>, Vec<_>) = living.partition(|member| ids.contains(&member.node.id));
+    if spared.is_empty()
+        && observed.members.iter().any(|member| member.is_head && ids.contains(&member.node.id))
+    {
+        return Plan::Everything;
+    }
+    let (mut operations, mut refusals) = (Vec::new(), BTreeMap::new());
+    for head in chosen.iter().filter(|member| member.is_head) {
+        let message =
+            "the head ends only with the whole cluster, and other nodes remain. Use `down` with no NODE";
+        refusals.insert(head.node.id.clone(), Error::invalid_config(message));
+    }
+    for group in &observed.groups {
+        let victims: Vec<_> =
+            chosen.iter().copied().filter(|member| member.group == Some(group.index)).collect();
+        match observed.check_scalable().and_then(|()| whole_replicas(group, &victims, &spared)) {
+            Ok(0) => {}
+            Ok(fewer) => {
+                operations.extend(observed.resize(group, group.replicas.saturating_sub(fewer), &victims))
+            }
+            Err(error) => {
+                refusals.extend(victims.iter().map(|victim| (victim.node.id.clone(), error.clone())))
+            }
+        }
+    }
+    Plan::Workers { operations, refusals }
+}
+
+/// For part of a replica the operator would delete the rest too, whose files have not been flushed.
+fn whole_replicas(group: &Group, victims: &[&Member], spared: &[&Member]) -> Result<usize> {
+    let splits = |victim: &&Member| {
+        victim.replica.is_some() && spared.iter().any(|other| other.replica == victim.replica)
+    };
+    if victims.len().is_multiple_of(group.hosts) && !victims.iter().any(splits) {
+        return Ok(victims.len() / group.hosts);
+    }
+    refuse(format!(
+        "each replica of group {} has {} pods, which end only together. Name them all",
+        group.name, group.hosts
+    ))
+}
