@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -15,6 +16,12 @@ pub enum ErrorKind {
     NotFound,
     /// A grant or a permission is missing.
     Denied,
+    /// The thing exists already, or is in a state that forbids this.
+    Conflict,
+    /// A tenant has used up a quota, which [`Error::quota`] names.
+    OverQuota,
+    /// A request is larger than a quota allows.
+    TooLarge,
     /// Something could not be reached. Trying again may help.
     Unavailable,
     Failure,
@@ -26,6 +33,15 @@ pub enum ErrorKind {
 pub trait Cause: std::error::Error + Any + Send + Sync {
     fn kind(&self) -> ErrorKind {
         ErrorKind::Failure
+    }
+
+    /// The key of the quota that was reached.
+    fn quota(&self) -> Option<&str> {
+        None
+    }
+
+    fn retry_after(&self) -> Option<Duration> {
+        None
     }
 }
 
@@ -67,6 +83,16 @@ impl Error {
 
     pub fn kind(&self) -> ErrorKind {
         self.cause.kind()
+    }
+
+    /// The key of the quota that was reached.
+    pub fn quota(&self) -> Option<&str> {
+        self.cause.quota()
+    }
+
+    /// How long until trying again may help, if that is known.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.cause.retry_after()
     }
 
     pub fn downcast_ref<C: Cause>(&self) -> Option<&C> {
@@ -118,6 +144,7 @@ impl Cause for nodeferry_transport::Error {
             Unreachable { .. } | NotRunning { .. } => ErrorKind::Unavailable,
             Refused { .. } | TooLarge { .. } | Local { .. } => ErrorKind::Failure,
             Ssh { fault, .. } => fault.kind(),
+            Relayed(error) => error.downcast_ref().map_or(ErrorKind::Failure, self::Error::kind),
         }
     }
 }
@@ -139,6 +166,14 @@ impl Cause for nodeferry_runtime::Error {
     fn kind(&self) -> ErrorKind {
         self.failure.kind()
     }
+
+    fn quota(&self) -> Option<&str> {
+        self.failure.quota()
+    }
+
+    fn retry_after(&self) -> Option<Duration> {
+        self.failure.retry_after
+    }
 }
 
 impl Cause for nodeferry_runtime::Failure {
@@ -150,7 +185,19 @@ impl Cause for nodeferry_runtime::Failure {
             NotFound => ErrorKind::NotFound,
             Throttled | Unavailable => ErrorKind::Unavailable,
             Conflict | NoCapacity | Other | OverLimit | Trapped | BadReply => ErrorKind::Failure,
+            OverQuota(_) => ErrorKind::OverQuota,
         }
+    }
+
+    fn quota(&self) -> Option<&str> {
+        match self.kind {
+            nodeferry_runtime::ErrorKind::OverQuota(quota) => Some(quota),
+            _ => None,
+        }
+    }
+
+    fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
     }
 }
 
@@ -166,7 +213,12 @@ impl Cause for nodeferry_sync::Error {
         match nodeferry_sync::Error::kind(self) {
             Missing | SourceMissing => ErrorKind::NotFound,
             ConnectionLost | Unreachable => ErrorKind::Unavailable,
+            OverQuota => ErrorKind::OverQuota,
             _ => ErrorKind::Failure,
         }
+    }
+
+    fn quota(&self) -> Option<&str> {
+        (Cause::kind(self) == ErrorKind::OverQuota).then_some("disk")
     }
 }

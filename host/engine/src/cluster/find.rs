@@ -8,11 +8,7 @@ use crate::{Error, ErrorKind, Result};
 impl Cluster {
     /// The node at `10.0.0.7`, `tcp://10.0.0.7:4021` or `[fd00::7]:4021`.
     pub async fn find(&self, text: &str) -> Result<Node> {
-        let address = parse_address(text).ok_or_else(|| {
-            Error::usage(format!(
-                "`{text}` holds no IP address. Write 10.0.0.7, tcp://10.0.0.7:4021 or [fd00::7]:4021"
-            ))
-        })?;
+        let address = address_in(text)?;
         let nodes = self.nodes(Filter::default()).await?;
         match candidates(&nodes, address)[..] {
             [node] => Ok(node.clone()),
@@ -33,6 +29,23 @@ impl Cluster {
             }
         }
     }
+}
+
+/// The nodes of a listing that an id or an address could mean.
+pub(crate) fn meant<'a>(nodes: &'a [Node], word: &str) -> Vec<&'a Node> {
+    match nodes.iter().find(|node| node.id.as_str() == word) {
+        Some(node) => vec![node],
+        None => parse_address(word).map(|address| candidates(nodes, address)).unwrap_or_default(),
+    }
+}
+
+/// The address that [`Cluster::find`] looks for.
+pub fn address_in(text: &str) -> Result<IpAddr> {
+    parse_address(text).ok_or_else(|| {
+        Error::usage(format!(
+            "`{text}` holds no IP address. Write 10.0.0.7, tcp://10.0.0.7:4021 or [fd00::7]:4021"
+        ))
+    })
 }
 
 pub(super) fn parse_address(text: &str) -> Option<IpAddr> {

@@ -1,7 +1,9 @@
 //! A cluster: a provider's nodes, and the ways to reach them.
 
 mod backends;
+mod down;
 mod find;
+mod fleet;
 mod ssh;
 mod up;
 
@@ -9,7 +11,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use nodeferry_runtime::{Backends, Connection, Provider, ProviderSetup};
+use nodeferry_runtime::{Backends, Connection, Credential, Provider, ProviderSetup};
 pub use nodeferry_runtime::{Filter, Node, NodeId, NodeState, Tags, Termination};
 pub use nodeferry_transport::kubernetes::LogOptions;
 use nodeferry_transport::kubernetes::{PodAddress, PodTransport};
@@ -18,6 +20,10 @@ use nodeferry_transport::{Reader, Transport};
 use parking_lot::RwLock;
 
 use self::backends::{HttpBackend, KubernetesBackend, LocalNodeFolder, PlacedState, PluginState};
+pub use self::down::Fate;
+pub use self::find::address_in;
+pub(crate) use self::find::meant;
+pub use self::fleet::Fleet;
 pub use self::up::{Growth, NODE_TYPE_TAG};
 use crate::state::private_folder;
 use crate::{Config, Error, ErrorKind, Host, Result};
@@ -63,15 +69,28 @@ impl Cluster {
 
     /// Trades configs and providers with `other`, which must stand for the same nodes.
     pub(crate) fn exchange(&self, other: &Self) -> Result<()> {
-        if other.folder.path()? != self.folder.path()? {
+        if !self.has_same_nodes(other) {
             return Err(Error::usage(format!(
                 "the config now describes a cluster other than {}: its name or its namespace differs. Undo \
                  that, or stop this process and start another",
                 self.name
             )));
         }
-        std::mem::swap(&mut *self.current.write(), &mut *other.current.write());
+        self.trade(other);
         Ok(())
+    }
+
+    pub(crate) fn has_same_nodes(&self, other: &Self) -> bool {
+        self.folder.0 == other.folder.0
+    }
+
+    pub(crate) fn trade(&self, other: &Self) {
+        std::mem::swap(&mut *self.current.write(), &mut *other.current.write());
+    }
+
+    /// Changes what the provider does not depend on, such as jobs.
+    pub(crate) fn amend(&self, change: impl FnOnce(&mut Config)) {
+        change(Arc::make_mut(&mut self.current.write().0));
     }
 
     pub fn host(&self) -> &Arc<Host> {
@@ -105,7 +124,7 @@ impl Cluster {
     /// What `*` and `--all` stand for.
     pub async fn running_nodes(&self) -> Result<Vec<Node>> {
         let config = self.config();
-        if config.file.is_none() && config.selection.selector.is_none() {
+        if config.is_stand_in() && config.selection.selector.is_none() {
             return Err(Error::usage(
                 "without a config file, `*` and --all would mean every pod in the namespace. Choose some with \
                  -l, as in -l app=ray",
@@ -178,18 +197,24 @@ impl Cluster {
         Ok(self.managing("terminate")?.destroy().await?)
     }
 
+    /// Fails if its secret cannot be read.
+    pub(crate) async fn check_credential(&self, credential: &Credential) -> Result<()> {
+        let backend = HttpBackend::new(self.config().beside(self.host.environment()));
+        backend.check(credential).await.map_err(Error::failure)
+    }
+
     /// The provider, unless it may only look. `action` is what was to be done to nodes.
     pub fn managing(&self, action: &str) -> Result<Provider> {
         let provider = self.provider();
         if !provider.is_read_only() {
             return Ok(provider);
         }
-        Err(Error::usage(match self.config().file {
-            None => format!(
+        Err(Error::usage(match self.config().is_stand_in() {
+            true => format!(
                 "without a config file, nodeferry does not {action} pods. Write a nodeferry.yaml, or pass one \
                  with -f"
             ),
-            Some(_) => format!(
+            false => format!(
                 "cluster {} only adopts its nodes, so nodeferry does not {action} them. To allow that, set \
                  `manage: true` in the provider's config",
                 self.name
@@ -226,7 +251,7 @@ impl Cluster {
     /// Where nodes were looked for.
     async fn describe(&self) -> String {
         let config = self.config();
-        if config.file.is_some() {
+        if !config.is_stand_in() {
             return format!("cluster {}", self.name);
         }
         let namespace = self.host.kubernetes().target().await.map_or("", |target| &target.namespace);
@@ -262,8 +287,24 @@ fn not_running(node: &Node) -> Error {
 
 async fn load_provider(host: &Arc<Host>, config: &Config) -> Result<(Provider, ClusterFolder)> {
     let folder = ClusterFolder::default();
-    let state =
-        Arc::new(PlacedState::new(host.clone(), PluginState(folder.clone()), &config.provider.plugin));
+    let provider = start_provider(host, config, &folder).await?;
+    // A tenant's cluster has its name to itself, and must keep its folder when the operator changes a grant.
+    let scope = if host.depot().is_some() { Vec::new() } else { scope(host, &provider).await? };
+    folder.0.get_or_init(|| host.state().cluster_path(&config.cluster, &scope));
+    Ok((provider, folder))
+}
+
+/// With no state folder, whose name would take a kubeconfig.
+pub(crate) async fn provider_alone(host: &Arc<Host>, config: &Config) -> Result<Provider> {
+    start_provider(host, config, &ClusterFolder::default()).await
+}
+
+async fn start_provider(host: &Arc<Host>, config: &Config, folder: &ClusterFolder) -> Result<Provider> {
+    let kept = match host.depot() {
+        Some(depot) => Arc::clone(depot).provider_state(&config.cluster),
+        None => Arc::new(PluginState(folder.clone())),
+    };
+    let state = Arc::new(PlacedState::new(host.clone(), kept, &config.provider.plugin));
     let setup = ProviderSetup {
         cluster: config.cluster.clone(),
         config: config.provider.config.clone(),
@@ -279,8 +320,11 @@ async fn load_provider(host: &Arc<Host>, config: &Config) -> Result<(Provider, C
     };
     let provider = Provider::new(host.load_plugin(&config.provider.plugin, config).await?, setup).await?;
     state.place(&provider, config);
+    Ok(provider)
+}
 
-    // One name in two namespaces, on two servers or in two pools is two clusters.
+/// One name in two namespaces, on two servers or in two pools is two clusters.
+async fn scope(host: &Host, provider: &Provider) -> Result<Vec<String>> {
     let grants = provider.grants();
     let namespaces = grants.kubernetes.iter().flat_map(|grant| &grant.namespaces).chain(&grants.connect.pods);
     let mut scope = Vec::from_iter(BTreeSet::from_iter(namespaces.cloned()));
@@ -291,6 +335,5 @@ async fn load_provider(host: &Arc<Host>, config: &Config) -> Result<(Provider, C
     scope.extend(
         provider.state_host().map(|ssh| format!("{}@{}:{}", ssh.user, ssh.host, ssh.port.unwrap_or(22))),
     );
-    folder.0.get_or_init(|| host.state().cluster_path(&config.cluster, &scope));
-    Ok((provider, folder))
+    Ok(scope)
 }

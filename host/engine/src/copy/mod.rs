@@ -3,6 +3,7 @@
 //! A copy is planned as legs, one for each node that `*` stands for. Legs run side by side, and each
 //! succeeds or fails alone.
 
+mod account;
 mod attempt;
 mod end;
 mod leg;
@@ -14,13 +15,14 @@ use std::sync::Arc;
 use futures::{Stream, StreamExt, stream};
 use nodeferry_sync::{Cancel, Options, Scope};
 
+pub use account::{Account, PlannedChange, Totals};
 pub use leg::{Leg, Report};
 pub use upload::Upload;
 
-use crate::bucket::Bucket;
+use crate::cluster::Fleet;
 use crate::node::{NodeLink, SIDE_BY_SIDE};
 use crate::place::{Nodes, Place};
-use crate::{Cluster, Error, ErrorKind, Host, Result};
+use crate::{Error, ErrorKind, Host, Result};
 use attempt::{Settings, Side};
 use end::End;
 
@@ -69,7 +71,7 @@ impl Transfer {
     }
 
     /// Finds the nodes. It connects to none of them.
-    pub async fn plan(self, host: &Arc<Host>, cluster: Option<&Cluster>) -> Result<Vec<Leg>> {
+    pub async fn plan(self, host: &Arc<Host>, cluster: Option<&dyn Fleet>) -> Result<Vec<Leg>> {
         self.plan_within(Scope::default(), host, cluster).await
     }
 
@@ -77,7 +79,7 @@ impl Transfer {
         self,
         scope: Scope,
         host: &Arc<Host>,
-        cluster: Option<&Cluster>,
+        cluster: Option<&dyn Fleet>,
     ) -> Result<Vec<Leg>> {
         self.check()?;
         let container = self.container.as_deref();
@@ -87,14 +89,11 @@ impl Transfer {
         )?;
         let gathers = nodes(&self.source) == Some(&Nodes::Every) && !self.destination.mentions_node();
         let identities = sources.iter().filter_map(|(_, link)| link.as_ref().ok()).map(NodeLink::identity);
+        let options = Options { space: host.budget().space(), ..self.options };
         let settings = Arc::new(Settings {
             host: Arc::clone(host),
             placement: self.placement,
-            options: if gathers {
-                Options { peers: Some(identities.collect()), ..self.options }
-            } else {
-                self.options
-            },
+            options: if gathers { Options { peers: Some(identities.collect()), ..options } } else { options },
             scope,
             dry_run: self.dry_run,
         });
@@ -135,7 +134,7 @@ fn nodes(place: &Place) -> Option<&Nodes> {
     }
 }
 
-async fn reach(cluster: Option<&Cluster>, place: &Place, container: Option<&str>) -> Result<Vec<Reached>> {
+async fn reach(cluster: Option<&dyn Fleet>, place: &Place, container: Option<&str>) -> Result<Vec<Reached>> {
     let Some(nodes) = nodes(place) else { return Ok(Vec::new()) };
     let cluster =
         cluster.ok_or_else(|| Error::usage(format!("{place} is on a node, and there is no cluster")))?;
@@ -157,7 +156,7 @@ fn sides(
             .map_or_else(|| place.clone(), |id| place.for_node(id))
         {
             Place::Driver(path) => End::Driver(path),
-            Place::Bucket(uri) => End::Bucket(Bucket::new(uri.parse()?, &host.state().buckets()?)),
+            Place::Bucket(uri) => End::Bucket(host.bucket(uri.parse()?)?),
             Place::Node { path, .. } => match reached.get(index).or(reached.first()) {
                 Some((_, link)) => End::Node(link.clone()?, path),
                 None => return Err(Error::new(ErrorKind::NotFound, format!("{place} names no node"))),
