@@ -71,3 +71,25 @@ fn provider_passes_the_conformance_suite_over_one_connection() {
     let report = sandbox.run(&["plugin", "check", "--yes"]).exits(1).text();
     assert!(report.contains("\nFAIL  connect ") && report.contains("the key ssh on 10.214.2.2"), "{report}");
 }
+
+#[test]
+#[ignore = "needs root and sshd: run tests/run"]
+fn adopted_machines_need_no_claim_and_keep_their_keys_by_name() {
+    let site = Site::new();
+    let mut machine = site.machine(1);
+    let adopting = |name: &str| {
+        let hosts = json!([{"name": name, "host": "10.214.1.2"}, "10.214.2.2"]);
+        let config = json!({"adopt": true, "hosts": hosts, "user": "worker", "key_file": site.key()});
+        json!({"cluster": "test", "provider": {"plugin": "ssh", "config": config}})
+    };
+    let sandbox = user(&site, &adopting("first"));
+    assert_eq!(sandbox.node_ids(), ["10.214.2.2", "first"]);
+    assert_eq!(machine.logins(), 0);
+    assert_eq!(shell(&sandbox, "10.214.1.2", "hostname").ok().text(), "machine1\n");
+    sandbox.run(&["down", "--yes"]).exits(2).says("only adopts its nodes");
+
+    machine.replace("ed25519");
+    shell(&sandbox, "first", "true").exits(125).says("host key");
+    configure(&sandbox, &adopting("second"));
+    shell(&sandbox, "second", "true").ok();
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use nodeferry_sdk::provider::{Connection, Launch, Node, NodeState};
+use nodeferry_sdk::provider::{Launch, Node, NodeState};
 use nodeferry_sdk::{Error, ErrorKind, Instant, NodeId, Pairs, Result};
 use serde::{Deserialize, Serialize};
 
@@ -54,18 +54,15 @@ impl Claims {
             pool.hosts.iter().map(|machine| (pool.place(machine), machine)).collect();
         let node = |(place, claim): (&String, &Claim)| {
             // One that this config lacks is still listed, so that it can be released.
-            let machine = machines.get(place);
+            let lost = || Node {
+                reason: Some(format!("{place} is not among this config's hosts")),
+                ..Node::new(&claim.id, NodeState::Running)
+            };
             Node {
-                reason: machine.is_none().then(|| format!("{place} is not among this config's hosts")),
+                id: claim.id.clone(),
                 created: Some(claim.created),
                 tags: claim.tags.clone().into_iter().collect(),
-                internal_addresses: machine.and_then(|machine| machine.internal()).into_iter().collect(),
-                external_addresses: machine
-                    .and_then(|machine| machine.external.clone())
-                    .into_iter()
-                    .collect(),
-                connection: machine.map(|machine| Connection::Ssh(pool.connection(machine))),
-                ..Node::new(&claim.id, NodeState::Running)
+                ..machines.get(place).map_or_else(lost, |machine| pool.node(machine))
             }
         };
         self.0.iter().filter(|(_, claim)| claim.cluster == cluster && wanted(claim)).map(node).collect()

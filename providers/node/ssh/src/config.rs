@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use nodeferry_sdk::provider::SshConnection;
+use nodeferry_sdk::provider::{Connection, Node, NodeState, SshConnection};
 use nodeferry_sdk::{Error, Result, Value, json};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// The name of the credential that `key_file` implies.
 const IMPLIED_KEY: &str = "ssh";
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Pool {
     #[serde(deserialize_with = "machines")]
     pub(crate) hosts: Vec<Machine>,
@@ -22,16 +22,20 @@ pub(crate) struct Pool {
     state_host: Option<String>,
     #[serde(default)]
     use_external: bool,
+    #[serde(default)]
+    use_internal: bool,
+    #[serde(default)]
+    pub(crate) adopt: bool,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Machine {
     host: String,
     name: Option<String>,
     port: Option<u16>,
     user: Option<String>,
     internal: Option<String>,
-    pub(crate) external: Option<String>,
+    external: Option<String>,
 }
 
 fn machines<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Vec<Machine>, D::Error> {
@@ -40,6 +44,18 @@ fn machines<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<V
         entry => Machine::deserialize(entry).map_err(serde::de::Error::custom),
     };
     Vec::<Value>::deserialize(deserializer)?.into_iter().map(machine).collect()
+}
+
+/// The schema allows no null for a key that is not set.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(entries) => {
+            entries.retain(|_, value| !value.is_null());
+            entries.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
 }
 
 fn is_address(text: &str) -> bool {
@@ -62,7 +78,7 @@ impl Machine {
         })
     }
 
-    pub(crate) fn internal(&self) -> Option<String> {
+    fn internal(&self) -> Option<String> {
         self.internal.clone().or_else(|| is_address(&self.host).then(|| self.host.clone()))
     }
 }
@@ -79,13 +95,39 @@ impl Pool {
     }
 
     pub(crate) fn connection(&self, machine: &Machine) -> SshConnection {
-        let host = machine.external.as_ref().filter(|_| self.use_external).unwrap_or(&machine.host);
-        SshConnection {
+        let external = machine.external.as_ref().filter(|_| self.use_external);
+        let internal = machine.internal.as_ref().filter(|_| self.use_internal);
+        let host = external.or(internal).unwrap_or(&machine.host);
+        let connection = SshConnection {
             port: machine.port.or(self.port).unwrap_or(0),
             key: self.key().map(str::to_owned),
             container: self.container.clone(),
-            ..SshConnection::new(machine.user.as_ref().unwrap_or(&self.user), host).fixed_host()
+            ..SshConnection::new(machine.user.as_ref().unwrap_or(&self.user), host)
+        };
+        // An adopted machine may be a cloud's, whose address passes to another. Its name keeps its key.
+        if self.adopt { connection } else { connection.fixed_host() }
+    }
+
+    pub(crate) fn node(&self, machine: &Machine) -> Node {
+        Node {
+            internal_addresses: machine.internal().into_iter().collect(),
+            external_addresses: machine.external.iter().cloned().collect(),
+            connection: Some(Connection::Ssh(self.connection(machine))),
+            ..Node::new(machine.id(), NodeState::Running)
         }
+    }
+
+    pub(crate) fn to_config(&self) -> Result<Value> {
+        let mut config = serde_json::to_value(self)?;
+        drop_nulls(&mut config);
+        Ok(config)
+    }
+
+    /// A head is inside the cluster's network. Each `host` stays, since the claims go by it.
+    pub(crate) fn to_config_for_head(&self) -> Result<Value> {
+        let mut config = self.to_config()?;
+        (config["use_external"], config["use_internal"]) = (json!(false), json!(true));
+        Ok(config)
     }
 
     /// The machine that a config means by `word`.
@@ -113,6 +155,14 @@ impl Pool {
     pub(crate) fn check(&self) -> Result<()> {
         if self.key.is_some() && self.key_file.is_some() {
             return Err(Error::invalid_config("set `key` or `key_file`, not both"));
+        }
+        if self.use_external && self.use_internal {
+            return Err(Error::invalid_config("set `use_external` or `use_internal`, not both"));
+        }
+        if self.adopt && self.state_host.is_some() {
+            return Err(Error::invalid_config(
+                "an adopted pool has no claims. Remove `state_host` or `adopt`",
+            ));
         }
         if let Some(name) = self.container.as_ref().filter(|name| !is_plain(name)) {
             return Err(Error::invalid_config(format!("`{name}` cannot name a Docker container")));
@@ -209,6 +259,14 @@ pub(crate) fn schema() -> Value {
                 "type": "boolean",
                 "description": "Whether to connect to the `external` address of a machine that has one.",
             },
+            "use_internal": {
+                "type": "boolean",
+                "description": "Whether to connect to the `internal` address of a machine that has one.",
+            },
+            "adopt": {
+                "type": "boolean",
+                "description": "Makes every machine a node as it is. None is claimed, tagged or released.",
+            },
         },
     })
 }
@@ -231,6 +289,17 @@ mod tests {
             ["gpu1", "ip6---1", "10.0.0.7-2222", "b"]
         );
         assert!(pool.state_host().is_err_and(|error| error.message.contains("state_host")));
+    }
+
+    #[test]
+    fn a_head_dials_internal_addresses_and_shares_the_claims() {
+        let machine = json!({"host": "gpu1", "internal": "10.0.0.7", "external": "203.0.113.7"});
+        let outside = Pool { use_external: true, ..pool(json!([machine])) };
+        let config = outside.to_config_for_head().unwrap();
+        assert_eq!(config["hosts"], json!([machine]));
+        let inside: Pool = serde_json::from_value(config).unwrap();
+        assert_eq!(outside.connection(&outside.hosts[0]).host, "203.0.113.7");
+        assert_eq!(inside.connection(&inside.hosts[0]).host, "10.0.0.7");
     }
 
     #[test]

@@ -5,15 +5,17 @@
 mod claims;
 mod config;
 
-use nodeferry_sdk::provider::{Cluster, Filter, Launch, Node, Provider, Termination, Traits, state, system};
-use nodeferry_sdk::{Description, NodeId, Pairs, Plugin, Result, describe, json};
+use nodeferry_sdk::provider::{
+    Bootstrap, Cluster, Filter, Launch, Node, NodeType, Provider, Termination, Traits, state, system,
+};
+use nodeferry_sdk::{Description, NodeId, Pairs, Plugin, Result, Value, describe, json};
 
 use crate::claims::{Claims, Stored};
 use crate::config::Pool;
 
 struct Ssh;
 
-nodeferry_sdk::export_provider!(Ssh);
+nodeferry_sdk::export_provider!(Ssh, bootstrap);
 
 fn update<T>(mut change: impl FnMut(&mut Claims) -> Result<T>) -> Result<T> {
     state::update(|stored: &mut Stored| change(stored.claims()?))
@@ -31,11 +33,17 @@ impl Plugin for Ssh {
 impl Provider for Ssh {
     fn traits(Cluster { config: pool, .. }: &Cluster<Pool>) -> Result<Traits> {
         pool.check()?;
-        let state_host = pool.connection(pool.state_host()?);
-        Ok(Traits::needing(pool.grants()).credentials(pool.credentials()).state_host(&state_host))
+        let traits = Traits::needing(pool.grants()).credentials(pool.credentials());
+        if pool.adopt {
+            return Ok(traits.read_only(true));
+        }
+        Ok(traits.state_host(&pool.connection(pool.state_host()?)))
     }
 
     fn list(Cluster { name, config: pool, .. }: &Cluster<Pool>, _: &Filter) -> Result<Vec<Node>> {
+        if pool.adopt {
+            return Ok(pool.hosts.iter().map(|machine| pool.node(machine)).collect());
+        }
         Ok(state::load::<Stored>()?.claims()?.nodes(name, pool, |_| true))
     }
 
@@ -54,5 +62,15 @@ impl Provider for Ssh {
             Ok(())
         })?;
         Ok(Termination::each(ids, |_| Ok(())))
+    }
+}
+
+impl Bootstrap for Ssh {
+    fn complete(cluster: &Cluster<Pool>, _: &mut [NodeType]) -> Result<Value> {
+        cluster.config.to_config()
+    }
+
+    fn config_for_head(cluster: &Cluster<Pool>) -> Result<Value> {
+        cluster.config.to_config_for_head()
     }
 }
