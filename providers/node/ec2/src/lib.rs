@@ -72,10 +72,10 @@ impl Bootstrap for Ec2 {
         Ok(serde_json::to_value(&cluster.config)?)
     }
 
-    /// The head is inside the network and has a role. The user's profile and key file are not there.
+    /// The head is inside the network and has a role. The user's profile is not there. The key stays
+    /// named, so that the host can send it.
     fn config_for_head(cluster: &Cluster) -> Result<Value> {
-        let config =
-            Config { profile: None, ssh_private_key: None, use_internal_ips: true, ..cluster.config.clone() };
+        let config = Config { profile: None, use_internal_ips: true, ..cluster.config.clone() };
         Ok(serde_json::to_value(config)?)
     }
 }
