@@ -55,4 +55,8 @@ pub enum Error {
 
     #[error("{login}: {fault}")]
     Ssh { login: String, fault: crate::ssh::Fault },
+
+    /// From a server that stands between this process and the node.
+    #[error("{0}")]
+    Relayed(Box<dyn std::error::Error + Send + Sync>),
 }

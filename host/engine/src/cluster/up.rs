@@ -6,7 +6,7 @@ use std::time::Duration;
 use nodeferry_runtime::Launch;
 use tokio::time::Instant;
 
-use super::{Cluster, Filter, Node, NodeId, NodeState, Tags};
+use super::{Cluster, Filter, Fleet, Node, NodeId, NodeState, Tags};
 use crate::{Error, ErrorKind, Result, state};
 
 /// The tag that holds the name of a node's type.
@@ -74,7 +74,9 @@ impl Cluster {
         }
         Ok(growths)
     }
+}
 
+impl dyn Fleet + '_ {
     /// Returns the nodes once all of them run, and shows `observe` each look at them until then.
     pub async fn wait_until_running(
         &self,

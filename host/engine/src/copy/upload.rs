@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nodeferry_sync::{Options, RelativePath, Scope};
+use nodeferry_sync::{Location, Options, RelativePath, Scope};
 
 use super::{Leg, Placement, Report, Transfer};
 use crate::place::{Place, fill};
@@ -49,7 +49,7 @@ impl Upload {
 
     /// `copied` is what the first transfer reported. What has reached the driver goes on, even if a node failed.
     pub async fn plan(self, host: &Arc<Host>, copied: &[Report]) -> Result<Vec<Leg>> {
-        if self.transfer.dry_run && !self.root.exists() {
+        if self.transfer.dry_run && Location::driver(&self.root).kind()?.is_none() {
             return Ok(Vec::new());
         }
         let scope = self.scope(copied.iter().filter_map(|report| report.node.as_deref()))?;

@@ -19,8 +19,9 @@ use tokio::sync::Mutex;
 
 pub use exec::{Exec, Stream, Terminal};
 
+use crate::cluster::Fleet;
 use crate::place::Nodes;
-use crate::{Cause, Cluster, Error, ErrorKind, Result};
+use crate::{Cause, Error, ErrorKind, Result};
 
 /// How many nodes are served at once. Each costs a connection, some threads and their buffers.
 pub const SIDE_BY_SIDE: usize = 32;
@@ -42,7 +43,7 @@ impl NodeLink {
     /// The id of each node that `nodes` names, with a link to it or the reason why there is none.
     /// The list is never empty. Nothing is connected yet.
     pub async fn to_each(
-        cluster: &Cluster,
+        cluster: &dyn Fleet,
         nodes: &Nodes,
         container: Option<&str>,
     ) -> Result<Vec<(String, Result<Self>)>> {
@@ -142,6 +143,14 @@ impl NodeError {
     pub fn unfit(error: &Error) -> Option<&str> {
         match error.downcast_ref() {
             Some(Self::Unfit(why)) => Some(why),
+            _ => None,
+        }
+    }
+
+    /// The code that a shell would exit with, if `error` says that a program did not start.
+    pub fn exit_code(error: &Error) -> Option<u8> {
+        match error.downcast_ref()? {
+            Self::NotStarted { missing, .. } => Some(if *missing { 127 } else { 126 }),
             _ => None,
         }
     }
