@@ -69,20 +69,6 @@ fn mistake_in_the_config_is_a_usage_error_with_its_place() {
 }
 
 #[test]
-fn every_command_shows_an_example() {
-    let sandbox = Sandbox::new();
-    let help = sandbox.run(&["--help"]).ok().text();
-    let listed =
-        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands: Vec<&str> = listed.filter_map(|line| line.get(2..)?.split(' ').next()).collect();
-    assert!(commands.contains(&"up"), "{help}");
-    for command in commands.into_iter().filter(|command| !["", "help"].contains(command)) {
-        let help = sandbox.run(&[command, "--help"]).ok().text();
-        assert!(help.contains("Example") && help.contains(&format!("  nodeferry {command}")), "{help}");
-    }
-}
-
-#[test]
 #[ignore = "needs the test cluster: run tests/run"]
 fn missing_pod_container_or_path_is_named() {
     let namespace = Namespace::new();

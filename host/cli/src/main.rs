@@ -5,6 +5,7 @@ mod interrupt;
 mod logging;
 mod output;
 mod session;
+mod site;
 
 use std::process::ExitCode;
 
@@ -36,16 +37,21 @@ fn main() -> ExitCode {
         return Compiler::serve();
     }
     let Cli { command, globals } = Cli::parse();
-    logging::start(globals.verbose);
+    let is_server = matches!(&command, Command::Serve(args) if args.serves());
+    logging::start(globals.verbose, is_server);
     let failure_code = command.failure_code();
     run(command, globals).unwrap_or_else(|error| {
-        output::error(&error);
+        tracing::error!("{error}");
         failure_code(&error)
     })
 }
 
 fn run(command: Command, globals: Globals) -> Result<ExitCode, Error> {
-    let runtime = tokio::runtime::Runtime::new()
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        // Each tenant's quota bounds its own. A bound on them all would let some tenants stall the rest.
+        .max_blocking_threads(16_384)
+        .build()
         .map_err(|error| Error::failure(format!("cannot start worker threads: {error}")))?;
     let result = runtime.block_on(async { command.run(&Session::new(globals)?).await });
     // A thread that is still reading stdin must not keep the process alive.

@@ -7,14 +7,22 @@ use std::sync::Arc;
 
 use clap::builder::NonEmptyStringValueParser;
 use nodeferry_engine::config::Selection;
-use nodeferry_engine::job::Control;
 use nodeferry_engine::{Cluster, Config, Environment, Error, Host, Result, StateFolder};
 use nodeferry_runtime::{Compiler, Runtime};
+use nodeferry_server::client::Client;
 use nodeferry_transport::kubernetes::Settings;
 
+use crate::site::{Here, OnServer, Site};
+
+const SERVER_VARIABLE: &str = "NODEFERRY_SERVER";
 const DEFAULT_FILES: [&str; 2] = ["nodeferry.yaml", "nodeferry.yml"];
 /// The argument with which this program runs itself as its compiler.
 pub(crate) const COMPILE_PLUGIN: &str = "compile-plugin";
+
+/// This very program, even after an upgrade has replaced its file.
+pub(crate) fn compiler() -> Compiler {
+    Compiler::new("/proc/self/exe", [COMPILE_PLUGIN])
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options for every command")]
@@ -34,6 +42,12 @@ pub(crate) struct Globals {
     /// The kubeconfig [default: $KUBECONFIG, ~/.kube/config, or this pod's service account]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// Work through this `nodeferry serve`, with the token in $NODEFERRY_TOKEN [default: $NODEFERRY_SERVER]
+    #[arg(long, global = true, value_name = "URL")]
+    server: Option<String>,
+    /// The server's cluster [default: the config file's, or the only one]
+    #[arg(long, global = true, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    cluster: Option<String>,
     /// Print results as JSON
     #[arg(long, global = true)]
     json: bool,
@@ -68,20 +82,20 @@ impl Session {
     }
 
     pub(crate) fn host_with_state(&self, state: StateFolder) -> Result<Arc<Host>> {
-        // This very program, even after an upgrade has replaced its file.
-        let compiler = Compiler::new("/proc/self/exe", [COMPILE_PLUGIN]);
         let runtime =
-            Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")), compiler)?;
+            Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")), compiler())?;
         Ok(Host::new(self.environment.clone(), runtime, state, self.kubernetes()?, self.environment.ssh()))
     }
 
     pub(crate) fn config(&self) -> Result<Config> {
-        let Globals { namespace, selector, .. } = &self.globals;
-        let selection = Selection { namespace: namespace.clone(), selector: selector.clone() };
         match self.file() {
-            Some(file) => Config::load(file, &self.environment)?.select(selection),
-            None => Ok(Config::without_file(selection)),
+            Some(file) => Config::load(file, &self.environment)?.select(self.selection()),
+            None => Ok(Config::without_file(self.selection())),
         }
+    }
+
+    pub(crate) fn selection(&self) -> Selection {
+        Selection { namespace: self.globals.namespace.clone(), selector: self.globals.selector.clone() }
     }
 
     /// Whether the user chose the config file, and did not just happen to be beside one.
@@ -89,25 +103,79 @@ impl Session {
         self.globals.file.is_some()
     }
 
-    fn file(&self) -> Option<&Path> {
+    /// The first flag that says where this user's pods are, if any is given.
+    pub(crate) fn kubernetes_flag(&self) -> Option<&'static str> {
+        let Globals { namespace, selector, context, kubeconfig, .. } = &self.globals;
+        let flags = [
+            namespace.as_ref().map(|_| "-n"),
+            selector.as_ref().map(|_| "-l"),
+            context.as_ref().map(|_| "--context"),
+            kubeconfig.as_ref().map(|_| "--kubeconfig"),
+        ];
+        flags.into_iter().flatten().next()
+    }
+
+    /// The flags that choose a Kubernetes and a namespace, for a later command in another folder.
+    pub(crate) fn kubernetes_choices(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let Globals { namespace, context, kubeconfig, .. } = &self.globals;
+        let kubeconfig = kubeconfig.as_deref().map(|path| self.environment.path(path).display().to_string());
+        [("namespace", namespace.clone()), ("context", context.clone()), ("kubeconfig", kubeconfig)]
+            .into_iter()
+            .filter_map(|(flag, value)| Some((flag, value?)))
+    }
+
+    pub(crate) fn file(&self) -> Option<&Path> {
         // A dangling link counts as a file: falling back to every pod of a namespace would surprise.
         let default = || DEFAULT_FILES.iter().map(Path::new).find(|path| path.symlink_metadata().is_ok());
         self.globals.file.as_deref().or_else(default)
     }
 
-    /// The way to the running jobs. A watch outlives a broken config, so with one running there may
-    /// be no cluster to return.
-    pub(crate) async fn control(&self) -> Result<(Control, Option<Arc<Cluster>>)> {
-        match (self.cluster().await, self.file()) {
-            (Ok(cluster), _) => Ok((Control::of(&cluster)?, Some(cluster))),
-            (Err(error), Some(file)) => {
-                let control = Control::of_file(&*self.host()?, file, self.globals.namespace.as_deref()).await;
-                Ok((control.ok_or(error)?, None))
-            }
-            (Err(error), None) => Err(error),
-        }
+    /// The server, if there is one, and otherwise this process.
+    pub(crate) fn site(&self) -> Result<Box<dyn Site + '_>> {
+        Ok(match self.server()? {
+            Some(client) => Box::new(OnServer::new(self, client)),
+            None => Box::new(Here::new(self)),
+        })
     }
 
+    /// An empty `--server` overrides the variable, and means none.
+    pub(crate) fn server(&self) -> Result<Option<Client>> {
+        let variable = || Some(self.environment.variable(SERVER_VARIABLE)?.to_string_lossy().into_owned());
+        let Some(url) = self.globals.server.clone().or_else(variable).filter(|url| !url.is_empty()) else {
+            refuse(self.cluster_flag(), "it chooses among a server's clusters, and there is no --server")?;
+            return Ok(None);
+        };
+        let named_by = self.server_flag().unwrap_or(SERVER_VARIABLE);
+        refuse(
+            self.kubernetes_flag(),
+            &format!("the server of {named_by} has its own config for each cluster"),
+        )?;
+        Client::new(&url, &self.environment).map(Some)
+    }
+
+    /// For work that a server has no part in. The variable is no flag, and does not count.
+    pub(crate) fn refuse_server(&self, why: &str) -> Result<()> {
+        refuse(self.server_flag().or(self.cluster_flag()), why)
+    }
+
+    /// For a server's work that is not about one cluster.
+    pub(crate) fn refuse_choice_of_cluster(&self, why: &str) -> Result<()> {
+        refuse(self.cluster_flag().or(self.names_file().then_some("-f")), why)
+    }
+
+    pub(crate) fn server_flag(&self) -> Option<&'static str> {
+        self.globals.server.as_ref().filter(|url| !url.is_empty()).map(|_| "--server")
+    }
+
+    fn cluster_flag(&self) -> Option<&'static str> {
+        self.cluster_name().map(|_| "--cluster")
+    }
+
+    pub(crate) fn cluster_name(&self) -> Option<&str> {
+        self.globals.cluster.as_deref()
+    }
+
+    /// The cluster in this process, whatever `--server` says.
     pub(crate) async fn cluster(&self) -> Result<Arc<Cluster>> {
         let config = self.config()?;
         Cluster::open(self.host()?, config).await
@@ -124,6 +192,12 @@ impl Session {
             context: self.globals.context.clone(),
             namespace: self.globals.namespace.clone(),
             interactive: std::io::stdin().is_terminal(),
+            impersonate: None,
         })
     }
+}
+
+/// Fails if a flag was given.
+pub(crate) fn refuse(flag: Option<&str>, why: &str) -> Result<()> {
+    flag.map_or(Ok(()), |flag| Err(Error::usage(format!("{flag} does not apply: {why}. Leave it out"))))
 }

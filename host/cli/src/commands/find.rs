@@ -17,7 +17,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
-    let node = session.cluster().await?.find(&args.address).await?;
+    let node = session.site()?.cluster().await?.find(&args.address).await?;
     if session.json {
         output::json(&nodes::to_json(&node))?;
     } else {

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use nodeferry_engine::Result;
-use nodeferry_engine::job::{Flush, Flushed, Hop};
+use nodeferry_engine::job::{Flushed, Hop};
 
 use super::watch::amount;
 use crate::output;
@@ -15,8 +15,7 @@ use crate::session::Session;
 pub(crate) struct Args {}
 
 pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
-    let (control, cluster) = session.control().await?;
-    let flushed = control.flush(cluster.as_ref(), &Flush::default()).await?;
+    let flushed = session.site()?.flush().await?;
     if session.json {
         output::json(&flushed)?;
     } else {

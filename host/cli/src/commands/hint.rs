@@ -26,15 +26,16 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(Args { name, path, node, job }: Args, session: &Session) -> Result<ExitCode> {
+    let site = session.site()?;
     let node = match node {
-        Some(word) => Some(session.cluster().await?.resolve(&word).await?.id),
+        Some(word) => Some(site.cluster().await?.resolve(&word).await?.id),
         None => None,
     };
     // As a shell completes it: `./checkpoint_1/`.
     let plain =
         |path: PathBuf| path.components().filter(|name| *name != Component::CurDir).collect::<PathBuf>();
     let path = path.map(|path| plain(path).as_os_str().as_bytes().to_vec());
-    let heard = session.control().await?.0.hint(Hint { name, path, node, job }).await?;
+    let heard = site.hint(Hint { name, path, node, job }).await?;
     if session.json {
         output::json(&heard)?;
     }

@@ -30,7 +30,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
-    let cluster = session.cluster().await?;
+    let cluster = session.site()?.cluster().await?;
     let node = cluster.resolve(&args.node).await?;
     let options = LogOptions { previous: args.previous, follow: args.follow };
     let mut log = BufReader::new(cluster.logs(&node, args.container.as_deref(), options).await?);

@@ -1,18 +1,25 @@
 //! One file a command.
 
+mod completions;
 mod copy;
 mod demo;
+mod doctor;
 mod down;
 mod exec;
 mod find;
 mod flush;
 mod hint;
 mod logs;
+mod manifest;
 mod nodes;
 mod plugin;
+mod ray_config;
 mod reload;
+mod schema;
+mod serve;
 mod status;
 mod tag;
+mod token;
 mod up;
 mod watch;
 
@@ -20,7 +27,7 @@ use std::process::ExitCode;
 
 use nodeferry_engine::{Error, ErrorKind, Result};
 
-use crate::session::Session;
+use crate::session::{Session, refuse};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -43,12 +50,21 @@ pub(crate) enum Command {
     Flush(flush::Args),
     Reload(reload::Args),
     Hint(hint::Args),
+    Manifest(manifest::Args),
+    Doctor(doctor::Args),
     Plugin(plugin::Args),
+    Token(token::Args),
+    Schema(schema::Args),
+    Serve(serve::Args),
+    RayConfig(ray_config::Args),
+    Completions(completions::Args),
 }
 
 impl Command {
     pub(crate) async fn run(self, session: &Session) -> Result<ExitCode> {
+        self.refuse_idle_flags(session)?;
         match self {
+            Self::Completions(args) => completions::run(args),
             Self::Demo(args) => demo::run(args, session).await,
             Self::Up(args) => up::run(args, session).await,
             Self::Down(args) => down::run(args, session).await,
@@ -64,7 +80,29 @@ impl Command {
             Self::Flush(args) => flush::run(args, session).await,
             Self::Reload(args) => reload::run(args, session).await,
             Self::Hint(args) => hint::run(args, session).await,
+            Self::Manifest(args) => manifest::run(args, session).await,
+            Self::Doctor(args) => doctor::run(args, session).await,
             Self::Plugin(args) => plugin::run(args, session).await,
+            Self::Token(args) => token::run(args, session).await,
+            Self::RayConfig(args) => ray_config::run(args, session).await,
+            Self::Schema(args) => schema::run(args),
+            Self::Serve(args) => serve::run(args, session).await,
+        }
+    }
+
+    /// A command that works through [`Session::site`] is checked there.
+    fn refuse_idle_flags(&self, session: &Session) -> Result<()> {
+        const WHY: &str = "this command works only on this machine";
+        match self {
+            Self::Up(_) | Self::Down(_) | Self::Nodes(_) | Self::Tag(_) | Self::Logs(_) | Self::Find(_) => {
+                Ok(())
+            }
+            Self::Exec(_) | Self::Cp(_) | Self::Sync(_) | Self::Doctor(_) => Ok(()),
+            Self::Watch(_) | Self::Status(_) | Self::Flush(_) | Self::Reload(_) | Self::Hint(_) => Ok(()),
+            Self::Plugin(args) if args.can_use_server() => Ok(()),
+            // `token create` has a `--cluster` of its own.
+            Self::Token(_) => refuse(session.server_flag(), WHY),
+            _ => session.refuse_server(WHY),
         }
     }
 

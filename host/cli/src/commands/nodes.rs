@@ -26,7 +26,7 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let filter = Filter { tags: args.tags.into_iter().collect(), ids: None, include_terminated: args.all };
-    let nodes = session.cluster().await?.nodes(filter).await?;
+    let nodes = session.site()?.cluster().await?.nodes(filter).await?;
     print(&nodes, session)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -12,7 +12,7 @@ use crate::session::Session;
 pub(crate) struct Args {}
 
 pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
-    report(&session.control().await?.0.reload().await?, session)
+    report(&session.site()?.reload().await?, session)
 }
 
 pub(super) fn report(swaps: &[Swap], session: &Session) -> Result<ExitCode> {

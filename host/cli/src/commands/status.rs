@@ -16,8 +16,7 @@ pub(super) const SLOW_TIMER: &str =
 pub(crate) struct Args {}
 
 pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
-    let (control, cluster) = session.control().await?;
-    let jobs = control.status(cluster.as_ref()).await?;
+    let jobs = session.site()?.status().await?;
     if session.json {
         output::json(&jobs)?;
     } else if jobs.is_empty() {
@@ -33,7 +32,7 @@ pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn print(JobStatus { job, watching, policy, policy_error, refused, hops }: &JobStatus) -> Result<()> {
+fn print(JobStatus { job, watching, policy, policy_error, refused, hops, .. }: &JobStatus) -> Result<()> {
     output::line(format_args!(
         "{job}: policy {policy}{}",
         if *watching { "" } else { ", but no watch is running it" }

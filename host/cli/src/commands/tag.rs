@@ -18,7 +18,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
-    let cluster = session.cluster().await?;
+    let cluster = session.site()?.cluster().await?;
     let mut node = cluster.resolve(&args.node).await?;
     let mut tags = args.tags.into_iter().collect();
     cluster.tag(&node, &tags).await?;

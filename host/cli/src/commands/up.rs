@@ -3,8 +3,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
-use nodeferry_engine::cluster::{Growth, Node, NodeId, NodeState};
-use nodeferry_engine::{Cluster, Result};
+use nodeferry_engine::Result;
+use nodeferry_engine::cluster::{Filter, Fleet, Growth, Node, NodeId, NodeState};
 
 use super::nodes;
 use crate::output;
@@ -26,14 +26,16 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
-    let cluster = session.cluster().await?;
-    let mut nodes = Vec::new();
-    for growth in cluster.up(&args.targets.into_iter().collect()).await? {
+    let cluster = session.site()?.cluster_to_grow().await?;
+    let growths = cluster.up(&args.targets.into_iter().collect()).await?;
+    // With no node type, the nodes are those that came with the cluster, as a RayCluster's do.
+    let mut nodes = if growths.is_empty() { cluster.nodes(Filter::default()).await? } else { Vec::new() };
+    for growth in growths {
         report(&growth);
         nodes.extend(growth.nodes);
     }
     if !args.no_wait && nodes.iter().any(|node| node.state != NodeState::Running) {
-        nodes = wait(&cluster, &nodes, args.timeout).await?;
+        nodes = wait(&*cluster, &nodes, args.timeout).await?;
     }
     nodes::print(&nodes, session)?;
     Ok(ExitCode::SUCCESS)
@@ -50,7 +52,7 @@ fn report(Growth { node_type, target, created, nodes }: &Growth) {
     });
 }
 
-async fn wait(cluster: &Cluster, nodes: &[Node], patience: Duration) -> Result<Vec<Node>> {
+async fn wait(cluster: &dyn Fleet, nodes: &[Node], patience: Duration) -> Result<Vec<Node>> {
     let ids: Vec<NodeId> = nodes.iter().map(|node| node.id.clone()).collect();
     let spinner = output::progress().add(ProgressBar::new_spinner());
     spinner.enable_steady_tick(Duration::from_millis(100));

@@ -4,10 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
-use nodeferry_engine::config::{JobConfig, ProviderConfig};
-use nodeferry_engine::job::{Event, LaneId, Watch};
-use nodeferry_engine::place::Place;
-use nodeferry_engine::{Cluster, Result};
+use nodeferry_engine::Result;
+use nodeferry_engine::config::JobConfig;
+use nodeferry_engine::job::{Event, LaneId};
 use serde_json::json;
 use tokio::sync::{Notify, broadcast};
 
@@ -15,11 +14,12 @@ use super::{flush, reload, status};
 use crate::interrupt::Interrupt;
 use crate::output;
 use crate::session::Session;
+use crate::site::Watching;
 
 /// Events that can wait to be printed. A reader that falls further behind loses some, and stalls no job.
 pub(super) const EVENT_BACKLOG: usize = 4096;
 
-/// Run the config's sync jobs until Ctrl-C or SIGTERM, then flush them
+/// Run the config's sync jobs, or follow a server's, until Ctrl-C or SIGTERM, then flush them
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  nodeferry watch\n  nodeferry watch --json > events.jsonl")]
 pub(crate) struct Args {}
@@ -34,18 +34,17 @@ pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Resu
     let signalled = Arc::clone(&stop);
     Interrupt::on_signal(move || signalled.notify_one())?;
     let (sender, mut events) = broadcast::channel(EVENT_BACKLOG);
-    let watch = Watch::start(&cluster_for(only.as_ref(), session).await?, only, sender).await?;
-    if session.json {
-        output::json(&json!({"event": "watching", "jobs": watch.jobs()}))?;
-    } else {
-        output::note(format_args!("Watching {}. Ctrl-C flushes and stops.", watch.jobs().join(", ")));
-    }
-
-    let mut work = std::pin::pin!(async {
+    let stop = Box::pin(async move {
         stop.notified().await;
         output::note("Flushing. A second Ctrl-C stops at once.");
-        watch.finish().await
     });
+    let Watching { jobs, mut work } = session.site()?.watch(only, sender, stop).await?;
+    if session.json {
+        output::json(&json!({"event": "watching", "jobs": jobs}))?;
+    } else {
+        output::note(format_args!("Watching {}. Ctrl-C flushes and stops.", jobs.join(", ")));
+    }
+
     let mut printer = Printer { json: session.json, moved: BTreeMap::new() };
     let mut second = tokio::time::interval(Duration::from_secs(1));
     let flushed = loop {
@@ -57,24 +56,13 @@ pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Resu
         }
     };
     printer.sum_up();
+    let flushed = flushed?;
     if session.json {
         output::json(&json!({"event": "flushed", "hops": flushed}))?;
     } else {
         flush::print(&flushed)?;
     }
     Ok(flush::conclude(&flushed))
-}
-
-/// A job between the driver and a bucket needs no Kubernetes, which is the default without a config.
-async fn cluster_for(only: Option<&JobConfig>, session: &Session) -> Result<Arc<Cluster>> {
-    let mut config = session.config()?;
-    let has_no_nodes =
-        |job: &JobConfig| ![&job.from, &job.to].iter().any(|place| matches!(place, Place::Node { .. }));
-    if config.file.is_none() && only.is_some_and(has_no_nodes) {
-        config.provider =
-            ProviderConfig { plugin: session.environment.plugin("local"), config: json!({}), grants: None };
-    }
-    Cluster::open(session.host()?, config).await
 }
 
 struct Printer {

@@ -153,7 +153,12 @@ async fn run(transfer: Transfer, upload: Option<Upload>, session: &Session) -> R
     let many = [&transfer.source, &transfer.destination]
         .iter()
         .any(|place| matches!(place, Place::Node { nodes: Nodes::Every, .. }));
-    let cluster = if transfer.names_nodes() { Some(session.cluster().await?) } else { None };
+    let cluster = if transfer.names_nodes() {
+        Some(session.site()?.cluster().await?)
+    } else {
+        session.refuse_server("neither place is on a node")?;
+        None
+    };
     let legs = transfer.plan(&session.host()?, cluster.as_deref()).await?;
 
     let cancel = Cancel::new();

@@ -22,8 +22,6 @@ use crate::session::Session;
 use print::{Piece, Printer};
 
 pub(super) const OWN_FAILURE: u8 = 125;
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
 /// What a shell reports for a program whose output is no longer read.
 const BROKEN_PIPE: u8 = 141;
 
@@ -65,8 +63,8 @@ struct Ended {
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let nodes = args.node.clone().map_or(Nodes::Every, Nodes::One);
-    let cluster = session.cluster().await?;
-    let links = NodeLink::to_each(&cluster, &nodes, args.container.as_deref()).await?;
+    let cluster = session.site()?.cluster().await?;
+    let links = NodeLink::to_each(&*cluster, &nodes, args.container.as_deref()).await?;
     let mut input = Vec::new();
     if args.all && args.stdin {
         // Nodes read at their own pace, and none may hold up another.
@@ -112,11 +110,7 @@ impl Run<'_> {
         let (result, ()) = join(self.exec(link, output), self.show(pieces, &mut ended)).await;
         ended.exit_code = match &result {
             Ok(code) => *code,
-            Err(error) => match error.downcast_ref() {
-                Some(NodeError::NotStarted { missing: true, .. }) => NOT_FOUND,
-                Some(NodeError::NotStarted { missing: false, .. }) => CANNOT_RUN,
-                _ => OWN_FAILURE,
-            },
+            Err(error) => NodeError::exit_code(error).unwrap_or(OWN_FAILURE),
         };
         match result {
             Err(error) if self.json => ended.error = Some(error.to_string()),

@@ -5,10 +5,10 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Kind;
-use super::list::Summary;
 use super::subject::{self, Subject};
 use crate::output;
 use crate::session::Session;
+use crate::site::PluginSummary;
 
 /// Show what a plugin is, the config that it takes, and the grants that it needs
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub(super) struct Args {
 #[derive(Serialize)]
 struct Facts<'a> {
     #[serde(flatten)]
-    summary: Summary<'a>,
+    summary: PluginSummary,
     optional_interfaces: Vec<&'static str>,
     wants_changes: bool,
     config_schema: &'a Value,
@@ -47,7 +47,7 @@ pub(super) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let subject = Subject::find(args.subject, session).await?;
     let (plugin, description) = (&subject.plugin, subject.plugin.description());
     let facts = Facts {
-        summary: Summary::of(plugin),
+        summary: PluginSummary::of(plugin),
         optional_interfaces: plugin.optional_interfaces(),
         wants_changes: description.wants_changes,
         config_schema: &description.config_schema,

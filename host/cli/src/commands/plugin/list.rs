@@ -1,56 +1,20 @@
 use std::process::ExitCode;
 
 use nodeferry_engine::Result;
-use nodeferry_runtime::{Plugin, PluginSource, built_in_names};
-use serde::Serialize;
 
-use super::{Kind, subject};
 use crate::output;
 use crate::session::Session;
+use crate::site::PluginSummary;
 
-/// List the built-in plugins, and those that the config file names
+/// List the built-in plugins, and those that the config file names or that were uploaded to the server
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  nodeferry plugin list\n  nodeferry plugin list --json")]
 pub(super) struct Args {}
 
-#[derive(Serialize)]
-pub(super) struct Summary<'a> {
-    name: &'a str,
-    version: &'a str,
-    kind: Kind,
-    summary: &'a str,
-    source: String,
-    digest: &'a str,
-}
-
-impl<'a> Summary<'a> {
-    pub(super) fn of(plugin: &'a Plugin) -> Self {
-        let description = plugin.description();
-        Self {
-            name: plugin.name(),
-            version: &description.version,
-            kind: Kind::of(plugin),
-            summary: &description.summary,
-            source: match plugin.source() {
-                PluginSource::BuiltIn(_) => "built-in".to_owned(),
-                source => source.to_string(),
-            },
-            digest: plugin.digest(),
-        }
-    }
-}
-
 pub(super) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
-    let (host, config) = (session.host()?, session.config()?);
-    let mut sources: Vec<_> = built_in_names().map(|name| PluginSource::BuiltIn(name.to_owned())).collect();
-    for source in subject::sources(&config) {
-        if !sources.contains(source) {
-            sources.push(source.clone());
-        }
-    }
     let (mut plugins, mut code) = (Vec::new(), ExitCode::SUCCESS);
-    for source in &sources {
-        match host.load_plugin(source, &config).await {
+    for plugin in session.site()?.plugins().await? {
+        match plugin {
             Ok(plugin) => plugins.push(plugin),
             Err(error) => {
                 output::error(&error);
@@ -58,15 +22,14 @@ pub(super) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
             }
         }
     }
-    plugins.sort_by_key(|plugin| !plugin.is_provider());
-    let summaries: Vec<_> = plugins.iter().map(Summary::of).collect();
+    plugins.sort_by_key(|plugin| plugin.kind != "provider");
     if session.json {
-        output::json(&summaries)?;
+        output::json(&plugins)?;
     } else {
-        let row = |Summary { name, version, kind, summary, source, .. }: Summary| {
-            [name, kind.name(), version, &source, summary].map(str::to_owned)
+        let row = |PluginSummary { name, version, kind, summary, source, .. }| {
+            [name, kind, version, source, summary]
         };
-        output::table(["NAME", "KIND", "VERSION", "SOURCE", "SUMMARY"], summaries.into_iter().map(row))?;
+        output::table(["NAME", "KIND", "VERSION", "SOURCE", "SUMMARY"], plugins.into_iter().map(row))?;
     }
     Ok(code)
 }

@@ -6,6 +6,7 @@ mod list;
 mod new;
 mod registry;
 mod subject;
+mod upload;
 
 use std::process::ExitCode;
 
@@ -58,6 +59,8 @@ enum Command {
     List(list::Args),
     Push(registry::PushArgs),
     Pull(registry::PullArgs),
+    Upload(upload::UploadArgs),
+    Activate(upload::ActivateArgs),
     /// Return the running watch to the plugin that it had before a swap. The config file stays as it is
     #[command(after_help = "Examples:\n  nodeferry plugin rollback\n  nodeferry plugin rollback results")]
     Rollback {
@@ -66,7 +69,19 @@ enum Command {
         /// The provider goes back
         #[arg(long, conflicts_with = "job")]
         provider: bool,
+        /// The server's upload of this name goes back, wherever it is used
+        #[arg(long, value_name = "NAME", conflicts_with_all = ["job", "provider"])]
+        uploaded: Option<String>,
     },
+}
+
+impl Args {
+    pub(crate) fn can_use_server(&self) -> bool {
+        matches!(
+            self.command,
+            Command::List(_) | Command::Upload(_) | Command::Activate(_) | Command::Rollback { .. }
+        )
+    }
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
@@ -78,10 +93,13 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         Command::List(args) => list::run(args, session).await,
         Command::Push(args) => registry::push(args, session).await,
         Command::Pull(args) => registry::pull(args, session).await,
-        Command::Rollback { job, provider } => {
+        Command::Upload(args) => upload::upload(args, session).await,
+        Command::Activate(args) => upload::activate(args, session).await,
+        Command::Rollback { uploaded: Some(name), .. } => upload::roll_back(&name, session).await,
+        Command::Rollback { job, provider, uploaded: None } => {
             let which =
                 job.map_or(if provider { Rollback::Provider } else { Rollback::Latest }, Rollback::Job);
-            reload::report(&session.control().await?.0.roll_back(which).await?, session)
+            reload::report(&session.site()?.roll_back(which).await?, session)
         }
     }
 }

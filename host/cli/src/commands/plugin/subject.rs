@@ -103,10 +103,6 @@ impl Subject {
 }
 
 /// The provider, and then each job's policy.
-pub(super) fn sources(config: &Config) -> impl Iterator<Item = &PluginSource> {
-    [&config.provider.plugin].into_iter().chain(config.sync.values().map(|job| &job.policy.plugin))
-}
-
 fn default(folder: &Path, config: &Config) -> Result<PluginSource> {
     let component = folder.join(COMPONENT);
     if component.exists() || names(config, &PluginSource::File(component)) {
@@ -133,7 +129,7 @@ fn built(folder: &Path) -> Result<PluginSource> {
 }
 
 fn names(config: &Config, source: &PluginSource) -> bool {
-    sources(config).any(|named| same(named, source))
+    config.plugins().any(|named| same(named, source))
 }
 
 fn same(one: &PluginSource, other: &PluginSource) -> bool {

@@ -1,0 +1,76 @@
+//! Where a cluster and its jobs are held: in this process, or on a server. A command asks its
+//! [`Site`] and prints the answer, so it prints the same for both.
+
+mod here;
+mod server;
+mod summary;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::future::LocalBoxFuture;
+use nodeferry_engine::Result;
+use nodeferry_engine::cluster::{Fate, Fleet, Node};
+use nodeferry_engine::config::JobConfig;
+use nodeferry_engine::job::{Event, Flushed, Hint, JobStatus, Rollback, Swap};
+use tokio::sync::broadcast;
+
+pub(crate) use self::here::Here;
+pub(crate) use self::server::OnServer;
+pub(crate) use self::summary::PluginSummary;
+
+#[async_trait(?Send)]
+pub(crate) trait Site {
+    async fn cluster(&self) -> Result<Arc<dyn Fleet>>;
+
+    /// The cluster as its config file now describes it.
+    async fn cluster_to_grow(&self) -> Result<Arc<dyn Fleet>>;
+
+    /// Fails if it is plain already that no node may be terminated.
+    async fn cluster_to_shrink(&self) -> Result<Arc<dyn Fleet>>;
+
+    /// Terminates the nodes that are safe after a flush, whose result it shows to `flushed`.
+    async fn down(&self, down: Down, flushed: &mut dyn for<'a> FnMut(&'a [Flushed])) -> Result<Downed>;
+
+    /// Runs the config's jobs or else `only` this one, or follows those that a server runs.
+    async fn watch(
+        &self,
+        only: Option<JobConfig>,
+        events: broadcast::Sender<Event>,
+        stop: LocalBoxFuture<'static, ()>,
+    ) -> Result<Watching>;
+
+    async fn status(&self) -> Result<Vec<JobStatus>>;
+
+    async fn flush(&self) -> Result<Vec<Flushed>>;
+
+    async fn reload(&self) -> Result<Vec<Swap>>;
+
+    async fn roll_back(&self, which: Rollback) -> Result<Vec<Swap>>;
+
+    /// Returns the jobs whose policies heard it.
+    async fn hint(&self, hint: Hint) -> Result<Vec<String>>;
+
+    /// One that cannot be loaded hides no other.
+    async fn plugins(&self) -> Result<Vec<Result<PluginSummary>>>;
+}
+
+pub(crate) struct Down {
+    pub(crate) nodes: Vec<Node>,
+    /// Whether what belongs to the cluster as a whole goes too.
+    pub(crate) is_whole: bool,
+    /// With no flush.
+    pub(crate) force: bool,
+}
+
+pub(crate) struct Downed {
+    pub(crate) fates: Vec<Fate>,
+    /// How the removal of the rest of the cluster went.
+    pub(crate) rest: Result<()>,
+}
+
+pub(crate) struct Watching {
+    pub(crate) jobs: Vec<String>,
+    /// Waits for the stop, and then flushes.
+    pub(crate) work: LocalBoxFuture<'static, Result<Vec<Flushed>>>,
+}

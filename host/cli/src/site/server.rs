@@ -1,0 +1,175 @@
+//! A server holds the cluster, with its config and credentials, and runs its jobs.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::future::LocalBoxFuture;
+use nodeferry_engine::cluster::Fleet;
+use nodeferry_engine::config::document::{self, Fault};
+use nodeferry_engine::config::{JobConfig, Selection};
+use nodeferry_engine::job::{Event, Flushed, Hint, JobStatus, Rollback, Swap};
+use nodeferry_engine::{Config, Environment, Error, ErrorKind, Result};
+use nodeferry_server::client::{Client, RemoteCluster};
+use tokio::sync::{OnceCell, broadcast};
+
+use super::summary::with_built_ins;
+use super::{Down, Downed, PluginSummary, Site, Watching};
+use crate::output;
+use crate::session::Session;
+
+pub(crate) struct OnServer<'a> {
+    session: &'a Session,
+    client: Client,
+    cluster: OnceCell<RemoteCluster>,
+}
+
+impl<'a> OnServer<'a> {
+    pub(crate) fn new(session: &'a Session, client: Client) -> Self {
+        Self { session, client, cluster: OnceCell::new() }
+    }
+
+    /// That of `--cluster`, or else of the config file, or else the only one.
+    async fn remote(&self) -> Result<&RemoteCluster> {
+        let choose = async || match (self.session.cluster_name(), self.session.file()) {
+            (Some(chosen), Some(file)) if self.session.names_file() => match self.name_in(file)? {
+                name if name == chosen => Ok(self.client.cluster(chosen)),
+                name => Err(Error::usage(format!(
+                    "--cluster names {chosen}, but {} describes cluster {name}. Leave out one of the two",
+                    file.display()
+                ))),
+            },
+            (Some(chosen), _) => Ok(self.client.cluster(chosen)),
+            (None, Some(file)) => Ok(self.client.cluster(&self.name_in(file)?)),
+            (None, None) => self.client.only_cluster().await,
+        };
+        self.cluster.get_or_try_init(choose).await
+    }
+
+    /// Reads nothing else, so that a command needs none of the variables that the file includes.
+    fn name_in(&self, file: &Path) -> Result<String> {
+        let read = || {
+            let path = self.session.environment.path(file);
+            let text = document::read_text(&path, document::LARGEST_FILE).map_err(Fault::new)?;
+            let name = document::parse(text)?.get("cluster").cloned();
+            let name = name.ok_or_else(|| Fault::new("the key `cluster` is missing"))?;
+            name.expanded(&self.beside(file))?.0.decode()
+        };
+        read().map_err(|fault: Fault| fault.in_file(file))
+    }
+
+    fn beside(&self, file: &Path) -> Environment {
+        self.session.environment.within(file.parent().unwrap_or(file))
+    }
+
+    /// None if no file here describes the cluster.
+    async fn send_config(&self) -> Result<Option<Vec<Swap>>> {
+        let (cluster, Some(file)) = (self.remote().await?, self.session.file()) else { return Ok(None) };
+        let name = self.name_in(file)?;
+        if name != cluster.name() {
+            output::note(format_args!("{} describes cluster {name}, so it is not sent.", file.display()));
+            return Ok(None);
+        }
+        let read = || {
+            let (document, _) = document::read(&self.session.environment.path(file), &self.beside(file))?;
+            // Only here are the lines known.
+            Config::decode(&document)?;
+            document.decode()
+        };
+        cluster.configure(&read().map_err(|fault: Fault| fault.in_file(file))?).await.map(Some)
+    }
+}
+
+#[async_trait(?Send)]
+impl Site for OnServer<'_> {
+    async fn cluster(&self) -> Result<Arc<dyn Fleet>> {
+        Ok(Arc::new(self.remote().await?.clone()))
+    }
+
+    async fn cluster_to_grow(&self) -> Result<Arc<dyn Fleet>> {
+        self.send_config().await?;
+        self.cluster().await
+    }
+
+    async fn cluster_to_shrink(&self) -> Result<Arc<dyn Fleet>> {
+        self.cluster().await
+    }
+
+    async fn down(&self, down: Down, flushed: &mut dyn for<'a> FnMut(&'a [Flushed])) -> Result<Downed> {
+        let nodes = (!down.is_whole).then_some(&down.nodes[..]);
+        let (hops, fates) = self.remote().await?.down(nodes, down.force).await?;
+        flushed(&hops);
+        Ok(Downed { fates, rest: Ok(()) })
+    }
+
+    async fn watch(
+        &self,
+        only: Option<JobConfig>,
+        events: broadcast::Sender<Event>,
+        stop: LocalBoxFuture<'static, ()>,
+    ) -> Result<Watching> {
+        if only.is_some() {
+            return Err(Error::usage(
+                "--watch cannot be used with a server, which runs jobs on its own files. Add the job under \
+                 `sync` in the config, and send that with `nodeferry reload`",
+            ));
+        }
+        let cluster = self.remote().await?.clone();
+        let following = cluster.follow(move |event| _ = events.send(event)).await?;
+        let jobs: Vec<_> = cluster.status().await?.into_iter().map(|status| status.job).collect();
+        if jobs.is_empty() {
+            return Err(Error::usage(format!(
+                "cluster {} has no job. Add one under `sync` in the config, and send that with `nodeferry reload`",
+                cluster.name()
+            )));
+        }
+        let work = Box::pin(async move {
+            let flush = async {
+                stop.await;
+                cluster.flush().await
+            };
+            tokio::select! {
+                flushed = flush => flushed,
+                error = following => Err(error),
+            }
+        });
+        Ok(Watching { jobs, work })
+    }
+
+    async fn status(&self) -> Result<Vec<JobStatus>> {
+        self.remote().await?.status().await
+    }
+
+    async fn flush(&self) -> Result<Vec<Flushed>> {
+        self.remote().await?.flush().await
+    }
+
+    async fn reload(&self) -> Result<Vec<Swap>> {
+        let swaps = self.send_config().await.map_err(|error| match error.kind() {
+            ErrorKind::Conflict | ErrorKind::Failure => {
+                Error::usage(format!("refused, and left as it was: {error}"))
+            }
+            _ => error,
+        });
+        swaps?.ok_or_else(|| {
+            Error::usage("with a server, `reload` sends it the cluster's config file. Name that with -f")
+        })
+    }
+
+    async fn roll_back(&self, which: Rollback) -> Result<Vec<Swap>> {
+        self.remote().await?.roll_back(which).await
+    }
+
+    async fn hint(&self, hint: Hint) -> Result<Vec<String>> {
+        self.remote().await?.hint(hint).await
+    }
+
+    async fn plugins(&self) -> Result<Vec<Result<PluginSummary>>> {
+        self.session.refuse_choice_of_cluster("all of a tenant's clusters share its plugins")?;
+        let uploads = self.client.plugins().await?.into_iter().filter_map(PluginSummary::of_upload);
+        let mut plugins =
+            with_built_ins(&*self.session.host()?, &Config::without_file(Selection::default())).await;
+        plugins.extend(uploads.map(Ok));
+        Ok(plugins)
+    }
+}
