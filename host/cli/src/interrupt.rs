@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use nodeferry_engine::{Error, Result};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 const HUNG_UP: u8 = 129;
 
@@ -14,11 +14,17 @@ impl Interrupt {
     /// Calls `stop` at the first signal. A second one ends the process at once, unless it is SIGHUP:
     /// a terminal that closes may send two, and does not mean to cut the tidying short.
     pub(crate) fn on_signal(stop: impl Fn() + Send + 'static) -> Result<Self> {
-        let listen =
-            |kind| signal(kind).map_err(|error| Error::failure(format!("cannot handle signals: {error}")));
+        Self::start((!ignores_hangup()).then(|| listen(SignalKind::hangup())).transpose()?, stop)
+    }
+
+    /// For a server, to which SIGHUP means something else.
+    pub(crate) fn on_signal_but_hangup(stop: impl Fn() + Send + 'static) -> Result<Self> {
+        Self::start(None, stop)
+    }
+
+    fn start(mut hangup: Option<Signal>, stop: impl Fn() + Send + 'static) -> Result<Self> {
         let (mut interrupt, mut terminate) =
             (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-        let mut hangup = (!ignores_hangup()).then(|| listen(SignalKind::hangup())).transpose()?;
         let first = Arc::new(OnceLock::new());
         let seen = Arc::clone(&first);
         tokio::spawn(async move {
@@ -42,6 +48,10 @@ impl Interrupt {
     pub(crate) fn exit_code(&self) -> Option<u8> {
         self.0.get().copied()
     }
+}
+
+pub(crate) fn listen(kind: SignalKind) -> Result<Signal> {
+    signal(kind).map_err(|error| Error::failure(format!("cannot handle signals: {error}")))
 }
 
 /// As under `nohup`, which a handler would undo.

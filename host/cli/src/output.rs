@@ -26,11 +26,15 @@ pub(crate) fn to_json(value: &impl Serialize) -> Result<String> {
         serde_json::to_string(value)
     };
     let text = text.map_err(|error| Error::failure(format!("cannot write the result as JSON: {error}")))?;
-    // JSON escapes only the first 32 control characters. The others can occur only inside strings.
-    Ok(replace_unprintable(&text, |character| match character {
+    Ok(printable_json(&text))
+}
+
+/// JSON escapes only the first 32 control characters. The others can occur only inside strings.
+pub(crate) fn printable_json(json: &str) -> String {
+    replace_unprintable(json, |character| match character {
         '\n' => "\n".into(),
         _ => format!("\\u{:04x}", u32::from(character)),
-    }))
+    })
 }
 
 /// Aligned columns. One that is empty in every row is left out.

@@ -1,0 +1,65 @@
+//! Bounds on bodies: on the size and pace of a request's, and on how long a reply's may stream.
+
+use std::io;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::response::Response;
+use futures::{StreamExt, stream};
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, StatusCode};
+use tokio::time::timeout;
+
+use super::route::JSON;
+use super::{Caller, Problem, Reply, Route};
+use crate::quota::SizeLimit;
+
+/// Between two pieces of a body.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Reads a JSON body whole, whatever its declared type, so that `curl -d` works. None is `{}`.
+pub(super) async fn read_if_json(request: Request, route: &Route, caller: &Caller) -> Reply<Request> {
+    if route.body.as_ref().is_none_or(|body| body.media_type != JSON) {
+        return Ok(request);
+    }
+    let (mut parts, body) = request.into_parts();
+    let whole = read(body, caller.tenant()?.quota().request_size()).await?;
+    parts.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+    Ok(Request::from_parts(parts, if whole.is_empty() { "{}".into() } else { whole.into() }))
+}
+
+/// One that declares more than `limit` is refused unread.
+pub(super) async fn read(body: Body, limit: Option<SizeLimit>) -> Reply<Vec<u8>> {
+    let check = |bytes| limit.map_or(Ok(()), |limit| limit.check(bytes));
+    check(body.size_hint().lower())?;
+    let (mut pieces, mut whole) = (body.into_data_stream(), Vec::new());
+    let stalled =
+        |_| Problem::usage("the body stopped coming. Send it again").with_status(StatusCode::REQUEST_TIMEOUT);
+    while let Some(piece) = timeout(PATIENCE, pieces.next()).await.map_err(stalled)? {
+        let piece =
+            piece.map_err(|error| Problem::usage(format!("the body broke off: {error}. Send it again")))?;
+        check((whole.len() + piece.len()) as u64)?;
+        whole.extend_from_slice(&piece);
+    }
+    Ok(whole)
+}
+
+/// A reply that streams keeps its caller's place in the quota, and ends when the caller's right does.
+/// It ends in an error, so that what was cut short cannot pass for whole.
+pub(super) fn while_entitled(response: Response, caller: &Caller) -> Response {
+    if response.body().size_hint().exact().is_some() {
+        return response;
+    }
+    response.map(|body| {
+        let state = (body.into_data_stream(), Box::pin(caller.ended()));
+        Body::from_stream(stream::try_unfold(state, async |(mut pieces, mut ended)| {
+            let piece = tokio::select! {
+                biased;
+                () = &mut ended => return Err(io::Error::other("the token, its tenant or the server has ended")),
+                piece = pieces.next() => piece.transpose().map_err(io::Error::other)?,
+            };
+            Ok(piece.map(|piece| (piece, (pieces, ended))))
+        }))
+    })
+}

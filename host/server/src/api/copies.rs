@@ -1,0 +1,146 @@
+//! One-off copies among nodes, buckets and the tenant's folder. No byte of them passes the client.
+
+use std::num::NonZeroU64;
+use std::pin::pin;
+use std::time::Instant;
+
+use axum::Json;
+use futures::StreamExt;
+use nodeferry_engine::copy::{self, Account, Leg, Placement, Report, Transfer, Upload};
+use nodeferry_engine::place::Place;
+use nodeferry_sync::{Cancel, Excludes, Options, Throttle};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Caller, Problem, Reply, Route};
+use crate::token::Role;
+
+pub(super) fn routes() -> Vec<Route> {
+    vec![
+        Route::post("/v1/clusters/{cluster}/copies", Role::Write, copy)
+            .about("copy", "Copy or sync once, and wait. Each transfer of the reply has its own error")
+            .body::<Order>()
+            .reply::<Account>(),
+    ]
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Copy")]
+struct Order {
+    /// `NODE:PATH`, `*:PATH`, a bucket's URI, or a path in the tenant's folder.
+    from: String,
+    /// A place like `from`. `{node}` in it stands for each node's id.
+    to: String,
+    #[serde(default)]
+    mode: Mode,
+    /// What to leave out, as in .gitignore.
+    #[serde(default)]
+    exclude: Vec<String>,
+    /// With `sync`: remove what the source no longer has.
+    #[serde(default)]
+    delete: bool,
+    /// Compare files by content, even where size and time agree.
+    #[serde(default)]
+    checksum: bool,
+    /// With `sync`: the bucket to send the folder `to` on to.
+    upload: Option<String>,
+    /// The container, instead of each pod's default one.
+    container: Option<String>,
+    #[serde(default)]
+    #[schemars(with = "String", extend("enum" = ["auto", "exec", "direct"]))]
+    route: nodeferry_sync::Route,
+    /// The most bytes a second, over all nodes together.
+    bandwidth: Option<NonZeroU64>,
+    /// Make the copy durable before replying.
+    #[serde(default)]
+    fsync: bool,
+    /// List what would change, and change nothing.
+    #[serde(default)]
+    dry_run: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(rename = "CopyMode")]
+enum Mode {
+    /// As `cp -a`.
+    #[default]
+    Cp,
+    /// Make `to` hold what `from` holds.
+    Sync,
+}
+
+impl Order {
+    fn parse(self, place: impl Fn(String) -> Reply<Place>) -> Reply<(Transfer, Option<Upload>)> {
+        if self.mode == Mode::Cp && (self.delete || self.upload.is_some()) {
+            return Err(Problem::usage("`delete` and `upload` are only for a sync. Set `mode` to \"sync\""));
+        }
+        let transfer = Transfer {
+            source: place(self.from)?,
+            destination: place(self.to)?,
+            placement: if self.mode == Mode::Cp { Placement::Inside } else { Placement::Onto },
+            container: self.container,
+            options: Options {
+                excludes: Excludes::new(self.exclude).map_err(|error| Problem::usage(error.to_string()))?,
+                delete: self.delete,
+                checksum: self.checksum,
+                route: self.route,
+                throttle: self.bandwidth.map(Throttle::new),
+                fsync: self.fsync,
+                ..Options::default()
+            },
+            dry_run: self.dry_run,
+        };
+        transfer.check()?;
+        let bucket = self.upload.map(place).transpose()?;
+        let upload = bucket.map(|bucket| Upload::after(&transfer, bucket)).transpose()?;
+        Ok((transfer, upload))
+    }
+}
+
+async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Json<Account>> {
+    let (started, tenant, dry_run) = (Instant::now(), caller.tenant()?, order.dry_run);
+    caller.note(format!("{} to {}", order.from, order.to));
+    let (transfer, upload) = order.parse(|text| Ok(tenant.rights().place(&text)?))?;
+    let turn = tenant.quota().transfer("copy")?;
+    // The owner may have no cluster that opens, and needs none between a folder and a bucket.
+    let needs_cluster = transfer.names_nodes() || !caller.is_owner();
+    let cluster = if needs_cluster { Some(caller.cluster().await?) } else { None };
+    let (host, cancel) = (tenant.host(), Cancel::new());
+    let legs = transfer.plan(&host, cluster.as_deref().map(|cluster| cluster as _)).await?;
+    let copied = run(legs, &cancel, &caller).await;
+    let uploaded = match upload {
+        Some(upload) if !cancel.is_cancelled() => {
+            run(upload.plan(&host, &copied).await?, &cancel, &caller).await.pop()
+        }
+        _ => None,
+    };
+    let mut account = Account::new(&copied, uploaded.as_ref(), dry_run, started.elapsed());
+    turn.count(if dry_run { 0 } else { account.totals.bytes });
+    // What was copied stays, and the same request takes up the rest.
+    copied.into_iter().filter_map(|leg| leg.error).find(|error| error.quota().is_some()).map_or(Ok(()), Err)?;
+    for leg in account.transfers.iter_mut().chain(&mut account.upload) {
+        leg.warnings.iter_mut().chain(&mut leg.error).for_each(|text| *text = caller.show(text));
+    }
+    Ok(Json(account))
+}
+
+/// A client that leaves stops it as Ctrl-C does: no file is torn, and a later sync finishes it.
+async fn run(legs: Vec<Leg>, cancel: &Cancel, caller: &Caller) -> Vec<Report> {
+    let mut work = pin!(copy::run(legs, cancel).collect::<Vec<_>>());
+    let finished = tokio::select! {
+        reports = &mut work => Some(reports),
+        () = caller.abandoned() => None,
+        () = caller.ended() => None,
+    };
+    let mut reports = match finished {
+        Some(reports) => reports,
+        None => {
+            cancel.cancel();
+            work.await
+        }
+    };
+    reports.sort_by(|a, b| a.node.cmp(&b.node));
+    reports
+}

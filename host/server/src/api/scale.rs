@@ -1,0 +1,207 @@
+//! Creates and terminates nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use axum::Json;
+use nodeferry_engine::cluster::{Filter, NODE_TYPE_TAG, Node, Tags};
+use nodeferry_engine::job::{Flush, Flushed};
+use nodeferry_engine::{Cluster, Error, ErrorKind};
+use nodeferry_runtime::Launch;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::nodes::{NodeRecord, records};
+use super::{Caller, Problem, Reply, Route};
+use crate::token::Role;
+
+pub(super) fn routes() -> Vec<Route> {
+    vec![
+        Route::post("/v1/clusters/{cluster}/nodes", Role::Write, create)
+            .about("createNodes", "Create exactly this many more nodes, without waiting for them to run")
+            .body::<Create>()
+            .reply::<Vec<NodeRecord>>(),
+        Route::post("/v1/clusters/{cluster}/up", Role::Write, up)
+            .about("up", "Create the nodes that each type lacks, without waiting for them to run")
+            .body::<Up>()
+            .reply::<Vec<Growth>>(),
+        Route::post("/v1/clusters/{cluster}/down", Role::Write, down)
+            .about("down", "Flush the jobs of nodes, then terminate the nodes")
+            .body::<Down>()
+            .reply::<Vec<Fate>>(),
+    ]
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Create {
+    /// One of the config's `node_types`. With `config`, it only names the nodes' type.
+    #[serde(rename = "type")]
+    node_type: Option<String>,
+    /// In place of the type's own.
+    config: Option<Value>,
+    #[serde(default = "one")]
+    count: u32,
+    #[serde(default)]
+    tags: Tags,
+    /// What a scheduler expects each node to offer, such as `CPU`.
+    #[serde(default)]
+    resources: BTreeMap<String, f64>,
+    /// A scheduler's labels for each node.
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+    /// Requests with one key make one set of nodes, so that one can be repeated safely.
+    idempotency_key: Option<String>,
+}
+
+fn one() -> u32 {
+    1
+}
+
+impl Create {
+    fn launch(self, cluster: &Cluster) -> Reply<Launch> {
+        let Self { mut node_type, config, count, mut tags, resources, labels, idempotency_key } = self;
+        let types = &cluster.config().node_types;
+        if node_type.is_none() && config.is_none() && types.len() == 1 {
+            node_type = types.keys().next().cloned();
+        }
+        let config = match (config, node_type.as_ref().and_then(|name| types.get(name))) {
+            (Some(config), _) => config,
+            (None, Some(known)) => known.config.clone(),
+            (None, None) if node_type.is_none() && types.is_empty() => Value::Null,
+            (None, None) => {
+                let known = types.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+                return Err(Problem::usage(format!("give a `config`, or one of these as `type`: [{known}]")));
+            }
+        };
+        tags.extend(node_type.map(|name| (NODE_TYPE_TAG.to_owned(), name)));
+        Ok(Launch { config, tags, count, resources, labels, idempotency_key })
+    }
+}
+
+async fn create(caller: Caller, Json(create): Json<Create>) -> Reply<Json<Vec<NodeRecord>>> {
+    let (tenant, cluster) = (caller.tenant()?, caller.cluster().await?);
+    let (provider, launch) = (cluster.managing("create")?, create.launch(&cluster)?);
+    let _room = tenant.quota().launching(tenant.open_clusters()).await?;
+    provider.ensure().await?;
+    let nodes = provider.create(&launch).await?;
+    tenant.expect_nodes(cluster.name());
+    caller.note(format!("created {}", names(nodes.iter().map(|node| node.id.as_str()))));
+    Ok(Json(records(nodes)))
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Up {
+    /// How many nodes of each type there should be. If empty, the config's counts.
+    pub(crate) counts: BTreeMap<String, u32>,
+}
+
+/// What `up` did for one node type.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct Growth {
+    #[serde(rename = "type")]
+    pub(crate) node_type: String,
+    pub(crate) target: u32,
+    pub(crate) created: u32,
+    /// All of the type's living nodes. There may be more than the target: `up` terminates none.
+    pub(crate) nodes: Vec<NodeRecord>,
+}
+
+async fn up(caller: Caller, Json(up): Json<Up>) -> Reply<Json<Vec<Growth>>> {
+    let (tenant, cluster) = (caller.tenant()?, caller.cluster().await?);
+    let _room = tenant.quota().launching(tenant.open_clusters()).await?;
+    let growths = cluster.up(&up.counts).await?;
+    tenant.expect_nodes(cluster.name());
+    let new = growths.iter().flat_map(|growth| growth.nodes.iter().rev().take(growth.created as usize).rev());
+    caller.note(format!("created {}", names(new.map(|node| node.id.as_str()))));
+    let growths = growths.into_iter().map(|growth| Growth {
+        node_type: growth.node_type,
+        target: growth.target,
+        created: growth.created,
+        nodes: records(growth.nodes),
+    });
+    Ok(Json(growths.collect()))
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Down {
+    /// Ids or addresses. One that names no node counts as terminated. If left out, the whole cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) nodes: Option<Vec<String>>,
+    /// Do not flush: what the nodes have not yet sent is lost.
+    pub(crate) force: bool,
+}
+
+/// What became of a node that was to be terminated.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct Fate {
+    pub(crate) id: String,
+    pub(crate) terminated: bool,
+    pub(crate) error: Option<String>,
+    /// The node's own hops, and those that it shares with the others, such as an upload.
+    pub(crate) flushed: Vec<Flushed>,
+}
+
+async fn down(caller: Caller, Json(down): Json<Down>) -> Reply<Json<Vec<Fate>>> {
+    let cluster = caller.cluster().await?;
+    cluster.managing("terminate")?;
+    let (nodes, gone) = choose(&cluster, down.nodes.as_deref()).await?;
+    let mut flushed = Vec::new();
+    if !down.force && !nodes.is_empty() {
+        let flush = Flush::before_down(&nodes);
+        flushed = caller.tenant()?.flush(cluster.name(), &flush).await.map_err(Error::stopped_down)?;
+    }
+    let fates = cluster.down(nodes, (!down.force).then_some(&flushed)).await?;
+    let ended = names(fates.iter().filter(|fate| fate.terminated).map(|fate| fate.id.as_str()));
+    caller.note(format!("terminated {ended}{}", if down.force { ", with no flush" } else { "" }));
+    if down.nodes.is_none()
+        && fates.iter().all(|fate| fate.terminated)
+        && cluster.config().selection.selector.is_none()
+    {
+        cluster.destroy().await?;
+    }
+    let known = fates.into_iter().map(|fate| {
+        let hops = flushed.iter().filter(|hop| hop.lane.node.as_ref().is_none_or(|node| *node == fate.id));
+        Fate {
+            id: fate.id.to_string(),
+            terminated: fate.terminated,
+            error: fate.error.map(|error| caller.show(&error)),
+            flushed: hops.cloned().collect(),
+        }
+    });
+    let gone = gone.into_iter().map(|id| Fate { id, terminated: true, error: None, flushed: Vec::new() });
+    Ok(Json(known.chain(gone).collect()))
+}
+
+/// The nodes that `words` name, and the words that name none. Nodes that ended by themselves are
+/// included, so that nothing of them is left behind.
+async fn choose(cluster: &Cluster, words: Option<&[String]>) -> Reply<(Vec<Node>, Vec<String>)> {
+    let ids = words.map(|words| words.iter().filter_map(|word| word.parse().ok()).collect());
+    let mut nodes = cluster.nodes(Filter { ids, include_terminated: true, ..Filter::default() }).await?;
+    let mut others: BTreeSet<&str> = words.into_iter().flatten().map(String::as_str).collect();
+    for node in &nodes {
+        others.remove(node.id.as_str());
+    }
+    let mut gone = Vec::new();
+    for word in others {
+        match cluster.find(word).await {
+            Ok(node) if nodes.iter().any(|chosen| chosen.id == node.id) => {}
+            Ok(node) => nodes.push(node),
+            // A provider that fails has not said that the node is gone.
+            Err(error) if error.downcast_ref::<nodeferry_runtime::Error>().is_some() => {
+                return Err(error.into());
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::Usage | ErrorKind::NotFound) => {
+                gone.push(word.to_owned())
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok((nodes, gone))
+}
+
+fn names<'a>(ids: impl Iterator<Item = &'a str>) -> String {
+    format!("[{}]", ids.collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,254 @@
+//! Sockets: where the server may listen, and how many connections it keeps, for how long.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use nodeferry_engine::{Error, Result};
+use parking_lot::Mutex;
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+use tokio_util::either::Either;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tower::ServiceExt;
+
+use crate::tls::Tls;
+
+/// For a request's head to arrive, and so for a connection to idle. A load balancer commonly keeps
+/// one for a minute, and fails a request if the server closes it first.
+const HEAD_PATIENCE: Duration = Duration::from_secs(75);
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+/// For a closing connection's last reply to be read.
+const LINGER: Duration = Duration::from_secs(2);
+const MOST_CONNECTIONS: u64 = 16_384;
+/// Bounds a request's head, and what a connection buffers.
+const BUFFER_BYTES: usize = 256 << 10;
+
+/// `unix:PATH` or `HOST:PORT`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    Unix(PathBuf),
+    Tcp(SocketAddr),
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, &'static str> {
+        if let Some(path) = text.strip_prefix("unix:").filter(|path| !path.is_empty()) {
+            return Ok(Self::Unix(path.into()));
+        }
+        let numeric = text.strip_prefix("localhost:").map(|port| format!("127.0.0.1:{port}"));
+        let address = numeric.as_deref().unwrap_or(text).parse();
+        address
+            .map(Self::Tcp)
+            .map_err(|_| "write unix:PATH, or an address such as 127.0.0.1:8470 or [::]:8470")
+    }
+}
+
+/// A connection's share of the bound on them. A request keeps it for as long as it is at work, which
+/// after an upgrade is longer than the listener knows of it.
+#[derive(Clone)]
+pub(crate) struct Seat(Arc<Occupant>);
+
+struct Occupant {
+    is_known: AtomicBool,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Seat {
+    /// Says that a good token came over the connection, which is then never closed in mid-request.
+    pub(crate) fn vouch(&self) {
+        self.0.is_known.store(true, Ordering::Relaxed);
+    }
+}
+
+pub(crate) struct Listener {
+    socket: Socket,
+    tls: Option<Tls>,
+}
+
+enum Socket {
+    Tcp(TcpListener),
+    Unix { listener: UnixListener, file: SocketFile, private: bool },
+}
+
+struct SocketFile(PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Listener {
+    pub(crate) async fn tcp(address: SocketAddr, tls: Option<Tls>) -> Result<Self> {
+        let listener = TcpListener::bind(address).await.map_err(|error| {
+            Error::failure(format!("cannot listen on {address}: {error}. Choose another address"))
+        })?;
+        Ok(Self { socket: Socket::Tcp(listener), tls })
+    }
+
+    /// A `private` socket serves only this user. Any other also serves the file's group.
+    pub(crate) async fn unix(path: &Path, private: bool) -> Result<Self> {
+        // One that refuses connections was left by a server that was killed.
+        if path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
+            && UnixStream::connect(path)
+                .await
+                .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        {
+            _ = fs::remove_file(path);
+        }
+        let failed = |error| {
+            Error::failure(format!("cannot listen on unix:{}: {error}. Choose another path", path.display()))
+        };
+        let listener = UnixListener::bind(path).map_err(failed)?;
+        let file = SocketFile(path.to_owned());
+        fs::set_permissions(path, Permissions::from_mode(if private { 0o600 } else { 0o660 }))
+            .map_err(failed)?;
+        Ok(Self { socket: Socket::Unix { listener, file, private }, tls: None })
+    }
+
+    /// With the port that the system chose. None for a Unix socket.
+    pub(crate) fn address(&self) -> Option<SocketAddr> {
+        match &self.socket {
+            Socket::Tcp(listener) => listener.local_addr().ok(),
+            Socket::Unix { .. } => None,
+        }
+    }
+
+    /// What a client passes to `--server`.
+    pub(crate) fn url(&self) -> String {
+        if let Socket::Unix { file, .. } = &self.socket {
+            return format!("unix:{}", file.0.display());
+        }
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        format!("{scheme}://{}", self.address().map(|address| address.to_string()).unwrap_or_default())
+    }
+
+    /// Serves until `stop`, and then until the requests under way have been answered.
+    pub(crate) async fn serve(self, router: Router, stop: CancellationToken) {
+        let connections = TaskTracker::new();
+        stop.run_until_cancelled(self.accept_all(router, &connections, &stop)).await;
+        drop(self);
+        connections.close();
+        connections.wait().await;
+    }
+
+    async fn accept_all(&self, router: Router, connections: &TaskTracker, stop: &CancellationToken) {
+        // The rest of the open files are for nodes, buckets and state.
+        let most = getrlimit(Resource::Nofile).current.map_or(MOST_CONNECTIONS, |files| files / 2);
+        let seats = Arc::new(Semaphore::new(most.min(MOST_CONNECTIONS) as usize));
+        let open = Arc::new(Mutex::new(BTreeMap::<u64, CancellationToken>::new()));
+        for number in 0u64.. {
+            let stream = self.accept().await;
+            // When full, the oldest make room, or idle connections could keep everyone else out.
+            let seat = loop {
+                if seats.available_permits() == 0
+                    && let Some((_, oldest)) = open.lock().pop_first()
+                {
+                    oldest.cancel();
+                }
+                if let Ok(Ok(permit)) = timeout(Duration::from_millis(5), seats.clone().acquire_owned()).await
+                {
+                    break Seat(Arc::new(Occupant { is_known: AtomicBool::new(false), _permit: permit }));
+                }
+            };
+            let close = stop.child_token();
+            open.lock().insert(number, close.clone());
+            let (router, tls, open) = (router.clone(), self.tls.as_ref().map(Tls::acceptor), open.clone());
+            connections.spawn(async move {
+                match tls {
+                    None => converse(stream, router, seat, &close).await,
+                    Some(tls) => {
+                        let handshake = timeout(HANDSHAKE_PATIENCE, tls.accept(stream));
+                        if let Some(Ok(Ok(stream))) = close.run_until_cancelled(handshake).await {
+                            converse(stream, router, seat, &close).await;
+                        }
+                    }
+                }
+                open.lock().remove(&number);
+            });
+        }
+    }
+
+    async fn accept(&self) -> Either<TcpStream, UnixStream> {
+        loop {
+            let error = match &self.socket {
+                Socket::Tcp(listener) => match listener.accept().await {
+                    Ok((stream, _)) => {
+                        _ = stream.set_nodelay(true);
+                        return Either::Left(stream);
+                    }
+                    Err(error) => error,
+                },
+                Socket::Unix { listener, private, .. } => match listener.accept().await {
+                    // The file's mode is set only after it exists, and root ignores it.
+                    Ok((stream, _)) if *private && !is_own_user(&stream) => continue,
+                    Ok((stream, _)) => return Either::Right(stream),
+                    Err(error) => error,
+                },
+            };
+            if error.kind() != io::ErrorKind::ConnectionAborted {
+                tracing::warn!("cannot accept a connection: {error}");
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+fn is_own_user(stream: &UnixStream) -> bool {
+    stream.peer_cred().is_ok_and(|peer| peer.uid() == geteuid().as_raw())
+}
+
+/// Answers a connection's requests until either side closes it.
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    router: Router,
+    seat: Seat,
+    close: &CancellationToken,
+) {
+    let holders = Arc::downgrade(&seat.0);
+    let service = service_fn(move |mut request| {
+        request.extensions_mut().insert(seat.clone());
+        router.clone().oneshot(request)
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE).max_buf_size(BUFFER_BYTES);
+    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
+    if close.run_until_cancelled(connection.as_mut()).await.is_some() {
+        return;
+    }
+    if !holders.upgrade().is_some_and(|occupant| occupant.is_known.load(Ordering::Relaxed)) {
+        return;
+    }
+    connection.as_mut().graceful_shutdown();
+    // A request at work may finish, but a peer that only refuses to read cannot stay.
+    let mut at_work = true;
+    while timeout(LINGER, connection.as_mut()).await.is_err() && at_work {
+        at_work = holders.strong_count() > 1;
+    }
+}
+
+/// The usual soft limit of 1,024 is there for programs that call `select`.
+pub(crate) fn raise_open_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}

@@ -1,0 +1,88 @@
+//! What only a server for tenants has, and how it follows the operator's files.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nodeferry_engine::Result;
+use nodeferry_runtime::Runtime;
+use tokio::signal::unix::Signal;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::audit::Audit;
+use crate::settings::{Reading, Settings};
+use crate::store::{Sqlite, Store};
+use crate::tenant::{Reloaded, Tenants};
+use crate::tls::Tls;
+use crate::token::Tokens;
+
+/// Between two looks at the files.
+const POLL: Duration = Duration::from_millis(500);
+
+pub(crate) struct Tenancy {
+    pub(crate) tenants: Tenants,
+    pub(crate) tokens: Tokens,
+    pub(crate) audit: Audit,
+    pub(crate) store: Arc<dyn Store>,
+    settings: Arc<Settings>,
+    tls: Option<Tls>,
+    /// The fingerprint of the files when they were last tried. It is held throughout a reload.
+    tried: Mutex<blake3::Hash>,
+}
+
+impl Tenancy {
+    pub(crate) async fn start(settings: Settings, reading: Reading, runtime: Runtime) -> Result<Self> {
+        let store = Sqlite::open_for_server(&settings.state).await?;
+        let audit = Audit::new(store.clone());
+        Ok(Self {
+            tenants: Tenants::start(reading.terms, store.clone(), audit.clone(), runtime).await?,
+            tokens: Tokens::new(store.clone()),
+            audit,
+            store,
+            settings: Arc::new(settings),
+            tls: reading.tls,
+            tried: Mutex::new(reading.fingerprint),
+        })
+    }
+
+    /// If a file is bad, everything stays as it was. Either way, the log says what came of it.
+    pub(crate) async fn reload(&self) -> Result<Reloaded> {
+        self.try_reload()
+            .await
+            .inspect(|Reloaded { added, changed, removed }| {
+                let [added, changed, removed] = [added, changed, removed].map(|names| names.join(" "));
+                tracing::info!(added, changed, removed, "reloaded the tenants");
+            })
+            .inspect_err(|error| tracing::error!("cannot reload, so the tenants stay as they were: {error}"))
+    }
+
+    async fn try_reload(&self) -> Result<Reloaded> {
+        let mut tried = self.tried.lock().await;
+        *tried = self.with_files(Settings::fingerprint).await?;
+        let Reading { terms, tls, .. } = self.with_files(Settings::read).await??;
+        let reloaded = self.tenants.reload(terms).await?;
+        if let Some((old, new)) = self.tls.as_ref().zip(tls) {
+            old.replace(&new);
+        }
+        Ok(reloaded)
+    }
+
+    pub(crate) async fn keep_reloading(&self, signal: &mut Signal, stop: &CancellationToken) {
+        let mut before = None;
+        while let Some(waited) = stop.run_until_cancelled(timeout(POLL, signal.recv())).await {
+            let (now, tried) = (self.with_files(Settings::fingerprint).await.ok(), *self.tried.lock().await);
+            // Only once it has held still: half of a file may be a good file with half of the tenants.
+            if waited.is_ok() || (now == before && now != Some(tried)) {
+                _ = self.reload().await;
+            }
+            before = now;
+        }
+    }
+
+    async fn with_files<T: Send + 'static>(&self, read: fn(&Settings) -> T) -> Result<T> {
+        let settings = self.settings.clone();
+        Ok(spawn_blocking(move || read(&settings)).await?)
+    }
+}
