@@ -113,8 +113,8 @@ impl Sandbox {
             let instance = linked.instantiate_async(&mut store).await?;
             work(store, instance).await
         });
-        let meter = Meter::new(&self.ticker, share, allowance, run);
-        match tokio::time::timeout(allowance.wall_time, meter.finish()).await {
+        let meter = Meter::new(&self.ticker, share.map(Arc::as_ref), run);
+        match tokio::time::timeout(allowance.wall_time, meter.finish(allowance)).await {
             Ok(outcome) => outcome.map_err(|error| explain(&error, last_error.lock().take())),
             Err(_) => Err(ErrorKind::OverLimit.because(format!(
                 "did not answer within its wall time of {}, and was stopped (see `limits.wall_time`)",

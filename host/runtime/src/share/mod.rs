@@ -5,7 +5,7 @@
 
 mod bucket;
 mod stock;
-mod threads;
+pub(crate) mod threads;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub use self::bucket::Bucket;
 pub use self::stock::{Loan, Stock};
-pub(crate) use self::threads::Threads;
+pub use self::threads::Threads;
 use crate::error::{ErrorKind, Failure};
 use crate::limits::Limits;
 use crate::plugin::Plugin;

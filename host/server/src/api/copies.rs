@@ -19,6 +19,7 @@ pub(super) fn routes() -> Vec<Route> {
     vec![
         Route::post("/v1/clusters/{cluster}/copies", Role::Write, copy)
             .about("copy", "Copy or sync once, and wait. Each transfer of the reply has its own error")
+            .reaches_beyond_cluster()
             .body::<Order>()
             .reply::<Account>(),
     ]
@@ -119,7 +120,11 @@ async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Json<Account>> 
     let mut account = Account::new(&copied, uploaded.as_ref(), dry_run, started.elapsed());
     turn.count(if dry_run { 0 } else { account.totals.bytes });
     // What was copied stays, and the same request takes up the rest.
-    copied.into_iter().filter_map(|leg| leg.error).find(|error| error.quota().is_some()).map_or(Ok(()), Err)?;
+    copied
+        .into_iter()
+        .filter_map(|leg| leg.error)
+        .find(|error| error.quota().is_some())
+        .map_or(Ok(()), Err)?;
     for leg in account.transfers.iter_mut().chain(&mut account.upload) {
         leg.warnings.iter_mut().chain(&mut leg.error).for_each(|text| *text = caller.show(text));
     }

@@ -9,7 +9,6 @@ use axum::response::{IntoResponse, Response};
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
 use http::{HeaderValue, StatusCode};
-use nodeferry_runtime::without_waiting;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -110,7 +109,7 @@ async fn see_through(caller: Caller, route: &Arc<Route>, request: Request) -> Re
 async fn answer(caller: Caller, route: &Route, request: Request) -> Response {
     let target = request.uri().clone();
     let response = match handle(&caller, route, request).await {
-        Ok(response) => body::while_entitled(response, &caller),
+        Ok(response) => response,
         Err(problem) => caller.problem(problem).into_response(),
     };
     let problem = response.extensions().get::<Problem>();
@@ -129,7 +128,7 @@ async fn answer(caller: Caller, route: &Route, request: Request) -> Response {
         };
         tenancy.audit.record(entry).await;
     }
-    response
+    body::charge(response, &caller)
 }
 
 async fn handle(caller: &Caller, route: &Route, request: Request) -> Reply<Response> {
@@ -151,7 +150,10 @@ async fn handle(caller: &Caller, route: &Route, request: Request) -> Reply<Respo
 
     // Before and after, since the request may replace them.
     note_plugins(caller, route);
-    let mut response = without_waiting((route.handler)(request)).await;
+    let mut response = match &caller.0.tenant {
+        Some(tenant) => tenant.quota().handle((route.handler)(request)).await,
+        None => (route.handler)(request).await,
+    };
     note_plugins(caller, route);
     match response.extensions_mut().remove::<Problem>() {
         // With its own headers, such as a range's.

@@ -13,7 +13,9 @@ use std::time::{Duration, Instant};
 use futures::{StreamExt, stream};
 use nodeferry_engine::cluster::Filter;
 use nodeferry_engine::{Budget, Cause, Cluster, Error, ErrorKind, Result};
-use nodeferry_runtime::{Bucket, Failure, Loan, Plugin, Share, Spent, Stock, spell_size};
+use nodeferry_runtime::{
+    Bucket, Failure, Loan, Plugin, Share, Spent, Stock, Threads, spell_size, without_waiting,
+};
 use nodeferry_sync::{Room, Space};
 use parking_lot::Mutex;
 use tokio::sync::MutexGuard;
@@ -43,6 +45,8 @@ struct Bounds {
     share: Arc<Share>,
     space: Arc<Space>,
     budget: Budget,
+    /// For the server's own work on requests. Plugins have theirs.
+    threads: Threads,
     launching: tokio::sync::Mutex<()>,
 }
 
@@ -103,6 +107,7 @@ impl Quota {
             transfers,
             share,
             space,
+            threads: Threads::new(quotas.plugin_cpu),
             launching: Default::default(),
         };
         Self { bounds: Some(bounds), tally }
@@ -116,6 +121,7 @@ impl Quota {
         bounds.requests.set_limit(quotas.requests);
         bounds.transfers.set_limit(quotas.transfers);
         bounds.share.set_limits(quotas.of_plugins());
+        bounds.threads.set_cores(quotas.plugin_cpu);
         bounds.space.set(folders, quotas.disk);
     }
 
@@ -138,6 +144,15 @@ impl Quota {
         }
         rate.spend(1.0, now);
         Ok(Admission { _place: Some(take(&bounds.requests, "requests")?) })
+    }
+
+    /// Runs a request's handler, so that it fails at a quota and holds up no other tenant's: a plugin's
+    /// long answer also takes long to check and to send.
+    pub(crate) async fn handle<Work: Future>(&self, work: Work) -> Work::Output {
+        match &self.bounds {
+            Some(bounds) => bounds.threads.run(without_waiting(work)).await,
+            None => work.await,
+        }
     }
 
     /// `via` is its label in the metrics: `copy`, `exec`, `tunnel`, `upload`, `download` or `plugin`.
