@@ -116,10 +116,11 @@ impl Site for OnServer<'_> {
         }
         let cluster = self.remote().await?.clone();
         let following = cluster.follow(move |event| _ = events.send(event)).await?;
-        let jobs: Vec<_> = cluster.status().await?.into_iter().map(|status| status.job).collect();
+        let running = cluster.status().await?.into_iter().filter(|status| status.watching);
+        let jobs: Vec<_> = running.map(|status| status.job).collect();
         if jobs.is_empty() {
             return Err(Error::usage(format!(
-                "cluster {} has no job. Add one under `sync` in the config, and send that with `nodeferry reload`",
+                "cluster {} runs no job. Add one under `sync` in the config, and send that with `nodeferry reload`",
                 cluster.name()
             )));
         }

@@ -119,7 +119,8 @@ impl Fleet for RemoteCluster {
     }
 
     async fn up(&self, targets: &BTreeMap<String, u32>) -> Result<Vec<Growth>> {
-        let growths: Vec<_> = self.call(Method::POST, &["up"], &Up { counts: targets.clone() }).await?;
+        let growths: Vec<_> =
+            self.call(Method::POST, &["up"], &Up { counts: targets.clone(), wait: None }).await?;
         let growth = |scale::Growth { node_type, target, created, nodes: records }| Growth {
             node_type,
             target,

@@ -88,8 +88,12 @@ impl From<&Command> for Order {
 
 async fn socket<C: Connection>(connection: C, role: Role) -> WebSocketStream<C> {
     let most = Some(LARGEST_MESSAGE);
-    let config =
-        WebSocketConfig::default().max_message_size(most).max_frame_size(most).read_buffer_size(PIECE);
+    let config = WebSocketConfig::default()
+        .max_message_size(most)
+        .max_frame_size(most)
+        .read_buffer_size(PIECE)
+        // Answers to pings would else pile up for a peer that reads nothing.
+        .max_write_buffer_size(2 * LARGEST_MESSAGE);
     WebSocketStream::from_raw_socket(connection, role, Some(config)).await
 }
 
