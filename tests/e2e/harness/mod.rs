@@ -1,5 +1,6 @@
 //! What the tests stand on: a user's machine, a namespace of the test cluster, and trees of files.
 
+mod browser;
 mod namespace;
 mod process;
 mod proxy;
@@ -13,6 +14,7 @@ mod web;
 
 use std::time::{Duration, Instant};
 
+pub(crate) use browser::Browser;
 pub(crate) use namespace::{Namespace, Pod};
 pub(crate) use process::{Output, Run, Running};
 pub(crate) use proxy::Proxy;

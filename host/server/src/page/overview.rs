@@ -1,0 +1,59 @@
+//! An operator's page: a row for each tenant. It calls no plugin, however many tenants there are.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use super::html::{Html, text};
+use super::jobs::Totals;
+use super::parts::Column::{Figure, Word};
+use super::parts::{Row, Tone, badge, rate, section, size, span, table, tile};
+use super::troubles::troubles;
+use crate::metrics::usage;
+use crate::tenant::{Glance, Tenant};
+
+pub(super) fn draw(tenants: &[Arc<Tenant>]) -> Html {
+    let clusters: Vec<_> = tenants.iter().map(|tenant| tenant.glance()).collect();
+    let mut rows: Vec<_> =
+        tenants.iter().zip(&clusters).map(|(tenant, clusters)| row(tenant, clusters)).collect();
+    rows.sort_by_key(|(is_failing, _)| Reverse(*is_failing));
+    let columns = [
+        Word("Tenant"),
+        Word("State"),
+        Figure("Clusters"),
+        Figure("Nodes"),
+        Figure("Jobs"),
+        Figure("Longest lag"),
+        Figure("Throughput"),
+        Figure("Disk"),
+    ];
+    let events: Vec<_> = tenants.iter().map(|tenant| (tenant.name(), tenant.events().recent())).collect();
+    let events = events.iter().flat_map(|(name, events)| events.iter().map(|event| (*name, &**event)));
+
+    (tile("Tenants", Tone::Plain, tenants.len()) + Totals::of(clusters.iter().flatten()).tiles()).within("dl")
+        + section("tenants", "Tenants", table(columns, rows.into_iter().map(|(_, row)| row), "None."))
+        + troubles("Tenant", events)
+}
+
+/// With whether anything of the tenant's is failing.
+fn row(tenant: &Tenant, clusters: &[Glance]) -> (bool, Row<8>) {
+    let (totals, quotas) = (Totals::of(clusters), usage(tenant));
+    let used =
+        |quota| quotas.iter().find(|usage| usage.quota == quota).and_then(|usage| usage.used).unwrap_or(0);
+    let failing = totals.failing + clusters.iter().filter(|cluster| cluster.error.is_some()).count();
+    let state = match (failing, clusters.len()) {
+        (_, 0) => badge(Tone::Plain, "idle"),
+        (0, _) => badge(Tone::Good, "ok"),
+        _ => badge(Tone::Bad, format_args!("{failing} failing")),
+    };
+    let cells = [
+        text(tenant.name()).within_with("a", &[("href", &format!("?tenant={}", tenant.name()))]),
+        state,
+        text(clusters.len()),
+        text(used("nodes")),
+        text(totals.jobs),
+        text(span(totals.longest_lag)),
+        text(rate(totals.bytes_per_second)),
+        text(size(used("disk"))),
+    ];
+    (failing > 0, (cells, String::new()))
+}
