@@ -35,9 +35,9 @@ const HEAD_PATIENCE: Duration = Duration::from_secs(75);
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 /// For a closing connection's last reply to be read.
 const LINGER: Duration = Duration::from_secs(2);
-const MOST_CONNECTIONS: u64 = 16_384;
+const MOST_CONNECTIONS: u64 = 8192;
 /// Bounds a request's head, and what a connection buffers.
-const BUFFER_BYTES: usize = 256 << 10;
+const BUFFER_BYTES: usize = 64 << 10;
 
 /// `unix:PATH` or `HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -230,6 +230,8 @@ async fn converse(
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE).max_buf_size(BUFFER_BYTES);
+    // Or it might copy a whole reply into a buffer that is charged to no one.
+    http.writev(true);
     let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
     if close.run_until_cancelled(connection.as_mut()).await.is_some() {
         return;

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use serde_json::json;
 
 use super::{LOCAL_TENANTS, Server, local_cluster};
-use crate::harness::{Run, wait_until};
+use crate::harness::{Run, Sandbox, wait_until};
 
 #[test]
 fn every_refusal_is_json_that_names_its_cause() {
@@ -86,4 +86,21 @@ fn stream_ends_when_its_token_is_revoked() {
     let reader = std::thread::spawn(move || events.read_to_end(&mut Vec::new()).is_ok());
     wait_until("the stream ends", || reader.is_finished());
     red.get("/v1/events").is(401);
+}
+
+#[test]
+fn reply_that_is_not_read_keeps_its_place_in_the_quota() {
+    let sandbox = Sandbox::new();
+    sandbox.write("tenants.yaml", LOCAL_TENANTS.replace("red: {}", "red: {quotas: {requests: 1}}"));
+    // Unlike TCP's, its buffers do not grow to hold the reply.
+    let listen = format!("--listen=unix:{}", sandbox.path("socket").display());
+    let server = Server::start_in(sandbox, &[&listen]);
+    let (red, mut config) = (server.writer("red"), local_cluster(0));
+    config["node_types"]["worker"]["config"] = json!({"command": ["x".repeat(900_000)]});
+    server.operator().with_header("Nodeferry-Tenant", "red").put("/v1/clusters/test", config).ok();
+    let (head, mut rest) = red.open("GET", "/v1/clusters/test", b"");
+    head.ok();
+    assert_eq!(red.get("/v1/whoami").is(429).json()["error"]["quota"], "requests");
+    assert!(rest.read_to_end(&mut Vec::new()).unwrap() > 900_000);
+    wait_until("its place is free", || red.get("/v1/whoami").status == 200);
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::env;
 use std::path::PathBuf;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{LOCAL_TENANTS, Server};
@@ -178,11 +179,14 @@ fn schemathesis_finds_no_server_error_and_no_reply_unlike_the_document() {
     fuzz.arg("--checks=not_a_server_error,content_type_conformance,response_schema_conformance");
     let output = fuzz.args(["--suppress-health-check=all", "--warnings=off", "--no-color"]).run();
     assert_eq!(output.code, Some(0), "{}{}", output.text(), output.stderr);
-    println!("{}", output.text());
 
-    let reached = operator.get("/v1/audit").ok().list();
-    assert!(reached.iter().any(|entry| entry["status"].as_u64().is_some_and(|status| status < 300)));
+    let audit = operator.get("/v1/audit").ok().list();
+    for action in ["exec", "tagNode", "copy", "down", "putFile"] {
+        let succeeded =
+            |entry: &Value| entry["action"] == action && matches!(entry["status"].as_u64(), Some(..300));
+        assert!(audit.iter().any(succeeded), "no {action} got past the checks of its input");
+    }
     operator.get("/v1/clusters/kept/nodes/target").ok();
-    let log = server.stop(rustix::process::Signal::TERM).0.stderr;
+    let log = server.stop(Signal::TERM).0.stderr;
     assert!(!log.contains("panicked"), "{log}");
 }

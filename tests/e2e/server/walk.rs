@@ -202,6 +202,13 @@ fn no_route_shows_or_changes_anything_for_the_wrong_token() {
         });
     }
 
+    // With any of these, a token that is held to a cluster could reach all of the tenant's files.
+    let held = of_red(&["--role", "write", "--cluster", "test"]);
+    held.get("/v1/clusters/test/nodes").ok();
+    for step in steps.iter().filter(|step| ["putCluster", "putJob", "copy", "getFile"].contains(&&*step.id)) {
+        step.send(&held).is(403).says("cluster test");
+    }
+
     let blue = server.writer("blue");
     walk.with(&blue.with_header("Nodeferry-Tenant", "red"), |_, reply| _ = tells_nothing(reply).is(403));
     // Blue finds no cluster, and then has its own with the same name.

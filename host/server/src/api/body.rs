@@ -1,13 +1,13 @@
-//! Bounds on bodies: on the size and pace of a request's, and on how long a reply's may stream.
+//! Bounds on bodies: on the size and pace of a request's, and on how long a reply's is kept.
 
 use std::io;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::response::Response;
-use futures::{StreamExt, stream};
-use http::header::CONTENT_TYPE;
+use futures::{StreamExt, TryStreamExt, stream};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderValue, StatusCode};
 use tokio::time::timeout;
 
@@ -17,6 +17,8 @@ use crate::quota::SizeLimit;
 
 /// Between two pieces of a body.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A reply that costs less than its connection does.
+const SMALL: u64 = 16 << 10;
 
 /// Reads a JSON body whole, whatever its declared type, so that `curl -d` works. None is `{}`.
 pub(super) async fn read_if_json(request: Request, route: &Route, caller: &Caller) -> Reply<Request> {
@@ -45,12 +47,32 @@ pub(super) async fn read(body: Body, limit: Option<SizeLimit>) -> Reply<Vec<u8>>
     Ok(whole)
 }
 
-/// A reply that streams keeps its caller's place in the quota, and ends when the caller's right does.
-/// It ends in an error, so that what was cut short cannot pass for whole.
-pub(super) fn while_entitled(response: Response, caller: &Caller) -> Response {
-    if response.body().size_hint().exact().is_some() {
-        return response;
+/// A reply keeps its caller's place in the quota while it waits to be read. Else a tenant who reads
+/// none could have the server hold one on each of its connections.
+pub(super) fn charge(response: Response, caller: &Caller) -> Response {
+    match response.body().size_hint().exact() {
+        Some(0..=SMALL) => response,
+        Some(length) => until_sent(response, length, caller.clone()),
+        None => while_entitled(response, caller),
     }
+}
+
+fn until_sent(mut response: Response, length: u64, caller: Caller) -> Response {
+    struct Charged(Bytes, #[expect(dead_code, reason = "it is only held")] Caller);
+
+    impl AsRef<[u8]> for Charged {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+
+    response.headers_mut().insert(CONTENT_LENGTH, length.into());
+    let charged = move |bytes| Bytes::from_owner(Charged(bytes, caller.clone()));
+    response.map(|body| Body::from_stream(body.into_data_stream().map_ok(charged)))
+}
+
+/// A stream ends when its caller's right does: in an error, so that it cannot pass for whole.
+fn while_entitled(response: Response, caller: &Caller) -> Response {
     response.map(|body| {
         let state = (body.into_data_stream(), Box::pin(caller.ended()));
         Body::from_stream(stream::try_unfold(state, async |(mut pieces, mut ended)| {

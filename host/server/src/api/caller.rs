@@ -142,6 +142,9 @@ impl Caller {
             (Scope::Caller, ..) | (Scope::Folder, _, Some(_)) | (_, None, None) => return Ok(()),
             (Scope::SeenClusters, Some(_), _) => return Ok(()),
             (Scope::Cluster, Some(held), _) if self.0.cluster.as_deref() == Some(held) => return Ok(()),
+            (_, Some(held), _) if self.0.cluster.as_deref() == Some(held) => {
+                format!("a config, job or copy can reach beyond cluster {held}, to which the token is held")
+            }
             (_, Some(cluster), _) => format!("the token is held to cluster {cluster}"),
             (_, None, Some(folder)) => format!("the token is held to the folder {folder}"),
         };

@@ -25,6 +25,7 @@ pub(super) fn routes() -> Vec<Route> {
                 "putCluster",
                 "Make or change a cluster from a config, and run its jobs. It creates no node",
             )
+            .reaches_beyond_cluster()
             .body::<Map<String, Value>>()
             .reply::<Changed>(),
         Route::delete("/v1/clusters/{cluster}", Role::Write, delete)

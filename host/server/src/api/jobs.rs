@@ -18,6 +18,7 @@ pub(super) fn routes() -> Vec<Route> {
             .reply::<Vec<JobStatus>>(),
         Route::put("/v1/clusters/{cluster}/jobs/{job}", Role::Write, put)
             .about("putJob", "Start or change a job, written as under `sync` in a config")
+            .reaches_beyond_cluster()
             .body::<Map<String, Value>>()
             .reply::<Vec<Swap>>(),
         Route::delete("/v1/clusters/{cluster}/jobs/{job}", Role::Write, delete)

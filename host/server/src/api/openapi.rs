@@ -53,15 +53,19 @@ fn document(routes: &[Route]) -> Value {
 }
 
 fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
-    let mut success = json!({"description": route.status.canonical_reason()});
-    if let Some(reply) = &route.reply {
-        success["content"] = content(reply, schemas);
+    let mut responses = json!({});
+    for status in &route.statuses {
+        responses[status.as_str()] = json!({"description": status.canonical_reason()});
+        if let Some(reply) = &route.reply {
+            responses[status.as_str()]["content"] = content(reply, schemas);
+        }
     }
+    responses["default"] = json!({"$ref": "#/components/responses/Problem"});
     let mut operation = json!({
         "operationId": route.id,
         "summary": route.summary,
         "parameters": parameters(route, schemas),
-        "responses": {route.status.as_str(): success, "default": {"$ref": "#/components/responses/Problem"}},
+        "responses": responses,
         "security": match (route.scope, route.takes_basic) {
             (Scope::Open, _) => json!([]),
             (_, false) => json!([{"token": []}]),
@@ -78,8 +82,12 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
 }
 
 fn content(content: &Content, schemas: &mut SchemaGenerator) -> Value {
-    let schema = content.schema.map(|describe| describe(schemas).to_value());
-    json!({content.media_type: {"schema": schema.unwrap_or_else(|| json!({"type": "string", "format": "binary"}))}})
+    let schema = match content.schema {
+        Some(describe) => describe(schemas).to_value(),
+        None if content.media_type.starts_with("text/") => json!({"type": "string"}),
+        None => json!({"type": "string", "format": "binary"}),
+    };
+    json!({content.media_type: {"schema": schema}})
 }
 
 fn parameters(route: &Route, schemas: &mut SchemaGenerator) -> Vec<Value> {
@@ -97,13 +105,10 @@ fn parameters(route: &Route, schemas: &mut SchemaGenerator) -> Vec<Value> {
         }
         parameters.push(json!({"name": name, "in": "query", "required": required, "schema": schema}));
     }
-    if route.scope != Scope::Open {
-        parameters.push(json!({
-            "name": TENANT_HEADER,
-            "in": "header",
-            "description": "The tenant that an operator's token acts for.",
-            "schema": {"type": "string"},
-        }));
+    let tenant = (TENANT_HEADER, "The tenant that an operator's token acts for.");
+    for (name, about) in route.headers.iter().chain((route.scope != Scope::Open).then_some(&tenant)) {
+        parameters
+            .push(json!({"name": name, "in": "header", "description": about, "schema": {"type": "string"}}));
     }
     parameters
 }

@@ -8,6 +8,7 @@ use nodeferry_engine::depot::Upload;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::route::BYTES;
 use super::{Caller, Problem, Reply, Route, body};
 use crate::tenant::{Activation, PluginRecord};
 use crate::token::Role;
@@ -25,11 +26,9 @@ pub(super) fn routes() -> Vec<Route> {
             .about("getPlugin", "Show an uploaded plugin's versions")
             .reply::<PluginRecord>(),
         Route::put("/v1/plugins/{name}", Role::Write, upload)
-            .about(
-                "uploadPlugin",
-                "Add a version, signed in the header Nodeferry-Signature if need be. Only a first one is active at once",
-            )
-            .takes("application/wasm")
+            .about("uploadPlugin", "Add a version of a component. Only a first one is active at once")
+            .header(SIGNATURE_HEADER, "Its signature in base64, if the tenant trusts only some keys.")
+            .takes(BYTES)
             .reply::<PluginRecord>(),
         Route::delete("/v1/plugins/{name}", Role::Write, delete)
             .about("deletePlugin", "Delete every version of a plugin that no cluster uses")

@@ -76,6 +76,7 @@ struct Shape {
 }
 
 #[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Bootstrapped")]
 struct Completed {
     /// The provider's.
     config: Value,

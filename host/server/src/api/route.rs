@@ -29,8 +29,10 @@ pub(crate) struct Route {
     pub(super) id: &'static str,
     pub(super) summary: &'static str,
     pub(super) query: Option<Describe>,
+    /// Each with its description.
+    pub(super) headers: Vec<(&'static str, &'static str)>,
     pub(super) body: Option<Content>,
-    pub(super) status: StatusCode,
+    pub(super) statuses: Vec<StatusCode>,
     pub(super) reply: Option<Content>,
     pub(super) handler: Arc<dyn Fn(Request) -> BoxFuture<'static, Response> + Send + Sync>,
 }
@@ -89,8 +91,9 @@ impl Route {
             id: "",
             summary: "",
             query: None,
+            headers: Vec::new(),
             body: None,
-            status: StatusCode::OK,
+            statuses: vec![StatusCode::OK],
             reply: None,
             handler: Arc::new(move |request| Box::pin(handler.clone().call(request, ()))),
         }
@@ -103,6 +106,12 @@ impl Route {
 
     pub(crate) fn query<T: JsonSchema>(self) -> Self {
         Self { query: Some(T::json_schema), ..self }
+    }
+
+    /// One that a request may have.
+    pub(crate) fn header(mut self, name: &'static str, description: &'static str) -> Self {
+        self.headers.push((name, description));
+        self
     }
 
     /// A JSON body, which is read whole before the handler runs.
@@ -130,7 +139,12 @@ impl Route {
 
     /// The status that the handler gives on success, if not 200.
     pub(crate) fn status(self, status: StatusCode) -> Self {
-        Self { status, ..self }
+        Self { statuses: vec![status], ..self }
+    }
+
+    pub(crate) fn or_status(mut self, status: StatusCode) -> Self {
+        self.statuses.push(status);
+        self
     }
 
     /// Needs no token.
@@ -141,6 +155,12 @@ impl Route {
     /// Admits every token, however it is held.
     pub(crate) fn for_any_token(self) -> Self {
         Self { scope: Scope::Caller, ..self }
+    }
+
+    /// Admits no held token, though the path names a cluster: the body can name the tenant's files,
+    /// buckets and other nodes.
+    pub(crate) fn reaches_beyond_cluster(self) -> Self {
+        Self { scope: Scope::Whole, ..self }
     }
 
     /// Admits a token that is held to a cluster. The handler must ask [`super::Caller::sees`].

@@ -1,9 +1,10 @@
 //! Creates and terminates nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use axum::Json;
-use nodeferry_engine::cluster::{Filter, NODE_TYPE_TAG, Node, Tags};
+use nodeferry_engine::cluster::{Filter, Fleet, NODE_TYPE_TAG, Node, Tags};
 use nodeferry_engine::job::{Flush, Flushed};
 use nodeferry_engine::{Cluster, Error, ErrorKind};
 use nodeferry_runtime::Launch;
@@ -22,7 +23,7 @@ pub(super) fn routes() -> Vec<Route> {
             .body::<Create>()
             .reply::<Vec<NodeRecord>>(),
         Route::post("/v1/clusters/{cluster}/up", Role::Write, up)
-            .about("up", "Create the nodes that each type lacks, without waiting for them to run")
+            .about("up", "Create the nodes that each type lacks")
             .body::<Up>()
             .reply::<Vec<Growth>>(),
         Route::post("/v1/clusters/{cluster}/down", Role::Write, down)
@@ -34,6 +35,7 @@ pub(super) fn routes() -> Vec<Route> {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "Launch")]
 struct Create {
     /// One of the config's `node_types`. With `config`, it only names the nodes' type.
     #[serde(rename = "type")]
@@ -95,6 +97,8 @@ async fn create(caller: Caller, Json(create): Json<Create>) -> Reply<Json<Vec<No
 pub(crate) struct Up {
     /// How many nodes of each type there should be. If empty, the config's counts.
     pub(crate) counts: BTreeMap<String, u32>,
+    /// How many seconds to wait for them to run. If left out, it does not wait.
+    pub(crate) wait: Option<u32>,
 }
 
 /// What `up` did for one node type.
@@ -110,11 +114,26 @@ pub(crate) struct Growth {
 
 async fn up(caller: Caller, Json(up): Json<Up>) -> Reply<Json<Vec<Growth>>> {
     let (tenant, cluster) = (caller.tenant()?, caller.cluster().await?);
-    let _room = tenant.quota().launching(tenant.open_clusters()).await?;
-    let growths = cluster.up(&up.counts).await?;
+    let room = tenant.quota().launching(tenant.open_clusters()).await?;
+    let mut growths = cluster.up(&up.counts).await?;
+    drop(room);
     tenant.expect_nodes(cluster.name());
     let new = growths.iter().flat_map(|growth| growth.nodes.iter().rev().take(growth.created as usize).rev());
     caller.note(format!("created {}", names(new.map(|node| node.id.as_str()))));
+    if let Some(seconds) = up.wait {
+        let ids: Vec<_> =
+            growths.iter().flat_map(|growth| &growth.nodes).map(|node| node.id.clone()).collect();
+        let fleet: &dyn Fleet = &*cluster;
+        let running = tokio::select! {
+            running = fleet.wait_until_running(&ids, Duration::from_secs(seconds.into()), |_| ()) => running?,
+            () = caller.abandoned() => Vec::new(),
+            () = caller.ended() => return Err(Error::failure("the wait was cut short. The nodes stay").into()),
+        };
+        let mut running: BTreeMap<_, _> = running.into_iter().map(|node| (node.id.clone(), node)).collect();
+        for growth in &mut growths {
+            growth.nodes = growth.nodes.iter().filter_map(|node| running.remove(&node.id)).collect();
+        }
+    }
     let growths = growths.into_iter().map(|growth| Growth {
         node_type: growth.node_type,
         target: growth.target,
@@ -156,10 +175,8 @@ async fn down(caller: Caller, Json(down): Json<Down>) -> Reply<Json<Vec<Fate>>> 
     let fates = cluster.down(nodes, (!down.force).then_some(&flushed)).await?;
     let ended = names(fates.iter().filter(|fate| fate.terminated).map(|fate| fate.id.as_str()));
     caller.note(format!("terminated {ended}{}", if down.force { ", with no flush" } else { "" }));
-    if down.nodes.is_none()
-        && fates.iter().all(|fate| fate.terminated)
-        && cluster.config().selection.selector.is_none()
-    {
+    let is_clean = fates.iter().all(|fate| fate.terminated) && flushed.iter().all(|hop| hop.error.is_none());
+    if is_clean && down.nodes.is_none() && cluster.config().selection.selector.is_none() {
         cluster.destroy().await?;
     }
     let known = fates.into_iter().map(|fate| {

@@ -20,6 +20,9 @@ pub(super) fn routes() -> Vec<Route> {
     let routes = [
         Route::get("/v1/files", Role::Read, download::send)
             .about("getFile", "Read a file, or the one `Range` of it that is asked for")
+            .header("Range", "One range of bytes, as in `bytes=100-`.")
+            .header("If-Range", "The `ETag` of an earlier reply. If the file has changed, all of it is sent.")
+            .or_status(StatusCode::PARTIAL_CONTENT)
             .query::<At>()
             .gives(BYTES),
         Route::put("/v1/files", Role::Write, upload::receive)
