@@ -30,7 +30,7 @@ fn malformed(what: &str) -> impl FnOnce(Fault) -> Error {
 
 impl Rights {
     /// The config of `cluster`, whose name `json` need not repeat.
-    pub fn config(&self, cluster: &str, json: &Value) -> Result<Config> {
+    pub(crate) fn config(&self, cluster: &str, json: &Value) -> Result<Config> {
         let mut named = json.clone();
         if let Some(keys) = named.as_object_mut() {
             keys.entry("cluster").or_insert_with(|| cluster.into());
@@ -62,7 +62,7 @@ impl Rights {
         Ok(config)
     }
 
-    pub fn job(&self, json: &Value) -> Result<JobConfig> {
+    pub(crate) fn job(&self, json: &Value) -> Result<JobConfig> {
         let job: JobConfig = self.document(json)?.decode().map_err(malformed("the job"))?;
         match &self.bounds {
             Some(bounds) => self.confine_job(job, bounds, ""),
@@ -71,7 +71,7 @@ impl Rights {
     }
 
     /// One end of a copy.
-    pub fn place(&self, text: &str) -> Result<Place> {
+    pub(crate) fn place(&self, text: &str) -> Result<Place> {
         let place = Place::parse(text)?;
         if self.bounds.is_some() { self.confine_place(place) } else { Ok(self.environment.place(place)) }
     }

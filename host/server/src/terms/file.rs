@@ -1,7 +1,7 @@
 //! Reads the tenants file: lays each tenant over the defaults, and checks them all together.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nodeferry_engine::config::document::{self, Fault, Item, LARGEST_FILE, Value};
 use nodeferry_engine::{Environment, Result};
@@ -50,23 +50,32 @@ impl TryFrom<String> for Name {
     }
 }
 
-/// Each tenant's rights. `state` is the server's state folder. Blocks, and writes nothing.
-pub fn read(file: &Path, state: &Path, server: &Environment) -> Result<BTreeMap<String, Rights>> {
+/// Each tenant's rights. `state` is the server's state folder, and `guarded` are the files that its
+/// flags name, which no tenant may reach either. Blocks, and writes nothing.
+pub(crate) fn read(
+    file: &Path,
+    state: &Path,
+    guarded: &[&PathBuf],
+    server: &Environment,
+) -> Result<BTreeMap<String, Rights>> {
     let file = server.path(file);
     let beside = server.within(file.parent().unwrap_or(&file));
     let site = Site { server, beside, state: real_path(&server.path(state)) };
     let shown = file.strip_prefix(server.current_folder()).unwrap_or(&file);
-    read_tenants(&file, &site).map_err(|fault| fault.in_file(shown))
+    let mut claims = Claims::default();
+    // Whoever can write the program or its compiled plugins runs code as the server.
+    let code = std::env::current_exe().into_iter().chain(server.cache_home());
+    let account = server.kubeconfigs().into_iter().chain(server.home().map(Path::to_owned));
+    guarded.iter().chain([&&site.state]).for_each(|path| claims.reserve(path));
+    code.chain(account).for_each(|path| claims.reserve(&path));
+    read_tenants(&file, &site, claims).map_err(|fault| fault.in_file(shown))
 }
 
-fn read_tenants(file: &Path, site: &Site) -> Result<BTreeMap<String, Rights>, Fault> {
+fn read_tenants(file: &Path, site: &Site, mut claims: Claims) -> Result<BTreeMap<String, Rights>, Fault> {
     let document = document::parse(document::read_text(file, LARGEST_FILE).map_err(Fault::new)?)?;
     document.check_version(VERSION)?;
     let Outline { tenants: names, .. } = document.decode()?;
 
-    let mut claims = Claims::default();
-    let own = [file.to_owned(), site.state.clone()].into_iter().chain(std::env::current_exe());
-    own.chain(site.server.kubeconfigs()).for_each(|path| claims.reserve(&path));
     let mut tenants = BTreeMap::new();
     for Name(name) in names.into_keys() {
         let Some(own) = document.get("tenants").and_then(|tenants| tenants.get(&name)) else { continue };

@@ -7,5 +7,5 @@ mod rights;
 mod show;
 mod written;
 
-pub use self::file::read;
-pub use self::rights::Rights;
+pub(crate) use self::file::read;
+pub(crate) use self::rights::Rights;

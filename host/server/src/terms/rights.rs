@@ -14,7 +14,7 @@ use crate::quota::Quotas;
 
 /// Equal rights lead to the same host and the same configs.
 #[derive(Clone, PartialEq)]
-pub struct Rights {
+pub(crate) struct Rights {
     /// Its current folder is the tenant's.
     pub(super) environment: Environment,
     pub(super) state: PathBuf,
@@ -41,39 +41,39 @@ pub(super) struct Bounds {
 
 impl Rights {
     /// Those of the user who runs the server, as on the command line.
-    pub fn of_owner(environment: Environment) -> Self {
+    pub(crate) fn of_owner(environment: Environment) -> Self {
         let state = environment.state_home().unwrap_or_default();
         Self { environment, state, limits: Limits::default(), quotas: Quotas::default(), bounds: None }
     }
 
     /// Where relative paths start, and for a tenant where all of them stay.
-    pub fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         self.environment.current_folder()
     }
 
     /// Holds its ledgers, its providers' state and the plugins that it fetched.
-    pub fn state_folder(&self) -> &Path {
+    pub(crate) fn state_folder(&self) -> &Path {
         &self.state
     }
 
-    pub fn quotas(&self) -> &Quotas {
+    pub(crate) fn quotas(&self) -> &Quotas {
         &self.quotas
     }
 
-    pub fn limits(&self) -> &Limits {
+    pub(crate) fn limits(&self) -> &Limits {
         &self.limits
     }
 
-    pub fn trust(&self) -> Option<&Trust> {
+    pub(crate) fn trust(&self) -> Option<&Trust> {
         self.bounds.as_ref()?.trust.as_ref()
     }
 
-    pub fn same_but_for_quotas(&self, other: &Self) -> bool {
+    pub(crate) fn same_but_for_quotas(&self, other: &Self) -> bool {
         Self { quotas: other.quotas, ..self.clone() } == *other
     }
 
     /// A tenant's host. Makes its folder, and holds every path that starts there to it.
-    pub fn host(&self, runtime: &Runtime, budget: Budget) -> Result<Arc<Host>> {
+    pub(crate) fn host(&self, runtime: &Runtime, budget: Budget) -> Result<Arc<Host>> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(self.folder());
         made.map_err(|error| Error::io("make the tenant's folder", self.folder(), error))?;
         nodeferry_sync::jail(self.folder());

@@ -7,8 +7,9 @@ use super::Rights;
 const HIDDEN: &str = "(server)";
 
 /// The engine advises a user who has a command line and keys of their own.
-const REMEDIES: [(&str, &str); 6] = [
-    ("add to `provider.grants`", "the tenant's grants need"),
+const REMEDIES: [(&str, &str); 7] = [
+    ("add to `provider.grants`", "the tenant's grants (and `provider.grants`, if set) need"),
+    ("and run `docker login", "and ask the operator for `docker login"),
     (
         "Pass --kubeconfig or set KUBECONFIG; for other kinds of node, pass a config file with -f. `nodeferry demo` needs no cluster",
         ASK,
@@ -23,7 +24,7 @@ const ASK_FOR_KEYS: &str = "ask the operator to check the tenant's `buckets`";
 
 impl Rights {
     /// `text` with the tenant's folder as `.`, and without the server's other paths.
-    pub fn show(&self, text: &str) -> String {
+    pub(crate) fn show(&self, text: &str) -> String {
         let Some(bounds) = &self.bounds else { return text.to_owned() };
         let mut text = replace_path(text, self.folder(), ".");
         for file in &bounds.server_files {
