@@ -18,6 +18,9 @@ pub(super) fn explain(text: &str, fault: Fault) -> Fault {
             Some(Fault::at(line, "this is a Markdown code fence. Remove it at both ends of the text"))
         }
         code if !code.trim_start().starts_with('#') && code.contains(FALSE_SPACES) => Some(false_space(line)),
+        tabbed if fault.line == Some(line) && tabbed.trim_start_matches(' ').starts_with('\t') => {
+            Some(Fault::at(line, "this line is indented with a tab. Use spaces"))
+        }
         _ => None,
     });
     cause.unwrap_or(fault)

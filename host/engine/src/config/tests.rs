@@ -158,6 +158,7 @@ fn mistake_is_refused_with_its_file_line_and_remedy() {
         ("\"*:/tmp/results\"", "*:/tmp/results", ":13: a value that starts with `*` needs quotes"),
         ("limits", "---\nlimits", "a second document"),
         ("version", "```yaml\nversion", ":1: this is a Markdown code fence"),
+        ("  plugin", "\tplugin", ":4: this line is indented with a tab"),
         ("cluster: ", "cluster:\u{a0}", ":2: this line has a non-breaking"),
         ("    count", "\u{a0} \u{a0} count", ":9: this line has a non-breaking"),
         ("./results", "./results\u{a0}", ":14: this line has a non-breaking"),
