@@ -291,3 +291,19 @@ impl Store for Sqlite {
         self.main.run(move |db| records(db, &sql, params)).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn busy_tenant_pushes_out_only_its_own_audit_entries() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Sqlite::open(folder.path()).await.unwrap();
+        let entry = |(tenant, target): (&str, _)| Entry { tenant: Some(tenant.into()), ..Entry::new("", target) };
+        let entries = [("blue", "0"), ("red", "1"), ("red", "2"), ("red", "3")].map(entry);
+        store.add_audit(entries.into(), 2).await.unwrap();
+        let kept = store.audit(Query::default()).await.unwrap();
+        assert_eq!(kept.iter().map(|kept| kept.entry.target.as_str()).collect::<String>(), "023");
+    }
+}
