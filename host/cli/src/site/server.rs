@@ -147,10 +147,8 @@ impl Site for OnServer<'_> {
 
     async fn reload(&self) -> Result<Vec<Swap>> {
         let swaps = self.send_config().await.map_err(|error| match error.kind() {
-            ErrorKind::Conflict | ErrorKind::Failure => {
-                Error::usage(format!("refused, and left as it was: {error}"))
-            }
-            _ => error,
+            ErrorKind::Usage | ErrorKind::Unavailable => error,
+            _ => Error::usage(format!("refused, and left as it was: {error}")),
         });
         swaps?.ok_or_else(|| {
             Error::usage("with a server, `reload` sends it the cluster's config file. Name that with -f")

@@ -225,3 +225,23 @@ fn owner_runs_the_jobs_of_its_own_config_file_once_that_is_sent() {
     run(&["down", "--yes"]).ok();
     assert_eq!(owner.sandbox.read(format!("results/{node}/log")), "1\n");
 }
+
+#[test]
+fn refused_config_changes_nothing_and_down_spares_a_node_that_was_not_flushed() {
+    let (server, user, node) = one_node();
+    let mut outside = config(1);
+    outside["sync"]["job"]["to"] = json!("../outside");
+    user.write("nodeferry.yaml", outside.to_string());
+    user.run(&["reload"]).exits(2).says("left as it was").says("sync.job.to");
+
+    let results = server.folder("red").join("results");
+    std::fs::write(&results, "in the way").unwrap();
+    user.run(&["exec", &node, "--", "sh", "-c", "mkdir out; echo 1 > out/log"]).ok();
+    user.run(&["flush"]).exits(1).says("not flushed");
+    let fates = user.run(&["down", "--yes", "--json"]).exits(1).says("its flush failed").json();
+    assert_eq!((&fates[0]["id"], &fates[0]["terminated"]), (&json!(node), &json!(false)));
+
+    std::fs::remove_file(&results).unwrap();
+    user.run(&["down", "--yes"]).ok();
+    assert!(results.join(node).join("log").exists());
+}

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use nodeferry_engine::config::document::read_text;
 use nodeferry_engine::depot::Upload;
 use nodeferry_engine::{Error, Result};
+use nodeferry_runtime::PluginSource;
 use nodeferry_server::client::{Activation, Client};
 use serde_json::json;
 
@@ -41,6 +42,11 @@ pub(super) struct ActivateArgs {
 
 pub(super) async fn upload(args: UploadArgs, session: &Session) -> Result<ExitCode> {
     let (server, source) = (server(session)?, session.environment.plugin(&args.plugin));
+    if matches!(source, PluginSource::Registry(_) | PluginSource::Uploaded(_)) {
+        return Err(Error::usage(format!(
+            "{source} is no file. `nodeferry plugin pull -o FILE` fetches one"
+        )));
+    }
     let component =
         source.read().map_err(|failure| Error::from(failure).context(format_args!("plugin {source}")))?;
     let signature = args.signature.map(|file| signature(&session.environment.path(&file))).transpose()?;
