@@ -164,7 +164,8 @@ impl Tenant {
 
     pub(crate) fn record(&self, cluster: &str) -> Result<Arc<ClusterRecord>> {
         self.records.read().get(cluster).cloned().ok_or_else(|| {
-            Error::new(ErrorKind::NotFound, format!("there is no cluster {cluster}. PUT its config first"))
+            let message = format!("there is no cluster {cluster}. Send its config, as `nodeferry up` does");
+            Error::new(ErrorKind::NotFound, message)
         })
     }
 

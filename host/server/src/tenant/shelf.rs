@@ -29,7 +29,8 @@ impl Shelf {
 
     pub(super) fn plugin(&self, name: &str) -> Result<PluginRecord> {
         self.plugins.read().get(name).cloned().ok_or_else(|| {
-            let message = format!("no plugin named {name} has been uploaded. PUT it to /v1/plugins/{name}");
+            let message =
+                format!("no plugin named {name} has been uploaded. `nodeferry plugin upload` sends one");
             Error::new(ErrorKind::NotFound, message)
         })
     }
