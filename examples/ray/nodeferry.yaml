@@ -10,6 +10,7 @@ node_types:
     config:
       spec:
         serviceAccountName: ray-head
+        shareProcessNamespace: true    # so that ended processes are reaped, and `ray stop` does not wait
         containers:
           - &ray
             name: ray
