@@ -144,7 +144,7 @@ fn provider_that_never_answers_costs_the_page_only_its_own_nodes() {
     rogue_cluster(&red, "awake", json!({"nodes": [{"id": "still-listed"}]}));
     wait_until("the other cluster's node is shown", || {
         let page = red.get("/").ok().text();
-        assert!(page.contains("Its provider did not answer within 2 s"), "{page}");
+        assert!(page.contains("asleep: its provider did not answer within 2 s"), "{page}");
         page.contains("still-listed")
     });
     // Looking at the page leaves no call behind to use up the quota.

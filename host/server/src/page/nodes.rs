@@ -43,7 +43,7 @@ impl<'a> Census<'a> {
         let mut nodes: Vec<_> = self.nodes().collect();
         nodes.sort_by_key(|(_, node)| node.state == NodeState::Terminated);
         let unknown = self.failures().map(|(cluster, why)| {
-            (badge(Tone::Warn, format_args!("{cluster}: unknown")) + text(" ") + text(why)).within("p")
+            (badge(Tone::Warn, "not listed") + text(format_args!(" Cluster {cluster}: {why}"))).within("p")
         });
         let rows = nodes.into_iter().map(|(cluster, node)| row(cluster, node));
         let columns =
@@ -54,11 +54,11 @@ impl<'a> Census<'a> {
 
 async fn ask(tenant: &Tenant, glance: &Glance) -> Result<Vec<Node>, String> {
     let Some(cluster) = &glance.cluster else {
-        return Err(glance.error.clone().unwrap_or_else(|| "The cluster is not open yet".to_owned()));
+        return Err(glance.error.clone().unwrap_or_else(|| "it is not open yet".to_owned()));
     };
     match timeout(PATIENCE, cluster.nodes(Filter { include_terminated: true, ..Filter::default() })).await {
         Ok(listed) => listed.map_err(|error| tenant.rights().show(&error.to_string())),
-        Err(_) => Err(format!("Its provider did not answer within {} s", PATIENCE.as_secs())),
+        Err(_) => Err(format!("its provider did not answer within {} s", PATIENCE.as_secs())),
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::html::{Html, text};
 use super::jobs::Totals;
 use super::parts::Column::{Figure, Word};
-use super::parts::{Row, Tone, badge, rate, section, size, span, table, tile};
+use super::parts::{Row, Tone, UNKNOWN, badge, rate, section, size, span, table, tile};
 use super::troubles::troubles;
 use crate::metrics::usage;
 use crate::tenant::{Glance, Tenant};
@@ -37,8 +37,7 @@ pub(super) fn draw(tenants: &[Arc<Tenant>]) -> Html {
 /// With whether anything of the tenant's is failing.
 fn row(tenant: &Tenant, clusters: &[Glance]) -> (bool, Row<8>) {
     let (totals, quotas) = (Totals::of(clusters), usage(tenant));
-    let used =
-        |quota| quotas.iter().find(|usage| usage.quota == quota).and_then(|usage| usage.used).unwrap_or(0);
+    let used = |quota| quotas.iter().find(|usage| usage.quota == quota).and_then(|usage| usage.used);
     let failing = totals.failing + clusters.iter().filter(|cluster| cluster.error.is_some()).count();
     let state = match (failing, clusters.len()) {
         (_, 0) => badge(Tone::Plain, "idle"),
@@ -49,11 +48,11 @@ fn row(tenant: &Tenant, clusters: &[Glance]) -> (bool, Row<8>) {
         text(tenant.name()).within_with("a", &[("href", &format!("?tenant={}", tenant.name()))]),
         state,
         text(clusters.len()),
-        text(used("nodes")),
+        text(used("nodes").unwrap_or(0)),
         text(totals.jobs),
         text(span(totals.longest_lag)),
         text(rate(totals.bytes_per_second)),
-        text(size(used("disk"))),
+        text(used("disk").map_or_else(|| UNKNOWN.to_owned(), size)),
     ];
     (failing > 0, (cells, String::new()))
 }

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use super::html::{Html, text};
 
+pub(super) const UNKNOWN: &str = "–";
 const MOST_ROWS: usize = 2000;
 
 /// The worst is the greatest.
@@ -107,10 +108,9 @@ pub(super) fn rate(bytes_per_second: u64) -> String {
     format!("{}/s", size(bytes_per_second))
 }
 
-/// A dash if it is unknown.
 pub(super) fn span(seconds: Option<f64>) -> String {
     match seconds.map(|seconds| seconds as u64) {
-        None => "–".to_owned(),
+        None => UNKNOWN.to_owned(),
         Some(seconds @ ..120) => format!("{seconds} s"),
         Some(seconds @ ..7200) => format!("{} min", seconds / 60),
         Some(seconds @ ..172_800) => format!("{} h", seconds / 3600),

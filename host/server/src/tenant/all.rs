@@ -162,7 +162,8 @@ impl Tenants {
         let (allowance, tasks) = (Mutex::new(Bucket::new(1.0, 20.0)), tokio::runtime::Handle::current());
         move |plugin, failure| {
             let (mut allowance, now) = (allowance.lock(), Instant::now());
-            if allowance.wait_for(1.0, now).is_none() && events.denied(None, failure.to_string()) {
+            let message = format!("plugin {}: {failure}", plugin.source());
+            if allowance.wait_for(1.0, now).is_none() && events.denied(None, message) {
                 allowance.spend(1.0, now);
                 let (audit, tenant, detail) =
                     (audit.clone(), Some(tenant.clone()), Some(failure.to_string()));
