@@ -25,10 +25,14 @@ fn paths(client: &Client, query: &str) -> Vec<String> {
     entries.iter().map(|entry| entry["path"].as_str().unwrap().to_owned()).collect()
 }
 
+fn chunked_head(client: &Client, path: &str) -> String {
+    let head = client.head("PUT", &format!("/v1/files?path={path}"), 0);
+    head.replace("content-length: 0", "transfer-encoding: chunked")
+}
+
 /// Sends `contents` with no length, and returns the whole reply.
 fn put_chunked(client: &Client, path: &str, contents: &[u8]) -> String {
-    let head = client.head("PUT", &format!("/v1/files?path={path}"), 0);
-    let mut request = head.replace("content-length: 0", "transfer-encoding: chunked").into_bytes();
+    let mut request = chunked_head(client, path).into_bytes();
     for chunk in contents.chunks(70_000).chain([&[][..]]) {
         request.extend([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
     }
@@ -208,6 +212,14 @@ fn upload_that_is_cut_short_is_never_seen_and_leaves_nothing() {
         Tree::read(&folder).assert_same(&before);
     }
 
+    // With no length, only the last chunk says that a file is whole.
+    let (mut stream, head) = (red.connect(), chunked_head(&red, "kept"));
+    stream.write_all(format!("{head}3\r\nnew\r\n").as_bytes()).unwrap();
+    wait_until("the server is writing", || folder.join(".nodeferry").exists());
+    drop(stream);
+    wait_until("the draft is gone", || !folder.join(".nodeferry").exists());
+    Tree::read(&folder).assert_same(&before);
+
     // What a killed server left goes with the next write.
     let _stream = put_half(&red, &folder, "kept");
     let server = server.restart(Signal::KILL);
@@ -215,6 +227,24 @@ fn upload_that_is_cut_short_is_never_seen_and_leaves_nothing() {
     assert_eq!(red.get("/v1/files?path=kept").ok().text(), "old");
     put(&red, "kept", "new").is(204);
     assert!(!folder.join(".nodeferry").exists());
+}
+
+#[test]
+fn reader_beside_many_writers_of_one_file_sees_only_whole_versions() {
+    let server = Server::start(LOCAL_TENANTS);
+    let red = &server.writer("red");
+    std::thread::scope(|scope| {
+        for writer in 0..6 {
+            scope.spawn(move || {
+                for _ in 0..10 {
+                    put(red, "made/by/all", vec![writer; 1_200_000]).is(204);
+                    let seen = red.get("/v1/files?path=made/by/all").ok().body;
+                    assert!(seen == vec![seen[0]; 1_200_000]);
+                }
+            });
+        }
+    });
+    assert!(!server.folder("red").join(".nodeferry").exists());
 }
 
 #[test]
