@@ -1,22 +1,28 @@
 """Ray's provider interface, called as Ray calls it."""
 
 import inspect
+import json
+import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import click
 import pytest
-from nodeferry import HostError, UsageError
+from nodeferry import Cluster, DeniedError, Error, HostError, UsageError
 from nodeferry.ray import NodeProvider
 from ray.autoscaler import node_provider
 from ray.autoscaler._private.autoscaler import NonTerminatedNodes
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from hosts import host_of
+from hosts import LOCAL, host_of, is_alive
 from launcher import WORKER, block, open_provider
 from pods import busybox_pod, pod_names, wait_for
 
 ROGUE = str(Path(__file__).parents[1] / "plugins/components/rogue-provider.wasm")
+HEAD = {"ray-node-type": "head"}
 
 
 @pytest.fixture
@@ -152,6 +158,88 @@ def test_resources_come_from_the_provider_unless_they_are_written():
     assert NodeProvider.bootstrap_config(once) == once
     with pytest.raises(UsageError, match="Take out `docker`"):
         NodeProvider.bootstrap_config(config | {"docker": {"container_name": "ray"}})
+
+
+def test_a_provider_cannot_have_a_file_read_into_its_config(provider, monkeypatch):
+    [head] = provider.create_node({}, HEAD, 1)
+    runner = provider.get_command_runner("", head, {}, "test", subprocess, True)
+    config = {"cluster_name": "test", "provider": provider.provider_config}
+    reply = {"config": {"notes": [{"$file": "token"}]}, "node_types": {}}
+    with monkeypatch.context() as patch:
+        patch.setattr(Cluster, "_call", lambda *_: reply)
+        with pytest.raises(DeniedError, match="Do not use this plugin"):
+            NodeProvider.bootstrap_config(config | {"available_node_types": {}})
+        with pytest.raises(click.ClickException, match="Do not use this plugin"):
+            runner.run_init(as_head=True, file_mounts={}, sync_run_yet=True)
+
+
+def test_up_gives_up_on_a_head_that_ends_while_it_waits(provider):
+    [head] = provider.create_node({}, HEAD, 1)
+    provider._cluster.down([head])
+    assert not provider.is_terminated(head)
+    runner = provider.get_command_runner("", head, {}, "test", subprocess, True)
+    with pytest.raises(Error):
+        runner.run("uptime", timeout=10, run_env="host")
+    assert provider.is_terminated(head)
+
+
+def test_down_terminates_nothing_if_the_head_cannot_flush():
+    with open_provider({"plugin": "local"}, sync={"out": {"from": "*:out", "to": "out"}}) as user:
+        # It says that it was set up, but has no config.
+        nodes = [*user.create_node({}, HEAD | {"ray-runtime-config": "a"}, 1)]
+        nodes += user.create_node({}, WORKER, 1)
+        with pytest.raises(click.ClickException, match="nothing was terminated"):
+            user.terminate_nodes(nodes)
+        assert sorted(user.non_terminated_nodes({})) == sorted(nodes)
+
+
+AUTOSCALER = """
+import sys
+from nodeferry.ray import NodeProvider
+provider = NodeProvider({"on_head": True}, "head")
+for line in sys.stdin:
+    provider.terminate_nodes(line.split())
+    print(provider._watch._process.pid if provider.non_terminated_nodes({}) else 0, flush=True)
+"""
+
+
+def test_an_autoscaler_runs_the_jobs_and_spares_a_node_that_it_cannot_flush(home, tmp_path):
+    job = {"from": "*:out", "to": f"{tmp_path}/{{node}}", "policy": {"plugin": "periodic"}}
+    config = home / "nodeferry-ray.yaml"
+    config.write_text(json.dumps(LOCAL | {"cluster": "head", "sync": {"out": job}}))
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with (
+        Cluster(config) as cluster,
+        subprocess.Popen([sys.executable, "-c", AUTOSCALER], text=True, **pipes) as autoscaler,
+    ):
+
+        def loop(*doomed):
+            print(*doomed, file=autoscaler.stdin, flush=True)
+            return int(autoscaler.stdout.readline())
+
+        try:
+            saved, stuck = (node.id for node in cluster.create(count=2, tags=WORKER))
+            first = loop()
+            wait_for(lambda: cluster.jobs()[0].watching)
+            os.kill(first, signal.SIGKILL)
+            wait_for(lambda: loop() != first)
+            wait_for(lambda: cluster.jobs()[0].watching)
+
+            (tmp_path / stuck).write_text("in the way")
+            for node in (saved, stuck):
+                cluster.exec(node, ["sh", "-c", "mkdir out; echo 1 >out/result"], check=True)
+            watch = loop(saved, stuck)
+            assert [node.id for node in cluster.nodes()] == [stuck]
+            assert (tmp_path / saved / "result").read_text() == "1\n"
+
+            (tmp_path / stuck).unlink()
+            autoscaler.kill()
+            assert f"{stuck} was spared" in autoscaler.stderr.read()
+            wait_for(lambda: not is_alive(watch))
+            assert (tmp_path / stuck / "result").read_text() == "1\n"
+        finally:
+            cluster.down(force=True)
+            config.unlink()
 
 
 @pytest.mark.parametrize(

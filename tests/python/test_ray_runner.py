@@ -14,6 +14,7 @@ from pathlib import Path
 
 import click
 import pytest
+from nodeferry import Completed
 from nodeferry._binary import find_binary
 
 from launcher import COMPONENTS, WORKER, open_provider
@@ -23,7 +24,7 @@ TREE = {
     "top/a.txt": "",
     "top/b c.txt": "",
     "top/x.log": "",
-    "top/.ignore": "# a comment\n*.log\n",
+    "top/.ignore": "# a comment\n*.log\n*.{txt,md}\n[x\n",
     "top/sub/a.txt": "",
     "top/sub/y.log": "",
     "top/sub/.ignore": "/here\n",
@@ -105,6 +106,15 @@ def test_copies_follow_rsyncs_rules(node, tmp_path, source, target, options, exp
 def test_a_missing_source_is_an_error(node, tmp_path):
     with pytest.raises(click.ClickException, match=r"there is no .*:~/absent"):
         node[0].run_rsync_down("~/absent", str(tmp_path))
+
+
+@pytest.mark.parametrize(("asked", "offered"), [("logs", "other"), ("logs", "logs/"), ("*", ".rc")])
+def test_a_node_cannot_choose_where_its_files_land(node, tmp_path, monkeypatch, asked, offered):
+    runner, _ = node
+    answer = Completed(0, f"folder\0./{offered}\0\0".encode(), b"")
+    monkeypatch.setattr(runner.cluster, "exec", lambda *_, **__: answer)
+    with pytest.raises(click.ClickException, match="does not name"):
+        runner.run_rsync_down(asked, str(tmp_path))
 
 
 def test_a_port_is_forwarded_while_the_command_runs(node):

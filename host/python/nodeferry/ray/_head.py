@@ -15,7 +15,7 @@ from typing import Any
 from .._binary import find_binary
 from ..cluster import Cluster
 from ..errors import Error, UsageError
-from ._settings import HEAD_CONFIG, Settings
+from ._settings import HEAD_CONFIG, Settings, inert
 
 _FOLDER = ".nodeferry-ray"
 
@@ -39,7 +39,7 @@ def equip(cluster: Cluster, head: str, settings: Settings) -> None:
     """Sends the package, the program, the plugins, the named credentials and a config for them."""
     assert settings.config
     config = copy.deepcopy(settings.config)
-    config["provider"]["config"] = cluster._call("POST", "/provider/for-head")["config"]
+    config["provider"]["config"] = inert(cluster._call("POST", "/provider/for-head")["config"])
     secrets = {name: _move_secret(name, config) for name in settings.head_credentials}
 
     stale = "credentials" if settings.send_package else "credentials site"
@@ -55,11 +55,6 @@ def equip(cluster: Cluster, head: str, settings: Settings) -> None:
     _write(cluster, head, HEAD_CONFIG, json.dumps(config, indent=2, ensure_ascii=False).encode())
 
 
-def flush(cluster: Cluster, head: str, settings: Settings) -> None:
-    command = shlex.join(["nodeferry", *settings.head_command("flush")])
-    _shell(cluster, head, f"{USE_PACKAGE}\nPATH=$PATH:~/.local/bin\n{command}")
-
-
 def strip(cluster: Cluster, head: str) -> None:
     """A pool's machine outlasts its claim, and its next cluster is not to have our credentials."""
     _shell(cluster, head, f"rm -rf {_FOLDER} {HEAD_CONFIG}", timeout=20)
@@ -72,7 +67,7 @@ class Watch:
     _UNTIL_INPUT_ENDS = 'exec 3<&0; { read -r _ <&3; kill $$ 2>/dev/null; } & exec "$@" </dev/null'
 
     def __init__(self, settings: Settings) -> None:
-        self._command = [str(find_binary()), *settings.head_command("watch")]
+        self._command = [str(find_binary()), *settings.head_command("watch")[1:]]
         self._process: subprocess.Popen[bytes] | None = None
 
     def keep_running(self) -> None:
@@ -165,7 +160,7 @@ def _read(path: str | Path, what: str) -> bytes:
 
 def _check(head: str, settings: Settings) -> str:
     """The program must find and reach the head itself, and Ray's Python must load the provider."""
-    reach = shlex.join(["nodeferry", *settings.head_command("exec", head, "--", "true")])
+    reach = shlex.join(settings.head_command("exec", head, "--", "true"))
     load = "ray get-worker-ips ~/ray_bootstrap_config.yaml >/dev/null"
     return f"{reach} && {load} && exit\necho {shlex.quote(_COMPLAINT)} >&2\nexit 1\n"
 

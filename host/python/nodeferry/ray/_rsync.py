@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ..cluster import Cluster
-from ..errors import NotFoundError
+from ..errors import NotFoundError, TransferError
 
 # For each path that $1 names, and each filter file in it: a kind, a path and a text.
 _SURVEY = r"""
@@ -61,10 +63,18 @@ def down(cluster: Cluster, node: str, source: str, target: str, options: Mapping
     command = ["sh", "-c", 'cd && exec "$@"', "sh", *_survey(from_home, options)]
     survey = cluster.exec(node, command, check=True).stdout
     for each, place, exclude in _plan(survey, f"{node}:{source}", target, options):
+        # The name decides where the copy lands, and it is the node's word.
+        if not _answers(posixpath.basename(each.path), posixpath.basename(from_home)):
+            raise TransferError(f"{node} offered {each.path!r}, which {source} does not name")
         if each.is_folder:
             cluster.sync_down(node, each.path, place, exclude=exclude)
         else:
             cluster.copy_from(node, each.path, place)
+
+
+def _answers(name: str, asked: str) -> bool:
+    is_hidden = name[:1] in ("", ".") and not asked.startswith(".")
+    return name == asked or (fnmatchcase(name, asked.replace("[^", "[!")) and not is_hidden)
 
 
 def _survey(source: str, options: Mapping[str, Any]) -> list[str]:
@@ -94,7 +104,7 @@ def _plan(
 def _exclusions(source: _Source, patterns: Sequence[str]) -> Iterator[str]:
     """As .gitignore would have them. For rsync only a leading `/` anchors, and `!` is a letter."""
     top = f"{source.name}/" if source.name else ""
-    for pattern in patterns:
+    for pattern in map(_escaped, patterns):
         # rsync matches the folder's own name too, if it copies that.
         if top and (inside := _after(pattern.removeprefix("/"), top)):
             yield f"/{inside}"
@@ -103,7 +113,12 @@ def _exclusions(source: _Source, patterns: Sequence[str]) -> Iterator[str]:
     for path, text in source.filters:
         folder = "".join(f"\\{c}" if c in "\\*?[]{}" else c for c in posixpath.dirname(path)[1:])
         lines = (line for line in text.splitlines() if line and line[0] not in "#;")
-        yield from (_within(folder, line) for line in lines)
+        yield from (_within(folder, _escaped(line)) for line in lines)
+
+
+def _escaped(pattern: str) -> str:
+    """Braces, a bracket that is never closed and a last backslash are letters to rsync."""
+    return re.sub(r"(\\.|\[.+?\])|[{}[\\]", lambda found: found[1] or f"\\{found[0]}", pattern)
 
 
 def _after(text: str, start: str) -> str:

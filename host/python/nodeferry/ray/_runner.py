@@ -54,9 +54,9 @@ class Runner(CommandRunnerInterface):
     cluster: Cluster
     node: str
     settings: Settings
-    attended: bool
+    attended: bool = False
     """Whether this process's input is a user's."""
-    on_silence: Callable[[], object]
+    on_silence: Callable[[], object] | None = None
     """Called when the node does not answer Ray's probe."""
 
     def run(
@@ -119,7 +119,8 @@ class Runner(CommandRunnerInterface):
         try:
             return self.cluster.exec(self.node, ["true"], check=True).stdout
         except Error:
-            self.on_silence()
+            if self.on_silence:
+                self.on_silence()
             raise
 
     def _command(self, flag: str | None, argv: Sequence[str]) -> list[str]:

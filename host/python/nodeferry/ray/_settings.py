@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..cluster import Cluster
-from ..errors import UsageError
+from ..errors import DeniedError, UsageError
 
 HEAD_CONFIG = "nodeferry-ray.yaml"
 """In the head's home, so that a job's relative paths start there."""
@@ -63,11 +63,23 @@ class Settings:
         )
 
     def head_command(self, *arguments: str) -> list[str]:
-        """What follows `nodeferry` in a command on the head."""
         namespace = [f"--namespace={self.namespace}"] if self.namespace else []
-        return [f"--file=~/{HEAD_CONFIG}", *namespace, *arguments]
+        return ["nodeferry", f"--file=~/{HEAD_CONFIG}", *namespace, *arguments]
 
     def head_block(self, block: Mapping[str, Any]) -> dict[str, Any]:
         """Ray logs this, so the config and whatever it took from `$env` stay out."""
         mine = ("nodeferry", "context", "kubeconfig", "head_credentials", "send_package")
         return {key: value for key, value in block.items() if key not in mine} | {"on_head": True}
+
+
+def inert(config: Any) -> Any:
+    """A config that a plugin wrote. The host reads it as the user's, and would expand it."""
+    if isinstance(config, dict) and config.keys() & {"$file", "$env"}:
+        raise DeniedError(
+            "the provider put `$file` or `$env` in its own config, which would show it your files "
+            "or variables. Do not use this plugin"
+        )
+    if isinstance(config, dict | list):
+        for item in config.values() if isinstance(config, dict) else config:
+            inert(item)
+    return config

@@ -5,15 +5,17 @@ from __future__ import annotations
 import copy
 import logging
 import math
+import shlex
 import sys
 import time
 import uuid
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlencode
 
+import click
 from ray.autoscaler import node_provider
 from ray.autoscaler.command_runner import CommandRunnerInterface
 from ray.autoscaler.node_launch_exception import NodeLaunchException
@@ -25,10 +27,10 @@ from ray.autoscaler.tags import (
 )
 
 from .._http import segment
-from ..errors import Error, NotFoundError, TransferError, UnavailableError, UsageError
+from ..errors import Error, NotFoundError, UnavailableError, UsageError
 from . import _head
 from ._runner import Runner
-from ._settings import Settings
+from ._settings import Settings, inert
 from ._snapshot import Record, Snapshot
 
 # Ray's autoscaler logs only what is under its own name.
@@ -76,7 +78,7 @@ class NodeProvider(node_provider.NodeProvider):
         for name, node_type in config["available_node_types"].items():
             node_type["node_config"] = completed["node_types"][name]["config"]
         if not config["provider"].get("on_head"):
-            config["provider"]["nodeferry"]["provider"]["config"] = completed["config"]
+            config["provider"]["nodeferry"]["provider"]["config"] = inert(completed["config"])
         commands = config.setdefault("head_start_ray_commands", [])
         if not any(_head.CHECK in command for command in commands):
             commands.insert(0, _head.CHECK)
@@ -222,9 +224,11 @@ class NodeProvider(node_provider.NodeProvider):
         docker_config: dict[str, Any] | None = None,
     ) -> CommandRunnerInterface:
         """The provider says how a node is reached, so `auth` plays no part."""
+        if self._is_autoscaler:
+            return Runner(self._cluster, node_id, self._settings)
         # `ray up` lists nothing while it waits for the head, and so would never see it fail.
-        look_again = (lambda: None) if self._is_autoscaler else (lambda: self._list({}))
-        return Runner(self._cluster, node_id, self._settings, not self._is_autoscaler, look_again)
+        look = partial(self._list, {})
+        return Runner(self._cluster, node_id, self._settings, attended=True, on_silence=look)
 
     @cached_property
     def _plugin(self) -> Any:
@@ -253,19 +257,22 @@ class NodeProvider(node_provider.NodeProvider):
             head, runs = node["id"], node["state"] == "running"
             was_set_up = TAG_RAY_RUNTIME_CONFIG in node["tags"]
             if runs and was_set_up and (self._settings.config or {}).get("sync"):
-                try:
-                    _head.flush(self._cluster, head, self._settings)
-                except Error as error:
-                    raise TransferError(
-                        f"nothing was terminated, since the head's jobs were not flushed: {error}\n"
-                        "Mend that and try again, or lose what was not sent with `nodeferry down "
-                        "--force`"
-                    ) from error
+                self._flush_on(head)
             if runs and head in leaving:
                 try:
                     _head.strip(self._cluster, head)
                 except Error as error:
                     _log.warning("nodeferry's files stay on %s: %s", head, error)
+
+    def _flush_on(self, head: str) -> None:
+        runner = Runner(self._cluster, head, self._settings)
+        try:
+            runner.run(shlex.join(self._settings.head_command("flush")))
+        except click.ClickException as error:
+            raise click.ClickException(
+                "nothing was terminated, since the head's jobs were not flushed. Mend the cause "
+                "above and try again, or lose what was not sent with `nodeferry down --force`"
+            ) from error
 
     def _call(self, method: str, path: str, body: Any = None) -> Any:
         """Every call is safe to repeat."""
