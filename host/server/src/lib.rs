@@ -3,6 +3,9 @@
 //! A request comes in through `listen`, passes the gate in `api`, and acts on a `tenant`, whose
 //! `terms` and `quota` the operator has set. All that must last is in the `store`.
 
+// Proving that a handler is `Send` walks through all of Wasmtime's types.
+#![recursion_limit = "256"]
+
 mod api;
 mod audit;
 pub mod client;
