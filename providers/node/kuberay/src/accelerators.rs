@@ -35,7 +35,7 @@ impl Accelerators {
             }
         }
         let field = format!("{role}_extended_resource_requests");
-        for (key, amount) in requests(config, role, &field)? {
+        for (key, amount) in requests(config, &field)? {
             let Some(ray_type) = mapping.get(key.as_str()) else {
                 return refuse(format!(
                     "{field} asks for {key}, which has no name in Ray. Add it to extended_resource_mapping"
@@ -93,8 +93,9 @@ fn mapping(config: &Config) -> Result<IndexMap<&str, &str>> {
     Ok(mapping)
 }
 
-fn requests(config: &Config, role: &str, field: &str) -> Result<IndexMap<String, Value>> {
-    let mut requests = config.extended_requests(role);
+fn requests(config: &Config, field: &str) -> Result<IndexMap<String, Value>> {
+    let mut requests: IndexMap<_, _> =
+        config.entries(field).map(|(key, count)| (key.clone(), count.clone())).collect();
     if let Some((old, gpus)) = sizes::under_old_name(config, field) {
         count(old, gpus)?;
         if requests.insert(NVIDIA.to_owned(), gpus.clone()).is_some() {

@@ -3,7 +3,7 @@
 
 use indexmap::IndexMap;
 use nodeferry_sdk::provider::kubernetes::current_namespace;
-use nodeferry_sdk::{Error, Interval, Result, Value};
+use nodeferry_sdk::{Error, Interval, Result, Value, json};
 use serde::Deserialize;
 
 /// KubeRay adds suffixes to it, for services and pods.
@@ -12,11 +12,14 @@ const OPERATOR_TIMEOUT: Interval = Interval::from_secs(60);
 
 /// Every field may be null, which is how the SDK's `None` is written.
 #[derive(Default, Deserialize)]
-pub(crate) struct Config {
-    head_extended_resource_requests: Option<IndexMap<String, Value>>,
-    worker_extended_resource_requests: Option<IndexMap<String, Value>>,
-    #[serde(flatten)]
-    fields: Value,
+pub(crate) struct Config(IndexMap<String, Field>);
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Field {
+    /// In the order written: that of Ray's `resources`, and of variables that refer to each other.
+    Mapping(IndexMap<String, Value>),
+    Other(Value),
 }
 
 pub(crate) fn refuse<T>(message: impl Into<String>) -> Result<T> {
@@ -34,7 +37,19 @@ pub(crate) fn count(field: &str, value: &Value) -> Result<u32> {
 
 impl Config {
     pub(crate) fn get(&self, field: &str) -> Option<&Value> {
-        self.fields.get(field).filter(|value| !value.is_null())
+        match self.0.get(field)? {
+            Field::Other(value) if !value.is_null() => Some(value),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn entries(&self, field: &str) -> impl Iterator<Item = (&String, &Value)> + use<'_> {
+        match self.0.get(field) {
+            Some(Field::Mapping(entries)) => Some(entries),
+            _ => None,
+        }
+        .into_iter()
+        .flatten()
     }
 
     /// None if it is empty, as in the SDK.
@@ -60,18 +75,19 @@ impl Config {
 
     /// A number is refused, since it may not be what was written: `0755` arrives as 493.
     pub(crate) fn pairs(&self, field: &str) -> Result<Vec<(&str, &str)>> {
-        let entries = self.get(field).and_then(Value::as_object).into_iter().flatten();
-        let pairs = entries.map(|(key, value)| match value.as_str() {
+        let pairs = self.entries(field).map(|(key, value)| match value.as_str() {
             Some(text) => Ok((key.as_str(), text)),
             None => refuse(format!("{field}.{key} must be text. Put it in quotes")),
         });
         pairs.collect()
     }
 
-    /// In the order written, which is their order in Ray's `resources`.
-    pub(crate) fn extended_requests(&self, role: &str) -> IndexMap<String, Value> {
-        let (head, worker) = (&self.head_extended_resource_requests, &self.worker_extended_resource_requests);
-        if role == "head" { head } else { worker }.clone().unwrap_or_default()
+    /// YAML as text, or the object itself.
+    pub(crate) fn template(&self) -> Option<Value> {
+        match self.0.get("template")? {
+            Field::Mapping(object) => Some(json!(object)),
+            Field::Other(_) => self.text("template").map(Value::from),
+        }
     }
 
     /// Every call is a fresh instance, so a generated name follows from nodeferry's name for the cluster.

@@ -123,14 +123,17 @@ impl Claim<'_> {
         Ok((self.missing(&observed) == 0).then(|| nodes.collect()))
     }
 
-    /// Tags a pod and marks it, unless another launch got there first.
+    /// Tags a pod and marks it, unless it is gone or another launch got there first.
     fn take(&self, pod: &str) -> Result<()> {
         let is_free = |found: &Value| found["metadata"]["labels"][CLAIM_LABEL].is_null();
         let Some(found) = self.target.pod(pod)?.filter(is_free) else { return Ok(()) };
         let mut metadata = pods::tags::patch(&self.launch.tags, &found["metadata"]);
         metadata["labels"][CLAIM_LABEL] = json!(self.id);
         metadata["resourceVersion"] = found["metadata"]["resourceVersion"].clone();
-        self.target.pods().merge_patch::<IgnoredAny>(pod, &json!({"metadata": metadata})).map(drop)
+        match self.target.pods().merge_patch::<IgnoredAny>(pod, &json!({"metadata": metadata})) {
+            Err(error) if error.kind != ErrorKind::NotFound => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// After a failure it takes back the replicas that have no pod, or each retry would add more.

@@ -26,7 +26,7 @@ pub(crate) struct Manifest {
 
 impl Manifest {
     pub(crate) fn new(config: &Config, name: &str, namespace: &str) -> Result<Self> {
-        let Template { mut ray_cluster, mut companions } = Template::read(config.get("template"))?;
+        let Template { mut ray_cluster, mut companions } = Template::read(config.template())?;
         for object in companions.iter_mut().chain([&mut ray_cluster]) {
             tree::add_pairs(object, "metadata", &[("namespace", namespace)])?;
         }

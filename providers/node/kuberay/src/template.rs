@@ -22,10 +22,10 @@ pub(crate) struct Template {
 }
 
 impl Template {
-    pub(crate) fn read(template: Option<&Value>) -> Result<Self> {
+    pub(crate) fn read(template: Option<Value>) -> Result<Self> {
         let documents = match template {
-            Some(Value::String(text)) => parse(text)?,
-            Some(object) => vec![object.clone()],
+            Some(Value::String(text)) => parse(&text)?,
+            Some(object) => vec![object],
             None => parse(BUILT_IN)?,
         };
         let objects = documents.into_iter().filter(|document| !document.is_null()).map(object);
@@ -65,7 +65,11 @@ fn object(document: Value) -> Result<Object> {
     let mut object = match document {
         Value::Object(object) if is_whole => object,
         Value::String(_) => return refuse("template: this is no manifest. For a file, write {$file: PATH}"),
-        _ => return refuse("template: each document needs `apiVersion`, `kind` and `metadata.name`"),
+        _ => {
+            return refuse(
+                "template: a document needs `apiVersion`, and `kind: RayCluster` or another kind and a name",
+            );
+        }
     };
     object.remove("status");
     let metadata = tree::mapping(&mut object, "metadata")?;

@@ -67,7 +67,7 @@ fn a_bad_value_is_refused_by_name() {
             "(1) is below",
         ),
         (json!({"template": "ray.yaml"}), "{$file: PATH}"),
-        (json!({"template": ""}), "it has 0 RayClusters"),
+        (json!({"template": "# empty"}), "it has 0 RayClusters"),
         (json!({"template": "a: 1\na: 2"}), "template, line 2"),
         (json!({"template": "[".repeat(5000)}), "template"),
         (
