@@ -5,14 +5,18 @@
 
 mod aws;
 pub mod bucket;
+mod budget;
 pub mod check;
 pub mod cluster;
 pub mod config;
 pub mod copy;
+pub mod depot;
+pub mod doctor;
 mod environment;
 mod error;
 mod host;
 pub mod job;
+pub mod manifest;
 pub mod node;
 pub mod place;
 pub mod registry;
@@ -20,9 +24,11 @@ pub mod staging;
 mod state;
 mod web;
 
+pub use budget::Budget;
 pub use cluster::Cluster;
 pub use config::Config;
 pub use environment::Environment;
 pub use error::{Cause, Error, ErrorKind, Result};
 pub use host::Host;
 pub use state::StateFolder;
+pub use web::client_builder as web_client;

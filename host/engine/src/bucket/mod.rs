@@ -28,7 +28,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nodeferry_sync::{Cancel, Kind};
+use nodeferry_sync::{Cancel, Kind, PRIVATE_FOLDER};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -89,6 +89,21 @@ impl Bucket {
     /// What is there. A key that is both an object and a folder of others counts as the folder.
     pub fn kind(&self) -> Result<Option<Kind>> {
         self.connected(&Cancel::new(), |store, workers| workers.wait(survey::kind(store, &self.url)))
+    }
+
+    /// Fails unless the place can be listed and, if `writes`, written to. It makes no object: it
+    /// begins an upload, and abandons it.
+    pub(crate) fn probe(&self, writes: bool) -> Result<()> {
+        self.connected(&Cancel::new(), |store, workers| {
+            workers.wait(async {
+                store.has_any(&self.url.prefix()).await?;
+                if !writes {
+                    return Ok(());
+                }
+                let key = format!("{}{PRIVATE_FOLDER}/doctor", self.url.prefix());
+                store.abort(&key, &store.begin(&key).await?).await
+            })
+        })
     }
 
     /// Runs `work`, and runs it again if its first request finds the bucket in another region.

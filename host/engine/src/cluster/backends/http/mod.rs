@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use nodeferry_runtime::{Delivery, ErrorKind, Failure, HttpClient};
+use nodeferry_runtime::{Credential, Delivery, ErrorKind, Failure, HttpClient};
 use parking_lot::Mutex;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use tokio::sync::Semaphore;
@@ -82,6 +82,10 @@ impl HttpBackend {
             lookup_threads: Arc::new(Semaphore::new(MOST_LOOKUPS_AT_ONCE)),
             clients: Mutex::default(),
         }
+    }
+
+    pub(in crate::cluster) async fn check(&self, credential: &Credential) -> Result<(), String> {
+        self.secrets.check(credential).await
     }
 
     fn client(&self, origin: &str, addresses: &[IpAddr]) -> reqwest::Result<reqwest::Client> {

@@ -54,6 +54,21 @@ impl Secrets {
         })
     }
 
+    /// Reads the secret, and sends it nowhere.
+    pub(super) async fn check(&self, credential: &Credential) -> Result<(), String> {
+        match &credential.secret {
+            Secret::Token { source, .. } => self.token(source).await.map(drop),
+            Secret::Aws(signing) => {
+                let keys = self.account(&signing.profile).await.keys.current().await;
+                keys.map(drop).map_err(|cause| format!("there are no AWS keys: {cause}"))
+            }
+            Secret::SshKey(path) => {
+                let opened = tokio::fs::File::open(self.environment.path(path)).await;
+                opened.map(drop).map_err(|error| format!("its `ssh_key` cannot be read: {error}"))
+            }
+        }
+    }
+
     /// Read for each request, so that a rotated token is followed. A fault quotes neither the variable's name
     /// nor the path: a user may have put the secret itself there.
     async fn token(&self, source: &TokenSource) -> Result<String, String> {

@@ -1,0 +1,76 @@
+use std::process::ExitCode;
+
+use nodeferry_engine::Result;
+use nodeferry_engine::cluster::Filter;
+use nodeferry_engine::doctor::{self, Check, Outcome, Report};
+use nodeferry_server::client::Client;
+use serde_json::json;
+
+use crate::output;
+use crate::session::{Session, refuse};
+
+/// Check the config, plugins, credentials, rights, one node and the buckets, and say what to mend
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  nodeferry doctor\n  nodeferry doctor trainer-0 -n research --json")]
+pub(crate) struct Args {
+    /// The node to try the agent and the direct route on [default: the oldest that runs]
+    node: Option<String>,
+}
+
+pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
+    let (mut checks, mut printed) = (Vec::new(), Ok(()));
+    let report = &mut |check: Check| {
+        if !session.json && printed.is_ok() {
+            printed = print(&check);
+        }
+        checks.push(check);
+    };
+    match session.server()? {
+        Some(client) => {
+            refuse(args.node.as_ref().map(|_| "NODE"), "it is the server that reaches the nodes")?;
+            examine_server(&client, session, report).await;
+        }
+        None => doctor::examine(&session.host()?, session.config(), args.node.as_deref(), report).await,
+    }
+    printed?;
+    let count = |outcome| checks.iter().filter(|check| check.outcome == outcome).count();
+    let [passed, warnings, failed, skipped] =
+        [Outcome::Passed, Outcome::Warning, Outcome::Failed, Outcome::Skipped].map(count);
+    if session.json {
+        output::json(&json!({"passed": failed == 0, "checks": checks}))?;
+    } else {
+        let warnings = output::count(warnings, "warning");
+        output::line(format_args!("{passed} passed, {warnings}, {failed} failed, {skipped} skipped"))?;
+    }
+    Ok(u8::from(failed > 0).into())
+}
+
+async fn examine_server(client: &Client, session: &Session, report: Report<'_>) {
+    if !client.examine(report).await {
+        return report(Check::skipped("cluster", "the server cannot be asked"));
+    }
+    match async { session.site()?.cluster().await }.await {
+        Ok(cluster) => {
+            let remedy =
+                "Check --cluster. `nodeferry up` sends the server a config, and its operator grants the rest";
+            let census = cluster.nodes(Filter::default()).await.map(|nodes| doctor::census(&nodes));
+            report(Check::of(format_args!("cluster {}", cluster.name()), census, remedy));
+        }
+        Err(error) => {
+            report(Check::failed("cluster", error, "Name one with --cluster, or its config with -f"))
+        }
+    }
+}
+
+fn print(Check { subject, outcome, detail, remedy }: &Check) -> Result<()> {
+    let mark = match outcome {
+        Outcome::Passed => "ok",
+        Outcome::Warning => "warn",
+        Outcome::Failed => "FAIL",
+        Outcome::Skipped => "skip",
+    };
+    let mut lines =
+        detail.lines().map(str::to_owned).chain(remedy.iter().map(|remedy| format!("→ {remedy}")));
+    output::line(format_args!("{mark:4}  {subject:14}  {}", lines.next().unwrap_or_default()))?;
+    lines.try_for_each(|line| output::line(format_args!("{:22}{line}", "")))
+}
