@@ -4,6 +4,7 @@ mod decode;
 pub mod document;
 mod pasted;
 mod rate;
+mod schema;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,7 @@ use serde_json::{Value, json};
 
 use self::document::{Fault, Item};
 pub use self::rate::parse_rate;
+pub use self::schema::SCHEMA;
 use crate::place::Place;
 use crate::registry::{Reference, Trust};
 use crate::{Environment, Error, Result};
@@ -169,6 +171,11 @@ impl Config {
         self.is_stand_in
     }
 
+    /// The provider, and then each job's policy.
+    pub fn plugins(&self) -> impl Iterator<Item = &PluginSource> {
+        [&self.provider.plugin].into_iter().chain(self.sync.values().map(|job| &job.policy.plugin))
+    }
+
     /// The same variables, with relative paths starting at the config file's folder.
     pub fn beside(&self, environment: &Environment) -> Environment {
         environment.within(self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("")))
@@ -239,6 +246,10 @@ impl TryFrom<String> for Name {
         }
         Ok(Self(text))
     }
+}
+
+pub fn check_name(text: &str) -> Result<()> {
+    Name::try_from(text.to_owned()).map(drop).map_err(Error::usage)
 }
 
 fn name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
