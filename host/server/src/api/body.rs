@@ -26,7 +26,9 @@ pub(super) async fn read_if_json(request: Request, route: &Route, caller: &Calle
         return Ok(request);
     }
     let (mut parts, body) = request.into_parts();
-    let whole = read(body, caller.tenant()?.quota().request_size()).await?;
+    let limit = caller.tenant()?.quota().request_size();
+    let whole = read(body, limit).await?;
+    limit.map_or(Ok(()), |limit| limit.check_json(&whole))?;
     parts.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
     Ok(Request::from_parts(parts, if whole.is_empty() { "{}".into() } else { whole.into() }))
 }

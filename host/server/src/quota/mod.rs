@@ -4,6 +4,7 @@
 //! nothing is lost: the engine sees to that through the [`Budget`].
 
 mod settings;
+mod size;
 mod tally;
 
 use std::path::PathBuf;
@@ -12,15 +13,14 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
 use nodeferry_engine::cluster::Filter;
-use nodeferry_engine::{Budget, Cause, Cluster, Error, ErrorKind, Result};
-use nodeferry_runtime::{
-    Bucket, Failure, Loan, Plugin, Share, Spent, Stock, Threads, spell_size, without_waiting,
-};
+use nodeferry_engine::{Budget, Cluster, Error, Result};
+use nodeferry_runtime::{Bucket, Failure, Loan, Plugin, Share, Spent, Stock, Threads, without_waiting};
 use nodeferry_sync::{Room, Space};
 use parking_lot::Mutex;
 use tokio::sync::MutexGuard;
 
 pub(crate) use self::settings::Quotas;
+pub(crate) use self::size::{SizeLimit, weight};
 pub(crate) use self::tally::{Counts, Tally};
 
 /// A burst may hold the requests of this many seconds.
@@ -68,14 +68,6 @@ pub(crate) enum Kept {
     Clusters,
     Jobs,
     Plugins,
-}
-
-/// The most bytes that a request's body may have.
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("over the quota `{quota}`: the body has more than {}. Send less, or ask the operator for more", spell_size(*bytes))]
-pub(crate) struct SizeLimit {
-    quota: &'static str,
-    pub(crate) bytes: u64,
 }
 
 pub(crate) struct Usage {
@@ -263,22 +255,6 @@ impl Kept {
             Self::Jobs => ("jobs", quotas.jobs),
             Self::Plugins => ("plugins", quotas.plugins),
         }
-    }
-}
-
-impl SizeLimit {
-    pub(crate) fn check(self, bytes: u64) -> Result<()> {
-        if bytes > self.bytes { Err(self.into()) } else { Ok(()) }
-    }
-}
-
-impl Cause for SizeLimit {
-    fn kind(&self) -> ErrorKind {
-        ErrorKind::TooLarge
-    }
-
-    fn quota(&self) -> Option<&str> {
-        Some(self.quota)
     }
 }
 

@@ -6,13 +6,14 @@ use nodeferry_engine::cluster::Filter;
 use nodeferry_engine::config::check_name;
 use nodeferry_engine::job::{Change, Flush, Flushed, Hosted, Rollback, Swap};
 use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_sync::{Room, Space};
 use serde_json::{Map, Value};
 use tracing::Instrument;
 
 use super::record::ClusterRecord;
 use super::shown::Shown;
 use super::{Home, Tenant, Tenure, tenure_ended};
-use crate::quota::Kept;
+use crate::quota::{Kept, weight};
 
 impl Tenant {
     /// Jobs that were put one by one stay, unless the config has one of the same name.
@@ -38,7 +39,7 @@ impl Tenant {
         let _turn = self.turns.take(cluster).await;
         let (record, job) = self.record(cluster)?.rolled_back(which).ok_or_else(|| {
             let message =
-                "there is no such swap to undo. To undo an upload's activation, roll that plugin back";
+                "there is no such swap to undo. `nodeferry plugin rollback --uploaded NAME` undoes an activation";
             Error::new(ErrorKind::Conflict, message)
         })?;
         self.replace(cluster, record, job.as_deref()).await
@@ -48,6 +49,9 @@ impl Tenant {
     async fn replace(&self, name: &str, record: ClusterRecord, job: Option<&str>) -> Result<Vec<Swap>> {
         let tenure = self.tenure();
         self.check_quotas(name, &record)?;
+        // Each leaves a file or a folder in the tenant's state, which outlasts it.
+        let new = self.record(name).map_or(1 + record.job_count(), |before| record.count_new_ends(&before));
+        let _room = self.book_disk(new as u64 * Space::ENTRY).await?;
         let offer = async {
             match job.and_then(|job| record.jobs.get_key_value(job)) {
                 Some((job, wanted)) => {
@@ -168,6 +172,11 @@ impl Tenant {
         if tenure.halt.is_cancelled() { Err(tenure_ended()) } else { Ok(committing) }
     }
 
+    pub(super) async fn book_disk(&self, bytes: u64) -> Result<Option<Room>> {
+        let Some(mut room) = self.quota.room().filter(|_| bytes > 0) else { return Ok(None) };
+        Ok(tokio::task::spawn_blocking(move || room.add(bytes).map(|()| Some(room))).await??)
+    }
+
     fn check_quotas(&self, name: &str, record: &ClusterRecord) -> Result<()> {
         let records = self.records.read();
         let (before, jobs) = (records.get(name), records.values().map(|record| record.job_count()).sum());
@@ -175,11 +184,13 @@ impl Tenant {
         self.quota.check(Kept::Clusters, records.len(), records.len() + usize::from(before.is_none()))?;
         self.quota.check(Kept::Jobs, jobs, jobs - replaced + record.job_count())?;
         // What is put job by job must still fit one request, or it could grow without bound.
-        let size =
-            |record: &ClusterRecord| record.document().map_or(0, |config| config.to_string().len() as u64);
+        let json =
+            |record: &ClusterRecord| record.document().map(|config| config.to_string()).unwrap_or_default();
+        let size = |record| weight(json(record).as_bytes());
         match self.quota.request_size() {
             Some(limit) if before.is_some_and(|before| size(record) > size(before)) => {
-                limit.check(size(record)).map_err(|error| error.context("the config with all its jobs"))
+                let checked = limit.check_json(json(record).as_bytes());
+                checked.map_err(|error| error.context("the config with all its jobs"))
             }
             _ => Ok(()),
         }

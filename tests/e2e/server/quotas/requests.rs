@@ -39,6 +39,9 @@ fn large_body_is_refused_and_a_file_is_bounded_only_by_the_disk() {
     let mut config = local_cluster(0);
     config["sync"] = json!({"out": {"from": "*:out", "to": "./out", "exclude": ["x".repeat(1000)]}});
     over(red.put(C, config.clone()), "request_size");
+    let mut intricate = local_cluster(0);
+    intricate["node_types"]["worker"]["config"] = json!(vec![[0]; 20]);
+    over(red.put(C, intricate), "request_size").says("for each of its values");
     over(red.send("PUT", "/v1/plugins/big", &component("rogue-policy")), "plugin_size");
     assert!(red.get("/v1/clusters").ok().list().is_empty() && red.get("/v1/plugins").ok().list().is_empty());
 

@@ -46,12 +46,11 @@ fn empty_folders_and_uploaded_plugins_take_disk_too() {
 
 #[test]
 fn job_on_a_full_disk_says_so_keeps_its_node_and_goes_on_when_there_is_room() {
-    let both = Neighbours::start(json!({"disk": "32MiB"}));
+    let both = Neighbours::start(json!({"disk": "16MiB"}));
     let (red, node) = (&both.red, one_node(&both.red));
-    // It fits once, and a local node's own folder is on the tenant's disk.
+    gather(red, json!({"plugin": "periodic"}));
     shell(red, &node, "mkdir out; truncate -s 20M out/big");
     over(red.post(&format!("{C}/copies"), json!({"from": "*:out", "to": "./copy"})), "disk");
-    gather(red, json!({"plugin": "periodic"}));
     assert!(flush(red)[0].contains("over the quota `disk`"));
     assert_eq!(both.metric("job_failing", "cluster=\"c\",sync_job=\"out\""), Some(1.0));
     assert_eq!(red.post(&format!("{C}/down"), json!({})).ok().json()[0]["terminated"], false);
