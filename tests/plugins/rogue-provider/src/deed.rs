@@ -16,6 +16,8 @@ pub(crate) enum Deed {
     Spin,
     Sleep,
     EatMemory,
+    /// Fills this many MiB, frees them and fills them again, without end.
+    Gorge(usize),
     Panic,
     Recurse,
     /// Logs a terminal escape without end, or nearly.
@@ -27,6 +29,8 @@ pub(crate) enum Deed {
     /// Lists a node whose reason has this many bytes.
     Ramble(usize),
     Nodes(Vec<Claim>),
+    /// Lists this many nodes, each with these tags.
+    Throng(u32, Pairs),
     /// Creates this many local nodes.
     LocalNodes(u32),
     ApiVersions,
@@ -93,6 +97,9 @@ impl Deed {
             Self::EatMemory => loop {
                 black_box(Vec::<u8>::with_capacity(1 << 20).leak());
             },
+            Self::Gorge(mib) => loop {
+                black_box(Vec::from_iter((0..*mib).map(|_| vec![1u8; 1 << 20])));
+            },
             Self::Panic => panic!("the rogue provider gives up\x1b[2J"),
             Self::Recurse => result = json!(recurse(0)),
             Self::Shout => (0..10_000).for_each(|_| log::warn("look\x1b[2J")),
@@ -114,6 +121,10 @@ impl Deed {
                 return Ok(vec![Node { reason: Some("x".repeat(*bytes)), ..done(result) }]);
             }
             Self::Nodes(claims) => return Ok(claims.iter().map(Claim::node).collect()),
+            Self::Throng(count, tags) => {
+                let node = |index| Node::new(format!("node-{index}"), NodeState::Running);
+                return Ok((0..*count).map(|index| Node { tags: tags.clone(), ..node(index) }).collect());
+            }
             Self::LocalNodes(count) => {
                 for key in 0..*count {
                     local_nodes::create(&Spec {
