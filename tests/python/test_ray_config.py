@@ -71,6 +71,7 @@ def test_the_example_needs_no_edit(tmp_path):
     assert written["provider"]["namespace"] == "research" and written["max_workers"] == 10
 
 
+MISSPELT = {"from": "*:out", "to": "out", "policy": {"plugin": "live", "config": {"debonce": 1}}}
 EC2 = {"provider": {"plugin": "ec2", "config": {"region": "a", "endpoint": "http://127.0.0.1:1"}}}
 
 
@@ -80,6 +81,7 @@ EC2 = {"provider": {"plugin": "ec2", "config": {"region": "a", "endpoint": "http
         ({"node_types": {"a": {}, "b": {}}}, [], "pass --head with one of [a, b]"),
         ({}, ["--head=absent"], "there is no node type absent"),
         ({}, ["--head-credential=absent"], "there is no credential absent"),
+        ({"sync": {"out": MISSPELT}}, [], "job out: plugin live: config: unknown key `debonce`"),
         (EC2, ["--head-credential=aws"], "Give the head a role"),
         ({"provider": {"plugin": "kubernetes", "config": {"selector": ""}}}, [], "only adopts"),
     ],

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use nodeferry_engine::{Cluster, Config, Error, Result};
-use nodeferry_runtime::{NodeType, Secret};
+use nodeferry_runtime::{NodeType, Policy, Secret};
 use serde_json::{Map, Value, json};
 
 use crate::output;
@@ -39,6 +39,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let (config, provider) = (cluster.config(), cluster.managing("create")?);
     let (head, types) = node_types(&config, args.head.as_deref())?;
     check_sendable(&cluster, &args.head_credentials)?;
+    check_policies(&cluster).await?;
 
     let shape = |(name, node): (&String, &Value)| {
         (name.clone(), NodeType { config: node["node_config"].clone(), ..NodeType::default() })
@@ -111,6 +112,17 @@ fn check_sendable(cluster: &Cluster, names: &[String]) -> Result<()> {
             Vec::from_iter(known.keys().map(String::as_str)).join(", ")
         ))),
     })
+}
+
+/// On the head, a fault in one would show only in the autoscaler's log.
+async fn check_policies(cluster: &Cluster) -> Result<()> {
+    let config = cluster.config();
+    for (name, job) in &config.sync {
+        let plugin = cluster.host().load_plugin(&job.policy.plugin, &config).await?;
+        Policy::new(plugin, job.policy.config.clone(), config.limits.clone())
+            .map_err(|error| Error::from(error).context(format_args!("job {name}")))?;
+    }
+    Ok(())
 }
 
 /// With every key that Ray needs, since it has no defaults for an external provider.
