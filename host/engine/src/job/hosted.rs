@@ -20,12 +20,14 @@ use super::status::JobStatus;
 use super::supervisor::{Hint, Source, Supervisor, Unstarted};
 use super::update::{Rigour, Update};
 use crate::config::JobConfig;
-use crate::{Cluster, Config, Error, ErrorKind, Result};
+use crate::{Cluster, Config, Error, ErrorKind, Result, registry};
 
 /// How often a tenant's cluster looks for nodes while it has none and expects none.
 const IDLE_POLL: Duration = Duration::from_secs(15);
 /// How long nodes are expected after a launch.
 const EXPECTATION: Duration = Duration::from_secs(120);
+/// Jobs that were replaced, and are in their last flush. No quota counts them.
+const MOST_RETIRING: usize = 128;
 
 /// The jobs run until this is dropped. Its holder must make one change at a time.
 pub struct Hosted {
@@ -119,6 +121,11 @@ impl Hosted {
 
     /// Checks a whole new config. Jobs that it lacks will be flushed and stopped.
     pub async fn offer_config(&self, config: Config) -> Result<Change> {
+        for source in config.sync.values().map(|job| &job.policy.plugin).chain([&config.provider.plugin]) {
+            if let PluginSource::Registry(name) = source {
+                registry::ask_again(self.cluster().host().environment(), &name.parse()?);
+            }
+        }
         let provider = self.check_provider(&config).await?;
         if let Some((other, _)) = &provider {
             self.check_none_is_left_behind(other).await?;
@@ -186,6 +193,10 @@ impl Hosted {
         config: Config,
         is_concerned: impl Fn(&str, &JobConfig) -> bool,
     ) -> Result<Change> {
+        if self.supervisor.forget_retired() >= MOST_RETIRING {
+            let message = "too many earlier jobs are still in their last flush. Flush, and try again";
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
         let mut change = self.change_to(config);
         for (name, job) in &change.config.sync {
             if is_concerned(name, job) {
@@ -211,11 +222,11 @@ impl Hosted {
         Ok(())
     }
 
-    /// Stops a job with no flush. Its passes under way finish.
+    /// Stops a job at once, with no flush.
     pub fn stop(&self, name: &str) {
         self.supervisor.unstarted.lock().remove(name);
         let Some(entry) = self.supervisor.jobs.lock().remove(name) else { return };
-        entry.job.stop.cancel();
+        entry.job.abort();
         self.cluster().amend(|config| _ = config.sync.remove(name));
         self.supervisor.announce(&entry.stopped());
     }

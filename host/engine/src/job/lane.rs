@@ -113,11 +113,15 @@ impl Track {
         queue.add(plain.iter().map(|transfer| transfer.request.clone()));
         for transfer in forced.iter().rev() {
             queue.add_first(transfer.request.clone());
-            self.running.lock().cancel();
+            self.cancel_pass();
         }
         if !(plain.is_empty() && forced.is_empty()) {
             self.wake.notify_one();
         }
+    }
+
+    pub(super) fn cancel_pass(&self) {
+        self.running.lock().cancel();
     }
 
     pub(super) fn ask_for_everything(&self) {

@@ -145,6 +145,15 @@ impl Job {
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(task).in_current_span())
     }
 
+    /// Stops it, and its passes under way too. A later pass takes up what they had half copied.
+    pub(super) fn abort(&self) {
+        self.stop.cancel();
+        for lane in self.lanes() {
+            lane.urgent.cancel_pass();
+            lane.bulk.cancel_pass();
+        }
+    }
+
     pub(super) fn report(&self, event: Event) {
         (self.context.events)(event);
     }

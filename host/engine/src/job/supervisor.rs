@@ -225,7 +225,7 @@ impl Supervisor {
     /// Rests, and then lists the nodes. Of failures in a row, only the first is reported.
     pub(super) async fn poll_nodes(&self, was_listed: bool) -> bool {
         tokio::time::sleep(NODE_POLL).await;
-        self.retiring.lock().retain(|job| !job.stop.is_cancelled());
+        self.forget_retired();
         let listed = self.follow_nodes().await;
         if let (Err(error), true) = (&listed, was_listed) {
             tracing::warn!("cannot list the nodes: {error}. Going on with those that are known");
@@ -275,6 +275,13 @@ impl Supervisor {
             self.jobs.lock().extract_if(.., |name, _| !wanted.contains_key(name)).collect();
         unwanted.iter().for_each(|(_, entry)| self.retire(Arc::clone(&entry.job)));
         unwanted.iter().map(|(_, entry)| entry.stopped()).collect()
+    }
+
+    /// Returns how many are still in their last flush.
+    pub(super) fn forget_retired(&self) -> usize {
+        let mut retiring = self.retiring.lock();
+        retiring.retain(|job| !job.stop.is_cancelled());
+        retiring.len()
     }
 
     /// Flushes a job whose source no other job takes over, and then stops it.

@@ -10,7 +10,7 @@ use super::pilot::Trial;
 use super::plan::Plan;
 use super::reload::{Outcome, Swap};
 use super::running::Job;
-use super::supervisor::{Entry, Supervisor, Version};
+use super::supervisor::{Entry, Source, Supervisor, Version};
 use crate::config::JobConfig;
 use crate::{Config, ErrorKind, Result};
 
@@ -80,15 +80,17 @@ impl Supervisor {
         }
     }
 
-    /// A job that is replaced finishes its passes under way, and is flushed if its source differs.
+    /// A job that is replaced is flushed if its source differs.
     pub(super) async fn apply(&self, updates: Vec<Update>) -> Vec<Swap> {
         let mut has_started_any = false;
         for Update { job, version, .. } in
             updates.iter().filter(|update| matches!(update.step, Step::Start(..)))
         {
             match self.enter(job, version) {
-                Some(old) if old.job.plan.config.from == job.plan.config.from => old.job.stop.cancel(),
-                Some(old) => self.retire(old.job),
+                Some(old) if old.job.plan.config.from != job.plan.config.from => self.retire(old.job),
+                // Requests can come faster than passes end.
+                Some(old) if matches!(self.source, Source::Requests) => old.job.abort(),
+                Some(old) => old.job.stop.cancel(),
                 None => {}
             }
             has_started_any = true;

@@ -16,7 +16,7 @@ use crate::terms::Rights;
 
 /// Of JSON: about a thousand events.
 const MOST_BYTES: usize = 192 << 10;
-/// A denial that is repeated within this time is no news.
+/// Trouble that is repeated within this time is no news.
 const ECHO: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Serialize, JsonSchema)]
@@ -48,16 +48,21 @@ impl Event {
 
     /// What went wrong, if anything did.
     pub(crate) fn trouble(&self) -> Option<String> {
+        self.what.trouble()
+    }
+}
+
+impl Happening {
+    fn trouble(&self) -> Option<String> {
         use job::Event::{NodeLost, PassFailed, PolicyFailed};
-        match &self.what {
-            Happening::Denied { error } | Happening::StartFailed { job: None, error } => Some(error.clone()),
-            Happening::StartFailed { job: Some(job), error }
-            | Happening::Job(PolicyFailed { job, error }) => Some(format!("{job}: {error}")),
-            Happening::Job(PassFailed { job, lane, error }) => Some(format!("{job}: {lane}: {error}")),
-            Happening::Job(NodeLost { job, node, .. }) => {
-                Some(format!("{job}: {node} went before its flush"))
+        match self {
+            Self::Denied { error } | Self::StartFailed { job: None, error } => Some(error.clone()),
+            Self::StartFailed { job: Some(job), error } | Self::Job(PolicyFailed { job, error }) => {
+                Some(format!("{job}: {error}"))
             }
-            Happening::Job(_) => None,
+            Self::Job(PassFailed { job, lane, error }) => Some(format!("{job}: {lane}: {error}")),
+            Self::Job(NodeLost { job, node, .. }) => Some(format!("{job}: {node} went before its flush")),
+            Self::Job(_) => None,
         }
     }
 }
@@ -73,6 +78,15 @@ struct Log {
     events: VecDeque<(Arc<Event>, usize)>,
     bytes: usize,
     last_id: u64,
+}
+
+impl Log {
+    fn has_lately(&self, trouble: &str) -> bool {
+        let latest = self.events.iter().rev().map(|(event, _)| event);
+        latest
+            .take_while(|event| event.time.0.elapsed().is_ok_and(|age| age < ECHO))
+            .any(|event| event.trouble().as_deref() == Some(trouble))
+    }
 }
 
 impl Events {
@@ -117,10 +131,7 @@ impl Events {
     pub(crate) fn denied(&self, cluster: Option<&str>, message: impl AsRef<str>) -> bool {
         let mut log = self.log.lock();
         let message = log.rights.show(message.as_ref());
-        let latest = log.events.iter().rev().map(|(event, _)| event);
-        let is_echo = latest
-            .take_while(|event| event.time.0.elapsed().is_ok_and(|age| age < ECHO))
-            .any(|event| matches!(&event.what, Happening::Denied { error } if *error == message));
+        let is_echo = log.has_lately(&message);
         if !is_echo {
             self.add(&mut log, cluster, Happening::Denied { error: message });
         }
@@ -137,7 +148,10 @@ impl Events {
     pub(super) fn of_job(&self, cluster: &str, event: job::Event) {
         let mut log = self.log.lock();
         let what = Happening::Job(event.shown(&log.rights));
+        let news = what.trouble().filter(|trouble| !log.has_lately(trouble));
         self.add(&mut log, Some(cluster), what);
+        drop(log);
+        news.iter().for_each(|trouble| tracing::warn!("{trouble}"));
     }
 
     fn add(&self, log: &mut Log, cluster: Option<&str>, what: Happening) {

@@ -61,12 +61,7 @@ impl Tenant {
     /// Keeps only a component that loads. Only a plugin's first version is put in force by this.
     pub(crate) async fn upload(&self, name: &str, upload: Upload) -> Result<PluginRecord> {
         let (shelf, tenure, bytes) = (self.shelf()?, self.tenure(), upload.component.len() as u64);
-        let _room = match self.quota.room() {
-            Some(mut room) => {
-                Some(tokio::task::spawn_blocking(move || room.add(bytes).map(|()| room)).await??)
-            }
-            None => None,
-        };
+        let _room = self.book_disk(bytes).await?;
         let Tenure { host, rights, .. } = &*tenure;
         let plugin =
             tenure.during(host.load_upload(name, upload.clone(), rights.trust(), rights.limits())).await?;

@@ -56,6 +56,17 @@ impl ClusterRecord {
         self.jobs.len()
     }
 
+    /// How many of its jobs are new since `before`, or have another source or destination.
+    pub(super) fn count_new_ends(&self, before: &Self) -> usize {
+        let is_known = |name: &String, job: &JobRecord| {
+            let same = |known: &JobRecord| {
+                ["from", "to"].iter().all(|end| known.config.get(*end) == job.config.get(*end))
+            };
+            before.jobs.get(name).is_some_and(same)
+        };
+        self.jobs.iter().filter(|(name, job)| !is_known(name, job)).count()
+    }
+
     pub(super) fn with_config(&self, mut config: Document) -> Result<Self> {
         let listed = serde_json::from_value(config.remove("sync").unwrap_or_default());
         let listed: Option<BTreeMap<String, Document>> =

@@ -1,6 +1,7 @@
 //! Putting and deleting clusters and jobs.
 
 use super::*;
+use crate::harness::noise;
 
 #[test]
 fn config_replaces_its_own_jobs_with_a_last_flush_and_keeps_those_that_were_put_alone() {
@@ -46,7 +47,7 @@ fn change_that_is_refused_leaves_no_trace() {
 
 #[test]
 fn deleting_a_job_flushes_it_and_a_failed_flush_keeps_it() {
-    let (server, site) = Site::with_job("periodic");
+    let (mut server, site) = Site::with_job("periodic");
     site.write("last");
     fs::remove_dir_all(&site.results).unwrap();
     fs::write(&site.results, "not a folder").unwrap();
@@ -58,11 +59,43 @@ fn deleting_a_job_flushes_it_and_a_failed_flush_keeps_it() {
         "{shown:?}"
     );
 
+    server.process.wait_for(r#""level":"WARN","message":"out: local-1 → driver"#);
+
     fs::remove_file(&site.results).unwrap();
     assert_eq!(site.client.delete(JOB).ok().json()[0]["error"], Value::Null);
     assert!(site.has("last"));
     assert_eq!(site.status(), Value::Null);
     site.client.delete(JOB).is(404);
+}
+
+#[test]
+fn job_that_is_replaced_or_deleted_by_force_gives_up_its_pass() {
+    let server = Server::start(&LOCAL_TENANTS.replace("red: {}", "red: {quotas: {transfers: 1}}"));
+    let site = Site::new(&server, "red");
+    for (name, is_deleted) in [("replaced", false), ("deleted", true)] {
+        let weights = noise(name, 4 << 20);
+        fs::write(site.source.join(name), &weights).unwrap();
+        site.client.put(JOB, json!({"from": "*:out", "to": "results", "bandwidth": "1K"})).ok();
+        let take_transfer = || site.client.send("PUT", "/v1/files?path=probe", b"").status;
+        wait_until("the slow pass holds the only transfer", || {
+            site.results.join(".nodeferry").exists() && take_transfer() == 429
+        });
+        if is_deleted {
+            site.client.delete(&format!("{JOB}?force=true")).ok();
+        }
+        site.client.put(JOB, job("periodic")).ok();
+        site.client.post(&format!("{MAIN}/flush"), json!({})).ok();
+        assert!(fs::read(site.results.join(name)).unwrap() == weights);
+    }
+}
+
+#[test]
+fn tenant_with_a_full_disk_can_swap_a_policy_but_add_no_job() {
+    let (server, site) = Site::with_job("live");
+    set_tenants(&server, &LOCAL_TENANTS.replace("red: {}", "red: {quotas: {disk: 1KiB}}"));
+    site.client.put(&format!("{MAIN}/jobs/new"), job("live")).is(429).says("`disk`");
+    site.client.put("/v1/clusters/new", local_cluster(0)).is(429).says("`disk`");
+    site.client.put(JOB, job("periodic")).ok();
 }
 
 #[test]

@@ -11,7 +11,7 @@ fn rebuilt(path: &str) -> Vec<u8> {
 fn policy_is_swapped_into_a_running_job_at_its_activation_and_out_at_its_rollback() {
     let server = Server::start(LOCAL_TENANTS);
     let site = Site::new(&server, "red");
-    site.client.put(JOB, job("uploaded:mine")).is(404).says("/v1/plugins/mine");
+    site.client.put(JOB, job("uploaded:mine")).is(404).says("plugin upload");
     let dormant = upload(&site.client, "mine", &component(PERIODIC));
     site.start_job("uploaded:mine");
     site.client.post("/v1/plugins/mine/rollback", json!({})).is(409);
