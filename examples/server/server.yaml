@@ -56,6 +56,7 @@ spec:
           ports: [{name: https, containerPort: 8470}]
           readinessProbe:
             httpGet: {path: /readyz, port: https, scheme: HTTPS}
+            periodSeconds: 2
             timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz, port: https, scheme: HTTPS}
