@@ -121,6 +121,9 @@ fn folders_are_listed_made_moved_and_deleted() {
     red.delete("/v1/files?path=a").is(409).says("recursive=true");
     red.delete("/v1/files?path=&recursive=true").is(400).says("inside your folder");
 
+    // Nothing could scan or delete a tree that moves had made ever deeper.
+    rename(&red, "a", &["x"; 127].join("/")).is(400).says("too deep");
+
     rename(&red, "a/b", "c/d").is(204);
     rename(&red, "a.txt", "c/d/one").is(204);
     red.delete("/v1/files?path=a&recursive=true").is(204);
