@@ -6,8 +6,9 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
 use rustix::process::Signal;
+use serde_json::json;
 
-use super::{LOCAL_TENANTS, Server};
+use super::{LOCAL_TENANTS, Server, local_cluster};
 use crate::harness::{Output, Run, Sandbox, wait_until};
 
 const SERVE: [&str; 5] = ["serve", "--tenants", "tenants.yaml", "--state", "state"];
@@ -142,4 +143,24 @@ fn connections_that_never_finish_a_request_keep_nobody_out() {
     assert!(reply.starts_with("HTTP/1.1 204"), "{reply}");
     assert_eq!(red.get("/v1/files?path=slow").ok().text(), "slow");
     assert!(!server.stop(Signal::TERM).0.ok().stderr.contains("cannot accept"));
+}
+
+#[test]
+fn server_that_is_flushing_is_healthy_but_not_ready_until_a_second_signal() {
+    let server = Server::start(LOCAL_TENANTS);
+    let red = server.writer("red");
+    red.put("/v1/clusters/test", local_cluster(1)).ok();
+    let launch = json!({"config": {"command": ["sh", "-c", "mkdir out; head -c 8M /dev/urandom >out/big; echo written"]}});
+    let node = red.post("/v1/clusters/test/nodes", launch).ok().json()[0]["id"].as_str().unwrap().to_owned();
+    wait_until("it has written", || {
+        red.get(&format!("/v1/clusters/test/nodes/{node}/logs")).text() == "written\n"
+    });
+    // Its flush would take hours.
+    red.put("/v1/clusters/test/jobs/out", json!({"from": "*:out", "to": "out", "bandwidth": "1K"})).ok();
+
+    server.process.signal(Signal::TERM);
+    wait_until("it is not ready", || red.get("/readyz").status == 503);
+    red.get("/healthz").ok();
+    red.get("/v1/clusters").is(503).says("stopping");
+    server.stop(Signal::TERM).0.exits(143);
 }

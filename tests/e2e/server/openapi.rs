@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::{LOCAL_TENANTS, Server};
+use super::{LOCAL_TENANTS, Server, local_cluster};
 use crate::harness::{Namespace, Pod, Run};
 
 /// As release 0.1 served it. Never regenerate it.
@@ -189,4 +189,37 @@ fn schemathesis_finds_no_server_error_and_no_reply_unlike_the_document() {
     operator.get("/v1/clusters/kept/nodes/target").ok();
     let log = server.stop(Signal::TERM).0.stderr;
     assert!(!log.contains("panicked"), "{log}");
+}
+
+/// `value` with each of its parts in turn replaced by each of `odd`.
+fn spoilt(value: &Value, odd: &[Value]) -> Vec<Value> {
+    let mut all = odd.to_vec();
+    for (key, part) in value.as_object().into_iter().flatten() {
+        for part in spoilt(part, odd) {
+            let mut whole = value.clone();
+            whole[key] = part;
+            all.push(whole);
+        }
+    }
+    all
+}
+
+/// The document does not describe the inside of these, so schemathesis does not get there.
+#[test]
+fn no_odd_value_in_a_config_or_job_makes_a_server_error() {
+    let server = Server::start(LOCAL_TENANTS);
+    let operator = server.operator().with_header("Nodeferry-Tenant", "red");
+    let odd = json!([null, 0, -1, 1e308, u64::MAX, "", "\0", "0s", "99999999999999y", "*:", ["["], {"$env": "HOME"}]);
+    let mut config = local_cluster(0);
+    config["limits"] = json!({"max_nodes": 1, "wall_time": "9s"});
+    let policy = json!({"plugin": "periodic", "config": {"every": "5m"}});
+    let job = json!({"from": "*:out", "to": "out", "policy": policy, "exclude": [], "bandwidth": "1M"});
+    for (path, sound) in [("/v1/clusters/test", config), ("/v1/clusters/test/jobs/out", job)] {
+        for body in spoilt(&sound, odd.as_array().unwrap()) {
+            let reply = operator.put(path, body.clone());
+            assert!(reply.status < 500, "{body}: {reply}");
+        }
+        operator.put(path, sound).ok();
+    }
+    assert!(!server.stop(Signal::TERM).0.ok().stderr.contains("panicked"));
 }
