@@ -1,18 +1,22 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use nodeferry_runtime::{Plugin, PluginSource, Runtime};
 use nodeferry_transport::kubernetes::{Api, Settings};
 use nodeferry_transport::ssh;
 
-use crate::{Config, Environment, Result, StateFolder, registry};
+use crate::bucket::{Bucket, BucketUrl};
+use crate::depot::Depot;
+use crate::{Budget, Config, Environment, Result, StateFolder, registry};
 
 /// What one user's clusters share: credentials, state and compiled plugins.
 pub struct Host {
     environment: Environment,
     runtime: Runtime,
+    budget: Budget,
     state: StateFolder,
     kubernetes: Arc<Api>,
     ssh: Arc<ssh::Settings>,
+    depot: OnceLock<Arc<dyn Depot>>,
 }
 
 impl Host {
@@ -24,12 +28,26 @@ impl Host {
         kubernetes: Settings,
         ssh: ssh::Settings,
     ) -> Arc<Self> {
+        Self::within(Budget::default(), environment, runtime, state, kubernetes, ssh)
+    }
+
+    /// The same, with its plugins, passes and disk held to `budget`.
+    pub fn within(
+        budget: Budget,
+        environment: Environment,
+        runtime: Runtime,
+        state: StateFolder,
+        kubernetes: Settings,
+        ssh: ssh::Settings,
+    ) -> Arc<Self> {
         Arc::new(Self {
             environment,
-            runtime,
+            runtime: budget.runtime(runtime),
+            budget,
             state,
             kubernetes: Arc::new(Api::new(kubernetes)),
             ssh: Arc::new(ssh),
+            depot: OnceLock::new(),
         })
     }
 
@@ -37,8 +55,21 @@ impl Host {
         &self.environment
     }
 
+    /// Only the first counts.
+    pub fn set_depot(&self, depot: Arc<dyn Depot>) {
+        self.depot.get_or_init(|| depot);
+    }
+
+    pub(crate) fn depot(&self) -> Option<&Arc<dyn Depot>> {
+        self.depot.get()
+    }
+
     /// Loads a plugin from wherever it is, under the config's `trust` and `limits`.
     pub async fn load_plugin(&self, source: &PluginSource, config: &Config) -> Result<Plugin> {
+        if let (PluginSource::Uploaded(name), Some(depot)) = (source, self.depot()) {
+            let upload = depot.upload(name).await?;
+            return self.load_upload(name, upload, config.trust.as_ref(), &config.limits).await;
+        }
         let PluginSource::Registry(name) = source else {
             return Ok(self.runtime.load(source, &config.limits).await?);
         };
@@ -46,8 +77,17 @@ impl Host {
         Ok(self.runtime.load_bytes(source, component, &config.limits).await?)
     }
 
+    pub(crate) fn bucket(&self, url: BucketUrl) -> Result<Bucket> {
+        let environment = self.environment.for_bucket(&url)?.clone();
+        Ok(Bucket::new(url, environment, &self.state.buckets()?))
+    }
+
     pub(crate) fn runtime(&self) -> &Runtime {
         &self.runtime
+    }
+
+    pub(crate) fn budget(&self) -> &Budget {
+        &self.budget
     }
 
     pub fn state(&self) -> &StateFolder {

@@ -18,8 +18,9 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::flush::Flush;
+use super::hint::Hint;
 use super::reload::Rollback;
-use super::supervisor::{Hint, Supervisor};
+use super::supervisor::Supervisor;
 use crate::state::private_folder;
 use crate::{Cluster, Error, ErrorKind, Host, Result};
 

@@ -5,10 +5,12 @@
 //! call: they reach a running process over `control`, or else start a supervisor of their own.
 //! A server keeps its supervisors as [`Hosted`].
 
+mod change;
 mod control;
 mod event;
 mod flush;
 mod follow;
+mod hint;
 mod hosted;
 mod lane;
 mod link;
@@ -42,15 +44,16 @@ use serde::de::DeserializeOwned;
 use tokio::sync::broadcast;
 use tokio_util::sync::DropGuard;
 
+pub use self::change::Change;
 pub use self::control::Control;
 use self::control::{Listening, Request};
 pub use self::event::Event;
 pub use self::flush::{Flush, Flushed};
-pub use self::hosted::{Change, Hosted};
+pub use self::hint::Hint;
+pub use self::hosted::Hosted;
 pub use self::reload::{Outcome, Rollback, Swap};
 use self::running::Mode;
 pub use self::status::{Backlog, HopState, HopStatus, JobStatus, LaneId, Time};
-pub use self::supervisor::Hint;
 use self::supervisor::{FlushReply, Supervisor, coverage};
 use crate::config::JobConfig;
 use crate::place::{Nodes, Place};
