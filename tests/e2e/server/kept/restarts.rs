@@ -126,3 +126,17 @@ fn tenant_whose_provider_hangs_holds_up_neither_the_start_nor_others_nor_its_own
     set_tenants(&server, &LOCAL_TENANTS.replace("  blue: {}\n", ""));
     server.stop(Signal::TERM).0.ok();
 }
+
+#[test]
+fn job_that_cannot_start_is_tried_again_unasked() {
+    let (server, site) = Site::with_job("live");
+    let (_, sandbox) = server.stop(Signal::TERM);
+    let records = site.source.ancestors().nth(4).unwrap().join("jobs");
+    let mut records = fs::read_dir(records).unwrap().map(|entry| entry.unwrap().path());
+    let record = records.find(|path| path.extension() == Some("json".as_ref())).unwrap();
+    fs::write(&record, "damaged").unwrap();
+    let mut server = Server::start_in(sandbox, &["--listen", "127.0.0.1:0"]);
+    server.process.wait_for("is damaged");
+    fs::remove_file(record).unwrap();
+    site.sees_copied("later");
+}
