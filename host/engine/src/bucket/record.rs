@@ -238,6 +238,14 @@ mod tests {
     }
 
     #[test]
+    fn record_of_the_first_release_is_read() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, include_bytes!("../../../../tests/fixtures/0.1/bucket-record")).unwrap();
+        let kept = Record::open(file.path().to_owned()).unwrap().get(&path("shared.txt")).unwrap();
+        assert_eq!((kept.size, kept.hash), (7, *blake3::hash(b"second\n").as_bytes()));
+    }
+
+    #[test]
     fn newer_format_is_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, [MAGIC, &[FORMAT + 1]].concat()).unwrap();

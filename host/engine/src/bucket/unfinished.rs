@@ -76,4 +76,13 @@ mod tests {
         let found = std::iter::repeat_with(ids).take(100_000).find(|ids| !ids.is_empty());
         assert_eq!(found.unwrap(), ["1"]);
     }
+
+    #[test]
+    fn note_of_the_first_release_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let note = include_bytes!("../../../../tests/fixtures/0.1/upload-note");
+        fs::write(folder.path().join("upload-kept"), note).unwrap();
+        let Upload { key, id, .. } = Note::orphans(folder.path()).next().unwrap().upload;
+        assert_eq!((key.as_str(), id.as_str()), ("results/model.pt", "2~kept"));
+    }
 }
