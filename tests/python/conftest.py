@@ -20,11 +20,12 @@ def pytest_sessionstart(session):
 
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
-    """Keeps state, and the cache of compiled plugins, out of the user's home."""
+    """Keeps state out of the user's home. The Rust tests have filled this cache of plugins."""
     folder = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(folder))
-        for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME", "NODEFERRY_SERVER", "NODEFERRY_TOKEN"):
+        patch.setenv("XDG_CACHE_HOME", str(Path(__file__).parents[2] / "target/tmp/cache"))
+        for name in ("XDG_STATE_HOME", "NODEFERRY_SERVER", "NODEFERRY_TOKEN"):
             patch.delenv(name, raising=False)
         patch.chdir(folder)
         yield folder

@@ -32,9 +32,9 @@ class Server:
 
 
 @contextmanager
-def server(folder, **terms):
+def server(folder, /, **terms):
     """Serves the tenant `team`, which may have local nodes."""
-    team = {"grants": {"connect": {"local": True}, "local_nodes": True}, **terms}
+    team = {"grants": {"connect": {"local": True}}, **terms}
     tenants, state = folder / "tenants.yaml", folder / "state"
     tenants.write_text(json.dumps({"version": 1, "tenants": {"team": team}}))
     command = [find_binary(), "serve", f"--tenants={tenants}", f"--state={state}"]

@@ -149,7 +149,7 @@ def test_pods_need_no_config_file(namespace, tmp_path):
         cluster.exec(node, ["sh", "-c", "cat >/tmp/blob"], stdin=BYTES, check=True)
         cluster.copy_from(node.internal_addresses[0], "/tmp/blob", tmp_path / "blob")
         assert (tmp_path / "blob").read_bytes() == BYTES
-        with pytest.raises(nodeferry.Error, match="manage"):
+        with pytest.raises(nodeferry.Error, match="does not terminate"):
             cluster.down()
     assert sorted(pod_names(namespace)) == ["mine", "other"]
 

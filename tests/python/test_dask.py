@@ -3,21 +3,25 @@
 import os
 import random
 import socket
-import sys
 import time
 
-import cloudpickle
 import nodeferry
 import pytest
 from distributed import Client, Event, wait
 from nodeferry.dask import NodeCluster, describe, keep_history
 
-from pods import NODE_ADDRESS, PYTHON, kubernetes_config, pod_names, python_pod, wait_for
+from pods import NODE_ADDRESS, PYTHON, kubernetes_config, pod_names, python_pod, start_pod, wait_for
 
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
 OPTIONS = {"nthreads": 1, "memory_limit": 0, "dashboard": False}
 
 
+def by_value(function):
+    """Workers cannot import this file."""
+    function.__module__ = "__main__"
+    return function
+
+
+@by_value
 def hold(name):
     with open("/tmp/model.bin", "wb") as file:
         file.write(random.Random(1).randbytes(1 << 20))
@@ -25,23 +29,25 @@ def hold(name):
     Event(name).wait()
 
 
+@by_value
 def nap():
     time.sleep(0.2)
     return socket.gethostname()
 
 
+@by_value
 def fail():
     raise ValueError("<b>no\x1b[31m good</b>")
 
 
-def node_cluster(namespace, pod, **options):
-    config = kubernetes_config(namespace, worker=pod)
+def node_cluster(namespace, **options):
+    config = kubernetes_config(namespace, worker=python_pod())
     return NodeCluster(config, host=NODE_ADDRESS, python=PYTHON, worker_options=OPTIONS, **options)
 
 
 @pytest.fixture(scope="module")
 def client(module_namespace):
-    with node_cluster(module_namespace, python_pod(), n_workers=1) as dask, Client(dask) as client:
+    with node_cluster(module_namespace, n_workers=1) as dask, Client(dask) as client:
         client.wait_for_workers(1, 120)
         yield client
 
@@ -131,32 +137,38 @@ def test_many_futures_take_one_listing(client, monkeypatch):
     assert str(tasks).endswith("and 150 more")
 
 
+@by_value
 def gorge():
-    # Without the nanny, as in an image whose command is the worker.
     blocks = []
     while True:
         blocks.append(os.urandom(1 << 20) * 16)
 
 
 def test_a_worker_that_ran_out_of_memory_shows_its_pods_reason(namespace):
-    settings = {"scheduler_options": {"allowed_failures": 0}, "security": False}
-    with node_cluster(namespace, python_pod(), **settings) as dask, Client(dask) as client:
-        command = [PYTHON, "-m", "distributed.cli.dask_worker", dask.scheduler_address]
-        command += ["--no-nanny", "--no-dashboard", "--memory-limit=0"]
-        [node] = dask.cluster.create(config=python_pod(command=command, memory="400Mi"))
-        source = client.submit(gorge)
-        heir = client.submit(str, source)
-        wait(heir, 120)
-        wait_for(lambda: dask.cluster.nodes(terminated=True)[0].reason)
-        killed, inherited = tasks = describe([source, heir])
-    assert (killed.state, killed.node.id, killed.reason) == ("failed", node.id, "OOMKilled")
+    """On a cluster that nodeferry did not make, and whose scheduler does not have it."""
+    scheduler = [PYTHON, "-m", "distributed.cli.dask_scheduler", "--no-dashboard"]
+    strict = {"DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "0"}
+    start_pod(namespace, "scheduler", python_pod(command=scheduler, env=strict))
+    with nodeferry.Cluster(namespace=namespace) as cluster:
+        address = f"tcp://{cluster.find('scheduler').internal_addresses[0]}:8786"
+        worker = [PYTHON, "-m", "distributed.cli.dask_worker", address, "--no-nanny"]
+        worker += ["--no-dashboard", "--memory-limit=0"]
+        start_pod(namespace, "greedy", python_pod(command=worker, memory="400Mi"))
+        with Client(address, timeout=90) as client:
+            keep_history(client)
+            source = client.submit(gorge)
+            heir = client.submit(str, source)
+            wait(heir, 120)
+            wait_for(lambda: any(node.reason for node in cluster.nodes(terminated=True)))
+            killed, inherited = tasks = describe([source, heir], cluster)
+    assert (killed.state, killed.node.id, killed.reason) == ("failed", "greedy", "OOMKilled")
     assert "KilledWorker" in killed.exception and killed.dead_worker == killed.worker
     assert (inherited.caused_by, inherited.reason) == (source.key, "OOMKilled")
     assert "worker died (OOMKilled)" in str(tasks)
 
 
 def test_adapt_adds_pods_under_load_and_removes_them(namespace):
-    with node_cluster(namespace, python_pod()) as dask, Client(dask) as client:
+    with node_cluster(namespace) as dask, Client(dask) as client:
         dask.adapt(minimum=0, maximum=2, interval="200ms", wait_count=5, target_duration="100ms")
         futures = client.map(hold, ["a", "b"]) + client.map(abs, range(4))
         wait_for(lambda: len(client.nthreads()) == 2)

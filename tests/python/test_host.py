@@ -26,7 +26,6 @@ def cluster():
 def test_after_a_death_many_callers_start_one_host(cluster):
     before, dead = cluster.nodes(), host_of(cluster)
     dead.kill()
-    wait_for(lambda: not is_alive(dead.pid))
     with ThreadPoolExecutor(8) as threads:
         answers = list(threads.map(lambda _: (cluster.nodes(), host_of(cluster).pid), range(8)))
     assert answers == [(before, host_of(cluster).pid)] * 8
@@ -42,14 +41,16 @@ def test_a_call_under_way_fails_clearly(cluster):
         host.kill()
         with pytest.raises(nodeferry.HostError, match="went away"):
             call.result(60)
+    host.wait()
     assert cluster.exec(node, ["true"]).exit_code == 0
 
 
 def test_a_job_goes_on_in_the_next_host(cluster, tmp_path):
     [node] = cluster.nodes()
     cluster.start_job("logs", "*:out", tmp_path, policy="live")
-    host_of(cluster).kill()
-    wait_for(lambda: not is_alive(cluster._api.host._process.popen.pid))
+    dead = host_of(cluster)
+    dead.kill()
+    dead.wait()
     cluster.exec(node, ["sh", "-c", "mkdir out && echo late >out/log"], check=True)
     wait_for((tmp_path / "log").exists)
 

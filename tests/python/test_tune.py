@@ -1,7 +1,10 @@
 """Tune on a head pod and two worker pods that share no folder. Only the head has nodeferry."""
 
 import json
+import os
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import pytest
 from nodeferry._binary import find_binary
 
 from buckets import bucket
+from machines import site
 from pods import PYTHON, kubectl, python_pod, start_pod, wait_for
 
 DRIVER = Path(__file__).with_name("tune_driver.py")
@@ -26,33 +30,27 @@ class Head:
         return self.cluster.exec("head", ["sh", "-c", script]).stdout.decode()
 
     def drive(self, verb):
-        return self.cluster.exec("head", [PYTHON, str(DRIVER), verb])
+        show = sys.stdout.buffer.write
+        argv = [PYTHON, "-u", str(DRIVER), verb]
+        return self.cluster.exec("head", argv, on_stdout=show, on_stderr=show)
 
 
 def start_ray(namespace, cluster, variables):
-    kubectl(
-        "-n",
-        namespace,
-        "create",
-        "role",
-        "sync",
-        "--verb=get,list,create",
-        "--resource=pods,pods/exec",
-    )
-    account = f"--serviceaccount={namespace}:default"
-    kubectl("-n", namespace, "create", "rolebinding", "sync", "--role=sync", account)
-    site, binary = Path(nodeferry.__file__).parent.parent, find_binary()
-    variables = variables | RAY | {"PYTHONPATH": str(site), "NODEFERRY_BINARY": str(binary)}
-    variables |= {"TUNE_GLOBAL_CHECKPOINT_S": "1", "HEAD_ADDRESS": "auto"}
-    head = [
-        *START,
-        "--head",
-        "--num-cpus=0",
-        '--resources={"head": 1}',
-        "--include-dashboard=false",
-    ]
-    mounts = [site, binary, DRIVER]
+    # It may not exec in the head, whose own trials need no sync.
+    execs = ["--resource=pods/exec", "--resource-name=worker-1", "--resource-name=worker-2"]
+    roles = {"look": ["--verb=get,list", "--resource=pods"], "exec": ["--verb=get,create", *execs]}
+    for role, rule in roles.items():
+        kubectl("-n", namespace, "create", "role", role, *rule)
+        account = f"--serviceaccount={namespace}:default"
+        kubectl("-n", namespace, "create", "rolebinding", role, f"--role={role}", account)
+    package, binary = Path(nodeferry.__file__).parent.parent, find_binary()
+    variables = variables | RAY | {"PYTHONPATH": str(package), "NODEFERRY_BINARY": str(binary)}
+    variables |= {"TUNE_GLOBAL_CHECKPOINT_S": "1"}
+    head = [*START, "--head", "--include-dashboard=false"]
+    head += ["--num-cpus=0", '--resources={"head": 1}']
+    mounts = [package, binary, DRIVER]
     start_pod(namespace, "head", python_pod(command=head, env=variables, mounts=mounts))
+    wait_for(lambda: "Ray runtime started" in kubectl("-n", namespace, "logs", "head"), pause=0.5)
     address = cluster.find("head").internal_addresses[0]
     worker = python_pod(command=[*START, f"--address={address}:6379", "--num-cpus=1"], env=RAY)
     worker["spec"]["automountServiceAccountToken"] = False
@@ -78,7 +76,7 @@ def outcome(module_namespace, tmp_path_factory):
                 assert not first.done(), first.result()
                 return text in (seen := head.run(script)) and seen
 
-            return wait_for(holds, 180)
+            return wait_for(holds, 180, pause=0.5)
 
         try:
             # The logs come home while the trials run.
@@ -96,12 +94,14 @@ def outcome(module_namespace, tmp_path_factory):
         first.result(60)
         restored = head.drive("restore")
         assert restored.exit_code == 0, restored
+        assert head.drive("in-bucket").exit_code == 0
         cluster.copy_from("head", SEARCH, folder / "search")
         files = [path for path in (folder / "search").rglob("*") if path.is_file()]
         return {
             "lost": lost,
-            "ended": json.loads(head.run("cat /tmp/ended.json")),
+            "ended": json.loads(head.run("cat /tmp/restore.json")),
             "driver": {str(p.relative_to(folder / "search")): p.read_bytes() for p in files},
+            "stored by Tune": objects.objects("own/search"),
             "bucket": objects.objects("team/search"),
         }
 
@@ -139,3 +139,29 @@ def test_a_trial_goes_on_from_its_checkpoint_and_keeps_each_pods_log(outcome):
 
 def test_the_bucket_holds_what_the_driver_holds(outcome):
     assert outcome["bucket"] == outcome["driver"]
+
+
+def test_with_storage_in_a_bucket_the_logs_go_there_too(outcome):
+    stored = outcome["stored by Tune"]
+    assert [step for step, _ in steps(stored["steady/train.log"])] == list(range(6))
+    assert stored["steady/artifact.bin"] == random.Random("steady").randbytes(100_000)
+
+
+OVER_SSH = """
+from nodeferry.ray._workers import Workers
+cluster, node = Workers(None, None).at("10.214.1.2", "ray-node")
+cluster.start_job("trial", f"{node}:out", "results", policy="live")
+cluster.stop_job("trial")
+"""
+
+
+def test_outside_a_pod_workers_are_reached_as_rays_bootstrap_config_says(tmp_path):
+    with site(tmp_path, 1) as machines:
+        (machines.home(1) / "out").mkdir()
+        (machines.home(1) / "out/train.log").write_text("over ssh")
+        auth = {"ssh_user": "worker", "ssh_private_key": f"~/{machines.key.name}"}
+        (tmp_path / "ray_bootstrap_config.yaml").write_text(json.dumps({"auth": auth}))
+        variables = {"HOME": str(tmp_path), "PATH": f"{machines.programs}:{os.environ['PATH']}"}
+        command = [*machines.enter, PYTHON, "-c", OVER_SSH]
+        subprocess.run(command, env=os.environ | variables, cwd=tmp_path, check=True)
+    assert (tmp_path / "results/train.log").read_text() == "over ssh"

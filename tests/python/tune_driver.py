@@ -1,4 +1,4 @@
-"""A Tune driver, which test_tune.py runs in the head pod: `tune_driver.py start|restore`."""
+"""What test_tune.py runs in the head pod: `tune_driver.py start|restore|in-bucket`."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import ray
 from nodeferry.ray import SyncCallback, storage
+from pyarrow.fs import S3FileSystem
 from ray import tune
 
 RESULTS = "/home/user/results"
@@ -41,24 +42,36 @@ def needs(config):
     return {"CPU": 0, "head": 1} if config["name"] == "home" else {"CPU": 1}
 
 
-Path("/tmp/driver.pid").write_text(str(os.getpid()))
-ray.init(address=os.environ["HEAD_ADDRESS"])
-trainable = tune.with_resources(train, lambda config: tune.PlacementGroupFactory([needs(config)]))
-if sys.argv[1] == "start":
-    tuner = tune.Tuner(
+def new_tuner(names, path, files, callback):
+    return tune.Tuner(
         trainable,
-        param_space={"name": tune.grid_search(["victim", "steady", "home"])},
+        param_space={"name": tune.grid_search(names)},
         tune_config=tune.TuneConfig(trial_dirname_creator=lambda trial: trial.config["name"]),
         run_config=tune.RunConfig(
             name="search",
-            storage_path=RESULTS,
-            storage_filesystem=storage(RESULTS),
-            callbacks=[SyncCallback(upload="s3://experiments/team")],
+            storage_path=path,
+            storage_filesystem=files,
+            callbacks=[callback],
             failure_config=tune.FailureConfig(max_failures=2),
         ),
     )
-else:
+
+
+Path("/tmp/driver.pid").write_text(str(os.getpid()))
+ray.init(address="auto")
+trainable = tune.with_resources(train, lambda config: tune.PlacementGroupFactory([needs(config)]))
+if sys.argv[1] == "start":
+    callback = SyncCallback(upload="s3://experiments/team")
+    tuner = new_tuner(["victim", "steady", "home"], RESULTS, storage(RESULTS), callback)
+elif sys.argv[1] == "restore":
     tuner = tune.Tuner.restore(f"{RESULTS}/search", trainable, storage_filesystem=storage(RESULTS))
+else:
+    bucket = S3FileSystem(
+        access_key=os.environ["AWS_ACCESS_KEY_ID"],
+        secret_key=os.environ["AWS_SECRET_ACCESS_KEY"],
+        endpoint_override=os.environ["AWS_ENDPOINT_URL"],
+    )
+    tuner = new_tuner(["steady"], "experiments/own", bucket, SyncCallback(policy="periodic"))
 results = tuner.fit()
 ended = {result.config["name"]: result.checkpoint.path for result in results if not result.error}
-Path("/tmp/ended.json").write_text(json.dumps(ended))
+Path(f"/tmp/{sys.argv[1]}.json").write_text(json.dumps(ended))

@@ -14,7 +14,7 @@ from typing import Any
 from ._binary import find_binary
 from ._host import PrivateHost
 from ._http import Endpoint, Hangup, NotConnected
-from .errors import Error, UsageError
+from .errors import Error, HostError, UsageError
 
 
 class Api:
@@ -66,17 +66,17 @@ class Api:
         raise (UsageError if ended.returncode == 2 else Error)(message)
 
     @contextmanager
-    def _open(self, *request: Any) -> Iterator[tuple[Endpoint, HTTPResponse]]:
+    def _open(self, method: str, *request: Any) -> Iterator[tuple[Endpoint, HTTPResponse]]:
         with ExitStack() as stack:
             process = self.host and self.host.running()
             endpoint = process.endpoint if process else self.endpoint()
             try:
-                reply = stack.enter_context(endpoint.open(*request))
-            except NotConnected:
-                if not process:
+                reply = stack.enter_context(endpoint.open(method, *request))
+            except HostError as error:
+                if not process or not (method == "GET" or isinstance(error, NotConnected)):
                     raise
                 # It is dying, or has lost its socket to a cleaner of temporary files.
                 process.end()
                 endpoint = self.endpoint()
-                reply = stack.enter_context(endpoint.open(*request))
+                reply = stack.enter_context(endpoint.open(method, *request))
             yield endpoint, reply

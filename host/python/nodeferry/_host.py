@@ -23,8 +23,8 @@ from .errors import Error, HostError, UsageError
 
 _log = logging.getLogger("nodeferry")
 _START_SECONDS = 60
-# A host that dies sooner than this would probably do so again, so only a call starts the next.
-_STEADY_SECONDS = 2
+# So that a host which keeps dying is not started in a tight loop.
+_LEAST_SECONDS_APART = 2
 _LEVELS = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "INFO": logging.INFO}
 
 
@@ -86,7 +86,9 @@ class PrivateHost:
             if self._process is not process:
                 return
             _log.warning("%s", process.obituary("ended"))
-            if self._orders and time.monotonic() - started > _STEADY_SECONDS:
+        time.sleep(max(0, started + _LEAST_SECONDS_APART - time.monotonic()))
+        with self._lock:
+            if self._orders and not self._closed:
                 try:
                     self.running()
                 except Error as error:

@@ -75,9 +75,9 @@ class Cluster:
         """The node with this id or address, such as `10.0.0.7` or `tcp://10.0.0.7:4021`."""
         return Node._of(self._call("GET", _node_path(address)))
 
-    def up(self, counts: Mapping[str, int] | None = None) -> list[Node]:
-        """Starts nodes until each type has its count, and returns the cluster's nodes."""
-        self._call("POST", "/up", {"counts": dict(counts or {})})
+    def up(self, counts: Mapping[str, int] | None = None, *, wait: int | None = 600) -> list[Node]:
+        """Brings each type to its count, and waits that many seconds for the nodes to run."""
+        self._call("POST", "/up", _given(counts=dict(counts or {}), wait=wait or None))
         return self.nodes()
 
     def create(
@@ -271,8 +271,9 @@ class Cluster:
 
     def _place(self, node: Node | str, path: StrPath) -> str:
         word = _id(node)
-        # An IPv6 address, a port or a scheme would end the node's part of the place early.
-        if ":" in word or "/" in word:
+        # An IPv6 address, a port or a scheme would end the node's part of the place early. With a
+        # server a command copies, and only a call tells what kind of error a wrong node is.
+        if ":" in word or "/" in word or (word != "*" and not self._api.host):
             word = self.find(word).id
         # And `NODE://` would be a scheme.
         remote = os.fspath(path)

@@ -14,10 +14,12 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from distributed.diagnostics.plugin import SchedulerPlugin
+from distributed.protocol import deserialize
 
 HISTORY = "nodeferry-history"
 # A task that holds the GIL keeps its worker from answering.
 _WORKER_SECONDS = 3
+_TEXT_ONLY = ["msgpack"]
 _STATES = {
     "waiting": "waiting",
     "queued": "waiting",
@@ -83,12 +85,16 @@ async def survey(keys: Sequence[Hashable], ask_worker: bytes, dask_scheduler: An
     async def ask(worker: Any, asked: list[Hashable]) -> None:
         arguments = {"args": pickle.dumps((asked,)), "kwargs": pickle.dumps({})}
         try:
-            call = dask_scheduler.rpc(worker.address).run(function=ask_worker, **arguments)
+            call = dask_scheduler.rpc(worker.address).run(
+                function=ask_worker, serializers=_TEXT_ONLY, **arguments
+            )
             reply = (await asyncio.wait_for(call, _WORKER_SECONDS))["result"]
         except (OSError, asyncio.TimeoutError, KeyError):
             return
         where = _worker(worker)
-        for index, (state, duration) in json.loads(reply):
+        for index, (state, duration) in json.loads(
+            deserialize(reply.header, reply.frames, _TEXT_ONLY)
+        ):
             facts = known[asked[index]]
             facts |= {"duration": duration, "worker": where}
             if facts.get("state") not in ("finished", "failed"):

@@ -47,7 +47,7 @@ class NodeWorker(ProcessInterface):
         super().__init__()  # type: ignore[no-untyped-call]
         self.name = name
         self.node: Node | None = None
-        self._cluster, self._node_type, self._on_lost = cluster, node_type, on_lost
+        self._fleet, self._node_type, self._on_lost = cluster, node_type, on_lost
         # The spec holds a key, so it goes through the input, and not on the command line.
         self._argv = [python, "-c", _START, scheduler]
         self._spec = json.dumps({"cls": "distributed.Nanny", "opts": {**options, "name": name}})
@@ -58,7 +58,7 @@ class NodeWorker(ProcessInterface):
     async def start(self) -> None:
         try:
             [self.node] = await asyncio.to_thread(
-                self._cluster.create, self._node_type, tags={WORKER_TAG: self.name}
+                self._fleet.create, self._node_type, tags={WORKER_TAG: self.name}
             )
         except Error:
             self.status = Status.failed
@@ -76,10 +76,10 @@ class NodeWorker(ProcessInterface):
 
     def _terminate(self, node: Node) -> None:
         with suppress(Error):
-            if (last := self._cluster.find(node.id)).reason:
+            if (last := self._fleet.find(node.id)).reason:
                 self._on_lost(last)
         try:
-            self._cluster.down([node])
+            self._fleet.down([node])
         except Error as error:
             _log.error(
                 "%s is still up. End it with `nodeferry down %s`. %s", node.id, node.id, error
@@ -101,7 +101,7 @@ class NodeWorker(ProcessInterface):
         while node.state == "pending" and not self._closing.wait(pause):
             pause = min(pause * 1.5, 5)
             with suppress(UnavailableError):
-                node = self._cluster.find(node.id)
+                node = self._fleet.find(node.id)
 
     def _serve(self, node: Node) -> int:
         deadline = time.monotonic() + _CONNECT_SECONDS
@@ -109,7 +109,7 @@ class NodeWorker(ProcessInterface):
         while True:
             try:
                 spec = self._spec.encode()
-                return self._cluster._exec(node, self._argv, spec, sinks, hangup=self._hangup)
+                return self._fleet._exec(node, self._argv, spec, sinks, hangup=self._hangup)
             except UnavailableError:
                 if self._output or time.monotonic() > deadline or self._closing.wait(2):
                     raise

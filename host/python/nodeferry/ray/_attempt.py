@@ -28,8 +28,8 @@ class Attempt:
         )
         self._ended, self._hurried = threading.Event(), threading.Event()
 
-    def place(self) -> tuple[str, str]:
-        """The node's address, and the destination.
+    def place(self) -> tuple[str, str, str]:
+        """The node's address, Ray's id for it, and the destination.
 
         On a new node a trial's logs start anew, so each but the first gets a folder of its own.
         """
@@ -38,7 +38,7 @@ class Attempt:
         folder = on_driver(storage, storage.trial_fs_path) or self.trial.local_path
         with _placing:
             number = _enrol(storage, node)
-        return address, folder if number == 1 else posixpath.join(folder, f"node-{number}")
+        return address, node, folder if number == 1 else posixpath.join(folder, f"node-{number}")
 
     def end(self, *, hurry: bool = False) -> None:
         self._ended.set()

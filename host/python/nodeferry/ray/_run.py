@@ -65,7 +65,7 @@ class Run:
 
     def _sync(self, attempt: Attempt) -> None:
         try:
-            address, folder = attempt.place()
+            address, ray_node, folder = attempt.place()
         except RayError:
             # The actor died before it had run anything.
             return
@@ -75,7 +75,7 @@ class Run:
                 if os.path.isdir(attempt.source):
                     _copy_over(attempt.source, folder)
                 return
-            cluster, node = self._workers.at(address)
+            cluster, node = self._workers.at(address, ray_node)
             name = f"trial-{secrets.token_hex(6)}"
             cluster.start_job(name, f"{node}:{attempt.source}", folder, **self._job)
             attempt.wait()

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from ..cluster import Cluster
+from ._settings import HEAD_CONFIG
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _BOOTSTRAP_CONFIG = "~/ray_bootstrap_config.yaml"
@@ -22,19 +23,23 @@ class Workers:
     def __init__(self, config: str | Mapping[str, Any] | None, namespace: str | None) -> None:
         self._config, self._namespace, self._ssh = config, namespace, None
         if config is None and namespace is None:
-            if _OWN_NAMESPACE.is_file():
+            # The autoscaler flushes the jobs of that config's cluster before it ends a node.
+            if (of_ray_up := Path.home() / HEAD_CONFIG).is_file():
+                self._config = str(of_ray_up)
+            elif _OWN_NAMESPACE.is_file():
                 self._namespace = _OWN_NAMESPACE.read_text().strip()
             else:
                 self._ssh = _bootstrap_ssh()
         self._lock = threading.Lock()
         self._first: Cluster | None = None
 
-    def at(self, address: str) -> tuple[Cluster, str]:
+    def at(self, address: str, ray_node: str) -> tuple[Cluster, str]:
         """The cluster, and the id in it, of the node with this address."""
         cluster = self._main()
         if self._ssh:
             config = {**self._ssh, "hosts": [address], "adopt": True}
-            cluster = self._beside(address, {"plugin": "ssh", "config": config})
+            # Host keys are kept by cluster, and an address may pass to another machine.
+            cluster = self._beside(ray_node, {"plugin": "ssh", "config": config})
         return cluster, cluster.find(address).id
 
     def nowhere(self) -> Cluster:
