@@ -2,10 +2,10 @@
 
 use reqwest::{Client, ClientBuilder, redirect};
 
-pub(crate) const USER_AGENT: &str = concat!("nodeferry/", env!("CARGO_PKG_VERSION"));
+const USER_AGENT: &str = concat!("nodeferry/", env!("CARGO_PKG_VERSION"));
 
 /// It follows no redirect: only the caller knows where a credential may go.
-pub(crate) fn client_builder() -> ClientBuilder {
+pub fn client_builder() -> ClientBuilder {
     // Fails only if a provider is installed already.
     #[allow(deprecated, reason = "ring is the one provider of the workspace")]
     let _ = rustls::crypto::ring::default_provider().install_default();

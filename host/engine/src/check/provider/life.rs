@@ -58,7 +58,8 @@ impl ProviderCheck {
 
     pub(super) async fn come_to_run(&self) -> Checked {
         let ids = Vec::from_iter(ids(&self.main.own().await?));
-        let running = self.main.cluster.wait_until_running(&ids, self.patience, |_| {});
+        let fleet: &dyn crate::cluster::Fleet = &*self.main.cluster;
+        let running = fleet.wait_until_running(&ids, self.patience, |_| {});
         let Some(waited) = self.cancel.run_until_cancelled(running).await else { return skip("interrupted") };
         // The last line is advice for `up`, which leaves its nodes as they are.
         waited.map(drop).map_err(|error| {

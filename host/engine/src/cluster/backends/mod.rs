@@ -23,7 +23,8 @@ fn failure(error: impl Into<Error>) -> Failure {
         ErrorKind::NotFound => FailureKind::NotFound,
         ErrorKind::Denied => FailureKind::Denied,
         ErrorKind::Unavailable => FailureKind::Unavailable,
-        ErrorKind::Failure => FailureKind::Other,
+        ErrorKind::Conflict => FailureKind::Conflict,
+        ErrorKind::OverQuota | ErrorKind::TooLarge | ErrorKind::Failure => FailureKind::Other,
     };
     Failure::new(kind, error.to_string())
 }
