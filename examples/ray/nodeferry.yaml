@@ -10,12 +10,11 @@ node_types:
     config:
       spec:
         serviceAccountName: ray-head
-        shareProcessNamespace: true    # so that ended processes are reaped, and `ray stop` does not wait
         containers:
           - &ray
             name: ray
             image: rayproject/ray:2.61.0
-            command: [sleep, infinity]
+            command: [bash, -c, "sleep infinity & wait"]
             resources: {limits: {cpu: 2, memory: 8Gi}}
   worker:
     count: 10

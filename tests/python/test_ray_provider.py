@@ -203,7 +203,9 @@ for line in sys.stdin:
 """
 
 
-def test_an_autoscaler_runs_the_jobs_and_spares_a_node_that_it_cannot_flush(home, tmp_path):
+def test_an_autoscaler_runs_the_jobs_and_spares_its_head_and_a_node_that_it_cannot_flush(
+    home, tmp_path
+):
     job = {"from": "*:out", "to": f"{tmp_path}/{{node}}", "policy": {"plugin": "periodic"}}
     config = home / "nodeferry-ray.yaml"
     config.write_text(json.dumps(LOCAL | {"cluster": "head", "sync": {"out": job}}))
@@ -219,6 +221,7 @@ def test_an_autoscaler_runs_the_jobs_and_spares_a_node_that_it_cannot_flush(home
 
         try:
             saved, stuck = (node.id for node in cluster.create(count=2, tags=WORKER))
+            [head] = cluster.create(tags=HEAD)
             first = loop()
             wait_for(lambda: cluster.jobs()[0].watching)
             os.kill(first, signal.SIGKILL)
@@ -228,8 +231,8 @@ def test_an_autoscaler_runs_the_jobs_and_spares_a_node_that_it_cannot_flush(home
             (tmp_path / stuck).write_text("in the way")
             for node in (saved, stuck):
                 cluster.exec(node, ["sh", "-c", "mkdir out; echo 1 >out/result"], check=True)
-            watch = loop(saved, stuck)
-            assert [node.id for node in cluster.nodes()] == [stuck]
+            watch = loop(head.id, saved, stuck)
+            assert {node.id for node in cluster.nodes()} == {head.id, stuck}
             assert (tmp_path / saved / "result").read_text() == "1\n"
 
             (tmp_path / stuck).unlink()

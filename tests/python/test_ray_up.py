@@ -28,8 +28,11 @@ RESULTS = {
 
 def pods(namespace, account="ray-head"):
     kubectl("-n", namespace, "apply", "-f", HERE.parents[1] / "examples/ray/head-rights.yaml")
-    head, worker = python_pod(env=QUICK), python_pod()
-    head["spec"] |= {"serviceAccountName": account, "shareProcessNamespace": True}
+    head, worker = (
+        python_pod(command=["bash", "-c", "sleep infinity & wait"], env=QUICK),
+        python_pod(),
+    )
+    head["spec"]["serviceAccountName"] = account
     config = kubernetes_config(namespace, head=head, worker=worker)
     config["node_types"]["worker"]["count"] = 3
     return config | {"sync": {"results": RESULTS}}

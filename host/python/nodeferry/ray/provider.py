@@ -180,6 +180,12 @@ class NodeProvider(node_provider.NodeProvider):
         """Flushes the head's jobs first. A node whose flush fails is spared, and the others end."""
         if not self._settings.on_head:
             self._take_leave_of_head(node_ids)
+        elif self._is_autoscaler:
+            # `ray stop` ends the raylet first, and the second autoscaler may then condemn its own
+            # node: in the middle of a `ray up`, or before `ray down` has flushed it.
+            node_ids = [
+                id for id in node_ids if self.node_tags(id).get(TAG_RAY_NODE_KIND) != NODE_KIND_HEAD
+            ]
         failures = []
         for fate in self._call("POST", "/down", {"nodes": list(node_ids)}):
             if fate["terminated"]:
