@@ -4,6 +4,7 @@ import json
 import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from contest import Contender, Run, contest
@@ -56,18 +57,30 @@ def unscheduled_pod(number: int) -> dict[str, object]:
     }
 
 
+@contextmanager
+def crowded_namespace(rig: Rig) -> Iterator[str]:
+    namespace = f"{rig.namespace}-{rig.fresh().name}"
+    rig.run(["kubectl", "create", "namespace", namespace])
+    try:
+        wait = ["wait", "--for=create", "serviceaccount/default", "--timeout=60s"]
+        rig.run(["kubectl", "--namespace", namespace, *wait])
+        yield namespace
+    finally:
+        # One request for them all. Left to the namespace's deletion, they would slow the next row.
+        rig.run(["kubectl", "delete", "--raw", f"/api/v1/namespaces/{namespace}/pods"])
+        rig.run(["kubectl", "delete", "namespace", namespace, "--wait=false"])
+
+
 def many_pods(rig: Rig) -> Iterator[Line]:
-    count, namespace = rig.scaled(5000, least=20), f"{rig.namespace}-many"
-    kubectl = ["kubectl", "--namespace", namespace]
+    count = rig.scaled(5000, least=20)
 
     def create(first: int) -> None:
         items = [unscheduled_pod(number) for number in range(first, count, CREATORS)]
         listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
         rig.run([*kubectl, "create", "--validate=false", "-f", "-"], stdin=listing)
 
-    rig.run(["kubectl", "create", "namespace", namespace])
-    try:
-        rig.run([*kubectl, "wait", "--for=create", "serviceaccount/default", "--timeout=60s"])
+    with crowded_namespace(rig) as namespace:
+        kubectl = ["kubectl", "--namespace", namespace]
         with ThreadPoolExecutor(CREATORS) as pool:
             list(pool.map(create, range(CREATORS)))
         nodes = [rig.nodeferry, "nodes", "--namespace", namespace, "--json"]
@@ -82,7 +95,3 @@ def many_pods(rig: Rig) -> Iterator[Line]:
         peer = Contender("kubectl get pods -o json", lambda: Run(get))
         contest(rig, [ours, peer], rounds=2 * rig.options.runs + 1)
         yield against(f"Listing {count:,} pods", ours, [peer], 6)
-    finally:
-        # One request for them all. Left to the namespace's deletion, they would slow the next row.
-        rig.run(["kubectl", "delete", "--raw", f"/api/v1/namespaces/{namespace}/pods"])
-        rig.run(["kubectl", "delete", "namespace", namespace, "--wait=false"])
