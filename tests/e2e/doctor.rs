@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Namespace, Output, Pod, Run, Sandbox, wait_until};
+use crate::harness::{Namespace, Output, Pod, Run, Sandbox, Site, wait_until};
 use crate::minio::{BUCKET, Minio};
 use crate::server::{LOCAL_TENANTS, Server, local_cluster};
 
@@ -132,6 +132,22 @@ fn the_agent_and_the_direct_route_are_tried_on_the_pod_that_is_named() {
     wait_until("no agent is left", || {
         !namespace.shell("open", "ps -o args").ok().text().contains("nodeferry-agent")
     });
+}
+
+#[test]
+#[ignore = "needs root and sshd: run tests/run"]
+fn a_machine_is_tried_with_the_key_that_the_config_implies() {
+    let site = Site::new();
+    let (_machine, sandbox) = (site.machine(1), site.sandbox());
+    let hosts = json!([{"name": "m1", "host": "10.214.1.2"}]);
+    let config = json!({"adopt": true, "hosts": hosts, "user": "worker", "key_file": site.key()});
+    sandbox.write(
+        "nodeferry.yaml",
+        json!({"cluster": "a", "provider": {"plugin": "ssh", "config": config}}).to_string(),
+    );
+    let report = doctor(&sandbox, &[]);
+    report.has("passed", "agent", "runs on m1").has("passed", "direct route", "m1");
+    assert!(report.subjects("passed").iter().any(|subject| subject.starts_with("credential")));
 }
 
 #[test]
