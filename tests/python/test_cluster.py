@@ -3,6 +3,7 @@
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 
 import nodeferry
 import pytest
@@ -88,10 +89,11 @@ def test_a_job_is_listed_flushed_and_stopped(cluster):
 
 
 def test_nodes_are_created_tagged_and_ended(cluster):
-    [node] = cluster.create("worker", tags={"stage": "a b=c&d"})
+    [node] = cluster.create("worker", config=MappingProxyType({}), tags={"stage": "a b=c&d"})
     cluster.tag(node, {"extra": "é"})
     [found] = cluster.nodes({"stage": "a b=c&d"})
     assert (found.id, found.type, found.tags["extra"]) == (node.id, "worker", "é")
+    assert len({found, cluster.find(node.id)}) == 1
     cluster.down([node])
     assert node.id not in [each.id for each in cluster.nodes()]
 
@@ -106,6 +108,8 @@ def test_each_failure_has_its_type(cluster, tmp_path):
         cluster.exec(node, "ls -l")
     with pytest.raises(nodeferry.UsageError, match="worker"):
         cluster.up({"wroker": 1})
+    with pytest.raises(nodeferry.UsageError, match="JSON"):
+        cluster.tag(node, {"stage": object()})
     with pytest.raises(nodeferry.TransferError, match="absent"):
         cluster.copy_from(node, "absent", tmp_path)
     with pytest.raises(nodeferry.CommandError, match="exited with 3") as failed:
@@ -119,6 +123,8 @@ def test_a_server_refuses_by_token_and_by_quota(tmp_path):
         with pytest.raises(nodeferry.QuotaError) as refused:
             cluster.up({"worker": 2})
         assert refused.value.quota == "nodes"
+        with pytest.raises(nodeferry.UsageError, match="not 'other'"):
+            Cluster(LOCAL, server=served.url, name="other")
         reader = Cluster(server=served.url, token=served.token("read"))
         assert reader.name == "test"
         with pytest.raises(nodeferry.DeniedError, match="role"):

@@ -1,15 +1,19 @@
 """The private host's life."""
 
+import gc
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import nodeferry
 import pytest
-from nodeferry import Cluster
+from nodeferry import Cluster, _host
 
 from hosts import LOCAL, host_of, is_alive
 from pods import wait_for
@@ -53,6 +57,91 @@ def test_a_job_goes_on_in_the_next_host(cluster, tmp_path):
     dead.wait()
     cluster.exec(node, ["sh", "-c", "mkdir out && echo late >out/log"], check=True)
     wait_for((tmp_path / "log").exists)
+
+
+def idle_job(cluster, destination, **options):
+    """It copies only when it is flushed, and has a file to copy."""
+    cluster.start_job("logs", "*:out", destination, policy_config={"every": "1h"}, **options)
+    cluster.flush()
+    cluster.exec(cluster.nodes()[0], ["sh", "-c", "mkdir out && echo last >out/log"], check=True)
+
+
+def test_closing_flushes_the_jobs_of_a_host_that_has_died(cluster, tmp_path):
+    with Cluster(LOCAL) as other:
+        idle_job(other, tmp_path)
+        host_of(other).kill()
+    assert (tmp_path / "log").read_text() == "last\n"
+
+
+def test_down_and_close_say_why_a_flush_failed(cluster, tmp_path):
+    other = Cluster(LOCAL)
+    idle_job(other, tmp_path / "parent/logs")
+    shutil.rmtree(tmp_path / "parent", ignore_errors=True)
+    (tmp_path / "parent").touch()
+    for call in (other.down, other.close):
+        with pytest.raises(nodeferry.TransferError, match="Not a directory"):
+            call()
+    other.close()
+
+
+def test_no_node_ends_unflushed_while_a_new_host_cannot_take_up_a_job(cluster, tmp_path):
+    [built] = Path(__file__).parents[2].glob("providers/**/periodic.wasm")
+    policy = shutil.copy(built, tmp_path)
+    idle_job(cluster, tmp_path / "logs", policy=policy)
+    dead = host_of(cluster)
+    os.unlink(policy)
+    dead.kill()
+    dead.wait()
+    with pytest.raises(nodeferry.HostError, match=r"jobs/logs.*periodic\.wasm"):
+        cluster.down()
+    shutil.copy(built, tmp_path)
+    wait_for((tmp_path / "logs/log").exists)
+
+
+def test_a_failure_that_is_not_the_hosts_death_spares_it(cluster):
+    host = host_of(cluster)
+    with pytest.raises(nodeferry.Error, match="414"):
+        cluster.nodes({"long": "x" * 70_000})
+    assert host_of(cluster) is host
+
+
+def test_closing_does_not_wait_for_a_child_forked_while_the_host_started(monkeypatch):
+    children, greeting = [], _host._Process._greeting
+
+    def fork_first(*arguments):
+        if (child := os.fork()) == 0:
+            signal.pause()
+            os._exit(0)
+        children.append(child)
+        return greeting(*arguments)
+
+    monkeypatch.setattr(_host._Process, "_greeting", fork_first)
+    with ThreadPoolExecutor(1) as threads:
+        try:
+            threads.submit(Cluster(LOCAL).close).result(60)
+        finally:
+            os.kill(children[0], signal.SIGKILL)
+            os.waitpid(children[0], 0)
+
+
+def test_the_collector_ends_a_host_without_waiting_for_it():
+    cluster = Cluster(LOCAL)
+    host = host_of(cluster)
+    host.send_signal(signal.SIGSTOP)
+    del cluster
+    gc.collect()
+    host.send_signal(signal.SIGCONT)
+    assert host.wait(60) == 0
+
+
+def test_a_default_socket_timeout_does_not_reach_the_host():
+    socket.setdefaulttimeout(60)
+    try:
+        with Cluster(LOCAL) as cluster:
+            host = host_of(cluster)
+            assert cluster.nodes() == [] and host_of(cluster) is host
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_a_lost_socket_gets_a_new_host(cluster):

@@ -22,7 +22,7 @@ class Api:
         self._peer = peer
         self.host = peer if isinstance(peer, PrivateHost) else None
         if self.host:
-            weakref.finalize(self, self.host.close).atexit = False
+            weakref.finalize(self, self.host.abandon).atexit = False
 
     def endpoint(self) -> Endpoint:
         return self._peer if isinstance(self._peer, Endpoint) else self._peer.running().endpoint
@@ -73,9 +73,12 @@ class Api:
             try:
                 reply = stack.enter_context(endpoint.open(method, *request))
             except HostError as error:
-                if not process or not (method == "GET" or isinstance(error, NotConnected)):
+                # It is dying, or has lost its socket to a cleaner of temporary files. Any other
+                # cause, such as too many open files here, must not cost others their calls.
+                is_gone = isinstance(error.__cause__, ConnectionError | FileNotFoundError)
+                can_repeat = method == "GET" or isinstance(error, NotConnected)
+                if not (process and is_gone and can_repeat):
                     raise
-                # It is dying, or has lost its socket to a cleaner of temporary files.
                 process.end()
                 endpoint = self.endpoint()
                 reply = stack.enter_context(endpoint.open(method, *request))

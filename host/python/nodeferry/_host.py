@@ -8,6 +8,7 @@ import logging
 import os
 import select
 import shutil
+import socket
 import subprocess
 import tempfile
 import threading
@@ -15,16 +16,17 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO, Any
 
 from ._binary import find_binary
 from ._http import Endpoint
-from .errors import Error, HostError, UsageError
+from .errors import Error, HostError, TransferError, UsageError
 
 _log = logging.getLogger("nodeferry")
 _START_SECONDS = 60
 # So that a host which keeps dying is not started in a tight loop.
-_LEAST_SECONDS_APART = 2
+_LEAST_SECONDS_APART, _MOST_SECONDS_APART = 2, 30
 _LEVELS = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "INFO": logging.INFO}
 
 
@@ -47,6 +49,7 @@ class PrivateHost:
                 raise UsageError("this Cluster is closed. Make another")
             if self._process is None or self._process.popen.poll() is not None:
                 self._process = self._start()
+                threading.Thread(target=self._outlast, args=[self._process], daemon=True).start()
             return self._process
 
     def remember(self, key: str, method: str, path: str, body: Any) -> None:
@@ -60,47 +63,62 @@ class PrivateHost:
     def close(self) -> None:
         """Waits while the host flushes its jobs."""
         with self._lock:
+            owes_a_flush = not self._closed and any(map(_is_job, self._orders))
             self._closed = True
-            process, self._process = self._process, None
-        if process:
+            if not (process := self._process):
+                return
+            was_dead = process.popen.poll() is not None
+        process.end()
+        if owes_a_flush and (was_dead or process.popen.returncode < 0):
+            process = self._start()
             process.end()
+        if owes_a_flush and process.popen.returncode:
+            raise TransferError(process.obituary("could not flush everything"))
+
+    def abandon(self) -> None:
+        """For the garbage collector, which runs in any thread and under any lock: never waits."""
+        self._closed = True
+        if process := self._process:
+            process.hang_up()
 
     def _start(self) -> _Process:
+        """With every order or not at all: without a job, `down` would pass over its files."""
         process = _Process(self._flags, self._folder, self._variables)
-        for method, path, body in self._orders.values():
-            try:
-                with process.endpoint.open(method, path, body):
-                    pass
-            except Error as error:
-                _log.warning("the new host could not take up %s: %s", path, error)
-        name = "nodeferry host"
-        threading.Thread(target=self._outlast, args=[process], name=name, daemon=True).start()
+        try:
+            for method, path, body in list(self._orders.values()):
+                try:
+                    with process.endpoint.open(method, path, body):
+                        pass
+                except Error as error:
+                    raise HostError(f"a new host cannot take up {path}: {error}") from error
+        except BaseException:
+            process.kill()
+            raise
         return process
 
     def _outlast(self, process: _Process) -> None:
         """Jobs and shares serve others than the caller, and cannot wait for its next call."""
-        started = time.monotonic()
-        process.logs.join()
+        started, pause = time.monotonic(), _LEAST_SECONDS_APART
+        if self._closed:
+            process.hang_up()
+        process.popen.wait()
         process.end()
-        with self._lock:
-            if self._process is not process:
-                return
+        if not self._closed:
             _log.warning("%s", process.obituary("ended"))
-        time.sleep(max(0, started + _LEAST_SECONDS_APART - time.monotonic()))
-        with self._lock:
-            if self._orders and not self._closed:
-                try:
-                    self.running()
-                except Error as error:
+        while self._orders and self._process is process and not self._closed:
+            time.sleep(max(0, started + pause - time.monotonic()))
+            started, pause = time.monotonic(), min(2 * pause, _MOST_SECONDS_APART)
+            try:
+                self.running()
+            except Error as error:
+                if not self._closed:
                     _log.error("%s", error)
 
     def _disown(self) -> None:
-        """In a forked child, which would else keep the parent's host alive."""
+        """In a forked child, which gets a host of its own if it needs one, and no jobs."""
         self._lock = threading.RLock()
-        self._orders = {key: order for key, order in self._orders.items() if "/jobs/" not in key}
-        process, self._process = self._process, None
-        if process and process.popen.stdin:
-            process.popen.stdin.close()
+        self._orders = {key: order for key, order in self._orders.items() if not _is_job(key)}
+        self._process = None
 
 
 class _Process:
@@ -111,10 +129,14 @@ class _Process:
         self._sockets = tempfile.mkdtemp(prefix="nodeferry-", dir=None if short else "/tmp")
         self._last_words: deque[str] = deque(maxlen=5)
         self.endpoint = Endpoint(f"unix:{self._sockets}/host")
+        # Unlike a pipe, it can be ended while a forked child holds a copy.
+        self._input, its_input = socket.socketpair()
+        _inputs.add(self._input)
         try:
+            its_input.setblocking(True)
             self.popen = subprocess.Popen(
                 [binary, "serve", "--owner", f"--listen={self.endpoint.url}", *flags],
-                stdin=subprocess.PIPE,
+                stdin=its_input.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 bufsize=0,
@@ -124,11 +146,18 @@ class _Process:
                 start_new_session=True,
             )
         except OSError as error:
+            self._input.close()
             os.rmdir(self._sockets)
             raise HostError(f"cannot start {binary}: {error}") from error
-        self.logs = threading.Thread(target=self._relay, args=[self.popen.stderr], daemon=True)
-        self.logs.start()
-        self.cluster: str = self._greeting(self.popen.stdout)["cluster"]
+        finally:
+            its_input.close()
+        self._logs = threading.Thread(target=self._relay, args=[self.popen.stderr], daemon=True)
+        try:
+            self._logs.start()
+            self.cluster: str = self._greeting(self.popen.stdout)["cluster"]
+        except BaseException:
+            self.kill()
+            raise
 
     def _greeting(self, stdout: IO[bytes] | None) -> Any:
         assert stdout
@@ -139,9 +168,8 @@ class _Process:
         try:
             return json.loads(line)
         except ValueError:
-            self.logs.join(1)
-            self.popen.kill()
-            self.end()
+            self._logs.join(1)
+            self.kill()
             kind = UsageError if self.popen.returncode == 2 else HostError
             raise kind(self.obituary("did not start")) from None
 
@@ -158,11 +186,26 @@ class _Process:
         how = f"signal {-code}" if code < 0 else f"exit code {code}"
         return "\n".join([f"the nodeferry host {what} ({how})", *self._last_words])
 
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self._input.shutdown(socket.SHUT_WR)
+
     def end(self) -> None:
-        if self.popen.stdin:
-            self.popen.stdin.close()
+        self.hang_up()
         self.popen.wait()
+        self._input.close()
         shutil.rmtree(self._sockets, ignore_errors=True)
+        # Not for long, since a program that the host started may have kept its stderr.
+        if self._logs.is_alive():
+            self._logs.join(1)
+
+    def kill(self) -> None:
+        self.popen.kill()
+        self.end()
+
+
+def _is_job(key: str) -> bool:
+    return key.split("/")[-2:-1] == ["jobs"]
 
 
 def _parse_log(line: bytes) -> tuple[int, str]:
@@ -174,6 +217,9 @@ def _parse_log(line: bytes) -> tuple[int, str]:
 
 
 def _disown_all() -> None:
+    """A child that held an input would keep that host alive after a killed parent."""
+    for each in _inputs:
+        each.close()
     for host in _hosts:
         host._disown()
 
@@ -181,9 +227,13 @@ def _disown_all() -> None:
 def _close_all() -> None:
     """So that jobs are flushed before the program counts as ended."""
     for host in list(_hosts):
-        host.close()
+        try:
+            host.close()
+        except (Error, RuntimeError) as error:  # Python 3.12 starts no thread by now.
+            _log.error("%s", error)
 
 
 _hosts: weakref.WeakSet[PrivateHost] = weakref.WeakSet()
+_inputs: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_disown_all)
 atexit.register(_close_all)

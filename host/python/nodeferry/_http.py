@@ -7,7 +7,7 @@ import json
 import os
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -73,7 +73,7 @@ class Endpoint:
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         data = None
         if body is not None:
-            data = json.dumps(body, default=os.fspath).encode()
+            data = json.dumps(body, default=_as_json).encode()
             headers["Content-Type"] = "application/json"
         prefix = "" if self.url.startswith("unix:") else urlsplit(self.url).path.rstrip("/")
         with closing(self._connect()) as connection:
@@ -139,6 +139,14 @@ def _notice_a_dead_peer(connection: socket.socket) -> None:
     for name, value in (("TCP_KEEPIDLE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3)):
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    raise UsageError(f"a {type(value).__name__} has no form in JSON. Give text, or a number")
 
 
 def _is_loopback(host: str | None) -> bool:

@@ -54,6 +54,8 @@ class Cluster:
             )
         if name and not server:
             raise UsageError("`name` picks one of a server's clusters. Give `server` too")
+        if name and isinstance(config, Mapping) and name != config.get("cluster"):
+            raise UsageError(f"the config's `cluster` is not {name!r}. Leave `name` out")
         token = token or os.environ.get("NODEFERRY_TOKEN")
         self._api = Api(Endpoint(server, token) if server else PrivateHost(flags))
         if isinstance(config, Mapping):
@@ -96,8 +98,11 @@ class Cluster:
         """Flushes, unless `force`, and terminates these nodes. `None` means the whole cluster."""
         body = _given(nodes=None if nodes is None else _ids(nodes), force=force)
         ended = self._call("POST", "/down", body)
-        if failures := [f"{node['id']}: {node['error']}" for node in ended if node.get("error")]:
-            raise Error("\n".join(["not every node was terminated", *failures]))
+        if spared := [node for node in ended if node["error"]]:
+            causes = {hop["error"]: None for n in spared for hop in n["flushed"] if hop["error"]}
+            lines = [f"{node['id']}: {node['error']}" for node in spared]
+            kind = TransferError if causes else Error
+            raise kind("\n".join(["not every node was terminated", *lines, *causes]))
 
     def tag(self, node: Node | str, tags: Mapping[str, str]) -> None:
         """Adds or replaces tags, and keeps the node's others."""
@@ -208,7 +213,7 @@ class Cluster:
         return _all_flushed(self._call("POST", "/flush", {}))
 
     def close(self) -> None:
-        """Flushes and ends a private host. Nodes stay."""
+        """Flushes and ends a private host, or raises `TransferError` after that. Nodes stay."""
         if self._api.host:
             self._api.host.close()
 

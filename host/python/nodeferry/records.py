@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
@@ -13,7 +13,7 @@ _Record = TypeVar("_Record")
 def _build(kind: type[_Record], reply: Mapping[str, Any], **parsed: Any) -> _Record:
     """Leaves out the fields that only a newer server knows."""
     known = fields(kind)  # type: ignore[arg-type]
-    return kind(**{field.name: reply.get(field.name) for field in known} | parsed)
+    return kind(**{each.name: reply.get(each.name) for each in known} | parsed)
 
 
 def _time(text: str | None) -> datetime | None:
@@ -30,9 +30,9 @@ class Node:
     reason: str | None
     """Why it is in that state, such as `OOMKilled` or `Unschedulable`."""
     created: datetime | None
-    tags: dict[str, str]
-    internal_addresses: list[str]
-    external_addresses: list[str]
+    tags: dict[str, str] = field(hash=False)
+    internal_addresses: list[str] = field(hash=False)
+    external_addresses: list[str] = field(hash=False)
 
     @classmethod
     def _of(cls, reply: Mapping[str, Any]) -> Node:
