@@ -1,15 +1,20 @@
 """`describe` and `NodeCluster`, with a real scheduler and with workers in pods."""
 
+import dataclasses
 import os
+import pickle
 import random
 import socket
+import subprocess
 import time
 
+import dask.config
 import nodeferry
 import pytest
 from distributed import Client, Event, wait
 from nodeferry.dask import NodeCluster, describe, keep_history
 
+from hosts import LOCAL
 from pods import NODE_ADDRESS, PYTHON, kubernetes_config, pod_names, python_pod, start_pod, wait_for
 
 OPTIONS = {"nthreads": 1, "memory_limit": 0, "dashboard": False}
@@ -60,13 +65,15 @@ def test_a_finished_future_has_its_duration_and_pod(client):
     assert task.worker == next(iter(client.nthreads()))
     assert task.duration >= 0.2
     assert (task.exception, task.traceback, task.caused_by, task.dead_worker) == (None,) * 4
+    # pandas makes its rows so.
+    assert dataclasses.asdict(task)["node"]["id"] == pod
+    assert {pickle.loads(pickle.dumps(task))} == {task}
 
 
 def test_running_and_waiting_are_told_apart_and_the_pod_is_reached(client, tmp_path):
     running = client.submit(hold, "first")
     Event("first began").wait()
     queued, dependent = client.submit(nap, pure=False), client.submit(str, running)
-    wait_for(lambda: describe(dependent)[0].state)
     tasks = describe([running, queued, dependent])
     assert [task.state for task in tasks] == ["running", "waiting", "waiting"]
     assert [task.duration is None for task in tasks] == [False, True, True]
@@ -180,9 +187,17 @@ def test_adapt_adds_pods_under_load_and_removes_them(namespace):
         wait_for(lambda: not pod_names(namespace))
 
 
+def local_cluster(cluster=LOCAL, python=PYTHON, **options):
+    return NodeCluster(cluster, host="127.0.0.1", python=python, worker_options=OPTIONS, **options)
+
+
+def local_nodes():
+    with nodeferry.Cluster(LOCAL) as cluster:
+        return cluster.nodes()
+
+
 def test_scale_and_close_on_local_nodes():
-    config = {"cluster": "dask", "provider": {"plugin": "local"}, "node_types": {"worker": {}}}
-    with NodeCluster(config, host="127.0.0.1", python=PYTHON, worker_options=OPTIONS) as dask:
+    with local_cluster() as dask:
         with Client(dask) as client:
             dask.scale(2)
             client.wait_for_workers(2, 120)
@@ -192,4 +207,72 @@ def test_scale_and_close_on_local_nodes():
             assert {task.node.id for task in describe(futures)} == nodes and len(nodes) == 2
         dask.scale(1)
         wait_for(lambda: len(dask.cluster.nodes()) == 1)
-    assert dask.cluster.nodes() == []
+    assert local_nodes() == []
+    with pytest.raises(nodeferry.UsageError, match="closed"):
+        dask.cluster.nodes()
+
+
+@by_value
+def pause(name):
+    Event(f"{name} began").set()
+    Event(name).wait()
+
+
+def test_history_follows_a_stolen_task_and_takes_no_retirement_for_a_death():
+    with local_cluster(n_workers=2) as dask, Client(dask) as client:
+        client.wait_for_workers(2, 120)
+        busy, idle = client.nthreads()
+        prefer = {"workers": [busy], "allow_other_workers": True}
+        first = client.submit(pause, "first", **prefer)
+        Event("first began").wait()
+        stolen = client.submit(nap, key="stolen", **prefer)
+        stolen.result(60)
+        assert "confirm" in dask.scheduler.extensions["stealing"].story("stolen")[-1]
+        assert describe(stolen)[0].worker == idle
+
+        client.retire_workers([busy], close_workers=False)
+        Event("first").set()
+        wait(first, 60)
+        [task] = describe(first)
+        assert (task.state, task.worker, task.dead_worker) == ("finished", idle, None)
+
+
+def test_a_future_that_the_scheduler_has_yet_to_hear_of_is_waiting(client, monkeypatch):
+    earlier = client.submit(abs, -1, key="again")
+    wait(earlier)
+    earlier.release()
+    wait_for(lambda: "again" not in client.cluster.scheduler.tasks)
+    with monkeypatch.context() as patch:
+        held = []
+        patch.setattr(client, "_send_to_scheduler", held.append)
+        future = client.submit(abs, -2, key="again")
+        [task] = describe(future)
+    assert (task.state, task.duration, task.worker) == ("waiting", None, None)
+    for message in held:
+        client._send_to_scheduler(message)
+    assert future.result(60) == 2
+
+
+def test_the_node_of_a_worker_that_never_joined_is_ended(caplog):
+    hasty = dask.config.set({"distributed.deploy.lost-worker-timeout": "100ms"})
+    with hasty, local_cluster(python="no-such-python", n_workers=1) as cluster:
+        wait_for(lambda: "no-such-python" in caplog.text and not cluster.cluster.nodes())
+        assert cluster.requested == set()
+
+
+def test_a_wrong_node_type_is_raised():
+    with pytest.raises(nodeferry.UsageError, match="worker"):
+        local_cluster(node_type="wroker", n_workers=1)
+
+
+UNCLOSED = f"""
+from distributed import Client
+from nodeferry.dask import NodeCluster
+cluster = NodeCluster({LOCAL}, n_workers=1, host="127.0.0.1", python={PYTHON!r})
+Client(cluster).wait_for_workers(1, 120)
+"""
+
+
+def test_a_program_that_never_closes_its_cluster_leaves_no_node():
+    subprocess.run([PYTHON, "-c", UNCLOSED], check=True)
+    assert local_nodes() == []

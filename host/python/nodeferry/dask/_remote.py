@@ -10,11 +10,11 @@ import json
 import pickle
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from distributed.diagnostics.plugin import SchedulerPlugin
-from distributed.protocol import deserialize
+from distributed.protocol.serialize import deserialize
 
 HISTORY = "nodeferry-history"
 # A task that holds the GIL keeps its worker from answering.
@@ -47,15 +47,17 @@ class History(SchedulerPlugin):
     def transition(self, key: Any, start: str, finish: str, *_: Any, **event: Any) -> None:
         task = self.scheduler.tasks[key]
         facts = self.tasks.get(key, {})
-        if start == "processing" and "worker" in facts:
-            if facts["worker"]["address"] not in self.scheduler.workers:
+        if start == "processing" and "deaths_before" in facts:
+            # The scheduler counts deaths, and not workers that it retired.
+            if task.suspicious > facts["deaths_before"]:
                 facts["dead_worker"] = facts["worker"] | {"seen": time.time()}
             if finish == "released":
                 facts["interrupted_on"] = facts.pop("worker")
         if finish in ("waiting", "processing"):
-            facts = {name: facts[name] for name in ["dead_worker"] if name in facts}
+            # A key that was forgotten, and is submitted again, has a new task with no past.
+            facts = _known(dead_worker=facts.get("dead_worker") if task.suspicious else None)
         if finish == "processing":
-            facts["worker"] = _worker(task.processing_on)
+            facts |= {"worker": _worker(task.processing_on), "deaths_before": task.suspicious}
         elif finish in ("memory", "erred"):
             facts |= _known(state=_STATES[finish], duration=_computed(event.get("startstops")))
             if finish == "erred":
@@ -68,8 +70,15 @@ class History(SchedulerPlugin):
         else:
             self.tasks.pop(key, None)
 
+    def log_event(self, topic: str, msg: Any) -> None:
+        """A stolen task changes its worker with no transition."""
+        if topic == "stealing" and msg[0] == "confirm" and msg[1] in self.tasks:
+            self.tasks[msg[1]]["worker"] = _worker(self.scheduler.tasks[msg[1]].processing_on)
 
-async def survey(keys: Sequence[Hashable], ask_worker: bytes, dask_scheduler: Any) -> bytes:
+
+async def survey(
+    keys: Sequence[Hashable], pending: Collection[Hashable], ask_worker: bytes, dask_scheduler: Any
+) -> bytes:
     """The facts of each key, pickled whole: Dask's own serializer would visit every value."""
     history = getattr(dask_scheduler.plugins.get(HISTORY), "tasks", {})
     known = {key: dict(history.get(key, ())) for key in keys}
@@ -77,6 +86,9 @@ async def survey(keys: Sequence[Hashable], ask_worker: bytes, dask_scheduler: An
     for key, facts in known.items():
         task = dask_scheduler.tasks.get(key)
         if task is None or task.state == "released":
+            if key in pending:
+                # It is on its way here, and any history is of an earlier task with its key.
+                known[key] = {"state": "waiting"}
             continue
         facts |= _known(state=_STATES.get(task.state))
         for worker in _witnesses(dask_scheduler, task, facts):
@@ -92,6 +104,10 @@ async def survey(keys: Sequence[Hashable], ask_worker: bytes, dask_scheduler: An
         except (OSError, asyncio.TimeoutError, KeyError):
             return
         where = _worker(worker)
+        for key in asked:
+            # Unless the worker says otherwise below, the task has yet to reach it.
+            if getattr(dask_scheduler.tasks.get(key), "processing_on", None) is worker:
+                known[key].setdefault("state", "waiting")
         for index, (state, duration) in json.loads(
             deserialize(reply.header, reply.frames, _TEXT_ONLY)
         ):
@@ -142,7 +158,9 @@ def _witnesses(scheduler: Any, task: Any, facts: Facts) -> list[Any]:
 
 def _failure(scheduler: Any, task: Any) -> Facts:
     blamed = task.exception_blame or task
-    facts = _known(exception=blamed.exception_text, traceback=blamed.traceback_text or None)
+    # A retry leaves the text of the last traceback behind.
+    traceback = blamed.traceback_text if blamed.traceback is not None else None
+    facts = _known(exception=blamed.exception_text, traceback=traceback or None)
     if blamed is not task:
         facts["caused_by"] = blamed.key
     if not blamed.exception_text and isinstance(blamed.exception, bytes):

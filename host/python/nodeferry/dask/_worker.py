@@ -42,12 +42,14 @@ class NodeWorker(ProcessInterface):
         python: str,
         options: Mapping[str, Any],
         on_lost: Callable[[Node], None],
+        on_ended: Callable[[NodeWorker], None],
         **_sizes: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.name = name
         self.node: Node | None = None
-        self._fleet, self._node_type, self._on_lost = cluster, node_type, on_lost
+        self._fleet, self._node_type = cluster, node_type
+        self._on_lost, self._on_ended = on_lost, on_ended
         # The spec holds a key, so it goes through the input, and not on the command line.
         self._argv = [python, "-c", _START, scheduler]
         self._spec = json.dumps({"cls": "distributed.Nanny", "opts": {**options, "name": name}})
@@ -57,11 +59,10 @@ class NodeWorker(ProcessInterface):
 
     async def start(self) -> None:
         try:
-            [self.node] = await asyncio.to_thread(
-                self._fleet.create, self._node_type, tags={WORKER_TAG: self.name}
-            )
+            self.node = await asyncio.to_thread(self._create)
         except Error:
             self.status = Status.failed
+            self._on_ended(self)
             raise
         threading.Thread(target=self._run, args=[self.node], name=self.name, daemon=True).start()
         await super().start()  # type: ignore[no-untyped-call]
@@ -71,8 +72,19 @@ class NodeWorker(ProcessInterface):
         self._hangup()
         if node := self.node:
             self.node = None
-            await _in_a_thread(lambda: self._terminate(node))
+            await in_a_thread(lambda: self._terminate(node))
         await super().close()  # type: ignore[no-untyped-call]
+
+    def _create(self) -> Node:
+        tags = {WORKER_TAG: self.name}
+        try:
+            return self._fleet.create(self._node_type, tags=tags)[0]
+        except UnavailableError:
+            # The node may have been made all the same.
+            with suppress(Error):
+                for node in self._fleet.nodes(tags):
+                    self._terminate(node)
+            raise
 
     def _terminate(self, node: Node) -> None:
         with suppress(Error):
@@ -95,6 +107,8 @@ class NodeWorker(ProcessInterface):
         if failure and not self._closing.is_set():
             said = self._output.decode(errors="replace")
             _log.error("the Dask worker on %s has ended: %s\n%s", node.id, failure, said)
+        if not self._closing.is_set():
+            self._on_ended(self)
 
     def _wait_until_running(self, node: Node) -> None:
         pause = 0.1
@@ -119,7 +133,7 @@ class NodeWorker(ProcessInterface):
         del self._output[:-_KEPT_OUTPUT]
 
 
-async def _in_a_thread(work: Callable[[], None]) -> None:
+async def in_a_thread(work: Callable[[], None]) -> None:
     try:
         done = asyncio.get_running_loop().run_in_executor(None, work)
     except RuntimeError:

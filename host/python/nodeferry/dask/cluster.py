@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
+import itertools
+import os
 import secrets
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+import dask.config
+from dask.utils import parse_timedelta
 from distributed import Scheduler, Security, SpecCluster
 
 from ..cluster import Cluster, StrPath
 from ..records import Node
 from ._remote import History
-from ._worker import NodeWorker
+from ._worker import NodeWorker, in_a_thread
 
 _WORKER_SECRETS = ("tls_ca_file", "tls_worker_cert", "tls_worker_key")
 
@@ -40,7 +45,9 @@ class NodeCluster(SpecCluster):
         **options: Any,
     ) -> None:
         self.cluster = cluster if isinstance(cluster, Cluster) else Cluster(cluster)
-        self._label = f"dask-{secrets.token_hex(4)}"
+        self._is_its_own = self.cluster is not cluster
+        self._pid = os.getpid()
+        self._label, self._numbers = f"dask-{secrets.token_hex(4)}", itertools.count()
         # The nodes of workers that died, as they were before they were terminated.
         self._lost: deque[Node] = deque(maxlen=1000)
         if isinstance(security, bool):
@@ -55,22 +62,48 @@ class NodeCluster(SpecCluster):
             **(scheduler_options or {}),
         }
         nanny = {"death_timeout": 60, "security": _for_workers(security), **(worker_options or {})}
-        worker = {"cluster": self.cluster, "node_type": node_type, "python": python}
+        worker: dict[str, Any] = {"cluster": self.cluster, "node_type": node_type, "python": python}
         # SpecCluster looks for these two beside the rest, to scale by cores or memory.
-        sizes = {name: nanny[name] for name in ("nthreads", "memory_limit") if name in nanny}
+        worker |= {name: nanny[name] for name in ("nthreads", "memory_limit") if name in nanny}
+        worker |= {"on_lost": self._lost.append, "on_ended": self._drop_later}
+        spec = {"cls": NodeWorker, "options": {**worker, "options": nanny}}
         super().__init__(  # type: ignore[no-untyped-call]
             scheduler={"cls": Scheduler, "options": scheduler},
-            worker={
-                "cls": NodeWorker,
-                "options": {**worker, "options": nanny, "on_lost": self._lost.append, **sizes},
-            },
+            worker=spec,
+            workers={self._new_worker_name(number): spec for number in range(n_workers)},
             security=security,
             **options,
         )
-        self.scale(n_workers)  # type: ignore[no-untyped-call]
 
     def _new_worker_name(self, worker_number: int) -> str:
-        return f"{self._label}-{worker_number}"
+        """Dask would reuse the number, and a name is how a past task's node is found."""
+        return f"{self._label}-{next(self._numbers)}"
+
+    def _drop_later(self, worker: NodeWorker) -> None:
+        """Dask drops only a worker that it has met. For any other, it would wait for ever."""
+        after_dask = 2 * parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
+        if loop := self.loop:
+            loop.add_callback(loop.call_later, after_dask, self._drop, worker)
+
+    async def _drop(self, worker: NodeWorker) -> None:
+        async with self._lock:
+            if self.workers.get(worker.name) is worker and worker.name not in self.observed:
+                del self.workers[worker.name]
+                await worker.close()
+
+    async def _close(self) -> None:
+        await super()._close()  # type: ignore[no-untyped-call]
+        if self._is_its_own:
+            await in_a_thread(self.cluster.close)
+
+
+@atexit.register
+def _close_all() -> None:
+    """Dask's own hook may come after the one that ends the hosts, and gives up after 10 s."""
+    for each in list(SpecCluster._instances):
+        is_ours = isinstance(each, NodeCluster) and each._pid == os.getpid()
+        if is_ours and each.shutdown_on_close and not each.asynchronous:
+            each.close()
 
 
 def _for_workers(security: Security) -> dict[str, Any]:

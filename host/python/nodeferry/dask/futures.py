@@ -22,12 +22,13 @@ from .tasks import Task, Tasks
 cloudpickle.register_pickle_by_value(_remote)
 
 
-def keep_history(client: Client, most: int = 100_000) -> None:
-    """Makes the scheduler remember its last `most` tasks, for `describe`. Call it before they run.
+def keep_history(client: Client, *, max_tasks: int = 100_000) -> None:
+    """Makes the scheduler remember its last tasks, for `describe`. Call it before they run.
 
-    Without it, nothing is known of a released task, nor of a death that a task survived.
+    Without it, nothing is known of a released task, nor of a death that a task survived. A
+    scheduler that keeps a history already goes on as it was.
     """
-    client.register_plugin(_remote.History(most))
+    client.register_plugin(_remote.History(max_tasks))
 
 
 def describe(
@@ -48,8 +49,9 @@ def describe(
     if client.asynchronous:
         raise UsageError("`describe` blocks, so it needs a Client that is not asynchronous")
     keys = [each.key if isinstance(each, Future) else each for each in wanted]
+    pending = {each.key for each in wanted if isinstance(each, Future) and each.status == "pending"}
     ask_worker = cloudpickle.dumps(_remote.on_worker)
-    known = pickle.loads(client.run_on_scheduler(_remote.survey, keys, ask_worker))
+    known = pickle.loads(client.run_on_scheduler(_remote.survey, keys, pending, ask_worker))
     cluster, nodes = _nodes(cluster, client)
     placement = Placement(nodes)
     return Tasks(
@@ -90,8 +92,7 @@ def _task(
         node=placement.node_of(worker),
         dead_worker=dead and dead["address"],
         reason=dead_node.reason if dead_node else None,
-        _cluster=cluster,
-    )
+    )._in(cluster)
 
 
 def _nodes(cluster: Cluster | None, client: Client) -> tuple[Cluster | None, list[Node]]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import html
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 from ..cluster import Cluster, StrPath
 from ..errors import NotFoundError
@@ -34,7 +34,8 @@ class Task:
     """The last worker that died while it held this task, or the one that caused its failure."""
     reason: str | None
     """What that worker's node says of the death, such as `OOMKilled`."""
-    _cluster: Cluster | None = field(default=None, repr=False, compare=False)
+    # No field, so that a task can be pickled, or be a row of a pandas table.
+    _cluster: ClassVar[Cluster | None] = None
 
     def exec(self, argv: Sequence[str], **options: Any) -> Completed:
         """`Cluster.exec`, on this task's node."""
@@ -51,10 +52,19 @@ class Task:
         cluster, node = self._where()
         return cluster.copy_to(node, local, remote, **options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cluster": None}
+
+    def _in(self, cluster: Cluster | None) -> Task:
+        vars(self)["_cluster"] = cluster
+        return self
+
     def _where(self) -> tuple[Cluster, Node]:
         if self._cluster and self.node:
             return self._cluster, self.node
-        if self.worker:
+        if self.node:
+            why = "it is a copy, which has no `Cluster`. Describe it again"
+        elif self.worker:
             why = f"no single node of the cluster has its worker, {self.worker}. Check `cluster`"
         else:
             why = "it has no known worker. Describe it again once it runs"
