@@ -104,9 +104,11 @@ pub fn deserialize_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u6
         "k" => Some(1_000),
         "m" => Some(1_000_000),
         "g" => Some(1_000_000_000),
+        "t" => Some(1_000_000_000_000),
         "ki" => Some(1 << 10),
         "mi" => Some(1 << 20),
         "gi" => Some(1 << 30),
+        "ti" => Some(1 << 40),
         _ => None,
     };
     factor

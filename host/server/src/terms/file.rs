@@ -72,7 +72,7 @@ pub(crate) fn read(
 }
 
 fn read_tenants(file: &Path, site: &Site, mut claims: Claims) -> Result<BTreeMap<String, Rights>, Fault> {
-    let document = document::parse(document::read_text(file, LARGEST_FILE).map_err(Fault::new)?)?;
+    let document = parse(document::read_text(file, LARGEST_FILE).map_err(Fault::new)?)?;
     document.check_version(VERSION)?;
     let Outline { tenants: names, .. } = document.decode()?;
 
@@ -87,6 +87,16 @@ fn read_tenants(file: &Path, site: &Site, mut claims: Claims) -> Result<BTreeMap
     }
     claims.check()?;
     Ok(tenants)
+}
+
+fn parse(text: String) -> Result<Item, Fault> {
+    document::parse(text.clone()).map_err(|mut fault| {
+        if (1..).zip(text.lines()).any(|(line, text)| fault.line == Some(line) && text.contains(PLACEHOLDER))
+        {
+            fault.message += ". Text with {tenant} in it may need quotes";
+        }
+        fault
+    })
 }
 
 fn read_tenant(name: &str, item: Item, site: &Site, claims: &mut Claims) -> Result<Rights, Fault> {

@@ -73,6 +73,7 @@ fn file_may_be_saved_in_any_usual_way() {
     let variants: [Vec<u8>; _] = [
         format!("\u{feff}# ours\n---\n{clean}").replace('\n', "\r\n").into(),
         format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        clean.replace("100GB", "1 TiB").into(),
         clean.replace("vision: {}", "vision:").replace("nodes: 50", "nodes: '50'").into(),
         clean
             .replace("vision: {}", "vision: &a {quotas: {jobs: 1}}")
@@ -104,6 +105,7 @@ fn mistake_is_refused_with_its_line_and_remedy() {
         ("$env: BUCKET_KEY", "$env: UNSET", ":11: tenants.speech: the variable UNSET is not set"),
         ("      aws", "      #", ":9: tenants.speech.buckets: s3://experiments/speech: it needs keys"),
         ("      aws", "      endpoint: minio\n      aws", "its `endpoint` is no URL"),
+        (r#"pods: ["team-{tenant}"]"#, "pods: [team-{tenant}]", "may need quotes"),
         ("s3://", "gs://", "give it `service_account`"),
         ("example/speech", "example/speech:1", ":17: tenants.speech.registries: write each as REGISTRY"),
         ("folder: ./speech", "folder: tenants.yaml", "tenants.yaml is not a folder"),
