@@ -21,12 +21,12 @@ def kubectl(*arguments, stdin=None):
     return ended.stdout
 
 
-def wait_for(condition, seconds=90):
+def wait_for(condition, seconds=90, pause=0.1):
     """The first true value of `condition`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {condition}"
-        time.sleep(0.1)
+        time.sleep(pause)
     return value
 
 

@@ -74,6 +74,11 @@ def test_files_are_listed_moved_and_deleted(files, shared):
     assert tree(shared) == {"a": None}
 
 
+def test_a_tilde_is_the_drivers_home(home):
+    storage("~/results", address="127.0.0.1").create_dir("~/results/run")
+    assert tree(home / "results") == {"run": None}
+
+
 def test_an_abandoned_write_leaves_the_old_file(files, shared):
     (shared / "model").write_text("old")
     writer = _handler._Writer(files.handler._share, "model")
@@ -101,7 +106,8 @@ def test_another_shares_token_or_certificate_is_refused(files, shared, tmp_path)
 
     def listing(certificate, token):
         share = _handler.Share(ours.host, ours.port, certificate, token)
-        return PyFileSystem(_handler.Handler(share, str(shared), "/")).get_file_info(str(shared))
+        handler = _handler.Handler(share, str(shared), "/", "/")
+        return PyFileSystem(handler).get_file_info(str(shared))
 
     assert listing(ours._certificate, ours._token).type == FileType.Directory
     with pytest.raises(PermissionError):

@@ -5,14 +5,21 @@ import os
 import random
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import nodeferry
 import pytest
+import ray
 from nodeferry._binary import find_binary
+from nodeferry.ray import _run
+from nodeferry.ray._workers import Workers
+from pyarrow.fs import LocalFileSystem
 
 from buckets import bucket
+from hosts import LOCAL
 from machines import site
 from pods import PYTHON, kubectl, python_pod, start_pod, wait_for
 
@@ -52,8 +59,12 @@ def start_ray(namespace, cluster, variables):
     start_pod(namespace, "head", python_pod(command=head, env=variables, mounts=mounts))
     wait_for(lambda: "Ray runtime started" in kubectl("-n", namespace, "logs", "head"), pause=0.5)
     address = cluster.find("head").internal_addresses[0]
-    worker = python_pod(command=[*START, f"--address={address}:6379", "--num-cpus=1"], env=RAY)
+    # Their working directories are then not where the driver would have them.
+    join = [f"--address={address}:6379", "--num-cpus=1", "--temp-dir=/tmp/elsewhere"]
+    worker = python_pod(command=[*START, *join], env=RAY)
     worker["spec"]["automountServiceAccountToken"] = False
+    # Ray gives a raylet 30 s to start, which a busy machine can miss.
+    worker["spec"]["restartPolicy"] = "OnFailure"
     for name in ("worker-1", "worker-2"):
         start_pod(namespace, name, worker)
     return Head(namespace, cluster)
@@ -129,6 +140,10 @@ def test_every_checkpoint_and_artifact_is_on_the_driver(outcome):
     assert steps(driver["home/train.log"]) == [(step, "head") for step in range(6)]
 
 
+def test_what_is_excluded_stays_behind_on_the_drivers_node_too(outcome):
+    assert [path for path in outcome["driver"] if path.endswith(".scratch")] == []
+
+
 def test_a_trial_goes_on_from_its_checkpoint_and_keeps_each_pods_log(outcome):
     lost = outcome["lost"]
     [other] = {"worker-1", "worker-2"} - {lost}
@@ -145,6 +160,35 @@ def test_with_storage_in_a_bucket_the_logs_go_there_too(outcome):
     stored = outcome["stored by Tune"]
     assert [step for step, _ in steps(stored["steady/train.log"])] == list(range(6))
     assert stored["steady/artifact.bin"] == random.Random("steady").randbytes(100_000)
+
+
+def test_a_sync_that_cannot_start_is_tried_again_while_its_trial_runs(tmp_path, monkeypatch):
+    """The trial's node is not listed at first."""
+    monkeypatch.setattr(_run, "_RETRY_SECONDS", 0.05)
+    refused, ended = threading.Event(), threading.Event()
+    monkeypatch.setattr(_run._log, "warning", lambda *_: refused.set())
+    attempt = SimpleNamespace(
+        trial="trial",
+        place=lambda: ("local-1", "ray-node", "out", str(tmp_path)),
+        ends_within=ended.wait,
+        wait=ended.wait,
+    )
+    files = SimpleNamespace(storage_filesystem=LocalFileSystem(), experiment_fs_path=str(tmp_path))
+    config = LOCAL | {"cluster": "late"}
+    run = _run.Run(files, Workers(config, None), None, {"policy": "live"})
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "driver")
+    run._spawn("the sync", lambda: run._sync(attempt))
+    with nodeferry.Cluster(config) as cluster:
+        try:
+            assert refused.wait(60)
+            [node] = cluster.up({"worker": 1})
+            cluster.exec(node, ["sh", "-c", "mkdir out && echo one >out/log"], check=True)
+            wait_for((tmp_path / "log").exists)
+        finally:
+            ended.set()
+            run.finish()
+            cluster.down()
+    assert run.errors == []
 
 
 OVER_SSH = """

@@ -25,6 +25,7 @@ def train(config):
             last = int(Path(folder, "step").read_text())
             assert Path(folder, "weights").read_bytes() == random.Random(last).randbytes(100_000)
         first = last + 1
+    Path("big.scratch").touch()
     for step in range(first, STEPS):
         with open("train.log", "a") as log:
             print(step, socket.gethostname(), file=log)
@@ -61,7 +62,7 @@ Path("/tmp/driver.pid").write_text(str(os.getpid()))
 ray.init(address="auto")
 trainable = tune.with_resources(train, lambda config: tune.PlacementGroupFactory([needs(config)]))
 if sys.argv[1] == "start":
-    callback = SyncCallback(upload="s3://experiments/team")
+    callback = SyncCallback(upload="s3://experiments/team", exclude=["*.scratch"])
     tuner = new_tuner(["victim", "steady", "home"], RESULTS, storage(RESULTS), callback)
 elif sys.argv[1] == "restore":
     tuner = tune.Tuner.restore(f"{RESULTS}/search", trainable, storage_filesystem=storage(RESULTS))

@@ -21,29 +21,38 @@ _placing = threading.Lock()
 class Attempt:
     def __init__(self, trial: Any) -> None:
         self.trial = trial
-        self.source: str = trial.storage.trial_working_directory
-        # Asked now, so that the actor answers before it is busy with training.
+        # Asked now, so that the actor answers before it is busy with training. Only it knows its
+        # working directory, since each node can have a temporary folder of its own.
         self._whereabouts = trial.temporary_state.ray_actor.__ray_call__.remote(
-            lambda _: (ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id())
+            lambda trainable: (
+                ray.util.get_node_ip_address(),
+                ray.get_runtime_context().get_node_id(),
+                trainable.logdir,
+            )
         )
         self._ended, self._hurried = threading.Event(), threading.Event()
 
-    def place(self) -> tuple[str, str, str]:
-        """The node's address, Ray's id for it, and the destination.
+    def place(self) -> tuple[str, str, str, str]:
+        """The node's address, Ray's id for it, the source and the destination.
 
         On a new node a trial's logs start anew, so each but the first gets a folder of its own.
         """
-        address, node = ray.get(self._whereabouts)
+        address, node, source = ray.get(self._whereabouts)
         storage = self.trial.storage
         folder = on_driver(storage, storage.trial_fs_path) or self.trial.local_path
         with _placing:
             number = _enrol(storage, node)
-        return address, node, folder if number == 1 else posixpath.join(folder, f"node-{number}")
+        if number > 1:
+            folder = posixpath.join(folder, f"node-{number}")
+        return address, node, source, folder
 
     def end(self, *, hurry: bool = False) -> None:
         self._ended.set()
         if hurry:
             self._hurried.set()
+
+    def ends_within(self, seconds: float) -> bool:
+        return self._ended.wait(seconds)
 
     def wait(self) -> None:
         self._ended.wait()

@@ -22,7 +22,7 @@ from pyarrow.fs import FileInfo, FileSelector, FileSystemHandler, FileType
 _PATIENCE_SECONDS = 15
 _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 300
-# A smaller file is sent in one request, which can be repeated.
+# A smaller file is sent in one piece.
 _BUFFER = 8 << 20
 _TYPES = {"file": FileType.File, "folder": FileType.Directory}
 _ERRORS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
@@ -101,11 +101,15 @@ class Share:
 class Handler(FileSystemHandler):  # type: ignore[misc]
     """Takes the driver's own paths, so that what Tune prints and returns can be opened there."""
 
-    def __init__(self, share: Share, folder: str, current_folder: str) -> None:
-        self._share, self._folder, self._current_folder = share, folder, current_folder
+    def __init__(self, share: Share, folder: str, current_folder: str, home: str) -> None:
+        self._share, self._folder = share, folder
+        self._current_folder, self._home = current_folder, home
 
     def on_driver(self, path: str) -> str:
         """A relative path that does not lead into the folder by itself starts there."""
+        # Tune leaves `~` to a file system that is not its own.
+        if path.partition("/")[0] == "~":
+            path = self._home + path[1:]
         for start in (self._current_folder, self._folder):
             whole = posixpath.normpath(posixpath.join(start, path))
             if posixpath.commonpath([whole, self._folder]) == self._folder:

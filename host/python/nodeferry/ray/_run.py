@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import posixpath
 import secrets
-import shutil
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,13 +14,15 @@ from typing import Any
 
 import ray
 from pyarrow.fs import copy_files
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError
 
-from ..errors import Error
+from ..cluster import Cluster
+from ..errors import Error, HostError, NotFoundError, UnavailableError
 from ._attempt import Attempt, on_driver
 from ._workers import Workers
 
 _log = logging.getLogger("nodeferry")
+_RETRY_SECONDS = 2
 
 
 class Run:
@@ -61,30 +63,30 @@ class Run:
             self._guarded("the last copy to Tune's storage", self._store)
         if self._bucket:
             self._guarded(f"the upload to {self._bucket}", self._finish_upload)
-        self._workers.close()
+        self._guarded("the last flush", self._workers.close)
 
     def _sync(self, attempt: Attempt) -> None:
         try:
-            address, ray_node, folder = attempt.place()
-        except RayError:
+            address, ray_node, source, folder = attempt.place()
+        except RayActorError:
             # The actor died before it had run anything.
             return
         with self._folders.setdefault(folder, threading.Lock()):
             if address == ray.util.get_node_ip_address():
                 attempt.wait()
-                if os.path.isdir(attempt.source):
-                    _copy_over(attempt.source, folder)
+                if os.path.isdir(source):
+                    self._copy(source, folder)
                 return
-            cluster, node = self._workers.at(address, ray_node)
             name = f"trial-{secrets.token_hex(6)}"
-            cluster.start_job(name, f"{node}:{attempt.source}", folder, **self._job)
+
+            def start() -> Cluster:
+                cluster, node = self._workers.at(address, ray_node)
+                cluster.start_job(name, f"{node}:{source}", folder, **self._job)
+                return cluster
+
+            cluster = _persist(start, attempt)
             attempt.wait()
-            try:
-                cluster.stop_job(name)
-            except Error:
-                with suppress(Error):
-                    cluster.stop_job(name, force=True)
-                raise
+            _stop(cluster, name)
 
     def _start_upload(self) -> None:
         assert self._bucket
@@ -93,10 +95,12 @@ class Run:
     def _finish_upload(self) -> None:
         """A plain sync, since a policy may still be holding back the last checkpoints."""
         assert self._bucket
-        cluster = self._workers.nowhere()
         with suppress(Error):
-            cluster.stop_job(self._upload_job, force=True)
-        cluster._copy("sync", self._folder, self._bucket, exclude=self._job["exclude"])
+            self._workers.nowhere().stop_job(self._upload_job, force=True)
+        self._copy(self._folder, self._bucket)
+
+    def _copy(self, source: str, destination: str) -> None:
+        self._workers.nowhere()._copy("sync", source, destination, exclude=self._job["exclude"])
 
     def _store(self) -> None:
         """Tune made its own last copy before the trials' last files came."""
@@ -113,19 +117,32 @@ class Run:
         """An exception in a hook would cost the user the whole experiment's results."""
         try:
             work()
-        except (Error, OSError) as error:
+        except Exception as error:
             self.errors.append(f"{what} failed: {error}")
             _log.error("%s", self.errors[-1])
 
 
-def _copy_over(source: str, folder: str) -> None:
-    """As `copytree`, which cannot replace a link that an earlier copy left."""
+def _persist(start: Callable[[], Cluster], attempt: Attempt) -> Cluster:
+    """A moment's outage must not cost a long trial all of its files."""
+    for tries in itertools.count():
+        try:
+            return start()
+        except (UnavailableError, NotFoundError) as error:
+            if tries == 0:
+                _log.warning("trial %s is not being synced yet: %s", attempt.trial, error)
+        if attempt.ends_within(min(_RETRY_SECONDS * (tries + 1), 60)):
+            break
+    return start()
 
-    def clear_links(parent: str, names: list[str]) -> list[str]:
-        for name in names:
-            old = os.path.join(folder, os.path.relpath(parent, source), name)
-            if os.path.islink(old):
-                os.unlink(old)
-        return []
 
-    shutil.copytree(source, folder, symlinks=True, ignore=clear_links, dirs_exist_ok=True)
+def _stop(cluster: Cluster, job: str) -> None:
+    try:
+        try:
+            cluster.stop_job(job)
+        except HostError:
+            # The next host has the job too.
+            cluster.stop_job(job)
+    except Error:
+        with suppress(Error):
+            cluster.stop_job(job, force=True)
+        raise

@@ -37,7 +37,8 @@ def storage(path: StrPath, *, address: str | None = None, port: int = 0) -> PyFi
     with _lock:
         if key not in _shares:
             _shares[key] = _share({"folder": folder, "address": address, "port": port})
-    return PyFileSystem(_handler.Handler(_shares[key][1], folder, os.getcwd()))
+    home = os.path.expanduser("~")
+    return PyFileSystem(_handler.Handler(_shares[key][1], folder, os.getcwd(), home))
 
 
 def _share(request: dict[str, Any]) -> tuple[Api, _handler.Share]:

@@ -48,6 +48,10 @@ class SyncCallback(Callback):
 
     def setup(self, *_: Any, **__: Any) -> None:
         find_binary()
+        # A second Ctrl-C ends a run with no hook, and a notebook may then start another.
+        if self._run:
+            run, self._run = self._run, None
+            run.finish()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
         self._started(trial).follow(trial)
