@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import autoscaler
 import copies
 import ec2
 import execs
@@ -16,6 +17,7 @@ import options
 import plugins
 import pods
 import report
+import tenants
 import uploads
 from rig import BenchError, Rig
 
@@ -39,6 +41,9 @@ ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
     "upload-small": uploads.small,
     "upload-checkpoint": uploads.checkpoint,
     "ec2": ec2.ec2,
+    "autoscaler": autoscaler.loop,
+    "tenants": tenants.tenants,
+    "soak": tenants.soak,
     "describe": futures.describe,
 }
 

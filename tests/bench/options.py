@@ -24,6 +24,9 @@ ROWS = {
     "upload-small": "small files to a bucket, first and unchanged",
     "upload-checkpoint": "a checkpoint to a bucket, first and unchanged",
     "ec2": "the ec2 provider against Ray's: list, create, tag and terminate",
+    "autoscaler": "a loop of each of Ray's autoscalers over 1,000 pods",
+    "tenants": "a server with 1,000 tenants: memory, requests a second, and fairness",
+    "soak": "the same server's memory and open files, under ten minutes of load",
     "describe": "describe of 10,000 Dask futures",
 }
 
@@ -34,6 +37,7 @@ class Options:
     runs: int
     enough: float
     scale: float
+    soak: float
     binary: Path | None
     folder: Path
 
@@ -56,14 +60,13 @@ def parse() -> Options:
         help="do not repeat a command whose runs have taken this long in all (default: 10)",
     )
     add("--scale", type=float, default=1.0, help="shrinks the work; try 0.02 for a smoke run")
+    add("--soak", type=float, default=600, metavar="SECONDS", help="of the soak (default: 600)")
     add("--binary", type=Path, help="the nodeferry to time (default: build one for release)")
     add("--folder", type=Path, default="/var/tmp", help="where to work (default: /var/tmp)")
     parsed = parser.parse_args()
-    if not (parsed.runs > 0 and parsed.enough > 0 and parsed.scale > 0):
-        parser.error("--runs, --enough and --scale must be positive")
+    if not (parsed.runs > 0 and parsed.enough > 0 and parsed.scale > 0 and parsed.soak > 0):
+        parser.error("--runs, --enough, --scale and --soak must be positive")
     if parsed.binary and not parsed.binary.is_file():
         parser.error(f"--binary: there is no file {parsed.binary}")
     binary = parsed.binary and parsed.binary.resolve()
-    return Options(
-        parsed.rows, parsed.runs, parsed.enough, parsed.scale, binary, parsed.folder.resolve()
-    )
+    return Options(**vars(parsed) | {"binary": binary, "folder": parsed.folder.resolve()})
