@@ -5,8 +5,9 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 
-use indicatif::MultiProgress;
+use indicatif::{HumanBytes, MultiProgress};
 use nodeferry_engine::{Error, Result};
+use nodeferry_runtime::is_unprintable;
 use serde::Serialize;
 
 /// One line of a result.
@@ -87,6 +88,11 @@ pub(crate) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// "2 files (1.50 KiB)".
+pub(crate) fn amount(files: u64, bytes: u64) -> String {
+    format!("{} ({})", count(files.try_into().unwrap_or(usize::MAX), "file"), HumanBytes(bytes))
+}
+
 /// Spells out the characters that could drive a terminal, or reorder what is around them.
 pub(crate) fn escape(text: &str) -> String {
     replace_unprintable(text, |character| character.escape_default().to_string())
@@ -95,7 +101,7 @@ pub(crate) fn escape(text: &str) -> String {
 fn replace_unprintable(text: &str, spell: impl Fn(char) -> String) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        if is_unprintable(character) {
             safe.push_str(&spell(character));
         } else {
             safe.push(character);

@@ -20,7 +20,7 @@ use aws_types::service_config::ServiceConfigKey;
 use tokio::sync::Mutex;
 
 use crate::Environment;
-use crate::web::root_cause;
+use crate::web::quoted_cause;
 
 const DEFAULT_REGION: &str = "us-east-1";
 /// Keys are renewed this long before they expire.
@@ -139,7 +139,7 @@ impl Keys {
         let chain = self.chain.as_ref().ok_or_else(none_found)?;
         let found = chain.provide_credentials().await.map_err(|error| match error {
             CredentialsError::CredentialsNotLoaded(_) => none_found(),
-            other => NoCredentials(root_cause(&other)),
+            other => NoCredentials(quoted_cause(&other)),
         })?;
         // The signers would panic on these as they made headers of them.
         let sent = [found.access_key_id(), found.session_token().unwrap_or_default()];

@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use nodeferry_runtime::{Loan, Runtime, Share, Stock};
+use nodeferry_runtime::{Failure, Loan, Runtime, Share, Stock};
 use nodeferry_sync::Space;
 use tokio::sync::{Mutex, OwnedMutexGuard};
+
+/// So that a small or a lowered quota of nodes stops no job.
+const NODES_ALWAYS_FOLLOWED: u64 = 100;
 
 /// The default has no bounds. Clones draw on the same amounts.
 #[derive(Clone, Default)]
@@ -32,6 +35,16 @@ impl Budget {
 
     pub(crate) fn space(&self) -> Option<Arc<Space>> {
         self.0.as_ref().map(|bounds| Arc::clone(&bounds.space))
+    }
+
+    /// Each node of a job costs memory and threads, and a provider can list as many as it likes.
+    pub(crate) fn check_followed(&self, nodes: usize) -> Result<(), Failure> {
+        match self.0.as_ref().map(|bounds| bounds.share.limits().nodes.max(NODES_ALWAYS_FOLLOWED)) {
+            Some(most) if nodes as u64 > most => {
+                Err(Failure::over_quota("nodes", format!("a job would follow {nodes}, of {most}"), None))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Waits for a turn on a blocking thread. One pass may always run, or commands that never end

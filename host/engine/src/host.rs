@@ -1,10 +1,11 @@
 use std::sync::{Arc, OnceLock};
 
-use nodeferry_runtime::{Plugin, PluginSource, Runtime};
+use nodeferry_runtime::{Plugin, PluginSource, Policy, Runtime};
 use nodeferry_transport::kubernetes::{Api, Settings};
 use nodeferry_transport::ssh;
 
 use crate::bucket::{Bucket, BucketUrl};
+use crate::config::PluginConfig;
 use crate::depot::Depot;
 use crate::{Budget, Config, Environment, Result, StateFolder, registry};
 
@@ -73,8 +74,13 @@ impl Host {
         let PluginSource::Registry(name) = source else {
             return Ok(self.runtime.load(source, &config.limits).await?);
         };
-        let component = registry::fetch(&self.environment, &name.parse()?, config.trust.as_ref()).await?;
+        let component = registry::fetch(self, &name.parse()?, config.trust.as_ref()).await?;
         Ok(self.runtime.load_bytes(source, component, &config.limits).await?)
+    }
+
+    pub async fn load_policy(&self, policy: &PluginConfig, config: &Config) -> Result<Policy> {
+        let plugin = self.load_plugin(&policy.plugin, config).await?;
+        Ok(Policy::new(plugin, policy.config.clone(), config.limits.clone())?)
     }
 
     pub(crate) fn bucket(&self, url: BucketUrl) -> Result<Bucket> {

@@ -20,9 +20,10 @@ pub mod manifest;
 pub mod node;
 pub mod place;
 pub mod registry;
-pub mod staging;
+mod staging;
 mod state;
 mod web;
+mod work;
 
 pub use budget::Budget;
 pub use cluster::Cluster;

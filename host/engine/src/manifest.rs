@@ -45,8 +45,7 @@ impl Settings {
         let beside = host.environment().within(file.parent().unwrap_or(&file));
         let mut sources = vec![file.clone()];
         let mut read = || {
-            let mut document =
-                document::parse(document::read_text(&file, document::LARGEST_FILE).map_err(Fault::new)?)?;
+            let mut document = document::read_unexpanded(&file)?;
             let document::Value::Map(entries) = &mut document.value else {
                 return Err(Fault::new("expected a mapping of settings, as in `num_workers: 2`"));
             };

@@ -5,10 +5,11 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use crate::state::remove_folder;
 use crate::{Error, Result};
 
 /// A new private folder, removed when this is dropped.
-pub struct Staging {
+pub(crate) struct Staging {
     path: PathBuf,
     /// Tells a folder in use from one that a killed process left.
     _lock: File,
@@ -16,11 +17,11 @@ pub struct Staging {
 
 impl Staging {
     /// Makes one in `parent`, and removes any that were abandoned there.
-    pub fn new(parent: &Path) -> Result<Self> {
+    pub(crate) fn new(parent: &Path) -> Result<Self> {
         Self::create(parent).map_err(|error| Error::io("make a staging folder in", parent, error))
     }
 
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 
@@ -30,7 +31,7 @@ impl Staging {
         turn.lock()?;
         for entry in fs::read_dir(parent)?.flatten() {
             if File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok()) {
-                discard(&entry.path());
+                _ = remove_folder(&entry.path());
             }
         }
         let path =
@@ -43,23 +44,9 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        discard(&self.path);
+        // What stays is tried again when the next staging folder is made.
+        _ = remove_folder(&self.path);
     }
-}
-
-/// What cannot be removed now is tried again when the next staging folder is made.
-fn discard(folder: &Path) {
-    if fs::remove_dir_all(folder).is_ok() {
-        return;
-    }
-    let mut read_only = vec![folder.to_owned()];
-    while let Some(folder) = read_only.pop() {
-        let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        read_only.extend(folders.map(|entry| entry.path()));
-    }
-    let _ = fs::remove_dir_all(folder);
 }
 
 #[cfg(test)]

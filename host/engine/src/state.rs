@@ -36,7 +36,7 @@ impl StateFolder {
     }
 
     /// Holds [`Staging`](crate::staging::Staging) folders, and nothing else.
-    pub fn staging(&self) -> Result<PathBuf> {
+    pub(crate) fn staging(&self) -> Result<PathBuf> {
         private_folder(self.root.join("staging"))
     }
 
@@ -83,6 +83,20 @@ fn shut_out_others(folder: &Path, metadata: &Metadata) -> io::Result<()> {
         0 => Ok(()),
         others => fs::set_permissions(folder, Permissions::from_mode(metadata.mode() ^ others)),
     }
+}
+
+/// A read-only folder keeps even its owner from removing what is in it, so those are opened up.
+pub(crate) fn remove_folder(folder: &Path) -> io::Result<()> {
+    fs::remove_dir_all(folder).or_else(|_| {
+        let mut read_only = vec![folder.to_owned()];
+        while let Some(folder) = read_only.pop() {
+            let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            read_only.extend(folders.map(|entry| entry.path()));
+        }
+        fs::remove_dir_all(folder)
+    })
 }
 
 /// Waits for the lock at `path`, which holds across processes until the file is dropped.

@@ -12,16 +12,9 @@ pub fn client_builder() -> ClientBuilder {
     Client::builder().user_agent(USER_AGENT).redirect(redirect::Policy::none())
 }
 
-/// `error`, then what caused it, and so on.
-pub(crate) fn causes<'a>(
-    error: &'a (dyn std::error::Error + 'static),
-) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
-    std::iter::successors(Some(error), |error| error.source())
-}
-
-/// The innermost cause, which is the one that says what happened.
-pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    quote(&causes(error).last().unwrap_or(error).to_string())
+/// What happened, ready to stand in a message.
+pub(crate) fn quoted_cause(error: &dyn std::error::Error) -> String {
+    quote(&nodeferry_transport::root_cause(error))
 }
 
 /// Shortens a server's text and makes it safe for a terminal.

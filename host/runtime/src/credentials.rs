@@ -58,7 +58,7 @@ impl AwsSigning {
     }
 
     /// `action` is a name without its service.
-    pub fn allows(&self, action: &str) -> bool {
+    pub(crate) fn allows(&self, action: &str) -> bool {
         let action = format!("{}:{action}", self.service());
         self.actions.iter().any(|pattern| matches_wildcard(pattern, &action))
     }
@@ -87,7 +87,7 @@ impl AwsSigning {
 
 impl Credential {
     /// Whether it may go to `address`, which `host` resolved to.
-    pub fn is_bound_to(&self, host: &str, address: IpAddr) -> bool {
+    pub(crate) fn is_bound_to(&self, host: &str, address: IpAddr) -> bool {
         self.hosts.iter().any(|pattern| pattern.names(host) || pattern.holds(address))
     }
 }

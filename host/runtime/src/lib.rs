@@ -44,5 +44,6 @@ pub use crate::plugin::{Description, Plugin};
 pub use crate::policy::Policy;
 pub use crate::provider::{Finding, NodeType, Provider, ProviderSetup};
 pub use crate::runtime::Runtime;
-pub use crate::share::{Bucket, Loan, Share, ShareLimits, Spent, Stock, Threads, without_waiting};
+pub use crate::share::{Loan, Share, ShareLimits, Spent, Stock, Threads, TokenBucket, without_waiting};
 pub use crate::source::{PluginSource, built_in_names, digest};
+pub use crate::text::is_unprintable;

@@ -1,7 +1,7 @@
 //! Makes a plugin's words safe for a terminal or a log.
 
 /// Whether a character can move the cursor or reorder what is around it.
-pub(crate) fn is_unprintable(character: char) -> bool {
+pub fn is_unprintable(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 

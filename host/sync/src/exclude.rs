@@ -4,6 +4,9 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use crate::{Error, RelativePath, Result, printable};
 
+/// Compiling takes about a thousand times this, and a tenant or a policy chooses the globs.
+const MOST_WILDCARD_BYTES: usize = 64 << 10;
+
 /// Paths that a pass neither copies nor deletes.
 ///
 /// As in `.gitignore`: a glob with no `/` matches a name at any depth, one with a `/` matches from
@@ -41,8 +44,13 @@ impl Excludes {
 }
 
 pub(crate) fn compile<'a>(globs: impl IntoIterator<Item = &'a str>) -> Result<GlobSet> {
-    let mut set = GlobSetBuilder::new();
+    let (mut set, mut wildcard_bytes) = (GlobSetBuilder::new(), 0);
     for glob in globs {
+        wildcard_bytes += if glob.contains(['*', '?', '[', '{']) { glob.len() } else { 0 };
+        if wildcard_bytes > MOST_WILDCARD_BYTES {
+            let most = MOST_WILDCARD_BYTES >> 10;
+            return Err(Error::invalid(format!("the globs with wildcards are over {most} KiB; use fewer")));
+        }
         let trimmed = glob.trim_end_matches('/');
         let whole = match trimmed.strip_prefix("./").or(trimmed.strip_prefix('/')) {
             Some(anchored) => anchored.to_owned(),

@@ -81,7 +81,8 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::{ErrorKind, MAX_FRAME};
+    use crate::ErrorKind;
+    use crate::wire::channel::MAX_FRAME;
 
     fn frame_of(text: &str) -> Vec<u8> {
         let recording = Arc::new(Recording::of(&[]));

@@ -38,7 +38,7 @@ impl Holds {
     }
 
     /// Replaces each path inside a held folder or a group by that folder, which moves only whole.
-    pub fn widen(&self, paths: &[RelativePath], groups: &[RelativePath]) -> Subtrees {
+    pub(crate) fn widen(&self, paths: &[RelativePath], groups: &[RelativePath]) -> Subtrees {
         let outermost = |path: &RelativePath| {
             path.ancestors().find(|folder| self.matches(folder) || groups.contains(folder))
         };

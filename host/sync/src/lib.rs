@@ -29,7 +29,7 @@ mod wire;
 
 pub use agent::Agent;
 pub use cancel::Cancel;
-pub use disk::destination::{CONFLICTS_FOLDER, Destination, INCOMPLETE_FOLDER, REPLACED_FOLDER};
+pub use disk::destination::{Destination, INCOMPLETE_FOLDER};
 pub use disk::folder::{Draft, Folder, Walk};
 pub use disk::jail::jail;
 pub use disk::root::{Cursor, Root};
@@ -40,19 +40,18 @@ pub use error::{Error, ErrorKind, Result, printable};
 pub use exclude::Excludes;
 pub use holds::{Classified, Holds};
 pub use ledger::Ledger;
-pub use listing::{Listing, MAX_ENTRIES, Shape, Survey};
+pub use listing::{Listing, Shape, Survey};
 pub use location::{Location, NodeIdentity, Watcher};
 pub use pass::{Options, Pass, Route, Scope, Side};
-pub use path::{MAX_DEPTH, MAX_PATH, PRIVATE_FOLDER, RelativePath, Subtrees, is_private};
+pub use path::{PRIVATE_FOLDER, RelativePath, Subtrees, is_private};
 pub use report::{Change, ChangeKind, Counter, Progress, Routes, Summary};
 pub use serve::serve;
 pub use space::{Room, Space};
 pub use throttle::Throttle;
-pub use wire::channel::{Channel, MAX_FRAME, Receiver, Sender};
-pub use wire::greeting::PROTOCOL_VERSION;
-pub use wire::message::{Finish, Manner, Outcome, Request, Step, as_bytes};
+pub use wire::channel::{Channel, Receiver, Sender};
+pub use wire::message::{Finish, Manner, Outcome, Request, Step};
 
-/// How many threads scan, and how many lanes carry files. Two overlap waiting even on one core.
+/// How many threads scan, and how many relays carry files. Two overlap waiting even on one core.
 fn parallelism() -> usize {
     static CORES: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
     *CORES.get_or_init(|| std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 4))

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Entry, Error, Excludes, RelativePath, Result, Status, Subtrees};
 
 /// The most entries in a listing. It bounds the memory that a node can make the host spend.
-pub const MAX_ENTRIES: usize = 10_000_000;
+pub(crate) const MAX_ENTRIES: usize = 10_000_000;
 /// The most bytes of paths and link targets in a listing.
 pub(crate) const MAX_NAME_BYTES: usize = 1 << 30;
 
@@ -43,12 +43,6 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// A folder's listing. It refuses an entry whose own folder is not among the others.
-    pub fn of_folder(entries: Vec<Entry>) -> Result<Self> {
-        let survey = Survey { shape: Shape::Folder, empty: entries.is_empty(), ..Survey::default() };
-        Self::new(entries, survey, None, &Excludes::default())
-    }
-
     /// Refuses entries that no honest scan of this selection could have found.
     pub(crate) fn new(
         mut entries: Vec<Entry>,

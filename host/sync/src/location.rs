@@ -6,8 +6,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::disk::root::{Address, absolute};
-use crate::disk::site::{Sessions, Site};
+use crate::disk::address::{Address, absolute};
+use crate::disk::local_port::{LocalPort, Sessions};
 use crate::disk::watch::LocalWatcher;
 use crate::ledger::book::Origin;
 use crate::port::Port;
@@ -125,7 +125,7 @@ impl Location {
     pub(crate) fn port(&self, cancel: &Cancel) -> Result<Port<'_>> {
         match &self.machine {
             Machine::Driver(sessions) => {
-                Ok(Port::driver(self, Site::new(self.address.clone(), sessions.clone()), cancel))
+                Ok(Port::driver(self, LocalPort::new(self.address.clone(), sessions.clone()), cancel))
             }
             Machine::Node(agent, _) => {
                 Ok(Port::node(self, agent.open(Request::Location(self.address.clone()))?, cancel))

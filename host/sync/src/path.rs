@@ -13,9 +13,9 @@ use crate::{Error, Result, printable};
 /// The folder in a destination that holds partial files and conflicts. It is never synced.
 pub const PRIVATE_FOLDER: &str = ".nodeferry";
 /// The most bytes in a path.
-pub const MAX_PATH: usize = 4096;
+const MAX_PATH: usize = 4096;
 /// The most names in a path.
-pub const MAX_DEPTH: usize = 128;
+pub(crate) const MAX_DEPTH: usize = 128;
 
 /// Names joined by `/`, none of them empty, `.`, `..` or `.nodeferry`. Any other byte but NUL is fine.
 ///

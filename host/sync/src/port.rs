@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 
-use crate::disk::site::Site;
+use crate::disk::local_port::LocalPort;
 use crate::listing::{MAX_ENTRIES, MAX_NAME_BYTES};
 use crate::wire::message::{
     Digest, Finish, Manner, MarkerAction, Operation, Outcome, Piece, Signature, Sink, Step, Target, Wanted,
@@ -25,13 +25,13 @@ pub(crate) struct Port<'a> {
 }
 
 enum End {
-    Driver(Site),
+    Driver(LocalPort),
     Node(Channel),
 }
 
 impl<'a> Port<'a> {
-    pub(crate) fn driver(location: &'a Location, site: Site, cancel: &Cancel) -> Self {
-        Self { location, end: End::Driver(site), cancel: cancel.clone() }
+    pub(crate) fn driver(location: &'a Location, local: LocalPort, cancel: &Cancel) -> Self {
+        Self { location, end: End::Driver(local), cancel: cancel.clone() }
     }
 
     /// `channel` has been given its `Request::Location`.
@@ -65,12 +65,12 @@ impl<'a> Port<'a> {
 
     fn call<T: DeserializeOwned>(
         &mut self,
-        here: impl FnOnce(&mut Site) -> Result<T>,
+        here: impl FnOnce(&mut LocalPort) -> Result<T>,
         operation: impl FnOnce() -> Operation,
     ) -> Result<T> {
         self.cancel.check()?;
         let answer = match &mut self.end {
-            End::Driver(site) => here(site),
+            End::Driver(local) => here(local),
             End::Node(channel) => channel.say(&operation()).and_then(|()| channel.answer()),
         };
         answer.map_err(|error| self.blame(error))
@@ -85,7 +85,7 @@ impl<'a> Port<'a> {
     }
 
     pub(crate) fn kind(&mut self) -> Result<Option<Kind>> {
-        self.call(|site| site.kind(), || Operation::Kind)
+        self.call(|local| local.kind(), || Operation::Kind)
     }
 
     pub(crate) fn scan(&mut self, paths: Option<&Subtrees>, excludes: &Excludes) -> Result<Listing> {
@@ -101,7 +101,7 @@ impl<'a> Port<'a> {
             self.cancel.check()
         };
         let survey = match &mut self.end {
-            End::Driver(site) => site.scan(paths, excludes, &mut collect),
+            End::Driver(local) => local.scan(paths, excludes, &mut collect),
             End::Node(channel) => scan_node(channel, paths, excludes, &mut collect),
         };
         let mut survey = survey.map_err(|error| self.blame(error))?;
@@ -120,7 +120,7 @@ impl<'a> Port<'a> {
     pub(crate) fn digests(&mut self, ranges: &[(RelativePath, Range<u64>)]) -> Result<Vec<Option<Digest>>> {
         let mut digests = Vec::new();
         for batch in ranges.chunks(MAX_BATCH) {
-            let answers = self.call(|site| site.digests(batch), || Operation::Digests(batch.to_vec()))?;
+            let answers = self.call(|local| local.digests(batch), || Operation::Digests(batch.to_vec()))?;
             digests.extend(self.one_for_each(answers, batch.len())?);
         }
         Ok(digests)
@@ -133,19 +133,19 @@ impl<'a> Port<'a> {
         action: MarkerAction,
     ) -> Result<bool> {
         self.call(
-            |site| site.marker(folder, token, action),
+            |local| local.marker(folder, token, action),
             || Operation::Marker { folder: folder.cloned(), token, action },
         )
     }
 
     pub(crate) fn begin(&mut self, session: u64, manner: Manner) -> Result<()> {
-        self.call(|site| site.begin(session, manner), || Operation::Begin { session, manner })
+        self.call(|local| local.begin(session, manner), || Operation::Begin { session, manner })
     }
 
     pub(crate) fn apply(&mut self, steps: &[Step]) -> Result<Vec<Outcome>> {
         let mut outcomes = Vec::with_capacity(steps.len());
         for batch in steps.chunks(MAX_BATCH) {
-            let answers = self.call(|site| site.apply(batch), || Operation::Apply(batch.to_vec()))?;
+            let answers = self.call(|local| local.apply(batch), || Operation::Apply(batch.to_vec()))?;
             outcomes.extend(
                 self.one_for_each(answers, batch.len())?
                     .into_iter()
@@ -157,7 +157,7 @@ impl<'a> Port<'a> {
 
     pub(crate) fn signatures(&mut self, wanted: &[Wanted]) -> Result<Vec<Signature>> {
         let signatures =
-            self.call(|site| site.signatures(wanted), || Operation::Signatures(wanted.to_vec()))?;
+            self.call(|local| local.signatures(wanted), || Operation::Signatures(wanted.to_vec()))?;
         self.one_for_each(signatures, wanted.len())
     }
 
@@ -172,7 +172,7 @@ impl<'a> Port<'a> {
         let mut sink = |piece: Piece<'_>| sink(piece).inspect_err(|_| refused = true);
         let count = files.len();
         let read = match &mut self.end {
-            End::Driver(site) => site.read(single, &files, &mut sink),
+            End::Driver(local) => local.read(single, &files, &mut sink),
             End::Node(channel) => channel
                 .say(&Operation::Read { single, files })
                 .and_then(|()| Piece::receive_files(channel, count, &mut sink)),
@@ -188,7 +188,7 @@ impl<'a> Port<'a> {
     ) -> Result<Vec<Outcome>> {
         let count = targets.len();
         let outcomes = match &mut self.end {
-            End::Driver(site) => site.write(&targets, feed)?,
+            End::Driver(local) => local.write(&targets, feed)?,
             End::Node(channel) => {
                 let mut broken = false;
                 let fed = channel
@@ -207,7 +207,7 @@ impl<'a> Port<'a> {
     }
 
     pub(crate) fn finish(&mut self, finish: &Finish) -> Result<()> {
-        self.call(|site| site.finish(finish), || Operation::Finish(finish.clone()))
+        self.call(|local| local.finish(finish), || Operation::Finish(finish.clone()))
     }
 }
 

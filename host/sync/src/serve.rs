@@ -5,8 +5,8 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use crate::disk::root::Address;
-use crate::disk::site::{Sessions, Site};
+use crate::disk::address::Address;
+use crate::disk::local_port::{LocalPort, Sessions};
 use crate::disk::watch::LocalWatcher;
 use crate::wire::direct::{Listener, Offer};
 use crate::wire::greeting;
@@ -74,37 +74,37 @@ impl Server {
     }
 
     fn operate(&self, address: Address, mut channel: Channel) -> Result<()> {
-        let mut site = Site::new(address, self.sessions.clone());
+        let mut local = LocalPort::new(address, self.sessions.clone());
         loop {
             match channel.receive()? {
                 Operation::Scan { paths, excludes } => {
                     let paths = paths.map(Subtrees::from_iter);
                     let survey = Excludes::new(excludes).and_then(|excludes| {
-                        site.scan(paths.as_ref(), &excludes, &mut |entries| channel.send(&Some(entries)))
+                        local.scan(paths.as_ref(), &excludes, &mut |entries| channel.send(&Some(entries)))
                     });
                     channel.send(&None::<Vec<Entry>>)?;
                     channel.say(&survey)
                 }
-                Operation::Kind => channel.say(&site.kind()),
-                Operation::Digests(ranges) => channel.say(&site.digests(&ranges)),
+                Operation::Kind => channel.say(&local.kind()),
+                Operation::Digests(ranges) => channel.say(&local.digests(&ranges)),
                 Operation::Read { single, files } => {
-                    site.read(single, &files, &mut |piece| channel.send(&piece))?;
+                    local.read(single, &files, &mut |piece| channel.send(&piece))?;
                     channel.flush()
                 }
                 Operation::Marker { folder, token, action } => {
-                    channel.say(&site.marker(folder.as_ref(), token, action))
+                    channel.say(&local.marker(folder.as_ref(), token, action))
                 }
-                Operation::Begin { session, manner } => channel.say(&site.begin(session, manner)),
-                Operation::Apply(steps) => channel.say(&site.apply(&steps)),
-                Operation::Signatures(wanted) => channel.say(&site.signatures(&wanted)),
+                Operation::Begin { session, manner } => channel.say(&local.begin(session, manner)),
+                Operation::Apply(steps) => channel.say(&local.apply(&steps)),
+                Operation::Signatures(wanted) => channel.say(&local.signatures(&wanted)),
                 Operation::Write(targets) => {
                     let outcomes =
-                        site.write(&targets, |sink| Piece::receive_files(&mut channel, targets.len(), sink));
+                        local.write(&targets, |sink| Piece::receive_files(&mut channel, targets.len(), sink));
                     channel.say(&outcomes)?;
                     // After a failure more pieces are on their way. Closing stops their sender.
                     outcomes.map(drop)
                 }
-                Operation::Finish(finish) => channel.say(&site.finish(&finish)),
+                Operation::Finish(finish) => channel.say(&local.finish(&finish)),
             }?;
         }
     }

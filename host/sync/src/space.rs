@@ -3,7 +3,6 @@
 //! Writers book what they are about to add. Nobody reports what is deleted or replaced: the folders
 //! are measured again before a booking is refused, and whenever the last measure has grown old.
 
-use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -11,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::disk::usage::measure;
 use crate::{Error, ErrorKind, Result};
 
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
@@ -88,7 +88,7 @@ impl Space {
         }
         let (began, seen) = (Instant::now(), self.tally.lock().written);
         let folders = self.folders.lock().clone();
-        let found = measure(folders);
+        let found = folders.iter().map(|folder| measure(folder)).fold(0, u64::saturating_add);
         let mut tally = self.tally.lock();
         (tally.found, tally.written) = (Some(found), tally.written - seen);
         *measured = Some((Instant::now(), began.elapsed()));
@@ -140,22 +140,10 @@ impl Drop for Room {
     }
 }
 
-/// Follows no link. What vanishes meanwhile takes no room.
-fn measure(mut folders: Vec<PathBuf>) -> u64 {
-    let mut bytes = 0u64;
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-            let Ok(metadata) = entry.metadata() else { continue };
-            let contents = if metadata.is_file() { metadata.len() } else { 0 };
-            bytes = bytes.saturating_add(Space::ENTRY).saturating_add(contents);
-            folders.extend(metadata.is_dir().then(|| entry.path()));
-        }
-    }
-    bytes
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

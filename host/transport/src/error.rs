@@ -60,3 +60,11 @@ pub enum Error {
     #[error("{0}")]
     Relayed(Box<dyn std::error::Error + Send + Sync>),
 }
+
+/// The innermost cause. The outer layers of an HTTP client say only "client error".
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    match error.source() {
+        Some(source) => root_cause(source),
+        None => error.to_string(),
+    }
+}

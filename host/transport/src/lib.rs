@@ -16,7 +16,7 @@ use futures::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 
-pub use error::{Error, Result};
+pub use error::{Error, Result, root_cause};
 pub use local::LocalTransport;
 
 /// A way to run programs on one node.

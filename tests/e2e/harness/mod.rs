@@ -12,6 +12,7 @@ mod terminal;
 mod tree;
 mod web;
 
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub(crate) use browser::Browser;
@@ -28,6 +29,11 @@ pub(crate) use web::{WebRequest, WebServer, web_response};
 
 /// No test waits for this long unless it has failed, even on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(180);
+
+/// A path in the checkout.
+pub(crate) fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().join(path)
+}
 
 #[track_caller]
 pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {

@@ -9,7 +9,7 @@ use std::process::Command;
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use tempfile::TempDir;
 
-use super::{Run, Running, Sandbox};
+use super::{Run, Running, Sandbox, repository};
 
 /// While it lives, this thread and all that it starts are in a network namespace with no route out.
 pub(crate) struct Site {
@@ -69,7 +69,7 @@ pub(crate) struct Machine {
 
 impl Machine {
     fn boot(folder: &Path, number: u8) -> Running {
-        let testbed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/ssh-testbed");
+        let testbed = repository("tests/ssh-testbed");
         let mut server = Command::new(testbed).arg("machine").arg(folder).arg(number.to_string()).start();
         server.wait_for("Server listening on 0.0.0.0");
         server

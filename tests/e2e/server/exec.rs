@@ -133,6 +133,13 @@ fn command_ends_with_its_token_and_with_its_tenant() {
     node.client = node.server.writer("red");
     let _lines = node.open(LINGER, json!({}));
     assert!(node.command_runs());
+    node.server.sandbox.write("tenants.yaml", LOCAL_TENANTS.replace("red: {}", "red: {grants: {}}"));
+    wait_until("the command has ended with its grant", || !node.command_runs());
+
+    node.server.sandbox.write("tenants.yaml", LOCAL_TENANTS);
+    node.server.operator().post("/v1/reload", json!({})).ok();
+    let _lines = node.open(LINGER, json!({}));
+    assert!(node.command_runs());
     node.server.sandbox.write("tenants.yaml", LOCAL_TENANTS.replace("  red: {}\n", ""));
     wait_until("the removed tenant's command has ended", || !node.command_runs());
 }

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::{LOCAL_TENANTS, Server, local_cluster};
@@ -103,4 +104,46 @@ fn reply_that_is_not_read_keeps_its_place_in_the_quota() {
     assert_eq!(red.get("/v1/whoami").is(429).json()["error"]["quota"], "requests");
     assert!(rest.read_to_end(&mut Vec::new()).unwrap() > 900_000);
     wait_until("its place is free", || red.get("/v1/whoami").status == 200);
+}
+
+#[test]
+fn body_that_comes_after_its_token_was_revoked_changes_nothing() {
+    let server = Server::start(LOCAL_TENANTS);
+    let plugin = include_bytes!("../../../providers/components/live.wasm");
+    let config = local_cluster(0).to_string();
+    for (path, body) in [("clusters/c", config.as_bytes()), ("plugins/p", plugin), ("files?path=f", b"late")]
+    {
+        let red = server.writer("red").with_header("expect", "100-continue");
+        let (mut stream, mut reply) = (red.connect(), [0; 25]);
+        stream.write_all(red.head("PUT", &format!("/v1/{path}"), body.len()).as_bytes()).unwrap();
+        stream.read_exact(&mut reply).unwrap();
+        assert!(reply.starts_with(b"HTTP/1.1 100"));
+        server.sandbox.run(&["token", "revoke", "--state", "state", red.token.as_ref().unwrap()]).ok();
+        // The server may have hung up by now.
+        _ = stream.write_all(body).and_then(|()| stream.read(&mut reply));
+        server.writer("red").get(&format!("/v1/{path}")).is(404);
+    }
+}
+
+#[test]
+fn config_that_is_accepted_can_be_read_back_at_the_next_start() {
+    let server = Server::start(LOCAL_TENANTS);
+    let nested = |levels| "[".repeat(levels) + &"]".repeat(levels);
+    let put = |value: &str| {
+        let config = r#"{"provider": {"plugin": "local"}, "node_types": {"a": {"config": VALUE}}}"#;
+        server.writer("red").send("PUT", "/v1/clusters/c", config.replace("VALUE", value).as_bytes())
+    };
+    put(&nested(124)).is(400).says("64 levels");
+    put(&format!(r#"{{"\u0024serde_json::private::RawValue": "{}"}}"#, nested(124))).is(400).says("reserved");
+    put(&format!(r#"[{}, "\"{}"]"#, nested(60), nested(124))).ok();
+    server.restart(Signal::KILL).writer("red").get("/v1/clusters/c/nodes").ok();
+}
+
+#[test]
+fn key_in_a_buckets_address_reaches_no_log() {
+    let server = Server::start(LOCAL_TENANTS);
+    let order = json!({"from": "s3://id:hunter2@bucket/runs", "to": "runs"});
+    server.writer("red").post("/v1/clusters/c/copies", order).is(400);
+    let log = server.stop(Signal::TERM).0.stderr;
+    assert!(log.contains("/c/copies") && !log.contains("hunter2"), "{log}");
 }

@@ -2,18 +2,13 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Namespace, Output, Pod, Run, Running, Sandbox, wait_until};
+use crate::harness::{Namespace, Output, Pod, Run, Running, Sandbox, repository, wait_until};
 
 const TENANTS: [&str; 2] = ["red", "blue"];
-
-fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
-}
 
 fn example(name: &str) -> String {
     fs::read_to_string(repository("examples/server").join(name)).unwrap()

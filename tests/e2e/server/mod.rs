@@ -1,17 +1,17 @@
 //! `nodeferry serve`, through its HTTP API.
 
-mod files;
 mod commands;
 mod exec;
+mod files;
+mod gate;
 mod in_pod;
 mod kept;
-mod manual;
-mod page;
-mod gate;
 mod listeners;
+mod manual;
 mod nodes;
 mod openapi;
 mod owner;
+mod page;
 mod quotas;
 mod reload;
 mod rig;

@@ -5,14 +5,13 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::{Client, LOCAL_TENANTS, Server, local_cluster};
-use crate::harness::{Browser, wait_until};
+use crate::harness::{Browser, repository, wait_until};
 
 const HOSTILE: &str = r#""><img src=x onerror=alert(1)><script>alert(2)<script>&lt;"#;
 
 /// Makes a cluster whose provider does `deed` when it is asked for its nodes.
 fn rogue_cluster(client: &Client, name: &str, deed: Value) {
-    let component =
-        concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/plugins/components/rogue-provider.wasm");
+    let component = repository("tests/plugins/components/rogue-provider.wasm");
     client.send("PUT", "/v1/plugins/rogue", &fs::read(component).unwrap()).ok();
     let config = json!({"provider": {"plugin": "uploaded:rogue", "config": {"do": deed}}});
     client.put(&format!("/v1/clusters/{name}"), config).ok();

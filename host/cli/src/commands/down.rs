@@ -5,7 +5,6 @@ use nodeferry_engine::job::Flushed;
 use nodeferry_engine::{Error, Result};
 
 use super::flush;
-use super::watch::amount;
 use crate::output;
 use crate::session::Session;
 use crate::site::{Down, Downed};
@@ -35,7 +34,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let mut flush_code = ExitCode::SUCCESS;
     let mut tell = |flushed: &[Flushed]| {
         for hop in flushed.iter().filter(|hop| hop.files > 0) {
-            output::note(format_args!("{hop}: {}", amount(hop.files, hop.bytes)));
+            output::note(format_args!("{hop}: {}", output::amount(hop.files, hop.bytes)));
         }
         flush_code = flush::conclude(flushed);
     };

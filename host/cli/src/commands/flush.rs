@@ -3,7 +3,6 @@ use std::process::ExitCode;
 use nodeferry_engine::Result;
 use nodeferry_engine::job::{Flushed, Hop};
 
-use super::watch::amount;
 use crate::output;
 use crate::session::Session;
 
@@ -29,7 +28,9 @@ pub(super) fn print(flushed: &[Flushed]) -> Result<()> {
         output::note("Nothing to flush: there is no sync job, or no node is running.");
     }
     let mut done = flushed.iter().filter(|hop| hop.error.is_none());
-    done.try_for_each(|hop| output::line(format_args!("{hop}: flushed, {}", amount(hop.files, hop.bytes))))
+    done.try_for_each(|hop| {
+        output::line(format_args!("{hop}: flushed, {}", output::amount(hop.files, hop.bytes)))
+    })
 }
 
 /// Tells of all that did not go as a user would hope.

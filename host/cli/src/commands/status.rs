@@ -3,7 +3,6 @@ use std::process::ExitCode;
 use nodeferry_engine::Result;
 use nodeferry_engine::job::{Backlog, HopState, HopStatus, JobStatus, Time};
 
-use super::watch::amount;
 use crate::output;
 use crate::session::Session;
 
@@ -74,7 +73,7 @@ pub(super) fn backlog(backlog: Option<&Backlog>) -> String {
     match backlog {
         None => "unknown".to_owned(),
         Some(Backlog { files: 0, .. }) => "nothing".to_owned(),
-        Some(Backlog { files, bytes, .. }) => amount(*files, *bytes),
+        Some(Backlog { files, bytes, .. }) => output::amount(*files, *bytes),
     }
 }
 

@@ -3,7 +3,6 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use indicatif::HumanBytes;
 use nodeferry_engine::Result;
 use nodeferry_engine::config::JobConfig;
 use nodeferry_engine::job::{Event, LaneId};
@@ -103,12 +102,7 @@ impl Printer {
     fn sum_up(&mut self) {
         for ((job, lane), [files, bytes, deleted]) in std::mem::take(&mut self.moved) {
             let deleted = if deleted > 0 { format!(", {deleted} deleted") } else { String::new() };
-            output::note(format_args!("{job}: {lane}: {}{deleted}", amount(files, bytes)));
+            output::note(format_args!("{job}: {lane}: {}{deleted}", output::amount(files, bytes)));
         }
     }
-}
-
-/// "2 files (1.50 KiB)".
-pub(super) fn amount(files: u64, bytes: u64) -> String {
-    format!("{} ({})", output::count(files.try_into().unwrap_or(usize::MAX), "file"), HumanBytes(bytes))
 }

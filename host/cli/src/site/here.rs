@@ -63,10 +63,6 @@ impl Site for Here<'_> {
         Ok(self.open().await?)
     }
 
-    async fn cluster_to_grow(&self) -> Result<Arc<dyn Fleet>> {
-        self.cluster().await
-    }
-
     async fn cluster_to_shrink(&self) -> Result<Arc<dyn Fleet>> {
         self.open().await?.managing("terminate")?;
         self.cluster().await

@@ -24,10 +24,14 @@ pub(crate) trait Site {
     async fn cluster(&self) -> Result<Arc<dyn Fleet>>;
 
     /// The cluster as its config file now describes it.
-    async fn cluster_to_grow(&self) -> Result<Arc<dyn Fleet>>;
+    async fn cluster_to_grow(&self) -> Result<Arc<dyn Fleet>> {
+        self.cluster().await
+    }
 
     /// Fails if it is plain already that no node may be terminated.
-    async fn cluster_to_shrink(&self) -> Result<Arc<dyn Fleet>>;
+    async fn cluster_to_shrink(&self) -> Result<Arc<dyn Fleet>> {
+        self.cluster().await
+    }
 
     /// Terminates the nodes that are safe after a flush, whose result it shows to `flushed`.
     async fn down(&self, down: Down, flushed: &mut dyn for<'a> FnMut(&'a [Flushed])) -> Result<Downed>;

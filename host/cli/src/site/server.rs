@@ -50,8 +50,7 @@ impl<'a> OnServer<'a> {
     fn name_in(&self, file: &Path) -> Result<String> {
         let read = || {
             let path = self.session.environment.path(file);
-            let text = document::read_text(&path, document::LARGEST_FILE).map_err(Fault::new)?;
-            let name = document::parse(text)?.get("cluster").cloned();
+            let name = document::read_unexpanded(&path)?.get("cluster").cloned();
             let name = name.ok_or_else(|| Fault::new("the key `cluster` is missing"))?;
             name.expanded(&self.beside(file))?.0.decode()
         };
@@ -88,10 +87,6 @@ impl Site for OnServer<'_> {
 
     async fn cluster_to_grow(&self) -> Result<Arc<dyn Fleet>> {
         self.send_config().await?;
-        self.cluster().await
-    }
-
-    async fn cluster_to_shrink(&self) -> Result<Arc<dyn Fleet>> {
         self.cluster().await
     }
 

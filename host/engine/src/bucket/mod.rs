@@ -82,7 +82,7 @@ impl Bucket {
 
     /// Keeps no record of passes: for when the driver's end is a temporary folder.
     #[must_use]
-    pub fn unrecorded(&self) -> Self {
+    pub(crate) fn unrecorded(&self) -> Self {
         Self { recorded: false, ..self.clone() }
     }
 

@@ -50,7 +50,7 @@ impl Pass<'_> {
     }
 
     /// The paths that are outstanding, and those that the destination cannot hold at all.
-    pub fn uncopied(&self) -> Result<Vec<RelativePath>> {
+    pub(crate) fn uncopied(&self) -> Result<Vec<RelativePath>> {
         self.in_round(|round| {
             let outstanding = round.changes(&round.plan()?).into_iter().map(|change| change.path);
             let sources = round.sources();
@@ -61,7 +61,7 @@ impl Pass<'_> {
 
     /// Records durably that the source is about to lose `paths` on purpose, so that `delete` does
     /// not follow it.
-    pub fn keep_copies(&self, paths: &[RelativePath]) -> Result<()> {
+    pub(crate) fn keep_copies(&self, paths: &[RelativePath]) -> Result<()> {
         let scope = Scope { paths: Some(paths.to_vec()), ..self.scope.clone() };
         Pass { scope: &scope, ..*self }
             .in_round(|round| round.mark_pruned(self.source(), &paths.iter().cloned().collect()))

@@ -38,14 +38,6 @@ pub struct BucketUrl {
 }
 
 impl BucketUrl {
-    /// Whether `text` starts with a scheme, supported or not.
-    pub fn is_url(text: &str) -> bool {
-        text.split_once("://").is_some_and(|(scheme, _)| {
-            scheme.starts_with(|c: char| c.is_ascii_alphabetic())
-                && scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
-        })
-    }
-
     /// The object or folder called `name` inside this one.
     pub fn join(&self, name: &str) -> Result<Self, Error> {
         let key = format!("{}{name}", self.prefix());
@@ -61,7 +53,7 @@ impl BucketUrl {
     }
 
     /// Whether this can only be a folder: it is the whole bucket, or was typed with a last slash.
-    pub fn names_folder(&self) -> bool {
+    pub(crate) fn names_folder(&self) -> bool {
         self.key.is_empty() || self.trailing_slash
     }
 

@@ -1,4 +1,4 @@
-//! From an address to its node.
+//! From an id or an address to its node.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -6,6 +6,21 @@ use super::{Cluster, Filter, Node, NodeState};
 use crate::{Error, ErrorKind, Result};
 
 impl Cluster {
+    /// The node that a user means by an id or an address. Found by its id, it may be in any state.
+    pub async fn resolve(&self, word: &str) -> Result<Node> {
+        if let Ok(id) = word.parse()
+            && let Some(node) = self.provider().list(&Filter::id(id)).await?.pop()
+        {
+            return Ok(node);
+        }
+        if parse_address(word).is_some() {
+            return self.find(word).await;
+        }
+        let message =
+            format!("there is no node {word} in {}. `nodeferry nodes` lists them", self.describe().await);
+        Err(Error::new(ErrorKind::NotFound, message))
+    }
+
     /// The node at `10.0.0.7`, `tcp://10.0.0.7:4021` or `[fd00::7]:4021`.
     pub async fn find(&self, text: &str) -> Result<Node> {
         let address = address_in(text)?;
@@ -29,6 +44,19 @@ impl Cluster {
             }
         }
     }
+
+    /// Where nodes were looked for.
+    async fn describe(&self) -> String {
+        let config = self.config();
+        if !config.is_stand_in() {
+            return format!("cluster {}", self.name);
+        }
+        let namespace = self.host.kubernetes().target().await.map_or("", |target| &target.namespace);
+        match &config.selection.selector {
+            Some(selector) => format!("namespace {namespace} under -l {selector}"),
+            None => format!("namespace {namespace} (-n chooses another)"),
+        }
+    }
 }
 
 /// The nodes of a listing that an id or an address could mean.
@@ -48,7 +76,7 @@ pub fn address_in(text: &str) -> Result<IpAddr> {
     })
 }
 
-pub(super) fn parse_address(text: &str) -> Option<IpAddr> {
+fn parse_address(text: &str) -> Option<IpAddr> {
     let text = text.trim();
     let authority = text.split_once("://").map_or(text, |(_, rest)| rest).split('/').next()?;
     let bare = authority.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(authority);

@@ -1,9 +1,11 @@
 //! A cluster: a provider's nodes, and the ways to reach them.
 
 mod backends;
+mod connect;
 mod down;
 mod find;
 mod fleet;
+mod provider;
 mod ssh;
 mod up;
 
@@ -11,22 +13,20 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use nodeferry_runtime::{Backends, Connection, Credential, Provider, ProviderSetup};
+use nodeferry_runtime::{Credential, Provider};
 pub use nodeferry_runtime::{Filter, Node, NodeId, NodeState, Tags, Termination};
 pub use nodeferry_transport::kubernetes::LogOptions;
-use nodeferry_transport::kubernetes::{PodAddress, PodTransport};
-use nodeferry_transport::ssh::SshTransport;
-use nodeferry_transport::{Reader, Transport};
 use parking_lot::RwLock;
 
-use self::backends::{HttpBackend, KubernetesBackend, LocalNodeFolder, PlacedState, PluginState};
+use self::backends::HttpBackend;
 pub use self::down::Fate;
 pub use self::find::address_in;
 pub(crate) use self::find::meant;
 pub use self::fleet::Fleet;
+pub(crate) use self::provider::provider_alone;
 pub use self::up::{Growth, NODE_TYPE_TAG};
 use crate::state::private_folder;
-use crate::{Config, Error, ErrorKind, Host, Result};
+use crate::{Config, Error, Host, Result};
 
 pub struct Cluster {
     host: Arc<Host>,
@@ -53,13 +53,13 @@ impl ClusterFolder {
 impl Cluster {
     /// Loads the provider and checks its config. No node is touched.
     pub async fn open(host: Arc<Host>, config: Config) -> Result<Arc<Self>> {
-        let (provider, folder) = load_provider(&host, &config).await?;
+        let (provider, folder) = provider::load(&host, &config).await?;
         let name = config.cluster.clone();
         Ok(Arc::new(Self { host, name, folder, current: RwLock::new((Arc::new(config), provider)) }))
     }
 
     /// The config file as it is now, under the same command line.
-    pub fn reread_config(&self) -> Result<Config> {
+    pub(crate) fn reread_config(&self) -> Result<Config> {
         let config = self.config();
         match &config.file {
             Some(file) => Config::load(file, self.host.environment())?.select(config.selection.clone()),
@@ -135,48 +135,6 @@ impl Cluster {
         Ok(nodes)
     }
 
-    /// The node that a user means by an id or an address. Found by its id, it may be in any state.
-    pub async fn resolve(&self, word: &str) -> Result<Node> {
-        if let Ok(id) = word.parse()
-            && let Some(node) = self.provider().list(&Filter::id(id)).await?.pop()
-        {
-            return Ok(node);
-        }
-        if find::parse_address(word).is_some() {
-            return self.find(word).await;
-        }
-        let message =
-            format!("there is no node {word} in {}. `nodeferry nodes` lists them", self.describe().await);
-        Err(Error::new(ErrorKind::NotFound, message))
-    }
-
-    /// The way to run programs on a node, if the provider's grants cover it.
-    pub async fn transport(&self, node: &Node, container: Option<&str>) -> Result<Arc<dyn Transport>> {
-        let runs = node.state == NodeState::Running;
-        match self.connect(node, container).await? {
-            // A pod that is being deleted runs on for its grace period: the last chance for its files.
-            Connected::Pod(pod) if runs || pod.was_running() => Ok(Arc::new(pod)),
-            Connected::Ssh(ssh) if runs => Ok(Arc::new(ssh)),
-            Connected::Local(id) if runs => {
-                Ok(Arc::new(LocalNodeFolder(self.folder.clone()).transport(&node.id, &id)?))
-            }
-            _ => Err(not_running(node)),
-        }
-    }
-
-    /// What the node's own command has printed.
-    pub async fn logs(&self, node: &Node, container: Option<&str>, options: LogOptions) -> Result<Reader> {
-        match self.connect(node, container).await? {
-            Connected::Pod(pod) => Ok(pod.logs(options).await?),
-            Connected::Ssh(_) => Err(Error::usage(format!(
-                "{0} is a machine, with no command of its own and so no log. Read a file with \
-                 `nodeferry exec {0} -- tail FILE`",
-                node.id
-            ))),
-            Connected::Local(id) => LocalNodeFolder(self.folder.clone()).logs(&id, options).await,
-        }
-    }
-
     /// Adds or replaces tags, and keeps the node's others.
     pub async fn tag(&self, node: &Node, tags: &Tags) -> Result<()> {
         Ok(self.managing("tag")?.set_tags(&node.id, tags).await?)
@@ -221,119 +179,4 @@ impl Cluster {
             ),
         }))
     }
-
-    async fn connect(&self, node: &Node, container: Option<&str>) -> Result<Connected> {
-        let connection = node.connection.as_ref().ok_or_else(|| not_running(node))?;
-        self.provider().check_connection(connection)?;
-        match (connection, container) {
-            (Connection::Pod(pod), _) => {
-                let address = PodAddress {
-                    namespace: pod.namespace.clone(),
-                    name: pod.name.clone(),
-                    uid: pod.uid.clone(),
-                    container: container.map(str::to_owned).or_else(|| pod.container.clone()),
-                };
-                let api = self.host.kubernetes().clone();
-                Ok(Connected::Pod(PodTransport::open(api, node.id.as_str(), address).await?))
-            }
-            (Connection::Ssh(ssh), _) => Ok(Connected::Ssh(self.connect_ssh(node, ssh, container).await?)),
-            (Connection::Local(id), None) => Ok(Connected::Local(id.clone())),
-            (Connection::Local(_), Some(_)) => {
-                Err(Error::usage(format!("{} is a local node, and has no containers. Leave out -c", node.id)))
-            }
-            (Connection::Unsupported(way), _) => Err(Error::failure(format!(
-                "node {} is reached by {way}, which this nodeferry lacks",
-                node.id
-            ))),
-        }
-    }
-
-    /// Where nodes were looked for.
-    async fn describe(&self) -> String {
-        let config = self.config();
-        if !config.is_stand_in() {
-            return format!("cluster {}", self.name);
-        }
-        let namespace = self.host.kubernetes().target().await.map_or("", |target| &target.namespace);
-        match &config.selection.selector {
-            Some(selector) => format!("namespace {namespace} under -l {selector}"),
-            None => format!("namespace {namespace} (-n chooses another)"),
-        }
-    }
-}
-
-enum Connected {
-    Pod(PodTransport),
-    Ssh(SshTransport),
-    Local(NodeId),
-}
-
-fn not_running(node: &Node) -> Error {
-    let (id, reason) =
-        (&node.id, node.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default());
-    let (kind, message) = match node.state {
-        NodeState::Pending => {
-            (ErrorKind::Unavailable, format!("is still pending{reason}. Try again once it runs"))
-        }
-        NodeState::Running => {
-            (ErrorKind::Unavailable, "offers no way to connect. See its provider's config".into())
-        }
-        NodeState::Terminated => {
-            (ErrorKind::NotFound, format!("has terminated{reason}. See `nodeferry logs {id}`"))
-        }
-    };
-    Error::new(kind, format!("node {id} {message}"))
-}
-
-async fn load_provider(host: &Arc<Host>, config: &Config) -> Result<(Provider, ClusterFolder)> {
-    let folder = ClusterFolder::default();
-    let provider = start_provider(host, config, &folder).await?;
-    // A tenant's cluster has its name to itself, and must keep its folder when the operator changes a grant.
-    let scope = if host.depot().is_some() { Vec::new() } else { scope(host, &provider).await? };
-    folder.0.get_or_init(|| host.state().cluster_path(&config.cluster, &scope));
-    Ok((provider, folder))
-}
-
-/// With no state folder, whose name would take a kubeconfig.
-pub(crate) async fn provider_alone(host: &Arc<Host>, config: &Config) -> Result<Provider> {
-    start_provider(host, config, &ClusterFolder::default()).await
-}
-
-async fn start_provider(host: &Arc<Host>, config: &Config, folder: &ClusterFolder) -> Result<Provider> {
-    let kept = match host.depot() {
-        Some(depot) => Arc::clone(depot).provider_state(&config.cluster),
-        None => Arc::new(PluginState(folder.clone())),
-    };
-    let state = Arc::new(PlacedState::new(host.clone(), kept, &config.provider.plugin));
-    let setup = ProviderSetup {
-        cluster: config.cluster.clone(),
-        config: config.provider.config.clone(),
-        grants: config.provider.grants.clone(),
-        credentials: config.credentials.clone(),
-        limits: config.limits.clone(),
-        backends: Backends {
-            kubernetes: Arc::new(KubernetesBackend(host.kubernetes().clone())),
-            http: Arc::new(HttpBackend::new(config.beside(host.environment()))),
-            state: state.clone(),
-            local_nodes: Arc::new(LocalNodeFolder(folder.clone())),
-        },
-    };
-    let provider = Provider::new(host.load_plugin(&config.provider.plugin, config).await?, setup).await?;
-    state.place(&provider, config);
-    Ok(provider)
-}
-
-/// One name in two namespaces, on two servers or in two pools is two clusters.
-async fn scope(host: &Host, provider: &Provider) -> Result<Vec<String>> {
-    let grants = provider.grants();
-    let namespaces = grants.kubernetes.iter().flat_map(|grant| &grant.namespaces).chain(&grants.connect.pods);
-    let mut scope = Vec::from_iter(BTreeSet::from_iter(namespaces.cloned()));
-    if !scope.is_empty() {
-        scope.push(host.kubernetes().target().await?.server.clone());
-    }
-    scope.extend(BTreeSet::from_iter(grants.http.iter().map(|grant| grant.url.to_string())));
-    scope.extend(
-        provider.state_host().map(|ssh| format!("{}@{}:{}", ssh.user, ssh.host, ssh.port.unwrap_or(22))),
-    );
-    Ok(scope)
 }

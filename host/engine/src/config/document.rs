@@ -1,4 +1,4 @@
-//! Reads a YAML file into a tree that remembers its lines, and expands `{$file}` and `{$env}`.
+//! Reads a YAML file into a tree that remembers its lines.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -72,7 +72,11 @@ impl Fault {
 
 /// Also returns what it included, as in `$env NAME`.
 pub fn read(file: &Path, environment: &Environment) -> Result<(Item, BTreeSet<String>), Fault> {
-    parse(read_text(file, LARGEST_FILE).map_err(Fault::new)?)?.expanded(environment)
+    read_unexpanded(file)?.expanded(environment)
+}
+
+pub fn read_unexpanded(file: &Path) -> Result<Item, Fault> {
+    parse(read_text(file, LARGEST_FILE).map_err(Fault::new)?)
 }
 
 /// Expands nothing.
@@ -164,60 +168,6 @@ impl Item {
             Ordering::Less => format!("Write `version: {known}`"),
         };
         Err(Fault::at(item.line, format!("this nodeferry cannot read version {version}. {remedy}")))
-    }
-
-    /// With text in place of each `{$file}` and `{$env}`, and a list of what they were.
-    pub fn expanded(mut self, environment: &Environment) -> Result<(Self, BTreeSet<String>), Fault> {
-        let mut included = BTreeSet::new();
-        self.expand(environment, &mut { LARGEST_FILE }, &mut included)?;
-        Ok((self, included))
-    }
-
-    fn expand(
-        &mut self,
-        environment: &Environment,
-        allowance: &mut u64,
-        included: &mut BTreeSet<String>,
-    ) -> Result<(), Fault> {
-        if let Some(text) =
-            self.reference(environment, *allowance).map_err(|why| Fault::at(self.line, why))?
-        {
-            *allowance = allowance.saturating_sub(text.len() as u64);
-            let source = |key| Some(format!("{key} {}", self.get(key)?.text()?));
-            included.extend(["$file", "$env"].into_iter().filter_map(source));
-            self.value = Value::Text(text);
-        }
-        match &mut self.value {
-            Value::List(items) => {
-                items.iter_mut().try_for_each(|item| item.expand(environment, allowance, included))
-            }
-            Value::Map(entries) => {
-                entries.iter_mut().try_for_each(|(_, item)| item.expand(environment, allowance, included))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// The text that this item stands for, if it is `{$file: PATH}` or `{$env: NAME}`.
-    fn reference(&self, environment: &Environment, allowance: u64) -> Result<Option<String>, String> {
-        let alone = self.entries().len() == 1;
-        match (self.get("$file").map(Item::text), self.get("$env").map(Item::text)) {
-            (None, None) => Ok(None),
-            (Some(Some(path)), None) if alone => {
-                let path = environment.path(Path::new(path));
-                let text =
-                    read_text(&path, allowance).map_err(|why| format!("$file {}: {why}", path.display()))?;
-                // Editors end a file with a newline, which is no part of a token or a name.
-                Ok(Some(text.strip_suffix('\n').unwrap_or(&text).to_owned()))
-            }
-            (None, Some(Some(name))) if alone => match environment.variable(name).map(|value| value.to_str())
-            {
-                Some(Some(value)) => Ok(Some(value.to_owned())),
-                Some(None) => Err(format!("the variable {name} is not UTF-8")),
-                None => Err(format!("the variable {name} is not set")),
-            },
-            _ => Err("write {$file: PATH} or {$env: NAME}, with no other key".into()),
-        }
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod decode;
 pub mod document;
+mod field;
+mod include;
 mod pasted;
 mod rate;
 mod schema;
@@ -13,15 +15,15 @@ use std::path::{Path, PathBuf};
 
 use nodeferry_runtime::{Credentials, Grants, Limits, PluginSource, policy};
 use nodeferry_sync::Route;
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::document::{Fault, Item};
+pub use self::field::check_name;
 pub use self::rate::parse_rate;
 pub use self::schema::SCHEMA;
 use crate::place::Place;
-use crate::registry::{Reference, Trust};
+use crate::registry::Trust;
 use crate::{Environment, Error, Result};
 
 const VERSION: u32 = 1;
@@ -32,15 +34,15 @@ pub struct Config {
     /// Checked before the rest is read, since a newer file may have keys that this release lacks.
     #[serde(default, rename = "version")]
     _version: serde::de::IgnoredAny,
-    #[serde(deserialize_with = "name")]
+    #[serde(deserialize_with = "field::name")]
     pub cluster: String,
     pub provider: ProviderConfig,
-    #[serde(default, deserialize_with = "named")]
+    #[serde(default, deserialize_with = "field::named")]
     pub node_types: BTreeMap<String, NodeType>,
-    #[serde(default, deserialize_with = "named")]
+    #[serde(default, deserialize_with = "field::named")]
     pub sync: BTreeMap<String, JobConfig>,
     /// A path in these starts at the file's folder: see [`Config::beside`].
-    #[serde(default, deserialize_with = "named")]
+    #[serde(default, deserialize_with = "field::named")]
     pub credentials: Credentials,
     #[serde(default)]
     pub limits: Limits,
@@ -68,7 +70,7 @@ pub struct Selection {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ProviderConfig {
-    #[serde(deserialize_with = "plugin")]
+    #[serde(deserialize_with = "field::plugin")]
     pub plugin: PluginSource,
     #[serde(default)]
     pub config: Value,
@@ -92,12 +94,12 @@ impl Default for NodeType {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct JobConfig {
-    #[serde(deserialize_with = "place")]
+    #[serde(deserialize_with = "field::place")]
     pub from: Place,
-    #[serde(deserialize_with = "place")]
+    #[serde(deserialize_with = "field::place")]
     pub to: Place,
     /// The second hop: always a bucket.
-    #[serde(default, deserialize_with = "bucket")]
+    #[serde(default, deserialize_with = "field::bucket")]
     pub upload: Option<Place>,
     #[serde(default)]
     pub policy: PluginConfig,
@@ -110,7 +112,7 @@ pub struct JobConfig {
     #[serde(default)]
     pub route: Route,
     /// Bytes a second.
-    #[serde(default, deserialize_with = "rate")]
+    #[serde(default, deserialize_with = "field::rate")]
     pub bandwidth: Option<u64>,
 }
 
@@ -127,7 +129,7 @@ impl JobConfig {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PluginConfig {
-    #[serde(deserialize_with = "plugin")]
+    #[serde(deserialize_with = "field::plugin")]
     pub plugin: PluginSource,
     #[serde(default)]
     pub config: Value,
@@ -167,7 +169,7 @@ impl Config {
     }
 
     /// Whether nobody wrote it: see [`Config::without_file`]. One that a server was sent has no file either.
-    pub fn is_stand_in(&self) -> bool {
+    pub(crate) fn is_stand_in(&self) -> bool {
         self.is_stand_in
     }
 
@@ -222,74 +224,4 @@ impl Config {
         }
         Ok(Self { selection, ..self })
     }
-}
-
-/// A name that can serve as a Kubernetes label's value, a file name and one word of a command.
-#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(try_from = "String")]
-struct Name(String);
-
-impl TryFrom<String> for Name {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let alphanumeric = |character: char| character.is_ascii_alphanumeric();
-        let valid = text.len() <= 63
-            && text.starts_with(alphanumeric)
-            && text.ends_with(alphanumeric)
-            && text.chars().all(|character| alphanumeric(character) || "._-".contains(character));
-        if !valid {
-            return Err(format!(
-                "`{text}` is not a valid name. Use up to 63 letters, digits, `.`, `_` and `-`, and start and \
-                 end with a letter or digit"
-            ));
-        }
-        Ok(Self(text))
-    }
-}
-
-pub fn check_name(text: &str) -> Result<()> {
-    Name::try_from(text.to_owned()).map(drop).map_err(Error::usage)
-}
-
-fn name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    Ok(Name::deserialize(deserializer)?.0)
-}
-
-fn named<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    deserializer: D,
-) -> Result<BTreeMap<String, T>, D::Error> {
-    let entries = BTreeMap::<Name, T>::deserialize(deserializer)?;
-    Ok(entries.into_iter().map(|(name, value)| (name.0, value)).collect())
-}
-
-fn plugin<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PluginSource, D::Error> {
-    let source = PluginSource::parse(&String::deserialize(deserializer)?, Path::new(""));
-    if let PluginSource::Registry(name) = &source {
-        name.parse::<Reference>().map_err(D::Error::custom)?;
-    }
-    Ok(source)
-}
-
-fn place<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Place, D::Error> {
-    Place::parse(String::deserialize(deserializer)?).map_err(D::Error::custom)
-}
-
-fn bucket<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Place>, D::Error> {
-    let Some(text) = Option::<String>::deserialize(deserializer)? else { return Ok(None) };
-    match Place::parse(&text).map_err(D::Error::custom)? {
-        bucket @ Place::Bucket(_) => Ok(Some(bucket)),
-        _ => Err(D::Error::custom(format!(
-            "`{text}` is not a bucket. Write s3://BUCKET/PREFIX or gs://BUCKET/PREFIX"
-        ))),
-    }
-}
-
-fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
-    let text = match Value::deserialize(deserializer)? {
-        Value::Null => return Ok(None),
-        Value::String(text) => text,
-        other => other.to_string(),
-    };
-    parse_rate(&text).map(Some).map_err(D::Error::custom)
 }

@@ -65,11 +65,25 @@ fn job_gets_its_values_and_its_defaults() {
 }
 
 #[test]
-fn example_in_the_manual_loads() {
-    let manual = include_str!("../../../../docs/configuration.md");
-    let example = manual.split("```").find_map(|block| block.strip_prefix("yaml")).unwrap();
-    let config = Project::new().load(example).unwrap();
-    assert_eq!(config.sync["results"].upload, Some(Place::Bucket("s3://experiments/tuning".into())));
+fn examples_in_the_manual_load() {
+    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
+    for page in ["configuration", "jobs", "plugins", "providers", "registries", "ssh"] {
+        let text = fs::read_to_string(docs.join(page).with_extension("md")).unwrap();
+        let examples = Vec::from_iter(text.split("```").filter_map(|block| block.strip_prefix("yaml")));
+        assert!(!examples.is_empty(), "{page}");
+        for example in examples {
+            // Most show only a part of a file.
+            let mut config: Value = serde_saphyr::from_str(example).unwrap();
+            if let Some(grants) = config.as_object_mut().unwrap().remove("grants") {
+                config["provider"]["grants"] = grants;
+            }
+            config["cluster"] = "manual".into();
+            if config["provider"]["plugin"].is_null() {
+                config["provider"]["plugin"] = "local".into();
+            }
+            Project::new().load(config.to_string()).unwrap_or_else(|error| panic!("{page}: {error}"));
+        }
+    }
 }
 
 #[test]

@@ -1,67 +1,20 @@
 //! One try at a leg: chooses among a pass, a bucket and tar, by way of the driver where need be.
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use nodeferry_sync::{
-    Cancel, Change, Kind, Ledger, Location, Options, Pass, Progress, Route, Scope, Summary,
-};
-use tokio::sync::{Mutex, OnceCell};
+use nodeferry_sync::{Cancel, Change, Ledger, Location, Options, Progress, Route, Summary};
 use tokio::task::spawn_blocking;
 
 use super::end::{Access, End};
+use super::side::{Side, Staged};
 use super::target::Target;
-use super::{Placement, Report};
-use crate::bucket::{self, Bucket, Direction};
+use super::{Report, Settings};
+use crate::bucket::{Bucket, Direction};
 use crate::node::{tar, unless_cancelled};
 use crate::staging::Staging;
-use crate::{Error, Host, Result};
-
-pub(super) struct Settings {
-    pub(super) host: Arc<Host>,
-    pub(super) placement: Placement,
-    pub(super) options: Options,
-    pub(super) scope: Scope,
-    pub(super) dry_run: bool,
-}
-
-/// A source or destination as the user named it, which several legs may share.
-pub(super) struct Side {
-    pub(super) end: End,
-    /// What a destination was before anything was copied. Asking again would make a second node
-    /// copy into the folder that the first has just made.
-    pub(super) before: OnceCell<Option<Kind>>,
-    /// A source's copy on the driver, for a destination that cannot read it where it is.
-    staged: OnceCell<Staged>,
-    /// Where that copy is made. It outlasts an attempt, so that the next one resumes.
-    staging: OnceCell<Arc<Staging>>,
-    /// A destination's ledgers, by the target inside it.
-    ledgers: Mutex<HashMap<String, Ledger>>,
-}
-
-impl Side {
-    pub(super) fn new(end: End) -> Self {
-        Self {
-            end,
-            before: OnceCell::new(),
-            staged: OnceCell::new(),
-            staging: OnceCell::new(),
-            ledgers: Mutex::default(),
-        }
-    }
-
-    /// Why the copy on the driver lacks some of the source, if it does.
-    fn gaps(&self) -> Option<&Error> {
-        self.staged.get()?.gaps.as_ref()
-    }
-}
-
-struct Staged {
-    path: PathBuf,
-    gaps: Option<Error>,
-    _staging: Arc<Staging>,
-}
+use crate::work::Work;
+use crate::{Error, Result};
 
 pub(super) struct Attempt<'a> {
     pub(super) source: &'a Side,
@@ -72,18 +25,9 @@ pub(super) struct Attempt<'a> {
     pub(super) report: &'a mut Report,
 }
 
-/// What a blocking pass takes to its thread.
-struct Work {
-    options: Options,
-    scope: Scope,
-    dry_run: bool,
-    progress: Arc<Progress>,
-    cancel: Cancel,
-}
-
 impl<'a> Attempt<'a> {
     pub(super) async fn run(&mut self, target: &Target) -> Result<()> {
-        let source = &self.source.end;
+        let (source, dry_run) = (&self.source.end, self.settings.dry_run);
         let connect = futures::future::try_join(source.access(), target.end.access());
         let (from, to) = unless_cancelled(self.cancel, connect).await??;
         self.admit(&from)?;
@@ -91,7 +35,7 @@ impl<'a> Attempt<'a> {
 
         let outcome = match (from, to, &target.end) {
             (Access::Bucket(bucket), _, End::Driver(path)) => {
-                self.work().with_bucket(bucket.clone(), path, Direction::Download).await
+                with_bucket(self.work(), bucket.clone(), path, Direction::Download, dry_run).await
             }
             (from, Access::Passes(to), _) => {
                 let from = match from {
@@ -102,12 +46,13 @@ impl<'a> Attempt<'a> {
                     Access::Bucket(_) => Location::driver(self.on_driver(from).await?),
                 };
                 let to = target.link.apply(to);
-                self.work().pass(from, to.clone(), self.ledger(&target.end, to).await?).await
+                let ledger = self.destination.ledger(&target.end, to.clone(), self.settings).await?;
+                between(self.work(), from, to, ledger, dry_run).await
             }
             (from, Access::Bucket(bucket), _) => {
                 let bucket = if let End::Driver(_) = source { bucket.clone() } else { bucket.unrecorded() };
                 let source = self.on_driver(from).await?;
-                self.work().with_bucket(bucket, source, Direction::Upload).await
+                with_bucket(self.work(), bucket, source, Direction::Upload, dry_run).await
             }
             (from, Access::Tar { link, path, .. }, _) => {
                 let source = self.on_driver(from).await?;
@@ -123,7 +68,7 @@ impl<'a> Attempt<'a> {
                 self.source.gaps().cloned().map_or(Ok(()), Err)
             }
             Err(error) => {
-                self.record(partial(&error).cloned().unwrap_or_default());
+                self.record(error.partial());
                 self.report.summary.warnings.extend(self.source.gaps().map(Error::to_string));
                 Err(error)
             }
@@ -174,63 +119,36 @@ impl<'a> Attempt<'a> {
         };
         // `delete` drops what an earlier attempt brought, and the source has lost since.
         let options = Options { delete: true, fsync: false, peers: None, ..settings.options.clone() };
-        let work = Work { options, dry_run: false, ..self.work() };
+        let work = Work { options, ..self.work() };
         let path = staging.path().join("copy").join(source.end.name().unwrap_or("contents".as_ref()));
         let outcome = match access {
             Access::Tar { link, path, .. } => {
                 let path = tar::fetch(link, path, &staging, &work.options, self.cancel).await?;
                 return Ok(Staged { path, gaps: None, _staging: staging });
             }
-            Access::Bucket(bucket) => work.with_bucket(bucket.unrecorded(), &path, Direction::Download).await,
-            Access::Passes(from) => work.pass(from, Location::driver(&path), Ledger::default()).await,
+            Access::Bucket(bucket) => {
+                with_bucket(work, bucket.unrecorded(), &path, Direction::Download, false).await
+            }
+            Access::Passes(from) => {
+                between(work, from, Location::driver(&path), Ledger::default(), false).await
+            }
         };
         let (Summary { routes, warnings, .. }, gaps) = match outcome {
             Ok((summary, _)) => (summary, None),
             // A path that cannot be read stops no other.
-            Err(error) if is_incomplete(&error) && path.is_dir() => {
-                (partial(&error).cloned().unwrap_or_default(), Some(error))
-            }
+            Err(error) if error.is_incomplete() && path.is_dir() => (error.partial(), Some(error)),
             Err(error) => return Err(error),
         };
         self.record(Summary { routes, warnings, ..Summary::default() });
         Ok(Staged { path, gaps, _staging: staging })
     }
 
-    /// Has the ledger read in the background while a node connects, if it is plain which one is needed.
-    pub(super) async fn preload_ledger(&self) {
-        let end = &self.destination.end;
-        if let (End::Node(..), End::Driver(path), Placement::Onto) =
-            (&self.source.end, end, self.settings.placement)
-            && path.is_dir()
-            && let Ok(ledger) = self.ledger(end, Location::driver(path)).await
-        {
-            spawn_blocking(move || ledger.preload());
-        }
-    }
-
-    async fn ledger(&self, target: &End, location: Location) -> Result<Ledger> {
-        let mut ledgers = self.destination.ledgers.lock().await;
-        if let Some(ledger) = ledgers.get(&target.to_string()) {
-            return Ok(ledger.clone());
-        }
-        let Options { delete, peers, .. } = &self.settings.options;
-        let ledger = match self.settings.host.state().ledgers() {
-            Ok(folder) => spawn_blocking(move || Ledger::open(&folder, &location)).await??,
-            // A plain copy works on a read-only home. It only has more to compare the next time.
-            Err(_) if !delete && peers.is_none() => Ledger::default(),
-            Err(error) => return Err(error),
-        };
-        ledgers.insert(target.to_string(), ledger.clone());
-        Ok(ledger)
-    }
-
     /// Ask once the source is staged: what a copy with gaps lacks may still exist, so nothing is deleted.
     fn work(&self) -> Work {
-        let Settings { options, scope, dry_run, .. } = self.settings;
+        let Settings { options, scope, .. } = self.settings;
         Work {
             options: Options { delete: options.delete && self.source.gaps().is_none(), ..options.clone() },
             scope: scope.clone(),
-            dry_run: *dry_run,
             progress: Arc::clone(self.progress),
             cancel: self.cancel.clone(),
         }
@@ -243,53 +161,28 @@ impl<'a> Attempt<'a> {
     }
 }
 
-fn pass_error(error: &Error) -> Option<&nodeferry_sync::Error> {
-    match error.downcast_ref() {
-        Some(bucket::Error::Sync(error)) => Some(error),
-        _ => error.downcast_ref(),
-    }
+/// What a pass did, or in a dry run what it would change.
+type Done = (Summary, Vec<Change>);
+
+async fn between(work: Work, from: Location, to: Location, ledger: Ledger, dry_run: bool) -> Result<Done> {
+    spawn_blocking(move || {
+        let pass = work.between(&from, &to, &ledger);
+        Ok(if dry_run { (Summary::default(), pass.preview()?) } else { (pass.run()?, Vec::new()) })
+    })
+    .await?
 }
 
-/// What a pass that failed did copy.
-fn partial(error: &Error) -> Option<&Summary> {
-    pass_error(error)?.partial()
-}
-
-fn is_incomplete(error: &Error) -> bool {
-    pass_error(error).is_some_and(|error| error.kind() == nodeferry_sync::ErrorKind::Incomplete)
-}
-
-impl Work {
-    async fn pass(self, from: Location, to: Location, ledger: Ledger) -> Result<(Summary, Vec<Change>)> {
-        spawn_blocking(move || {
-            let Self { options, scope, progress, cancel, dry_run } = &self;
-            let pass =
-                Pass { source: &from, destination: &to, ledger: &ledger, options, scope, progress, cancel };
-            Ok(if *dry_run { (Summary::default(), pass.preview()?) } else { (pass.run()?, Vec::new()) })
-        })
-        .await?
-    }
-
-    async fn with_bucket(
-        self,
-        bucket: Bucket,
-        driver: &Path,
-        direction: Direction,
-    ) -> Result<(Summary, Vec<Change>)> {
-        let driver = driver.to_owned();
-        spawn_blocking(move || {
-            let Self { options, scope, progress, cancel, dry_run } = &self;
-            let pass = bucket::Pass {
-                bucket: &bucket,
-                driver: &driver,
-                direction,
-                options,
-                scope,
-                progress,
-                cancel,
-            };
-            Ok(if *dry_run { (Summary::default(), pass.outstanding()?) } else { (pass.run()?, Vec::new()) })
-        })
-        .await?
-    }
+async fn with_bucket(
+    work: Work,
+    bucket: Bucket,
+    driver: &Path,
+    direction: Direction,
+    dry_run: bool,
+) -> Result<Done> {
+    let driver = driver.to_owned();
+    spawn_blocking(move || {
+        let pass = work.with_bucket(&bucket, &driver, direction);
+        Ok(if dry_run { (Summary::default(), pass.outstanding()?) } else { (pass.run()?, Vec::new()) })
+    })
+    .await?
 }

@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use nodeferry_sync::{Cancel, Change, Progress, Summary};
 
-use super::attempt::{Attempt, Settings, Side};
+use super::Settings;
+use super::attempt::Attempt;
 use super::end::End;
+use super::side::Side;
 use super::target::Target;
 use crate::node::unless_cancelled;
 use crate::{Error, ErrorKind, Result};
@@ -58,9 +60,12 @@ impl Leg {
         let (source, destination) = (self.source.clone()?, self.destination.clone()?);
         let Self { settings, progress, .. } = self;
         let _turn = unless_cancelled(cancel, settings.host.budget().pass_turn()).await?;
+        if let End::Node(..) = source.end {
+            // Connecting takes long enough to hide this.
+            destination.preload_ledger(settings).await;
+        }
         let mut attempt =
             Attempt { source: &source, destination: &destination, settings, progress, cancel, report };
-        attempt.preload_ledger().await;
         // A node that cannot be reached in the first place fails at once.
         let target =
             unless_cancelled(cancel, Target::choose(&source.end, &destination, settings.placement)).await??;

@@ -7,6 +7,7 @@ mod account;
 mod attempt;
 mod end;
 mod leg;
+mod side;
 mod target;
 mod upload;
 
@@ -23,8 +24,8 @@ use crate::cluster::Fleet;
 use crate::node::{NodeLink, SIDE_BY_SIDE};
 use crate::place::{Nodes, Place};
 use crate::{Error, ErrorKind, Host, Result};
-use attempt::{Settings, Side};
 use end::End;
+use side::Side;
 
 pub struct Transfer {
     pub source: Place,
@@ -44,6 +45,15 @@ pub enum Placement {
     Inside,
     /// The destination is made to hold what it holds: as `sync` does.
     Onto,
+}
+
+/// What is the same for every leg.
+struct Settings {
+    host: Arc<Host>,
+    placement: Placement,
+    options: Options,
+    scope: Scope,
+    dry_run: bool,
 }
 
 impl Transfer {

@@ -3,8 +3,8 @@
 use nodeferry_sync::Kind;
 
 use super::Placement;
-use super::attempt::Side;
 use super::end::{Access, End, IfLink};
+use super::side::Side;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Target {

@@ -7,7 +7,7 @@ mod node;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use nodeferry_runtime::{Finding, Grants, Plugin, Policy, Provider};
+use nodeferry_runtime::{Finding, Grants, Plugin, Provider};
 use serde::Serialize;
 
 use crate::cluster::{Filter, Node, NodeState};
@@ -178,10 +178,7 @@ fn grants(provider: &Provider) -> Option<Check> {
 
 async fn policy(host: &Host, config: &Config, name: &str, job: &JobConfig) -> Result<String> {
     rehearsal::outline(name, job)?;
-    let plugin = host.load_plugin(&job.policy.plugin, config).await?;
-    let title = title(&plugin);
-    Policy::new(plugin, job.policy.config.clone(), config.limits.clone())?;
-    Ok(format!("policy {title}"))
+    Ok(format!("policy {}", title(host.load_policy(&job.policy, config).await?.plugin())))
 }
 
 async fn bucket(host: &Host, url: &str, is_written: bool) -> Result<String> {

@@ -7,18 +7,18 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{Event, Hop};
-use nodeferry_sync::{Cancel, Options, Scope, Summary};
+use nodeferry_sync::{Cancel, Options, Summary};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::lane::{Lane, Presence};
-use super::link::{Work, partial};
 use super::passes::Manner;
 use super::queue::{Request, backoff};
 use super::running::Job;
 use super::status::LaneId;
 use crate::place::Nodes;
+use crate::work::Work;
 use crate::{ErrorKind, Result};
 
 /// How long a flush waits for the policy's last word.
@@ -71,7 +71,7 @@ impl Flushed {
     }
 
     /// Whether this failed in a way that makes `node` unsafe to terminate.
-    pub fn endangers(&self, node: &NodeId) -> bool {
+    pub(crate) fn endangers(&self, node: &NodeId) -> bool {
         self.error.is_some() && self.lane.node.as_ref().is_none_or(|own| own == node)
     }
 }
@@ -189,7 +189,7 @@ impl Job {
         let error = loop {
             let result = self.flush_pass(lane, &request).await;
             total.held.clear();
-            total.absorb(result.clone().unwrap_or_else(|error| partial(&error)));
+            total.absorb(result.clone().unwrap_or_else(|error| error.partial()));
             match result {
                 Err(error) if attempt < attempts && error.kind() != ErrorKind::Usage => {
                     sleep(backoff(attempt)).await
@@ -217,7 +217,7 @@ impl Job {
         if lane.id.hop == Hop::DriverToBucket {
             for folder in self.plan.salvage_of_nodes() {
                 let options = Options { delete: false, ..self.plan.options.clone() };
-                let work = Work { options, scope: Scope::default(), cancel: Cancel::new() };
+                let work = Work { options, ..Work::default() };
                 summary.absorb(lane.link.within(&folder)?.run(work).await?.unwrap_or_default());
             }
         }

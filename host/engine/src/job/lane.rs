@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::link::{Link, is_of_some_paths};
+use super::link::Link;
 use super::orders::Transfer;
 use super::outstanding::Outstanding;
 use super::paths::Paths;
@@ -130,7 +130,7 @@ impl Track {
     }
 
     pub(super) fn failed(&self, request: Request, error: &Error) {
-        self.queue.lock().failed(request, !is_of_some_paths(error), Instant::now());
+        self.queue.lock().failed(request, !error.is_incomplete(), Instant::now());
         self.wake.notify_one();
     }
 

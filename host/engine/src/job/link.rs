@@ -5,8 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use nodeferry_runtime::policy::Hop;
 use nodeferry_sync::{
-    Cancel, Change, ErrorKind, Excludes, Ledger, Location, Options, Pass, Progress, RelativePath, Scope,
-    Side, Summary, Watcher,
+    Cancel, Change, Excludes, Ledger, Location, Pass, RelativePath, Side, Summary, Watcher,
 };
 use tokio::task::spawn_blocking;
 
@@ -14,7 +13,8 @@ use super::members::Member;
 use crate::bucket::{self, Bucket, Direction};
 use crate::node::{NodeError, NodeLink, tar, unless_cancelled};
 use crate::staging::Staging;
-use crate::{Error, Host, Result};
+use crate::work::Work;
+use crate::{Host, Result};
 
 #[derive(Clone)]
 pub(super) struct Link {
@@ -51,33 +51,9 @@ impl LazyLedger {
     }
 }
 
-/// What a call on a link covers, and how it goes about it.
-pub(super) struct Work {
-    pub options: Options,
-    pub scope: Scope,
-    pub cancel: Cancel,
-}
-
 enum Ready<'a> {
     Node(Pass<'a>),
     Bucket(bucket::Pass<'a>),
-}
-
-fn sync_error(error: &Error) -> Option<&nodeferry_sync::Error> {
-    match error.downcast_ref() {
-        Some(bucket::Error::Sync(error)) => Some(error),
-        _ => error.downcast_ref(),
-    }
-}
-
-/// What a pass that failed on some paths did with the others.
-pub(super) fn partial(error: &Error) -> Summary {
-    sync_error(error).and_then(|error| error.partial()).cloned().unwrap_or_default()
-}
-
-/// Whether a pass that failed did reach both ends, and copied all but some paths.
-pub(super) fn is_of_some_paths(error: &Error) -> bool {
-    sync_error(error).is_some_and(|error| error.kind() == ErrorKind::Incomplete)
 }
 
 /// Stops the blocking call when nobody waits for it any more.
@@ -161,29 +137,27 @@ impl Link {
     /// With `may_use_tar`, a node where the agent cannot run is fetched whole, and read from that copy.
     async fn call<T: Send + 'static>(
         &self,
-        work: Work,
+        mut work: Work,
         may_use_tar: bool,
         call: impl FnOnce(&Ready<'_>) -> Result<T> + Send + 'static,
     ) -> Result<Option<T>> {
         let Self { hop, driver, far, host } = self.clone();
-        let Work { mut options, scope, cancel } = work;
-        let cancel = cancel.child();
-        let _waiting = CancelOnDrop(cancel.clone());
-        let progress = Progress::default();
-        options.space = host.budget().space();
+        work.cancel = work.cancel.child();
+        work.options.space = host.budget().space();
+        let _waiting = CancelOnDrop(work.cancel.clone());
         let called = match far {
             Far::Node { member, folder, ledger } => {
                 let link = member.link()?;
-                let location = unless_cancelled(&cancel, link.location(&folder)).await?;
+                let location = unless_cancelled(&work.cancel, link.location(&folder)).await?;
                 // Only now, so that nodes which cannot be reached keep no other waiting.
-                let turn = unless_cancelled(&cancel, host.budget().pass_turn()).await?;
+                let turn = unless_cancelled(&work.cancel, host.budget().pass_turn()).await?;
                 let (node, staging) = match location {
                     Err(error) if may_use_tar && NodeError::unfit(&error).is_some() => {
                         let staging = Staging::new(&host.state().staging()?)?;
-                        let Some(copy) = fetch(&link, &folder, &staging, &options, &cancel).await? else {
+                        let Some(copy) = fetch(&link, &folder, &staging, &work).await? else {
                             return Ok(None);
                         };
-                        (options.delete, options.throttle) = (false, None);
+                        (work.options.delete, work.options.throttle) = (false, None);
                         (copy, Some(staging))
                     }
                     location => (location?, None),
@@ -193,50 +167,28 @@ impl Link {
                     let driver = Location::driver(&driver);
                     let (source, destination) =
                         if hop == Hop::NodeToDriver { (&node, &driver) } else { (&driver, &node) };
-                    let ledger = ledger.of(destination)?;
-                    let (options, scope, progress, cancel) = (&options, &scope, &progress, &cancel);
-                    call(&Ready::Node(Pass { source, destination, ledger, options, scope, progress, cancel }))
+                    call(&Ready::Node(work.between(source, destination, ledger.of(destination)?)))
                 })
             }
             Far::Bucket(bucket) => {
-                let turn = unless_cancelled(&cancel, host.budget().pass_turn()).await?;
+                let turn = unless_cancelled(&work.cancel, host.budget().pass_turn()).await?;
                 spawn_blocking(move || {
                     let _held = turn;
                     let direction =
                         if hop == Hop::DriverToBucket { Direction::Upload } else { Direction::Download };
-                    let (bucket, driver) = (&bucket, &*driver);
-                    let (options, scope, progress, cancel) = (&options, &scope, &progress, &cancel);
-                    call(&Ready::Bucket(bucket::Pass {
-                        bucket,
-                        driver,
-                        direction,
-                        options,
-                        scope,
-                        progress,
-                        cancel,
-                    }))
+                    call(&Ready::Bucket(work.with_bucket(&bucket, &driver, direction)))
                 })
             }
         };
         match called.await? {
-            Err(error)
-                if sync_error(&error).is_some_and(|error| error.kind() == ErrorKind::SourceMissing) =>
-            {
-                Ok(None)
-            }
+            Err(error) if error.is_source_missing() => Ok(None),
             result => result.map(Some),
         }
     }
 }
 
-async fn fetch(
-    link: &NodeLink,
-    folder: &Path,
-    staging: &Staging,
-    options: &Options,
-    cancel: &Cancel,
-) -> Result<Option<Location>> {
-    match tar::fetch(link, folder, staging, options, cancel).await {
+async fn fetch(link: &NodeLink, folder: &Path, staging: &Staging, work: &Work) -> Result<Option<Location>> {
+    match tar::fetch(link, folder, staging, &work.options, &work.cancel).await {
         Err(error) if matches!(error.downcast_ref(), Some(NodeError::Missing(_))) => Ok(None),
         copy => Ok(Some(Location::driver(copy?).on_behalf_of(link.identity(), folder))),
     }

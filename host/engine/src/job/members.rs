@@ -49,6 +49,9 @@ impl Members {
         wanted: &[&Nodes],
     ) -> Result<Vec<Vec<Arc<Member>>>> {
         let every = if wanted.contains(&&Nodes::Every) { cluster.running_nodes().await? } else { Vec::new() };
+        if every.len() > self.0.len() {
+            cluster.host().budget().check_followed(every.len())?;
+        }
         // Tune has a job for each trial, and they must not cost a call each.
         let names_several = wanted.iter().filter(|nodes| matches!(nodes, Nodes::One(_))).count() > 1;
         let listing = if names_several { Some(cluster.nodes(Filter::default()).await?) } else { None };

@@ -54,7 +54,10 @@ impl Outstanding {
         match paths {
             Paths::All => self.changes.iter_mut().for_each(renew),
             Paths::Only(folders) => folders.iter().for_each(|folder| {
-                self.changes.range_mut(folder..).take_while(|(path, _)| folder.contains(path)).for_each(renew);
+                self.changes
+                    .range_mut(folder..)
+                    .take_while(|(path, _)| folder.contains(path))
+                    .for_each(renew);
             }),
         }
     }

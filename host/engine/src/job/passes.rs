@@ -8,11 +8,12 @@ use nodeferry_sync::{Cancel, Options, RelativePath, Scope, Summary};
 
 use super::event::Event;
 use super::lane::Lane;
-use super::link::{Far, Work, partial};
+use super::link::Far;
 use super::paths::{Paths, for_policy};
 use super::queue::Request;
 use super::running::Job;
 use super::status::Time;
+use crate::work::Work;
 use crate::{Error, Result};
 
 const MOST_WARNINGS_REMEMBERED: usize = 1000;
@@ -65,7 +66,7 @@ impl Job {
         Work {
             options,
             scope: Scope { paths: request.paths.listed(), groups, holds, salvage: false },
-            cancel: Cancel::new(),
+            ..Work::default()
         }
     }
 
@@ -121,7 +122,7 @@ impl Job {
         .await;
         let summary = match &result {
             Err(error) if cancel.is_cancelled() => return Err(error.clone()),
-            Err(error) => partial(error),
+            Err(error) => error.partial(),
             Ok(summary) => summary.clone().unwrap_or_default(),
         };
         note(lane, request, &result, &summary, began);

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{self, Hop};
-use nodeferry_sync::{Excludes, INCOMPLETE_FOLDER, Location, Options, PRIVATE_FOLDER, RelativePath, Throttle};
+use nodeferry_sync::{
+    Excludes, INCOMPLETE_FOLDER, Location, Options, PRIVATE_FOLDER, RelativePath, Throttle,
+};
 
 use crate::bucket::BucketUrl;
 use crate::config::JobConfig;

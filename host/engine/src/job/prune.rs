@@ -29,7 +29,7 @@ impl Job {
 
     /// Has the policy told of these finished folders, and of their siblings.
     pub(super) fn tidy_around(&self, folders: impl Iterator<Item = RelativePath>) {
-        let parents: Option<Paths> = folders.map(|folder| folder.ancestors().next_back()).collect();
+        let parents: Option<Paths> = folders.map(|folder| folder.parent()).collect();
         self.unsettle(parents.unwrap_or(Paths::All));
     }
 
@@ -102,7 +102,7 @@ impl Job {
             let files = listing.subtree(&folder).iter().filter(|entry| !entry.is_folder());
             let modified = instant(files.map(|entry| entry.status.modified).max().unwrap_or_default());
             let finished = found.finished.covers(&folder);
-            let family = families.entry(folder.ancestors().next_back()).or_default();
+            let family = families.entry(folder.parent()).or_default();
             family.extend(for_policy(&folder).map(|path| SettledFolder { path, modified, finished }));
         }
         Ok(families.into_values().collect())

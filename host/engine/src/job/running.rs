@@ -1,17 +1,14 @@
-//! One job while it runs: its lanes, its standing rules, and its record on disk.
+//! One job while it runs: its lanes and its standing rules.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use nodeferry_runtime::policy::Hop;
-use nodeferry_sync::{Location, RelativePath};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, mpsc};
-use tokio::task::{JoinHandle, spawn_blocking};
-use tokio::time::sleep;
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -21,15 +18,13 @@ use super::link::{Far, LazyLedger, Link};
 use super::meter::Meter;
 use super::orders::{Orders, Prunes};
 use super::paths::Paths;
-use super::pilot::{Mail, PROBATION};
+use super::pilot::Mail;
 use super::plan::Plan;
-use super::rules::{Hold, Rules, Whole};
-use super::status::{HopState, HopStatus, JobStatus, LaneId};
-use crate::state::{Record, private_folder};
-use crate::{Cluster, Error, Result};
+use super::rules::{Rules, Whole};
+use super::status::{HopStatus, JobStatus, LaneId};
+use crate::state::private_folder;
+use crate::{Cluster, Result};
 
-/// While a policy keeps failing, the host copies everything this often.
-const SLOW_TIMER: Duration = Duration::from_secs(30);
 /// How long `status` waits for a node or a bucket to say what it has outstanding.
 const STATUS_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -65,9 +60,9 @@ pub(super) struct Job {
     pub ledger: Arc<LazyLedger>,
     /// Ends the job's tasks. Passes under way finish first.
     pub stop: CancellationToken,
-    rescue_wanted: Notify,
-    save_wanted: Notify,
-    record: tokio::sync::Mutex<PathBuf>,
+    pub rescue_wanted: Notify,
+    pub save_wanted: Notify,
+    pub record: tokio::sync::Mutex<PathBuf>,
 }
 
 #[derive(Default)]
@@ -87,17 +82,6 @@ pub(super) struct JobState {
     pub sent: Meter,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct JobRecord {
-    holds: BTreeSet<Hold>,
-    whole: Vec<String>,
-    hops: Vec<HopStatus>,
-}
-
-impl Record for JobRecord {
-    const VERSION: u32 = 1;
-}
-
 impl Job {
     /// Picks up where the last process left off. The job has no node and no policy yet.
     pub(super) fn start(context: &Arc<Context>, plan: Plan) -> Result<Arc<Self>> {
@@ -105,14 +89,7 @@ impl Job {
         let file = context.cluster.config().file.clone();
         plan.check_root(file.as_deref().unwrap_or(host.environment().current_folder()))?;
         let record = private_folder(context.cluster.folder()?.join("jobs"))?.join(plan.record_name());
-        let JobRecord { holds, whole, hops } = JobRecord::read(&record)?;
-        let whole = whole.into_iter().filter(|folder| Location::driver(plan.root.join(folder)).is_folder());
-        let state = JobState {
-            past: hops.into_iter().map(|hop| (hop.lane.clone(), hop)).collect(),
-            rules: Rules::new(holds, plan.depth_of_nodes())?,
-            whole: whole.filter_map(|folder| RelativePath::new(folder).ok()).collect(),
-            ..JobState::default()
-        };
+        let state = JobState::recorded(&record, &plan)?;
         let job = Arc::new(Self {
             context: Arc::clone(context),
             plan,
@@ -205,43 +182,6 @@ impl Job {
         Ok(())
     }
 
-    pub(super) fn policy_failed(&self, error: &Error) {
-        let mut state = self.state.lock();
-        state.mailbox = None;
-        let earlier = state.policy_failure.replace((error.to_string(), Instant::now()));
-        drop(state);
-        if earlier.is_none_or(|(message, time)| message != error.to_string() || time.elapsed() > PROBATION) {
-            self.report(Event::PolicyFailed { job: self.plan.name().to_owned(), error: error.to_string() });
-        }
-        self.rescue_wanted.notify_one();
-    }
-
-    fn policy_error(&self) -> Option<String> {
-        self.state
-            .lock()
-            .policy_failure
-            .clone()
-            .filter(|(_, time)| time.elapsed() < PROBATION)
-            .map(|(error, _)| error)
-    }
-
-    /// The slow timer. The holds still apply to what it copies.
-    async fn stand_in_for_policy(self: Arc<Self>) {
-        loop {
-            self.rescue_wanted.notified().await;
-            while self.policy_error().is_some() {
-                for hop in &self.plan.job.hops {
-                    sleep(Duration::from_secs(2)).await;
-                    self.lanes()
-                        .iter()
-                        .filter(|lane| lane.id.hop == *hop)
-                        .for_each(|lane| lane.bulk.ask_for_everything());
-                }
-                sleep(SLOW_TIMER).await;
-            }
-        }
-    }
-
     /// Asks each lane that nobody follows what it has outstanding.
     pub(super) async fn survey_unknown(&self) {
         let is_unknown = |lane: &Arc<Lane>| {
@@ -270,43 +210,11 @@ impl Job {
         }
     }
 
-    fn hops(&self) -> Vec<HopStatus> {
+    pub(super) fn hops(&self) -> Vec<HopStatus> {
         let mut hops = self.state.lock().past.clone();
         for lane in self.lanes() {
             hops.entry(lane.id.clone()).or_insert_with(|| lane.status());
         }
         hops.into_values().collect()
-    }
-
-    pub(super) fn save_soon(&self) {
-        self.save_wanted.notify_one();
-    }
-
-    async fn keep_saved(self: Arc<Self>) {
-        loop {
-            self.save_wanted.notified().await;
-            self.save().await;
-            sleep(Duration::from_secs(2)).await;
-        }
-    }
-
-    /// Copying matters more than the record of it, so a failure only warns.
-    pub(super) async fn save(&self) {
-        if self.context.mode == Mode::FlushBesideWatch {
-            return;
-        }
-        let path = self.record.lock().await;
-        let mut hops = self.hops();
-        let record = {
-            let state = self.state.lock();
-            // A node that left in good order is not worth a later process's mention.
-            hops.retain(|hop| hop.state != HopState::Left || state.lanes.contains_key(&hop.lane));
-            let whole = state.whole.iter().filter_map(|folder| folder.as_path().to_str().map(str::to_owned));
-            JobRecord { holds: state.rules.holds.clone(), whole: whole.collect(), hops }
-        };
-        let target = path.clone();
-        if let Err(error) = async { spawn_blocking(move || record.write(&target)).await? }.await {
-            tracing::warn!("{}: {error}", self.plan.name());
-        }
     }
 }

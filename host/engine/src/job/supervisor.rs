@@ -174,10 +174,8 @@ impl Supervisor {
     }
 
     pub(super) async fn load(&self, config: &PluginConfig, whole: &Config) -> Result<Version> {
-        let plugin = self.context.cluster.host().load_plugin(&config.plugin, whole).await?;
-        let limits = &whole.limits;
-        let policy = Policy::new(plugin, config.config.clone(), limits.clone())?;
-        Ok(Version { config: config.clone(), limits: limits.clone(), policy, swap_seconds: None })
+        let policy = self.context.cluster.host().load_policy(config, whole).await?;
+        Ok(Version { config: config.clone(), limits: whole.limits.clone(), policy, swap_seconds: None })
     }
 
     pub(super) fn wanted(&self, config: &Config) -> BTreeMap<String, JobConfig> {

@@ -4,7 +4,7 @@ mod exec;
 pub(crate) mod kept;
 mod script;
 mod start;
-pub mod tar;
+pub(crate) mod tar;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -139,7 +139,7 @@ pub enum NodeError {
 }
 
 impl NodeError {
-    /// Why the agent cannot run on a node, if that is what `error` says. [`tar`] may still work there.
+    /// Why the agent cannot run on a node, if that is what `error` says. `tar` may still work there.
     pub fn unfit(error: &Error) -> Option<&str> {
         match error.downcast_ref() {
             Some(Self::Unfit(why)) => Some(why),

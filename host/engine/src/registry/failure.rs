@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::Reference;
-use crate::web::root_cause;
+use crate::web::quoted_cause;
 use crate::{Error, ErrorKind};
 
 pub(super) fn is_outage(status: u16) -> bool {
@@ -45,7 +45,7 @@ pub(super) fn late(reference: &Reference, deadline: Duration) -> Error {
 }
 
 pub(super) fn broken(reference: &Reference, error: reqwest::Error) -> Error {
-    unreachable(reference, &root_cause(&error.without_url()))
+    unreachable(reference, &quoted_cause(&error.without_url()))
 }
 
 pub(super) fn malformed(what: &str) -> Error {
@@ -59,7 +59,7 @@ pub(super) fn changed() -> Error {
 }
 
 pub(super) fn no_client(error: &(dyn std::error::Error + 'static)) -> Error {
-    let cause = root_cause(error);
+    let cause = quoted_cause(error);
     Error::failure(format!(
         "cannot set up a connection: {cause}. Check the system's certificates and HTTPS_PROXY"
     ))

@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nodeferry_runtime::digest;
+use nodeferry_sync::Space;
 use tokio::sync::OnceCell;
 
 use super::cache::{Cache, TAG_LIFETIME};
-use super::client::Repository;
 use super::layout::{self, Manifest};
 use super::reference::is_digest;
+use super::repository::Repository;
 use super::trust::{BUNDLE, Keys};
 use super::{Reference, Trust};
-use crate::{Environment, Error, ErrorKind, Result};
+use crate::{Environment, Error, ErrorKind, Host, Result};
 
 /// How long a registry that could not be reached is left alone, so that not every command waits for it.
 const RESPITE: Duration = Duration::from_secs(60);
@@ -30,18 +31,16 @@ pub(super) struct Fetch<'a> {
     reference: &'a Reference,
     keys: Option<Keys>,
     cache: Arc<Cache>,
+    space: Option<Arc<Space>>,
     /// Opened by the first miss. If that fails, it is not tried again.
     repository: OnceCell<Result<Repository>>,
 }
 
 impl<'a> Fetch<'a> {
-    pub(super) fn new(
-        environment: &'a Environment,
-        reference: &'a Reference,
-        trust: Option<&Trust>,
-    ) -> Result<Self> {
+    pub(super) fn new(host: &'a Host, reference: &'a Reference, trust: Option<&Trust>) -> Result<Self> {
+        let (environment, space) = (host.environment(), host.budget().space());
         let (keys, cache) = (trust.map(Trust::read).transpose()?, Arc::new(Cache::open(environment)));
-        Ok(Self { environment, reference, keys, cache, repository: OnceCell::new() })
+        Ok(Self { environment, reference, keys, cache, space, repository: OnceCell::new() })
     }
 
     /// Takes a tag's last answer while that is fresh, or if the registry cannot be reached. A registry
@@ -92,19 +91,25 @@ impl<'a> Fetch<'a> {
         let (cache, wanted) = (self.cache.clone(), layer.digest.clone());
         let component = match tokio::task::spawn_blocking(move || cache.blob(&wanted)).await? {
             Some(component) => component,
-            None => {
-                let (component, cache) = (self.repository().await?.blob(&layer).await?, self.cache.clone());
-                let keep = move || {
-                    cache.keep_blob(&layer.digest, &component);
-                    component
-                };
-                tokio::task::spawn_blocking(keep).await?
-            }
+            None => self.keep(&layer.digest, self.repository().await?.blob(&layer).await?).await?,
         };
         if !is_cached {
-            self.cache.keep_blob(digest, &manifest);
+            self.keep(digest, manifest).await?;
         }
         Ok(Fetched { digest: digest.to_owned(), component })
+    }
+
+    /// Caches a blob if the disk's limit has room for it, and gives it back.
+    async fn keep(&self, digest: &str, blob: Vec<u8>) -> Result<Vec<u8>> {
+        let (cache, digest, mut room) =
+            (self.cache.clone(), digest.to_owned(), self.space.as_ref().map(Space::room));
+        let keep = move || {
+            if room.iter_mut().all(|room| room.add(Space::ENTRY + blob.len() as u64).is_ok()) {
+                cache.keep_blob(&digest, &blob);
+            }
+            blob
+        };
+        Ok(tokio::task::spawn_blocking(keep).await?)
     }
 
     async fn check_signature(&self, keys: &Keys, digest: &str) -> Result<()> {

@@ -3,13 +3,13 @@
 mod access;
 mod cache;
 mod challenge;
-mod client;
 mod connection;
 mod failure;
 mod fetch;
 mod layout;
 mod login;
 mod reference;
+mod repository;
 mod trust;
 mod upload;
 
@@ -37,12 +37,8 @@ fn about(plugin: impl std::fmt::Display) -> impl Fn(Error) -> Error {
 }
 
 /// The component, with as few requests as the cache allows.
-pub(crate) async fn fetch(
-    environment: &Environment,
-    reference: &Reference,
-    trust: Option<&Trust>,
-) -> Result<Vec<u8>> {
-    let fetched = Fetch::new(environment, reference, trust)?.recent().await;
+pub(crate) async fn fetch(host: &Host, reference: &Reference, trust: Option<&Trust>) -> Result<Vec<u8>> {
+    let fetched = Fetch::new(host, reference, trust)?.recent().await;
     Ok(fetched.map_err(about(reference))?.component)
 }
 
@@ -56,7 +52,7 @@ pub(crate) fn ask_again(environment: &Environment, reference: &Reference) {
 
 /// Fetches what a name stands for now, and compiles it, so that it is ready for use offline.
 pub async fn pull(host: &Host, reference: &Reference, config: &Config) -> Result<Artifact> {
-    let fetched = Fetch::new(host.environment(), reference, config.trust.as_ref())?.current().await;
+    let fetched = Fetch::new(host, reference, config.trust.as_ref())?.current().await;
     let Fetched { digest, component } = fetched.map_err(about(reference))?;
     let source = PluginSource::Registry(reference.to_string());
     let plugin = host.runtime().load_bytes(&source, component.clone(), &config.limits).await?;

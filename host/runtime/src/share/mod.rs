@@ -3,9 +3,9 @@
 //! A call that finds the share used up waits for it, as a job's should. Inside [`without_waiting`],
 //! as a request's is, it fails and names the quota.
 
-mod bucket;
 mod stock;
 pub(crate) mod threads;
+mod token_bucket;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-pub use self::bucket::Bucket;
 pub use self::stock::{Loan, Stock};
 pub use self::threads::Threads;
+pub use self::token_bucket::TokenBucket;
 use crate::error::{ErrorKind, Failure};
 use crate::limits::Limits;
 use crate::plugin::Plugin;
@@ -92,7 +92,7 @@ pub struct Share {
 
 struct State {
     limits: ShareLimits,
-    cpu: Bucket,
+    cpu: TokenBucket,
     spent: Spent,
     /// For each cluster, the most nodes that it may have come to since they were counted.
     nodes: HashMap<String, u64>,
@@ -104,7 +104,7 @@ impl Share {
         limits: ShareLimits,
         on_denial: impl Fn(&Plugin, &Failure) + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let cpu = Bucket::new(limits.cores, limits.cores * CPU_WINDOW.as_secs_f64());
+        let cpu = TokenBucket::new(limits.cores, limits.cores * CPU_WINDOW.as_secs_f64());
         Arc::new(Self {
             calls: Stock::new(limits.calls),
             memory: Stock::new(limits.memory),
@@ -123,6 +123,10 @@ impl Share {
         let mut state = self.state.lock();
         state.cpu.resize(limits.cores, limits.cores * CPU_WINDOW.as_secs_f64());
         state.limits = limits;
+    }
+
+    pub fn limits(&self) -> ShareLimits {
+        self.state.lock().limits
     }
 
     pub fn spent(&self) -> Spent {

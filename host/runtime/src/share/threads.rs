@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-use super::{Bucket, Stock};
+use super::{Stock, TokenBucket};
 
 /// To hold a shared thread for longer than this at a stretch is to hold others up.
 const BRIEF: Duration = Duration::from_micros(500);
@@ -23,12 +23,12 @@ const LONG_HOLDS: (f64, f64) = (0.002, 0.01);
 
 pub struct Threads {
     own: Arc<Stock>,
-    long_holds: Mutex<Bucket>,
+    long_holds: Mutex<TokenBucket>,
 }
 
 impl Threads {
     pub fn new(cores: f64) -> Self {
-        let long_holds = Bucket::new(LONG_HOLDS.0, LONG_HOLDS.1).into();
+        let long_holds = TokenBucket::new(LONG_HOLDS.0, LONG_HOLDS.1).into();
         Self { own: Stock::new(cores.ceil() as u64), long_holds }
     }
 

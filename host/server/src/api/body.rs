@@ -19,6 +19,10 @@ use crate::quota::SizeLimit;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// A reply that costs less than its connection does.
 const SMALL: u64 = 16 << 10;
+/// The parser stops at 128 levels, and must read a config back from inside the record that stores it.
+const MOST_LEVELS: usize = 64;
+/// The parser takes the text under this key for more JSON, which no bound has been applied to.
+const RESERVED_KEY: &str = "$serde_json::private::RawValue";
 
 /// Reads a JSON body whole, whatever its declared type, so that `curl -d` works. None is `{}`.
 pub(super) async fn read_if_json(request: Request, route: &Route, caller: &Caller) -> Reply<Request> {
@@ -27,14 +31,51 @@ pub(super) async fn read_if_json(request: Request, route: &Route, caller: &Calle
     }
     let (mut parts, body) = request.into_parts();
     let limit = caller.tenant()?.quota().request_size();
-    let whole = read(body, limit).await?;
+    let whole = read(body, limit, caller).await?;
     limit.map_or(Ok(()), |limit| limit.check_json(&whole))?;
+    check_shape(&whole).map_err(|fault| Problem::usage(format!("in the request's body: {fault}")))?;
     parts.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
     Ok(Request::from_parts(parts, if whole.is_empty() { "{}".into() } else { whole.into() }))
 }
 
+fn check_shape(mut json: &[u8]) -> Result<(), String> {
+    let mut levels = 0usize;
+    while let Some(byte) = json.first() {
+        let mut length = 1;
+        match byte {
+            b'{' | b'[' if levels == MOST_LEVELS => {
+                return Err(format!("it has more than {MOST_LEVELS} levels. Flatten it"));
+            }
+            b'{' | b'[' => levels += 1,
+            b'}' | b']' => levels = levels.saturating_sub(1),
+            b'"' => {
+                let mut texts = serde_json::Deserializer::from_slice(json).into_iter::<String>();
+                let text =
+                    texts.next().transpose().map_err(|error| format!("a text is malformed: {error}"))?;
+                if text.is_some_and(|text| text == RESERVED_KEY) {
+                    return Err(format!("`{RESERVED_KEY}` is reserved. Leave it out"));
+                }
+                length = texts.byte_offset();
+            }
+            _ => {}
+        }
+        json = &json[length..];
+    }
+    Ok(())
+}
+
 /// One that declares more than `limit` is refused unread.
-pub(super) async fn read(body: Body, limit: Option<SizeLimit>) -> Reply<Vec<u8>> {
+pub(super) async fn read(body: Body, limit: Option<SizeLimit>, caller: &Caller) -> Reply<Vec<u8>> {
+    let whole = tokio::select! {
+        biased;
+        whole = gather(body, limit) => Some(whole?),
+        () = caller.ended() => None,
+    };
+    caller.confirm().await?;
+    whole.ok_or_else(|| Problem::not_ready("the server is stopping. Try again once it is back"))
+}
+
+async fn gather(body: Body, limit: Option<SizeLimit>) -> Reply<Vec<u8>> {
     let check = |bytes| limit.map_or(Ok(()), |limit| limit.check(bytes));
     check(body.size_hint().lower())?;
     let (mut pieces, mut whole) = (body.into_data_stream(), Vec::new());

@@ -21,7 +21,7 @@ use super::route::{Route, Scope};
 use crate::listen::Seat;
 use crate::quota::Admission;
 use crate::server::{Mode, Server};
-use crate::tenant::Tenant;
+use crate::tenant::{Tenant, tenure_ended};
 use crate::token::{Role, Token};
 
 pub(crate) const TENANT_HEADER: &str = "Nodeferry-Tenant";
@@ -34,6 +34,8 @@ pub(super) struct Visit {
     pub(super) server: Arc<Server>,
     pub(super) identity: Identity,
     pub(super) tenant: Option<Arc<Tenant>>,
+    /// Of the rights that the tenant had when the request came.
+    pub(super) halt: CancellationToken,
     /// The one in the path.
     pub(super) cluster: Option<String>,
     pub(super) notes: Mutex<Notes>,
@@ -240,7 +242,7 @@ impl Caller {
     pub(crate) fn ended(&self) -> impl Future<Output = ()> + Send + use<> {
         let caller = self.clone();
         async move {
-            let Visit { server, tenant, .. } = &*caller.0;
+            let Visit { server, halt, .. } = &*caller.0;
             let token = match (caller.token(), &server.mode) {
                 (Some(token), Mode::Tenants(tenancy)) => Some(tenancy.tokens.ended(token)),
                 _ => None,
@@ -248,9 +250,20 @@ impl Caller {
             tokio::select! {
                 () = server.stopping.cancelled() => {}
                 Some(()) = OptionFuture::from(token) => {}
-                Some(()) = OptionFuture::from(tenant.as_ref().map(|tenant| tenant.stopped())) => {}
+                () = halt.cancelled() => {}
             }
         }
+    }
+
+    /// Call it once a body has come: a client can put that off, and choose it, until after its right has ended.
+    pub(crate) async fn confirm(&self) -> Reply<()> {
+        if let (Some(token), Mode::Tenants(tenancy)) = (self.token(), &self.server().mode)
+            && (token.has_expired()
+                || !tenancy.store.has_token(&token.id).await.map_err(Problem::internal)?)
+        {
+            return Err(invalid_token());
+        }
+        if self.0.halt.is_cancelled() { Err(tenure_ended().into()) } else { Ok(()) }
     }
 
     /// Completes if the client leaves before the reply. Only a GET is dropped when it does.

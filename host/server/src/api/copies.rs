@@ -102,8 +102,10 @@ impl Order {
 
 async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Json<Account>> {
     let (started, tenant, dry_run) = (Instant::now(), caller.tenant()?, order.dry_run);
-    caller.note(format!("{} to {}", order.from, order.to));
+    let places = format!("{} to {}", order.from, order.to);
     let (transfer, upload) = order.parse(|text| Ok(tenant.rights().place(&text)?))?;
+    // Only now, since a bucket's address may have been refused for holding a key.
+    caller.note(places);
     let turn = tenant.quota().transfer("copy")?;
     // The owner may have no cluster that opens, and needs none between a folder and a bucket.
     let needs_cluster = transfer.names_nodes() || !caller.is_owner();

@@ -21,7 +21,7 @@ use super::site::{self, Names};
 use crate::audit::Entry;
 use crate::listen::Seat;
 use crate::server::{Mode, Server};
-use crate::tenant::Tenant;
+use crate::tenant::{Tenant, tenure_ended};
 
 /// One listener's.
 pub(crate) struct Gate {
@@ -84,6 +84,7 @@ impl Gate {
         Ok(Caller(Arc::new(Visit {
             server: self.server.clone(),
             identity,
+            halt: tenant.as_deref().map(Tenant::halt).unwrap_or_default(),
             tenant,
             cluster: words.iter().find(|(key, _)| *key == "cluster").map(|(_, name)| name.to_owned()),
             notes: Mutex::default(),
@@ -151,7 +152,12 @@ async fn handle(caller: &Caller, route: &Route, request: Request) -> Reply<Respo
     // Before and after, since the request may replace them.
     note_plugins(caller, route);
     let mut response = match &caller.0.tenant {
-        Some(tenant) => tenant.quota().handle((route.handler)(request)).await,
+        Some(tenant) => tokio::select! {
+            biased;
+            // It holds a provider with the old grants, which can draw the request out at will.
+            () = caller.0.halt.cancelled(), if route.scope == Scope::Cluster => return Err(tenure_ended().into()),
+            response = tenant.quota().handle((route.handler)(request)) => response,
+        },
         None => (route.handler)(request).await,
     };
     note_plugins(caller, route);

@@ -34,7 +34,10 @@ pub(super) fn routes() -> Vec<Route> {
             .about("deletePlugin", "Delete every version of a plugin that no cluster uses")
             .status(StatusCode::NO_CONTENT),
         Route::post("/v1/plugins/{name}/activate", Role::Write, activate)
-            .about("activatePlugin", "Swap a version into every job and provider that uses the plugin, or into none")
+            .about(
+                "activatePlugin",
+                "Swap a version into every job and provider that uses the plugin, or into none",
+            )
             .body::<Activate>()
             .reply::<Activation>(),
         Route::post("/v1/plugins/{name}/rollback", Role::Write, roll_back)
@@ -67,7 +70,7 @@ async fn upload(
         )));
     }
     let transfer = tenant.quota().transfer("plugin")?;
-    let component = body::read(sent, tenant.quota().plugin_size()).await?;
+    let component = body::read(sent, tenant.quota().plugin_size(), &caller).await?;
     transfer.count(component.len() as u64);
     let record = tenant.upload(&name, Upload { component, signature }).await?;
     record.versions.last().into_iter().for_each(|version| note(&caller, &name, &version.digest));

@@ -17,6 +17,7 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use nodeferry_engine::{Environment, Error, ErrorKind, Result};
 use nodeferry_transport::Reader;
+use nodeferry_transport::root_cause;
 use reqwest::{RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -202,8 +203,4 @@ fn header(environment: &Environment, variable: &str, prefix: &str) -> Result<Opt
         value.ok_or_else(|| Error::usage(format!("{variable} must be one line of plain text")))?;
     value.set_sensitive(true);
     Ok(Some(value))
-}
-
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }

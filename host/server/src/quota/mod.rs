@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use futures::{StreamExt, stream};
 use nodeferry_engine::cluster::Filter;
 use nodeferry_engine::{Budget, Cluster, Error, Result};
-use nodeferry_runtime::{Bucket, Failure, Loan, Plugin, Share, Spent, Stock, Threads, without_waiting};
+use nodeferry_runtime::{Failure, Loan, Plugin, Share, Spent, Stock, Threads, TokenBucket, without_waiting};
 use nodeferry_sync::{Room, Space};
 use parking_lot::Mutex;
 use tokio::sync::MutexGuard;
@@ -39,7 +39,7 @@ pub(crate) struct Quota {
 
 struct Bounds {
     quotas: Mutex<Quotas>,
-    rate: Mutex<Bucket>,
+    rate: Mutex<TokenBucket>,
     requests: Arc<Stock>,
     transfers: Arc<Stock>,
     share: Arc<Share>,
@@ -93,7 +93,7 @@ impl Quota {
         let (transfers, space) = (Stock::new(quotas.transfers), Space::new(folders, quotas.disk));
         let bounds = Bounds {
             quotas: quotas.into(),
-            rate: Bucket::new(quotas.request_rate, burst(&quotas)).into(),
+            rate: TokenBucket::new(quotas.request_rate, burst(&quotas)).into(),
             requests: Stock::new(quotas.requests),
             budget: Budget::new(share.clone(), transfers.clone(), space.clone()),
             transfers,

@@ -300,7 +300,8 @@ mod tests {
     async fn busy_tenant_pushes_out_only_its_own_audit_entries() {
         let folder = tempfile::tempdir().unwrap();
         let store = Sqlite::open(folder.path()).await.unwrap();
-        let entry = |(tenant, target): (&str, _)| Entry { tenant: Some(tenant.into()), ..Entry::new("", target) };
+        let entry =
+            |(tenant, target): (&str, _)| Entry { tenant: Some(tenant.into()), ..Entry::new("", target) };
         let entries = [("blue", "0"), ("red", "1"), ("red", "2"), ("red", "3")].map(entry);
         store.add_audit(entries.into(), 2).await.unwrap();
         let kept = store.audit(Query::default()).await.unwrap();

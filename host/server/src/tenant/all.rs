@@ -8,7 +8,7 @@ use std::time::Instant;
 use futures::stream::{FuturesUnordered, StreamExt};
 use nodeferry_engine::job::Flushed;
 use nodeferry_engine::{Budget, Result};
-use nodeferry_runtime::{Bucket, Failure, Plugin, Runtime};
+use nodeferry_runtime::{Failure, Plugin, Runtime, TokenBucket};
 use parking_lot::{Mutex, RwLock};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -159,7 +159,7 @@ impl Tenants {
         events: &Arc<Events>,
     ) -> impl Fn(&Plugin, &Failure) + Send + Sync + use<> {
         let (tenant, events, audit) = (tenant.to_owned(), Arc::clone(events), self.audit.clone());
-        let (allowance, tasks) = (Mutex::new(Bucket::new(1.0, 20.0)), tokio::runtime::Handle::current());
+        let (allowance, tasks) = (Mutex::new(TokenBucket::new(1.0, 20.0)), tokio::runtime::Handle::current());
         move |plugin, failure| {
             let (mut allowance, now) = (allowance.lock(), Instant::now());
             let message = format!("plugin {}: {failure}", plugin.source());

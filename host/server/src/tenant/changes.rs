@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use nodeferry_engine::cluster::Filter;
 use nodeferry_engine::config::check_name;
-use nodeferry_engine::job::{Change, Flush, Flushed, Hosted, Rollback, Swap};
+use nodeferry_engine::job::{Flush, Flushed, Hosted, Offer, Rollback, Swap};
 use nodeferry_engine::{Error, ErrorKind, Result};
 use nodeferry_sync::{Room, Space};
 use serde_json::{Map, Value};
@@ -74,7 +74,7 @@ impl Tenant {
         tenure: &Tenure,
         name: &str,
         record: &ClusterRecord,
-    ) -> Result<(Change, Arc<Hosted>)> {
+    ) -> Result<(Offer, Arc<Hosted>)> {
         let config = self.config(tenure, name, record.document())?;
         let current = match self.home {
             Home::Owner(_) => tenure.open(name),
@@ -90,7 +90,7 @@ impl Tenant {
     }
 
     /// The change is stored by now. If the tenure ends first, the next one puts it in force.
-    pub(super) async fn apply(&self, tenure: &Tenure, cluster: &str, change: Change) -> Vec<Swap> {
+    pub(super) async fn apply(&self, tenure: &Tenure, cluster: &str, change: Offer) -> Vec<Swap> {
         let applied = tenure.halt.run_until_cancelled(change.apply()).instrument(self.span(cluster));
         applied.await.unwrap_or_default().shown(&tenure.rights)
     }

@@ -101,7 +101,7 @@ fn name_of(config: &Result<Config>) -> &str {
     config.as_ref().map_or("default", |config| &config.cluster)
 }
 
-fn tenure_ended() -> Error {
+pub(crate) fn tenure_ended() -> Error {
     Error::new(ErrorKind::Unavailable, "the operator has changed this tenant's rights meanwhile. Try again")
 }
 
@@ -149,9 +149,9 @@ impl Tenant {
         &self.events
     }
 
-    /// Completes when the rights that it has now are changed or taken away.
-    pub(crate) fn stopped(&self) -> impl Future<Output = ()> + Send + use<> {
-        self.tenure.read().halt.clone().cancelled_owned()
+    /// Is cancelled when the rights that it has now are changed or taken away.
+    pub(crate) fn halt(&self) -> CancellationToken {
+        self.tenure.read().halt.clone()
     }
 
     fn tenure(&self) -> Arc<Tenure> {

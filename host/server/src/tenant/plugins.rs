@@ -2,7 +2,7 @@
 
 use nodeferry_engine::config::check_name;
 use nodeferry_engine::depot::Upload;
-use nodeferry_engine::job::{Change, Swap, Time};
+use nodeferry_engine::job::{Offer, Swap, Time};
 use nodeferry_engine::{Error, ErrorKind, Result};
 use nodeferry_runtime::PluginSource;
 use schemars::JsonSchema;
@@ -119,7 +119,7 @@ impl Tenant {
         Ok(Activation { plugin, swaps })
     }
 
-    async fn offer_plugin(&self, tenure: &Tenure, source: &PluginSource) -> Result<Vec<(String, Change)>> {
+    async fn offer_plugin(&self, tenure: &Tenure, source: &PluginSource) -> Result<Vec<(String, Offer)>> {
         let mut changes = Vec::new();
         for cluster in self.users_of(source) {
             let Some(hosted) = tenure.open(&cluster) else { continue };

@@ -16,6 +16,10 @@ use serde_json::Value;
 use super::Rights;
 use super::rights::Bounds;
 
+/// The jail opens a path name by name, so the system does not keep one from getting too deep to remove.
+const MOST_NAMES: usize = 128;
+const LONGEST_PATH: usize = 4096;
+
 fn denied(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Denied, message)
 }
@@ -100,14 +104,21 @@ impl Rights {
         })
     }
 
-    /// Only an early and clear refusal: the jail and the host check each path and bucket as it is used,
-    /// when links are known and `{node}` is filled in.
+    /// The jail and the host check each path and bucket again as it is used, when links are known and
+    /// `{node}` is filled in.
     fn confine_place(&self, place: Place) -> Result<Place> {
         let stays = |step| matches!(step, Component::Normal(_) | Component::CurDir);
         match &place {
             Place::Driver(path) if !path.components().all(stays) => {
                 let remedy = "Write a relative path with no `..`, as in ./results";
                 return Err(denied(format!("{place} is not inside the tenant's folder. {remedy}")));
+            }
+            Place::Driver(path)
+                if path.as_os_str().len() > LONGEST_PATH || path.iter().count() > MOST_NAMES =>
+            {
+                return Err(Error::usage(format!(
+                    "the path has more than {MOST_NAMES} names or {LONGEST_PATH} bytes. Shorten it"
+                )));
             }
             Place::Bucket(url) => _ = self.environment.for_bucket(&url.parse()?)?,
             Place::Driver(_) | Place::Node { .. } => {}

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock};
 use rustix::fs;
 
-use super::root::{Address, Root, absolute};
+use super::address::{Address, absolute};
+use super::root::Root;
 use super::scratch::{self, Scratch};
 use super::writer::Writer;
 use super::{publish, tree};
@@ -17,11 +18,11 @@ use crate::wire::message::{Finish, Manner, Outcome};
 use crate::{RelativePath, Result, Stamp};
 
 /// In the private folder: the versions that lost a path to another node's.
-pub const CONFLICTS_FOLDER: &str = "conflicts";
+pub(crate) const CONFLICTS_FOLDER: &str = "conflicts";
 /// In the private folder: the folders that a flush found unfinished.
 pub const INCOMPLETE_FOLDER: &str = "incomplete";
 /// In the private folder: what was in a source's way, and came from no known source.
-pub const REPLACED_FOLDER: &str = "replaced";
+pub(crate) const REPLACED_FOLDER: &str = "replaced";
 
 /// Where a path is being built.
 #[derive(Clone, Copy, PartialEq)]

@@ -13,10 +13,12 @@ use std::sync::Arc;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::root::{Address, Cursor, Root, absolute, kind_of};
+use super::address::{Address, absolute, kind_of};
+use super::root::{Cursor, Root};
 use super::scratch::{self, Scratch, Spare};
 use super::{publish, tree};
-use crate::{Kind, MAX_DEPTH, RelativePath, Result, Status};
+use crate::path::MAX_DEPTH;
+use crate::{Kind, RelativePath, Result, Status};
 
 /// Where a path is optional, None is the folder itself.
 #[derive(Clone)]

@@ -8,7 +8,8 @@ use std::thread;
 use parking_lot::{Condvar, Mutex};
 use rustix::fs::{AtFlags, Dir};
 
-use super::root::{Address, Cursor, Root, kind_of};
+use super::address::{Address, kind_of};
+use super::root::{Cursor, Root};
 use super::tree::{self, is_gone};
 use crate::path::is_private;
 use crate::{Entry, Error, Excludes, Kind, RelativePath, Result, Shape, Status, Subtrees, Survey, Timestamp};

@@ -13,8 +13,8 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::address::Address;
 use super::jail::Jailed;
-use super::root::Address;
 use super::scan::scan;
 use crate::cancel::Interrupt;
 use crate::{Cancel, Error, Excludes, RelativePath, Result, Shape, Stamp, Subtrees};

@@ -2,10 +2,9 @@
 
 use super::plan::{Displaced, Item, Verdict};
 use super::{Options, Pass, Report, Scope};
+use crate::disk::destination::{CONFLICTS_FOLDER, INCOMPLETE_FOLDER};
 use crate::ledger::book::{Record, Role, SourceId};
-use crate::{
-    CONFLICTS_FOLDER, INCOMPLETE_FOLDER, PRIVATE_FOLDER, RelativePath, Result, Shape, Stamp, Summary,
-};
+use crate::{PRIVATE_FOLDER, RelativePath, Result, Shape, Stamp, Summary};
 
 impl Pass<'_> {
     /// Copies the folders that are still held.

@@ -1,18 +1,20 @@
 //! One pass: makes a destination hold what a source holds.
 //!
 //! The host does all the deciding. A round scans both ends ([`trees`]), plans ([`plan`], [`layout`])
-//! and acts ([`round`], [`lanes`]). Whatever changed under its hands gets another round.
+//! and acts ([`round`], [`transfer`]). Whatever changed under its hands gets another round.
 
 mod aside;
-mod lanes;
 mod layout;
 mod options;
 mod plan;
 mod preview;
 mod prune;
 mod queue;
+mod relay;
 mod round;
 mod route;
+mod signatures;
+mod transfer;
 mod trees;
 
 use std::time::{Duration, Instant};

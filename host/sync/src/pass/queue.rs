@@ -1,17 +1,15 @@
-//! Cuts a transfer's files into the batches that its lanes take.
-
-use std::collections::VecDeque;
+//! Cuts a transfer's files into the batches that its relays take.
 
 use crate::disk::basis::RESUMABLE;
 
 const BATCH_FILES: usize = 512;
 const BATCH_BYTES: u64 = 8 << 20;
-/// Fewer files are not worth a lane of their own.
+/// Fewer files are not worth a relay of their own.
 const LEAST_SHARE: usize = 32;
 
 pub(super) struct Queue {
     /// Each file's index and size. The small ones come first, so that logs do not wait for checkpoints.
-    files: VecDeque<(usize, u64)>,
+    files: Vec<(usize, u64)>,
     even_share: usize,
     /// How many files have been taken.
     taken: usize,
@@ -19,34 +17,38 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(files: impl Iterator<Item = (usize, u64)>) -> Self {
-        let (mut files, large): (VecDeque<_>, VecDeque<_>) = files.partition(|(_, size)| *size < RESUMABLE);
+        let (mut files, large): (Vec<_>, Vec<_>) = files.partition(|(_, size)| *size < RESUMABLE);
         let even_share = files.len().div_ceil(crate::parallelism()).clamp(LEAST_SHARE, BATCH_FILES);
         files.extend(large);
         Self { files, even_share, taken: 0 }
     }
 
-    /// How many lanes it can keep busy.
-    pub(super) fn lanes(&self) -> usize {
-        let mut trial = Self { files: self.files.clone(), ..*self };
-        std::iter::from_fn(|| trial.take(false)).take(crate::parallelism()).count()
+    /// How many relays it can keep busy.
+    pub(super) fn relays(&self) -> usize {
+        let next = |start: &usize| Some(start + self.batch(*start, self.even_share).len());
+        let starts = std::iter::successors(Some(self.taken), next);
+        starts.take_while(|start| *start < self.files.len()).take(crate::parallelism()).count()
     }
 
-    /// A large file is a batch alone. While a `quicker_route_may_open`, batches start short and grow,
-    /// so that little goes the slow way and nothing waits.
+    /// While a `quicker_route_may_open`, batches start short and grow, so that little goes the slow way
+    /// and nothing waits.
     pub(super) fn take(&mut self, quicker_route_may_open: bool) -> Option<Vec<usize>> {
         let most =
             if quicker_route_may_open { self.even_share.min(8 + self.taken / 2) } else { self.even_share };
-        let (first, mut bytes) = self.files.pop_front()?;
-        let mut batch = vec![first];
-        while batch.len() < most
-            && bytes < BATCH_BYTES
-            && let Some((index, size)) = self.files.pop_front_if(|(_, size)| *size < RESUMABLE)
-        {
-            batch.push(index);
-            bytes += size;
-        }
+        let batch: Vec<_> = self.batch(self.taken, most).iter().map(|(index, _)| *index).collect();
         self.taken += batch.len();
-        Some(batch)
+        (!batch.is_empty()).then_some(batch)
+    }
+
+    /// A large file is a batch alone.
+    fn batch(&self, start: usize, most: usize) -> &[(usize, u64)] {
+        let (rest, mut bytes) = (&self.files[start..], 0);
+        let small = rest.iter().take(most).take_while(|(_, size)| {
+            let fits = *size < RESUMABLE && bytes < BATCH_BYTES;
+            bytes = size.saturating_add(bytes);
+            fits
+        });
+        &rest[..small.count().max(1).min(rest.len())]
     }
 }
 
@@ -62,5 +64,13 @@ mod tests {
         let rest: Vec<_> = std::iter::from_fn(|| queue.take(false)).collect();
         assert_eq!(rest[rest.len() - 2..], [[0], [1]]);
         assert_eq!(rest.concat().len(), 5002 - 38 - 3 * BATCH_FILES);
+    }
+
+    #[test]
+    fn there_are_no_more_relays_than_batches() {
+        let relays = |sizes: &[u64]| Queue::new(sizes.iter().copied().enumerate()).relays();
+        assert_eq!([relays(&[]), relays(&[10; LEAST_SHARE]), relays(&[10, RESUMABLE])], [0, 1, 2]);
+        assert_eq!(relays(&[RESUMABLE - 1; 4]), 2);
+        assert_eq!(relays(&[RESUMABLE; 100]), crate::parallelism());
     }
 }

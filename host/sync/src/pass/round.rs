@@ -1,16 +1,14 @@
 //! Carries out one plan, in the order that keeps the destination safe at every moment.
 
-use super::lanes::{Delivery, Transfer};
 use super::layout::Layout;
 use super::plan::{Displaced, Item, Verdict};
+use super::transfer::{Delivery, Transfer};
 use super::trees::{Ends, Trees};
 use super::{Pass, Report, Route};
+use crate::disk::destination::{CONFLICTS_FOLDER, REPLACED_FOLDER};
 use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Manner, Outcome, Step, Version};
-use crate::{
-    CONFLICTS_FOLDER, Entry, ErrorKind, Kind, PRIVATE_FOLDER, REPLACED_FOLDER, RelativePath, Result, Shape,
-    Space, Stamp, Subtrees,
-};
+use crate::{Entry, ErrorKind, Kind, PRIVATE_FOLDER, RelativePath, Result, Shape, Space, Stamp, Subtrees};
 
 pub(super) struct Round<'a, 'r> {
     pass: &'a Pass<'a>,
@@ -67,7 +65,10 @@ impl<'a, 'r> Round<'a, 'r> {
         // The contents of files are booked as they come.
         let mut room = self.pass.room();
         let new = self.items.iter().filter(|item| item.writes() && item.replaced().is_none());
-        room.iter_mut().try_for_each(|room| room.add(new.clone().count() as u64 * Space::ENTRY))?;
+        // Any folder above a new destination may be new too.
+        let is_missing = self.trees.destination.survey.shape == Shape::Missing;
+        let entries = new.count() + if is_missing { self.pass.destination.path().iter().count() } else { 0 };
+        room.iter_mut().try_for_each(|room| room.add(entries as u64 * Space::ENTRY))?;
         ends.destination.begin(session, manner)?;
 
         self.preserve_displaced(ends)?;

@@ -1,4 +1,4 @@
-//! Opens the direct route to one node in the background, so that no lane ever waits for it.
+//! Opens the direct route to one node in the background, so that no relay ever waits for it.
 
 use std::sync::Arc;
 use std::thread;

@@ -14,7 +14,7 @@ use crate::cancel::Interrupt;
 use crate::{Cancel, Error, Result};
 
 /// The most bytes in a frame, compressed or not.
-pub const MAX_FRAME: usize = 8 << 20;
+pub(crate) const MAX_FRAME: usize = 8 << 20;
 /// A frame is sent once it holds this much.
 const FULL_FRAME: usize = 128 << 10;
 const HEADER: usize = 12;
@@ -72,7 +72,7 @@ impl Channel {
     }
 
     /// Closes the channel when `cancel` is raised, so that blocked calls return.
-    pub fn close_on(&self, cancel: &Cancel) {
+    pub(crate) fn close_on(&self, cancel: &Cancel) {
         cancel.register(Arc::downgrade(&self.sender.carrier) as Weak<dyn Interrupt>);
     }
 

@@ -6,7 +6,7 @@ use crate::{Error, ErrorKind, Result, printable};
 
 const MAGIC: &[u8] = b"\0nodeferry-agent\0";
 /// Both ends must speak exactly this version.
-pub const PROTOCOL_VERSION: u16 = 1;
+const PROTOCOL_VERSION: u16 = 1;
 /// How much a node's shell may print before the agent starts.
 const MAX_NOISE: usize = 1 << 20;
 

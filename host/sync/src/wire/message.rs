@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::direct::Offer;
-use crate::disk::root::Address;
+use crate::disk::address::Address;
 use crate::{Channel, Entry, Error, RelativePath, Result, Stamp, Timestamp};
 
 /// The first message on a channel. It says what the channel is for.
@@ -249,6 +249,6 @@ impl From<&Entry> for Version {
 }
 
 /// For `serialize_with`: serde would otherwise write a slice one byte at a time.
-pub fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_bytes(bytes)
 }

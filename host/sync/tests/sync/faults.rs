@@ -74,7 +74,7 @@ fn a_log_that_grows_while_it_is_read_arrives_as_a_prefix() {
 #[test]
 fn a_file_that_vanishes_after_the_scan_is_noted() {
     both_ways(|scene| {
-        // More large files than lanes, so that the last is opened only after the tap has acted.
+        // More large files than relays, so that the last is opened only after the tap has acted.
         (0..4).for_each(|index| scene.write(&format!("{index}"), noise(index, 8 * MIB)));
         scene.write("last", noise(9, 4 * MIB));
         let last = scene.source.join("last");

@@ -16,7 +16,7 @@ use tokio::sync::{Mutex, OnceCell};
 use super::kubeconfig::{Settings, Target};
 use super::recent::RecentPods;
 use super::session::Session;
-use crate::{Error, Result};
+use crate::{Error, Result, root_cause};
 
 /// For the server's answer to begin, and again for the rest of it.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
@@ -202,14 +202,6 @@ fn signed(request: &Request) -> Request {
     let sender = HeaderValue::from_static(concat!("nodeferry/", env!("CARGO_PKG_VERSION")));
     request.headers_mut().insert(USER_AGENT, sender);
     request
-}
-
-/// The outer layers say only "client error".
-fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
 }
 
 #[cfg(test)]

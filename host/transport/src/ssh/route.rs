@@ -39,7 +39,7 @@ impl Route {
         self.addresses.as_deref().unwrap_or_default()
     }
 
-    pub fn is_proxied(&self) -> bool {
+    pub(super) fn is_proxied(&self) -> bool {
         self.addresses.is_none()
     }
 

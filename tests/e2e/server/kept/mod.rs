@@ -11,13 +11,13 @@ mod tenants;
 mod tokens;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{Client, LOCAL_TENANTS, Server, local_cluster};
-use crate::harness::wait_until;
+use crate::harness::{repository, wait_until};
 
 const MAIN: &str = "/v1/clusters/main";
 const JOB: &str = "/v1/clusters/main/jobs/out";
@@ -25,10 +25,6 @@ const LIVE: &str = "providers/components/live.wasm";
 const PERIODIC: &str = "providers/components/periodic.wasm";
 const LOCAL: &str = "providers/components/local.wasm";
 const ROGUE_PROVIDER: &str = "tests/plugins/components/rogue-provider.wasm";
-
-fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
-}
 
 fn component(path: &str) -> Vec<u8> {
     fs::read(repository(path)).unwrap()

@@ -6,13 +6,12 @@ mod requests;
 mod work;
 
 use std::io::Write;
-use std::path::Path;
 
 use serde_json::{Value, json};
 
 use super::rig::Stream;
 use super::{Client, Response, Server, local_cluster};
-use crate::harness::wait_until;
+use crate::harness::{repository, wait_until};
 
 const C: &str = "/v1/clusters/c";
 /// Makes the rogue provider commit its deed.
@@ -75,7 +74,7 @@ fn over(response: Response, quota: &str) -> Response {
 }
 
 fn component(name: &str) -> Vec<u8> {
-    let components = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/plugins/components");
+    let components = repository("tests/plugins/components");
     std::fs::read(components.join(format!("{name}.wasm"))).unwrap()
 }
 

@@ -81,3 +81,16 @@ fn tenant_whose_quotas_are_larger_than_the_pool_still_gets_only_half_of_it() {
     over(both.red.get(&format!("{C}/nodes")), "calls").says("crowded");
     both.blue.get(&format!("{C}/nodes")).ok();
 }
+
+#[test]
+fn call_that_hangs_ends_with_the_grants_that_it_began_with() {
+    let both = Neighbours::start(json!({}));
+    employ_rogue(&both.red, json!("sleep"));
+    std::thread::scope(|scope| {
+        let hanging = scope.spawn(|| both.red.get(MISBEHAVE));
+        both.wait_until_red_uses("calls", 1);
+        both.server.sandbox.write("tenants.yaml", "tenants: {red: {}, blue: {}}");
+        hanging.join().unwrap().is(424).says("changed this tenant's rights");
+    });
+    both.wait_until_red_uses("calls", 0);
+}

@@ -110,3 +110,12 @@ fn nodes_are_counted_across_clusters_and_after_a_restart() {
     red.post("/v1/clusters/a/down", json!({})).ok();
     red.post("/v1/clusters/b/up", json!({})).ok();
 }
+
+#[test]
+fn globs_that_would_take_a_gigabyte_to_compile_are_refused_first() {
+    let Neighbours { red, server: _server, .. } = Neighbours::start(json!({}));
+    red.put(C, local_cluster(0)).ok();
+    let job = |glob: String| json!({"from": "*:out", "to": "out", "exclude": [glob]});
+    red.put(&format!("{C}/jobs/out"), job("?*".repeat(450_000))).says("over 64 KiB");
+    red.put(&format!("{C}/jobs/out"), job("x".repeat(100_000))).ok();
+}

@@ -1,6 +1,7 @@
 //! The quotas on moving files. A request is refused at one, a job waits, and neither loses anything.
 
 use super::*;
+use crate::harness::{Registry, Run, Sandbox};
 
 #[test]
 fn command_takes_the_last_transfer_and_a_flush_still_runs() {
@@ -85,4 +86,71 @@ fn job_outlasts_a_debt_of_processor_time_without_failing() {
     both.set(json!({}));
     wait_until("the change arrives", || red.get("/v1/files?path=out/log").text() == "first\nsecond\n");
     assert!(!red.get("/v1/events").ok().text().contains("fail"));
+}
+
+#[test]
+fn file_whose_whole_path_is_too_long_for_the_system_takes_disk_too() {
+    let Neighbours { red, server: _server, .. } = Neighbours::start(json!({"disk": "1MiB"}));
+    let folder = format!("/v1/files?path={}", format!("{:0254}/", 0).repeat(16));
+    red.send("PUT", &format!("{folder}a"), &[1; 600_000]).ok();
+    over(red.send("PUT", &format!("{folder}b"), &[1; 600_000]), "disk");
+}
+
+#[test]
+fn folder_that_a_node_sent_as_unreadable_takes_disk_too() {
+    let both = Neighbours::start(json!({"disk": "1MiB"}));
+    // Root reads it anyway.
+    let unprivileged =
+        rustix::process::geteuid().is_root().then_some(["--bounding-set=-all", "--inh-caps=-all"]);
+    let (_, sandbox) = both.server.stop(rustix::process::Signal::TERM);
+    let mut serve = sandbox.program("setpriv");
+    serve.args(unprivileged.iter().flatten()).args([Sandbox::BINARY, "serve", "--listen=127.0.0.1:0"]);
+    let process = serve.args(["--tenants=tenants.yaml", "--state=state"]).start();
+    let server = Server::once_listening(process, sandbox);
+    let red = server.writer("red");
+    red.send("PUT", "/v1/files?path=shut/a", &[1; 600_000]).ok();
+    server.sandbox.program("chmod").args(["0", "state/files/red/shut"]).run().ok();
+    over(red.send("PUT", "/v1/files?path=b", &[1; 600_000]), "disk");
+    red.delete("/v1/files?path=shut&recursive=true").ok();
+}
+
+#[test]
+fn folders_above_a_copy_take_disk_too() {
+    let Neighbours { red, server: _server, .. } = Neighbours::start(json!({"disk": "200KiB"}));
+    red.put(C, local_cluster(0)).ok();
+    red.send("PUT", "/v1/folders?path=empty", b"").ok();
+    over(red.post(&format!("{C}/copies"), json!({"from": "empty", "to": "d/".repeat(60)})), "disk");
+}
+
+#[test]
+#[ignore = "needs docker-registry"]
+fn plugin_from_a_registry_is_cached_only_if_it_fits() {
+    let (registry, sandbox) = (Registry::start(), Sandbox::new());
+    let name = registry.name("team/mine:1");
+    sandbox.run(&["plugin", "push", "local", &name]).ok();
+    let defaults = json!({"registries": [registry.address.to_string()]});
+    let tenants = json!({"red": {"quotas": {"disk": "64KiB"}}, "blue": {}});
+    sandbox.write("tenants.yaml", json!({"defaults": defaults, "tenants": tenants}).to_string());
+    let server = Server::start_in(sandbox, &["--listen", "127.0.0.1:0"]);
+    for (tenant, fits) in [("red", false), ("blue", true)] {
+        server.writer(tenant).put(C, json!({"provider": {"plugin": name}})).ok();
+        let mut find = server.sandbox.program("find");
+        let large = find.args([&format!("state/tenants/{tenant}"), "-size", "+64k"]).run().ok().text();
+        assert_eq!(!large.is_empty(), fits, "{large}");
+    }
+}
+
+#[test]
+fn job_follows_no_more_nodes_than_the_quota_whatever_the_provider_lists() {
+    let both = Neighbours::start(json!({}));
+    let red = &both.red;
+    upload(red, "rogue-provider");
+    let provider = json!({"plugin": "uploaded:rogue-provider", "config": {"do": {"throng": [101, []]}}});
+    red.put(C, json!({"provider": provider})).ok();
+    gather(red, json!({"plugin": "live"}));
+    assert!(flush(red)[0].contains("over the quota `nodes`"));
+    let hops = || red.get(&format!("{C}/jobs")).ok().json()[0]["hops"].as_array().unwrap().len();
+    assert_eq!(hops(), 0);
+    both.set(json!({"nodes": 101}));
+    wait_until("all are followed", || hops() == 101);
 }

@@ -8,7 +8,7 @@ use crate::harness::Output;
 const KUBECONFIG: &str = "tests/fixtures/0.1/tenants/kubeconfig";
 
 fn example() -> String {
-    let manual = fs::read_to_string(in_repository("docs/tenants.md")).unwrap();
+    let manual = fs::read_to_string(repository("docs/tenants.md")).unwrap();
     manual.split("```").find_map(|block| block.strip_prefix("yaml\n")).unwrap().to_owned()
 }
 
@@ -52,7 +52,7 @@ fn example_in_the_manual_gives_each_tenant_its_own_terms() {
 #[test]
 fn file_of_the_first_release_means_what_it_did() {
     let sandbox = operator();
-    sandbox.program("cp").arg("-r").arg(in_repository("tests/fixtures/0.1/tenants/.")).arg(".").run().ok();
+    sandbox.program("cp").arg("-r").arg(repository("tests/fixtures/0.1/tenants/.")).arg(".").run().ok();
     let server = Server::start_in(sandbox, &["--listen", "127.0.0.1:0"]);
     let (red, blue) = (server.writer("red"), server.writer("blue"));
     let with = |key: &str, value| json!({"provider": {"plugin": "local"}, key: value});

@@ -109,3 +109,17 @@ fn same_names_lead_each_tenant_to_its_own_nodes_files_and_events() {
         }
     }
 }
+
+#[test]
+fn copy_or_job_cannot_make_a_tree_too_deep_to_remove() {
+    let server = Server::start(LOCAL_TENANTS);
+    let red = server.writer("red");
+    red.put(C, local_cluster(0)).ok();
+    red.send("PUT", &format!("/v1/files?path={}file", "a/".repeat(127)), b"").ok();
+    sync(&red, "a", &"b/".repeat(15_000)).is(400).says("128 names");
+    red.put(&format!("{C}/jobs/deep"), json!({"from": "*:out", "to": "b/".repeat(129)}))
+        .is(400)
+        .says("128 names");
+    assert_eq!(failure(sync(&red, "a", &"b/".repeat(128))), None);
+    red.delete("/v1/files?path=b&recursive=true").ok();
+}

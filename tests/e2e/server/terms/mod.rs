@@ -9,22 +9,17 @@ mod plugins;
 mod pods;
 
 use std::fs;
-use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
 use super::{Client, LOCAL_TENANTS, Response, Server, local_cluster};
-use crate::harness::{Run, Sandbox, WebServer, wait_until, web_response};
+use crate::harness::{Run, Sandbox, WebServer, repository, wait_until, web_response};
 
 /// Every tenant's cluster has this one name, which must join nothing.
 const C: &str = "/v1/clusters/same";
 
-fn in_repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
-}
-
 fn component(path: &str) -> Vec<u8> {
-    fs::read(in_repository(path)).unwrap()
+    fs::read(repository(path)).unwrap()
 }
 
 fn greeter() -> WebServer {

@@ -29,7 +29,7 @@ fn each_way_of_widening_is_refused_by_name_and_changes_nothing() {
     red.put(C, local_cluster(0)).ok();
     let before = red.get(C).ok().json();
 
-    let plugin = in_repository("providers/components/local.wasm");
+    let plugin = repository("providers/components/local.wasm");
     for (key, value, cause) in [
         ("provider.grants.kubernetes", rule("pods", "delete", "red", None), "delete on `pods`"),
         ("provider.grants.kubernetes", rule("secrets", "list", "red", None), "`secrets`"),

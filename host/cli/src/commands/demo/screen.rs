@@ -11,7 +11,6 @@ use nodeferry_engine::cluster::NodeId;
 use nodeferry_engine::job::Event;
 use tokio::sync::broadcast::Receiver;
 
-use crate::commands::watch::amount;
 use crate::output;
 
 pub(super) fn heading(step: u32, text: &str) {
@@ -65,7 +64,7 @@ impl Screen {
                     if every_pass || !groups.is_empty() =>
                 {
                     let what = groups.first().map_or("train.log", String::as_str);
-                    detail(format_args!("{lane}  {what}, {}", amount(files, bytes)));
+                    detail(format_args!("{lane}  {what}, {}", output::amount(files, bytes)));
                 }
                 Event::Pruned { paths, .. } => detail(format_args!("pruned {}", paths.join(", "))),
                 Event::PassFailed { error, .. } | Event::PolicyFailed { error, .. } => {

@@ -102,7 +102,6 @@ impl Subject {
     }
 }
 
-/// The provider, and then each job's policy.
 fn default(folder: &Path, config: &Config) -> Result<PluginSource> {
     let component = folder.join(COMPONENT);
     if component.exists() || names(config, &PluginSource::File(component)) {

@@ -10,7 +10,7 @@ use super::{Store, retries};
 use crate::Environment;
 use crate::bucket::BucketUrl;
 use crate::bucket::error::{Error, Result};
-use crate::web::root_cause;
+use crate::web::quoted_cause;
 
 /// Away from Google's cloud, the chain ends at a metadata server that may never answer.
 const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(15);
@@ -18,7 +18,7 @@ const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(15);
 pub(super) async fn connect(environment: &Environment, url: &BucketUrl) -> Result<Store> {
     let no_credentials = |cause| Error::NoCredentials { url: url.clone(), cause };
     let http = Http::new(Trust::System)
-        .map_err(|error| Error::Settings { url: url.clone(), cause: root_cause(&error) })?;
+        .map_err(|error| Error::Settings { url: url.clone(), cause: quoted_cause(&error) })?;
     let builder = match (environment.tenant(), environment.text("GOOGLE_APPLICATION_CREDENTIALS")) {
         (None, _) => GoogleCloudStorageBuilder::from_env(),
         (Some(_), Some(file)) => GoogleCloudStorageBuilder::new().with_service_account_path(file),
@@ -31,13 +31,13 @@ pub(super) async fn connect(environment: &Environment, url: &BucketUrl) -> Resul
         .with_retry(retries())
         .build()
         .map_err(|error| {
-            no_credentials(format!("cannot read the credentials file: {}", root_cause(&error)))
+            no_credentials(format!("cannot read the credentials file: {}", quoted_cause(&error)))
         })?;
     match timeout(CREDENTIALS_TIMEOUT, store.credentials().get_credential()).await {
         Ok(Ok(_)) => {
             Ok(Store { backend: Box::new(store), url: url.clone(), endpoint: "gs:".into(), region: None })
         }
-        Ok(Err(error)) => Err(no_credentials(root_cause(&error))),
+        Ok(Err(error)) => Err(no_credentials(quoted_cause(&error))),
         Err(_) => Err(no_credentials("none were found".to_owned())),
     }
 }

@@ -22,7 +22,7 @@ use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use crate::web::{client_builder, quote, root_cause};
+use crate::web::{client_builder, quote, quoted_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a server may go without taking or sending a byte.
@@ -108,7 +108,7 @@ impl Http {
         };
         let no_answer = |cause| HttpError::new(kind, NoAnswer(format!("{server}: {cause}")));
         let response = tokio::select! {
-            response = request.send() => response.map_err(|error| no_answer(root_cause(&error.without_url())))?,
+            response = request.send() => response.map_err(|error| no_answer(quoted_cause(&error.without_url())))?,
             () = async { while timeout(patience, moved.notified()).await.is_ok() {} } => {
                 return Err(no_answer(format!("no answer for {} s", patience.as_secs())));
             }
@@ -180,7 +180,7 @@ fn watched(body: reqwest::Body) -> HttpResponseBody {
     let frames = stream::try_unfold(body, move |mut body| async move {
         match timeout(SILENCE, body.frame()).await {
             Ok(Some(Ok(frame))) => Ok(Some((frame, body))),
-            Ok(Some(Err(error))) => Err(cut(root_cause(&error))),
+            Ok(Some(Err(error))) => Err(cut(quoted_cause(&error))),
             Ok(None) => Ok(None),
             Err(_) => Err(cut("the answer stopped midway".to_owned())),
         }

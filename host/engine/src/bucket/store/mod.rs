@@ -24,7 +24,7 @@ use super::BucketUrl;
 use super::error::{Error, Result};
 use super::url::Service;
 use crate::Environment;
-use crate::web::{causes, root_cause};
+use crate::web::quoted_cause;
 
 /// An ETag without its quotes. It changes whenever the object's contents do.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -196,7 +196,7 @@ impl Store {
     }
 
     fn explain(&self, error: &object_store::Error, key: &str) -> Error {
-        let (url, cause) = (self.url.clone(), root_cause(error));
+        let (url, cause) = (self.url.clone(), quoted_cause(error));
         let Some(refusal) = find::<Refusal>(error) else {
             return if find::<crate::aws::NoCredentials>(error).is_some() {
                 Error::NoCredentials { url, cause }
@@ -233,11 +233,12 @@ impl Store {
 
 /// `Path::from` would escape `[`, `%` and more, and so rename the object.
 fn path(key: &str) -> Result<Path> {
-    Path::parse(key).map_err(|error| Error::Name { name: key.to_owned(), reason: root_cause(&error) })
+    Path::parse(key).map_err(|error| Error::Name { name: key.to_owned(), reason: quoted_cause(&error) })
 }
 
 fn find<T: std::error::Error + 'static>(error: &object_store::Error) -> Option<&T> {
-    causes(error).find_map(|cause| cause.downcast_ref())
+    let error: &(dyn std::error::Error + 'static) = error;
+    std::iter::successors(Some(error), |error| error.source()).find_map(|cause| cause.downcast_ref())
 }
 
 /// Whether the object, the upload or the range that was asked for is no longer there.

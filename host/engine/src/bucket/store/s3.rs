@@ -13,7 +13,7 @@ use crate::Environment;
 use crate::aws::{Account, Keys};
 use crate::bucket::BucketUrl;
 use crate::bucket::error::{Error, Result};
-use crate::web::root_cause;
+use crate::web::quoted_cause;
 
 /// `region` overrides the configured one, once the server has named the right one.
 pub(super) async fn connect(
@@ -54,10 +54,10 @@ pub(super) async fn connect(
         .with_credentials(account.keys)
         // TLS protects the bytes already. Without it, their signed hash does.
         .with_unsigned_payload(encrypted)
-        .with_http_connector(Http::new(trust).map_err(|error| settings(root_cause(&error)))?)
+        .with_http_connector(Http::new(trust).map_err(|error| settings(quoted_cause(&error)))?)
         .with_retry(retries())
         .build()
-        .map_err(|error| settings(root_cause(&error)))?;
+        .map_err(|error| settings(quoted_cause(&error)))?;
     Ok(Store { backend: Box::new(store), url: url.clone(), endpoint, region: Some(region) })
 }
 
@@ -79,7 +79,7 @@ fn parse_endpoint(text: &str) -> Result<String, String> {
 fn read_certificates(path: &str) -> Result<Vec<reqwest::Certificate>, String> {
     let unreadable = |cause: String| format!("cannot read the CA bundle {path:?}: {cause}");
     let pem = std::fs::read(path).map_err(|error| unreadable(error.to_string()))?;
-    reqwest::Certificate::from_pem_bundle(&pem).map_err(|error| unreadable(root_cause(&error)))
+    reqwest::Certificate::from_pem_bundle(&pem).map_err(|error| unreadable(quoted_cause(&error)))
 }
 
 #[async_trait]

@@ -1,9 +1,6 @@
 //! One cluster's nodes on this machine: a roster, and for each node a folder with its home and log.
 
-use std::fs::{self, Permissions};
-use std::io;
 use std::net::Ipv4Addr;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -16,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::local_command::{LocalCommand, read_log};
 use super::{failure, on_disk};
 use crate::cluster::ClusterFolder;
-use crate::state::{Record, lock, private_folder};
+use crate::state::{Record, lock, private_folder, remove_folder};
 use crate::{Error, ErrorKind, Result};
 
 const ROSTER: &str = "roster.json";
@@ -135,9 +132,7 @@ fn remove(root: &Path, id: &NodeId) -> Result<()> {
     let Some(position) = roster.nodes.iter().position(|entry| entry.id == *id) else { return Ok(()) };
     let folder = root.join(id.as_str());
     roster.nodes.remove(position).end(&folder);
-    match fs::remove_dir_all(&folder)
-        .or_else(|_| make_writable(&folder).and_then(|()| fs::remove_dir_all(&folder)))
-    {
+    match remove_folder(&folder) {
         Err(error) if folder.exists() => Err(Error::io("remove", &folder, error)),
         _ => roster.write(&root.join(ROSTER)),
     }
@@ -149,16 +144,4 @@ impl Entry {
             command.end(&folder.join(LOG));
         }
     }
-}
-
-/// A read-only folder keeps even its owner from removing what is in it.
-fn make_writable(folder: &Path) -> io::Result<()> {
-    fs::set_permissions(folder, Permissions::from_mode(0o700))?;
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            make_writable(&entry.path())?;
-        }
-    }
-    Ok(())
 }

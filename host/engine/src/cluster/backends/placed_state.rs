@@ -27,7 +27,11 @@ pub(in crate::cluster) struct PlacedState {
 }
 
 impl PlacedState {
-    pub(in crate::cluster) fn new(host: Arc<Host>, local: Arc<dyn StateStore>, source: &PluginSource) -> Self {
+    pub(in crate::cluster) fn new(
+        host: Arc<Host>,
+        local: Arc<dyn StateStore>,
+        source: &PluginSource,
+    ) -> Self {
         let is_built_in = matches!(source, PluginSource::BuiltIn(_));
         Self { host, local, remote: OnceLock::new(), is_built_in, sessions: Semaphore::new(MOST_SESSIONS) }
     }

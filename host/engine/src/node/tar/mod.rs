@@ -18,8 +18,7 @@ use nodeferry_transport::Outcome;
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
 
-pub use unpack::unpack;
-
+use self::unpack::unpack;
 use super::script::{Ending, Script};
 use super::{NodeError, NodeLink, unless_cancelled};
 use crate::staging::Staging;
@@ -28,12 +27,12 @@ use crate::{Error, Result};
 const BUFFER: usize = 128 << 10;
 
 /// What is at `path` on the node, or what it leads to if it is a link.
-pub async fn kind(link: &NodeLink, path: &Path) -> Result<Option<Kind>> {
+pub(crate) async fn kind(link: &NodeLink, path: &Path) -> Result<Option<Kind>> {
     Ok(describe(link, "kind", path).await?.0)
 }
 
 /// Copies `path` from the node into `staging`, and returns where it is there.
-pub async fn fetch(
+pub(crate) async fn fetch(
     link: &NodeLink,
     path: &Path,
     staging: &Staging,
@@ -58,7 +57,9 @@ pub async fn fetch(
     let skipped = match unpacked {
         Ok(skipped) => skipped,
         Err(error) if error.kind() == io::ErrorKind::QuotaExceeded && options.space.is_some() => {
-            return Err(nodeferry_sync::Error::new(nodeferry_sync::ErrorKind::OverQuota, error.to_string()).into());
+            return Err(
+                nodeferry_sync::Error::new(nodeferry_sync::ErrorKind::OverQuota, error.to_string()).into()
+            );
         }
         Err(error) => return Err(link.blame(explain(ending, error, cancel).await.into())),
     };
@@ -74,7 +75,7 @@ pub async fn fetch(
 
 /// Copies all of the driver's `source` to `path` on the node. Of `options`, only `excludes`, `throttle`
 /// and `fsync` apply.
-pub async fn send(
+pub(crate) async fn send(
     link: &NodeLink,
     source: &Path,
     path: &Path,

@@ -27,7 +27,7 @@ const BLOCK: usize = 64 << 10;
 
 /// Unpacks `stream` into `root`, and reads no further than its trailer. Returns the names of the
 /// sockets, FIFOs and devices that it skipped. After an error, `root` is fit only to be removed.
-pub fn unpack(stream: impl Read, root: &Path) -> io::Result<Vec<PathBuf>> {
+pub(super) fn unpack(stream: impl Read, root: &Path) -> io::Result<Vec<PathBuf>> {
     let allowance = Cell::new(MAX_HEADER);
     let mut archive = Archive::new(Metered { stream, allowance: &allowance });
     let mut tree = Tree { root, folders: BTreeMap::new(), skipped: Vec::new() };

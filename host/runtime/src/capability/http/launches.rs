@@ -24,10 +24,10 @@ const UNCOUNTABLE: [&str; 8] = [
 
 /// Shared by the repeats of one call. The default allows none.
 #[derive(Default)]
-pub(crate) struct Launches(Mutex<Ledger>);
+pub(crate) struct Launches(Mutex<Tally>);
 
 #[derive(Default)]
-struct Ledger {
+struct Tally {
     left: u32,
     /// Requests with a client token, which one account in one region acts on once however often they are sent.
     repeatable: HashSet<blake3::Hash>,
@@ -41,7 +41,7 @@ pub(super) struct Reservation {
 
 impl Launches {
     pub(crate) fn of(count: u32) -> Self {
-        Self(Mutex::new(Ledger { left: count, repeatable: HashSet::new() }))
+        Self(Mutex::new(Tally { left: count, repeatable: HashSet::new() }))
     }
 
     pub(super) fn reserve(
@@ -67,14 +67,14 @@ impl Launches {
         // Neither an origin nor a credential's name holds a line break.
         let mut hasher = blake3::Hasher::new();
         hasher.update(format!("{origin}\n{credential}\n").as_bytes()).update(body);
-        let (mut ledger, request) = (self.0.lock(), hasher.finalize());
-        if ledger.repeatable.contains(&request) {
+        let (mut tally, request) = (self.0.lock(), hasher.finalize());
+        if tally.repeatable.contains(&request) {
             return Ok(None);
         }
-        let left = ledger.left.checked_sub(count);
-        ledger.left = left.ok_or_else(|| refusal("tried to launch more instances than it was asked for"))?;
+        let left = tally.left.checked_sub(count);
+        tally.left = left.ok_or_else(|| refusal("tried to launch more instances than it was asked for"))?;
         if action.parameter("ClientToken").is_some_and(|token| !token.trim().is_empty()) {
-            ledger.repeatable.insert(request);
+            tally.repeatable.insert(request);
         }
         Ok(Some(Reservation { count, request }))
     }
@@ -86,9 +86,9 @@ impl Launches {
         if status.is_client_error()
             || status.is_server_error() && (says("<Code>Insufficient") || says("<Code>RequestLimitExceeded"))
         {
-            let mut ledger = self.0.lock();
-            ledger.left += reservation.count;
-            ledger.repeatable.remove(&reservation.request);
+            let mut tally = self.0.lock();
+            tally.left += reservation.count;
+            tally.repeatable.remove(&reservation.request);
         }
     }
 }

@@ -61,7 +61,7 @@ async fn fill(
             }
         };
         if piece.is_empty() {
-            return Ok(());
+            return caller.confirm().await;
         }
         let _room = target.book(if is_booked { 0 } else { piece.len() as u64 }).await?;
         transfer.count(piece.len() as u64);

@@ -19,7 +19,7 @@ use tokio::sync::Semaphore;
 
 use self::secrets::Secrets;
 use crate::Environment;
-use crate::web::{client_builder, root_cause};
+use crate::web::{client_builder, quoted_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 /// Under the 20 s after which AWS closes an idle connection.
@@ -142,7 +142,7 @@ impl HttpClient for HttpBackend {
             uri.authority().map_or("", |authority| authority.as_str())
         );
         let no_answer = |error: &(dyn std::error::Error + 'static)| {
-            Failure::new(ErrorKind::Unavailable, format!("no answer from {origin}: {}", root_cause(error)))
+            Failure::new(ErrorKind::Unavailable, format!("no answer from {origin}: {}", quoted_cause(error)))
         };
         let failed = |error: reqwest::Error| no_answer(&error.without_url());
         let sent = match delivery.credential {

@@ -17,7 +17,7 @@ const MOST_RETIRING: usize = 128;
 
 /// A change that has passed every check. Nothing has happened until it is applied.
 #[must_use]
-pub struct Change {
+pub struct Offer {
     supervisor: Arc<Supervisor>,
     config: Config,
     /// If the provider differs: a cluster that holds the new one, and when it began to load.
@@ -31,17 +31,17 @@ impl Hosted {
     /// Starts jobs again, even one whose policy keeps failing. One that cannot start holds up no
     /// other: its status says why, and so does every flush. Returns the reasons that are new.
     pub async fn resume(&self, jobs: Vec<(String, Result<JobConfig>)>) -> Vec<(String, Error)> {
-        let mut change = self.change_to(Config::clone(&self.cluster().config()));
+        let mut offer = self.empty_offer(Config::clone(&self.cluster().config()));
         let mut news = Vec::new();
         for (name, job) in jobs {
             let checked = match &job {
-                Ok(job) => self.supervisor.check_update(&name, job, &change.config, Rigour::Resuming).await,
+                Ok(job) => self.supervisor.check_update(&name, job, &offer.config, Rigour::Resuming).await,
                 Err(error) => Err(error.clone()),
             };
             match checked {
                 Ok(update) => {
-                    change.updates.push(update);
-                    change.config.sync.extend(job.map(|job| (name, job)));
+                    offer.updates.push(update);
+                    offer.config.sync.extend(job.map(|job| (name, job)));
                 }
                 Err(error) => {
                     let now = Unstarted::new(&name, job.as_ref().ok(), error.to_string());
@@ -50,18 +50,18 @@ impl Hosted {
                 }
             }
         }
-        change.apply().await;
+        offer.apply().await;
         news
     }
 
     /// Checks the first start of the jobs of the cluster's config.
-    pub async fn offer_start(&self) -> Result<Change> {
+    pub async fn offer_start(&self) -> Result<Offer> {
         self.check_jobs(Config::clone(&self.cluster().config()), |_, _| true).await
     }
 
     /// Checks a whole new config. Jobs that it lacks will be flushed and stopped.
-    pub async fn offer_config(&self, config: Config) -> Result<Change> {
-        for source in config.sync.values().map(|job| &job.policy.plugin).chain([&config.provider.plugin]) {
+    pub async fn offer_config(&self, config: Config) -> Result<Offer> {
+        for source in config.plugins() {
             if let PluginSource::Registry(name) = source {
                 registry::ask_again(self.cluster().host().environment(), &name.parse()?);
             }
@@ -70,11 +70,11 @@ impl Hosted {
         if let Some((other, _)) = &provider {
             self.check_none_is_left_behind(other).await?;
         }
-        Ok(Change { provider, is_whole: true, ..self.check_jobs(config, |_, _| true).await? })
+        Ok(Offer { provider, is_whole: true, ..self.check_jobs(config, |_, _| true).await? })
     }
 
     /// Checks a new or changed job, and leaves the others alone.
-    pub async fn offer_job(&self, name: &str, job: JobConfig) -> Result<Change> {
+    pub async fn offer_job(&self, name: &str, job: JobConfig) -> Result<Offer> {
         let mut config = Config::clone(&self.cluster().config());
         if config.sync.insert(name.to_owned(), job).is_some() && !self.runs(name) {
             let message = format!("the config file has a job named {name} already. Choose another name");
@@ -84,11 +84,11 @@ impl Hosted {
     }
 
     /// Checks what `source` stands for now, wherever it is used.
-    pub async fn offer_plugin(&self, source: &PluginSource) -> Result<Change> {
+    pub async fn offer_plugin(&self, source: &PluginSource) -> Result<Offer> {
         let config = Config::clone(&self.cluster().config());
         let provider =
             if config.provider.plugin == *source { self.check_provider(&config).await? } else { None };
-        Ok(Change { provider, ..self.check_jobs(config, |_, job| job.policy.plugin == *source).await? })
+        Ok(Offer { provider, ..self.check_jobs(config, |_, job| job.policy.plugin == *source).await? })
     }
 
     async fn check_provider(&self, config: &Config) -> Result<Option<(Arc<Cluster>, Instant)>> {
@@ -132,30 +132,30 @@ impl Hosted {
         &self,
         config: Config,
         is_concerned: impl Fn(&str, &JobConfig) -> bool,
-    ) -> Result<Change> {
+    ) -> Result<Offer> {
         if self.supervisor.forget_retired() >= MOST_RETIRING {
             let message = "too many earlier jobs are still in their last flush. Flush, and try again";
             return Err(Error::new(ErrorKind::Conflict, message));
         }
-        let mut change = self.change_to(config);
-        for (name, job) in &change.config.sync {
+        let mut offer = self.empty_offer(config);
+        for (name, job) in &offer.config.sync {
             if is_concerned(name, job) {
                 self.listen()?;
                 let update =
-                    self.supervisor.check_update(name, job, &change.config, Rigour::Strict(None)).await;
-                change.updates.push(update.map_err(|error| error.context(format_args!("job {name}")))?);
+                    self.supervisor.check_update(name, job, &offer.config, Rigour::Strict(None)).await;
+                offer.updates.push(update.map_err(|error| error.context(format_args!("job {name}")))?);
             }
         }
-        Ok(change)
+        Ok(offer)
     }
 
-    fn change_to(&self, config: Config) -> Change {
+    fn empty_offer(&self, config: Config) -> Offer {
         let supervisor = Arc::clone(&self.supervisor);
-        Change { supervisor, config, provider: None, updates: Vec::new(), is_whole: false }
+        Offer { supervisor, config, provider: None, updates: Vec::new(), is_whole: false }
     }
 }
 
-impl Change {
+impl Offer {
     /// A provider that is unchanged is left out of the result.
     pub async fn apply(self) -> Vec<Swap> {
         let Self { supervisor, config, provider, updates, is_whole } = self;

@@ -4,7 +4,7 @@
 //! makes the change conditional on the version that it read: so an object that is relabelled or
 //! replaced in between is not touched.
 
-use std::collections::BTreeSet;
+mod list;
 
 use bytes::Bytes;
 use http::Method;
@@ -12,8 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::patch::Patch;
-use super::request::{self, JSON, check_size, for_guest, from_guest, garbled, parse};
-use super::trim::{Keep, early_token};
+use super::request::{self, JSON, for_guest, from_guest, parse};
 use crate::backend::KubernetesApi;
 use crate::bindings::wit::kubernetes::Collection;
 use crate::capability::Access;
@@ -22,11 +21,8 @@ use crate::grants::{CLUSTER_LABEL, KubernetesGrant, Labels, Selector, Verb};
 use crate::node::is_plain_name;
 use crate::text::quoted;
 
-const PAGE_SIZE: &str = "1000";
 /// How often to begin again when a list expires, or an object changes under a change.
 const MOST_ATTEMPTS: u32 = 10;
-/// A deleted pod may run for all of its grace period. With a longer one, it counts until it is gone.
-const LONGEST_FREE_GRACE_SECONDS: i64 = 180;
 
 #[derive(Deserialize)]
 struct Object {
@@ -51,7 +47,7 @@ struct Seen {
 }
 
 #[derive(Clone)]
-pub(super) struct Objects<'a> {
+pub(in crate::capability) struct Objects<'a> {
     access: &'a Access,
     grant: &'a KubernetesGrant,
     verb: Verb,
@@ -115,97 +111,6 @@ impl<'a> Objects<'a> {
             );
         }
         Ok(format!("{}/{name}", self.path()))
-    }
-
-    pub(super) async fn list(
-        &self,
-        labels: Option<&str>,
-        fields: Option<&str>,
-        keep: &[String],
-    ) -> Result<Vec<String>, Failure> {
-        let keep = Keep::new(keep)?;
-        let terms = [self.scope().as_str(), labels.unwrap_or_default().trim()];
-        let labels = terms.into_iter().filter(|terms| !terms.is_empty()).collect::<Vec<_>>().join(",");
-        self.pages(&labels, fields.unwrap_or_default(), &keep).await
-    }
-
-    /// Adds no scope to `labels`.
-    async fn pages(&self, labels: &str, fields: &str, keep: &Keep) -> Result<Vec<String>, Failure> {
-        let fetch = |token: &str| {
-            let pairs = [
-                ("limit", PAGE_SIZE),
-                ("labelSelector", labels),
-                ("fieldSelector", fields),
-                ("continue", token),
-            ];
-            let query = url::form_urlencoded::Serializer::new(String::new())
-                .extend_pairs(pairs.into_iter().filter(|(_, value)| !value.is_empty()))
-                .finish();
-            async move { request::get(self.server(), &format!("{}?{query}", self.path())).await }
-        };
-        let (mut items, mut bytes, mut attempts) = (Vec::new(), 0, 1);
-        let mut answer = fetch("").await;
-        loop {
-            let body = match answer {
-                Err(expired) if expired.kind == ErrorKind::Conflict && attempts < MOST_ATTEMPTS => {
-                    (items, bytes, attempts) = (Vec::new(), 0, attempts + 1);
-                    answer = fetch("").await;
-                    continue;
-                }
-                answer => answer?,
-            };
-            // The server prepares the next page while this one is trimmed.
-            let early = early_token(&body);
-            let ahead = async { Some(fetch(early.as_deref()?).await) };
-            let trim = async {
-                tokio::task::yield_now().await;
-                keep.page(&body).map_err(garbled)
-            };
-            let (ahead, page) = tokio::join!(ahead, trim);
-            let page = page?;
-            bytes += page.items.iter().map(String::len).sum::<usize>();
-            check_size(bytes)?;
-            items.extend(page.items);
-            answer = match ahead {
-                _ if page.token.is_empty() => return Ok(items),
-                Some(ahead) if early.as_ref() == Some(&page.token) => ahead,
-                _ => fetch(&page.token).await,
-            };
-        }
-    }
-
-    pub(super) fn are_pods(&self) -> bool {
-        self.grant.group.is_empty() && self.plural == "pods"
-    }
-
-    /// By the host's own count, since a plugin's list may hide some, and over every grant to create pods.
-    pub(super) async fn count_living_pods(&self) -> Result<usize, Failure> {
-        let mut scopes = BTreeSet::new();
-        for grant in
-            self.access.grants.kubernetes.iter().filter(|grant| grant.allows(Verb::Create, "", "pods"))
-        {
-            // A patch under another grant can take a pod out of a selector, but not out of its cluster.
-            for selector in grant.selector.iter().chain([&self.access.own]) {
-                let namespaces =
-                    grant.namespaces.iter().map(|name| if name == "*" { "" } else { name.as_str() });
-                scopes.extend(namespaces.map(|namespace| (namespace, selector.as_str())));
-            }
-        }
-        let keep = Keep::new(&["metadata.uid", "metadata.deletionGracePeriodSeconds"].map(str::to_owned))?;
-        let mut living = BTreeSet::new();
-        for (namespace, labels) in scopes {
-            let pods = Self { namespace: namespace.to_owned(), ..self.clone() };
-            for pod in pods.pages(labels, "status.phase!=Succeeded,status.phase!=Failed", &keep).await? {
-                let Object { metadata } = parse(pod.as_bytes())?;
-                if metadata
-                    .deletion_grace_period_seconds
-                    .is_none_or(|grace| grace > LONGEST_FREE_GRACE_SECONDS)
-                {
-                    living.insert(metadata.uid);
-                }
-            }
-        }
-        Ok(living.len())
     }
 
     async fn see(&self, name: &str) -> Result<Seen, Failure> {

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 #[derive(Debug)]
-pub struct Bucket {
+pub struct TokenBucket {
     per_second: f64,
     most: f64,
     level: f64,
     filled_at: Instant,
 }
 
-impl Bucket {
+impl TokenBucket {
     /// It starts full.
     pub fn new(per_second: f64, most: f64) -> Self {
         Self { per_second, most, level: most, filled_at: Instant::now() }
@@ -48,7 +48,7 @@ mod tests {
 
     #[test]
     fn debt_is_paid_off_at_the_rate_and_idleness_saves_no_more_than_the_burst() {
-        let mut bucket = Bucket::new(2.0, 10.0);
+        let mut bucket = TokenBucket::new(2.0, 10.0);
         let start = Instant::now() + 100 * SECOND;
         bucket.spend(14.0, start);
         assert_eq!(bucket.wait_for(0.0, start), Some(2 * SECOND));
@@ -58,7 +58,7 @@ mod tests {
 
     #[test]
     fn resizing_forgives_no_debt_and_makes_none() {
-        let (mut bucket, now) = (Bucket::new(1.0, 10.0), Instant::now());
+        let (mut bucket, now) = (TokenBucket::new(1.0, 10.0), Instant::now());
         bucket.spend(8.0, now);
         bucket.resize(1.0, 4.0);
         assert_eq!(bucket.wait_for(1.0, now), Some(SECOND));

@@ -1,4 +1,4 @@
-//! The operations on one location, carried out on this machine.
+//! A port's operations, carried out on this machine: by the host for the driver, by the agent for a node.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -6,10 +6,11 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::address::Address;
 use super::basis::Basis;
 use super::destination::Destination;
 use super::incoming::Incoming;
-use super::root::{Address, Root};
+use super::root::Root;
 use super::writer::Writer;
 use super::{blocks, read, scan, tree};
 use crate::wire::message::{
@@ -17,11 +18,11 @@ use crate::wire::message::{
 };
 use crate::{Entry, Error, ErrorKind, Excludes, Kind, RelativePath, Result, Subtrees, Survey};
 
-/// The destinations that are open, so that all the lanes of a pass find the same one.
+/// The destinations that are open, so that all the relays of a pass find the same one.
 #[derive(Clone, Default)]
 pub(crate) struct Sessions(Arc<Mutex<HashMap<u64, Weak<Destination>>>>);
 
-pub(crate) struct Site {
+pub(crate) struct LocalPort {
     address: Address,
     sessions: Sessions,
     writer: Option<Writer>,
@@ -30,7 +31,7 @@ pub(crate) struct Site {
     buffer: Vec<u8>,
 }
 
-impl Site {
+impl LocalPort {
     pub(crate) fn new(address: Address, sessions: Sessions) -> Self {
         Self { address, sessions, writer: None, bases: HashMap::new(), buffer: Vec::new() }
     }
