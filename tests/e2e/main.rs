@@ -27,6 +27,7 @@ mod jobs;
 mod kit;
 mod kuberay;
 mod local_nodes;
+mod manual;
 mod plugins;
 mod pods;
 mod refusals;

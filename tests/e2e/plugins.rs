@@ -1,15 +1,15 @@
 //! Providers that misbehave, and the edges of the `kubernetes` one, through the command line.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Namespace, Output, Pod, Run, Sandbox, wait_until};
+use crate::harness::{Namespace, Output, Pod, Run, Sandbox, repository, wait_until};
 
 const CLUSTER_LABEL: &str = "nodeferry.dev/cluster";
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/plugins/components/{name}.wasm"))
+    repository(&format!("tests/plugins/components/{name}.wasm"))
 }
 
 /// Makes the rogue provider serve the cluster `mine`. It commits its deed whenever it lists nodes.

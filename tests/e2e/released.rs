@@ -5,10 +5,10 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::harness::{Output, Run, Sandbox, Site, wait_until};
+use crate::harness::{Output, Run, Sandbox, Site, repository, wait_until};
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/0.1").join(name)
+    repository("tests/fixtures/0.1").join(name)
 }
 
 fn unpack(name: &str, into: &Path) {

@@ -1,18 +1,16 @@
 //! `ec2` and Ray's own AWS provider, on one server.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
 use super::User;
 use super::moto::{MOTO, REGION, form, tool};
-use crate::harness::{Run, WebRequest};
+use crate::harness::{Run, WebRequest, repository};
 
 /// The result of each step: see the script.
 #[track_caller]
 fn ray(user: &User, steps: Value) -> Value {
     let mut command = user.sandbox.program(tool("python").to_str().unwrap());
-    command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/clouds/ray_aws.py"));
+    command.arg(repository("tests/clouds/ray_aws.py"));
     command.args([REGION, user.config["cluster"].as_str().unwrap()]);
     command.env("AWS_ENDPOINT_URL", user.proxy.url()).env("RAY_USAGE_STATS_ENABLED", "0");
     command.run_with(steps.to_string().as_bytes()).ok().json()["results"].take()

@@ -4,16 +4,13 @@ mod addresses;
 mod credentials;
 mod grants;
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
-use crate::harness::{Output, Sandbox, WebRequest, WebServer, web_response};
+use crate::harness::{Output, Sandbox, WebRequest, WebServer, repository, web_response};
 
 /// Makes the provider send these requests whenever it lists nodes. `more` has other keys of the config.
 fn configure(sandbox: &Sandbox, grants: &Value, requests: &Value, mut more: Value) {
-    let plugin =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/plugins/components/rogue-provider.wasm");
+    let plugin = repository("tests/plugins/components/rogue-provider.wasm");
     let requests = if requests.is_array() { requests.clone() } else { json!([requests]) };
     more["cluster"] = json!("mine");
     more["provider"] =

@@ -13,11 +13,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Run, Running, Sandbox, noise, wait_until};
-
-fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
-}
+use crate::harness::{Run, Running, Sandbox, noise, repository, wait_until};
 
 fn policy(plugin: &str, config: Value) -> Value {
     json!({"plugin": plugin, "config": config})

@@ -7,15 +7,9 @@ mod inspecting;
 mod policies;
 mod providers;
 
-use std::path::{Path, PathBuf};
-
 use serde_json::Value;
 
-use crate::harness::Output;
-
-fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path).canonicalize().unwrap()
-}
+use crate::harness::{Output, repository};
 
 fn fixture(name: &str) -> String {
     repository(&format!("tests/plugins/components/{name}.wasm")).display().to_string()

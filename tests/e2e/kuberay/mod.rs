@@ -13,7 +13,7 @@ use std::sync::Once;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Namespace, Output, Run, Sandbox, wait_until};
+use crate::harness::{Namespace, Output, Run, Sandbox, repository, wait_until};
 
 /// Group, versions and kind.
 const CRDS: [(&str, &[&str], &str); 3] = [
@@ -21,10 +21,6 @@ const CRDS: [(&str, &[&str], &str); 3] = [
     ("workload.codeflare.dev", &["v1beta2"], "AppWrapper"),
     ("kueue.x-k8s.io", &["v1beta2", "v1beta1"], "LocalQueue"),
 ];
-
-fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
-}
 
 /// The YAML files of `crds` or `samples`, if this machine has the upstream projects' own.
 fn upstream(folder: &str) -> Vec<PathBuf> {

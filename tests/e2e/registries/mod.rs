@@ -14,10 +14,10 @@ use std::path::{Path, PathBuf};
 use nodeferry_runtime::digest;
 use serde_json::{Value, json};
 
-use crate::harness::{Output, Registry, Run, Sandbox};
+use crate::harness::{Output, Registry, Run, Sandbox, repository};
 
 fn component(name: &str) -> Vec<u8> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../providers/components");
+    let folder = repository("providers/components");
     fs::read(folder.join(format!("{name}.wasm"))).unwrap()
 }
 

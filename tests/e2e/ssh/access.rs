@@ -7,6 +7,7 @@ use nodeferry_transport::ssh::{Fault, Login, Route, Settings, SshTransport};
 use nodeferry_transport::{Command, Error, Identity, Outcome, Transport};
 
 use super::*;
+use crate::harness::repository;
 
 fn with(mut config: Value, pointer: &str, value: Value) -> Value {
     *config.pointer_mut(pointer).unwrap() = value;
@@ -73,7 +74,7 @@ fn state_is_kept_only_on_a_granted_host_and_a_built_ins_is_its_own() {
 
     // A file that calls itself `ssh` neither sees nor releases the built-in's claims.
     let built_in = user(&site, &config);
-    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../providers/components/ssh.wasm");
+    let file = repository("providers/components/ssh.wasm");
     let namesake = user(&site, &with(config, "/provider/plugin", json!(file)));
     assert!(namesake.node_ids().is_empty());
     namesake.run(&["up"]).ok();

@@ -6,11 +6,9 @@ mod copies;
 mod host_keys;
 mod pool;
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
-use crate::harness::{Machine, Output, Run, Sandbox, Site, wait_until};
+use crate::harness::{Machine, Output, Run, Sandbox, Site, repository, wait_until};
 
 /// A config for the `ssh` provider, with machines 1 to `size` as `m1` and so on.
 fn pool(site: &Site, size: u8) -> Value {
@@ -22,8 +20,7 @@ fn pool(site: &Site, size: u8) -> Value {
 
 /// A config for a provider from a file, which like a cloud's lists `node` at machine 1's address.
 fn cloud(site: &Site, node: &str, created: u64) -> Value {
-    let plugin =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/plugins/components/rogue-provider.wasm");
+    let plugin = repository("tests/plugins/components/rogue-provider.wasm");
     let nodes = json!([{"id": node, "created": created, "ssh": ["worker", "10.214.1.2", "lab"]}]);
     let grants =
         json!({"connect": {"ssh": {"hosts": ["10.214.1.0/24"], "users": ["worker"], "keys": ["lab"]}}});
