@@ -1,5 +1,6 @@
 //! Hands a file of settings to the `kuberay` provider, with what a plugin cannot read for itself.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -34,6 +35,8 @@ pub struct Settings {
     /// The file, and its template.
     sources: Vec<PathBuf>,
     fields: Map<String, Value>,
+    /// Of each field.
+    lines: BTreeMap<String, u64>,
     writes_to_file: bool,
 }
 
@@ -43,7 +46,7 @@ impl Settings {
         let plugin = host.load_plugin(&PluginSource::BuiltIn(PLUGIN.into()), &stand_in).await?;
         let file = host.environment().path(shown);
         let beside = host.environment().within(file.parent().unwrap_or(&file));
-        let mut sources = vec![file.clone()];
+        let (mut sources, mut lines) = (vec![file.clone()], BTreeMap::new());
         let mut read = || {
             let mut document = document::read_unexpanded(&file)?;
             let document::Value::Map(entries) = &mut document.value else {
@@ -51,6 +54,7 @@ impl Settings {
             };
             for (key, item) in entries.iter_mut() {
                 check_known(key, &plugin.description().config_schema)?;
+                lines.extend(key.text().map(|field| (field.to_owned(), key.line)));
                 if let (Some("template"), Some(path)) =
                     (key.text(), item.text().filter(|path| !path.is_empty()))
                 {
@@ -73,6 +77,7 @@ impl Settings {
             shown: shown.to_owned(),
             sources,
             fields,
+            lines,
             writes_to_file: writes_to_file == Some(true),
         })
     }
@@ -82,13 +87,25 @@ impl Settings {
     }
 
     pub async fn manifest(&self, mode: Mode) -> Result<Manifest> {
-        let objects = self.objects(mode).await.map_err(|error| error.context(self.shown.display()))?;
+        let objects = self.objects(mode).await.map_err(|error| self.placed(error))?;
         let name = objects.last().and_then(|outermost| outermost["metadata"]["name"].as_str());
         let file = Path::new("~/.codeflare/resources").join(format!("{}.yaml", name.unwrap_or_default()));
         Ok(Manifest {
             default_file: self.writes_to_file.then(|| self.host.environment().path(&file)),
             objects,
         })
+    }
+
+    /// The plugin knows no lines, but starts a refusal with the field's name.
+    fn placed(&self, error: Error) -> Error {
+        let text = error.to_string();
+        let refusal =
+            text.strip_prefix(&format!("plugin {PLUGIN}: ")).filter(|_| error.kind() == ErrorKind::Usage);
+        let line = refusal.map(|text| text.trim_start_matches("config.")).and_then(|refusal| {
+            let field = refusal.split([' ', '.', ',', ':']).next()?;
+            Some(Fault::at(*self.lines.get(field)?, refusal))
+        });
+        line.map_or_else(|| error.context(self.shown.display()), |fault| fault.in_file(&self.shown))
     }
 
     async fn objects(&self, mode: Mode) -> Result<Vec<Value>> {

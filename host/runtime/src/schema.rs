@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use jsonschema::error::ValidationErrorKind;
-use jsonschema::{PatternOptions, ValidationError, Validator};
+use jsonschema::error::{TypeKind, ValidationErrorKind};
+use jsonschema::{JsonType, PatternOptions, ValidationError, Validator};
 use serde_json::{Value, json};
 
 use crate::error::{ErrorKind, Failure};
@@ -78,10 +78,29 @@ impl Schema {
                 unexpected.iter().map(|key| unknown_key(key, &known)).collect::<Vec<_>>().join("; ")
             }
             (ValidationErrorKind::FalseSchema, Some(_)) => "no key is allowed here".to_owned(),
+            (ValidationErrorKind::Type { kind }, _) => format!("expected {}", expected(kind)),
             _ => fault.masked_with("the value").to_string(),
         };
         printable(&format!("{place}: {cause}"), 600)
     }
+}
+
+/// In YAML's words, as the user wrote it.
+fn expected(kind: &TypeKind) -> String {
+    let types = match kind {
+        TypeKind::Single(only) => vec![*only],
+        TypeKind::Multiple(types) => types.iter().filter(|each| *each != JsonType::Null).collect(),
+    };
+    let words = types.into_iter().map(|each| match each {
+        JsonType::Array => "a list",
+        JsonType::Boolean => "true or false",
+        JsonType::Integer => "a whole number",
+        JsonType::Null => "no value",
+        JsonType::Number => "a number",
+        JsonType::Object => "a mapping",
+        JsonType::String => "text",
+    });
+    words.collect::<Vec<_>>().join(" or ")
 }
 
 fn scalar(text: &str) -> Option<Value> {
@@ -178,7 +197,7 @@ mod tests {
 
     #[test]
     fn a_wrong_value_is_placed_and_not_shown() {
-        assert_eq!(fault(json!({"keep": "secret"})), r#"config.keep: the value is not of type "integer""#);
+        assert_eq!(fault(json!({"keep": "secret"})), "config.keep: expected a whole number");
     }
 
     #[test]

@@ -9,8 +9,8 @@ fn applying_again_makes_the_objects_match_the_file() {
     let sandbox = namespace.sandbox();
     let template = repository("examples/kuberay/template.yaml");
     let first = json!({"name": "a", "template": template, "labels": {"team": "x"}, "head_tolerations": [{"key": "k"}]});
-    let said = manifest(&sandbox, &first, &["--apply"]).ok().text();
-    assert_eq!(said, format!("applied ConfigMap {0}/site\napplied RayCluster {0}/a\n", namespace.name));
+    let said = manifest(&sandbox, &first, &["--apply"]).ok().says("applied ConfigMap site").text();
+    assert_eq!(said, format!("applied RayCluster {}/a\n", namespace.name));
     assert_eq!(ray_cluster(&namespace, "a")["metadata"]["labels"]["team"], "x");
     fetch(&namespace, "v1", "configmaps/site").ok();
 
@@ -26,6 +26,24 @@ fn applying_again_makes_the_objects_match_the_file() {
     let wrapper =
         fetch(&namespace, "workload.codeflare.dev/v1beta2", &format!("appwrappers/{name}")).ok().json();
     assert_eq!(wrapper["spec"]["components"][0]["template"]["metadata"]["name"], name);
+}
+
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
+fn an_object_that_two_clusters_share_outlasts_the_first() {
+    let namespace = namespace();
+    let sandbox = namespace.sandbox();
+    let template = repository("examples/kuberay/template.yaml");
+    manifest(&sandbox, &json!({"name": "a", "template": template}), &["--apply"]).ok();
+    let second =
+        manifest(&sandbox, &json!({"name": "b", "template": template, "appwrapper": true}), &["--apply"]);
+    assert!(!second.ok().says("is used as it is").to_string().contains("applied ConfigMap"));
+
+    let provider = json!({"plugin": "kuberay", "config": {"name": "a", "template": {"$file": template}}});
+    sandbox.write("nodeferry.yaml", json!({"cluster": "a", "provider": provider}).to_string());
+    sandbox.run(&["down", "--yes"]).ok().says("left ConfigMap site");
+    fetch(&namespace, "ray.io/v1", "rayclusters/a").says("NotFound");
+    fetch(&namespace, "v1", "configmaps/site").ok();
 }
 
 #[test]

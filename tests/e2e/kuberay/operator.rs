@@ -41,7 +41,12 @@ pub(super) fn unwrap(namespace: &Namespace) {
         wrappers = list(namespace, "workload.codeflare.dev/v1beta2", "appwrappers");
         !wrappers.is_empty()
     });
-    namespace.create(&wrappers[0]["spec"]["components"][0]["template"]);
+    let wrapper = &wrappers[0];
+    let (name, uid) = (&wrapper["metadata"]["name"], &wrapper["metadata"]["uid"]);
+    let mut inner = wrapper["spec"]["components"][0]["template"].clone();
+    inner["metadata"]["ownerReferences"] =
+        json!([{"apiVersion": wrapper["apiVersion"], "kind": "AppWrapper", "name": name, "uid": uid}]);
+    namespace.create(&inner);
 }
 
 pub(super) fn reconcile(namespace: &Namespace) {

@@ -155,6 +155,10 @@ fn with_no_operator_up_says_so_and_takes_back_what_it_asked_for() {
     configure(&sandbox, json!({"num_workers": 0}));
     sandbox.run(&["up", "--no-wait"]).ok().says("made from other settings");
     assert_eq!(ids(&sandbox, "worker").len(), 1);
+
+    configure(&sandbox, json!({"appwrapper": true}));
+    sandbox.run(&["up"]).exits(2).says("Set `appwrapper: false`");
+    sandbox.run(&["down", "--yes"]).exits(1).says("Set `appwrapper: false`");
 }
 
 #[test]
@@ -175,6 +179,10 @@ fn a_group_of_several_hosts_scales_by_whole_replicas_inside_a_wrapper_too() {
     sandbox.run(&["down", "--yes", &hosts[0]]).exits(1).says("end only together");
     sandbox.run(&["down", "--yes", &hosts[0], &hosts[1]]).ok();
     assert_eq!(group(&namespace, "a", 1)[1], 1);
+
+    configure(&sandbox, json!({"num_workers": 0}));
+    sandbox.run(&["down", "--yes"]).exits(1).says("Set `appwrapper: true`");
+    configure(&sandbox, json!({"appwrapper": true, "num_workers": 0}));
     sandbox.run(&["down", "--yes"]).ok();
     assert_eq!(operator::list(&namespace, "workload.codeflare.dev/v1beta2", "appwrappers").len(), 0);
 }

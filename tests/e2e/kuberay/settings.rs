@@ -20,7 +20,9 @@ fn a_wrong_field_is_refused_by_name_and_nothing_is_printed() {
         ("pull_secrets: []", "The nearest is `image_pull_secrets`"),
         ("name: a\nname: b", "cluster.yaml:2: the key `name` is repeated"),
         ("name: My Cluster", "name `My Cluster` cannot name a RayCluster"),
-        ("num_workers: -1", "num_workers is -1"),
+        ("name: a\nnum_workers: -1", "cluster.yaml:2: num_workers is -1"),
+        ("name: a\nenvs: [A]", "cluster.yaml:2: envs: expected a mapping"),
+        ("head_tolerations: [{key: gpu, value: 1}]", "head_tolerations.0.value: expected text"),
         ("head_cpu_requests: 3", "head_cpu_requests (3) is above head_cpu_limits"),
         ("worker_memory_limits: 2GB", "worker_memory_limits is \"2GB\""),
         ("envs: {UMASK: 0755}", "envs.UMASK must be text. Put it in quotes"),
@@ -50,6 +52,16 @@ fn variables_keep_the_order_in_which_they_can_refer_to_each_other() {
     let made = documents(&offline(&Sandbox::new(), "envs: {ROOT: /data, LOGS: $(ROOT)/logs}").ok().text());
     let expected = json!([{"name": "ROOT", "value": "/data"}, {"name": "LOGS", "value": "$(ROOT)/logs"}]);
     assert_eq!(made[0].pointer("/spec/headGroupSpec/template/spec/containers/0/env"), Some(&expected));
+}
+
+#[test]
+fn a_yes_in_a_volume_or_a_mount_is_true_as_it_is_for_kubectl() {
+    let settings = "volumes: [{name: v, secret: {secretName: s, optional: yes}}]\n\
+                    volume_mounts: [{name: v, mountPath: /v, readOnly: yes}]";
+    let made = documents(&offline(&Sandbox::new(), settings).ok().text());
+    let pod = &made[0]["spec"]["headGroupSpec"]["template"]["spec"];
+    assert_eq!(pod["volumes"][0]["secret"]["optional"], true);
+    assert_eq!(pod["containers"][0]["volumeMounts"][0]["readOnly"], true);
 }
 
 #[test]

@@ -35,10 +35,11 @@ impl Manifest {
 
         let mut warnings: Vec<_> = sizes::old_name_warnings(config).collect();
         let spec = tree::mapping(&mut ray_cluster, "spec")?;
+        let template_autoscales = spec.get("enableInTreeAutoscaling") == Some(&json!(true));
         if let Some(enabled) = config.flag("enable_autoscaling") {
             tree::set(spec, "enableInTreeAutoscaling", enabled);
         }
-        let autoscales = spec.get("enableInTreeAutoscaling") == Some(&json!(true));
+        let autoscales = config.flag("enable_autoscaling").unwrap_or(template_autoscales);
         if !autoscales && config.get("min_workers").or(config.get("max_workers")).is_some() {
             warnings
                 .push("min_workers and max_workers have no effect without `enable_autoscaling: true`".into());
@@ -48,9 +49,19 @@ impl Manifest {
         shape(workers, config, "worker")?;
         let group = format!("{:.LONGEST_GROUP_NAME$}", format!("small-group-{name}"));
         tree::set(workers, "groupName", group.trim_end_matches('-'));
-        for (key, count) in
-            ["minReplicas", "replicas", "maxReplicas"].into_iter().zip(counts(config, autoscales)?)
-        {
+        let bound = |key| workers.get(key).and_then(Value::as_u64).and_then(|count| count.try_into().ok());
+        let inherited = ["minReplicas", "maxReplicas"].map(|key| bound(key).filter(|_| template_autoscales));
+        // With none of its later fields, the SDK pins even an autoscaler to `num_workers`.
+        let is_free =
+            ["enable_autoscaling", "min_workers", "max_workers"].iter().any(|key| config.get(key).is_some());
+        if autoscales && !is_free {
+            warnings.push(
+                "the template's autoscaler is held at num_workers. Set `enable_autoscaling: true` to free it"
+                    .into(),
+            );
+        }
+        let counts = counts(config, (autoscales && is_free).then_some(inherited))?;
+        for (key, count) in ["minReplicas", "replicas", "maxReplicas"].into_iter().zip(counts) {
             tree::set(workers, key, count);
         }
 
@@ -102,21 +113,20 @@ fn describe(metadata: &mut Object, config: &Config, name: &str) -> Result<()> {
     tree::add_pairs(metadata, "annotations", config.text("managed_by").map(|by| (MANAGED_BY, by)).as_slice())
 }
 
-/// The fewest workers, those to start with, and the most.
-fn counts(config: &Config, autoscales: bool) -> Result<[u32; 3]> {
+/// The fewest workers, those to start with, and the most. An autoscaler has the template's own
+/// bounds, where the config gives none and leaves room for them.
+fn counts(config: &Config, autoscaler: Option<[Option<u32>; 2]>) -> Result<[u32; 3]> {
     if config.get("num_workers").is_some_and(Value::is_string) {
         return refuse("num_workers is a string, and has to be an integer. Write it without quotes");
     }
     let wanted = config.count("num_workers")?;
     let (fewest, most) = (config.count("min_workers")?, config.count("max_workers")?);
-    if !autoscales {
-        return Ok([wanted.unwrap_or(1); 3]);
-    }
-    if config.is_set("enable_autoscaling") && most.is_none() {
+    let Some([floor, ceiling]) = autoscaler else { return Ok([wanted.unwrap_or(1); 3]) };
+    let start = wanted.or(fewest).unwrap_or_else(|| floor.unwrap_or(1).min(most.unwrap_or(u32::MAX)));
+    let Some(most) = most.or(ceiling.map(|ceiling| ceiling.max(start))) else {
         return refuse("enable_autoscaling needs max_workers");
-    }
-    let start = wanted.or(fewest).unwrap_or(1);
-    let (fewest, most) = (fewest.unwrap_or(start), most.unwrap_or(start));
+    };
+    let fewest = fewest.unwrap_or(floor.unwrap_or(start).min(start));
     let start_field = if wanted.is_some() { "num_workers" } else { "min_workers" };
     if start > most {
         return refuse(format!("{start_field} ({start}) is above max_workers ({most})"));
@@ -137,7 +147,7 @@ fn shape(group: &mut Object, config: &Config, role: &str) -> Result<()> {
     tree::list(pod, "imagePullSecrets")?;
     tree::add_items(pod, "imagePullSecrets", "/name", &secrets)?;
     tree::add_items(pod, "volumes", "/name", having(config, "volumes", "name")?)?;
-    tree::add_items(pod, "tolerations", "", config.list(&format!("{role}_tolerations")))?;
+    tree::add_items(pod, "tolerations", "", objects(config, &format!("{role}_tolerations"))?)?;
     let mounts = having(config, "volume_mounts", "mountPath")?;
     let volumes = pod.get("volumes").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
     if let Some(mount) =
@@ -163,9 +173,20 @@ fn shape(group: &mut Object, config: &Config, role: &str) -> Result<()> {
     Accelerators::request(resources, config, role)?.declare(group)
 }
 
-/// A list of Kubernetes' objects, each of which needs `key`.
+/// A list of Kubernetes' objects. Inside a wrapper, the API server would not check their keys.
+fn objects<'a>(config: &'a Config, field: &str) -> Result<&'a [Value]> {
+    let entries = |object: &'a Value| object.as_object().into_iter().flatten();
+    let outer = config.list(field).iter().flat_map(entries);
+    let mut all = outer.clone().chain(outer.flat_map(|(_, inner)| entries(inner)));
+    let Some((key, _)) = all.find(|(key, _)| key.contains('_')) else { return Ok(config.list(field)) };
+    refuse(format!(
+        "{field}: `{key}` is Python's spelling. Write keys as in a pod's manifest, such as `mountPath`"
+    ))
+}
+
+/// The same, where each needs `key`.
 fn having<'a>(config: &'a Config, field: &str, key: &str) -> Result<&'a [Value]> {
-    match config.list(field) {
+    match objects(config, field)? {
         items if items.iter().all(|item| item[key].is_string()) => Ok(items),
         _ => refuse(format!("{field}: each entry needs `{key}`, as in a pod's manifest")),
     }

@@ -1,10 +1,11 @@
 //! Creates, updates and deletes the manifest's objects.
 
-use nodeferry_sdk::provider::kubernetes::{CLUSTER_LABEL, Collection};
+use nodeferry_sdk::provider::kubernetes::{CLUSTER_LABEL, Collection, Query};
 use nodeferry_sdk::{Error, ErrorKind, Result, Value, json, log};
 use serde::de::IgnoredAny;
 
-use crate::platform::Platform;
+use crate::config::refuse;
+use crate::platform::{APPWRAPPER, KUBERAY, Platform};
 use crate::target::Target;
 use crate::{queue, tree};
 
@@ -34,8 +35,10 @@ fn title(object: &Value) -> String {
 pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
     let (platform, applies) = (Platform::detect()?, target.config.is_set("apply"));
     platform.require(target)?;
+    let present = target.ray_clusters().get::<Value>(&target.name)?;
+    present.iter().try_for_each(|ray_cluster| wrapper_of(target, ray_cluster).map(drop))?;
     if target.config.is_adopted() {
-        return target.observe()?.map(drop).ok_or_else(|| target.absent());
+        return present.map(drop).ok_or_else(|| target.absent());
     }
     let mut manifest = target.manifest()?;
     if target.config.is_set("appwrapper") {
@@ -50,6 +53,7 @@ pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
             Err(error) if error.kind == ErrorKind::Conflict => {
                 log::warn(format!("{}, and is used as it is", error.message))
             }
+            Ok(()) if applies => log::info(format!("applied {}", title(companion))),
             put => put?,
         }
     }
@@ -115,17 +119,55 @@ fn mark_removed(patch: &mut Value, last: &Value) {
 }
 
 pub(crate) fn destroy(target: &Target) -> Result<()> {
-    delete(&target.outermost(), &target.name)?;
+    delete_outermost(target)?;
     if target.config.is_adopted() {
         return Ok(());
     }
     let companions = target.manifest()?.companions.into_iter().map(Value::from);
     // A claim holds the user's data.
-    let mut disposable = companions.filter(|companion| companion["kind"] != "PersistentVolumeClaim");
-    disposable.try_for_each(|companion| delete(&collection(&companion), name(&companion)))
+    let disposable: Vec<_> =
+        companions.filter(|companion| companion["kind"] != "PersistentVolumeClaim").collect();
+    if !disposable.is_empty() && may_have_neighbours(target) {
+        let titles = disposable.iter().map(title).collect::<Vec<_>>().join(", ");
+        log::warn(format!("left {titles}, which another RayCluster in the namespace may be using"));
+        return Ok(());
+    }
+    disposable.iter().try_for_each(|companion| delete(&collection(companion), name(companion)))
+}
+
+/// A wrapper that waits in a queue has no RayCluster yet.
+fn may_have_neighbours(target: &Target) -> bool {
+    let query = Query::keeping(["metadata.name", "metadata.deletionTimestamp"]);
+    let is_other =
+        |object: &Value| name(object) != target.name && object["metadata"]["deletionTimestamp"].is_null();
+    [KUBERAY, APPWRAPPER].iter().any(|addon| match addon.collection(&target.namespace).list(&query) {
+        Ok(objects) => objects.iter().any(is_other),
+        Err(error) => error.kind != ErrorKind::NotFound,
+    })
+}
+
+/// The name of its AppWrapper. If the config were wrong about that, `down` would delete the wrong object.
+fn wrapper_of<'a>(target: &Target, ray_cluster: &'a Value) -> Result<Option<&'a str>> {
+    let mut owners = ray_cluster["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+    let wrapper = owners.find(|owner| owner["kind"] == "AppWrapper").and_then(|owner| owner["name"].as_str());
+    let is_wrapped = wrapper.is_some();
+    if is_wrapped == target.config.is_set("appwrapper") {
+        return Ok(wrapper);
+    }
+    refuse(format!(
+        "RayCluster {} is in {} AppWrapper. Set `appwrapper: {is_wrapped}`, at least until it is taken down",
+        target.name,
+        if is_wrapped { "an" } else { "no" }
+    ))
+}
+
+pub(crate) fn delete_outermost(target: &Target) -> Result<()> {
+    let present = target.ray_clusters().get::<Value>(&target.name)?;
+    let wrapper = present.as_ref().map(|ray_cluster| wrapper_of(target, ray_cluster)).transpose()?;
+    delete(&target.outermost(), wrapper.flatten().unwrap_or(&target.name))
 }
 
 /// Leaves alone an object that is not this cluster's.
-pub(crate) fn delete(collection: &Collection, name: &str) -> Result<()> {
+fn delete(collection: &Collection, name: &str) -> Result<()> {
     collection.get::<IgnoredAny>(name)?.map_or(Ok(()), |_| collection.delete(name))
 }

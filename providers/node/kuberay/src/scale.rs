@@ -82,7 +82,7 @@ pub(crate) fn terminate(target: &Target, ids: Vec<NodeId>) -> Result<Vec<Termina
     let mut refusals = until_no_conflict(|| {
         let Some(observed) = target.observe()? else { return Ok(BTreeMap::new()) };
         match plan(&observed, &ids) {
-            Plan::Everything => objects::delete(&target.outermost(), &target.name).map(|()| BTreeMap::new()),
+            Plan::Everything => objects::delete_outermost(target).map(|()| BTreeMap::new()),
             Plan::Workers { operations, refusals } => observed.patch(target, operations).map(|()| refusals),
         }
     })?;

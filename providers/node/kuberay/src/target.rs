@@ -103,6 +103,10 @@ impl<'a> Target<'a> {
             let rule = rule(objects::collection(companion), on_objects, None);
             rules.extend((!rules.contains(&rule)).then_some(rule));
         }
+        if manages && !companions.is_empty() {
+            let neighbours = [KUBERAY, APPWRAPPER].map(|addon| addon.collection(&self.namespace));
+            rules.extend(neighbours.map(|kind| rule(kind, &["list"], Some(""))));
+        }
         if !adopted {
             rules.push(rule(KUEUE.collection(&self.namespace), &["list"], Some("")));
         }

@@ -57,9 +57,13 @@ fn a_bad_value_is_refused_by_name() {
         (json!({"local_queue": "a b"}), "local_queue `a b`"),
         (
             json!({"volume_mounts": [{"name": "v", "mount_path": "/v"}]}),
-            "volume_mounts: each entry needs `mountPath`",
+            "volume_mounts: `mount_path` is Python's spelling",
         ),
+        (json!({"volume_mounts": [{"name": "v"}]}), "volume_mounts: each entry needs `mountPath`"),
         (json!({"volume_mounts": [{"name": "v", "mountPath": "/v"}]}), "has no volume \"v\""),
+        (json!({"volumes": [{"name": "v", "empty_dir": {}}]}), "volumes: `empty_dir` is Python's"),
+        (json!({"volumes": [{"name": "v", "secret": {"secret_name": "s"}}]}), "`secret_name` is Python's"),
+        (json!({"head_tolerations": [{"toleration_seconds": 1}]}), "head_tolerations: `toleration_seconds`"),
         (json!({"enable_autoscaling": true}), "needs max_workers"),
         (json!({"enable_autoscaling": true, "min_workers": 3, "max_workers": 2}), "min_workers (3) is above"),
         (
@@ -163,6 +167,29 @@ fn the_later_fields_reach_their_places() {
         ["/minReplicas", "/replicas", "/maxReplicas"].map(|key| part(&config, &[WORKERS, key])),
         [2, 2, 5]
     );
+}
+
+#[test]
+fn an_autoscaling_template_keeps_the_bounds_that_the_config_leaves_it() {
+    let mut autoscaling = template(json!({}), json!({}));
+    let pod = autoscaling["spec"]["headGroupSpec"]["template"].clone();
+    autoscaling["spec"]["enableInTreeAutoscaling"] = json!(true);
+    autoscaling["spec"]["workerGroupSpecs"] = json!([{"minReplicas": 2, "maxReplicas": 10, "template": pod}]);
+    for (mut config, counts) in [
+        (json!({}), [1, 1, 1]),
+        (json!({"enable_autoscaling": true}), [2, 2, 10]),
+        (json!({"min_workers": 0}), [0, 0, 10]),
+        (json!({"enable_autoscaling": true, "num_workers": 4}), [2, 4, 10]),
+        (json!({"enable_autoscaling": true, "num_workers": 12}), [2, 12, 12]),
+        (json!({"max_workers": 0}), [0, 0, 0]),
+        (json!({"enable_autoscaling": false}), [1, 1, 1]),
+    ] {
+        config["template"] = autoscaling.clone();
+        assert_eq!(
+            ["/minReplicas", "/replicas", "/maxReplicas"].map(|key| part(&config, &[WORKERS, key])),
+            counts
+        );
+    }
 }
 
 #[test]

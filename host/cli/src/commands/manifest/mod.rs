@@ -58,7 +58,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     if session.json {
         output::json(&objects)?;
     } else if args.apply {
-        for object in &objects {
+        // The plugin tells of the template's other objects, since it may have left one alone.
+        if let Some(object) = objects.last() {
             let [kind, namespace, name] = ["/kind", "/metadata/namespace", "/metadata/name"]
                 .map(|part| object.pointer(part).and_then(|text| text.as_str()).unwrap_or_default());
             output::line(format_args!("applied {kind} {namespace}/{name}"))?;
