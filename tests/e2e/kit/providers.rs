@@ -86,12 +86,12 @@ fn kubernetes_passes_and_adopted_pods_are_only_looked_at() {
     sandbox.write("nodeferry.yaml", config.to_string());
     namespace.start([Pod::busybox("adopted")]);
     let before = namespace.get("adopted")["metadata"]["labels"].clone();
-    Report::of(sandbox.run(&CHECK)).passes(&["ensure", "optional"]);
+    Report::of(sandbox.run(&CHECK)).passes(&["ensure"]);
 
     let adopting = |config| Report::of(sandbox.run(&[&CHECK[..], &["--config", config]].concat()));
     assert_eq!(
         adopting("{selector: app=test}").rules("passed"),
-        ["grants", "connect", "filter-tags", "filter-ids"]
+        ["grants", "connect", "filter-tags", "filter-ids", "optional"]
     );
     adopting("{selector: app=test, manage: true}").fails("adopting", &["empty"], "left alone");
     let pods = namespace.kubectl(&["get", "pods", "-o", "json"]).run().ok().json();
