@@ -57,7 +57,10 @@ impl PluginSource {
                 read_file(path).map(Cow::Owned).map_err(|error| format!("cannot be read: {error}"))
             }
             Self::Registry(_) => Err("has not been fetched from its registry".to_owned()),
-            Self::Uploaded(_) => Err("is known only to a server with tenants. Pass --server".to_owned()),
+            Self::Uploaded(_) => {
+                Err("is known only to a server with tenants: see `nodeferry plugin list --server URL`"
+                    .to_owned())
+            }
         }
         .map_err(|message| ErrorKind::Unloadable.because(message))
     }

@@ -114,10 +114,11 @@ impl Room {
         if !space.try_book(bytes) {
             space.measure_unless(|age, took| took > QUICK && age < took * MEASURING_SHARE);
             if !space.try_book(bytes) {
-                let (used, limit) = (space.total(&space.tally.lock()), space.limit.load(Relaxed));
+                // It has no figure that changes, so that a retry's failure is known for a repeat.
                 let message = format!(
-                    "over the quota `disk`: {bytes} more bytes do not fit beside the {used} in use, of {limit}. \
-                     Delete some files, or ask the operator for more"
+                    "over the quota `disk`: this does not fit in what is left of {} bytes. Delete some files, \
+                     or ask the operator for more",
+                    space.limit.load(Relaxed)
                 );
                 return Err(Error::new(ErrorKind::OverQuota, message));
             }

@@ -46,18 +46,24 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
 }
 
 async fn examine_server(client: &Client, session: &Session, report: Report<'_>) {
-    if !client.examine(report).await {
-        return report(Check::skipped("cluster", "the server cannot be asked"));
+    if let Err(why) = client.examine(report).await {
+        return report(Check::skipped("cluster", why));
     }
     match async { session.site()?.cluster().await }.await {
         Ok(cluster) => {
             let remedy =
                 "Check --cluster. `nodeferry up` sends the server a config, and its operator grants the rest";
             let census = cluster.nodes(Filter::default()).await.map(|nodes| doctor::census(&nodes));
+            let is_open = census.is_ok();
             report(Check::of(format_args!("cluster {}", cluster.name()), census, remedy));
+            if is_open {
+                client.cluster(&cluster.name()).examine_jobs(report).await;
+            }
         }
         Err(error) => {
-            report(Check::failed("cluster", error, "Name one with --cluster, or its config with -f"))
+            let remedy =
+                "`nodeferry up` sends the server a config. Among several, choose with --cluster or -f";
+            report(Check::failed("cluster", error, remedy))
         }
     }
 }

@@ -33,15 +33,21 @@ pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Resu
     let signalled = Arc::clone(&stop);
     Interrupt::on_signal(move || signalled.notify_one())?;
     let (sender, mut events) = broadcast::channel(EVENT_BACKLOG);
+    let may_flush = match session.server()? {
+        Some(client) if only.is_none() => client.may_write().await?,
+        _ => true,
+    };
+    let (flush, quit) = if may_flush { (stop, Arc::default()) } else { (Arc::default(), stop) };
     let stop = Box::pin(async move {
-        stop.notified().await;
+        flush.notified().await;
         output::note("Flushing. A second Ctrl-C stops at once.");
     });
     let Watching { jobs, mut work } = session.site()?.watch(only, sender, stop).await?;
     if session.json {
         output::json(&json!({"event": "watching", "jobs": jobs}))?;
     } else {
-        output::note(format_args!("Watching {}. Ctrl-C flushes and stops.", jobs.join(", ")));
+        let ending = if may_flush { "flushes and stops" } else { "stops" };
+        output::note(format_args!("Watching {}. Ctrl-C {ending}.", jobs.join(", ")));
     }
 
     let mut printer = Printer { json: session.json, moved: BTreeMap::new() };
@@ -51,11 +57,12 @@ pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Resu
             biased;
             _ = second.tick() => printer.sum_up(),
             Ok(event) = events.recv() => printer.print(event),
-            flushed = &mut work => break flushed,
+            flushed = &mut work => break Some(flushed),
+            () = quit.notified() => break None,
         }
     };
     printer.sum_up();
-    let flushed = flushed?;
+    let Some(flushed) = flushed.transpose()? else { return Ok(ExitCode::SUCCESS) };
     if session.json {
         output::json(&json!({"event": "flushed", "hops": flushed}))?;
     } else {

@@ -61,6 +61,12 @@ pub struct Flushed {
 }
 
 impl Flushed {
+    /// With no `first_hop`, the job is taken to pull from nodes.
+    pub fn unstarted(job: &str, first_hop: Option<Hop>, cause: impl fmt::Display) -> Self {
+        let lane = LaneId { hop: first_hop.unwrap_or(Hop::NodeToDriver), node: None };
+        Self::failure(job, lane, format!("the job never started: {cause}"))
+    }
+
     pub(super) fn failure(job: &str, lane: LaneId, error: String) -> Self {
         Self { error: Some(error), ..Self::of(job, lane, Summary::default()) }
     }

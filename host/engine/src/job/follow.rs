@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 use tracing::Instrument;
 
+use super::event::Event;
 use super::lane::Lane;
 use super::outstanding::Outstanding;
 use super::paths::Paths;
@@ -52,12 +53,18 @@ impl Job {
             lane.state.lock().failed(&error);
             self.save_soon();
             // Where only tar works nothing can be watched, so the backoff serves as a timer.
-            if NodeError::unfit(&error).is_some() {
+            let is_polled = NodeError::unfit(&error).is_some();
+            if is_polled {
                 lane.bulk.ask_for_everything();
             }
             // Once is no news: a node that was terminated fails before it is seen to be gone.
             if failures == 5 {
-                tracing::warn!("{}: cannot follow {}: {error}. Still trying", self.plan.name(), lane.id);
+                let (job, error) = (self.plan.name(), format!("cannot follow it: {error}. Still trying"));
+                if is_polled {
+                    tracing::warn!("{job}: {}: {error}", lane.id);
+                } else {
+                    self.report(Event::PassFailed { job: job.to_owned(), lane: lane.id.clone(), error });
+                }
             }
             sleep(backoff(failures)).await;
         }

@@ -250,8 +250,7 @@ impl Supervisor {
         let mut flushed = self.flush(flush).await;
         for (name, Unstarted { hop, error, .. }) in &*self.unstarted.lock() {
             if flush.takes(name) && (!flush.leaving || *hop == policy::Hop::NodeToDriver) {
-                let lane = LaneId { hop: *hop, node: None };
-                flushed.push(Flushed::failure(name, lane, format!("the job never started: {error}")));
+                flushed.push(Flushed::unstarted(name, Some(*hop), error));
             }
         }
         flushed

@@ -100,7 +100,12 @@ impl Identity {
             _ => return Ok(None),
         };
         match (&token.tenant, named_tenant(headers)) {
-            (Some(own), _) => tenants.get(own).map(Some).ok_or_else(invalid_token),
+            (Some(own), _) => tenants.get(own).map(Some).ok_or_else(|| {
+                let message = format!(
+                    "the token is for tenant {own}, who is not in the tenants file. Ask the operator"
+                );
+                Problem::new(Kind::Unauthorized, message)
+            }),
             (None, Some(named)) => tenants.get(&named).map(Some).ok_or_else(|| {
                 Problem::not_found(format!("there is no tenant {named}. GET /v1/tenants lists them"))
             }),

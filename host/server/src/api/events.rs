@@ -10,10 +10,11 @@ use futures::stream;
 use http::header::CONTENT_TYPE;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::time::{Instant, timeout_at};
 
 use super::route::NDJSON;
 use super::{Caller, Problem, Reply, Route};
-use crate::tenant::Event;
+use crate::tenant::{Event, Events};
 use crate::token::Role;
 
 /// Keeps a proxy from closing a quiet stream, and finds a client that has gone.
@@ -53,17 +54,27 @@ async fn events(caller: Caller, Query(wanted): Query<Wanted>) -> Reply<impl Into
     let only = cluster.or_else(|| caller.held_cluster().map(str::to_owned));
     let body = if follow {
         let start = after.unwrap_or(u64::MAX).min(events.last_id());
-        Body::from_stream(stream::try_unfold((events, only, start), async |(events, only, last)| {
-            let Ok(news) = tokio::time::timeout(HEARTBEAT, events.wait_after(last)).await else {
-                return Ok(Some((b"\n".to_vec(), (events, only, last))));
-            };
-            let last = news.last().map_or(last, |event| event.id);
-            lines(&news, only.as_deref()).map(|lines| Some((lines, (events, only, last))))
+        Body::from_stream(stream::try_unfold((events, only, start), async |(events, only, mut last)| {
+            let lines = next_lines(&events, only.as_deref(), &mut last).await?;
+            serde_json::Result::Ok(Some((lines, (events, only, last))))
         }))
     } else {
         lines(&events.after(after.unwrap_or(0)), only.as_deref()).map_err(Problem::internal)?.into()
     };
     Ok(([(CONTENT_TYPE, NDJSON)], body))
+}
+
+/// Other clusters' events do not put off the heartbeat.
+async fn next_lines(events: &Events, only: Option<&str>, last: &mut u64) -> serde_json::Result<Vec<u8>> {
+    let heartbeat = Instant::now() + HEARTBEAT;
+    while let Ok(news) = timeout_at(heartbeat, events.wait_after(*last)).await {
+        *last = news.last().map_or(*last, |event| event.id);
+        let lines = lines(&news, only)?;
+        if !lines.is_empty() {
+            return Ok(lines);
+        }
+    }
+    Ok(b"\n".to_vec())
 }
 
 fn lines(events: &[Arc<Event>], only: Option<&str>) -> serde_json::Result<Vec<u8>> {

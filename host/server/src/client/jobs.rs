@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::RemoteCluster;
+use super::{CUT_OFF, RemoteCluster};
 use crate::api::clusters::Changed;
 use crate::api::jobs;
 
@@ -62,7 +62,7 @@ impl RemoteCluster {
                     Err(_) => {}
                 }
             }
-            let message = format!("{address} stopped sending events: it went away, or the token has ended");
+            let message = format!("{address} stopped sending events: {CUT_OFF}");
             Error::new(
                 ErrorKind::Unavailable,
                 format!("{message}. `nodeferry status` tells how the jobs stand"),

@@ -36,6 +36,8 @@ const TENANT_VARIABLE: &str = "NODEFERRY_TENANT";
 const CONNECT_PATIENCE: Duration = Duration::from_secs(20);
 /// How long a request waits for a quota that the server says will have room again.
 const QUOTA_PATIENCE: Duration = Duration::from_secs(30);
+/// A stream that breaks off cannot say which it was.
+const CUT_OFF: &str = "it went away, the token has ended, or the operator has changed the tenant's rights";
 /// The same while this client's own tunnels fill it, as when `*` stands for more nodes than fit at once.
 const TURN_PATIENCE: Duration = Duration::from_secs(3600);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -124,7 +126,10 @@ impl Client {
     /// A reply that is still being written. One that is cut short ends in an error.
     async fn stream(&self, request: RequestBuilder) -> Result<Reader> {
         let pieces = stream::try_unfold(self.send(request).await?, async |mut response| {
-            let piece = response.chunk().await.map_err(|error| io::Error::other(root_cause(&error)))?;
+            let piece = response.chunk().await.map_err(|error| {
+                tracing::debug!("{}", root_cause(&error));
+                io::Error::other(format!("the server stopped sending: {CUT_OFF}"))
+            })?;
             io::Result::Ok(piece.map(|piece| (piece, response)))
         });
         Ok(Box::new(StreamReader::new(Box::pin(pieces))))

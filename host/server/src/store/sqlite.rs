@@ -71,6 +71,10 @@ impl Sqlite {
         Self::connect(folder, false).await
     }
 
+    pub(crate) fn exists(folder: &Path) -> bool {
+        folder::existing(folder).is_ok()
+    }
+
     /// For a command that has nothing to do in a new database, where a slip in `--state` would hide.
     pub(crate) async fn open_existing(folder: &Path) -> Result<Arc<dyn Store>> {
         folder::existing(folder)?;

@@ -19,8 +19,28 @@ impl Tenant {
     /// Jobs that were put one by one stay, unless the config has one of the same name.
     pub(crate) async fn put_cluster(&self, name: &str, config: Map<String, Value>) -> Result<Vec<Swap>> {
         check_name(name)?;
+        self.flush_dropped(name, &config).await?;
         let _turn = self.turns.take(name).await;
         self.replace(name, self.record(name).unwrap_or_default().with_config(config)?, None).await
+    }
+
+    /// Once a job is forgotten, nothing keeps `down` from ending a node that holds its only copy.
+    async fn flush_dropped(&self, cluster: &str, config: &Map<String, Value>) -> Result<()> {
+        let (Ok(before), Some(hosted)) = (self.record(cluster), self.tenure().open(cluster)) else {
+            return Ok(());
+        };
+        let (after, mut dropped) = (before.with_config(config.clone())?, before.job_names());
+        dropped.retain(|job| !after.jobs.contains_key(job) && hosted.runs(job));
+        if dropped.is_empty() {
+            return Ok(());
+        }
+        self.last_flush(cluster, dropped).await.map(drop).map_err(|error| {
+            let remedy = "Keep that job and mend it, or delete it over the API with force=true";
+            Error::new(
+                error.kind(),
+                format!("the config drops a job that cannot be flushed: {error}\n{remedy}"),
+            )
+        })
     }
 
     pub(crate) async fn put_job(
@@ -103,8 +123,10 @@ impl Tenant {
                 format!("no job {name} was put to cluster {cluster}"),
             ));
         }
-        let flushed =
-            if force { Vec::new() } else { self.last_flush(cluster, vec![name.to_owned()]).await? };
+        let mut flushed = Vec::new();
+        if !force {
+            flushed = self.last_flush(cluster, vec![name.to_owned()]).await.map_err(not_deleted)?;
+        }
         let _turn = self.turns.take(cluster).await;
         let tenure = self.tenure();
         self.commit(&tenure, cluster, Some(self.record(cluster)?.with_job(name, None))).await?;
@@ -117,7 +139,7 @@ impl Tenant {
         let (jobs, mut flushed) = (self.record(name)?.job_names(), Vec::new());
         if !force {
             self.check_has_no_nodes(name).await?;
-            flushed = self.last_flush(name, jobs).await?;
+            flushed = self.last_flush(name, jobs).await.map_err(not_deleted)?;
         }
         let _turn = self.turns.take(name).await;
         let tenure = self.tenure();
@@ -145,9 +167,9 @@ impl Tenant {
     /// Comes before the turn is taken, since it may last for hours.
     async fn last_flush(&self, cluster: &str, jobs: Vec<String>) -> Result<Vec<Flushed>> {
         let flush = Flush { jobs: Some(jobs), ..Flush::default() };
-        let flushed = self.flush(cluster, &flush).await.map_err(not_deleted)?;
+        let flushed = self.flush(cluster, &flush).await?;
         match flushed.iter().find_map(|hop| Some(format!("{hop}: {}", hop.error.as_ref()?))) {
-            Some(failure) => Err(not_deleted(Error::failure(failure))),
+            Some(failure) => Err(Error::failure(failure)),
             None => Ok(flushed),
         }
     }

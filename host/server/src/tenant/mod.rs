@@ -240,9 +240,13 @@ impl Tenant {
             let span = self.span(&name);
             let flush = async move {
                 // A cluster may still be opening, if the server has only just started.
-                let has_jobs = self.record(&name).is_ok_and(|record| record.job_count() > 0);
-                let hosted = if has_jobs { self.hosted(&name).await.ok() } else { self.tenure().open(&name) };
-                let flushed = hosted?.flush_own(&Flush::default()).await;
+                let jobs = self.record(&name).map(|record| record.job_names()).unwrap_or_default();
+                let hosted =
+                    if jobs.is_empty() { Ok(self.tenure().open(&name)?) } else { self.hosted(&name).await };
+                let flushed = match hosted {
+                    Ok(hosted) => hosted.flush_own(&Flush::default()).await,
+                    Err(error) => jobs.iter().map(|job| Flushed::unstarted(job, None, &error)).collect(),
+                };
                 for (hop, error) in flushed.iter().filter_map(|hop| Some((hop, hop.error.as_ref()?))) {
                     tracing::error!("{hop}: not flushed: {error}");
                 }

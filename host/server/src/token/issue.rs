@@ -14,6 +14,9 @@ use crate::store::{Sqlite, Store};
 /// Returns the secret, which cannot be had again. Makes the database if there is none.
 pub async fn create(state: &Path, token: &Token) -> Result<String> {
     check(token)?;
+    if !Sqlite::exists(state) {
+        tracing::warn!("{} holds no server's state yet, so one is made. Check --state", state.display());
+    }
     let (store, secret) = (Sqlite::open(state).await?, new_secret()?);
     store.add_token(hash(&secret), token).await?;
     audit(store, "createToken", token).await;

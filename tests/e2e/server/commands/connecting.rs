@@ -152,3 +152,28 @@ fn servers_text_cannot_drive_the_terminal() {
         assert!(!shown.contains("\nerror: forged"), "{output}");
     }
 }
+
+#[test]
+fn reader_stops_watching_without_a_flush() {
+    let (server, mut user, _) = one_node();
+    user.set("NODEFERRY_TOKEN", server.token(&["--tenant", "red", "--role", "read"]));
+    let mut watch = user.command(&["watch"]).start();
+    watch.wait_for("Ctrl-C stops.");
+    watch.signal(rustix::process::Signal::INT);
+    watch.wait().ok();
+}
+
+#[test]
+fn doctor_finds_a_failing_job_and_skips_what_a_token_cannot_reach() {
+    let (server, user, node) = one_node();
+    assert!(user.run(&["doctor"]).ok().text().contains("runs under periodic"));
+    for flags in [&["--role", "operator"][..], &["--tenant", "red", "--folder", "results"]] {
+        let report = user.command(&["doctor", "--json"]).env("NODEFERRY_TOKEN", server.token(flags)).run();
+        assert_eq!(report.ok().json()["checks"][2]["outcome"], "skipped");
+    }
+    user.run(&["exec", &node, "--", "sh", "-c", "mkdir out && echo x > out/x"]).ok();
+    _ = std::fs::remove_dir_all(server.folder("red").join("results"));
+    server.writer("red").send("PUT", "/v1/files?path=results", b"not a folder").ok();
+    user.run(&["flush"]).exits(1);
+    assert!(user.run(&["doctor"]).exits(1).text().contains("FAIL  job job"));
+}

@@ -15,9 +15,15 @@ fn config_replaces_its_own_jobs_with_a_last_flush_and_keeps_those_that_were_put_
     assert_eq!(column(again["swaps"].as_array().unwrap(), "outcome"), ["unchanged", "unchanged"]);
 
     site.write("last");
+    fs::remove_dir_all(&site.results).unwrap();
+    fs::write(&site.results, "not a folder").unwrap();
+    site.client.put(MAIN, local_cluster(1)).is(422).says("drops a job that cannot be flushed");
+    assert_eq!(site.client.get(MAIN).ok().json()["jobs"], json!(["alone", "out"]));
+
+    fs::remove_file(&site.results).unwrap();
     let changed = site.client.put(MAIN, local_cluster(1)).ok().json();
     assert_eq!((&changed["jobs"], &changed["swaps"][1]["outcome"]), (&json!(["alone"]), &json!("stopped")));
-    wait_until("the job that went is flushed", || site.has("last"));
+    assert!(site.has("last"));
 }
 
 #[test]

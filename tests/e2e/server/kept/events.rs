@@ -64,3 +64,29 @@ fn only_the_latest_are_kept_and_a_repeated_denial_once() {
     assert!((400..14 * 60).contains(&kept.len()), "{}", kept.len());
     assert_eq!((&kept[0]["event"], &kept[kept.len() - 1]["plugin"]), (&json!("swap"), &json!("periodic")));
 }
+
+#[test]
+fn job_that_cannot_follow_its_source_says_so() {
+    let server = Server::start(LOCAL_TENANTS);
+    let site = Site::new(&server, "red");
+    std::os::unix::fs::symlink("loop", site.source.join("loop")).unwrap();
+    site.client
+        .put(JOB, json!({"from": "*:out/loop/in", "to": "results", "policy": {"plugin": "live"}}))
+        .ok();
+    wait_until("there is an event", || {
+        json!(site.events("pass-failed")).to_string().contains("cannot follow it")
+    });
+}
+
+#[test]
+fn stream_of_a_quiet_cluster_has_a_heartbeat_beside_a_busy_one() {
+    let (_server, site) = Site::with_job("live");
+    let (_, mut stream) = site.client.open("GET", "/v1/events?follow=true&cluster=quiet", b"");
+    let reading = std::thread::spawn(move || stream.read_line(&mut String::new()).unwrap());
+    let mut names = (0..).map(|number| number.to_string());
+    wait_until("there is a heartbeat", || {
+        site.sees_copied(&names.next().unwrap());
+        reading.is_finished()
+    });
+    assert_eq!(reading.join().unwrap(), 1);
+}

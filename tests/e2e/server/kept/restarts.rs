@@ -107,6 +107,17 @@ fn flush_that_fails_at_sigterm_names_its_tenant_and_stops_no_other() {
 }
 
 #[test]
+fn cluster_that_cannot_open_counts_as_a_failed_flush_at_sigterm() {
+    let server = Server::start(LOCAL_TENANTS);
+    let (site, mut config) = (Site::new(&server, "red"), local_cluster(1));
+    config["limits"] = json!({"memory": "64MiB"});
+    site.client.put(MAIN, config).ok();
+    site.start_job("periodic");
+    set_tenants(&server, &LOCAL_TENANTS.replace("red: {}", "red: {limits: {memory: 32MiB}}"));
+    server.stop(Signal::TERM).0.exits(1).says("not flushed: the job never started");
+}
+
+#[test]
 fn tenant_whose_provider_hangs_holds_up_neither_the_start_nor_others_nor_its_own_removal() {
     let (server, mut red) = Site::with_job("live");
     let blue = server.writer("blue");

@@ -20,7 +20,7 @@ fn removed_tenant_loses_its_jobs_and_tokens_but_no_data_and_gets_all_back() {
     let (_, mut stream) = red.client.open("GET", "/v1/events?follow=true", b"");
 
     set_tenants(&server, WITHOUT_RED);
-    red.client.get("/v1/clusters").is(401);
+    red.client.get("/v1/clusters").is(401).says("not in the tenants file");
     _ = stream.read_to_end(&mut Vec::new());
     red.write("meanwhile");
     blue.sees_copied("later");
