@@ -109,11 +109,11 @@ fn tags_are_kept_and_filter_the_list() {
     let id = &sandbox.node_ids()[1];
     assert_eq!(sandbox.run(&["find", address.as_str().unwrap()]).ok().text(), format!("{id}\n"));
     sandbox.run(&["tag", address.as_str().unwrap(), "role=old", "note=a b=c"]).ok();
-    sandbox.run(&["tag", id, "role=trainer"]).ok();
+    sandbox.run(&["tag", id, "role=trainer", &format!("hash={}", "é".repeat(52))]).ok();
     let table = sandbox.run(&["nodes", "--tag", "role=trainer"]).ok().text();
     let rows: Vec<&str> = table.lines().skip(1).collect();
     assert!(
-        matches!(rows[..], [row] if row.starts_with(id) && row.ends_with("note=a b=c,role=trainer")),
+        matches!(rows[..], [row] if row.starts_with(id) && row.ends_with("hash=éééééééé…,note=a b=c,role=trainer")),
         "{table}"
     );
     assert_eq!(sandbox.run(&["nodes", "--tag", "role=old", "--json"]).ok().json(), json!([]));

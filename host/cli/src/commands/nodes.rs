@@ -70,7 +70,7 @@ fn to_row(node: &Node) -> [String; 7] {
         .tags
         .iter()
         .filter(|(key, _)| *key != NODE_TYPE_TAG)
-        .map(|(key, value)| format!("{key}={value}"));
+        .map(|(key, value)| format!("{key}={}", shortened(value)));
     [
         node.id.to_string(),
         node.tags.get(NODE_TYPE_TAG).cloned().unwrap_or_default(),
@@ -80,6 +80,11 @@ fn to_row(node: &Node) -> [String; 7] {
         tags.collect::<Vec<_>>().join(","),
         node.reason.clone().unwrap_or_default(),
     ]
+}
+
+/// Ray's tags hold several hashes, which would fill the screen.
+fn shortened(value: &str) -> String {
+    if value.chars().count() > 32 { format!("{value:.8}…") } else { value.to_owned() }
 }
 
 fn age(elapsed: Duration) -> String {
