@@ -80,6 +80,7 @@ def steady_autoscaler(server: ApiServer, namespace: str, count: int) -> Standard
         tags["ray-node-name"] = f"ray-loop-{kind}"
         tags["ray-launch-config"] = hash_launch_conf(pod, {})
         tags["ray-runtime-config"] = autoscaler.runtime_hash
+        tags["ray-file-mounts-contents"] = autoscaler.file_mounts_contents_hash
         for done in range(0, size, 50):
             ids += autoscaler.provider.create_node(pod, tags, min(50, size - done))
     addresses = [f"198.18.{number // 250}.{number % 250 + 1}" for number in range(count)]
@@ -123,7 +124,9 @@ def main(namespace: str, count: int, runs: int) -> None:
     def first(asked: NodeProvider) -> None:
         autoscaler.provider = autoscaler.resource_demand_scheduler.provider = asked
         autoscaler._update()
-        if len(autoscaler.non_terminated_nodes.all_node_ids) != count or autoscaler.updaters:
+        autoscaler.provider = provider
+        nodes = autoscaler.non_terminated_nodes.all_node_ids
+        if len(nodes) != count or any(autoscaler.should_update(id).node_id for id in nodes):
             sys.exit("the first autoscaler did not find a steady cluster")
 
     def second(asked: NodeProvider) -> None:
