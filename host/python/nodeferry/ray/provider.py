@@ -114,11 +114,13 @@ class NodeProvider(node_provider.NodeProvider):
         return bool(self._node(node_id)["state"] == "terminated")
 
     def node_tags(self, node_id: str) -> dict[str, str]:
-        return dict(self._node(node_id)["tags"])
+        # Here and in `internal_ip`, a call is saved: the first autoscaler makes 22 for each node.
+        tags: dict[str, str] = (self._snapshot.nodes.get(node_id) or self._node(node_id))["tags"]
+        return tags.copy()
 
     def internal_ip(self, node_id: str) -> Any:
         """None while the node has no address, as in Ray's own providers."""
-        node = self._node(node_id)
+        node = self._snapshot.nodes.get(node_id) or self._node(node_id)
         addresses = node["internal_addresses"]
         # A pod on its machine's network has no address of its own.
         if not addresses and node["state"] == "running":

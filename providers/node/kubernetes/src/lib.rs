@@ -10,7 +10,7 @@ use nodeferry_sdk::provider::{
     Bootstrap, Cluster, Filter, Launch, Node, NodeType, Provider, Termination, Traits,
 };
 use nodeferry_sdk::{Description, Error, ErrorKind, NodeId, Pairs, Plugin, Result, Value, describe, json};
-use pods::{Pod, tags};
+use pods::{LAUNCH_LABEL, Pod, tags};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
@@ -102,14 +102,20 @@ impl Provider for Kubernetes {
         let pods = config.pods()?;
         // A written grant may reach further than the config, and must not make this adopt pods.
         let selector = config.selector.clone().unwrap_or_else(|| format!("{CLUSTER_LABEL}={name}"));
-        let query = Query::keeping(pods::FIELDS).labels(selector);
+        let list = |fields: &str| {
+            let keeping = |paths| pods.list::<Pod>(&Query::keeping(paths).labels(&selector).fields(fields));
+            // The labels of a launched pod only repeat its tags, and are a third of what there is to read.
+            let launched = config.selector.is_none().then(|| keeping(pods::launched_fields())).transpose()?;
+            let is_whole = |pods: &Vec<Pod>| pods.iter().all(|pod| pod.label(LAUNCH_LABEL).is_some());
+            launched.filter(is_whole).map_or_else(|| keeping(pods::FIELDS), Ok)
+        };
         let mut found = match (filter.ids.as_deref(), config.selector.as_deref()) {
             (Some(ids), None | Some("")) if ids.len() <= MOST_SINGLE_LOOKUPS => {
                 ids.iter().filter_map(|id| pods.get::<Pod>(id).transpose()).collect::<Result<_>>()?
             }
-            (Some([id]), _) => pods.list(&query.fields(format!("metadata.name={id}")))?,
-            _ if filter.include_terminated => pods.list(&query)?,
-            _ => pods.list(&query.fields("status.phase!=Succeeded,status.phase!=Failed"))?,
+            (Some([id]), _) => list(&format!("metadata.name={id}"))?,
+            _ if filter.include_terminated => list("")?,
+            _ => list("status.phase!=Succeeded,status.phase!=Failed")?,
         };
         found.retain(|pod| config.selector.is_some() || pod.label(CLUSTER_LABEL) == Some(name));
         Ok(config.nodes(found))

@@ -4,7 +4,7 @@ mod pod;
 mod quantity;
 pub mod tags;
 
-pub use crate::pod::{FIELDS, Pod};
+pub use crate::pod::{FIELDS, Pod, launched_fields};
 pub use crate::quantity::quantity;
 
 /// Marks the pods that one launch created. Their tags are exactly those that were set.

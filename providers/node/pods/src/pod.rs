@@ -36,6 +36,11 @@ pub const FIELDS: [&str; 23] = [
     "status.initContainerStatuses.lastState.terminated.reason",
 ];
 
+/// Enough for a pod that has `LAUNCH_LABEL`.
+pub fn launched_fields() -> [&'static str; FIELDS.len()] {
+    FIELDS.map(|path| if path == "metadata.labels" { r"metadata.labels.nodeferry\.dev/*" } else { path })
+}
+
 #[derive(Deserialize)]
 pub struct Pod {
     metadata: Metadata,
@@ -54,7 +59,7 @@ struct Metadata {
     creation_timestamp: Option<String>,
     deletion_timestamp: Option<String>,
     labels: BTreeMap<String, String>,
-    annotations: BTreeMap<String, String>,
+    annotations: tags::Written,
 }
 
 #[derive(Default, Deserialize)]
@@ -191,7 +196,7 @@ impl Pod {
         Node {
             reason,
             created: metadata.creation_timestamp.as_deref().and_then(instant),
-            tags: tags::read(metadata.labels, &metadata.annotations),
+            tags: metadata.annotations.over(metadata.labels),
             internal_addresses: own,
             host_addresses: host,
             // Also for a pod that has ended, whose logs can still be read.

@@ -4,8 +4,11 @@
 //! some tags and cannot lose another call's. A tag that fits is a label too, for `kubectl -l`.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use nodeferry_sdk::{Pairs, Value, json};
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
 use crate::{LAUNCH_LABEL, fingerprint};
 
@@ -34,16 +37,44 @@ pub fn patch(tags: &Pairs, present: &Value) -> Value {
     metadata
 }
 
-/// The tags that were set. On a pod that something else created, its labels count too.
-pub(crate) fn read(mut labels: BTreeMap<String, String>, annotations: &BTreeMap<String, String>) -> Pairs {
-    let is_adopted = !labels.contains_key(LAUNCH_LABEL);
-    labels.retain(|key, _| is_adopted && !key.starts_with(RESERVED_LABELS));
-    // Anyone may have written an annotation, and the host refuses a whole list for one bad tag.
-    labels.extend(annotations.iter().filter_map(|(name, tag)| {
-        let (key, value): (String, String) = serde_json::from_str(tag).ok()?;
-        (*name == annotation(&key) && is_tag(&key, &value)).then_some((key, value))
-    }));
-    labels.into_iter().collect()
+/// The tags that a pod's annotations hold. They are read in passing, since a list has thousands.
+#[derive(Default)]
+pub(crate) struct Written(Pairs);
+
+impl Written {
+    /// On a pod that something else created, its labels count too.
+    pub(crate) fn over(self, mut labels: BTreeMap<String, String>) -> Pairs {
+        if labels.contains_key(LAUNCH_LABEL) {
+            return self.0;
+        }
+        labels.retain(|key, _| !key.starts_with(RESERVED_LABELS));
+        labels.extend(self.0);
+        labels.into_iter().collect()
+    }
+}
+
+impl<'de> Deserialize<'de> for Written {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Written {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("annotations")
+    }
+
+    fn visit_map<Map: MapAccess<'de>>(mut self, mut map: Map) -> Result<Self, Map::Error> {
+        while let Some((name, text)) = map.next_entry::<String, String>()? {
+            // Anyone may have written an annotation, and the host refuses a whole list for one bad tag.
+            let tag = serde_json::from_str::<(String, String)>(&text).ok();
+            let is_named = |key: &str| name.strip_prefix(ANNOTATION) == Some(&fingerprint(key));
+            self.0.extend(tag.filter(|(key, value)| is_named(key) && is_tag(key, value)));
+        }
+        Ok(self)
+    }
 }
 
 fn annotation(key: &str) -> String {
@@ -54,10 +85,10 @@ fn annotation(key: &str) -> String {
 fn is_tag(key: &str, value: &str) -> bool {
     let is_control =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    (1..=512).contains(&key.len())
-        && value.len() <= 4096
-        && !key.contains(is_control)
-        && !value.contains(is_control)
+    // Nearly all are ASCII, and decoding characters is slow.
+    let is_clean =
+        |text: &str| text.bytes().all(|byte| matches!(byte, b' '..=b'~')) || !text.contains(is_control);
+    (1..=512).contains(&key.len()) && value.len() <= 4096 && is_clean(key) && is_clean(value)
 }
 
 fn is_word(text: &str, is_edge: fn(char) -> bool, inside: &str) -> bool {
@@ -82,6 +113,12 @@ mod tests {
 
     fn pairs(tags: &[(&str, &str)]) -> Pairs {
         tags.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+    }
+
+    fn read(labels: BTreeMap<String, String>, annotations: &BTreeMap<String, String>) -> Pairs {
+        let mut tags = serde_json::from_value::<Written>(json!(annotations)).unwrap().over(labels);
+        tags.sort();
+        tags
     }
 
     #[test]

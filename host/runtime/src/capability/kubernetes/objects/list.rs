@@ -8,7 +8,8 @@ use crate::capability::kubernetes::trim::{Keep, early_token};
 use crate::error::{ErrorKind, Failure};
 use crate::grants::Verb;
 
-const PAGE_SIZE: &str = "1000";
+/// The last page is trimmed while the server idles, but each page costs the server a little more.
+const PAGE_SIZE: &str = "500";
 /// A deleted pod may run for all of its grace period. With a longer one, it counts until it is gone.
 const LONGEST_FREE_GRACE_SECONDS: i64 = 180;
 
