@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from report import MB, Line, duration, smaller_than
 from rig import BenchError, Rig
-from server import HERE, Load, Server, serving
+from serving import HERE, Load, Server, serving
 
 COMPONENTS = HERE.parent / "plugins/components"
 CLUSTER = "/v1/clusters/c"

@@ -26,8 +26,8 @@ class Server:
         self.operator = self.token("--role", "operator")
 
     def token(self, *flags: str) -> str:
-        create = [self.rig.nodeferry, "token", "create", "--state", self.folder / "state"]
-        return self.rig.run([*create, *flags]).strip()
+        create = ["token", "create", "--state", str(self.folder / "state"), *flags]
+        return self.rig.run([self.rig.nodeferry, *create]).strip()
 
     def ask(self, token: str, method: str, path: str, body: object = b"") -> bytes:
         sent = body if isinstance(body, bytes) else json.dumps(body).encode()
