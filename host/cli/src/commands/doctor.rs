@@ -57,7 +57,7 @@ async fn examine_server(client: &Client, session: &Session, report: Report<'_>) 
             let is_open = census.is_ok();
             report(Check::of(format_args!("cluster {}", cluster.name()), census, remedy));
             if is_open {
-                client.cluster(&cluster.name()).examine_jobs(report).await;
+                client.cluster(cluster.name()).examine_jobs(report).await;
             }
         }
         Err(error) => {
