@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::harness::{Namespace, Pod, Run, Sandbox, repository, wait_until};
+use crate::harness::{Namespace, Pod, Run, Sandbox, code_blocks, repository, wait_until};
 use crate::minio::Minio;
 
 fn pages() -> impl Iterator<Item = PathBuf> {
@@ -11,11 +11,8 @@ fn pages() -> impl Iterator<Item = PathBuf> {
     manual.chain([repository("README.md")])
 }
 
-fn blocks(page: &str, language: &str) -> Vec<String> {
-    let text = fs::read_to_string(repository(page)).unwrap();
-    text.split("```")
-        .filter_map(|part| Some(part.strip_prefix(language)?.strip_prefix('\n')?.into()))
-        .collect()
+fn first_yaml(page: &str) -> String {
+    code_blocks(&fs::read_to_string(repository(page)).unwrap(), "yaml")[0].to_owned()
 }
 
 fn shell(sandbox: &Sandbox, script: &str) -> std::process::Command {
@@ -44,7 +41,7 @@ fn every_command_line_has_only_commands_and_flags_that_exist() {
 #[test]
 fn settings_for_a_manifest_make_the_cluster_that_they_describe() {
     let sandbox = Sandbox::new();
-    sandbox.write("cluster.yaml", &blocks("docs/manifests.md", "yaml")[0]);
+    sandbox.write("cluster.yaml", first_yaml("docs/manifests.md"));
     let objects = sandbox.run(&["manifest", "cluster.yaml", "--offline", "--json"]).ok().json();
     let workers = &objects[0]["spec"]["workerGroupSpecs"][0];
     assert_eq!((&workers["replicas"], &workers["rayStartParams"]["num-gpus"]), (&2.into(), &"1".into()));
@@ -56,7 +53,7 @@ fn readmes_config_brings_a_pods_file_to_the_driver_and_the_bucket() {
     let (namespace, minio) = (Namespace::new(), Minio::start());
     let mut sandbox = namespace.sandbox();
     minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
-    let config = blocks("README.md", "yaml")[0]
+    let config = first_yaml("README.md")
         .replace("research", &namespace.name)
         .replace("{spec: {", "{spec: {terminationGracePeriodSeconds: 0, ")
         .replace("python:3.12", Pod::IMAGE)

@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use super::Server;
-use crate::harness::{Run, Sandbox};
+use crate::harness::{Run, Sandbox, code_blocks};
 
 const MANUAL: &str = include_str!("../../../docs/server.md");
 
 /// Those for Kubernetes are left to `in_pod`.
 fn blocks(language: &str) -> Vec<&'static str> {
-    let parts = MANUAL.split_once("## On Kubernetes").unwrap().0.split("```");
-    parts.filter_map(|part| part.strip_prefix(language)?.strip_prefix('\n')).collect()
+    code_blocks(MANUAL.split_once("## On Kubernetes").unwrap().0, language)
 }
 
 #[test]

@@ -1,8 +1,8 @@
 use std::process::ExitCode;
 
 use nodeferry_engine::Result;
+use nodeferry_server::client::NodeRecord;
 
-use super::nodes;
 use crate::output;
 use crate::session::Session;
 
@@ -19,7 +19,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let node = session.site()?.cluster().await?.find(&args.address).await?;
     if session.json {
-        output::json(&nodes::to_json(&node))?;
+        output::json(&NodeRecord::from(node))?;
     } else {
         output::line(&node.id)?;
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nodeferry_engine::Result;
 use nodeferry_engine::cluster::{Filter, NODE_TYPE_TAG, Node};
-use serde_json::{Value, json};
+use nodeferry_server::client::NodeRecord;
 
 use super::tag::parse_tag;
 use crate::output;
@@ -33,35 +33,13 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
 
 pub(super) fn print(nodes: &[Node], session: &Session) -> Result<()> {
     if session.json {
-        return output::json(&nodes.iter().map(to_json).collect::<Vec<_>>());
+        return output::json(&nodes.iter().cloned().map(NodeRecord::from).collect::<Vec<_>>());
     }
     if nodes.is_empty() {
         output::note("No nodes.");
         return Ok(());
     }
     output::table(["NODE", "TYPE", "STATE", "ADDRESS", "AGE", "TAGS", "REASON"], nodes.iter().map(to_row))
-}
-
-pub(super) fn to_json(node: &Node) -> Value {
-    json!({
-        "id": node.id,
-        "type": node.tags.get(NODE_TYPE_TAG),
-        "state": node.state,
-        "reason": node.reason,
-        "created": node.created.and_then(rfc3339),
-        "tags": node.tags,
-        "internal_addresses": node.internal_addresses,
-        "external_addresses": node.external_addresses,
-        "host_addresses": node.host_addresses,
-    })
-}
-
-/// None for a provider's time that is past the year 9999.
-fn rfc3339(time: std::time::SystemTime) -> Option<String> {
-    let mut text = String::new();
-    std::fmt::write(&mut text, format_args!("{}", humantime::format_rfc3339_seconds(time)))
-        .ok()
-        .map(|()| text)
 }
 
 fn to_row(node: &Node) -> [String; 7] {

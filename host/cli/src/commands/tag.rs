@@ -1,6 +1,7 @@
 use std::process::ExitCode;
 
 use nodeferry_engine::Result;
+use nodeferry_server::client::NodeRecord;
 
 use super::nodes;
 use crate::output;
@@ -24,7 +25,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     cluster.tag(&node, &tags).await?;
     node.tags.append(&mut tags);
     if session.json {
-        output::json(&nodes::to_json(&node))?;
+        output::json(&NodeRecord::from(node))?;
     } else {
         nodes::print(&[node], session)?;
     }

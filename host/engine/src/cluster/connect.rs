@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use nodeferry_runtime::Connection;
-use nodeferry_runtime::{Node, NodeId, NodeState};
-use nodeferry_transport::kubernetes::LogOptions;
-use nodeferry_transport::kubernetes::{PodAddress, PodTransport};
+use nodeferry_runtime::{Connection, Node, NodeId, NodeState};
+use nodeferry_transport::kubernetes::{LogOptions, PodAddress, PodTransport};
 use nodeferry_transport::ssh::SshTransport;
 use nodeferry_transport::{Reader, Transport};
 

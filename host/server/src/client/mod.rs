@@ -16,8 +16,7 @@ use futures::stream;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use nodeferry_engine::{Environment, Error, ErrorKind, Result};
-use nodeferry_transport::Reader;
-use nodeferry_transport::root_cause;
+use nodeferry_transport::{Reader, root_cause};
 use reqwest::{RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -27,17 +26,19 @@ use tokio_util::io::StreamReader;
 use self::address::Address;
 pub use self::cluster::RemoteCluster;
 use crate::api::TENANT_HEADER;
+pub use crate::api::nodes::NodeRecord;
 use crate::api::problem::{Kind, Problem};
 pub use crate::tenant::{Activation, ClusterSwap, PluginRecord, Version};
 
 const TOKEN_VARIABLE: &str = "NODEFERRY_TOKEN";
 const TENANT_VARIABLE: &str = "NODEFERRY_TENANT";
 
+/// A stream that breaks off cannot say which it was.
+const CUT_OFF: &str = "it went away, the token has ended, or the operator has changed the tenant's rights";
+
 const CONNECT_PATIENCE: Duration = Duration::from_secs(20);
 /// How long a request waits for a quota that the server says will have room again.
 const QUOTA_PATIENCE: Duration = Duration::from_secs(30);
-/// A stream that breaks off cannot say which it was.
-const CUT_OFF: &str = "it went away, the token has ended, or the operator has changed the tenant's rights";
 /// The same while this client's own tunnels fill it, as when `*` stands for more nodes than fit at once.
 const TURN_PATIENCE: Duration = Duration::from_secs(3600);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
