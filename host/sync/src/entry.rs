@@ -45,15 +45,19 @@ impl From<SystemTime> for Timestamp {
 }
 
 /// Stands for one version of a file, and is compared only for equality: clocks may disagree.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stamp(#[serde(with = "postcard::fixint::le")] pub u64);
 
 impl Stamp {
     /// Matches no file.
     pub(crate) const NONE: Self = Self(0);
 
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        bytes.iter().fold(Self::NONE, |stamp, &byte| stamp.with(byte.into()))
+    }
+
     /// Ledgers store the result, so this must never change.
-    fn with(self, word: u64) -> Self {
+    pub(crate) fn with(self, word: u64) -> Self {
         let mixed = (self.0 ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -9,6 +9,8 @@ pub struct Holds {
     folders: GlobSet,
     /// For each glob, the names of the files that finish its folders.
     markers: Vec<Vec<String>>,
+    /// If given, a marker finishes no other folder.
+    eligible: Option<Subtrees>,
 }
 
 /// The folders of a listing that holds or groups apply to. Neither set has a member inside the other.
@@ -24,7 +26,17 @@ impl Holds {
     /// Each rule is a glob for folders, and the names of its marker files.
     pub fn new(rules: impl IntoIterator<Item = (String, Vec<String>)>) -> Result<Self> {
         let (globs, markers): (Vec<_>, Vec<_>) = rules.into_iter().unzip();
-        Ok(Self { folders: exclude::compile(globs.iter().map(String::as_str))?, markers })
+        Ok(Self { folders: exclude::compile(globs.iter().map(String::as_str))?, markers, eligible: None })
+    }
+
+    /// Holds every folder but these, even if it has its marker.
+    #[must_use]
+    pub fn finishing_only(self, folders: Subtrees) -> Self {
+        Self { eligible: Some(folders), ..self }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.folders.is_empty()
     }
 
     pub fn matches(&self, folder: &RelativePath) -> bool {
@@ -33,12 +45,20 @@ impl Holds {
 
     /// The names of the files that would finish `folder`.
     pub fn markers(&self, folder: &RelativePath) -> impl Iterator<Item = &str> {
-        let rules = self.folders.matches(folder.as_path());
+        let is_eligible = self.eligible.as_ref().is_none_or(|folders| folders.covers(folder));
+        let rules = if is_eligible { self.folders.matches(folder.as_path()) } else { Vec::new() };
         rules.into_iter().flat_map(|rule| &self.markers[rule]).map(String::as_str)
     }
 
+    /// Whether `listing` shows a marker in `folder`.
+    pub fn is_marked(&self, listing: &Listing, folder: &RelativePath) -> bool {
+        let exists =
+            |marker: &str| folder.join(marker.as_bytes()).is_ok_and(|path| listing.get(&path).is_some());
+        self.markers(folder).any(exists)
+    }
+
     /// Replaces each path inside a held folder or a group by that folder, which moves only whole.
-    pub(crate) fn widen(&self, paths: &[RelativePath], groups: &[RelativePath]) -> Subtrees {
+    pub fn widen(&self, paths: &[RelativePath], groups: &[RelativePath]) -> Subtrees {
         let outermost = |path: &RelativePath| {
             path.ancestors().find(|folder| self.matches(folder) || groups.contains(folder))
         };
@@ -56,9 +76,7 @@ impl Holds {
                 continue;
             }
             current = Some(folder);
-            let exists =
-                |marker: &str| folder.join(marker.as_bytes()).is_ok_and(|path| listing.get(&path).is_some());
-            let set = if named || self.markers(folder).any(exists) { &mut finished } else { &mut held };
+            let set = if named || self.is_marked(listing, folder) { &mut finished } else { &mut held };
             set.push(folder.clone());
         }
         Classified { held: held.into_iter().collect(), finished: finished.into_iter().collect() }

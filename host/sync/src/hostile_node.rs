@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread;
 
 use crate::wire::greeting;
-use crate::wire::message::{Header, Operation, Piece, Version};
+use crate::wire::message::{Certainty, Header, Operation, Piece, Version};
 use crate::wire::mux::{Mux, Role};
 use crate::*;
 
@@ -113,9 +113,10 @@ fn content_that_does_not_add_up_never_replaces_a_file() {
         mode: 0o644,
         modified: Timestamp { seconds: 0, nanoseconds: 0 },
         sparse: false,
+        is_open: false,
     });
     const END: Piece<'_> =
-        Piece::End { digest: [1; 16], version: Version { stamp: Stamp(1), settled: true } };
+        Piece::End { digest: [1; 16], version: Version { stamp: Stamp(1), certainty: Certainty::Settled } };
     let sending = |pieces| refusal(Lies { pieces, ..listing(vec![entry("file", Kind::File)]) });
     assert!(sending(|| vec![BEGIN, Piece::Data(b"evil"), END]).contains("does not match its hash"));
     assert!(sending(|| vec![BEGIN, Piece::Data(b"too long")]).contains("do not add up"));

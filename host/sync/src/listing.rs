@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, Error, Excludes, RelativePath, Result, Status, Subtrees};
+use crate::{Entry, Error, Excludes, Incarnation, RelativePath, Result, Stamp, Status, Subtrees, Timestamp};
 
 /// The most entries in a listing. It bounds the memory that a node can make the host spend.
 pub(crate) const MAX_ENTRIES: usize = 10_000_000;
@@ -33,6 +33,15 @@ pub struct Survey {
     pub skipped: Vec<RelativePath>,
     /// Parts that could not be read. With any of these, an absent entry proves nothing.
     pub failures: Vec<Error>,
+    /// Whether a folder vanished under the scan. If it was moved, its new name may be missing too.
+    pub shifted: bool,
+    /// The listed folders that hold a private folder.
+    pub private_folders: Vec<RelativePath>,
+    /// When the scan began, by the clock that the entries' times come from.
+    pub began: Timestamp,
+    pub(crate) incarnation: Incarnation,
+    /// Changes when the file system is mounted again, and may have lost what was not durable.
+    pub mount: Stamp,
 }
 
 /// Entries in path order, each one's folder before it.

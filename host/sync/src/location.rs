@@ -3,6 +3,7 @@
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,12 +13,12 @@ use crate::disk::watch::LocalWatcher;
 use crate::ledger::book::Origin;
 use crate::port::Port;
 use crate::{
-    Agent, Cancel, Channel, Excludes, Kind, Listing, RelativePath, Request, Result, Subtrees, Touched,
-    printable,
+    Agent, Cancel, Channel, Excludes, Incarnation, Kind, Links, Listing, RelativePath, Request, Result, Root,
+    Subtrees, Touched, printable,
 };
 
 /// Tells nodes apart, even when a new one has an old one's name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeIdentity {
     pub name: String,
     pub instance: String,
@@ -60,9 +61,22 @@ impl Location {
         self
     }
 
+    /// With [`Links::Follow`], every link in this source stands for what it leads to on its machine.
+    pub fn following(mut self, links: Links) -> Self {
+        if links == Links::Follow {
+            self.address.follow = true;
+            self.address.dereference = true;
+        }
+        self
+    }
+
     /// For a temporary copy of a node's path: the ledger takes it for that path itself.
     pub fn on_behalf_of(self, node: NodeIdentity, path: &Path) -> Self {
         Self { stands_for: Some(Origin::new(Some(node), path)), ..self }
+    }
+
+    pub(crate) fn is_stand_in(&self) -> bool {
+        self.stands_for.is_some()
     }
 
     pub(crate) fn origin(&self) -> Origin {
@@ -93,6 +107,15 @@ impl Location {
     /// What is there, or None.
     pub fn kind(&self) -> Result<Option<Kind>> {
         self.port(&Cancel::new())?.kind()
+    }
+
+    pub fn incarnation(&self, cancel: &Cancel) -> Result<Incarnation> {
+        self.port(cancel)?.incarnation()
+    }
+
+    /// Opens a location on the driver, to read its files.
+    pub fn root(&self) -> Result<Arc<Root>> {
+        Root::existing(&self.address)
     }
 
     pub fn is_folder(&self) -> bool {

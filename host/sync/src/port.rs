@@ -9,10 +9,12 @@ use serde::de::DeserializeOwned;
 use crate::disk::local_port::LocalPort;
 use crate::listing::{MAX_ENTRIES, MAX_NAME_BYTES};
 use crate::wire::message::{
-    Digest, Finish, Manner, MarkerAction, Operation, Outcome, Piece, Signature, Sink, Step, Target, Wanted,
+    Finish, Hashed, Manner, MarkerAction, Operation, Order, Outcome, Piece, Signature, Sink, Step, Target,
+    Wanted,
 };
 use crate::{
-    Cancel, Channel, Entry, Error, Excludes, Kind, Listing, Location, RelativePath, Result, Shape, Subtrees,
+    Cancel, Channel, Entry, Error, Excludes, Incarnation, Kind, Listing, Location, RelativePath, Result,
+    Shape, Subtrees,
 };
 
 /// The most paths in a message. With the longest paths, two to a step, it still fits a frame.
@@ -88,6 +90,21 @@ impl<'a> Port<'a> {
         self.call(|local| local.kind(), || Operation::Kind)
     }
 
+    pub(crate) fn incarnation(&mut self) -> Result<Incarnation> {
+        self.call(|local| local.incarnation(), || Operation::Incarnation)
+    }
+
+    /// Whether each link leads to something, on the machine that it is on.
+    pub(crate) fn reachable(&mut self, links: &[RelativePath]) -> Result<Vec<bool>> {
+        let mut reachable = Vec::new();
+        for batch in links.chunks(MAX_BATCH) {
+            let answers =
+                self.call(|local| local.reachable(batch), || Operation::Reachable(batch.to_vec()))?;
+            reachable.extend(self.one_for_each(answers, batch.len())?);
+        }
+        Ok(reachable)
+    }
+
     pub(crate) fn scan(&mut self, paths: Option<&Subtrees>, excludes: &Excludes) -> Result<Listing> {
         let (mut entries, mut name_bytes) = (Vec::new(), 0);
         let mut collect = |batch: Vec<Entry>| {
@@ -117,7 +134,7 @@ impl<'a> Port<'a> {
     }
 
     /// None for a range that cannot be read.
-    pub(crate) fn digests(&mut self, ranges: &[(RelativePath, Range<u64>)]) -> Result<Vec<Option<Digest>>> {
+    pub(crate) fn digests(&mut self, ranges: &[(RelativePath, Range<u64>)]) -> Result<Vec<Option<Hashed>>> {
         let mut digests = Vec::new();
         for batch in ranges.chunks(MAX_BATCH) {
             let answers = self.call(|local| local.digests(batch), || Operation::Digests(batch.to_vec()))?;
@@ -162,12 +179,7 @@ impl<'a> Port<'a> {
     }
 
     /// An error of the sink's comes back as it is.
-    pub(crate) fn read(
-        &mut self,
-        single: bool,
-        files: Vec<(RelativePath, Signature)>,
-        sink: &mut Sink<'_>,
-    ) -> Result<()> {
+    pub(crate) fn read(&mut self, single: bool, files: Vec<Order>, sink: &mut Sink<'_>) -> Result<()> {
         let mut refused = false;
         let mut sink = |piece: Piece<'_>| sink(piece).inspect_err(|_| refused = true);
         let count = files.len();
@@ -206,7 +218,14 @@ impl<'a> Port<'a> {
         self.one_for_each(outcomes, count)
     }
 
-    pub(crate) fn finish(&mut self, finish: &Finish) -> Result<()> {
+    /// Returns when all that was written here is on stable storage.
+    pub(crate) fn make_durable(&mut self) -> Result<()> {
+        self.begin(crate::random_id()?, Manner::default())?;
+        self.finish(&Finish { durable: true, ..Finish::default() }).map(drop)
+    }
+
+    /// Returns the paths whose old versions were kept.
+    pub(crate) fn finish(&mut self, finish: &Finish) -> Result<Vec<RelativePath>> {
         self.call(|local| local.finish(finish), || Operation::Finish(finish.clone()))
     }
 }

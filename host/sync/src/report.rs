@@ -86,7 +86,7 @@ pub struct Summary {
     pub routes: Routes,
     /// The finished folders in the scope that are whole at the destination, new or not.
     pub groups: Vec<RelativePath>,
-    /// The unfinished folders in the scope that differ from the destination.
+    /// The unfinished folders and files in the scope that differ from the destination.
     pub held: Vec<RelativePath>,
     pub warnings: Vec<String>,
 }

@@ -86,6 +86,8 @@ impl Server {
                     channel.say(&survey)
                 }
                 Operation::Kind => channel.say(&local.kind()),
+                Operation::Incarnation => channel.say(&local.incarnation()),
+                Operation::Reachable(links) => channel.say(&local.reachable(&links)),
                 Operation::Digests(ranges) => channel.say(&local.digests(&ranges)),
                 Operation::Read { single, files } => {
                     local.read(single, &files, &mut |piece| channel.send(&piece))?;

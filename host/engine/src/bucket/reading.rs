@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 
-use nodeferry_sync::{Entry, Stamp, Status};
+use nodeferry_sync::{Entry, SourceFile, Stamp, Status};
 
 use super::error::{Error, Result};
 use super::record::Delivery;
@@ -40,7 +40,9 @@ impl Round<'_> {
     /// None if there is no longer a plain file there.
     pub(super) fn open<'a>(&'a self, entry: &'a Entry) -> Result<Option<Reading<'a>>> {
         let Some(root) = &self.survey.root else { return Ok(None) };
-        let Some((file, Status { size, .. })) = root.cursor().open_file(&entry.path)? else {
+        let Some(SourceFile { file, status: Status { size, .. }, .. }) =
+            root.cursor().open_source(&entry.path)?
+        else {
             return Ok(None);
         };
         Ok(Some(Reading { entry, workers: self.workers, file, size, hasher: blake3::Hasher::new() }))

@@ -65,7 +65,7 @@ impl Job {
         }
         Work {
             options,
-            scope: Scope { paths: request.paths.listed(), groups, holds, salvage: false },
+            scope: Scope { paths: request.paths.listed(), groups, holds, ..Scope::default() },
             ..Work::default()
         }
     }

@@ -16,13 +16,15 @@ use crate::{Error, Kind, Result, printable};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Address {
     pub(crate) path: Vec<u8>,
-    /// If the path itself is a link: whether it stands for its target. Links below it never do.
+    /// If the path itself is a link: whether it stands for its target.
     pub(crate) follow: bool,
+    /// Whether the links below it do too. Only for a source, and never in a jail.
+    pub(crate) dereference: bool,
 }
 
 impl Address {
     pub(crate) fn new(path: &Path) -> Self {
-        Self { path: path.as_os_str().as_bytes().to_vec(), follow: true }
+        Self { path: path.as_os_str().as_bytes().to_vec(), follow: true, dereference: false }
     }
 
     pub(crate) fn as_path(&self) -> &Path {

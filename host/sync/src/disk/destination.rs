@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,11 +19,13 @@ use crate::wire::message::{Finish, Manner, Outcome};
 use crate::{RelativePath, Result, Stamp};
 
 /// In the private folder: the versions that lost a path to another node's.
-pub(crate) const CONFLICTS_FOLDER: &str = "conflicts";
-/// In the private folder: the folders that a flush found unfinished.
+pub const CONFLICTS_FOLDER: &str = "conflicts";
+/// In the private folder: what a flush found unfinished.
 pub const INCOMPLETE_FOLDER: &str = "incomplete";
-/// In the private folder: what was in a source's way, and came from no known source.
-pub(crate) const REPLACED_FOLDER: &str = "replaced";
+/// In the private folder: earlier versions of results, and what was in a source's way.
+pub const REPLACED_FOLDER: &str = "replaced";
+/// The most kept versions that a pass tells of.
+const MOST_NOTED: usize = 200;
 
 /// Where a path is being built.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +45,8 @@ pub struct Destination {
     pub(super) staged: RwLock<BTreeMap<RelativePath, bool>>,
     /// What the staged groups leave out of their old folders.
     pub(super) dropped: Mutex<HashSet<RelativePath>>,
+    /// The paths whose old versions were kept.
+    replaced: Mutex<Vec<RelativePath>>,
 }
 
 impl Destination {
@@ -56,8 +61,8 @@ impl Destination {
             let _ = fs::fchmod(&root.folder, tree::mode(mode));
         }
         let _ = scratch::tidy(&root, None);
-        let (scratch, staged, dropped) = Default::default();
-        Ok(Arc::new(Self { root, manner, scratch, staged, dropped }))
+        let (scratch, staged, dropped, replaced) = Default::default();
+        Ok(Arc::new(Self { root, manner, scratch, staged, dropped, replaced }))
     }
 
     /// Each thread that writes needs one.
@@ -72,18 +77,45 @@ impl Destination {
             tree::set_metadata(&self.root.folder, mode, modified)
                 .map_err(|cause| self.root.error("write", None, cause))?;
         }
-        self.make_durable().map_err(|cause| self.root.error("flush", None, cause))
+        if self.manner.durable || finish.durable {
+            self.make_durable().map_err(|cause| self.root.error("flush", None, cause))?;
+        }
+        Ok(())
+    }
+
+    /// The paths whose old versions have gone to `replaced/` since the last call.
+    pub fn take_replaced(&self) -> Vec<RelativePath> {
+        std::mem::take(&mut self.replaced.lock())
+    }
+
+    pub(super) fn note_replaced(&self, path: &RelativePath) {
+        let mut replaced = self.replaced.lock();
+        if replaced.len() < MOST_NOTED {
+            replaced.push(path.clone());
+        }
+    }
+
+    /// Removes the half of a file that a flush kept, now that all of it has arrived.
+    pub(super) fn drop_unfinished_copy(&self, path: &RelativePath) {
+        if self.manner.keeps_replaced
+            && let Ok(private) = tree::open_folder(&self.root.folder, scratch::PRIVATE)
+        {
+            let name = self.root.single.as_deref().map_or(path.as_bytes(), OsStrExt::as_bytes);
+            let _ = publish::drop_salvaged(
+                private.as_fd(),
+                &[INCOMPLETE_FOLDER.as_bytes(), name].join(&b'/'),
+                None,
+            );
+        }
     }
 
     /// The whole file system at once: one call is far quicker than one for each small file, and it
     /// also covers what earlier passes wrote.
     fn make_durable(&self) -> io::Result<()> {
-        if self.manner.durable {
-            #[cfg(target_os = "linux")]
-            fs::syncfs(&self.root.folder)?;
-            #[cfg(not(target_os = "linux"))]
-            fs::sync();
-        }
+        #[cfg(target_os = "linux")]
+        fs::syncfs(&self.root.folder)?;
+        #[cfg(not(target_os = "linux"))]
+        fs::sync();
         Ok(())
     }
 
@@ -126,10 +158,12 @@ impl Destination {
             let dropped = self.dropped.lock();
             publish::carry_over(old.as_fd(), new.as_fd(), Some(path), &|path| dropped.contains(path))?;
         }
-        self.make_durable()?;
+        if self.manner.durable || self.manner.keeps_replaced {
+            self.make_durable()?;
+        }
         publish::replace(&scratch, from, to)?;
         let salvaged = [INCOMPLETE_FOLDER.as_bytes(), b"/", path.as_bytes()].concat();
-        let _ = publish::drop_salvaged(private.as_fd(), &salvaged, new.as_fd());
+        let _ = publish::drop_salvaged(private.as_fd(), &salvaged, Some(new.as_fd()));
         Ok(Outcome::Done(Stamp::NONE))
     }
 }

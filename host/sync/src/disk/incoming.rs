@@ -12,7 +12,7 @@ use super::blocks::{self, Chain, NO_BLOCK, SMALLEST_BLOCK};
 use super::scratch::Temporary;
 use super::tree;
 use super::writer::Writer;
-use crate::wire::message::{Digest, Header, Outcome, Piece, Target};
+use crate::wire::message::{Digest, Header, Keep, Outcome, Piece, Target};
 use crate::{Error, Result, Status};
 
 /// Why a file was not written.
@@ -170,14 +170,27 @@ impl Incoming {
             let data = self.held.as_ref().filter(|(_, data)| data.len() as u64 == size);
             if data.is_some() || size == 0 {
                 let data = data.map_or(&[][..], |(_, data)| data);
+                writer.before_replacing(&target.path, size, self.must_keep_old(target))?;
                 return Ok(writer.write_staged(&target.path, data, mode, modified)?);
             }
         }
 
         self.spill(writer)?.set_len(size)?;
         self.copy_kept(writer, target)?;
+        writer.before_replacing(&target.path, size, self.must_keep_old(target))?;
         let temporary = self.temporary.take().ok_or(Stop::Raced)?;
         Ok(writer.install(temporary, target, mode, modified)?)
+    }
+
+    /// Whether the old version is to be kept even if it is no longer than this one.
+    fn must_keep_old(&self, target: &Target) -> bool {
+        let only_grew = self.basis.old.is_some_and(|old| self.keeps_all_of(&old));
+        match target.keep {
+            _ if only_grew => false,
+            Keep::IfLonger => false,
+            Keep::IfLongerOrOpen => self.header.is_open,
+            Keep::Always => true,
+        }
     }
 
     fn keeps_all_of(&self, old: &Status) -> bool {

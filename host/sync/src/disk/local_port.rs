@@ -5,18 +5,20 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use rustix::fs::AtFlags;
 
 use super::address::Address;
 use super::basis::Basis;
 use super::destination::Destination;
 use super::incoming::Incoming;
+use super::jail::Jailed;
 use super::root::Root;
 use super::writer::Writer;
 use super::{blocks, read, scan, tree};
 use crate::wire::message::{
-    Digest, Finish, Manner, MarkerAction, Outcome, Piece, Signature, Sink, Step, Target, Wanted,
+    Finish, Hashed, Manner, MarkerAction, Order, Outcome, Piece, Signature, Sink, Step, Target, Wanted,
 };
-use crate::{Entry, Error, ErrorKind, Excludes, Kind, RelativePath, Result, Subtrees, Survey};
+use crate::{Entry, Error, ErrorKind, Excludes, Incarnation, Kind, RelativePath, Result, Subtrees, Survey};
 
 /// The destinations that are open, so that all the relays of a pass find the same one.
 #[derive(Clone, Default)]
@@ -49,32 +51,40 @@ impl LocalPort {
         scan::scan(&self.address, paths, excludes, sink)
     }
 
+    pub(crate) fn incarnation(&self) -> Result<Incarnation> {
+        Ok(Incarnation::of(&self.address.resolve()))
+    }
+
+    /// Whether each link leads to something. In a jail none does, since none is followed.
+    pub(crate) fn reachable(&self, links: &[RelativePath]) -> Result<Vec<bool>> {
+        let is_jailed = Jailed::find(&self.address.resolve()).is_some();
+        let mut cursor = Root::existing(&self.address)?.cursor();
+        let mut follow = |link| {
+            cursor.locate(link).and_then(|(folder, name)| rustix::fs::statat(folder, name, AtFlags::empty()))
+        };
+        Ok(links.iter().map(|link| !is_jailed && follow(link).is_ok()).collect())
+    }
+
     /// None for a range that cannot be read.
-    pub(crate) fn digests(&mut self, ranges: &[(RelativePath, Range<u64>)]) -> Result<Vec<Option<Digest>>> {
+    pub(crate) fn digests(&mut self, ranges: &[(RelativePath, Range<u64>)]) -> Result<Vec<Option<Hashed>>> {
         let mut cursor = Root::existing(&self.address)?.cursor();
         let digests = ranges.iter().map(|(path, range)| {
-            let (file, _) = cursor.open_file(path).ok()??;
-            blocks::digest_range(&file, range.clone(), &mut self.buffer).ok()?
+            let source = cursor.open_source(path).ok()??;
+            let digest = blocks::digest_range(&source.file, range.clone(), &mut self.buffer).ok()??;
+            Some(Hashed { digest, certainty: source.certainty })
         });
         Ok(digests.collect())
     }
 
     /// `single` is what the scan found: a folder that has gone since is a failure, and no file.
-    pub(crate) fn read(
-        &mut self,
-        single: bool,
-        files: &[(RelativePath, Signature)],
-        sink: &mut Sink<'_>,
-    ) -> Result<()> {
+    pub(crate) fn read(&mut self, single: bool, files: &[Order], sink: &mut Sink<'_>) -> Result<()> {
         let mut cursor = match Root::at(&self.address, single, false) {
             Ok(root) => root.cursor(),
             Err(error) => {
                 return files.iter().try_for_each(|_| sink(Piece::Abandon(Outcome::Failed(error.clone()))));
             }
         };
-        files.iter().try_for_each(|(path, signature)| {
-            read::send_file(&mut cursor, path, signature, &mut self.buffer, sink)
-        })
+        files.iter().try_for_each(|order| read::send_file(&mut cursor, order, &mut self.buffer, sink))
     }
 
     /// Returns whether the action succeeded.
@@ -86,9 +96,7 @@ impl LocalPort {
     ) -> Result<bool> {
         let root = Root::existing(&self.address)?;
         let opened = match folder {
-            Some(path) => {
-                root.cursor().locate(path).and_then(|(parent, name)| tree::open_folder(parent, name))
-            }
+            Some(path) => root.cursor().open_folder(path),
             None => tree::open_folder(&root.folder, b"."),
         };
         let Ok(folder) = opened else { return Ok(false) };
@@ -97,9 +105,7 @@ impl LocalPort {
         Ok(match action {
             MarkerAction::Create => tree::create_file(&folder, &name).is_ok(),
             MarkerAction::Find => matches!(tree::stat(&folder, &name), Ok(Some(_))),
-            MarkerAction::Remove => {
-                rustix::fs::unlinkat(&folder, &name[..], rustix::fs::AtFlags::empty()).is_ok()
-            }
+            MarkerAction::Remove => rustix::fs::unlinkat(&folder, &name[..], AtFlags::empty()).is_ok(),
         })
     }
 
@@ -155,10 +161,9 @@ impl LocalPort {
                     Err(Error::protocol("it vouched for a file"))?
                 }
                 (Piece::Abandon(outcome), current) => {
-                    current
-                        .take()
-                        .into_iter()
-                        .for_each(|file| file.abandon(!matches!(outcome, Outcome::Raced)));
+                    current.take().into_iter().for_each(|file| {
+                        file.abandon(!matches!(outcome, Outcome::Raced | Outcome::Unfinished))
+                    });
                     outcome
                 }
                 (Piece::End { digest, .. }, current) => {
@@ -181,9 +186,12 @@ impl LocalPort {
         Ok(outcomes)
     }
 
-    pub(crate) fn finish(&mut self, finish: &Finish) -> Result<()> {
+    /// Returns the paths whose old versions were kept.
+    pub(crate) fn finish(&mut self, finish: &Finish) -> Result<Vec<RelativePath>> {
         self.bases.clear();
-        begun(&mut self.writer)?.destination().finish(finish)
+        let destination = begun(&mut self.writer)?.destination();
+        destination.finish(finish)?;
+        Ok(destination.take_replaced())
     }
 }
 

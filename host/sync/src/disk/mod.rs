@@ -1,22 +1,27 @@
 //! Everything that touches a synced folder. The same code runs in the host and in the agent.
 //!
 //! Below its root, no path is given to the kernel whole: each name is opened from its folder's
-//! descriptor, and a link is never followed.
+//! descriptor, and a link is never followed, unless the user asked for that in a source.
 
 pub(crate) mod address;
 pub(crate) mod basis;
 mod blocks;
 pub(crate) mod destination;
+mod file_system;
 pub(crate) mod folder;
+pub(crate) mod incarnation;
 mod incoming;
 pub(crate) mod jail;
 pub(crate) mod local_port;
+mod preserve;
 mod publish;
 mod read;
 pub(crate) mod root;
 mod scan;
 mod scratch;
+pub(crate) mod source;
 mod tree;
 pub(crate) mod usage;
 pub(crate) mod watch;
 pub(crate) mod writer;
+mod writers;

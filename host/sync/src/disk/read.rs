@@ -3,17 +3,17 @@
 use std::fs::File;
 use std::io;
 
-use rustix::fs::OFlags;
-
 use super::blocks::{self, Chain, NO_BLOCK};
 use super::root::Cursor;
-use crate::wire::message::{Digest, Header, Outcome, Piece, Signature, Sink, Version};
-use crate::{Error, RelativePath, Result, Status, Timestamp};
+use crate::wire::message::{Certainty, Digest, Header, Order, Outcome, Piece, Signature, Sink, Version};
+use crate::{Error, Result, Status};
 
 /// Why a file was not read to its end.
 enum Stop {
     Vanished,
     Changed,
+    Unfinished,
+    Unopened(Error),
     Unreadable(io::Error),
     Sink(Error),
 }
@@ -27,53 +27,52 @@ impl From<io::Error> for Stop {
 /// Fails only if `sink` does. A file that cannot be sent is abandoned, and the pass goes on.
 pub(super) fn send_file(
     cursor: &mut Cursor,
-    path: &RelativePath,
-    signature: &Signature,
+    order: &Order,
     buffer: &mut Vec<u8>,
     sink: &mut Sink<'_>,
 ) -> Result<()> {
-    let last = match send_content(cursor, path, signature, buffer, sink) {
-        Ok((digest, version)) => Piece::End { digest, version },
-        Err(Stop::Vanished) => Piece::Abandon(Outcome::Vanished),
-        Err(Stop::Changed) => Piece::Abandon(Outcome::Raced),
-        Err(Stop::Unreadable(cause)) => {
-            Piece::Abandon(Outcome::Failed(cursor.root().error("read", Some(path), cause)))
-        }
+    let outcome = match send_content(cursor, order, buffer, sink) {
+        Ok((digest, version)) => return sink(Piece::End { digest, version }),
         Err(Stop::Sink(error)) => return Err(error),
+        Err(Stop::Vanished) => Outcome::Vanished,
+        Err(Stop::Changed) => Outcome::Raced,
+        Err(Stop::Unfinished) => Outcome::Unfinished,
+        Err(Stop::Unopened(error)) => Outcome::Failed(error),
+        Err(Stop::Unreadable(cause)) => {
+            Outcome::Failed(cursor.root().error("read", Some(&order.path), cause))
+        }
     };
-    sink(last)
+    sink(Piece::Abandon(outcome))
 }
 
 fn send_content(
     cursor: &mut Cursor,
-    path: &RelativePath,
-    signature: &Signature,
+    Order { path, signature, least_size }: &Order,
     buffer: &mut Vec<u8>,
     sink: &mut Sink<'_>,
 ) -> Result<(Digest, Version), Stop> {
-    let opened = Timestamp::now();
-    let (file, stat) = cursor.open_regular(path, OFlags::RDONLY)?.ok_or(Stop::Vanished)?;
-    let status = Status::from(&stat);
-    let header = Header {
-        size: status.size,
-        mode: status.mode,
-        modified: status.modified,
-        sparse: blocks::is_sparse(&stat),
-    };
+    let source = cursor.open_source(path).map_err(Stop::Unopened)?.ok_or(Stop::Vanished)?;
+    let Status { size, mode, modified, .. } = source.status;
+    if size < *least_size && source.is_open_for_writing() {
+        return Err(Stop::Unfinished);
+    }
+    let header =
+        Header { size, mode, modified, sparse: source.sparse, is_open: source.certainty == Certainty::Open };
     sink(Piece::Begin(header)).map_err(Stop::Sink)?;
-    let digest = walk(&file, &header, signature, buffer, sink)?;
+    let digest = walk(&source.file, &header, signature, buffer, sink)?;
 
-    let stamp = status.stamp();
-    let mut settled = status.is_settled(opened);
-    if !settled || Status::of(&file)?.stamp() != stamp {
+    let mut version = Version { stamp: source.status.stamp(), certainty: source.certainty };
+    if !source.is_settled() || Status::of(&source.file)?.stamp() != version.stamp {
         // It may have been written meanwhile. If the same bytes come again, it only grew, and they
         // are a true prefix. Otherwise they could be a mixture of two versions.
-        settled = status.is_settled(Timestamp::now());
-        if walk(&file, &header, signature, buffer, &mut |_| Ok(()))? != digest {
+        if !header.is_open {
+            version.certainty = source.certainty_now();
+        }
+        if walk(&source.file, &header, signature, buffer, &mut |_| Ok(()))? != digest {
             return Err(Stop::Changed);
         }
     }
-    Ok((digest, Version { stamp, settled }))
+    Ok((digest, version))
 }
 
 fn walk(

@@ -8,12 +8,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, Dev, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::address::{Address, absolute, show};
+use super::file_system::FileSystem;
 use super::jail::Jailed;
-use super::tree::{is_gone, open_folder};
+use super::tree::is_gone;
 use crate::{Error, Kind, RelativePath, Result, Status};
 
 /// An open folder, or one name in it.
@@ -22,6 +23,8 @@ pub struct Root {
     path: PathBuf,
     /// The name that every relative path stands for, if the location is a single file or link.
     pub(super) single: Option<OsString>,
+    /// Whether links below it stand for what they lead to.
+    pub(super) dereference: bool,
 }
 
 impl Root {
@@ -30,7 +33,7 @@ impl Root {
         Self::existing(&Address::new(&absolute(path)))
     }
 
-    pub(super) fn existing(address: &Address) -> Result<Arc<Self>> {
+    pub(crate) fn existing(address: &Address) -> Result<Arc<Self>> {
         Self::at(address, address.kind()? != Some(Kind::Folder), false)
     }
 
@@ -38,6 +41,9 @@ impl Root {
     pub(super) fn at(address: &Address, single: bool, create: bool) -> Result<Arc<Self>> {
         let mut path = address.resolve();
         if let Some(jailed) = Jailed::find(&path) {
+            if address.dereference {
+                return Err(Error::invalid("links in a tenant's folder are never followed; leave out -L"));
+            }
             let open = || match single {
                 true => jailed.parent(create).map(|(folder, name)| (folder, Some(name.to_owned()))),
                 false => jailed.folder(create).map(|folder| (folder, None)),
@@ -48,7 +54,7 @@ impl Root {
             if single {
                 path.pop();
             }
-            return Ok(Arc::new(Self { folder, path, single: name }));
+            return Ok(Arc::new(Self { folder, path, single: name, dereference: false }));
         }
         let mut name = None;
         if single {
@@ -69,16 +75,22 @@ impl Root {
         let follow = if single || address.follow { OFlags::empty() } else { OFlags::NOFOLLOW };
         let folder = rustix::fs::open(&path, OFlags::DIRECTORY | OFlags::CLOEXEC | follow, Mode::empty())
             .map_err(|cause| Error::disk("open the folder", show(&path), cause))?;
-        Ok(Arc::new(Self { folder, path, single: name }))
+        Ok(Arc::new(Self { folder, path, single: name, dereference: address.dereference }))
     }
 
     /// Another folder that stands in for this one, with the same names in errors.
     pub(super) fn mirror(&self, folder: OwnedFd) -> Arc<Self> {
-        Arc::new(Self { folder, path: self.path.clone(), single: None })
+        Arc::new(Self { folder, path: self.path.clone(), single: None, dereference: false })
+    }
+
+    /// Opens a file or folder in one of this root's folders.
+    fn open_in(&self, folder: impl AsFd, name: &[u8], flags: OFlags) -> rustix::io::Result<OwnedFd> {
+        let follow = if self.dereference { OFlags::empty() } else { OFlags::NOFOLLOW };
+        rustix::fs::openat(folder, name, flags | follow | OFlags::CLOEXEC, Mode::empty())
     }
 
     pub fn cursor(self: &Arc<Self>) -> Cursor {
-        Cursor { root: self.clone(), last: None }
+        Cursor { root: self.clone(), last: None, file_system: None }
     }
 
     /// The error for a failed `action` on `path`, or on the root itself.
@@ -101,11 +113,13 @@ impl Root {
 pub struct Cursor {
     root: Arc<Root>,
     last: Option<(Vec<u8>, OwnedFd)>,
+    /// That of the last file, with its device. On NFS, asking is a round trip.
+    file_system: Option<(Dev, FileSystem)>,
 }
 
 impl Cursor {
     /// Opens a regular file to read. None if there is no such file.
-    pub fn open_file(&mut self, path: &RelativePath) -> Result<Option<(File, Status)>> {
+    pub(super) fn open_file(&mut self, path: &RelativePath) -> Result<Option<(File, Status)>> {
         match self.open_regular(path, OFlags::RDONLY) {
             Ok(opened) => Ok(opened.map(|(file, stat)| (file, Status::from(&stat)))),
             Err(cause) => Err(self.root.error("read", Some(path), cause)),
@@ -116,17 +130,28 @@ impl Cursor {
         &self.root
     }
 
+    pub(super) fn file_system(&mut self, file: &File, stat: &Stat) -> FileSystem {
+        self.file_system.take_if(|(device, _)| *device != stat.st_dev);
+        self.file_system.get_or_insert_with(|| (stat.st_dev, FileSystem::of(file))).1
+    }
+
+    pub(super) fn open_folder(&mut self, path: &RelativePath) -> rustix::io::Result<OwnedFd> {
+        self.open(path, OFlags::DIRECTORY)
+    }
+
+    fn open(&mut self, path: &RelativePath, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+        let root = self.root.clone();
+        let (folder, name) = self.locate(path)?;
+        root.open_in(folder, name, flags)
+    }
+
     pub(super) fn open_regular(
         &mut self,
         path: &RelativePath,
         access: OFlags,
     ) -> io::Result<Option<(File, Stat)>> {
         // Without NONBLOCK, a file that has just become a FIFO would block for ever.
-        let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let file = match self
-            .locate(path)
-            .and_then(|(folder, name)| rustix::fs::openat(folder, name, flags, Mode::empty()))
-        {
+        let file = match self.open(path, access | OFlags::NONBLOCK | OFlags::NOCTTY) {
             Ok(file) => file,
             Err(cause) if is_gone(cause) || cause == Errno::NXIO => return Ok(None),
             Err(cause) => return Err(cause.into()),
@@ -161,7 +186,8 @@ impl Cursor {
         let (mut walked, mut folder) =
             known.map_or((Vec::new(), None), |(last, folder)| (last, Some(folder)));
         for step in parent[walked.len()..].split(|&byte| byte == b'/').filter(|step| !step.is_empty()) {
-            folder = Some(open_folder(folder.as_ref().unwrap_or(&self.root.folder), step)?);
+            let above = folder.as_ref().unwrap_or(&self.root.folder);
+            folder = Some(self.root.open_in(above, step, OFlags::DIRECTORY)?);
         }
         walked.extend_from_slice(&parent[walked.len()..]);
         let (_, folder) = &*self.last.insert((walked, folder.ok_or(Errno::NOENT)?));

@@ -1,23 +1,31 @@
 //! Lists a folder on several threads, and hands on entries as they are found.
 
+use std::ffi::CString;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
 use parking_lot::{Condvar, Mutex};
-use rustix::fs::{AtFlags, Dir};
+use rustix::fs::{AtFlags, Dir, FileType, Stat};
+use rustix::io::Errno;
 
 use super::address::{Address, kind_of};
+use super::incarnation::{self, Incarnation};
 use super::root::{Cursor, Root};
 use super::tree::{self, is_gone};
 use crate::path::is_private;
-use crate::{Entry, Error, Excludes, Kind, RelativePath, Result, Shape, Status, Subtrees, Survey, Timestamp};
+use crate::{
+    Entry, Error, ErrorKind, Excludes, Kind, PRIVATE_FOLDER, RelativePath, Result, Shape, Status, Subtrees,
+    Survey, Timestamp,
+};
 
 /// Entries in a batch. With the longest paths and link targets, a batch still fits a frame.
 const BATCH: usize = 512;
 /// The most failures, and the most skipped paths, that a scan reports.
 const MAX_NOTES: usize = 200;
+/// The most private folders that it reports. With usual names they fit a frame.
+const MAX_PRIVATE_FOLDERS: usize = 20_000;
 
 /// With `paths`, lists only those, all that is in them, and the folders above them.
 pub(super) fn scan(
@@ -27,18 +35,21 @@ pub(super) fn scan(
     sink: &mut dyn FnMut(Vec<Entry>) -> Result<()>,
 ) -> Result<Survey> {
     let now = Timestamp::now();
-    let (Some(kind), Some(stat)) = (address.kind()?, address.stat()?) else { return Ok(Survey::default()) };
+    let path = address.resolve();
+    let (incarnation, mount) = (Incarnation::of(&path), incarnation::mount(&path));
+    let survey = Survey { began: now, incarnation, mount, ..Survey::default() };
+    let (Some(kind), Some(stat)) = (address.kind()?, address.stat()?) else { return Ok(survey) };
     let status = Status::from(&stat);
     if kind != Kind::Folder {
         let name = address.as_path().file_name().unwrap_or_default();
         let path = RelativePath::new(name.as_bytes())?;
         sink(vec![Entry { path, kind, status, settled: status.is_settled(now) }])?;
-        return Ok(Survey { shape: Shape::Single, root: status, ..Survey::default() });
+        return Ok(Survey { shape: Shape::Single, root: status, ..survey });
     }
 
     let root = Root::at(address, false, false)?;
     let (empty, leftovers) = (is_empty(&root)?, super::scratch::has_leftovers(&root));
-    let survey = Survey { shape: Shape::Folder, root: status, empty, leftovers, ..Survey::default() };
+    let survey = Survey { shape: Shape::Folder, root: status, empty, leftovers, ..survey };
     let walk = Walk {
         root,
         excludes,
@@ -63,6 +74,12 @@ fn is_empty(root: &Root) -> Result<bool> {
 
 fn is_listed(name: &[u8]) -> bool {
     !matches!(name, b"." | b"..") && !is_private(name)
+}
+
+fn names_and_types(folder: BorrowedFd<'_>) -> rustix::io::Result<Vec<(CString, FileType)>> {
+    Dir::read_from(folder)?
+        .map(|entry| entry.map(|entry| (entry.file_name().to_owned(), entry.file_type())))
+        .collect()
 }
 
 struct Walk<'a> {
@@ -120,14 +137,20 @@ impl Walk<'_> {
                 continue;
             }
             let entry = match cursor.locate(&path) {
-                Ok((folder, name)) => self.entry(folder, name, path.clone()),
+                Ok((folder, name)) => self.entry(folder, name, path.clone(), FileType::Unknown),
                 Err(cause) => self.failed("read", Some(&path), cause),
             };
             match &entry {
                 Some(entry) if entry.is_folder() && paths.covers(&path) => {
                     self.queue.lock().folders.push(path)
                 }
-                Some(entry) if entry.is_folder() => {}
+                Some(entry) if entry.is_folder() => {
+                    let private =
+                        cursor.open_folder(&path).and_then(|it| tree::stat(it, PRIVATE_FOLDER.as_bytes()));
+                    if let Ok(Some(_)) = private {
+                        self.note_private_folder(&path);
+                    }
+                }
                 _ => absent = Some(path),
             }
             found.extend(entry);
@@ -161,23 +184,31 @@ impl Walk<'_> {
     }
 
     fn list_below(&self, cursor: &mut Cursor, path: &RelativePath, found: &mut dyn FnMut(Entry)) {
-        match cursor.locate(path).and_then(|(parent, name)| tree::open_folder(parent, name)) {
+        match cursor.open_folder(path) {
             Ok(folder) => self.list(folder.as_fd(), Some(path), found),
+            Err(cause) if is_gone(cause) => self.survey.lock().shifted = true,
             Err(cause) => drop(self.failed("list", Some(path), cause)),
         }
     }
 
     fn list(&self, folder: BorrowedFd<'_>, path: Option<&RelativePath>, found: &mut dyn FnMut(Entry)) {
-        let mut names = match tree::names(folder) {
+        let mut names = match names_and_types(folder) {
             Ok(names) => names,
             Err(cause) => return drop(self.failed("list", path, cause)),
         };
         // Sorted names compress better, and a name renamed during the listing may have come twice.
-        names.sort_unstable();
-        names.dedup();
-        for name in names.iter().map(|name| name.to_bytes()).filter(|name| is_listed(name)) {
+        names.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        names.dedup_by(|a, b| a.0 == b.0);
+        for (name, listed_as) in &names {
+            let name = name.to_bytes();
+            if let Some(path) = path.filter(|_| name == PRIVATE_FOLDER.as_bytes()) {
+                self.note_private_folder(path);
+            }
+            if !is_listed(name) {
+                continue;
+            }
             let entry = match path.map_or_else(|| RelativePath::new(name), |path| path.join(name)) {
-                Ok(child) => self.entry(folder, name, child),
+                Ok(child) => self.entry(folder, name, child, *listed_as),
                 Err(refusal) => self.note(refusal),
             };
             let Some(entry) = entry else { continue };
@@ -189,13 +220,22 @@ impl Walk<'_> {
         }
     }
 
-    fn entry(&self, folder: BorrowedFd<'_>, name: &[u8], path: RelativePath) -> Option<Entry> {
+    fn entry(
+        &self,
+        folder: BorrowedFd<'_>,
+        name: &[u8],
+        path: RelativePath,
+        listed_as: FileType,
+    ) -> Option<Entry> {
         if self.excludes.matches(&path, false) {
             return None;
         }
-        let found = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)
-            .and_then(|stat| Ok((kind_of(folder, name, &stat)?, Status::from(&stat))));
-        match found {
+        let mut found = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW);
+        if self.root.dereference && found.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_symlink())
+        {
+            found = Ok(self.follow(folder, name, &path)?);
+        }
+        match found.and_then(|stat| Ok((kind_of(folder, name, &stat)?, Status::from(&stat)))) {
             Ok((Some(Kind::Folder), _)) if self.excludes.matches(&path, true) => None,
             Ok((Some(kind), status)) => {
                 Some(Entry { path, kind, status, settled: status.is_settled(self.now) })
@@ -205,12 +245,46 @@ impl Walk<'_> {
                 skipped.extend((skipped.len() < MAX_NOTES).then_some(path));
                 None
             }
+            Err(Errno::NOENT) if listed_as.is_dir() => {
+                self.survey.lock().shifted = true;
+                None
+            }
             Err(cause) => self.failed("read", Some(&path), cause),
         }
     }
 
+    /// What a link leads to. One that leads nowhere, or back to a folder above it, is a failure.
+    fn follow(&self, folder: BorrowedFd<'_>, name: &[u8], path: &RelativePath) -> Option<Stat> {
+        let fault = match rustix::fs::statat(folder, name, AtFlags::empty()) {
+            Ok(target) if !self.is_above(&target, path) => return Some(target),
+            Ok(_) if self.excludes.matches(path, true) => return None,
+            Ok(_) => "it leads back to a folder above it".to_owned(),
+            Err(cause) if is_gone(cause) => "it leads nowhere".to_owned(),
+            Err(cause) => std::io::Error::from(cause).to_string(),
+        };
+        let message = format!("cannot follow the link \"{path}\": {fault}; exclude it, or leave out -L");
+        self.note(Error::new(ErrorKind::Disk, message));
+        None
+    }
+
+    fn is_above(&self, target: &Stat, path: &RelativePath) -> bool {
+        let is_target = |above: &[u8]| {
+            let found = rustix::fs::statat(&self.root.folder, above, AtFlags::empty());
+            found.is_ok_and(|found| (found.st_dev, found.st_ino) == (target.st_dev, target.st_ino))
+        };
+        tree::is_folder(target)
+            && (is_target(b".") || path.ancestors().any(|above| is_target(above.as_bytes())))
+    }
+
+    fn note_private_folder(&self, holder: &RelativePath) {
+        let holders = &mut self.survey.lock().private_folders;
+        if holders.len() < MAX_PRIVATE_FOLDERS {
+            holders.push(holder.clone());
+        }
+    }
+
     /// A path that has vanished since it was listed is no failure.
-    fn failed(&self, action: &str, path: Option<&RelativePath>, cause: rustix::io::Errno) -> Option<Entry> {
+    fn failed(&self, action: &str, path: Option<&RelativePath>, cause: Errno) -> Option<Entry> {
         if is_gone(cause) { None } else { self.note(self.root.error(action, path, cause)) }
     }
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::{PipeReader, PipeWriter, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::address::Address;
+use super::file_system::FileSystem;
 use super::jail::Jailed;
 use super::scan::scan;
 use crate::cancel::Interrupt;
@@ -23,6 +25,9 @@ use crate::{Cancel, Error, Excludes, RelativePath, Result, Shape, Stamp, Subtree
 const GATHER: Duration = Duration::from_millis(10);
 /// How often a missing folder is looked for, and the shortest time between polls.
 const RETRY: Duration = Duration::from_millis(200);
+/// How often to check that the path still leads to the watched folder. No event tells of a link or
+/// a folder above it that is replaced.
+const RECHECK: Duration = Duration::from_secs(1);
 /// Polling waits this many times as long as its scan took, and so uses under 1% of a core.
 const POLL_FACTOR: u32 = 150;
 const SLOWEST_POLL: Duration = Duration::from_secs(30);
@@ -85,7 +90,13 @@ impl LocalWatcher {
                 }
                 Method::Inotify(watches) => {
                     match watches.wait(&self.address, &self.excludes, &self.alarm.0) {
-                        None => self.method = Method::Unarmed,
+                        None => {
+                            self.method = Method::Unarmed;
+                            // That it has gone is news too.
+                            if self.address.stat().ok().flatten().is_none() {
+                                return Ok(Touched::Everything);
+                            }
+                        }
                         Some(paths) if paths.is_empty() => {}
                         Some(paths) if paths.len() > MAX_PATHS => return Ok(Touched::Everything),
                         Some(paths) => return Ok(Touched::Paths(paths.to_vec())),
@@ -122,6 +133,8 @@ impl LocalWatcher {
 struct Watches {
     inotify: OwnedFd,
     root: PathBuf,
+    /// The device and inode that `root` led to.
+    identity: (u64, u64),
     /// The folder behind each watch. The root's has no path.
     folders: HashMap<i32, Option<RelativePath>>,
 }
@@ -129,18 +142,10 @@ struct Watches {
 impl Watches {
     /// None if inotify is out of watches, or would miss writes.
     fn new(address: &Address, excludes: &Excludes) -> Option<Self> {
-        const NFS: u32 = 0x6969;
-        const FUSE: u32 = 0x6573_5546;
-        const LUSTRE: u32 = 0x0bd0_0bd0;
-        const CEPH: u32 = 0x00c3_6400;
-        const SMB: u32 = 0xfe53_4d42;
         let root = address.resolve();
-        // On a shared file system, inotify hears nothing of other machines' writes.
-        if [NFS, FUSE, LUSTRE, CEPH, SMB].contains(&(rustix::fs::statfs(&root).ok()?.f_type as u32)) {
-            return None;
-        }
+        let identity = identify(&root)?;
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
-        let mut watches = Self { inotify, root, folders: HashMap::new() };
+        let mut watches = Self { inotify, root, identity, folders: HashMap::new() };
         watches.add(None)?;
         watches.add_below(address, None, excludes)?;
         Some(watches)
@@ -158,6 +163,11 @@ impl Watches {
             | WatchFlags::ONLYDIR
             | WatchFlags::EXCL_UNLINK;
         let path = folder.map_or_else(|| self.root.clone(), |folder| self.root.join(folder.as_path()));
+        // inotify hears nothing of other machines' writes, and such a mount may lie below the root.
+        let file_system = rustix::fs::statfs(&path).as_ref().map(FileSystem::from).ok();
+        if matches!(file_system, Some(FileSystem::Shared | FileSystem::Virtual)) {
+            return None;
+        }
         let added = match Jailed::find(&path).map(|jailed| jailed.folder(false)) {
             // inotify takes no descriptor, and would follow a link on the way.
             Some(Ok(open)) => {
@@ -199,10 +209,15 @@ impl Watches {
         Some(())
     }
 
-    /// Waits for events. None if some were lost, or the folder itself has gone.
+    /// Waits for events. None if some were lost, or the path no longer leads to the folder.
     fn wait(&mut self, address: &Address, excludes: &Excludes, alarm: &PipeReader) -> Option<Subtrees> {
         let mut either = [PollFd::new(&self.inotify, PollFlags::IN), PollFd::new(alarm, PollFlags::IN)];
-        let _ = rustix::event::poll(&mut either, None);
+        let ready = rustix::event::poll(&mut either, Timespec::try_from(RECHECK).ok().as_ref());
+        if identify(&self.root) != Some(self.identity) {
+            return None;
+        } else if ready == Ok(0) {
+            return Some(Subtrees::default());
+        }
         let _ = rustix::event::poll(&mut either[1..], Timespec::try_from(GATHER).ok().as_ref());
 
         let (mut touched, mut new_folders) = (BTreeSet::new(), Vec::new());
@@ -237,4 +252,8 @@ impl Watches {
         self.add_below(address, Some(new_folders.into_iter().collect()), excludes)?;
         Some(touched.into_iter().collect())
     }
+}
+
+fn identify(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|found| (found.dev(), found.ino()))
 }

@@ -2,19 +2,19 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
 
+use super::basis::RESUMABLE;
 use super::destination::{Destination, Staging};
 use super::publish;
 use super::root::Cursor;
-use super::scratch::{PRIVATE, Temporary};
+use super::scratch::Temporary;
 use super::tree::{self, Slot, is_folder, is_gone};
-use crate::wire::message::{Outcome, Step, Target};
+use crate::wire::message::{Keep, Manner, Outcome, Step, Target};
 use crate::{Error, RelativePath, Result, Stamp, Status, Timestamp};
 
 pub struct Writer {
@@ -42,7 +42,9 @@ impl Writer {
     ) -> Result<Stamp> {
         let written = self.temporary().and_then(|mut temporary| {
             fill(&mut temporary.file).inspect_err(|_| temporary.name.remove())?;
-            self.install(temporary, &Target { path: path.clone(), replaces: None }, mode, modified)
+            self.before_replacing(path, temporary.file.metadata()?.len(), false)?;
+            let target = Target { path: path.clone(), replaces: None, keep: Keep::default() };
+            self.install(temporary, &target, mode, modified)
         });
         match written {
             Ok(Outcome::Done(stamp)) => Ok(stamp),
@@ -64,13 +66,16 @@ impl Writer {
                 ("write", path, self.seal_folder(path, *mode, *modified))
             }
             Step::Symlink { path, target, modified } => ("link", path, self.symlink(path, target, *modified)),
-            Step::HardLink { path, original } => ("link", path, self.hard_link(path, original)),
+            Step::HardLink { path, original, stamp } => {
+                ("link", path, self.hard_link(path, original, *stamp))
+            }
             Step::Remove { path, stamp } => ("remove", path, self.remove(path, Some(*stamp))),
             Step::RemoveFolder(path) => ("remove", path, self.remove(path, None)),
             Step::Discard(path) => ("remove", path, done(self.discard(path))),
             Step::Preserve { path, folder } => {
-                ("keep the old version of", path, done(self.preserve(path, folder)))
+                ("keep the old version of", path, done(self.preserve(path, folder.as_bytes())))
             }
+            Step::KeepReplaced(path) => ("keep the old version of", path, done(self.keep_replaced(path))),
         };
         result.unwrap_or_else(|cause| Outcome::Failed(self.error(action, path, cause)))
     }
@@ -113,6 +118,24 @@ impl Writer {
         }
     }
 
+    /// In a destination of results, keeps the file at `path` if it is longer than `size`, or `in_any_case`.
+    pub(super) fn before_replacing(
+        &mut self,
+        path: &RelativePath,
+        size: u64,
+        in_any_case: bool,
+    ) -> io::Result<()> {
+        if !self.destination.manner.keeps_replaced {
+            return Ok(());
+        }
+        match self.live.stat(path)? {
+            Some(old) if tree::is_file(&old) && (in_any_case || Status::from(&old).size > size) => {
+                self.keep_replaced(path)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Writes a small verified file straight into a staged folder, which saves its rename.
     pub(super) fn write_staged(
         &mut self,
@@ -147,16 +170,14 @@ impl Writer {
         let keep = temporary.resumable && staging == Staging::Group;
         let mut install = || {
             tree::set_metadata(&temporary.file, mode, modified)?;
+            let old = self.live.stat(&target.path)?.map(|old| Status::from(&old).copy_stamp());
             if staging == Staging::Live
-                && let Some(old) = self.live.stat(&target.path)?
+                && target.replaces.zip(old).is_some_and(|(expected, old)| expected != old)
             {
-                if target.replaces.is_some_and(|expected| expected != Status::from(&old).copy_stamp()) {
-                    return Ok(Outcome::Raced);
-                }
-                // A power cut must not leave an empty file where the old one was.
-                if self.destination.manner.durable {
-                    temporary.file.sync_data()?;
-                }
+                return Ok(Outcome::Raced);
+            }
+            if self.must_be_durable_first(&temporary.file, old.is_some())? {
+                temporary.file.sync_data()?;
             }
             let place = if keep { Self::place_link } else { Self::place };
             place(self, temporary.name.slot(), &target.path)
@@ -165,7 +186,22 @@ impl Writer {
         if !keep && !matches!(outcome, Ok(Outcome::Done(_))) {
             temporary.name.remove();
         }
+        if staging == Staging::Live && matches!(outcome, Ok(Outcome::Done(_))) {
+            self.destination.drop_unfinished_copy(&target.path);
+        }
         outcome
+    }
+
+    /// Whether `file` must reach the disk before its name does, or a power cut could leave zeros.
+    ///
+    /// ext4 and btrfs see to that for a file that replaces another, but not for one whose space was
+    /// reserved, as a large one's is.
+    fn must_be_durable_first(&self, file: &File, replaces: bool) -> io::Result<bool> {
+        let Manner { durable, keeps_replaced, .. } = self.destination.manner;
+        if !(replaces || keeps_replaced) {
+            return Ok(false);
+        }
+        Ok(replaces && (durable || keeps_replaced) || file.metadata()?.len() >= RESUMABLE)
     }
 
     /// Renames `from` to `path`.
@@ -228,14 +264,19 @@ impl Writer {
         self.place(spare.slot(), path)
     }
 
-    fn hard_link(&mut self, path: &RelativePath, original: &RelativePath) -> io::Result<Outcome> {
+    fn hard_link(
+        &mut self,
+        path: &RelativePath,
+        original: &RelativePath,
+        stamp: Stamp,
+    ) -> io::Result<Outcome> {
         // In a staged group, a file that did not change is still only in the old folder.
         let mut holder = self.cursor(original)?.root().cursor();
         if holder.stat(original)?.is_none() {
             holder = self.destination.root.cursor();
         }
         let (folder, name) = holder.locate(original)?;
-        if tree::stat(folder, name)?.is_none_or(|found| is_folder(&found)) {
+        if tree::stat(folder, name)?.is_none_or(|found| Status::from(&found).copy_stamp() != stamp) {
             return Ok(Outcome::Raced);
         }
         self.place_link((folder, name), path)
@@ -267,31 +308,6 @@ impl Writer {
         match fs::renameat(folder, name, aside.0, aside.1) {
             Err(Errno::XDEV) => Ok(tree::remove_all(folder, name)?),
             renamed => Ok(renamed?),
-        }
-    }
-
-    /// Nothing that was kept before is replaced: a name that is taken gets a number.
-    fn preserve(&mut self, path: &RelativePath, folder: &RelativePath) -> io::Result<()> {
-        let scratch = self.destination.scratch()?;
-        let kept_in = tree::make_folders(
-            &self.destination.root.folder,
-            &[PRIVATE, folder.as_bytes(), path.split().0].join(&b'/'),
-        )?;
-        let old = self.live.locate(path)?;
-        let Some(found) = tree::stat(old.0, old.1)? else { return Ok(()) };
-        let (mut name, mut number) = (old.1.to_vec(), 0);
-        while let Some(taken) = tree::stat(&kept_in, &name)? {
-            if (taken.st_dev, taken.st_ino) == (found.st_dev, found.st_ino) {
-                return Ok(());
-            }
-            number += 1;
-            name = [&old.1[..old.1.len().min(240)], format!(".~{number}~").as_bytes()].concat();
-        }
-        if is_folder(&found) {
-            tree::make_writable(old.0, old.1, &found);
-            publish::replace(&scratch, old, (kept_in.as_fd(), &name))
-        } else {
-            tree::link_or_copy(old, (kept_in.as_fd(), &name))
         }
     }
 }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::wire::message::Version;
-use crate::{Entry, NodeIdentity, RelativePath, Stamp};
+use super::durability::Durability;
+use crate::wire::message::{Certainty, Version};
+use crate::{Entry, Incarnation, NodeIdentity, RelativePath, Stamp, Timestamp};
 
 /// A location, as the ledger remembers it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +39,8 @@ pub(crate) enum Role {
     Diverted,
     /// The destination's copy was pruned, and is not to be fetched again.
     Pruned,
-    /// The source's copy was pruned, so the destination's is not to be deleted.
+    /// The destination holds this source's version, and may be the only place that does: the source
+    /// pruned it or was restarted, or the ledger was damaged. A deletion at the source does not touch it.
     Released,
 }
 
@@ -53,11 +55,14 @@ pub(crate) struct Record {
     /// The book's clock when this process learnt of the record.
     #[serde(skip)]
     pub(crate) learnt: u64,
+    /// The period in which it was set, which tells whether the copy is durable.
+    #[serde(skip)]
+    pub(crate) period: u32,
 }
 
 impl Record {
     pub(crate) fn new(source: SourceId, role: Role, entry: &Entry, copy: Stamp) -> Self {
-        Self { source, role, folder: entry.is_folder(), version: entry.into(), copy, learnt: 0 }
+        Self { source, role, folder: entry.is_folder(), version: entry.into(), copy, learnt: 0, period: 0 }
     }
 
     /// Whether the destination got its content from this source.
@@ -77,14 +82,26 @@ pub(super) enum Edit {
     AddSource(Origin),
     Set(RelativePath, Record),
     Forget(RelativePath, SourceId),
+    /// The source is in this incarnation. If it was in another, what that one delivered is released.
+    Incarnation(SourceId, Incarnation),
+    /// The destination is on this mount. If it was on another, what was not durable is in doubt.
+    Mount(Stamp),
+    /// The records that follow belong to this period, which began at this time.
+    Period(u32, Timestamp),
+    /// The copies of all periods before this one are durable.
+    DurableBefore(u32),
 }
 
 #[derive(Default)]
 pub(crate) struct Book {
     sources: Vec<Origin>,
     paths: HashMap<RelativePath, Vec<Record>>,
+    incarnations: HashMap<SourceId, Incarnation>,
+    durability: Durability,
     /// The edits that the journal does not have yet, encoded.
-    pub(super) unsaved: Vec<u8>,
+    unsaved: Vec<u8>,
+    /// Whether to lose one of them could cost a copy, or undo a prune.
+    is_unsaved_vital: bool,
     /// All the edits so far, to tell when the journal is mostly dead.
     pub(super) edits: usize,
     /// Counts edits too, but never goes back. It tells which records are newer than a scan.
@@ -121,9 +138,64 @@ impl Book {
     }
 
     pub(crate) fn set(&mut self, path: &RelativePath, record: Record) {
-        if self.record(path, record.source).is_none_or(|old| *old != Record { learnt: old.learnt, ..record })
-        {
+        let is_same = |old: &Record| *old == Record { learnt: old.learnt, period: old.period, ..record };
+        if !self.record(path, record.source).is_some_and(is_same) {
             self.edit(Edit::Set(path.clone(), record));
+        }
+    }
+
+    pub(crate) fn incarnation(&self, source: SourceId) -> Option<&Incarnation> {
+        self.incarnations.get(&source)
+    }
+
+    pub(crate) fn set_incarnation(&mut self, source: SourceId, incarnation: Incarnation) {
+        self.edit(Edit::Incarnation(source, incarnation));
+    }
+
+    pub(crate) fn set_mount(&mut self, mount: Stamp) {
+        if self.durability.mount != Some(mount) {
+            self.edit(Edit::Mount(mount));
+            if self.paths.is_empty() {
+                self.begin_period();
+            }
+        }
+    }
+
+    /// Whether it is time to make the destination durable, so that a reboot will not put it in doubt.
+    pub(crate) fn is_flush_due(&self) -> bool {
+        self.durability.is_flush_due(Timestamp::now())
+    }
+
+    /// Call it before the destination is made durable, and [`Self::flushed`] after. None if no
+    /// record waits for that.
+    pub(crate) fn begin_flush(&mut self) -> Option<u32> {
+        self.durability.has_unflushed().then(|| self.begin_period())
+    }
+
+    pub(crate) fn flushed(&mut self, period: u32) {
+        self.edit(Edit::DurableBefore(period));
+    }
+
+    fn begin_period(&mut self) -> u32 {
+        let period = self.durability.period.saturating_add(1);
+        self.edit(Edit::Period(period, Timestamp::now()));
+        period
+    }
+
+    /// Takes from records the right to delete: from one source's, or from all.
+    pub(super) fn release(&mut self, source: Option<SourceId>) {
+        for record in self.paths.values_mut().flatten() {
+            if record.role == Role::Owner && source.is_none_or(|source| source == record.source) {
+                record.role = Role::Released;
+            }
+        }
+    }
+
+    fn doubt_unflushed(&mut self) {
+        for record in self.paths.values_mut().flatten() {
+            if !self.durability.is_durable(record.period) && record.version.certainty == Certainty::Settled {
+                record.version.certainty = Certainty::Recent;
+            }
         }
     }
 
@@ -134,9 +206,16 @@ impl Book {
     }
 
     fn edit(&mut self, edit: Edit) {
+        self.is_unsaved_vital |=
+            matches!(edit, Edit::Set(_, Record { role: Role::Released | Role::Pruned, .. }));
         // Writing to a vector cannot fail.
         let _ = postcard::to_io(&edit, &mut self.unsaved);
         self.replay(edit);
+    }
+
+    /// The encoded edits that the journal lacks, and whether it must wait for them to reach the disk.
+    pub(super) fn take_unsaved(&mut self) -> (Vec<u8>, bool) {
+        (std::mem::take(&mut self.unsaved), std::mem::take(&mut self.is_unsaved_vital))
     }
 
     pub(super) fn replay(&mut self, edit: Edit) {
@@ -149,7 +228,20 @@ impl Book {
                 // A folder can have many owners, and anything else only one.
                 let displaced = |old: &Record| new.owns() && old.owns() && !(new.folder && old.folder);
                 records.retain(|old| old.source != new.source && !displaced(old));
-                records.push(Record { learnt: self.clock, ..new });
+                records.push(Record { learnt: self.clock, period: self.durability.note_record(), ..new });
+            }
+            Edit::Incarnation(source, incarnation) => {
+                if self.incarnations.insert(source, incarnation).is_some() {
+                    self.release(Some(source));
+                }
+            }
+            Edit::Mount(mount) => {
+                self.doubt_unflushed();
+                self.durability.remount(mount);
+            }
+            Edit::Period(period, began) => (self.durability.period, self.durability.began) = (period, began),
+            Edit::DurableBefore(period) => {
+                self.durability.durable_before = self.durability.durable_before.max(period);
             }
             Edit::Forget(path, source) => {
                 let Some(records) = self.paths.get_mut(&path) else { return };
@@ -181,13 +273,26 @@ impl Book {
 
     /// The fewest edits that rebuild this book, encoded.
     pub(super) fn snapshot(&self) -> Vec<u8> {
+        let Durability { mount, period, began, durable_before, .. } = self.durability;
         let sources = self.sources.iter().cloned().map(Edit::AddSource);
-        let records = self
-            .paths
-            .iter()
-            .flat_map(|(path, records)| records.iter().map(|&record| Edit::Set(path.clone(), record)));
+        let incarnations = self.incarnations.iter().map(|(&source, &now)| Edit::Incarnation(source, now));
+        let records = |durable: bool| {
+            let all = self
+                .paths
+                .iter()
+                .flat_map(|(path, records)| records.iter().map(move |record| (path, record)));
+            all.filter(move |(_, record)| self.durability.is_durable(record.period) == durable)
+                .map(|(path, &record)| Edit::Set(path.clone(), record))
+        };
+        let edits = sources
+            .chain(incarnations)
+            .chain(mount.map(Edit::Mount))
+            // A journal starts in period 0, and any record that is durable has that one behind it.
+            .chain(records(true))
+            .chain([Edit::DurableBefore(durable_before), Edit::Period(period, began)])
+            .chain(records(false));
         let mut encoded = Vec::new();
-        sources.chain(records).for_each(|edit| drop(postcard::to_io(&edit, &mut encoded)));
+        edits.for_each(|edit| drop(postcard::to_io(&edit, &mut encoded)));
         encoded
     }
 }

@@ -1,8 +1,14 @@
 //! The ledger's file: a header, then batches of edits. Several processes may share it.
 //!
-//! The header is a magic string, a `u16` version and a random `u64` generation, which changes when
-//! the file is compacted. A batch is its `u32` length, its CRC-32, and postcard edits. A torn batch
-//! ends the journal: forgetting costs a comparison by hash, and never causes a deletion.
+//! The header is a magic string, a `u16` version, a random `u64` generation, which changes when the
+//! file is rewritten, the `u64` length that the file is known to have reached, and the CRC-32 of
+//! those. A batch is its `u32` length, its CRC-32, and postcard edits.
+//!
+//! A torn batch beyond the known length ends the journal, and forgetting it costs a comparison by
+//! hash. Anything missing before that length may have been the word that a copy is the only one, so
+//! the records that are left lose their right to delete.
+//!
+//! Version 1 has the same edits, and a header that ends after the generation. It is rewritten on opening.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
@@ -12,8 +18,15 @@ use std::path::{Path, PathBuf};
 use super::book::Book;
 
 const MAGIC: &[u8; 16] = b"nodeferry-ledger";
-const VERSION: u16 = 1;
-const HEADER: u64 = 26;
+const VERSION: u16 = 2;
+const HEADER: u64 = 38;
+const HEADER_OF_VERSION_1: u64 = 26;
+
+struct Header {
+    generation: u64,
+    /// None in version 1.
+    known_length: Option<u64>,
+}
 
 pub(super) struct Journal {
     pub(super) path: PathBuf,
@@ -29,24 +42,36 @@ impl Journal {
 
     /// Locks the file until the result is dropped, and brings `book` up to date with it.
     pub(super) fn catch_up(&mut self, book: &mut Book) -> io::Result<File> {
-        let file = lock(&self.path)?;
-        let generation = match read_header(&file)? {
-            Some(generation) => generation,
-            None => write_header(&file)?,
+        loop {
+            let file = lock(&self.path)?;
+            if self.read(&file, book)? {
+                return Ok(file);
+            }
+            self.rewrite(book)?;
+        }
+    }
+
+    /// Returns whether the file is fit to be added to.
+    fn read(&mut self, file: &File, book: &mut Book) -> io::Result<bool> {
+        let header = match read_header(file)? {
+            Some(header) => header,
+            None => {
+                file.set_len(0)?;
+                Header::new(HEADER)?.write(file)?
+            }
         };
-        if generation != self.generation {
+        let length = file.metadata()?.len();
+        if header.generation != self.generation || length < self.offset {
             book.clear();
-            (self.generation, self.offset) = (generation, HEADER);
+            self.generation = header.generation;
+            self.offset = if header.known_length.is_some() { HEADER } else { HEADER_OF_VERSION_1 };
         }
 
-        let mut reader = BufReader::new(&file);
+        let mut reader = BufReader::new(file);
         reader.seek(SeekFrom::Start(self.offset))?;
-        let length = file.metadata()?.len();
-        while self.offset < length {
-            let Some(batch) = read_batch(&mut reader)? else {
-                file.set_len(self.offset)?;
-                break;
-            };
+        while self.offset < length
+            && let Some(batch) = read_batch(&mut reader)?
+        {
             book.make_room(batch.len());
             let mut rest = &batch[..];
             while !rest.is_empty() {
@@ -56,34 +81,67 @@ impl Journal {
             }
             self.offset += 8 + batch.len() as u64;
         }
-        Ok(file)
+
+        let is_damaged = self.offset < header.known_length.unwrap_or(length);
+        if is_damaged {
+            book.release(None);
+        } else if self.offset < length {
+            file.set_len(self.offset)?;
+        }
+        Ok(!is_damaged && header.known_length.is_some())
     }
 
     /// `file` is the result of [`Self::catch_up`].
-    pub(super) fn save(&mut self, file: &File, book: &mut Book, durable: bool) -> io::Result<()> {
-        let edits = std::mem::take(&mut book.unsaved);
+    pub(super) fn save(&mut self, file: &File, book: &mut Book) -> io::Result<()> {
+        let (edits, durable) = book.take_unsaved();
         if edits.is_empty() {
             return Ok(());
         }
         // If this fails, the book is ahead of the file, and is read afresh next time.
         let generation = std::mem::take(&mut self.generation);
         if book.is_mostly_dead() {
-            return self.compact(book);
+            return self.rewrite(book);
         }
         self.offset += write_batch(file, self.offset, &edits)?;
+        if durable {
+            // The edits first: a header that reached the disk without them would look like damage.
+            file.sync_data()?;
+            Header { generation, known_length: Some(self.offset) }.write(file)?;
+        }
         self.generation = generation;
-        if durable { file.sync_data() } else { Ok(()) }
+        Ok(())
     }
 
-    fn compact(&mut self, book: &mut Book) -> io::Result<()> {
+    fn rewrite(&mut self, book: &mut Book) -> io::Result<()> {
+        self.generation = 0;
         let temporary = self.path.with_extension("new");
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
-        let generation = write_header(&file)?;
-        let offset = HEADER + write_batch(&file, HEADER, &book.snapshot())?;
+        let length = HEADER + write_batch(&file, HEADER, &book.snapshot())?;
+        let header = Header::new(length)?.write(&file)?;
         file.sync_data()?;
         fs::rename(temporary, &self.path)?;
-        (self.generation, self.offset, book.edits) = (generation, offset, book.live_edits());
+        self.path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())?;
+        (self.generation, self.offset, book.edits) = (header.generation, length, book.live_edits());
         Ok(())
+    }
+}
+
+impl Header {
+    fn new(known_length: u64) -> io::Result<Self> {
+        Ok(Self { generation: crate::random()?.max(1), known_length: Some(known_length) })
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let known_length = self.known_length.unwrap_or_default();
+        let mut bytes =
+            [&MAGIC[..], &VERSION.to_le_bytes(), &self.generation.to_le_bytes(), &known_length.to_le_bytes()]
+                .concat();
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        bytes
+    }
+
+    fn write(self, file: &File) -> io::Result<Self> {
+        file.write_all_at(&self.encode(), 0).map(|()| self)
     }
 }
 
@@ -99,30 +157,27 @@ fn lock(path: &Path) -> io::Result<File> {
     }
 }
 
-/// The generation. None if the file is new, or its header never reached the disk.
-fn read_header(file: &File) -> io::Result<Option<u64>> {
-    let (mut magic, mut version, mut generation) = ([0; 16], [0; 2], [0; 8]);
-    let mut reader = file;
-    let read = [&mut magic[..], &mut version, &mut generation]
-        .into_iter()
-        .try_for_each(|part| reader.read_exact(part));
-    match read {
-        Err(cause) if cause.kind() != io::ErrorKind::UnexpectedEof => Err(cause),
-        Ok(()) if magic == *MAGIC => match u16::from_le_bytes(version) {
-            VERSION => Ok(Some(u64::from_le_bytes(generation))),
-            newer => Err(io::Error::other(format!(
-                "it has format version {newer}, and this nodeferry reads version {VERSION}; upgrade nodeferry"
-            ))),
-        },
-        _ => Ok(None),
-    }
-}
-
-fn write_header(file: &File) -> io::Result<u64> {
-    let generation = crate::random()?.max(1);
-    file.set_len(0)?;
-    file.write_all_at(&[&MAGIC[..], &VERSION.to_le_bytes(), &generation.to_le_bytes()].concat(), 0)?;
-    Ok(generation)
+/// None if the file is new, or its header is damaged. An empty ledger deletes nothing either.
+fn read_header(file: &File) -> io::Result<Option<Header>> {
+    let mut bytes = Vec::new();
+    file.take(HEADER).read_to_end(&mut bytes)?;
+    let Some((&version, fields)) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk) else {
+        return Ok(None);
+    };
+    let numbers: Vec<_> = fields.as_chunks().0.iter().map(|&number| u64::from_le_bytes(number)).collect();
+    Ok(match (u16::from_le_bytes(version), &numbers[..]) {
+        (1, &[generation, ..]) => Some(Header { generation, known_length: None }),
+        (VERSION, &[generation, length]) => {
+            Some(Header { generation, known_length: Some(length) }).filter(|header| header.encode() == bytes)
+        }
+        (..=VERSION, _) => None,
+        (newer, _) => {
+            return Err(io::Error::other(format!(
+                "it has format version {newer}, and this nodeferry reads up to version {VERSION}; upgrade \
+                 nodeferry, or remove that file"
+            )));
+        }
+    })
 }
 
 /// None if it is torn.

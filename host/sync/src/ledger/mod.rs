@@ -5,8 +5,10 @@
 //! nothing but what was copied, and no node can write to it.
 
 pub(crate) mod book;
+mod durability;
 mod journal;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -15,9 +17,9 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 
-use self::book::Book;
+use self::book::{Book, Role};
 use self::journal::Journal;
-use crate::{Error, Location, Result};
+use crate::{Error, Location, NodeIdentity, RelativePath, Result};
 
 /// A ledger that no pass has opened for this long is removed when another is made.
 const KEPT_UNUSED: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -48,7 +50,20 @@ impl Ledger {
 
     /// Reads it now, to spare the first pass that. A failure is left for that pass to report.
     pub fn preload(&self) {
-        let _ = self.update(false, |_| ());
+        let _ = self.update(|_| ());
+    }
+
+    /// For each of `folders`, the nodes that have delivered a part of it.
+    pub fn contributors(&self, folders: &[&RelativePath]) -> Result<Vec<BTreeSet<NodeIdentity>>> {
+        self.update(|book| {
+            let of_folder = |folder: &&RelativePath| {
+                let records = book.records(folder).iter().filter(|record| record.role != Role::Claimed);
+                records
+                    .filter_map(|record| book.origins().get(record.source as usize)?.node.clone())
+                    .collect()
+            };
+            folders.iter().map(of_folder).collect()
+        })
     }
 
     /// The ledger of another destination, kept where this one is.
@@ -58,16 +73,16 @@ impl Ledger {
     }
 
     /// Runs `change` on the current book, alone among all threads and processes, and saves it.
-    pub(crate) fn update<T>(&self, durable: bool, change: impl FnOnce(&mut Book) -> T) -> Result<T> {
+    pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Book) -> T) -> Result<T> {
         let (book, journal) = &mut *self.0.lock();
         let Some(journal) = journal else {
             let result = change(book);
-            book.unsaved.clear();
+            book.take_unsaved();
             return Ok(result);
         };
         let updated = journal.catch_up(book).and_then(|file| {
             let result = change(book);
-            journal.save(&file, book, durable).map(|()| result)
+            journal.save(&file, book).map(|()| result)
         });
         updated.map_err(|cause| Error::disk("use the ledger", journal.path.display(), cause))
     }
@@ -95,10 +110,10 @@ fn remove_unused(folder: &Path) {
 
 #[cfg(test)]
 mod tests {
-    use super::book::{Record, Role};
+    use super::book::Record;
     use super::*;
-    use crate::wire::message::Version;
-    use crate::{RelativePath, Stamp};
+    use crate::Stamp;
+    use crate::wire::message::{Certainty, Version};
 
     fn open(folder: &tempfile::TempDir) -> Ledger {
         Ledger::open(folder.path(), &Location::driver("/results")).unwrap()
@@ -109,7 +124,7 @@ mod tests {
     }
 
     fn write(ledger: &Ledger, name: &str, stamps: std::ops::Range<u64>) {
-        let version = Version { stamp: Stamp(1), settled: true };
+        let version = Version { stamp: Stamp(1), certainty: Certainty::Settled };
         let record = |stamp| Record {
             source: 0,
             role: Role::Owner,
@@ -117,16 +132,15 @@ mod tests {
             version,
             copy: Stamp(stamp),
             learnt: 0,
+            period: 0,
         };
         let path = RelativePath::new(name).unwrap();
-        ledger.update(false, |book| stamps.for_each(|stamp| book.set(&path, record(stamp)))).unwrap();
+        ledger.update(|book| stamps.for_each(|stamp| book.set(&path, record(stamp)))).unwrap();
     }
 
     fn read(ledger: &Ledger, name: &str) -> Option<u64> {
         ledger
-            .update(false, |book| {
-                book.record(&RelativePath::new(name).unwrap(), 0).map(|record| record.copy.0)
-            })
+            .update(|book| book.record(&RelativePath::new(name).unwrap(), 0).map(|record| record.copy.0))
             .unwrap()
     }
 
@@ -157,14 +171,69 @@ mod tests {
         }
     }
 
+    fn record(ledger: &Ledger, name: &str) -> Option<Record> {
+        ledger.update(|book| book.record(&RelativePath::new(name).unwrap(), 0).copied()).unwrap()
+    }
+
+    #[test]
+    fn no_cut_and_no_flipped_bit_gives_back_the_right_to_delete() {
+        let folder = tempfile::tempdir().unwrap();
+        write(&open(&folder), "a", 1..2);
+        let released = Record { role: Role::Released, ..record(&open(&folder), "a").unwrap() };
+        open(&folder).update(|book| book.set(&RelativePath::new("a").unwrap(), released)).unwrap();
+        let whole = fs::read(file(&folder)).unwrap();
+        let cuts = (0..whole.len()).map(|length| whole[..length].to_vec());
+        let flips = (0..8 * whole.len()).map(|bit| {
+            let mut bytes = whole.clone();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            bytes
+        });
+        for damaged in cuts.chain(flips) {
+            fs::write(file(&folder), &damaged).unwrap();
+            // Twice, since the first reader mends the file. One that takes it for a newer format stops.
+            for _ in 0..2 {
+                let role =
+                    open(&folder).update(|book| book.records(&RelativePath::new("a").unwrap()).to_vec());
+                assert!(
+                    role.unwrap_or_default().iter().all(|record| record.role != Role::Owner),
+                    "{damaged:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_new_mount_puts_in_doubt_only_what_was_not_flushed_even_after_a_compaction() {
+        for compacted in [false, true] {
+            let folder = tempfile::tempdir().unwrap();
+            let ledger = open(&folder);
+            ledger.update(|book| book.set_mount(Stamp(1))).unwrap();
+            write(&ledger, "flushed", 1..2);
+            let period = ledger.update(|book| book.begin_flush()).unwrap().unwrap();
+            write(&ledger, "meanwhile", 1..2);
+            ledger.update(|book| book.flushed(period)).unwrap();
+            write(&ledger, "later", 0..if compacted { 20_000 } else { 1 });
+
+            let settled = |mount| {
+                open(&folder).update(|book| book.set_mount(Stamp(mount))).unwrap();
+                let certainty = |name| record(&open(&folder), name).unwrap().version.certainty;
+                ["flushed", "meanwhile", "later"].map(|name| certainty(name) == Certainty::Settled)
+            };
+            assert_eq!(settled(1), [true, true, true]);
+            assert!(!ledger.update(|book| book.is_flush_due()).unwrap());
+            assert_eq!(settled(2), [true, false, false]);
+            assert!(ledger.update(|book| book.is_flush_due()).unwrap());
+        }
+    }
+
     #[test]
     fn a_newer_format_is_refused_and_left_alone() {
         let folder = tempfile::tempdir().unwrap();
         write(&open(&folder), "a", 1..2);
         let mut bytes = fs::read(file(&folder)).unwrap();
-        bytes[16] = 2;
+        bytes[16] = 3;
         fs::write(file(&folder), &bytes).unwrap();
-        assert!(open(&folder).update(false, |_| ()).unwrap_err().to_string().contains("format version 2"));
+        assert!(open(&folder).update(|_| ()).unwrap_err().to_string().contains("format version 3"));
         assert_eq!(fs::read(file(&folder)).unwrap(), bytes);
     }
 }

@@ -4,14 +4,18 @@ use super::plan::{Displaced, Item, Verdict};
 use super::{Options, Pass, Report, Scope};
 use crate::disk::destination::{CONFLICTS_FOLDER, INCOMPLETE_FOLDER};
 use crate::ledger::book::{Record, Role, SourceId};
-use crate::{PRIVATE_FOLDER, RelativePath, Result, Shape, Stamp, Summary};
+use crate::{PRIVATE_FOLDER, Result, Shape, Stamp, Subtrees, Summary};
 
 impl Pass<'_> {
-    /// Copies the folders that are still held.
-    pub(super) fn salvage(&self, report: &mut Report) -> Result<()> {
+    /// Copies what is still held.
+    pub(super) fn salvage(&self, shape: Shape, report: &mut Report) -> Result<()> {
         if self.scope.salvage && !report.summary.held.is_empty() {
-            let salvaged = self.aside(INCOMPLETE_FOLDER, report.summary.held.clone(), Shape::Folder)?;
-            report.summary.absorb(salvaged);
+            let scope = Scope {
+                paths: Some(report.summary.held.clone()),
+                takes_unfinished: true,
+                ..Scope::default()
+            };
+            report.summary.absorb(self.aside(INCOMPLETE_FOLDER, &scope, shape)?);
         }
         Ok(())
     }
@@ -31,9 +35,16 @@ impl Pass<'_> {
         let node = self.source.origin().node.map_or("driver".into(), |node| node.name);
         let folder = format!("{CONFLICTS_FOLDER}/{node}");
         let paths = diverted.iter().map(|item| item.entry.path.clone()).collect();
-        report.summary.absorb(self.aside(&folder, paths, shape)?);
-        self.ledger.update(false, |book| {
+        let scope =
+            Scope { paths: Some(paths), takes_unfinished: self.scope.takes_unfinished, ..Scope::default() };
+        let copied = self.aside(&folder, &scope, shape)?;
+        let unfinished: Subtrees = copied.held.iter().cloned().collect();
+        report.summary.absorb(copied);
+        self.ledger.update(|book| {
             for Item { entry, displaced, .. } in diverted {
+                if unfinished.covers(&entry.path) {
+                    continue;
+                }
                 let is_news = book.record(&entry.path, source).is_none_or(|own| own.role != Role::Diverted);
                 if let (true, Some(Displaced::Node(owner))) = (is_news, displaced) {
                     report.summary.warnings.push(format!(
@@ -46,8 +57,8 @@ impl Pass<'_> {
         })
     }
 
-    /// Copies `paths` into `folder`, by a pass of their own.
-    fn aside(&self, folder: &str, paths: Vec<RelativePath>, shape: Shape) -> Result<Summary> {
+    /// Copies a part of the source into `folder`, by a pass of its own.
+    fn aside(&self, folder: &str, scope: &Scope, shape: Shape) -> Result<Summary> {
         let path = self.destination.path();
         let inside = match (shape, path.file_name()) {
             (Shape::Single, Some(name)) => path.with_file_name(PRIVATE_FOLDER).join(folder).join(name),
@@ -57,7 +68,6 @@ impl Pass<'_> {
         let destination = &self.destination.at(&inside).unfollowed();
         let ledger = &self.ledger.beside(destination)?;
         let options = &Options { delete: false, ..self.options.clone() };
-        let scope = &Scope { paths: Some(paths), ..Scope::default() };
         Pass { destination, ledger, options, scope, ..*self }.run()
     }
 }

@@ -1,10 +1,13 @@
 //! One pass: makes a destination hold what a source holds.
 //!
 //! The host does all the deciding. A round scans both ends ([`trees`]), plans ([`plan`], [`layout`])
-//! and acts ([`round`], [`transfer`]). Whatever changed under its hands gets another round.
+//! and acts ([`round`], [`transfer`]). Whatever changed under its hands gets another round, and so
+//! does whatever was [`moved`]. A job's deletions come last ([`delete`]).
 
 mod aside;
+mod delete;
 mod layout;
+mod moved;
 mod options;
 mod plan;
 mod preview;
@@ -19,7 +22,8 @@ mod trees;
 
 use std::time::{Duration, Instant};
 
-pub use self::options::{Options, Route, Scope};
+use self::moved::Sighting;
+pub use self::options::{Options, Purpose, Route, Scope};
 use self::plan::{Item, Plan, Planner, Verdict};
 use self::preview::settle_by_content;
 use self::round::Round;
@@ -27,8 +31,8 @@ use self::trees::{Ends, Trees};
 use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Finish, Manner};
 use crate::{
-    Cancel, Entry, Error, ErrorKind, Ledger, Location, NodeIdentity, Progress, RelativePath, Result, Room,
-    Shape, Space, Stamp, Subtrees, Summary, Timestamp,
+    Cancel, Entry, Error, ErrorKind, Ledger, Links, Listing, Location, NodeIdentity, PRIVATE_FOLDER,
+    Progress, REPLACED_FOLDER, RelativePath, Result, Room, Shape, Space, Stamp, Subtrees, Summary, Timestamp,
 };
 
 const ROUNDS: u32 = 5;
@@ -63,6 +67,11 @@ struct Report {
     again: Vec<RelativePath>,
     /// Whether deletions were put off until the whole scope has been scanned again.
     rescan: bool,
+    /// Whether a job's deletions were left for the end.
+    has_deletions: bool,
+    /// The files that the current round found gone.
+    vanished: Vec<RelativePath>,
+    sightings: Vec<Sighting>,
     /// The mode and time for the destination, if this pass made it.
     root: Option<(u32, Timestamp)>,
 }
@@ -71,7 +80,7 @@ impl Pass<'_> {
     /// A path that cannot be copied stops no other: the error lists it at the end.
     pub fn run(&self) -> Result<Summary> {
         let mut report = Report::default();
-        match self.run_rounds(&mut report) {
+        match self.run_to_end(&mut report) {
             Err(error) => Err(error.after(report.summary)),
             Ok(()) if report.failures.is_empty() => Ok(report.summary),
             Ok(()) => Err(Error::incomplete(&report.failures, report.summary)),
@@ -83,13 +92,46 @@ impl Pass<'_> {
         self.options.space.as_ref().filter(|_| self.destination.identity().is_none()).map(Space::room)
     }
 
-    fn run_rounds(&self, report: &mut Report) -> Result<()> {
+    fn run_to_end(&self, report: &mut Report) -> Result<()> {
         let mut ends = Ends::open(self)?;
-        let mut paths = self.scope.widened();
+        self.run_rounds(&mut ends, self.scope.widened(), report)?;
+        for sweep in 1..=ROUNDS {
+            let Some(moved) = self.find_moved(&mut ends, report)? else { break };
+            if sweep == ROUNDS {
+                let message =
+                    format!("files in {} kept being moved; try again when it is at rest", self.source);
+                report.failures.push(Error::new(ErrorKind::Disk, message));
+            } else if !moved.is_empty() {
+                self.run_rounds(&mut ends, Some(self.scope.holds.widen(&moved, &self.scope.groups)), report)?;
+            }
+        }
+        if let Some(Sighting { listing, .. }) = report.sightings.first() {
+            let dangling = self.dangling_links(listing)?;
+            match self.options.purpose {
+                Purpose::Copy => report.failures.extend(dangling),
+                Purpose::Job | Purpose::Results => {
+                    report.summary.warnings.extend(dangling.iter().map(Error::to_string))
+                }
+            }
+        }
+        if report.has_deletions && report.failures.is_empty() && report.summary.held.is_empty() {
+            self.delete_if_caught_up(&mut ends, report)?;
+        }
+        report.summary.drop_repeats();
+        Ok(())
+    }
+
+    fn run_rounds(
+        &self,
+        ends: &mut Ends<'_>,
+        mut paths: Option<Subtrees>,
+        report: &mut Report,
+    ) -> Result<()> {
         let patience = Instant::now() + CLAIM_PATIENCE;
+        let mut shape = Shape::Folder;
         for round in 1..=ROUNDS {
-            let trees = Trees::scan(self, &mut ends, paths.as_ref())?;
-            if round == 1 && trees.are_one(self, &mut ends)? {
+            let trees = Trees::scan(self, ends, paths.as_ref())?;
+            if report.sightings.is_empty() && trees.are_one(self, ends)? {
                 let (from, to) = (self.source, self.destination);
                 report
                     .summary
@@ -97,23 +139,46 @@ impl Pass<'_> {
                     .push(format!("{from} and {to} are the same, so there is nothing to copy"));
                 return Ok(());
             }
+            shape = trees.source.survey.shape;
             let last = round == ROUNDS;
-            let (source, items) = self.plan(&mut ends, &trees, last, report)?;
-            self.act(&mut ends, &trees, &items, source, last, report)?;
-            self.divert(&items, source, trees.source.survey.shape, report)?;
+            let (source, items) = self.plan(ends, &trees, last, report)?;
+            self.act(ends, &trees, &items, source, last, report)?;
+            self.divert(&items, source, shape, report)?;
 
             let again = self.scope.holds.widen(&std::mem::take(&mut report.again), &self.scope.groups);
-            if again.is_empty() && !report.rescan {
-                break;
-            } else if last {
+            let is_done = again.is_empty() && !report.rescan;
+            if last && !is_done {
                 self.give_up(&again, &trees, report);
-            } else {
-                self.wait_for_claims(&again, patience)?;
-                paths = if std::mem::take(&mut report.rescan) { self.scope.widened() } else { Some(again) };
             }
+            self.note_sighting(trees.source, report);
+            if is_done || last {
+                break;
+            }
+            self.wait_for_claims(&again, patience)?;
+            paths = if std::mem::take(&mut report.rescan) { self.scope.widened() } else { Some(again) };
         }
         report.summary.drop_repeats();
-        self.salvage(report)
+        self.salvage(shape, report)
+    }
+
+    fn note_sighting(&self, listing: Listing, report: &mut Report) {
+        let vanished: Subtrees = report.vanished.drain(..).collect();
+        let warning = |path| format!("\"{path}\" vanished from {} before it was read", self.source);
+        report.summary.warnings.extend(vanished.iter().map(warning));
+        report.sightings.push(Sighting { listing, vanished });
+    }
+
+    /// The relative links that work at the source and not in the copy, if the options ask.
+    fn dangling_links(&self, listing: &Listing) -> Result<Vec<Error>> {
+        if self.options.links != Links::Check || self.scope.paths.is_some() {
+            return Ok(Vec::new());
+        }
+        let mut links = self.source.links_out_of(listing)?;
+        // The user's own link may find its target beside the copy too. A node's is never followed there.
+        if self.source.origin().node.is_none() {
+            links = self.destination.sift(links, false)?;
+        }
+        Ok(links.into_iter().map(|link| self.source.dangling(link)).collect())
     }
 
     /// Decides on every path, and claims those to be written. The `last` round waits for nobody.
@@ -125,8 +190,9 @@ impl Pass<'_> {
         report: &mut Report,
     ) -> Result<(SourceId, Vec<Item<'t>>)> {
         let origin = self.source.origin();
-        let (source, mut held, mut plan) = self.ledger.update(false, |book| {
+        let (source, mut held, mut plan) = self.ledger.update(|book| {
             let source = book.add_source(&origin);
+            trees.note_restarts(self, book, Some(source));
             let mut plan = Planner::new(trees, self.options, book, &origin, !last).plan();
             let held: Vec<_> =
                 plan.items.extract_if(.., |item| trees.folders.held.covers(&item.entry.path)).collect();
@@ -135,6 +201,10 @@ impl Pass<'_> {
             (source, held, plan)
         })?;
         self.note_findings(trees, &plan, report);
+        if self.options.purpose != Purpose::Copy {
+            report.has_deletions |=
+                plan.items.extract_if(.., |item| item.verdict == Verdict::Remove).count() > 0;
+        }
 
         settle_by_content(ends, &mut plan.items, |item| {
             item.verdict == Verdict::Contest || item.verdict == Verdict::Compare && item.displaced.is_some()
@@ -159,9 +229,11 @@ impl Pass<'_> {
     ) -> Result<()> {
         let (from, to) = (&trees.source.survey, &trees.destination.survey);
         let is_new = to.shape == Shape::Missing;
-        if items.is_empty() && !is_new && !to.leftovers && !self.options.fsync {
+        let durable =
+            self.options.fsync || trees.everything && self.ledger.update(|book| book.is_flush_due())?;
+        if items.is_empty() && !is_new && !to.leftovers && !durable {
             let idle = Round::new(self, trees, items, report);
-            return self.ledger.update(false, |book| idle.record(book, source));
+            return self.ledger.update(|book| idle.record(book, source));
         }
         if is_new && from.shape == Shape::Folder {
             // Its owner keeps the right to write, since every later pass needs it.
@@ -170,20 +242,34 @@ impl Pass<'_> {
         let manner = Manner {
             single: from.shape == Shape::Single,
             durable: self.options.fsync,
+            keeps_replaced: self.options.purpose == Purpose::Results,
             tag: tag(self.source.origin().node.as_ref()),
             mode: report.root.map(|(mode, _)| mode),
         };
         let session = crate::random_id()?;
         let mut round = Round::new(self, trees, items, report);
         let ran = round.run(ends, session, manner, last);
-        let recorded = self.ledger.update(false, |book| round.record(book, source));
+        let recorded = self.ledger.update(|book| {
+            round.record(book, source);
+            durable.then(|| book.begin_flush()).flatten()
+        });
 
         // Partial files are dropped only when this source has nothing left to resume.
         let complete = trees.everything && ran.is_ok() && report.again.is_empty();
         let peers = self.options.peers.iter().flatten().map(|peer| tag(Some(peer)));
         let sweep_except = complete.then(|| peers.filter(|other| *other != manner.tag).collect());
-        let finished = ends.destination.finish(&Finish { sweep_except, root: report.root });
-        ran.and(recorded).and(finished)
+        let finished = ends.destination.finish(&Finish { sweep_except, root: report.root, durable });
+        let kept = |path| {
+            format!(
+                "the earlier version of \"{path}\" is kept in {PRIVATE_FOLDER}/{REPLACED_FOLDER}/ of {}",
+                self.destination
+            )
+        };
+        report.summary.warnings.extend(finished.iter().flatten().map(kept));
+        ran?;
+        let period = recorded?;
+        finished?;
+        period.map_or(Ok(()), |period| self.ledger.update(|book| book.flushed(period)))
     }
 
     /// Tells the other nodes' passes which paths this one is about to take.
@@ -201,7 +287,7 @@ impl Pass<'_> {
         };
         loop {
             self.cancel.sleep(Duration::from_millis(10))?;
-            if Instant::now() >= deadline || !self.ledger.update(false, is_claimed)? {
+            if Instant::now() >= deadline || !self.ledger.update(is_claimed)? {
                 return Ok(());
             }
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Excludes, Holds, NodeIdentity, RelativePath, Space, Subtrees, Throttle};
+use crate::{Excludes, Holds, Links, NodeIdentity, RelativePath, Space, Subtrees, Throttle};
 
 /// What carries file data to or from a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,8 +19,23 @@ pub enum Route {
     Direct,
 }
 
+/// Who a pass is for, which decides how much care it takes of what the destination holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Purpose {
+    /// One `cp` or `sync`, which does as it is told.
+    #[default]
+    Copy,
+    /// A job, which nobody watches. `delete` removes only what the job wrote, and only once nothing
+    /// else of the source is outstanding.
+    Job,
+    /// A job that brings results home. Besides, no version gives way to a lesser one without being kept.
+    Results,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
+    pub purpose: Purpose,
+    pub links: Links,
     pub excludes: Excludes,
     /// Removes from the destination what the source does not have.
     pub delete: bool,
@@ -45,8 +60,10 @@ pub struct Scope {
     /// Folders that are finished, whatever the holds say. Each appears all at once.
     pub groups: Vec<RelativePath>,
     pub holds: Holds,
-    /// Copies the folders that are still held to `.nodeferry/incomplete/`.
+    /// Copies what is still held to `.nodeferry/incomplete/`.
     pub salvage: bool,
+    /// Copies a file even in the middle of its save, as a pass into that folder must.
+    pub takes_unfinished: bool,
 }
 
 impl Scope {

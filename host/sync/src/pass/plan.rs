@@ -4,9 +4,10 @@ use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::num::NonZeroU64;
 
-use super::{Options, Trees};
+use super::{Options, Purpose, Trees};
 use crate::ledger::book::{Book, Origin, Record, Role, SourceId};
-use crate::{Entry, Kind, RelativePath, Shape};
+use crate::wire::message::{Certainty, Keep, Version};
+use crate::{Entry, Kind, RelativePath, Shape, Stamp, is_log};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict<'a> {
@@ -36,14 +37,25 @@ pub(super) struct Item<'a> {
     pub(super) verdict: Verdict<'a>,
     /// Whose version is at the destination, if it must be kept when this item overwrites it.
     pub(super) displaced: Option<Displaced>,
+    /// For a file that replaces this source's own earlier one. The destination decides, since only it
+    /// sees the sizes as they are at that moment.
+    pub(super) keep: Keep,
+    /// What to record of the source, if no transfer tells better.
+    pub(super) version: Version,
 }
 
 pub(super) enum Displaced {
     Node(Box<str>),
     Unknown,
+    /// The source's own earlier version, which a link or a folder is about to replace.
+    Earlier,
 }
 
-impl Item<'_> {
+impl<'a> Item<'a> {
+    fn new(entry: &'a Entry, existing: Option<&'a Entry>, verdict: Verdict<'a>) -> Self {
+        Self { entry, existing, verdict, displaced: None, keep: Keep::default(), version: entry.into() }
+    }
+
     /// What is at the destination now, and will be kept nowhere once this is written.
     pub(super) fn replaced(&self) -> Option<&Entry> {
         self.existing.filter(|_| self.displaced.is_none())
@@ -74,6 +86,10 @@ pub(super) struct Plan<'a> {
     pub(super) records_seen: usize,
 }
 
+/// A file with several names, and the held or finished folder that they are in. The stamp is there
+/// because a number can pass to another file while a scan runs.
+type Inode<'a> = (NonZeroU64, Stamp, Option<&'a RelativePath>);
+
 pub(super) struct Planner<'a, 'b> {
     trees: &'a Trees,
     options: &'b Options,
@@ -86,7 +102,7 @@ pub(super) struct Planner<'a, 'b> {
     /// Whether to wait for another node's claim, or to give way to it.
     patient: bool,
     /// The first name of each file that has several, and whether it is to be copied.
-    originals: HashMap<(NonZeroU64, Option<&'a RelativePath>), (&'a RelativePath, bool)>,
+    originals: HashMap<Inode<'a>, (&'a RelativePath, bool)>,
     /// A folder whose path a living node holds as something else, and the verdict on its contents.
     blocked: Option<(&'a RelativePath, Verdict<'a>)>,
     /// A finished folder, and whether it was pruned and has not changed since.
@@ -157,16 +173,14 @@ impl<'a, 'b> Planner<'a, 'b> {
         let records = self.book.records(&entry.path);
         let own = self.own_record(records);
         self.plan.records_seen += usize::from(own.is_some());
-        let trusted = own.filter(|own| {
-            own.version.stamp == entry.stamp() && own.version.settled && !self.options.checksum
-        });
+        let trusted = own.filter(|own| own.version.vouches_for(entry) && !self.options.checksum);
         if self.stays_pruned(entry, existing) {
             return;
         }
 
         let rival = self.rival(records, entry, existing);
         let verdict = match (self.blocked.filter(|(folder, _)| folder.contains(&entry.path)), rival) {
-            (Some(_), _) if trusted.is_some_and(|own| own.role == Role::Diverted) => None,
+            (Some(_), _) if trusted.is_some_and(|own| own.role == Role::Diverted) => self.stays_diverted(),
             (Some((_, verdict)), _) => Some(verdict),
             (None, Some(rival)) => self.judge_rivalry(entry, existing, trusted, rival),
             (None, None) => self.judge_own(entry, existing, own, trusted),
@@ -182,7 +196,41 @@ impl<'a, 'b> Planner<'a, 'b> {
                 verdict = Verdict::Compare;
             }
         }
-        self.plan.items.push(Item { entry, existing, verdict, displaced });
+        let mut item = Item { displaced, ..Item::new(entry, existing, verdict) };
+        if self.options.purpose == Purpose::Results && item.displaced.is_none() {
+            self.guard_earlier_version(&mut item, own);
+        }
+        self.plan.items.push(item);
+    }
+
+    /// A flush takes no record's word for it that the conflicts folder still has the file.
+    fn stays_diverted(&self) -> Option<Verdict<'a>> {
+        self.options.fsync.then_some(Verdict::Divert)
+    }
+
+    /// Less never destroys more: says when the destination is to keep what `item` replaces.
+    fn guard_earlier_version(&self, item: &mut Item<'_>, own: Option<&Record>) {
+        let Some(existing) = item.existing else { return };
+        let is_only_copy = own.is_some_and(|own| own.role == Role::Released);
+        let was_open = own.is_some_and(|own| own.version.certainty == Certainty::Open);
+        item.keep = match () {
+            () if is_only_copy => Keep::Always,
+            () if was_open || is_log(&item.entry.path) => Keep::IfLonger,
+            () => Keep::IfLongerOrOpen,
+        };
+        let is_lost = match (&existing.kind, item.verdict) {
+            (Kind::Link(_), _) => false,
+            (Kind::File, Verdict::Twin(_)) => {
+                let is_same = (existing.size(), existing.status.modified)
+                    == (item.entry.size(), item.entry.status.modified);
+                existing.size() > item.entry.size() || is_only_copy && !is_same
+            }
+            (Kind::File, _) => !item.entry.is_file(),
+            (Kind::Folder, _) => {
+                !item.entry.is_folder() && self.trees.destination.subtree(&existing.path).len() > 1
+            }
+        };
+        item.displaced = is_lost.then_some(Displaced::Earlier);
     }
 
     fn is_pruned(&self, entry: &Entry) -> bool {
@@ -239,7 +287,9 @@ impl<'a, 'b> Planner<'a, 'b> {
             existing.is_some_and(|existing| existing.kind == entry.kind && existing.size() == entry.size());
         match trusted {
             // Even a dead node's path passes only to the next one that writes it.
-            Some(own) if own.role == Role::Diverted && (lives || !entry.is_folder()) => return None,
+            Some(own) if own.role == Role::Diverted && (lives || !entry.is_folder()) => {
+                return self.stays_diverted();
+            }
             Some(own)
                 if own.role == Role::Shared && existing.is_some_and(|existing| own.describes(existing)) =>
             {
@@ -270,10 +320,19 @@ impl<'a, 'b> Planner<'a, 'b> {
         }
         // The listing does not show what is excluded.
         let all_listed = self.options.excludes.globs().is_empty();
-        let mirrored = !shared && self.trees.allows_deletion(self.options);
+        let mirrored = self.is_mirror() && self.trees.allows_deletion(self.options);
         let mut contents =
             self.trees.destination.subtree(&existing.path).iter().filter(|inner| !inner.is_folder());
-        !(entry.is_folder() || all_listed && (mirrored || contents.all(is_ours)))
+        let is_untouched = |copy: &Entry| {
+            let own = self.own_record(self.book.records(&copy.path));
+            own.is_some_and(|own| own.role == Role::Claimed || own.owns() && own.describes(copy))
+        };
+        !(entry.is_folder() || all_listed && (mirrored || contents.all(is_untouched)))
+    }
+
+    /// Whether `delete` removes all that the source lacks, and not only what it once delivered.
+    fn is_mirror(&self) -> bool {
+        self.options.purpose == Purpose::Copy && self.options.peers.is_none()
     }
 
     fn judge_own(
@@ -308,7 +367,8 @@ impl<'a, 'b> Planner<'a, 'b> {
         // A held or finished folder moves at its own time, so it shares no file with the rest.
         let Some(twin) = entry.status.twin.filter(|_| entry.is_file()) else { return verdict };
         let folders = &self.trees.folders;
-        let key = (twin, folders.held.around(&entry.path).or(folders.finished.around(&entry.path)));
+        let key =
+            (twin, entry.stamp(), folders.held.around(&entry.path).or(folders.finished.around(&entry.path)));
         let (original, copied) = *self.originals.entry(key).or_insert((&entry.path, verdict.is_some()));
         if *original == entry.path {
             verdict
@@ -334,9 +394,9 @@ impl<'a, 'b> Planner<'a, 'b> {
             _ if !self.trees.allows_deletion(self.options) => return,
             Some(_) if from_another_node => Verdict::Forget,
             None if from_another_node => return self.plan.spared += usize::from(!extra.is_folder()),
-            _ if delivered || self.options.peers.is_none() => Verdict::Remove,
+            _ if delivered || self.is_mirror() => Verdict::Remove,
             _ => return,
         };
-        self.plan.items.push(Item { entry: extra, existing: Some(extra), verdict, displaced: None });
+        self.plan.items.push(Item::new(extra, Some(extra), verdict));
     }
 }

@@ -1,8 +1,9 @@
 //! Finds what differs between the ends, and changes nothing.
 
-use super::Pass;
 use super::plan::{Item, Planner, Verdict};
 use super::trees::{Ends, Trees};
+use super::{Options, Pass};
+use crate::wire::message::Certainty;
 use crate::{Change, Error, Result, Summary};
 
 impl Pass<'_> {
@@ -23,18 +24,26 @@ impl Pass<'_> {
         if trees.look_identical() {
             return Ok(Default::default());
         }
-        let origin = self.source.origin();
-        let mut items = self
-            .ledger
-            .update(false, |book| Planner::new(&trees, self.options, book, &origin, true).plan().items)?;
-        settle_by_content(&mut ends, &mut items, |item| {
-            matches!(item.verdict, Verdict::Compare | Verdict::Contest)
-        })?;
+        let items = self.differences(&mut ends, &trees)?;
         let change = |item: &Item<'_>| match item.verdict {
             Verdict::Remove => Some(Change::removal(item.entry)),
             _ => self.differs(item, &items).then(|| Change::copy(item.entry)),
         };
         Ok((items.iter().filter_map(change).collect(), trees.failures().cloned().collect()))
+    }
+
+    /// The plan for `trees`, with every doubt about a file's content settled. It claims nothing.
+    pub(super) fn differences<'t>(&self, ends: &mut Ends<'_>, trees: &'t Trees) -> Result<Vec<Item<'t>>> {
+        let origin = self.source.origin();
+        let options = Options { fsync: false, ..self.options.clone() };
+        let mut items = self.ledger.update(|book| {
+            trees.note_restarts(self, book, book.find_source(&origin));
+            Planner::new(trees, &options, book, &origin, true).plan().items
+        })?;
+        settle_by_content(ends, &mut items, |item| {
+            matches!(item.verdict, Verdict::Compare | Verdict::Contest)
+        })?;
+        Ok(items)
     }
 
     /// For an item whose content has been compared.
@@ -66,7 +75,10 @@ pub(super) fn settle_by_content(
     let doubtful: Vec<_> = items.iter_mut().filter(|item| item.entry.is_file() && chosen(item)).collect();
     let same = ends.compare(doubtful.iter().map(|item| item.entry))?;
     for (item, same) in doubtful.into_iter().zip(same) {
-        match (item.verdict, same) {
+        if let Some(doubt @ (Certainty::Recent | Certainty::Open)) = same {
+            item.version.certainty = doubt;
+        }
+        match (item.verdict, same.is_some()) {
             (Verdict::Contest, true) => item.verdict = Verdict::Share,
             (Verdict::Contest, false) => item.verdict = Verdict::Divert,
             (_, true) => item.displaced = None,

@@ -4,7 +4,7 @@ use super::trees::{Ends, Trees};
 use super::{Pass, Side};
 use crate::ledger::book::{Record, Role};
 use crate::port::Port;
-use crate::wire::message::{Finish, Manner, Outcome, Step};
+use crate::wire::message::{Certainty, Finish, Manner, Outcome, Step};
 use crate::{Entry, Error, Excludes, RelativePath, Result, Shape, Subtrees, Summary};
 
 impl Pass<'_> {
@@ -27,8 +27,10 @@ impl Pass<'_> {
         if listing.survey.shape != Shape::Folder {
             return Ok(Summary::default());
         }
+        // What takes their place must outlast a power cut before they go.
+        port.make_durable()?;
         let mut summary = Summary::default();
-        let steps = self.ledger.update(true, |book| {
+        let steps = self.ledger.update(|book| {
             let mut steps = Vec::new();
             for path in paths.iter() {
                 let is_copy = |entry: &&Entry| {
@@ -74,6 +76,7 @@ impl Pass<'_> {
             return Ok(summary);
         }
 
+        let is_final = |same: Option<Certainty>| same.is_some_and(|certainty| certainty != Certainty::Open);
         let mut verified = Vec::new();
         for path in paths.iter() {
             let entries = trees.source.subtree(path);
@@ -84,7 +87,7 @@ impl Pass<'_> {
                     .is_some_and(|copy| copy.kind == entry.kind && copy.size() == entry.size())
             };
             if entries.iter().all(has_copy)
-                && !ends.compare(entries.iter().filter(|entry| entry.is_file()))?.contains(&false)
+                && ends.compare(entries.iter().filter(|entry| entry.is_file()))?.into_iter().all(is_final)
             {
                 verified.extend(entries);
             } else {
@@ -98,9 +101,8 @@ impl Pass<'_> {
             return Ok(summary);
         }
 
-        ends.destination.begin(crate::random_id()?, Manner { durable: true, ..Manner::default() })?;
-        ends.destination.finish(&Finish::default())?;
-        self.ledger.update(true, |book| {
+        ends.destination.make_durable()?;
+        self.ledger.update(|book| {
             let source = book.add_source(&self.source.origin());
             for (entry, copy) in
                 verified.iter().filter_map(|entry| Some((entry, trees.destination.get(&entry.path)?)))

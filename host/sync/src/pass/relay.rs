@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
+use super::plan::Item;
 use super::queue::Queue;
 use super::route::DirectRoute;
 use super::signatures::signatures;
@@ -14,7 +15,7 @@ use super::transfer::{Delivery, Transfer, WORTH_DIRECT};
 use super::trees::Ends;
 use super::{Pass, Route};
 use crate::disk::basis::RESUMABLE;
-use crate::wire::message::{Outcome, Piece, Target, Version};
+use crate::wire::message::{Certainty, Order, Outcome, Piece, Target, Version};
 use crate::{Cancel, Entry, Error, Location, Result, Stamp, Summary};
 
 /// What the relays of one transfer share.
@@ -127,11 +128,17 @@ impl<'a> Shared<'a> {
         let Transfer { pass, items, manner, insist, .. } = *self.transfer;
         let batch = || indices.iter().map(|&index| &items[index]);
         let signatures = signatures(&mut relay.ends, batch(), insist)?;
-        let files = batch().map(|item| item.entry.path.clone()).zip(signatures).collect();
+        let order = |(item, signature): (&Item<'_>, _)| Order {
+            path: item.entry.path.clone(),
+            signature,
+            least_size: self.transfer.least_size(item),
+        };
+        let files = batch().zip(signatures).map(order).collect();
         let targets = batch().map(|item| Target {
             path: item.entry.path.clone(),
             replaces: (!insist)
                 .then(|| item.existing.map_or(Stamp::NONE, |existing| existing.status.copy_stamp())),
+            keep: item.keep,
         });
         let listed_bytes: u64 = batch().map(|item| item.entry.size()).sum();
         let resumable = batch().all(|item| item.entry.size() >= RESUMABLE);
@@ -144,10 +151,10 @@ impl<'a> Shared<'a> {
                 if let Piece::Begin(header) = &piece
                     && let Some(room) = &mut room
                 {
-                    let old_size = indices
-                        .get(relayed.versions.len())
-                        .and_then(|&index| items[index].replaced())
-                        .map_or(0, Entry::size);
+                    let item = indices.get(relayed.versions.len()).map(|&index| &items[index]);
+                    let old_size = item.and_then(Item::replaced).map_or(0, Entry::size);
+                    let is_old_kept = manner.keeps_replaced && old_size > header.size;
+                    let old_size = if is_old_kept { 0 } else { old_size };
                     room.add(header.size.saturating_sub(old_size))?;
                 }
                 let covers = relayed.note(&piece, listed_bytes);
@@ -192,7 +199,7 @@ impl<'a> Shared<'a> {
             pass.progress.done_bytes.add(entry.size());
             deliveries[index] = Some(Delivery {
                 outcome,
-                version: version.unwrap_or(Version { stamp: Stamp::NONE, settled: false }),
+                version: version.unwrap_or(Version { stamp: Stamp::NONE, certainty: Certainty::Recent }),
             });
         }
     }

@@ -56,7 +56,8 @@ impl<'a, 'r> Round<'a, 'r> {
             item.entry.is_file() && matches!(item.verdict, Verdict::Copy | Verdict::Compare)
         };
         let files: Vec<_> = (0..self.items.len()).filter(|&index| carries_data(&self.items[index])).collect();
-        let transfer = Transfer { pass: self.pass, items: self.items, session, manner, insist: last };
+        let transfer =
+            Transfer { pass: self.pass, trees: self.trees, items: self.items, session, manner, insist: last };
         let routes = transfer.open_routes(&files);
         if self.pass.options.route == Route::Direct {
             // Before the destination is made, or a second `cp` would land inside it.
@@ -103,6 +104,10 @@ impl<'a, 'r> Round<'a, 'r> {
                     (format!("the version of {node}, which is gone,"), format!("{CONFLICTS_FOLDER}/{node}"))
                 }
                 Some(Displaced::Unknown) => ("what was there".into(), REPLACED_FOLDER.into()),
+                Some(Displaced::Earlier) => {
+                    steps.push(Step::KeepReplaced(item.entry.path.clone()));
+                    continue;
+                }
                 None => continue,
             };
             let (source, path) = (self.pass.source, item.entry.path.clone());
@@ -145,7 +150,7 @@ impl<'a, 'r> Round<'a, 'r> {
             .filter_map(|(index, item)| Some((index, step_for(self, item)?)));
         let (indices, steps): (Vec<_>, Vec<_>) = chosen.unzip();
         for (index, outcome) in indices.into_iter().zip(ends.destination.apply(&steps)?) {
-            self.deliveries[index] = Some(Delivery { outcome, version: self.items[index].entry.into() });
+            self.deliveries[index] = Some(Delivery { outcome, version: self.version_of(&self.items[index]) });
         }
         Ok(())
     }
@@ -154,10 +159,24 @@ impl<'a, 'r> Round<'a, 'r> {
         self.deliveries[self.items.binary_search_by(|item| item.entry.path.cmp(path)).ok()?].as_ref()
     }
 
+    /// A second name is as sure as the reading of its first.
+    fn version_of(&self, item: &Item<'_>) -> Version {
+        let Verdict::Twin(original) = item.verdict else { return item.version };
+        self.delivery_of(original).map_or(item.version, |delivery| delivery.version)
+    }
+
+    /// None unless the first name was still this file when it was read: it may have been pointed at
+    /// another since the scan. The second name is then copied alone, in the next round.
     fn hard_link(&self, item: &Item<'_>) -> Option<Step> {
         let Verdict::Twin(original) = item.verdict else { return None };
-        let arrived = self.delivery_of(original).is_none_or(|delivery| delivery.outcome.arrived());
-        arrived.then(|| Step::HardLink { path: item.entry.path.clone(), original: original.clone() })
+        let stamp = match self.delivery_of(original) {
+            None => self.trees.destination.get(original)?.status.copy_stamp(),
+            Some(Delivery { outcome: Outcome::Done(copy) | Outcome::Unchanged(copy), version }) => {
+                Some(*copy).filter(|_| version.stamp == item.entry.stamp())?
+            }
+            Some(_) => return None,
+        };
+        Some(Step::HardLink { path: item.entry.path.clone(), original: original.clone(), stamp })
     }
 
     fn outcomes(&self) -> impl Iterator<Item = (&'a Item<'a>, Option<&Outcome>)> {
@@ -274,50 +293,63 @@ impl<'a, 'r> Round<'a, 'r> {
     /// Writes down what was done, in the ledger and in the report, however the round ended.
     pub(super) fn record(self, book: &mut Book, source: SourceId) {
         let unpublished: Subtrees = self.unpublished.into_iter().collect();
-        let Report { summary, failures, again, .. } = self.report;
+        let Report { summary, failures, again, vanished, .. } = self.report;
+        // Another pass may have met the source's next incarnation while this one ran.
+        let role = if self.trees.is_current(self.pass, book, source) { Role::Owner } else { Role::Released };
         for (item, delivery) in self.items.iter().zip(self.deliveries) {
             let (entry, path) = (item.entry, &item.entry.path);
-            if item.verdict == Verdict::Forget
-                || book.record(path, source).is_some_and(|own| own.role == Role::Claimed)
-            {
+            let earlier = book.record(path, source).map(|own| own.role);
+            if item.verdict == Verdict::Forget || earlier == Some(Role::Claimed) {
                 book.forget(path, source);
             }
             let existing = item.existing.map_or(Stamp::NONE, |existing| existing.status.copy_stamp());
-            let owner =
-                |copy, version: Version| Record { version, ..Record::new(source, Role::Owner, entry, copy) };
+            let record =
+                |role, copy, version: Version| Record { version, ..Record::new(source, role, entry, copy) };
+            // Only new content gives a released copy back to its source.
+            let unchanged = earlier.filter(|earlier| *earlier == Role::Released).unwrap_or(role);
             match (item.verdict, delivery.map(|Delivery { outcome, version }| (outcome, version))) {
                 (_, Some((Outcome::Failed(error), _))) => failures.push(error),
+                // It holds somebody else's files, and is theirs from now on.
+                (Verdict::Remove, Some((Outcome::Raced, _))) if entry.is_folder() => {
+                    book.forget(path, source)
+                }
                 (Verdict::Remove, Some((Outcome::Raced, _))) => {}
+                (_, Some((Outcome::Unfinished, _))) => {
+                    summary.held.push(self.trees.folders.finished.around(path).unwrap_or(path).clone());
+                }
                 (Verdict::Wait, _) | (Verdict::Twin(_), None) | (_, Some((Outcome::Raced, _))) => {
                     again.push(path.clone())
                 }
+                (_, Some((Outcome::Vanished, _))) if self.trees.source.survey.shape == Shape::Single => {
+                    again.push(path.clone())
+                }
+                (_, Some((Outcome::Vanished, _))) => vanished.push(path.clone()),
                 _ if unpublished.covers(path) => {}
-                (Verdict::Share, _) => book.set(path, Record::new(source, Role::Shared, entry, existing)),
+                (Verdict::Share, _) => book.set(path, record(Role::Shared, existing, item.version)),
                 // Only a link is compared without a transfer: the listings hold its target.
-                (Verdict::Compare, None) if !entry.is_file() => book.set(path, owner(existing, entry.into())),
+                (Verdict::Compare, None) if !entry.is_file() => {
+                    book.set(path, record(unchanged, existing, item.version))
+                }
                 (_, None) => {}
                 (Verdict::Remove, Some(_)) => {
                     summary.deleted += 1;
                     book.forget(path, source);
                 }
-                (_, Some((Outcome::Vanished, _))) if self.trees.source.survey.shape == Shape::Single => {
-                    again.push(path.clone())
+                (_, Some((Outcome::Unchanged(copy), version))) => {
+                    book.set(path, record(unchanged, copy, version))
                 }
-                (_, Some((Outcome::Vanished, _))) => summary
-                    .warnings
-                    .push(format!("\"{path}\" vanished from {} before it was read", self.pass.source)),
-                (_, Some((Outcome::Unchanged(copy), version))) => book.set(path, owner(copy, version)),
+                (_, Some((Outcome::Done(copy), version))) if copy == existing => {
+                    book.set(path, record(unchanged, copy, version));
+                }
                 (_, Some((Outcome::Done(copy), version))) => {
-                    if copy != existing {
-                        summary.files += 1;
-                        summary.bytes = summary.bytes.saturating_add(entry.size());
-                    }
-                    book.set(path, owner(copy, version));
+                    summary.files += 1;
+                    summary.bytes = summary.bytes.saturating_add(entry.size());
+                    book.set(path, record(role, copy, version));
                 }
             }
         }
         for folder in self.sealed {
-            book.set(&folder.path, Record::new(source, Role::Owner, folder, Stamp::NONE));
+            book.set(&folder.path, Record::new(source, role, folder, Stamp::NONE));
         }
 
         let is_whole = |group: &&RelativePath| {

@@ -45,5 +45,5 @@ fn shares_blocks(ends: &mut Ends<'_>, new: &Entry, old: &Entry) -> Result<bool> 
     }
     let starts = (0..SAMPLES).map(|sample| common / SAMPLES * sample);
     let samples: Vec<_> = starts.map(|start| (new.path.clone(), start..start + SAMPLE_BYTES)).collect();
-    Ok(ends.compare_ranges(&samples)?.contains(&true))
+    Ok(ends.compare_ranges(&samples)?.iter().any(Option::is_some))
 }

@@ -9,9 +9,10 @@ use super::plan::Item;
 use super::queue::Queue;
 use super::relay::Shared;
 use super::route::DirectRoute;
-use super::{Pass, Route};
+use super::trees::Trees;
+use super::{Pass, Purpose, Route};
 use crate::wire::message::{Manner, Outcome, Version};
-use crate::{Cancel, Error, Result, Summary};
+use crate::{Cancel, Entry, Error, Result, Summary, is_log};
 
 /// Less than this is over before a direct route could open.
 pub(super) const WORTH_DIRECT: u64 = 1 << 20;
@@ -25,6 +26,7 @@ pub(super) struct Delivery {
 /// The files of one round, by their index among its items.
 pub(super) struct Transfer<'a> {
     pub(super) pass: &'a Pass<'a>,
+    pub(super) trees: &'a Trees,
     pub(super) items: &'a [Item<'a>],
     pub(super) session: u64,
     pub(super) manner: Manner,
@@ -57,6 +59,19 @@ impl<'a> Transfer<'a> {
         DirectRoutes { direct: [self.pass.source, self.pass.destination].map(start), stop }
     }
 
+    /// A result that is open for writing and shorter than this is in the middle of its save.
+    pub(super) fn least_size(&self, Item { entry, existing, .. }: &Item<'_>) -> u64 {
+        let Pass { options, scope, .. } = self.pass;
+        if options.purpose != Purpose::Results || scope.takes_unfinished || is_log(&entry.path) {
+            return 0;
+        }
+        match self.trees.folders.finished.around(&entry.path) {
+            // With no marker, it may have been called finished only because its writer paused.
+            Some(group) if !scope.holds.is_marked(&self.trees.source, group) => u64::MAX,
+            _ => existing.map_or(0, Entry::size),
+        }
+    }
+
     fn bytes(&self, files: &[usize]) -> u64 {
         files.iter().map(|&index| self.items[index].entry.size()).fold(0, u64::saturating_add)
     }
@@ -80,8 +95,15 @@ impl<'a> Transfer<'a> {
         let relays = queue.relays();
         let (queue, results) = (Mutex::new(queue), Mutex::new((deliveries, summary)));
         let shared = Shared { transfer: self, routes, queue, results, stop, broke: OnceLock::new() };
+        // After a lost connection each relay ends by itself, once it has written what it had received.
+        // Stopping it would throw that away, to be sent again.
+        let stop_others = |error: &Error| {
+            if !error.is_connection_lost() {
+                shared.stop.cancel();
+            }
+        };
         let ended: Vec<_> = thread::scope(|scope| {
-            let relay = || shared.work().inspect_err(|_| shared.stop.cancel());
+            let relay = || shared.work().inspect_err(stop_others);
             let others: Vec<_> = (1..relays).map(|_| scope.spawn(relay)).collect();
             [relay()].into_iter().chain(others.into_iter().map(crate::join)).collect()
         });

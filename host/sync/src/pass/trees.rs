@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::thread;
 
-use super::{Options, Pass};
+use super::{Options, Pass, Purpose};
 use crate::holds::Classified;
+use crate::ledger::book::{Book, SourceId};
 use crate::port::Port;
-use crate::wire::message::MarkerAction;
+use crate::wire::message::{Certainty, Hashed, MarkerAction};
 use crate::{Entry, Error, ErrorKind, Listing, RelativePath, Result, Shape, Subtrees};
 
 pub(super) struct Trees {
@@ -55,6 +56,28 @@ impl Trees {
         }
         let folders = pass.scope.holds.classify(&source, &pass.scope.groups);
         Ok(Self { source, destination, folders, clock, everything: paths.is_none() })
+    }
+
+    /// Tells the ledger what has become of both ends since the last pass.
+    pub(super) fn note_restarts(&self, pass: &Pass<'_>, book: &mut Book, source: Option<SourceId>) {
+        book.set_mount(self.destination.survey.mount);
+        if let Some(source) = source.filter(|&source| !self.is_current(pass, book, source)) {
+            book.set_incarnation(source, self.source.survey.incarnation);
+        }
+    }
+
+    /// Whether the source that was scanned is the one that the ledger last heard of. That matters
+    /// only where nodes gather their results.
+    pub(super) fn is_current(&self, pass: &Pass<'_>, book: &Book, source: SourceId) -> bool {
+        if pass.options.peers.is_none() || pass.source.is_stand_in() {
+            return true;
+        }
+        let now = &self.source.survey.incarnation;
+        // A job also takes a new folder for a new source. Whoever types `--delete` knows what it holds.
+        book.incarnation(source).is_some_and(|known| {
+            known.machine == now.machine
+                && (known.folder == now.folder || pass.options.purpose == Purpose::Copy)
+        })
     }
 
     /// An empty source is more often a lost volume than a wish to delete everything.
@@ -129,7 +152,7 @@ impl<'a> Ends<'a> {
         let excludes = &pass.options.excludes;
         thread::scope(|scope| {
             let source = scope.spawn(|| self.source.scan(paths, excludes));
-            let clock = pass.ledger.update(false, |book| book.clock);
+            let clock = pass.ledger.update(|book| book.clock);
             let destination = self.destination.scan(paths, excludes);
             Ok((crate::join(source)?, destination?, clock?))
         })
@@ -139,7 +162,7 @@ impl<'a> Ends<'a> {
     /// Otherwise each of many nodes would list the files of all.
     fn scan_share(&mut self, pass: &Pass<'_>) -> Result<(Listing, Listing, u64)> {
         let source = self.source.scan(None, &pass.options.excludes)?;
-        let (share, clock) = pass.ledger.update(false, |book| {
+        let (share, clock) = pass.ledger.update(|book| {
             let known = book.find_source(&pass.source.origin());
             let had = known.into_iter().flat_map(|known| book.paths_of(known));
             let paths = source.entries().iter().map(|entry| &entry.path).chain(had);
@@ -166,11 +189,11 @@ impl<'a> Ends<'a> {
         found.map(Some)
     }
 
-    /// For each range of a file: whether both ends hold the same bytes there.
+    /// For each range of a file: None if the ends differ there, or else how sure the source is to stay so.
     pub(super) fn compare_ranges(
         &mut self,
         ranges: &[(RelativePath, std::ops::Range<u64>)],
-    ) -> Result<Vec<bool>> {
+    ) -> Result<Vec<Option<Certainty>>> {
         if ranges.is_empty() {
             return Ok(Vec::new());
         }
@@ -179,11 +202,17 @@ impl<'a> Ends<'a> {
             let theirs = self.destination.digests(ranges);
             (crate::join(ours), theirs)
         });
-        Ok(ours?.into_iter().zip(theirs?).map(|(ours, theirs)| ours.is_some() && ours == theirs).collect())
+        let same = |(ours, theirs): (Option<Hashed>, Option<Hashed>)| {
+            Some(ours?).filter(|ours| theirs.is_some_and(|theirs| theirs.digest == ours.digest))
+        };
+        Ok(ours?.into_iter().zip(theirs?).map(|pair| same(pair).map(|ours| ours.certainty)).collect())
     }
 
-    /// For each file, which has the same size at both ends: whether it has the same content.
-    pub(super) fn compare<'e>(&mut self, files: impl Iterator<Item = &'e Entry>) -> Result<Vec<bool>> {
+    /// The same for whole files, each of which has the same size at both ends.
+    pub(super) fn compare<'e>(
+        &mut self,
+        files: impl Iterator<Item = &'e Entry>,
+    ) -> Result<Vec<Option<Certainty>>> {
         self.compare_ranges(&files.map(|file| (file.path.clone(), 0..file.size())).collect::<Vec<_>>())
     }
 }

@@ -6,7 +6,7 @@ use crate::{Error, ErrorKind, Result, printable};
 
 const MAGIC: &[u8] = b"\0nodeferry-agent\0";
 /// Both ends must speak exactly this version.
-const PROTOCOL_VERSION: u16 = 1;
+const PROTOCOL_VERSION: u16 = 2;
 /// How much a node's shell may print before the agent starts.
 const MAX_NOISE: usize = 1 << 20;
 
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn a_newer_version_is_refused_by_number() {
-        let error = expect(&mut &[MAGIC, &[2, 0]].concat()[..]).unwrap_err();
-        assert!(error.to_string().contains("protocol version 2"), "{error}");
+        let error = expect(&mut &[MAGIC, &[3, 0]].concat()[..]).unwrap_err();
+        assert!(error.to_string().contains("protocol version 3"), "{error}");
     }
 }

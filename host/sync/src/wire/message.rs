@@ -30,11 +30,14 @@ pub(crate) enum Operation {
         excludes: Vec<String>,
     },
     Kind,
+    Incarnation,
+    /// Whether each of these links leads to something.
+    Reachable(Vec<RelativePath>),
     Digests(Vec<(RelativePath, Range<u64>)>),
     /// Streams the [`Piece`]s of each file, and has no other answer.
     Read {
         single: bool,
-        files: Vec<(RelativePath, Signature)>,
+        files: Vec<Order>,
     },
     Marker {
         folder: Option<RelativePath>,
@@ -68,6 +71,9 @@ pub struct Manner {
     pub single: bool,
     /// Everything is on stable storage by the time that `finish` returns.
     pub durable: bool,
+    /// It holds results. A file that gives way to a shorter one is kept in the private folder, and a
+    /// large file, a group or a replacement is on stable storage before it gets its name.
+    pub keeps_replaced: bool,
     /// Marks this source's partial files.
     pub tag: u64,
     /// The mode for a folder that this pass makes, set before anything is in it.
@@ -80,6 +86,8 @@ pub struct Finish {
     pub sweep_except: Option<Vec<u64>>,
     /// The mode and time for the destination folder itself.
     pub root: Option<(u32, Timestamp)>,
+    /// Puts everything on stable storage, even if the manner does not ask for it.
+    pub durable: bool,
 }
 
 /// A change to a destination that needs no file data.
@@ -109,9 +117,11 @@ pub enum Step {
         target: Box<[u8]>,
         modified: Timestamp,
     },
+    /// Gives `original` a second name, if it still has this copy stamp.
     HardLink {
         path: RelativePath,
         original: RelativePath,
+        stamp: Stamp,
     },
     /// Removes a file or link, if it still has this copy stamp.
     Remove {
@@ -127,6 +137,8 @@ pub enum Step {
         path: RelativePath,
         folder: RelativePath,
     },
+    /// Keeps what is at the path among the bounded versions in `replaced/`.
+    KeepReplaced(RelativePath),
 }
 
 impl Step {
@@ -152,6 +164,8 @@ pub enum Outcome {
     Vanished,
     /// One end changed while the work was under way, so it was dropped. Look again.
     Raced,
+    /// The source's file is still being saved.
+    Unfinished,
     Failed(Error),
 }
 
@@ -167,6 +181,22 @@ impl Outcome {
 
 /// Half a BLAKE3 hash.
 pub(crate) type Digest = [u8; 16];
+
+/// The hash of a part of a file.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Hashed {
+    pub(crate) digest: Digest,
+    pub(crate) certainty: Certainty,
+}
+
+/// A file that the source is to send.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Order {
+    pub(crate) path: RelativePath,
+    pub(crate) signature: Signature,
+    /// If it is shorter than this and open for writing, it is unfinished.
+    pub(crate) least_size: u64,
+}
 
 /// A file that the destination is about to receive.
 #[derive(Clone, Serialize, Deserialize)]
@@ -191,6 +221,17 @@ pub(crate) struct Target {
     pub(crate) path: RelativePath,
     /// The copy stamp of what may be replaced. None allows anything.
     pub(crate) replaces: Option<Stamp>,
+    pub(crate) keep: Keep,
+}
+
+/// When a destination of results keeps the old version of a file. It never does if that only grew.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Keep {
+    #[default]
+    IfLonger,
+    /// Also if the new version is open for writing: the old one was a finished save.
+    IfLongerOrOpen,
+    Always,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -199,6 +240,7 @@ pub(crate) struct Header {
     pub(crate) mode: u32,
     pub(crate) modified: Timestamp,
     pub(crate) sparse: bool,
+    pub(crate) is_open: bool,
 }
 
 /// A file is `Begin`, its content in order, and `End`. `Abandon` may cut it short at any point.
@@ -238,13 +280,30 @@ pub(crate) type Sink<'a> = dyn FnMut(Piece<'_>) -> Result<()> + 'a;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Version {
     pub(crate) stamp: Stamp,
-    /// If not, the file may have changed since without changing its stamp.
-    pub(crate) settled: bool,
+    pub(crate) certainty: Certainty,
+}
+
+/// Whether a file can change without changing its stamp. Stored: add cases only at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Certainty {
+    /// It can: it was written within a tick of the clock, or its copy is in doubt.
+    Recent,
+    Settled,
+    /// It can: it was open for writing, and may be mapped.
+    Open,
+}
+
+impl Version {
+    /// Whether `entry` is sure to have the content that was read.
+    pub(crate) fn vouches_for(&self, entry: &Entry) -> bool {
+        self.certainty == Certainty::Settled && self.stamp == entry.stamp()
+    }
 }
 
 impl From<&Entry> for Version {
     fn from(entry: &Entry) -> Self {
-        Self { stamp: entry.stamp(), settled: entry.settled }
+        let certainty = if entry.settled { Certainty::Settled } else { Certainty::Recent };
+        Self { stamp: entry.stamp(), certainty }
     }
 }
 

@@ -6,7 +6,7 @@ use std::io::{self, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use nodeferry_sync::{Cursor, Entry, Kind, Listing, Progress, Root, Shape, Status, Timestamp};
+use nodeferry_sync::{Cursor, Entry, Kind, Listing, Progress, Root, Shape, Status};
 use tar::{Builder, EntryType, Header};
 
 /// Returns the size of the files as they were sent, which may not be as they were listed.
@@ -66,8 +66,8 @@ fn append_file(
     name: &Path,
 ) -> io::Result<u64> {
     let changed = || io::Error::other("it changed while it was read; try again");
-    let opened = Timestamp::now();
-    let (file, status) = cursor.open_file(&entry.path).map_err(io::Error::other)?.ok_or_else(changed)?;
+    let source = cursor.open_source(&entry.path).map_err(io::Error::other)?.ok_or_else(changed)?;
+    let (is_settled, status, file) = (source.is_settled(), source.status, source.file);
     let mut header = header(EntryType::Regular, &status);
     header.set_size(status.size);
     let mut sent = Hashed { content: (&file).take(status.size), hasher: blake3::Hasher::new() };
@@ -75,7 +75,7 @@ fn append_file(
     if sent.hasher.count() < status.size {
         return Err(changed());
     }
-    if !status.is_settled(opened) || Status::of(&file)?.stamp() != status.stamp() {
+    if !is_settled || Status::of(&file)?.stamp() != status.stamp() {
         // If the same bytes come again, it has at most grown, as a log does, and they are a true prefix.
         (&file).rewind()?;
         if blake3::Hasher::new().update_reader((&file).take(status.size))?.finalize()

@@ -1,0 +1,103 @@
+//! What a copy does with symbolic links, and which of them it would break.
+
+use crate::{
+    Cancel, Entry, Error, ErrorKind, Kind, Listing, Location, RelativePath, Result, Shape, printable,
+};
+
+/// As many links as Linux follows in one path.
+const MOST_HOPS: usize = 40;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Links {
+    /// Copies them as they are.
+    #[default]
+    Keep,
+    /// The same, but a relative link that works at the source and not in the copy is a failure.
+    Check,
+    /// Copies what they lead to.
+    Follow,
+}
+
+impl Location {
+    /// A failure for each relative link in `listing`, which is all of this location, that works here
+    /// and leads to something that a copy would not hold.
+    pub fn check_links(&self, listing: &Listing) -> Result<Vec<Error>> {
+        Ok(self.links_out_of(listing)?.into_iter().map(|link| self.dangling(link)).collect())
+    }
+
+    pub(crate) fn links_out_of<'l>(&self, listing: &'l Listing) -> Result<Vec<&'l Entry>> {
+        let links: Vec<_> = listing.entries().iter().filter(|entry| leads_out(listing, entry)).collect();
+        // In a copy of a node's files, the links are the node's, and are never followed here.
+        if self.is_stand_in() { Ok(links) } else { self.sift(links, true) }
+    }
+
+    /// Those of `links` that lead to something here, or those that do not.
+    pub(crate) fn sift<'l>(&self, links: Vec<&'l Entry>, reachable: bool) -> Result<Vec<&'l Entry>> {
+        if links.is_empty() {
+            return Ok(links);
+        }
+        let paths: Vec<_> = links.iter().map(|link| link.path.clone()).collect();
+        let answers = self.port(&Cancel::new())?.reachable(&paths)?;
+        Ok(links
+            .into_iter()
+            .zip(answers)
+            .filter(|(_, answer)| *answer == reachable)
+            .map(|(link, _)| link)
+            .collect())
+    }
+
+    pub(crate) fn dangling(&self, link: &Entry) -> Error {
+        let target = printable(link.target().unwrap_or_default());
+        let message = format!(
+            "the link \"{}\" leads to {target}, which is not in the copy; `cp` and `sync` take -L to copy what \
+             links lead to, and --links to keep them as they are",
+            link.path
+        );
+        let error = Error::new(ErrorKind::Disk, message);
+        match self.origin().node {
+            Some(node) => error.on_node(&node.name),
+            None => error,
+        }
+    }
+}
+
+impl Entry {
+    fn target(&self) -> Option<&[u8]> {
+        if let Kind::Link(target) = &self.kind { Some(target) } else { None }
+    }
+}
+
+/// Whether `entry` is a relative link that the listing alone cannot resolve. One that ends at an
+/// absolute link is as good as that link.
+fn leads_out(listing: &Listing, entry: &Entry) -> bool {
+    let Some(target) = entry.target() else { return false };
+    if listing.survey.shape == Shape::Single {
+        return !target.starts_with(b"/");
+    }
+    let mut folder = entry.path.parent();
+    // What is left of the path, last name first.
+    let mut names = vec![entry.path.name()];
+    let mut hops = 0;
+    while let Some(name) = names.pop() {
+        let path = match (name, &folder) {
+            (b"" | b".", _) => continue,
+            (b"..", None) => return true,
+            (b"..", Some(inner)) => {
+                folder = inner.parent();
+                continue;
+            }
+            (_, None) => RelativePath::new(name),
+            (_, Some(folder)) => folder.join(name),
+        };
+        let Some(found) = path.ok().and_then(|path| listing.get(&path)) else { return true };
+        match found.target() {
+            Some(target) if target.starts_with(b"/") || hops == MOST_HOPS => return false,
+            Some(target) => {
+                names.extend(target.rsplit(|&byte| byte == b'/'));
+                hops += 1;
+            }
+            None => folder = Some(found.path.clone()),
+        }
+    }
+    false
+}

@@ -1,0 +1,39 @@
+//! A job's deletions. They wait, since what replaces a deleted file may not have arrived yet.
+
+use super::plan::{Item, Verdict};
+use super::trees::{Ends, Trees};
+use super::{Pass, Purpose, Report};
+use crate::{Result, is_log};
+
+impl Pass<'_> {
+    /// Removes what the source has deleted within the scope, if nothing else of the whole source is
+    /// outstanding or held. Otherwise the deletions stay outstanding themselves.
+    pub(super) fn delete_if_caught_up(&self, ends: &mut Ends<'_>, report: &mut Report) -> Result<()> {
+        let trees = Trees::scan(self, ends, None)?;
+        let mut items = self.differences(ends, &trees)?;
+        let is_in_the_way = |item: &Item<'_>| {
+            let is_held = trees.folders.held.covers(&item.entry.path);
+            // A log that is being written never catches up, and replaces nothing.
+            let is_growing_log = is_log(&item.entry.path)
+                && item.existing.is_some_and(|copy| copy.is_file() && copy.size() <= item.entry.size());
+            self.differs(item, &items) && (is_held || !(item.verdict == Verdict::Remove || is_growing_log))
+        };
+        if trees.source.survey.shifted || items.iter().any(is_in_the_way) {
+            return Ok(());
+        }
+        let scope = self.scope.widened();
+        items.retain(|item| {
+            item.verdict == Verdict::Remove
+                && scope.as_ref().is_none_or(|paths| paths.covers(&item.entry.path))
+        });
+        if items.is_empty() {
+            return Ok(());
+        }
+        if self.options.purpose == Purpose::Results {
+            // Or a power cut could take the new checkpoint after the old one has gone.
+            ends.destination.make_durable()?;
+        }
+        let source = self.ledger.update(|book| book.add_source(&self.source.origin()))?;
+        self.act(ends, &trees, &items, source, false, report)
+    }
+}
