@@ -112,6 +112,19 @@ pub struct Node {
     pub host_addresses: Vec<IpAddr>,
     /// Only a claim: pass it to [`Provider::check_connection`](crate::Provider::check_connection).
     pub connection: Option<Connection>,
+    /// The provider vouches that the node has never started, so it holds no files. False if the
+    /// provider does not say, and for every node that is running.
+    pub never_ran: bool,
+    /// How often the container that commands run in has been started again, if the provider says.
+    /// A container that has ended and waits for its next start still has its old count.
+    pub restarts: Option<u32>,
+}
+
+impl Node {
+    /// Whether it has ended but keeps its files, which terminating it would destroy.
+    pub fn is_stopped(&self) -> bool {
+        self.state == NodeState::Terminated && self.reason.as_deref() == Some("Stopped")
+    }
 }
 
 /// How a provider says that a node can be reached.

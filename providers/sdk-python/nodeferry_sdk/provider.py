@@ -68,9 +68,19 @@ class Node:
     external_addresses: list[str] = field(default_factory=list)
     host_addresses: list[str] = field(default_factory=list)
     connection: wit.Connection | None = None
+    never_ran: bool = False
+    """Vouches that the node has never started, so `down` need not flush it."""
+    restarts: int | None = None
+    """How often the node's container has been started again, if that is known."""
 
     def record(self) -> wit.Node:
-        return wit.Node(**{**vars(self), "tags": list(self.tags.items())}, extra=[])
+        fields = {**vars(self), "tags": list(self.tags.items())}
+        extra = []
+        if fields.pop("never_ran"):
+            extra.append(("never-ran", ""))
+        if (restarts := fields.pop("restarts")) is not None:
+            extra.append(("restarts", str(restarts)))
+        return wit.Node(**fields, extra=extra)
 
 
 def ssh(

@@ -86,13 +86,19 @@ fn id(text: &str) -> Result<NodeId, String> {
 }
 
 fn node(id: NodeId, record: wit::Node) -> Result<Node, String> {
+    let state = match record.state {
+        wit::NodeState::Pending | wit::NodeState::Other(_) => NodeState::Pending,
+        wit::NodeState::Running => NodeState::Running,
+        wit::NodeState::Terminated => NodeState::Terminated,
+    };
+    let extra =
+        |name: &str| record.extra.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
+    let restarts = extra("restarts").map(restarts).transpose()?;
+    // A claim that the rest of the record contradicts must not let a node go without a flush.
+    let has_run = state == NodeState::Running || restarts.is_some_and(|count| count > 0);
     Ok(Node {
         id,
-        state: match record.state {
-            wit::NodeState::Pending | wit::NodeState::Other(_) => NodeState::Pending,
-            wit::NodeState::Running => NodeState::Running,
-            wit::NodeState::Terminated => NodeState::Terminated,
-        },
+        state,
         reason: record.reason.map(|reason| printable(&reason, 200)),
         created: record.created.map(time),
         tags: tags(record.tags)?,
@@ -100,7 +106,13 @@ fn node(id: NodeId, record: wit::Node) -> Result<Node, String> {
         external_addresses: addresses(&record.external_addresses)?,
         host_addresses: addresses(&record.host_addresses)?,
         connection: record.connection.map(connection).transpose()?,
+        never_ran: extra("never-ran").is_some() && !has_run,
+        restarts,
     })
+}
+
+fn restarts(text: &str) -> Result<u32, String> {
+    text.parse().map_err(|_| format!("{} is not a count of restarts", quoted(text)))
 }
 
 fn tags(pairs: Pairs) -> Result<Tags, String> {

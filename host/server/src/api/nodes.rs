@@ -89,6 +89,8 @@ impl From<NodeRecord> for Node {
             external_addresses: record.external_addresses,
             host_addresses: record.host_addresses,
             connection: None,
+            never_ran: false,
+            restarts: None,
         }
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Instance {
     pub(crate) reason: Option<String>,
     /// When it was first launched.
     pub(crate) created: Option<Instant>,
+    /// Whether it is certain that it has not been stopped and started again.
+    pub(crate) is_first_start: bool,
     /// The client token of its launch.
     pub(crate) token: String,
     /// As they are stored.
@@ -36,14 +38,13 @@ fn instant(text: &str) -> Option<Instant> {
     humantime::parse_rfc3339(text).ok()?.duration_since(UNIX_EPOCH).ok()?.as_millis().try_into().ok()
 }
 
-/// EC2 resets `launchTime` at every start, but the primary interface is attached only once.
-fn created(instance: Element<'_>) -> Option<Instant> {
+/// When the primary interface was attached. That happens once, but every start resets `launchTime`.
+fn attached(instance: Element<'_>) -> Option<Instant> {
     let primary = instance.items("networkInterfaceSet").find(|interface| {
         interface.text("attachment/deviceIndex") == Some("0")
             && interface.text("attachment/networkCardIndex").is_none_or(|card| card == "0")
     });
-    let attached = primary.and_then(|interface| instant(interface.text("attachment/attachTime")?));
-    attached.or_else(|| instant(instance.text("launchTime")?))
+    instant(primary?.text("attachment/attachTime")?)
 }
 
 impl Instance {
@@ -55,11 +56,14 @@ impl Instance {
         let (Some(id), Some(state)) = (text("instanceId"), text("instanceState/name")) else {
             return Err(Error::other("EC2 described an instance with no id or no state"));
         };
+        let attached = attached(element);
+        let started = element.text("launchTime").and_then(instant);
         Ok(Self {
             id,
             state,
             reason: text("stateReason/code"),
-            created: created(element),
+            created: attached.or(started),
+            is_first_start: attached.zip(started).is_some_and(|(attached, started)| started <= attached),
             token: text("clientToken").unwrap_or_default(),
             tags: element.items("tagSet").map(tag).collect(),
             private_address: text("privateIpAddress"),
@@ -91,6 +95,7 @@ impl Instance {
                 extra: Vec::new(),
             })
         });
+        let never_ran = state == NodeState::Pending && self.is_first_start;
         Node {
             reason,
             created: self.created,
@@ -98,7 +103,7 @@ impl Instance {
             internal_addresses,
             external_addresses: self.public_address.into_iter().collect(),
             connection,
-            ..Node::new(self.id, state)
+            ..Node::new(self.id, state).never_ran(never_ran)
         }
     }
 }
@@ -126,6 +131,26 @@ mod tests {
         assert_eq!(host("running", Some("203.0.113.7"), true).unwrap(), "10.0.0.7");
         assert_eq!(host("running", None, false), None);
         assert_eq!(host("stopped", None, true), None);
+    }
+
+    #[test]
+    fn a_pending_instance_never_ran_only_at_its_first_start() {
+        let never_ran = |state: &str, attached: &str| {
+            let text = format!(
+                "<item><instanceId>i-1</instanceId><instanceState><name>{state}</name></instanceState>\
+                 <launchTime>1970-01-01T00:00:09.000Z</launchTime><networkInterfaceSet><item><attachment>\
+                 <deviceIndex>0</deviceIndex><attachTime>{attached}</attachTime>\
+                 </attachment></item></networkInterfaceSet></item>"
+            );
+            let document = roxmltree::Document::parse(&text).unwrap();
+            let node =
+                Instance::read(Element(document.root_element())).unwrap().into_node(&Config::default());
+            node.extra.iter().any(|(key, _)| key == "never-ran")
+        };
+        assert!(never_ran("pending", "1970-01-01T00:00:09.000Z"));
+        assert!(!never_ran("pending", "1970-01-01T00:00:01.000Z"));
+        assert!(!never_ran("pending", ""));
+        assert!(!never_ran("stopped", "1970-01-01T00:00:09.000Z"));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::tags;
 
 /// All that the types below read. The host drops the rest before it enters the sandbox.
-pub const FIELDS: [&str; 23] = [
+pub const FIELDS: [&str; 28] = [
     "metadata.name",
     "metadata.namespace",
     "metadata.uid",
@@ -18,7 +18,9 @@ pub const FIELDS: [&str; 23] = [
     "metadata.deletionTimestamp",
     "metadata.labels",
     r"metadata.annotations.tag\.nodeferry\.dev/*",
+    r"metadata.annotations.kubectl\.kubernetes\.io/default-container",
     "spec.hostNetwork",
+    "spec.containers.name",
     "status.phase",
     "status.reason",
     "status.podIP",
@@ -27,10 +29,13 @@ pub const FIELDS: [&str; 23] = [
     "status.hostIPs",
     "status.conditions.reason",
     "status.containerStatuses.name",
+    "status.containerStatuses.restartCount",
     "status.containerStatuses.state.running",
     "status.containerStatuses.state.waiting.reason",
     "status.containerStatuses.state.terminated.reason",
     "status.containerStatuses.lastState.terminated.reason",
+    "status.initContainerStatuses.name",
+    "status.initContainerStatuses.restartCount",
     "status.initContainerStatuses.state.waiting.reason",
     "status.initContainerStatuses.state.terminated.reason",
     "status.initContainerStatuses.lastState.terminated.reason",
@@ -59,13 +64,20 @@ struct Metadata {
     creation_timestamp: Option<String>,
     deletion_timestamp: Option<String>,
     labels: BTreeMap<String, String>,
-    annotations: tags::Written,
+    annotations: tags::Annotations,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     host_network: bool,
+    containers: Vec<Named>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Named {
+    name: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -101,6 +113,7 @@ struct Explained {
 #[serde(default, rename_all = "camelCase")]
 struct Container {
     name: String,
+    restart_count: u32,
     state: ContainerState,
     last_state: ContainerState,
 }
@@ -126,7 +139,30 @@ fn rank(reason: &str) -> u8 {
     }
 }
 
+impl Container {
+    /// A container also waits between two runs, and then has a count or a last state.
+    fn never_ran(&self) -> bool {
+        self.state.waiting.is_some() && self.restart_count == 0 && self.last_state.terminated.is_none()
+    }
+}
+
 impl Status {
+    fn of_container(&self, name: &str) -> Option<&Container> {
+        self.container_statuses.iter().chain(&self.init_container_statuses).find(|each| each.name == name)
+    }
+
+    /// Whether `container` has never started. With none named, whether no container has.
+    fn never_ran(&self, container: Option<&str>) -> bool {
+        // No kubelet has reported on a pod that is pending. One that has ended may have lost the report.
+        if self.container_statuses.is_empty() {
+            return self.phase == "Pending";
+        }
+        match container {
+            Some(name) => self.of_container(name).is_some_and(Container::never_ran),
+            None => self.container_statuses.iter().all(Container::never_ran),
+        }
+    }
+
     fn reason<'a>(&'a self, containers: &[&'a Container]) -> Option<&'a str> {
         let is_scheduling = |reason: &&str| matches!(*reason, "Unschedulable" | "SchedulingGated");
         let scheduling = self.conditions.iter().filter_map(|condition| condition.reason.as_deref());
@@ -158,8 +194,20 @@ impl Pod {
         self.metadata.labels.get(key)
     }
 
+    /// The restarts of the container that the host runs commands in. Statuses are sorted by name, so
+    /// only the spec says which container is the first.
+    fn restarts(&self, container: Option<&str>) -> Option<u32> {
+        let annotated = self.metadata.annotations.default_container.as_deref();
+        let annotated = annotated.filter(|name| self.status.of_container(name).is_some());
+        let first = self.spec.containers.first().map(|first| first.name.as_str());
+        let name = container.or(annotated).or(first)?;
+        Some(self.status.of_container(name)?.restart_count)
+    }
+
     /// With `container`, that one alone decides whether the node runs. Otherwise any one does.
     pub fn into_node(self, container: Option<&str>) -> Node {
+        let never_ran = self.status.never_ran(container);
+        let restarts = self.restarts(container).or(never_ran.then_some(0));
         let Self { metadata, spec, status } = self;
         let all = status.container_statuses.iter();
         let containers: Vec<_> =
@@ -201,7 +249,7 @@ impl Pod {
             host_addresses: host,
             // Also for a pod that has ended, whose logs can still be read.
             connection: Some(Connection::Pod(connection)),
-            ..Node::new(metadata.name, state)
+            ..Node::new(metadata.name, state).never_ran(never_ran).restarts(restarts)
         }
     }
 }
@@ -265,6 +313,55 @@ mod tests {
                 json!({"metadata": {}, "status": {"phase": "Pending", "initContainerStatuses": [init]}});
             assert_eq!(node(pod, None).reason.as_deref(), reason, "{state}");
         }
+    }
+
+    fn extra(node: Node, name: &str) -> Option<String> {
+        node.extra.into_iter().find(|(key, _)| key == name).map(|(_, value)| value)
+    }
+
+    #[test]
+    fn only_a_pod_whose_container_has_never_started_is_vouched_for() {
+        let waiting = |reason| json!({"name": "a", "state": {"waiting": {"reason": reason}}});
+        let mut counted = waiting("ImagePullBackOff");
+        counted["restartCount"] = json!(1);
+        let mut ended_once = waiting("ImagePullBackOff");
+        ended_once["lastState"] = json!({"terminated": {}});
+        for (phase, containers, never_ran) in [
+            ("Pending", json!([]), true),
+            ("Pending", json!([waiting("PodInitializing")]), true),
+            ("Pending", json!([waiting("ImagePullBackOff")]), true),
+            ("Failed", json!([waiting("PodInitializing")]), true),
+            ("Pending", json!([counted]), false),
+            ("Running", json!([ended_once]), false),
+            ("Running", json!([{"name": "a", "state": {"running": {}}}]), false),
+            ("Failed", json!([{"name": "a", "state": {"terminated": {}}}]), false),
+            ("Failed", json!([]), false),
+            ("Unknown", json!([]), false),
+        ] {
+            let pod = json!({"metadata": {}, "status": {"phase": phase, "containerStatuses": containers}});
+            for container in [None, Some("a")] {
+                assert_eq!(extra(node(pod.clone(), container), "never-ran").is_some(), never_ran, "{pod}");
+            }
+        }
+    }
+
+    #[test]
+    fn restarts_are_those_of_the_container_that_commands_run_in() {
+        let restarts = |annotated: &str, container| {
+            let pod = json!({
+                "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": annotated}},
+                "spec": {"containers": [{"name": "main"}, {"name": "helper"}]},
+                "status": {
+                    "containerStatuses": [{"name": "helper", "restartCount": 1}, {"name": "main", "restartCount": 2}],
+                    "initContainerStatuses": [{"name": "sidecar", "restartCount": 3}],
+                },
+            });
+            extra(node(pod, container), "restarts")
+        };
+        assert_eq!(restarts("absent", None).unwrap(), "2");
+        assert_eq!(restarts("helper", None).unwrap(), "1");
+        assert_eq!(restarts("helper", Some("sidecar")).unwrap(), "3");
+        assert_eq!(restarts("helper", Some("absent")), None);
     }
 
     #[test]

@@ -37,29 +37,32 @@ pub fn patch(tags: &Pairs, present: &Value) -> Value {
     metadata
 }
 
-/// The tags that a pod's annotations hold. They are read in passing, since a list has thousands.
+/// What a pod's annotations say. They are read in passing, since a list has thousands.
 #[derive(Default)]
-pub(crate) struct Written(Pairs);
+pub(crate) struct Annotations {
+    tags: Pairs,
+    pub(crate) default_container: Option<String>,
+}
 
-impl Written {
-    /// On a pod that something else created, its labels count too.
+impl Annotations {
+    /// The pod's tags. On a pod that something else created, its labels count too.
     pub(crate) fn over(self, mut labels: BTreeMap<String, String>) -> Pairs {
         if labels.contains_key(LAUNCH_LABEL) {
-            return self.0;
+            return self.tags;
         }
         labels.retain(|key, _| !key.starts_with(RESERVED_LABELS));
-        labels.extend(self.0);
+        labels.extend(self.tags);
         labels.into_iter().collect()
     }
 }
 
-impl<'de> Deserialize<'de> for Written {
+impl<'de> Deserialize<'de> for Annotations {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Self::default())
     }
 }
 
-impl<'de> Visitor<'de> for Written {
+impl<'de> Visitor<'de> for Annotations {
     type Value = Self;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -68,10 +71,14 @@ impl<'de> Visitor<'de> for Written {
 
     fn visit_map<Map: MapAccess<'de>>(mut self, mut map: Map) -> Result<Self, Map::Error> {
         while let Some((name, text)) = map.next_entry::<String, String>()? {
+            if name == "kubectl.kubernetes.io/default-container" {
+                self.default_container = Some(text);
+                continue;
+            }
             // Anyone may have written an annotation, and the host refuses a whole list for one bad tag.
             let tag = serde_json::from_str::<(String, String)>(&text).ok();
             let is_named = |key: &str| name.strip_prefix(ANNOTATION) == Some(&fingerprint(key));
-            self.0.extend(tag.filter(|(key, value)| is_named(key) && is_tag(key, value)));
+            self.tags.extend(tag.filter(|(key, value)| is_named(key) && is_tag(key, value)));
         }
         Ok(self)
     }
@@ -116,7 +123,7 @@ mod tests {
     }
 
     fn read(labels: BTreeMap<String, String>, annotations: &BTreeMap<String, String>) -> Pairs {
-        let mut tags = serde_json::from_value::<Written>(json!(annotations)).unwrap().over(labels);
+        let mut tags = serde_json::from_value::<Annotations>(json!(annotations)).unwrap().over(labels);
         tags.sort();
         tags
     }

@@ -21,6 +21,23 @@ impl Node {
             extra: Vec::new(),
         }
     }
+
+    /// With true, vouches that the node has never started, so `down` need not flush it. Pass true
+    /// only if that is certain.
+    pub fn never_ran(mut self, never_ran: bool) -> Self {
+        if never_ran {
+            self.extra.push(("never-ran".to_owned(), String::new()));
+        }
+        self
+    }
+
+    /// How often the node's container has been started again, if that is known.
+    pub fn restarts(mut self, count: Option<u32>) -> Self {
+        if let Some(count) = count {
+            self.extra.push(("restarts".to_owned(), count.to_string()));
+        }
+        self
+    }
 }
 
 impl Filter {
