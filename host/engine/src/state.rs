@@ -134,6 +134,18 @@ pub(crate) trait Record: Default + Serialize + DeserializeOwned {
         serde_json::to_vec(&Versioned { version: Self::VERSION, record: self })
     }
 
+    /// Changes the record, alone among all processes. One that stays the same is not written.
+    fn update<T>(path: &Path, change: impl FnOnce(&mut Self) -> T) -> Result<T> {
+        let _alone = lock(&path.with_extension("lock"))?;
+        let mut record = Self::read(path)?;
+        let before = record.encode().ok();
+        let result = change(&mut record);
+        if record.encode().ok() != before {
+            record.write(path)?;
+        }
+        Ok(result)
+    }
+
     /// After a crash, the file holds either the old record or the new.
     fn write(&self, path: &Path) -> Result<()> {
         let replace = || -> io::Result<()> {

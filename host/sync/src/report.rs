@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Entry, Kind, RelativePath, Stamp, Timestamp};
+use crate::{Entry, Incarnation, Kind, RelativePath, Stamp, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChangeKind {
@@ -89,6 +89,10 @@ pub struct Summary {
     /// The unfinished folders and files in the scope that differ from the destination.
     pub held: Vec<RelativePath>,
     pub warnings: Vec<String>,
+    /// Whether a job's pass left deletions for [`Pass::delete`](crate::Pass::delete).
+    pub has_deletions: bool,
+    /// The life of the source that was read.
+    pub incarnation: Option<Incarnation>,
 }
 
 impl Summary {
@@ -115,5 +119,7 @@ impl Summary {
         self.groups.extend(other.groups);
         self.held.extend(other.held);
         self.warnings.extend(other.warnings);
+        self.has_deletions |= other.has_deletions;
+        self.incarnation = self.incarnation.or(other.incarnation);
     }
 }

@@ -27,6 +27,11 @@ class Job:
     may_prune: list[wit.Place]
 
 
+def is_unproven(folder: wit.SettledFolder) -> bool:
+    """Whether it is finished only in that it stood still, as a save that crashed does too."""
+    return any(key == "unproven" for key, _ in folder.extra)
+
+
 @dataclass
 class Decision:
     """A policy's answer. The default does nothing, and cancels the timer."""

@@ -1,9 +1,14 @@
 //! Sync jobs. Local nodes serve wherever they prove the point.
 
+mod deleting;
 mod examples;
 mod flushing;
+mod lost_nodes;
 mod on_pods;
 mod policies;
+mod pruning;
+mod replacing;
+mod seeing;
 mod swapping;
 mod watching;
 
@@ -13,7 +18,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Run, Running, Sandbox, noise, repository, wait_until};
+use crate::harness::{Namespace, Output, Pod, Run, Running, Sandbox, noise, repository, wait_until};
 
 fn policy(plugin: &str, config: Value) -> Value {
     json!({"plugin": plugin, "config": config})
@@ -57,6 +62,12 @@ fn events(watch: &mut Running, kind: &str) -> Vec<Value> {
         .map(|line| serde_json::from_str::<Value>(line).unwrap())
         .filter(|event| event["event"] == kind)
         .collect()
+}
+
+fn on_pods(namespace: &Namespace, count: u32, pod: Pod, mut job: Value) -> Rig {
+    job["from"] = json!("*:/tmp/out");
+    let worker = json!({"count": count, "config": {"spec": pod.0["spec"]}});
+    Rig::up(namespace.sandbox(), "kubernetes", worker, job)
 }
 
 /// A cluster with one job, which unless told otherwise pulls every node's `out` into `results`.
@@ -123,6 +134,27 @@ impl Rig {
 
     fn append(&self, node: usize, path: &str, bytes: impl AsRef<[u8]>) {
         append(&self.out(node).join(path), bytes);
+    }
+
+    /// Writes a file anew, in place.
+    fn write(&self, node: usize, path: &str, bytes: impl AsRef<[u8]>) {
+        self.sandbox.write(self.out(node).join(path), bytes);
+    }
+
+    /// Saves a checkpoint of one file, and then its marker.
+    fn checkpoint(&self, node: usize, folder: &str, file: &str) {
+        self.write(node, &format!("{folder}/{file}"), format!("{folder} {file}"));
+        self.write(node, &format!("{folder}/.done"), "");
+    }
+
+    /// The names on the driver, apart from the private folder.
+    fn visible(&self) -> Vec<String> {
+        names(&self.result("")).into_iter().filter(|name| name != ".nodeferry").collect()
+    }
+
+    #[track_caller]
+    fn flush(&self) -> Output {
+        self.sandbox.run(&["flush"]).ok()
     }
 
     fn result(&self, path: &str) -> PathBuf {

@@ -6,17 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::process::Signal;
 
 use super::*;
-use crate::harness::{Namespace, Pod, Tree};
+use crate::harness::Tree;
 use crate::minio::{Minio, files};
 
 const SHARD_BYTES: usize = 20_000;
 const CHECKPOINT: [&str; 4] = [".done", "a", "b", "c"];
-
-fn on_pods(namespace: &Namespace, count: u32, pod: Pod, mut job: Value) -> Rig {
-    job["from"] = json!("*:/tmp/out");
-    let worker = json!({"count": count, "config": {"spec": pod.0["spec"]}});
-    Rig::up(namespace.sandbox(), "kubernetes", worker, job)
-}
 
 /// Each pod writes under its own name.
 fn trees_of_pods(namespace: &Namespace, rig: &Rig) -> Tree {

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use nodeferry_engine::cluster::{Fate, Filter, Fleet, Node, NodeState};
-use nodeferry_engine::job::Flushed;
+use nodeferry_engine::job::{Flushed, Hop, HopState, HopStatus, JobStatus};
 use nodeferry_engine::{Error, Result};
 
 use super::flush;
@@ -28,6 +28,10 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let site = session.site()?;
     let cluster = site.cluster_to_shrink().await?;
     let nodes = choose(&*cluster, &args.nodes).await?;
+    if !args.force && nodes.iter().any(|node| node.state == NodeState::Running) {
+        // If this fails, so does the flush, which says why.
+        site.status().await.iter().flatten().for_each(warn_if_never_found);
+    }
     if !args.yes && !nodes.is_empty() {
         confirm(&*cluster, &nodes, args.force)?;
     }
@@ -58,6 +62,18 @@ async fn choose(cluster: &dyn Fleet, words: &[String]) -> Result<Vec<Node>> {
         }
     }
     Ok(nodes)
+}
+
+/// Before the question, since a mistyped `from` would let every result go down with its node.
+fn warn_if_never_found(job: &JobStatus) {
+    let is_waiting = |hop: &HopStatus| hop.lane.hop == Hop::NodeToDriver && hop.state == HopState::Waiting;
+    if !job.source_found && job.hops.iter().any(is_waiting) {
+        tracing::warn!(
+            "job {}: its source has never existed on any node, so it has brought nothing home. If the nodes \
+             hold results, check the job's `from` before you terminate them",
+            job.job
+        );
+    }
 }
 
 fn confirm(cluster: &dyn Fleet, nodes: &[Node], force: bool) -> Result<()> {

@@ -72,7 +72,7 @@ impl Site for Here<'_> {
         let cluster = self.open().await?;
         let mut hops = Vec::new();
         if !down.force {
-            let (control, flush) = (Control::of(&cluster)?, Flush::before_down(&down.nodes));
+            let (control, flush) = (Control::of(&cluster)?, Flush::before_down(&down.nodes, down.is_whole));
             hops = control.flush(Some(&cluster), &flush).await.map_err(Error::stopped_down)?;
             flushed(&hops);
         }

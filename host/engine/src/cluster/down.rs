@@ -17,9 +17,10 @@ pub struct Fate {
 }
 
 impl Flush {
-    /// The last flush of nodes that are about to be terminated.
-    pub fn before_down(nodes: &[Node]) -> Self {
-        Self { nodes: Some(nodes.iter().map(|node| node.id.clone()).collect()), leaving: true, jobs: None }
+    /// The last flush of nodes that are about to be terminated, which may be the `whole` cluster.
+    pub fn before_down(nodes: &[Node], whole: bool) -> Self {
+        let nodes = Some(nodes.iter().map(|node| node.id.clone()).collect());
+        Self { nodes, leaving: true, whole_cluster: whole, jobs: None }
     }
 }
 
@@ -39,10 +40,7 @@ impl Cluster {
         for node in nodes {
             match flushed.and_then(|flushed| danger(config.sync.values(), &node, flushed)) {
                 None => safe.push(node),
-                Some(danger) => {
-                    let error = format!(
-                        "{danger}. Mend that and try again, or pass --force and lose what it has not sent"
-                    );
+                Some(error) => {
                     fates.push(Fate { id: node.id, terminated: false, error: Some(error) });
                 }
             }
@@ -55,31 +53,44 @@ impl Cluster {
     }
 }
 
+/// Whether terminating a node could destroy files. A pending one may be between two starts.
+pub(crate) fn may_hold_files(node: &Node) -> bool {
+    // Where a provider says nothing more, a node that has an address may have run.
+    let is_placed =
+        node.restarts.is_some() || !node.internal_addresses.is_empty() || !node.external_addresses.is_empty();
+    match node.state {
+        NodeState::Running => true,
+        NodeState::Pending => is_placed && !node.never_ran,
+        NodeState::Terminated => node.is_stopped(),
+    }
+}
+
 /// Why a node is not safe to terminate. No word of a node is not word that it was flushed.
 fn danger<'a>(
     mut jobs: impl Iterator<Item = &'a JobConfig>,
     node: &Node,
     flushed: &[Flushed],
 ) -> Option<String> {
-    let addresses = || node.internal_addresses.iter().chain(&node.external_addresses);
+    const REMEDY: &str = "Mend that and try again, or pass --force and lose what it has not sent";
     let pulls_it = |job: &JobConfig| match &job.from {
         Place::Node { nodes: Nodes::One(word), .. } => {
-            word == node.id.as_str() || addresses().any(|own| own.to_string() == *word)
+            let mut addresses = node.internal_addresses.iter().chain(&node.external_addresses);
+            word == node.id.as_str() || addresses.any(|own| own.to_string() == *word)
         }
         from => matches!(from, Place::Node { .. }),
     };
-    let reason = node.reason.as_deref().unwrap_or("not running");
-    let may_hold_files = match node.state {
-        NodeState::Running => true,
-        // Between two restarts of its container, unless it was never placed or never got its image.
-        NodeState::Pending => addresses().next().is_some() && !reason.contains("Image"),
-        NodeState::Terminated => false,
-    };
+    let failures: Vec<_> = flushed.iter().filter(|hop| hop.endangers(&node.id)).collect();
     let was_flushed = flushed.iter().any(|hop| hop.lane.node.as_ref() == Some(&node.id));
-    if flushed.iter().any(|hop| hop.endangers(&node.id)) {
-        Some("its flush failed".to_owned())
+    if failures.iter().any(|hop| !hop.lost) {
+        Some(format!("its flush failed. {REMEDY}"))
+    } else if !failures.is_empty() {
+        Some("it may have lost files. See `nodeferry logs` if you need to, and run this again".to_owned())
+    } else if may_hold_files(node) && !was_flushed && jobs.any(pulls_it) {
+        Some(format!(
+            "it cannot be flushed now ({}). {REMEDY}",
+            node.reason.as_deref().unwrap_or("not running")
+        ))
     } else {
-        (may_hold_files && !was_flushed && jobs.any(pulls_it))
-            .then(|| format!("it cannot be flushed now ({reason})"))
+        None
     }
 }

@@ -5,6 +5,7 @@ mod connect;
 mod down;
 mod find;
 mod fleet;
+mod history;
 mod provider;
 mod ssh;
 mod up;
@@ -20,9 +21,11 @@ use parking_lot::RwLock;
 
 use self::backends::HttpBackend;
 pub use self::down::Fate;
+pub(crate) use self::down::may_hold_files;
 pub use self::find::address_in;
 pub(crate) use self::find::meant;
 pub use self::fleet::Fleet;
+pub(crate) use self::history::{History, NodeKey};
 pub(crate) use self::provider::provider_alone;
 pub use self::up::{Growth, NODE_TYPE_TAG};
 use crate::state::private_folder;
@@ -146,7 +149,9 @@ impl Cluster {
         let terminations = self.managing("terminate")?.terminate(&ids).await?;
         let gone: BTreeSet<&NodeId> =
             terminations.iter().filter(|ended| ended.result.is_ok()).map(|ended| &ended.id).collect();
-        nodes.iter().filter(|node| gone.contains(&node.id)).for_each(|node| self.forget_ssh(node));
+        let gone: Vec<_> = nodes.iter().filter(|node| gone.contains(&node.id)).collect();
+        gone.iter().for_each(|node| self.forget_ssh(node));
+        self.note_terminated(gone.into_iter().map(NodeKey::from).collect()).await;
         Ok(terminations)
     }
 

@@ -66,9 +66,10 @@ impl Cluster {
                 let launch =
                     Launch { config: node_type.config.clone(), tags, count: created, ..Launch::default() };
                 let launched = provider.create(&launch).await;
-                nodes.extend(
-                    launched.map_err(|error| Error::from(error).context(format!("node type {name}")))?,
-                );
+                let launched =
+                    launched.map_err(|error| Error::from(error).context(format!("node type {name}")))?;
+                self.note_launched(&launched).await;
+                nodes.extend(launched);
             }
             growths.push(Growth { node_type: name.clone(), target, created, nodes });
         }

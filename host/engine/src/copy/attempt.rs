@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use nodeferry_sync::{Cancel, Change, Ledger, Location, Options, Progress, Route, Summary};
+use nodeferry_sync::{Cancel, Change, Ledger, Links, Location, Options, Progress, Route, Summary};
 use tokio::task::spawn_blocking;
 
 use super::end::{Access, End};
@@ -33,13 +33,14 @@ impl<'a> Attempt<'a> {
         self.admit(&from)?;
         self.admit(&to)?;
 
+        let links = self.settings.options.links;
         let outcome = match (from, to, &target.end) {
             (Access::Bucket(bucket), _, End::Driver(path)) => {
                 with_bucket(self.work(), bucket.clone(), path, Direction::Download, dry_run).await
             }
             (from, Access::Passes(to), _) => {
                 let from = match from {
-                    Access::Passes(location) => target.source_link.apply(location),
+                    Access::Passes(location) => target.source_link.apply(location).following(links),
                     Access::Tar { link, path, .. } => {
                         Location::driver(self.on_driver(from).await?).on_behalf_of(link.identity(), path)
                     }
@@ -57,7 +58,7 @@ impl<'a> Attempt<'a> {
             (from, Access::Tar { link, path, .. }, _) => {
                 let source = self.on_driver(from).await?;
                 let sent =
-                    tar::send(link, source, path, &self.settings.options, self.progress, self.cancel).await;
+                    tar::send(link, source, path, &self.work().options, self.progress, self.cancel).await;
                 sent.map(|summary| (summary, Vec::new()))
             }
         };
@@ -118,18 +119,21 @@ impl<'a> Attempt<'a> {
             _ => Arc::clone(source.staging.get_or_try_init(new_staging).await?),
         };
         // `delete` drops what an earlier attempt brought, and the source has lost since.
-        let options = Options { delete: true, fsync: false, peers: None, ..settings.options.clone() };
-        let work = Work { options, ..self.work() };
+        let mut work = self.work();
+        work.options = Options { delete: true, fsync: false, peers: None, ..work.options };
         let path = staging.path().join("copy").join(source.end.name().unwrap_or("contents".as_ref()));
         let outcome = match access {
             Access::Tar { link, path, .. } => {
-                let path = tar::fetch(link, path, &staging, &work.options, self.cancel).await?;
-                return Ok(Staged { path, gaps: None, _staging: staging });
+                let copy = tar::fetch(link, path, &staging, &work.options, self.cancel).await?;
+                let location = Location::driver(&copy).on_behalf_of(link.identity(), path);
+                let gaps = spawn_blocking(move || check_links(&location, &work.options)).await?.err();
+                return Ok(Staged { path: copy, gaps, _staging: staging });
             }
             Access::Bucket(bucket) => {
                 with_bucket(work, bucket.unrecorded(), &path, Direction::Download, false).await
             }
             Access::Passes(from) => {
+                let from = from.following(work.options.links);
                 between(work, from, Location::driver(&path), Ledger::default(), false).await
             }
         };
@@ -146,8 +150,12 @@ impl<'a> Attempt<'a> {
     /// Ask once the source is staged: what a copy with gaps lacks may still exist, so nothing is deleted.
     fn work(&self) -> Work {
         let Settings { options, scope, .. } = self.settings;
+        let delete = options.delete && self.source.gaps().is_none();
+        // Links were dealt with where they came from. Those of a node or a bucket are never followed here.
+        let is_received = self.source.staged.initialized() || matches!(self.source.end, End::Bucket(_));
+        let links = if is_received { Links::Keep } else { options.links };
         Work {
-            options: Options { delete: options.delete && self.source.gaps().is_none(), ..options.clone() },
+            options: Options { delete, links, ..options.clone() },
             scope: scope.clone(),
             progress: Arc::clone(self.progress),
             cancel: self.cancel.clone(),
@@ -158,6 +166,17 @@ impl<'a> Attempt<'a> {
         self.report.routes.extend(summary.routes.direct.then_some("direct"));
         self.report.routes.extend(summary.routes.exec.then_some("exec"));
         self.report.summary.absorb(summary);
+    }
+}
+
+/// Fails if `options` ask for it and a copy of `source` would have links that lead nowhere.
+fn check_links(source: &Location, options: &Options) -> Result<()> {
+    if options.links != Links::Check {
+        return Ok(());
+    }
+    match &source.check_links(&source.scan(None, &options.excludes)?)?[..] {
+        [] => Ok(()),
+        dangling => Err(nodeferry_sync::Error::incomplete(dangling, Summary::default()).into()),
     }
 }
 

@@ -67,8 +67,7 @@ impl Leg {
         let mut attempt =
             Attempt { source: &source, destination: &destination, settings, progress, cancel, report };
         // A node that cannot be reached in the first place fails at once.
-        let target =
-            unless_cancelled(cancel, Target::choose(&source.end, &destination, settings.placement)).await??;
+        let target = unless_cancelled(cancel, Target::choose(&source.end, &destination, settings)).await??;
         loop {
             match attempt.run(&target).await {
                 Err(error) if is_loss(&error) && attempt.report.reconnections < MAX_RECONNECTIONS => {

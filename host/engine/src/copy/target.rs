@@ -1,10 +1,10 @@
 //! Where a source lands. It is decided once for a leg, so that a second attempt goes to the same path.
 
-use nodeferry_sync::Kind;
+use nodeferry_sync::{Kind, Links};
 
-use super::Placement;
 use super::end::{Access, End, IfLink};
 use super::side::Side;
+use super::{Placement, Settings};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Target {
@@ -14,11 +14,13 @@ pub(super) struct Target {
 }
 
 impl Target {
-    pub(super) async fn choose(source: &End, destination: &Side, placement: Placement) -> Result<Self> {
+    pub(super) async fn choose(source: &End, destination: &Side, settings: &Settings) -> Result<Self> {
+        let placement = settings.placement;
         let end = &destination.end;
         let accesses = futures::try_join!(source.access(), end.access())?;
         // As `cp -a` does. Only a pass can carry a link as it is.
         let keeps_link = placement == Placement::Inside
+            && settings.options.links != Links::Follow
             && matches!(accesses, (Access::Passes(_), Access::Passes(_)))
             && source.name().is_some()
             && !source.ends_with_slash();

@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nodeferry_sync::{Location, Options, RelativePath, Scope};
+use nodeferry_sync::{Links, Location, Options, RelativePath, Scope};
 
 use super::{Leg, Placement, Report, Transfer};
 use crate::place::{Place, fill};
@@ -39,8 +39,8 @@ impl Upload {
             destination: bucket,
             placement: Placement::Onto,
             container: None,
-            // As in a job, `delete` then removes only objects that this driver sent.
-            options: Options { peers: Some(Vec::new()), ..first.options.clone() },
+            // As in a job, `delete` then removes only objects that this driver sent. The links are the nodes'.
+            options: Options { peers: Some(Vec::new()), links: Links::Keep, ..first.options.clone() },
             dry_run: first.dry_run,
         };
         let upload = Self { transfer, root: root.into(), each };

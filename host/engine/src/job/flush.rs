@@ -35,6 +35,9 @@ pub struct Flush {
     pub nodes: Option<Vec<NodeId>>,
     /// The nodes are about to be terminated, so only what comes from them matters.
     pub leaving: bool,
+    /// The nodes are all that the cluster has, so it also covers those that have vanished.
+    #[serde(default)]
+    pub whole_cluster: bool,
     /// If given, only these jobs.
     pub jobs: Option<Vec<String>>,
 }
@@ -53,11 +56,14 @@ pub struct Flushed {
     pub lane: LaneId,
     pub files: u64,
     pub bytes: u64,
-    /// Folders that were still held, and are in `.nodeferry/incomplete/`.
+    /// Folders and files that were still being saved, and are in `.nodeferry/incomplete/`.
     pub incomplete: Vec<String>,
     pub source_missing: bool,
     pub warnings: Vec<String>,
     pub error: Option<String>,
+    /// The error is a loss that cannot be mended, and the next flush does not repeat it.
+    #[serde(default)]
+    pub lost: bool,
 }
 
 impl Flushed {
@@ -73,7 +79,22 @@ impl Flushed {
 
     fn of(job: &str, lane: LaneId, Summary { files, bytes, held, warnings, .. }: Summary) -> Self {
         let (job, incomplete) = (job.to_owned(), held.iter().map(ToString::to_string).collect());
-        Self { job, lane, files, bytes, incomplete, source_missing: false, warnings, error: None }
+        Self {
+            job,
+            lane,
+            files,
+            bytes,
+            incomplete,
+            source_missing: false,
+            warnings,
+            error: None,
+            lost: false,
+        }
+    }
+
+    /// Whether this says that the nodes could not be listed.
+    pub(super) fn is_unlisted(&self) -> bool {
+        self.lane.node.is_none() && matches!(self.lane.hop, Hop::NodeToDriver | Hop::DriverToNode)
     }
 
     /// Whether this failed in a way that makes `node` unsafe to terminate.
@@ -92,10 +113,11 @@ impl fmt::Display for Flushed {
 /// Flushes jobs side by side.
 pub(super) async fn flush_jobs(jobs: &[Arc<Job>], flush: &Flush) -> Vec<Flushed> {
     let flushed = if flush.leaving {
-        drain_before_termination(jobs, flush.clone()).await
+        drain_before_termination(jobs, flush).await
     } else {
         let flush_and_prune = async |job: &Arc<Job>| {
-            let flushed = job.flush_once(flush).await;
+            let mut flushed = job.flush_once(flush).await;
+            job.audit(flush, &mut flushed).await;
             _ = timeout(PATIENCE, job.tidy()).await;
             flushed
         };
@@ -107,7 +129,8 @@ pub(super) async fn flush_jobs(jobs: &[Arc<Job>], flush: &Flush) -> Vec<Flushed>
 
 /// Each round covers every job, since one goes stale while another is slow. A node that has failed
 /// will be spared, so it drops out.
-async fn drain_before_termination(jobs: &[Arc<Job>], mut flush: Flush) -> Vec<Flushed> {
+async fn drain_before_termination(jobs: &[Arc<Job>], asked: &Flush) -> Vec<Flushed> {
+    let mut flush = asked.clone();
     let mut totals = vec![Vec::new(); jobs.len()];
     for round in 0..LAST_ROUNDS {
         let flushed = join_all(jobs.iter().map(|job| job.flush_once(&flush))).await;
@@ -121,15 +144,18 @@ async fn drain_before_termination(jobs: &[Arc<Job>], mut flush: Flush) -> Vec<Fl
             break;
         }
     }
-    let is_safe =
-        |lane: &Arc<Lane>| flush.nodes.iter().flatten().any(|node| lane.id.node.as_ref() == Some(node));
+    join_all(jobs.iter().zip(&mut totals).map(|(job, total)| job.audit(asked, total))).await;
+    let totals = totals.concat();
+    let safe: Vec<_> =
+        flush.nodes.iter().flatten().filter(|node| !totals.iter().any(|hop| hop.endangers(node))).collect();
+    let is_safe = |lane: &Arc<Lane>| lane.id.node.as_ref().is_some_and(|node| safe.contains(&node));
     for lane in jobs.iter().flat_map(|job| job.lanes()).filter(is_safe) {
         let mut state = lane.state.lock();
         if state.is_listed() {
             state.presence = Presence::Released(Instant::now());
         }
     }
-    totals.concat()
+    totals
 }
 
 impl Job {
@@ -145,6 +171,7 @@ impl Job {
         // Nodes that have ended have no lane, but what they sent earlier may yet need its upload.
         let is_concerned = !first.is_empty()
             || flush.nodes.is_none()
+            || flush.whole_cluster
             || matches!(self.plan.nodes, Some((Nodes::Every, _)))
             || self.state.lock().past.keys().any(is_named);
         if !is_concerned || (flush.leaving && first_hop != Some(&Hop::NodeToDriver)) {
@@ -154,7 +181,7 @@ impl Job {
 
         let flush_first = async |lane: &Arc<Lane>| {
             let flushed = self.flush_lane(lane, ATTEMPTS).await;
-            // It is no failure that a node has ended after it was flushed, or takes nothing more.
+            // The audit speaks for a node that has ended, and one that takes nothing more is no failure.
             let state = lane.state.lock();
             let has_ended = state.presence == Presence::Departed
                 || (!state.is_listed() && lane.id.hop == Hop::DriverToNode);
@@ -219,6 +246,10 @@ impl Job {
 
     async fn flush_pass(&self, lane: &Arc<Lane>, request: &Request) -> Result<Summary> {
         let mut summary = self.pass(lane, request, Manner::Flush, &Cancel::new()).await?;
+        if lane.id.hop == Hop::NodeToDriver {
+            let incarnation = lane.link.incarnation().await?;
+            lane.state.lock().incarnation = incarnation;
+        }
         // An upload knows only of the root's own `.nodeferry`.
         if lane.id.hop == Hop::DriverToBucket {
             for folder in self.plan.salvage_of_nodes() {

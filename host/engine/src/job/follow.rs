@@ -4,9 +4,10 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use nodeferry_sync::{Touched, Watcher};
 use tokio::sync::oneshot;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Instrument;
 
 use super::event::Event;
@@ -75,6 +76,7 @@ impl Job {
         let mut listener = watcher.map(|watcher| Listener::start(watcher, Arc::clone(lane))).transpose()?;
         // A watcher asks for a look once nothing can slip past it, but says nothing of a missing folder.
         lane.state.lock().touched = Paths::All;
+        let mut reminders = Reminders::default();
         loop {
             let (touched, mut paths) = {
                 let mut state = lane.state.lock();
@@ -85,15 +87,23 @@ impl Job {
                 self.look(lane, paths, &touched).await?;
                 sleep(REST).await;
             }
-            match &mut listener {
-                Some(listener) => tokio::select! {
-                    () = lane.look_wanted.notified() => {}
-                    error = &mut listener.ended => return Err(error.unwrap_or_else(|_| Error::failure("the watcher ended"))),
-                },
-                None => tokio::select! {
-                    () = lane.look_wanted.notified() => {}
-                    () = sleep(BUCKET_POLL) => lane.state.lock().touched = Paths::All,
-                },
+            let reminder = OptionFuture::from(
+                self.plan.options.delete.then(|| reminders.next(lane)).flatten().map(sleep_until),
+            );
+            let poll = OptionFuture::from(listener.is_none().then(|| sleep(BUCKET_POLL)));
+            let ended = OptionFuture::from(listener.as_mut().map(|listener| &mut listener.ended));
+            tokio::select! {
+                () = lane.look_wanted.notified() => {}
+                Some(()) = poll => lane.state.lock().touched = Paths::All,
+                Some(()) = reminder => {
+                    reminders.sent();
+                    self.announce(lane, Outstanding::retell_removals);
+                    // A bucket would otherwise not be listed for as long as reminders come more often.
+                    if listener.is_none() {
+                        lane.state.lock().touched = Paths::All;
+                    }
+                }
+                Some(error) = ended => return Err(error.unwrap_or_else(|_| Error::failure("the watcher ended"))),
             }
         }
     }
@@ -121,6 +131,7 @@ impl Job {
         }
         // What a vanished source had not sent stays on record.
         if let Some(found) = found {
+            self.source_was_found(lane);
             self.announce(lane, |outstanding| outstanding.update(&paths, found, touched));
         }
         self.save_soon();
@@ -137,6 +148,30 @@ impl Job {
         if is_news {
             self.post(Mail::Changes(Arc::clone(lane)));
         }
+    }
+}
+
+/// Tells the policy again of deletions that had to wait, once nothing else is outstanding.
+#[derive(Default)]
+struct Reminders {
+    sent: u32,
+    due: Option<Instant>,
+}
+
+impl Reminders {
+    fn next(&mut self, lane: &Lane) -> Option<Instant> {
+        let state = lane.state.lock();
+        if !state.outstanding.has_removals() {
+            *self = Self::default();
+            return None;
+        }
+        let due = *self.due.get_or_insert_with(|| Instant::now() + backoff(self.sent + 1));
+        state.outstanding.has_only_removals_and_logs().then_some(due)
+    }
+
+    fn sent(&mut self) {
+        self.sent = self.sent.saturating_add(1).min(u32::MAX - 1);
+        self.due = None;
     }
 }
 

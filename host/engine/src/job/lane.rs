@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nodeferry_sync::Cancel;
+use nodeferry_sync::{Cancel, Incarnation};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -39,8 +39,15 @@ pub(super) struct LaneState {
     pub touched: Paths,
     pub to_recheck: Paths,
     pub look_failed: bool,
+    /// It did not answer the last `status`, and has had no pass since.
+    pub is_unanswered: bool,
     pub source_missing: bool,
     pub presence: Presence,
+    /// The life of its source at the first pass, and at the last flush.
+    pub first_incarnation: Option<Incarnation>,
+    pub incarnation: Option<Incarnation>,
+    /// Whether the job's accounts know all of that.
+    pub is_accounted: bool,
     pub last_success: Option<Time>,
     /// The destination holds all that was written before this.
     pub caught_up: Option<Time>,
@@ -91,6 +98,11 @@ impl LaneState {
 
     pub(super) fn failed(&mut self, error: &Error) {
         self.last_error = Some((error.to_string(), Time::now()));
+    }
+
+    pub(super) fn unanswered(&mut self, error: &Error) {
+        self.is_unanswered = true;
+        self.failed(error);
     }
 }
 
@@ -197,7 +209,7 @@ impl Lane {
         let lane = self.state.lock();
         let state = match () {
             () if lane.has_left() => HopState::Left,
-            () if retrying || lane.look_failed => HopState::Failing,
+            () if retrying || lane.look_failed || lane.is_unanswered => HopState::Failing,
             () if lane.source_missing => HopState::Waiting,
             () => HopState::Ok,
         };

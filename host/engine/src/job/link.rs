@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use nodeferry_runtime::policy::Hop;
 use nodeferry_sync::{
-    Cancel, Change, Excludes, Ledger, Location, Pass, RelativePath, Side, Summary, Watcher,
+    Cancel, Change, Excludes, Incarnation, Ledger, Location, Pass, RelativePath, Side, Summary, Watcher,
 };
 use tokio::task::spawn_blocking;
 
@@ -42,7 +42,7 @@ impl LazyLedger {
         Arc::new(Self { folder, opened: OnceLock::new() })
     }
 
-    fn of(&self, destination: &Location) -> Result<&Ledger> {
+    pub(super) fn of(&self, destination: &Location) -> Result<&Ledger> {
         if let Some(ledger) = self.opened.get() {
             return Ok(ledger);
         }
@@ -73,6 +73,27 @@ impl Link {
             Ready::Bucket(pass) => Ok(pass.run()?),
         })
         .await
+    }
+
+    /// Carries out the deletions that [`Self::run`] left. A bucket's pass leaves none.
+    pub(super) async fn delete(&self, work: Work) -> Result<Option<Summary>> {
+        self.call(work, false, |ready| match ready {
+            Ready::Node(pass) => Ok(pass.delete()?),
+            Ready::Bucket(_) => Ok(Summary::default()),
+        })
+        .await
+    }
+
+    /// Which life of a node's folder this is. None for a bucket, and where the agent cannot run.
+    pub(super) async fn incarnation(&self) -> Result<Option<Incarnation>> {
+        let Far::Node { member, folder, .. } = &self.far else { return Ok(None) };
+        let location = match member.link()?.location(folder).await {
+            Err(error) if NodeError::unfit(&error).is_some() => return Ok(None),
+            location => location?,
+        };
+        let waiting = CancelOnDrop(Cancel::new());
+        let cancel = waiting.0.clone();
+        Ok(Some(spawn_blocking(move || location.incarnation(&cancel)).await??))
     }
 
     pub(super) async fn outstanding(&self, work: Work) -> Result<Option<Vec<Change>>> {

@@ -4,6 +4,9 @@
 //! its own queues and passes, and a `pilot` that talks to its policy. A command holds its supervisor as
 //! a [`Watch`], and a server as [`Hosted`]. Other processes reach either through [`Control`].
 
+mod accounts;
+mod audit;
+mod checkpoints;
 mod commands;
 mod control;
 mod event;
@@ -32,6 +35,7 @@ mod reload;
 mod roster;
 mod rules;
 mod running;
+mod series;
 mod status;
 mod supervisor;
 mod update;

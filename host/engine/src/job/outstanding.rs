@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nodeferry_sync::{Change, ChangeKind, RelativePath};
+use nodeferry_sync::{Change, ChangeKind, RelativePath, is_log};
 
 use super::paths::Paths;
 use super::status::{Backlog, Time};
@@ -101,6 +101,19 @@ impl Outstanding {
 
     pub(super) fn retell(&mut self, paths: &Paths) {
         self.untold.extend(self.changes.keys().filter(|path| paths.covers(path)).cloned());
+    }
+
+    pub(super) fn retell_removals(&mut self) {
+        let removals = self.changes.values().filter(|(change, _)| change.kind == ChangeKind::Removed);
+        self.untold.extend(removals.map(|(change, _)| change.path.clone()));
+    }
+
+    pub(super) fn has_removals(&self) -> bool {
+        self.changes.values().any(|(change, _)| change.kind == ChangeKind::Removed)
+    }
+
+    pub(super) fn has_only_removals_and_logs(&self) -> bool {
+        self.files().all(|(change, _)| change.kind == ChangeKind::Removed || is_log(&change.path))
     }
 
     pub(super) fn has_untold(&self) -> bool {

@@ -1,10 +1,11 @@
 //! Runs a lane's passes, and tells everyone concerned how each one ended.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use nodeferry_runtime::policy::{self, Hop};
-use nodeferry_sync::{Cancel, Options, RelativePath, Scope, Summary};
+use nodeferry_sync::{Cancel, Links, Options, Purpose, RelativePath, Scope, Summary};
 
 use super::event::Event;
 use super::lane::Lane;
@@ -12,6 +13,7 @@ use super::link::Far;
 use super::paths::{Paths, for_policy};
 use super::queue::Request;
 use super::running::Job;
+use super::series::Proof;
 use super::status::Time;
 use crate::work::Work;
 use crate::{Error, Result};
@@ -52,7 +54,11 @@ impl Job {
         };
         // A node that is being torn down must not take its copies with it.
         let delete = self.plan.options.delete && !is_going;
-        let options = Options { delete, peers: self.peers(lane), ..self.plan.options.clone() };
+        // What a later hop would replace, the driver has kept already.
+        let is_first = self.plan.job.hops.first() == Some(&lane.id.hop);
+        let purpose =
+            if is_first && lane.id.hop != Hop::DriverToNode { Purpose::Results } else { Purpose::Job };
+        let options = Options { purpose, delete, peers: self.peers(lane), ..self.plan.options.clone() };
 
         let state = self.state.lock();
         let mut groups: Vec<_> = request.groups.iter().cloned().collect();
@@ -61,7 +67,7 @@ impl Job {
             Far::Bucket(_) => state.rules.in_root.clone(),
         };
         if lane.id.hop == Hop::DriverToBucket {
-            groups.extend(state.whole.iter().cloned());
+            groups.extend(state.whole.keys().cloned());
         }
         Work {
             options,
@@ -105,6 +111,32 @@ impl Job {
         Ok(())
     }
 
+    /// None if the source does not exist.
+    async fn run_pass(
+        &self,
+        lane: &Arc<Lane>,
+        request: &mut Request,
+        manner: Manner,
+        cancel: &Cancel,
+    ) -> Result<Option<Summary>> {
+        self.confirm_quiet(lane, request).await?;
+        let work = || Work { cancel: cancel.clone(), ..self.work(lane, request) };
+        let mut copying = work();
+        copying.scope.salvage = manner != Manner::Plain;
+        copying.options.fsync = manner == Manner::Flush;
+        match lane.id.hop {
+            Hop::NodeToDriver if manner == Manner::Flush => copying.options.links = Links::Check,
+            Hop::DriverToBucket => self.withhold_partial(&mut copying.scope).await?,
+            _ => {}
+        }
+        let Some(mut summary) = lane.link.run(copying).await? else { return Ok(None) };
+        // This node's old shard is a part of the last whole checkpoint, until the others have sent theirs.
+        if summary.has_deletions && !self.awaits_part().await? {
+            summary.absorb(lane.link.delete(work()).await?.unwrap_or_default());
+        }
+        Ok(Some(summary))
+    }
+
     pub(super) async fn pass(
         &self,
         lane: &Arc<Lane>,
@@ -113,13 +145,7 @@ impl Job {
         cancel: &Cancel,
     ) -> Result<Summary> {
         let (started, began, request) = (Instant::now(), Time::now(), &mut request.clone());
-        let result = async {
-            self.confirm_quiet(lane, request).await?;
-            let mut work = Work { cancel: cancel.clone(), ..self.work(lane, request) };
-            (work.scope.salvage, work.options.fsync) = (manner != Manner::Plain, manner == Manner::Flush);
-            lane.link.run(work).await
-        }
-        .await;
+        let result = self.run_pass(lane, request, manner, cancel).await;
         let summary = match &result {
             Err(error) if cancel.is_cancelled() => return Err(error.clone()),
             Err(error) => error.partial(),
@@ -130,13 +156,16 @@ impl Job {
         if manner != Manner::Flush {
             warn_once(lane, &summary.warnings);
         }
+        if matches!(result, Ok(Some(_))) {
+            self.source_was_found(lane);
+        }
         self.take_in_groups(lane, request, &summary);
         self.save_soon();
 
         let (job, error) = (self.plan.name().to_owned(), result.as_ref().err().map(Error::to_string));
-        let Summary { files, bytes, deleted, .. } = summary;
+        let Summary { files, bytes, data_bytes, deleted, .. } = summary;
         if changed_anything(&summary) {
-            self.state.lock().sent.add(files, bytes, Instant::now());
+            self.state.lock().sent.add(files, data_bytes, Instant::now());
             let named =
                 |group: &&RelativePath| matches!(&request.paths, Paths::Only(paths) if paths.contains(group));
             let groups = summary.groups.iter().filter(named).map(ToString::to_string).collect();
@@ -159,21 +188,34 @@ impl Job {
         result.map(|_| summary)
     }
 
+    pub(super) fn source_was_found(&self, lane: &Lane) {
+        if self.plan.job.hops.first() == Some(&lane.id.hop) {
+            self.state.lock().source_found = true;
+        }
+    }
+
     /// Finished folders that have arrived can go on to the bucket, and may leave older ones spare.
     fn take_in_groups(&self, lane: &Lane, request: &Request, summary: &Summary) {
         let in_root = |path: &RelativePath| match &lane.id.node {
             Some(node) => self.plan.in_root(node, path),
             None => Some(path.clone()),
         };
-        let vouched =
-            summary.groups.iter().filter(|folder| request.groups.contains(folder)).filter_map(in_root);
         if matches!(lane.id.hop, Hop::NodeToDriver | Hop::BucketToDriver) {
             let mut state = self.state.lock();
-            let new: Paths = vouched.filter(|folder| state.whole.insert(folder.clone())).collect();
+            let mut news = BTreeSet::new();
+            for folder in &summary.groups {
+                let Some(path) = in_root(folder) else { continue };
+                let mut is_news = changed_anything(summary);
+                if request.groups.contains(folder) {
+                    let proof = if request.quiet.contains(folder) { Proof::Quiet } else { Proof::Declared };
+                    is_news |= state.whole.insert(path.clone(), proof).is_none();
+                }
+                news.extend(is_news.then_some(path));
+            }
             drop(state);
             // The driver's watcher may have seen them first, while they still counted as held.
-            if let Some(upload) = self.upload().filter(|_| !new.is_empty()) {
-                self.announce(&upload, |outstanding| outstanding.retell(&new));
+            if let Some(upload) = self.upload().filter(|_| !news.is_empty()) {
+                self.announce(&upload, |outstanding| outstanding.retell(&Paths::Only(news)));
             }
         }
         if changed_anything(summary) {
@@ -188,6 +230,11 @@ fn note(lane: &Lane, request: &Request, result: &Result<Option<Summary>>, summar
         Ok(found) => {
             request.quiet.iter().for_each(|folder| state.outstanding.forget_stillness(folder));
             state.source_missing = found.is_none();
+            state.is_unanswered = false;
+            if state.first_incarnation.is_none() && summary.incarnation.is_some() {
+                state.first_incarnation = summary.incarnation;
+                state.is_accounted = false;
+            }
             state.outstanding.sent(&request.paths, &summary.held, began);
             if request.paths == Paths::All && summary.held.is_empty() {
                 state.caught_up = Some(began);

@@ -104,11 +104,15 @@ impl Job {
         self.state.lock().mailbox.take_if(|mailbox| mailbox.try_send(mail).is_err());
     }
 
-    /// The wall clock, but never behind what a policy was last told.
+    /// The wall clock, except that after a step back it goes on from where it was. Were it to stand
+    /// still until the wall clock caught up, no timer of the policy's would come due.
     fn now(&self) -> SystemTime {
         let mut state = self.state.lock();
-        let now = state.clock.into_iter().fold(SystemTime::now(), SystemTime::max);
-        *state.clock.insert(now)
+        let (wall, instant) = (SystemTime::now(), Instant::now());
+        let steady = state.clock.and_then(|(told, then)| told.checked_add(instant - then));
+        let now = steady.map_or(wall, |steady| steady.max(wall));
+        state.clock = Some((now, instant));
+        now
     }
 }
 

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use nodeferry_runtime::policy::{self, Hop, Place, SettledFolder};
-use nodeferry_sync::{Location, RelativePath, Side, Summary};
-use tokio::task::spawn_blocking;
+use nodeferry_sync::{RelativePath, Side, Summary};
 use tokio::time::sleep;
 
 use super::event::Event;
@@ -17,6 +16,7 @@ use super::paths::{Paths, for_policy};
 use super::pilot::instant;
 use super::queue::backoff;
 use super::running::Job;
+use super::series::{self, Series, Wholeness};
 use crate::Result;
 
 /// Between two rounds, each of which asks every node.
@@ -30,7 +30,7 @@ impl Job {
     /// Has the policy told of these finished folders, and of their siblings.
     pub(super) fn tidy_around(&self, folders: impl Iterator<Item = RelativePath>) {
         let parents: Option<Paths> = folders.map(|folder| folder.parent()).collect();
-        self.unsettle(parents.unwrap_or(Paths::All));
+        self.unsettle(self.with_other_nodes(parents.unwrap_or(Paths::All)));
     }
 
     fn unsettle(&self, paths: Paths) {
@@ -85,27 +85,55 @@ impl Job {
         Ok(())
     }
 
-    /// The driver's folders that a hold matches and that are the same on every hop, by parent.
+    /// The driver's checkpoints that are the same on every hop, by parent and then by step.
     async fn settled(&self, within: &Paths) -> Result<Vec<Vec<SettledFolder>>> {
-        let (holds, whole) = {
-            let state = self.state.lock();
-            (state.rules.in_root.clone(), Vec::from_iter(state.whole.iter().cloned()))
-        };
-        let (root, excludes, paths) =
-            (Location::driver(&self.plan.root), self.plan.options.excludes.clone(), within.listed());
-        let listing = spawn_blocking(move || root.scan(paths.as_deref(), &excludes)).await??;
-        let found = holds.classify(&listing, &whole);
-        let candidates = found.held.iter().chain(found.finished.iter()).cloned().collect();
-
         let mut families = BTreeMap::<_, Vec<_>>::new();
-        for folder in self.verified(&candidates).await? {
-            let files = listing.subtree(&folder).iter().filter(|entry| !entry.is_folder());
-            let modified = instant(files.map(|entry| entry.status.modified).max().unwrap_or_default());
-            let finished = found.finished.covers(&folder);
-            let family = families.entry(folder.parent()).or_default();
-            family.extend(for_policy(&folder).map(|path| SettledFolder { path, modified, finished }));
+        for (checkpoint, wholeness) in
+            self.settled_series(within).await?.into_iter().flat_map(|series| series.0)
+        {
+            let Some(path) = for_policy(&checkpoint.path) else { continue };
+            families.entry(checkpoint.path.parent()).or_default().push(SettledFolder {
+                path,
+                modified: instant(checkpoint.modified),
+                finished: wholeness >= Wholeness::Unproven,
+                unproven: wholeness == Wholeness::Unproven,
+            });
         }
         Ok(families.into_values().collect())
+    }
+
+    async fn settled_series(&self, within: &Paths) -> Result<Vec<Series>> {
+        let mut all = self.series(within).await?;
+        let paths = all.iter().flat_map(|series| &series.0).map(|(it, _)| it.path.clone()).collect();
+        let verified = self.verified(&paths).await?;
+        all.iter_mut().for_each(|series| series.0.retain(|(it, _)| verified.contains(&it.path)));
+        Ok(all)
+    }
+
+    /// Leaves out whatever holds, or is part of, the last good checkpoint of a series. A policy may
+    /// take even that one from where it was written, since it is then safe at every other place.
+    async fn spare_last_good(
+        &self,
+        places: &BTreeSet<Place>,
+        paths: &mut BTreeSet<RelativePath>,
+    ) -> Result<()> {
+        let origin = self.plan.job.hops.first().map(|&hop| ends(hop)[0].1);
+        if places.iter().all(|place| Some(*place) == origin) {
+            return Ok(());
+        }
+        let all = self.settled_series(&self.with_other_nodes(self.around_checkpoints(paths.iter()))).await?;
+        let living: Vec<_> = self.present_lanes().iter().filter_map(|lane| lane.id.node.clone()).collect();
+        let is_living =
+            |path: &RelativePath| living.iter().any(|node| self.plan.on_node(node, path).is_some());
+        for spared in series::spared(&all, self.plan.depth_of_nodes(), is_living) {
+            paths.retain(|path| !path.contains(spared) && !spared.contains(path));
+        }
+        Ok(())
+    }
+
+    /// Where nodes are kept apart, each may hold a shard of the same checkpoint.
+    fn with_other_nodes(&self, paths: Paths) -> Paths {
+        if self.plan.depth_of_nodes() > 0 && !paths.is_empty() { Paths::All } else { paths }
     }
 
     /// Those of `paths` that every hop says, just now, it has copied all of.
@@ -129,7 +157,8 @@ impl Job {
     }
 
     async fn prune(&self, places: &BTreeSet<Place>, wanted: &BTreeSet<RelativePath>) -> Result<()> {
-        let paths = self.verified(wanted).await?;
+        let mut paths = self.verified(wanted).await?;
+        self.spare_last_good(places, &mut paths).await?;
         if paths.is_empty() {
             return Ok(());
         }
@@ -152,7 +181,7 @@ impl Job {
             }
         }
         if places.contains(&Place::Driver) {
-            self.state.lock().whole.retain(|folder| !paths.contains(folder));
+            self.state.lock().whole.retain(|folder, _| !paths.contains(folder));
             self.save_soon();
         }
         pruned.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));

@@ -13,6 +13,7 @@ use tokio::time::sleep;
 use super::plan::Plan;
 use super::rules::{Hold, Rules};
 use super::running::{Job, JobState, Mode};
+use super::series::Proof;
 use super::status::{HopState, HopStatus};
 use crate::Result;
 use crate::state::Record;
@@ -21,6 +22,11 @@ use crate::state::Record;
 struct JobRecord {
     holds: BTreeSet<Hold>,
     whole: Vec<String>,
+    /// Those of `whole` that have more to show for it than having stood still.
+    #[serde(default)]
+    declared: BTreeSet<String>,
+    #[serde(default)]
+    source_found: bool,
     hops: Vec<HopStatus>,
 }
 
@@ -30,12 +36,18 @@ impl Record for JobRecord {
 
 impl JobState {
     pub(super) fn recorded(record: &Path, plan: &Plan) -> Result<Self> {
-        let JobRecord { holds, whole, hops } = JobRecord::read(record)?;
+        let JobRecord { holds, whole, declared, source_found, hops } = JobRecord::read(record)?;
         let whole = whole.into_iter().filter(|folder| Location::driver(plan.root.join(folder)).is_folder());
+        let with_proof = |folder: String| {
+            let proof = if declared.contains(&folder) { Proof::Declared } else { Proof::Quiet };
+            Some((RelativePath::new(folder).ok()?, proof))
+        };
         Ok(Self {
+            source_found: source_found
+                || hops.iter().any(|hop| hop.lane.node.is_some() && hop.last_success.is_some()),
             past: hops.into_iter().map(|hop| (hop.lane.clone(), hop)).collect(),
             rules: Rules::new(holds, plan.depth_of_nodes())?,
-            whole: whole.filter_map(|folder| RelativePath::new(folder).ok()).collect(),
+            whole: whole.filter_map(with_proof).collect(),
             ..Self::default()
         })
     }
@@ -56,6 +68,9 @@ impl Job {
 
     /// Copying matters more than the record of it, so a failure only warns.
     pub(super) async fn save(&self) {
+        if let Err(error) = self.save_accounts().await {
+            tracing::warn!("{}: {error}", self.plan.name());
+        }
         if self.context.mode == Mode::FlushBesideWatch {
             return;
         }
@@ -65,8 +80,17 @@ impl Job {
             let state = self.state.lock();
             // A node that left in good order is not worth a later process's mention.
             hops.retain(|hop| hop.state != HopState::Left || state.lanes.contains_key(&hop.lane));
-            let whole = state.whole.iter().filter_map(|folder| folder.as_path().to_str().map(str::to_owned));
-            JobRecord { holds: state.rules.holds.clone(), whole: whole.collect(), hops }
+            let names = |wanted: fn(Proof) -> bool| {
+                let folders = state.whole.iter().filter(move |(_, proof)| wanted(**proof));
+                folders.filter_map(|(folder, _)| folder.as_path().to_str().map(str::to_owned))
+            };
+            JobRecord {
+                holds: state.rules.holds.clone(),
+                whole: names(|_| true).collect(),
+                declared: names(|proof| proof == Proof::Declared).collect(),
+                source_found: state.source_found,
+                hops,
+            }
         };
         let target = path.clone();
         if let Err(error) = async { spawn_blocking(move || record.write(&target)).await? }.await {

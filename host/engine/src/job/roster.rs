@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nodeferry_runtime::{NodeId, policy};
+use nodeferry_runtime::{Filter, NodeId, policy};
 use nodeferry_sync::Cancel;
 
 use super::event::Event;
@@ -12,13 +12,16 @@ use super::lane::{Lane, Presence};
 use super::link::{Far, LazyLedger, Link};
 use super::members::Member;
 use super::passes::{Manner, warn_once};
+use super::paths::Paths;
 use super::queue::Request;
 use super::running::Job;
 use super::status::{Backlog, HopState, HopStatus, LaneId};
 use crate::Result;
+use crate::cluster::NodeKey;
 use crate::place::fill;
 
-/// A pod that is deleted runs on for its grace period, and may write its last checkpoint in it.
+/// A pod that is deleted runs on for its grace period, and may write its last checkpoint in it. So a
+/// node that has left is pulled while it answers, and this often its provider must still know of it.
 const GRACE: Duration = Duration::from_secs(45);
 const MOST_REMEMBERED: usize = 100;
 
@@ -52,6 +55,7 @@ impl Job {
         }
         // These went while no process was running the job.
         let mut state = self.state.lock();
+        state.listing_error = None;
         for hop in state.past.values_mut().filter(|hop| hop.state != HopState::Left) {
             hop.state = HopState::Lost;
         }
@@ -92,25 +96,56 @@ impl Job {
         _ = tokio::time::timeout(POLICY_PATIENCE, heard).await;
         let has_source = || !lane.state.lock().source_missing;
         let is_pulled = lane.id.hop == policy::Hop::NodeToDriver;
-        let mut answers =
-            is_pulled && !lane.stop.is_cancelled() && self.flush_departing(&lane).await && has_source();
+        let was_waiting = before.state == HopState::Waiting;
+        let mut answers = is_pulled && !lane.stop.is_cancelled() && self.flush_departing(&lane).await;
         let last_word = self.report_fate(&node, &lane, &before);
 
-        let (since, everything) = (Instant::now(), Request::everything());
-        while answers && since.elapsed() < GRACE && !lane.stop.is_cancelled() {
+        let (mut confirmed, everything) = (Instant::now(), Request::everything());
+        while answers && !lane.stop.is_cancelled() {
             tokio::time::sleep(Duration::from_millis(500)).await;
+            if confirmed.elapsed() > GRACE {
+                let listed = self.context.cluster.nodes(Filter::id(node.clone())).await;
+                if listed.is_ok_and(|nodes| nodes.is_empty()) {
+                    break;
+                }
+                confirmed = Instant::now();
+            }
             let _turn = lane.bulk.turn.lock().await;
-            answers =
-                self.pass(&lane, &everything, Manner::Salvage, &Cancel::new()).await.is_ok() && has_source();
+            answers = self.pass(&lane, &everything, Manner::Salvage, &Cancel::new()).await.is_ok();
         }
         lane.stop.cancel();
+        self.account_for(&lane, was_waiting && !has_source()).await;
         self.remember(&lane, last_word);
+        // Checkpoints that waited for this node's part may be whole without it.
+        if let Some(upload) = self.upload() {
+            self.announce(&upload, |outstanding| outstanding.retell(&Paths::All));
+        }
+    }
+
+    /// A node that lacked the job's folder to the last is no loss. Of any other the next
+    /// flush will judge.
+    async fn account_for(&self, lane: &Lane, never_had_source: bool) {
+        let Far::Node { member, .. } = &lane.link.far else { return };
+        let node = NodeKey::from(&member.node);
+        let is_no_loss = never_had_source && {
+            let state = lane.state.lock();
+            state.presence == Presence::Departed && state.last_success.is_none()
+        };
+        let mut saved = self.save_accounts().await;
+        if is_no_loss {
+            saved = self.change_accounts(|accounts| accounts.close(node)).await;
+        }
+        if let Err(error) = saved {
+            tracing::warn!("{}: {error}", self.plan.name());
+        }
     }
 
     async fn flush_departing(&self, lane: &Arc<Lane>) -> bool {
         let flushed = self.flush_lane(lane, 1).await;
         warn_once(lane, &flushed.warnings);
-        if flushed.error.is_none() && !flushed.source_missing {
+        // A folder that was there and has gone is no sign that it was flushed.
+        let has_vanished = flushed.source_missing && lane.state.lock().last_success.is_some();
+        if flushed.error.is_none() && !has_vanished {
             lane.state.lock().presence = Presence::Departed;
         }
         flushed.error.is_none()

@@ -1,10 +1,11 @@
 //! What keeps half a checkpoint from being seen: the holds in force, and the folders known to be whole.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use nodeferry_sync::{Holds, RelativePath};
 use serde::{Deserialize, Serialize};
 
+use super::series::Proof;
 use crate::{Error, Result};
 
 const MOST_HOLDS: usize = 64;
@@ -40,7 +41,7 @@ impl Rules {
 }
 
 /// Folders that reached the driver on the policy's word, with no marker to tell the next hop so.
-pub(super) type Whole = BTreeSet<RelativePath>;
+pub(super) type Whole = BTreeMap<RelativePath, Proof>;
 
 #[cfg(test)]
 mod tests {

@@ -21,9 +21,9 @@ use super::paths::Paths;
 use super::pilot::Mail;
 use super::plan::Plan;
 use super::rules::{Rules, Whole};
-use super::status::{HopStatus, JobStatus, LaneId};
+use super::status::{HopState, HopStatus, JobStatus, LaneId, Time};
 use crate::state::private_folder;
-use crate::{Cluster, Result};
+use crate::{Cluster, Error, Result};
 
 /// How long `status` waits for a node or a bucket to say what it has outstanding.
 const STATUS_PATIENCE: Duration = Duration::from_secs(10);
@@ -63,6 +63,8 @@ pub(super) struct Job {
     pub rescue_wanted: Notify,
     pub save_wanted: Notify,
     pub record: tokio::sync::Mutex<PathBuf>,
+    /// The file of its nodes' accounts, which every process that runs the job shares.
+    pub accounts: PathBuf,
 }
 
 #[derive(Default)]
@@ -75,7 +77,12 @@ pub(super) struct JobState {
     pub mailbox: Option<mpsc::Sender<Mail>>,
     pub wants_changes: bool,
     pub policy_failure: Option<(String, Instant)>,
-    pub clock: Option<SystemTime>,
+    /// The time that the policy was last told, and when.
+    pub clock: Option<(SystemTime, Instant)>,
+    /// Whether the source has ever existed, on any node.
+    pub source_found: bool,
+    /// Set while the provider cannot list the nodes.
+    pub listing_error: Option<(String, Time)>,
     /// Where finished folders have arrived since the policy last heard what is settled.
     pub unsettled: Paths,
     pub prunes: Prunes,
@@ -88,7 +95,12 @@ impl Job {
         let host = context.cluster.host();
         let file = context.cluster.config().file.clone();
         plan.check_root(file.as_deref().unwrap_or(host.environment().current_folder()))?;
-        let record = private_folder(context.cluster.folder()?.join("jobs"))?.join(plan.record_name());
+        let folder = private_folder(context.cluster.folder()?.join("jobs"))?;
+        let record = folder.join(plan.record_name());
+        // Under another selector, a node that is not listed has not ended.
+        let selector =
+            blake3::hash(context.cluster.config().selection.selector.as_deref().unwrap_or("").as_bytes());
+        let accounts = record.with_extension(format!("nodes-{:.8}.json", selector.to_hex().as_str()));
         let state = JobState::recorded(&record, &plan)?;
         let job = Arc::new(Self {
             context: Arc::clone(context),
@@ -102,6 +114,7 @@ impl Job {
             rescue_wanted: Notify::new(),
             save_wanted: Notify::new(),
             record: record.into(),
+            accounts,
         });
         if let Some((hop, url)) = job.plan.bucket.clone() {
             let far = Far::Bucket(host.bucket(url)?);
@@ -182,32 +195,78 @@ impl Job {
         Ok(())
     }
 
-    /// Asks each lane that nobody follows what it has outstanding.
-    pub(super) async fn survey_unknown(&self) {
-        let is_unknown = |lane: &Arc<Lane>| {
-            let state = lane.state.lock();
-            state.following.is_none() && state.is_listed()
+    /// Asks each lane how it stands. One that does not answer in time shows as failing.
+    pub(super) async fn check_lanes(&self) {
+        let check = async |lane: Arc<Lane>| {
+            if tokio::time::timeout(STATUS_PATIENCE, self.check(&lane)).await.is_err() {
+                let seconds = STATUS_PATIENCE.as_secs();
+                lane.state
+                    .lock()
+                    .unanswered(&Error::failure(format!("it did not say within {seconds} s how it stands")));
+            }
         };
-        let lanes: Vec<_> = self.lanes().into_iter().filter(is_unknown).collect();
-        let surveys = futures::future::join_all(lanes.iter().map(|lane| self.survey(lane)));
-        _ = tokio::time::timeout(STATUS_PATIENCE, surveys).await;
+        let lanes = self.lanes().into_iter().filter(|lane| lane.state.lock().is_listed());
+        futures::future::join_all(lanes.map(check)).await;
+    }
+
+    /// A lane that is followed knows what is outstanding, for as long as its node answers.
+    async fn check(&self, lane: &Arc<Lane>) {
+        let is_known = {
+            let state = lane.state.lock();
+            state.following.is_some() && (state.is_surveyed || state.look_failed)
+        };
+        let answer = if is_known {
+            lane.link.incarnation().await.map(drop)
+        } else {
+            self.look(lane, Paths::All, &Paths::default()).await
+        };
+        match answer {
+            Ok(()) => lane.state.lock().is_unanswered = false,
+            Err(error) => lane.state.lock().unanswered(&error),
+        }
     }
 
     /// All of it but what only the supervisor knows.
     pub(super) fn status(&self) -> JobStatus {
         let (watching, sent) = (self.context.mode == Mode::Watch, self.state.lock().sent);
+        let source_found = self.state.lock().source_found;
         let lag = self.lanes().iter().filter_map(|lane| lane.state.lock().lag()).max();
         JobStatus {
             job: self.plan.name().to_owned(),
             watching,
             policy_error: self.policy_error(),
-            hops: self.hops(),
+            hops: self.hops().into_iter().chain(self.unlisted()).collect(),
+            source_found,
             lag_seconds: lag.map(|lag| lag.as_millis() as f64 / 1e3),
             sent_files: sent.files,
             sent_bytes: sent.bytes,
             bytes_per_second: sent.rate(Instant::now()).round() as u64,
             ..JobStatus::default()
         }
+    }
+
+    /// While the provider cannot list the nodes, those that are not running here are out of sight.
+    pub(super) fn listing_failed(&self, error: &Error) {
+        let failure = (format!("cannot list the nodes: {error}"), Time::now());
+        let mut state = self.state.lock();
+        for hop in state.past.values_mut().filter(|hop| matches!(hop.state, HopState::Ok | HopState::Waiting))
+        {
+            hop.state = HopState::Failing;
+        }
+        state.listing_error = Some(failure);
+    }
+
+    /// Stands for the nodes that may have come since the provider last answered.
+    fn unlisted(&self) -> Option<HopStatus> {
+        let (error, time) = self.state.lock().listing_error.clone()?;
+        Some(HopStatus {
+            lane: LaneId { hop: *self.plan.job.hops.first()?, node: None },
+            state: HopState::Failing,
+            last_success: None,
+            outstanding: None,
+            last_error: Some(error),
+            last_error_at: Some(time),
+        })
     }
 
     pub(super) fn hops(&self) -> Vec<HopStatus> {

@@ -22,6 +22,9 @@ pub struct JobStatus {
     pub refused: Option<String>,
     pub hops: Vec<HopStatus>,
     pub policy_digest: Option<String>,
+    /// Whether the job's source has ever existed. If it has not, its `from` may be mistyped.
+    #[serde(default)]
+    pub source_found: bool,
     /// How far its slowest hop is behind: the age of the oldest change that it has not sent or, where
     /// changes are not followed, the time since it last held everything. None if no hop is running.
     pub lag_seconds: Option<f64>,

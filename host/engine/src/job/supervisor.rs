@@ -194,7 +194,8 @@ impl Supervisor {
         let entries = self.entries();
         let (jobs, wanted): (Vec<_>, Vec<_>) =
             entries.iter().filter_map(|Entry { job, .. }| Some((job, &job.plan.nodes.as_ref()?.0))).unzip();
-        let found = members.refresh(&self.context.cluster, &wanted).await?;
+        let found = members.refresh(&self.context.cluster, &wanted).await;
+        let found = found.inspect_err(|error| jobs.iter().for_each(|job| job.listing_failed(error)))?;
         jobs.into_iter().zip(found).try_for_each(|(job, members)| job.set_members(&members))
     }
 
@@ -231,7 +232,9 @@ impl Supervisor {
                 let error = format!("cannot list the nodes, so some may be left out: {error}");
                 let failure =
                     |hop: &_| Flushed::failure(plan.name(), LaneId { hop: *hop, node: None }, error);
-                flushed.extend(plan.job.hops.first().map(failure));
+                if !flushed.iter().any(|hop| hop.job == plan.name() && hop.is_unlisted()) {
+                    flushed.extend(plan.job.hops.first().map(failure));
+                }
             }
         }
         flushed
@@ -285,7 +288,7 @@ impl Supervisor {
     }
 
     pub(super) async fn status(&self) -> Vec<JobStatus> {
-        join_all(self.entries().iter().map(|entry| entry.job.survey_unknown())).await;
+        join_all(self.entries().iter().map(|entry| entry.job.check_lanes())).await;
         self.glance()
     }
 

@@ -75,7 +75,7 @@ fn settled(folder: &SettledFolder) -> wit::SettledFolder {
         path: folder.path.encode(),
         modified: instant(folder.modified),
         finished: folder.finished,
-        extra: Vec::new(),
+        extra: folder.unproven.then(|| ("unproven".to_owned(), String::new())).into_iter().collect(),
     }
 }
 

@@ -106,6 +106,8 @@ pub struct SettledFolder {
     pub path: JobPath,
     pub modified: SystemTime,
     pub finished: bool,
+    /// It counts as finished only because it stood still.
+    pub unproven: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -168,8 +168,8 @@ async fn down(caller: Caller, Json(down): Json<Down>) -> Reply<Json<Vec<Fate>>> 
     cluster.managing("terminate")?;
     let (nodes, gone) = choose(&cluster, down.nodes.as_deref()).await?;
     let mut flushed = Vec::new();
-    if !down.force && !nodes.is_empty() {
-        let flush = Flush::before_down(&nodes);
+    if !down.force && (down.nodes.is_none() || !nodes.is_empty()) {
+        let flush = Flush::before_down(&nodes, down.nodes.is_none());
         flushed = caller.tenant()?.flush(cluster.name(), &flush).await.map_err(Error::stopped_down)?;
     }
     let fates = cluster.down(nodes, (!down.force).then_some(&flushed)).await?;

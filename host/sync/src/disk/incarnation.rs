@@ -6,7 +6,6 @@ use std::sync::LazyLock;
 use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags};
 use serde::{Deserialize, Serialize};
 
-use super::file_system::FileSystem;
 use crate::Stamp;
 
 /// One life of a source. A restarted container keeps its name and its pod, and gets a new one of these.
@@ -16,8 +15,8 @@ pub struct Incarnation {
     pub machine: Stamp,
     /// Changes when another folder takes the path. None if there is no folder, or no telling.
     pub folder: Option<Stamp>,
-    /// Whether the path is on a container's own file system, which a restart wipes.
-    pub is_ephemeral: bool,
+    /// Whether the path is on no volume. A container's restart wipes such a folder.
+    pub is_on_root_mount: bool,
 }
 
 static BOOT: LazyLock<Stamp> =
@@ -35,11 +34,10 @@ static MACHINE: LazyLock<Stamp> = LazyLock::new(|| {
 
 impl Incarnation {
     pub(super) fn of(path: &Path) -> Self {
-        let file_system = path.ancestors().find_map(|above| rustix::fs::statfs(above).ok());
         Self {
             machine: *MACHINE,
             folder: statx(path).and_then(|found| birth(&found)),
-            is_ephemeral: file_system.is_some_and(|found| FileSystem::from(&found) == FileSystem::Overlay),
+            is_on_root_mount: mount(path) == mount(Path::new("/")),
         }
     }
 }

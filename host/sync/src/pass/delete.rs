@@ -3,12 +3,16 @@
 use super::plan::{Item, Verdict};
 use super::trees::{Ends, Trees};
 use super::{Pass, Purpose, Report};
-use crate::{Result, is_log};
+use crate::{Result, Summary, is_log};
 
 impl Pass<'_> {
     /// Removes what the source has deleted within the scope, if nothing else of the whole source is
     /// outstanding or held. Otherwise the deletions stay outstanding themselves.
-    pub(super) fn delete_if_caught_up(&self, ends: &mut Ends<'_>, report: &mut Report) -> Result<()> {
+    pub fn delete(&self) -> Result<Summary> {
+        self.reporting(|report| self.delete_if_caught_up(&mut Ends::open(self)?, report))
+    }
+
+    fn delete_if_caught_up(&self, ends: &mut Ends<'_>, report: &mut Report) -> Result<()> {
         let trees = Trees::scan(self, ends, None)?;
         let mut items = self.differences(ends, &trees)?;
         let is_in_the_way = |item: &Item<'_>| {

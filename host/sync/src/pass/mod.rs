@@ -2,7 +2,7 @@
 //!
 //! The host does all the deciding. A round scans both ends ([`trees`]), plans ([`plan`], [`layout`])
 //! and acts ([`round`], [`transfer`]). Whatever changed under its hands gets another round, and so
-//! does whatever was [`moved`]. A job's deletions come last ([`delete`]).
+//! does whatever was [`moved`]. A job's deletions are a step of their own ([`delete`]).
 
 mod aside;
 mod delete;
@@ -67,8 +67,6 @@ struct Report {
     again: Vec<RelativePath>,
     /// Whether deletions were put off until the whole scope has been scanned again.
     rescan: bool,
-    /// Whether a job's deletions were left for the end.
-    has_deletions: bool,
     /// The files that the current round found gone.
     vanished: Vec<RelativePath>,
     sightings: Vec<Sighting>,
@@ -79,8 +77,12 @@ struct Report {
 impl Pass<'_> {
     /// A path that cannot be copied stops no other: the error lists it at the end.
     pub fn run(&self) -> Result<Summary> {
+        self.reporting(|report| self.run_to_end(report))
+    }
+
+    fn reporting(&self, work: impl FnOnce(&mut Report) -> Result<()>) -> Result<Summary> {
         let mut report = Report::default();
-        match self.run_to_end(&mut report) {
+        match work(&mut report) {
             Err(error) => Err(error.after(report.summary)),
             Ok(()) if report.failures.is_empty() => Ok(report.summary),
             Ok(()) => Err(Error::incomplete(&report.failures, report.summary)),
@@ -106,6 +108,7 @@ impl Pass<'_> {
             }
         }
         if let Some(Sighting { listing, .. }) = report.sightings.first() {
+            report.summary.incarnation = Some(listing.survey.incarnation);
             let dangling = self.dangling_links(listing)?;
             match self.options.purpose {
                 Purpose::Copy => report.failures.extend(dangling),
@@ -113,9 +116,6 @@ impl Pass<'_> {
                     report.summary.warnings.extend(dangling.iter().map(Error::to_string))
                 }
             }
-        }
-        if report.has_deletions && report.failures.is_empty() && report.summary.held.is_empty() {
-            self.delete_if_caught_up(&mut ends, report)?;
         }
         report.summary.drop_repeats();
         Ok(())
@@ -202,7 +202,7 @@ impl Pass<'_> {
         })?;
         self.note_findings(trees, &plan, report);
         if self.options.purpose != Purpose::Copy {
-            report.has_deletions |=
+            report.summary.has_deletions |=
                 plan.items.extract_if(.., |item| item.verdict == Verdict::Remove).count() > 0;
         }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use nodeferry_sync::{Holds, Side};
+use nodeferry_sync::{Holds, Side, Throttle};
 
 use crate::fixture::*;
 
@@ -67,6 +67,20 @@ fn a_group_that_is_cut_off_stays_as_it_was_and_resumes() {
         assert!(scene.sync().data_bytes < 5 * MIB as u64);
         scene.assert_equal();
     });
+}
+
+#[test]
+fn a_relay_that_finds_the_connection_cut_does_not_discard_what_another_has_received() {
+    let mut scene = Scene::new(Direction::Pull);
+    scene.write("a", noise(1, 4 * MIB));
+    scene.write("b", noise(2, 16 * MIB));
+    // The writing is slower than the link, so each relay has a backlog at the cut, and `a` runs out first.
+    scene.options.throttle = std::num::NonZeroU64::new(8 * MIB as u64).map(Throttle::new);
+    scene.write("c", noise(3, 16 * MIB));
+    scene.sync_tapped(cut_after(13 * MIB)).unwrap_err();
+    scene.options.throttle = None;
+    let again = scene.sync().data_bytes;
+    assert!(again < (36 - 13 + 1) * MIB as u64, "{again}");
 }
 
 #[test]

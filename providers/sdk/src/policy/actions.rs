@@ -1,6 +1,6 @@
 //! Short ways to make actions.
 
-use super::{Action, Hold, Hop, Path, Place, Prune, Transfer};
+use super::{Action, Hold, Hop, Path, Place, Prune, SettledFolder, Transfer};
 use crate::NodeId;
 
 fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
@@ -67,5 +67,12 @@ impl From<Hold> for Action {
 impl From<Prune> for Action {
     fn from(prune: Prune) -> Self {
         Self::Prune(prune)
+    }
+}
+
+impl SettledFolder {
+    /// Whether it is finished only in that it stood still, as a save that crashed does too.
+    pub fn is_unproven(&self) -> bool {
+        self.extra.iter().any(|(key, _)| key == "unproven")
     }
 }

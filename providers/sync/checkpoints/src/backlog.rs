@@ -117,6 +117,6 @@ impl Backlog {
 }
 
 /// Sorts checkpoints oldest first. Within one tick of the clock, `ckpt_9` comes before `ckpt_10`.
-pub(crate) fn age(modified: Instant, path: &str) -> (Instant, usize, String) {
+fn age(modified: Instant, path: &str) -> (Instant, usize, String) {
     (modified, path.len(), path.to_owned())
 }

@@ -38,7 +38,7 @@ impl Config {
                 "A folder that has not changed for this long is finished. 30s, unless `marker` is set."
             ),
             "keep": {
-                "description": "Prunes all but this many checkpoints of each parent folder.",
+                "description": "Prunes all but this many whole checkpoints of each series, by step.",
                 "type": "integer",
                 "minimum": 1,
             },
@@ -55,6 +55,11 @@ impl Config {
     /// A user who names a marker does not want a pause in the writing taken for the end.
     pub fn quiet(&self) -> Option<Interval> {
         self.quiet.or(self.marker.is_none().then_some(DEFAULT_QUIET))
+    }
+
+    /// Whether the user has vouched that a folder which stands still is a whole checkpoint.
+    pub fn trusts_quiet(&self) -> bool {
+        self.quiet.is_some()
     }
 
     /// The checkpoint folder that a change is part of.

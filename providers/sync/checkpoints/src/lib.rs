@@ -2,19 +2,18 @@
 
 mod backlog;
 mod config;
+mod keep;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 
 use debounce::{Debounce, Lane};
-use nodeferry_sdk::policy::{
-    ChangeKind, Changes, Decision, Event, Hint, Hold, Job, Policy, Prune, SettledFolder, Transfer,
-};
+use nodeferry_sdk::policy::{ChangeKind, Changes, Decision, Event, Hint, Hold, Job, Policy, Transfer};
 use nodeferry_sdk::{Description, Error, Instant, Interval, Plugin, Result, describe};
 use serde::{Deserialize, Serialize};
 
-use crate::backlog::{Backlog, age};
+use crate::backlog::Backlog;
 use crate::config::Config;
 
 /// A marker that crossed earlier is not among the changes, so any folder that pauses gets a try.
@@ -57,7 +56,7 @@ impl Policy for Checkpoints {
                     backlog.ended(&pass);
                 }
             }
-            Event::Settled(folders) => keep_newest(job, now, folders, &mut decision),
+            Event::Settled(folders) => keep::prune_older(job, folders, &mut decision),
             Event::NodeLeaving(node) => {
                 let mut leaving =
                     state.backlogs.extract_if(.., |lane, _| lane.1.as_ref() == Some(&node)).collect();
@@ -120,18 +119,6 @@ fn release_quiet(
         if !folders.is_empty() {
             decision.act(Transfer::over(hop.clone()).node(node.clone()).groups(folders));
         }
-    }
-}
-
-/// Only settled folders count, so the ones that are kept are whole on every hop.
-fn keep_newest(job: &Job<Config>, now: Instant, mut folders: Vec<SettledFolder>, decision: &mut Decision) {
-    let Some(keep) = job.config.keep else { return };
-    let quiet = job.config.quiet();
-    folders.retain(|folder| folder.finished || quiet.is_some_and(|quiet| folder.modified + quiet <= now));
-    folders.sort_by_cached_key(|folder| age(folder.modified, &folder.path));
-    folders.truncate(folders.len().saturating_sub(keep));
-    if !folders.is_empty() {
-        decision.act(Prune::new(job.may_prune.clone(), folders.into_iter().map(|folder| folder.path)));
     }
 }
 

@@ -1,9 +1,18 @@
-use nodeferry_sdk::policy::{Action, Change, Hop, Pass, Place, Simulation};
+use nodeferry_sdk::policy::{Action, Change, Hop, Pass, Place, Prune, SettledFolder, Simulation};
 use nodeferry_sdk::{Value, json};
 
 use super::*;
 
 const NOTHING: [Action; 0] = [];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Seen {
+    Marked,
+    Quiet,
+    Unfinished,
+}
+
+use Seen::{Marked, Quiet, Unfinished};
 
 /// A job with one node, `a`, and a bucket.
 struct Timeline(Simulation<Checkpoints>);
@@ -49,15 +58,16 @@ impl Timeline {
         }))
     }
 
-    fn settled(&mut self, folders: &[(&str, u64, bool)]) -> Vec<Action> {
+    /// In the order of their steps, with the times in the opposite one.
+    fn settled(&mut self, folders: &[(&str, Seen)]) -> Vec<Action> {
         let now = self.0.now();
-        let settled = |&(path, age, finished): &(&str, u64, bool)| SettledFolder {
+        let settled = |(&(path, seen), age): (&(&str, Seen), u64)| SettledFolder {
             path: path.into(),
-            modified: now - age * 1000,
-            finished,
-            extra: vec![],
+            modified: now - age * 60_000,
+            finished: seen != Unfinished,
+            extra: (seen == Quiet).then(|| ("unproven".into(), String::new())).into_iter().collect(),
         };
-        self.send(Event::Settled(folders.iter().map(settled).collect()))
+        self.send(Event::Settled(folders.iter().zip(1..).map(settled).collect()))
     }
 
     fn send(&mut self, event: Event) -> Vec<Action> {
@@ -189,19 +199,30 @@ fn flush_and_a_leaving_node_finish_only_the_folders_whose_files_are_old() {
     }
 }
 
-#[test]
-fn keep_prunes_the_oldest_and_never_counts_an_unfinished_folder() {
-    let mut job = Timeline::start(json!({"keep": 2, "marker": "ok"}));
-    assert_eq!(job.settled(&[("ckpt_1", 90, true), ("ckpt_2", 80, true), ("ckpt_3", 70, false)]), NOTHING);
-    let folders = [("ckpt_10", 80, true), ("ckpt_11", 70, true), ("ckpt_8", 90, true), ("ckpt_9", 80, true)];
-    assert_eq!(job.settled(&folders), [Prune::new([Place::Driver], ["ckpt_8", "ckpt_9"]).into()]);
+fn prune<const N: usize>(paths: [&str; N]) -> [Action; 1] {
+    [Prune::new([Place::Driver], paths).into()]
 }
 
 #[test]
-fn keep_counts_quiet_folders_that_an_earlier_policy_brought() {
+fn keep_prunes_the_lowest_steps_and_never_counts_an_unfinished_folder() {
+    let mut job = Timeline::start(json!({"keep": 2, "marker": "ok"}));
+    assert_eq!(job.settled(&[("ckpt_1", Marked), ("ckpt_2", Marked), ("ckpt_3", Unfinished)]), NOTHING);
+    let folders = ["ckpt_8", "ckpt_9", "ckpt_10", "ckpt_11"].map(|name| (name, Marked));
+    assert_eq!(job.settled(&folders), prune(["ckpt_8", "ckpt_9"]));
+}
+
+#[test]
+fn keep_leaves_alone_a_name_with_no_step_and_counts_each_series_apart() {
     let mut job = Timeline::start(json!({"keep": 1}));
-    let folders = [("ckpt_1", 90, false), ("ckpt_2", 60, false), ("ckpt_3", 5, false)];
-    assert_eq!(job.settled(&folders), [Prune::new([Place::Driver], ["ckpt_1"]).into()]);
+    let folders = ["ckpt-1", "ckpt-2", "ckpt-1-best", "ckpt-best", "ckpt-final"].map(|name| (name, Marked));
+    assert_eq!(job.settled(&folders), prune(["ckpt-1"]));
+}
+
+#[test]
+fn quiet_folders_count_only_if_the_user_says_so_and_never_against_a_marked_one() {
+    let folders = [("ckpt_1", Marked), ("ckpt_2", Quiet), ("ckpt_3", Quiet)];
+    assert_eq!(Timeline::start(json!({"keep": 1})).settled(&folders), NOTHING);
+    assert_eq!(Timeline::start(json!({"keep": 1, "quiet": "5s"})).settled(&folders), prune(["ckpt_2"]));
 }
 
 #[test]

@@ -123,7 +123,12 @@ async fn settled(job: &mut Simulation<'_>, steps: u64) -> Checked {
     }
     let folder = |step| -> Checked<_> {
         let modified = job.now - Duration::from_secs(steps - step);
-        Ok(SettledFolder { path: format!("trial/checkpoint_{step}").parse()?, modified, finished: true })
+        Ok(SettledFolder {
+            path: format!("trial/checkpoint_{step}").parse()?,
+            modified,
+            finished: true,
+            unproven: false,
+        })
     };
     let folders = (1..=steps).map(folder).collect::<Checked<_>>()?;
     job.tell(Event::Settled(folders)).await

@@ -13,7 +13,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeferry_sync::{Cancel, Kind, Location, Options, Progress, Room, Shape, Space, Summary, Throttle};
+use nodeferry_sync::{
+    Cancel, Kind, Links, Location, Options, Progress, Room, Shape, Space, Summary, Throttle,
+};
 use nodeferry_transport::Outcome;
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
@@ -39,7 +41,8 @@ pub(crate) async fn fetch(
     options: &Options,
     cancel: &Cancel,
 ) -> Result<PathBuf> {
-    let (kind, script) = unless_cancelled(cancel, describe(link, "pack", path)).await??;
+    let verb = if options.links == Links::Follow { "pack-following" } else { "pack" };
+    let (kind, script) = unless_cancelled(cancel, describe(link, verb, path)).await??;
     let root = staging.path().join("fetched");
     let fetched = match (&kind, path.file_name()) {
         (Some(Kind::Folder), _) => root.clone(),
@@ -73,8 +76,8 @@ pub(crate) async fn fetch(
     Ok(fetched)
 }
 
-/// Copies all of the driver's `source` to `path` on the node. Of `options`, only `excludes`, `throttle`
-/// and `fsync` apply.
+/// Copies all of the driver's `source` to `path` on the node. Of `options`, only `excludes`, `links`,
+/// `throttle` and `fsync` apply.
 pub(crate) async fn send(
     link: &NodeLink,
     source: &Path,
@@ -83,8 +86,14 @@ pub(crate) async fn send(
     progress: &Arc<Progress>,
     cancel: &Cancel,
 ) -> Result<Summary> {
-    let (location, excludes) = (Location::driver(source), options.excludes.clone());
-    let listing = spawn_blocking(move || location.scan(None, &excludes)).await??;
+    let location = Location::driver(source).following(options.links);
+    let (scanned, Options { excludes, links, .. }) = (location.clone(), options.clone());
+    let (listing, dangling) = spawn_blocking(move || {
+        let listing = scanned.scan(None, &excludes)?;
+        let dangling = if links == Links::Check { scanned.check_links(&listing)? } else { Vec::new() };
+        Ok::<_, Error>((listing, dangling))
+    })
+    .await??;
     let verb = match (listing.survey.shape, listing.survey.failures.first()) {
         (_, Some(failure)) => return Err(failure.clone().into()),
         (Shape::Missing, _) => return Err(Error::io("read", source, io::ErrorKind::NotFound.into())),
@@ -105,17 +114,21 @@ pub(crate) async fn send(
         return Err(link.blame(NodeError::Tar("sending needs Kubernetes 1.30 or later".into()).into()));
     }
     let stream = BufWriter::with_capacity(BUFFER, Paced::new(SyncIoBridge::new(stdin), options, cancel));
-    let (source, progress) = (source.to_owned(), Arc::clone(progress));
-    let packing = spawn_blocking(move || pack::pack(&source, &listing, stream, &progress));
+    let progress = Arc::clone(progress);
+    let packing = spawn_blocking(move || pack::pack(&location, &listing, stream, &progress));
     let bytes = match unless_cancelled(cancel, packing).await?? {
         Ok(bytes) => bytes,
         Err(error) => return Err(link.blame(explain(ending, error, cancel).await.into())),
     };
-    match failure(unless_cancelled(cancel, ending.wait_long()).await?) {
-        Some(failure) => Err(link.blame(failure.into())),
-        None => {
-            Ok(Summary { files, bytes, data_bytes: bytes, wire_bytes: bytes, warnings, ..Summary::default() })
-        }
+    if let Some(failure) = failure(unless_cancelled(cancel, ending.wait_long()).await?) {
+        return Err(link.blame(failure.into()));
+    }
+    let summary =
+        Summary { files, bytes, data_bytes: bytes, wire_bytes: bytes, warnings, ..Summary::default() };
+    if dangling.is_empty() {
+        Ok(summary)
+    } else {
+        Err(nodeferry_sync::Error::incomplete(&dangling, summary).into())
     }
 }
 

@@ -6,17 +6,17 @@ use std::io::{self, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use nodeferry_sync::{Cursor, Entry, Kind, Listing, Progress, Root, Shape, Status};
+use nodeferry_sync::{Cursor, Entry, Kind, Listing, Location, Progress, Shape, Status};
 use tar::{Builder, EntryType, Header};
 
 /// Returns the size of the files as they were sent, which may not be as they were listed.
 pub(super) fn pack(
-    source: &Path,
+    source: &Location,
     listing: &Listing,
     stream: impl Write,
     progress: &Progress,
 ) -> io::Result<u64> {
-    let mut cursor = Root::open(source).map_err(io::Error::other)?.cursor();
+    let mut cursor = source.root().map_err(io::Error::other)?.cursor();
     let mut archive = Builder::new(stream);
     let mut bytes = 0;
     for entry in listing.entries() {
@@ -146,7 +146,7 @@ mod tests {
         let listing = Location::driver(source).scan(None, &Excludes::default()).unwrap();
         after_listing();
         let mut stream = Meddling { archive: Vec::new(), meddle: Some(midway) };
-        let bytes = pack(source, &listing, &mut stream, &Progress::default())?;
+        let bytes = pack(&Location::driver(source), &listing, &mut stream, &Progress::default())?;
         let mut archive = tar::Archive::new(&stream.archive[..]);
         let content = io::read_to_string(archive.entries()?.next().unwrap()?)?;
         assert_eq!(bytes, content.len() as u64);

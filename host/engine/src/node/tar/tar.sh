@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # Copies with tar, on a node where the agent cannot run. POSIX sh.
 #
-#   sh -c SCRIPT nodeferry NONCE kind|pack|unpack-file|unpack-folder PATH true|false
+#   sh -c SCRIPT nodeferry NONCE kind|pack|pack-following|unpack-file|unpack-folder PATH true|false
 nonce=$1 verb=$2 path=$3 durable=$4
 unset TAR_OPTIONS CDPATH
 case $path in
@@ -50,10 +50,11 @@ sweep() {
 
 [ "$verb" = kind ] || command -v tar >/dev/null || fail 'it has no tar program'
 case $verb in
-  kind | pack)
+  kind | pack*)
     if [ -d "$path" ]; then say folder; elif [ -e "$path" ]; then say file; else say missing; fi
-    if [ "$verb" = pack ] && [ -e "$path" ]; then
-      if [ -d "$path" ]; then cd "$path" && tar cf - .; else cd "${path%/*}/" && tar chf - "./${path##*/}"; fi || exit
+    if [ "$verb" != kind ] && [ -e "$path" ]; then
+      if [ "$verb" = pack ]; then flags=cf; else flags=chf; fi
+      if [ -d "$path" ]; then cd "$path" && tar "$flags" - .; else cd "${path%/*}/" && tar chf - "./${path##*/}"; fi || exit
       # Any prefix of an archive that ends between two files looks whole, so say that this one is.
       echo whole
     fi

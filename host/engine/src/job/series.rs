@@ -1,0 +1,225 @@
+//! Orders the checkpoints on the driver by step, and tells which are whole. No I/O happens here.
+//!
+//! Times play no part: an evaluator touches old checkpoints, and clocks step.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use nodeferry_sync::{NodeIdentity, RelativePath, Timestamp};
+
+/// What says that a node's part of a checkpoint is complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Proof {
+    /// A marker, a hint, or a policy that does not go by pauses.
+    Declared,
+    /// Only that it stood still, as a crashed save does too.
+    Quiet,
+    None,
+}
+
+/// A folder on the driver that a hold matches.
+#[derive(Clone, Debug)]
+pub(super) struct Checkpoint {
+    pub path: RelativePath,
+    pub proof: Proof,
+    /// The nodes that have sent a part of it.
+    pub parts: BTreeSet<NodeIdentity>,
+    pub files: usize,
+    pub bytes: u64,
+    pub modified: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Wholeness {
+    /// Fewer nodes have sent a part of it than of the one before.
+    LacksPart,
+    Unfinished,
+    /// It stood still, and is no smaller than the one before.
+    Unproven,
+    Whole,
+}
+
+/// Checkpoints of one folder whose names differ only in their numbers, lowest step first.
+pub(super) struct Series(pub Vec<(Checkpoint, Wholeness)>);
+
+impl Series {
+    /// `living` are the nodes that could still send a part.
+    pub(super) fn group(checkpoints: Vec<Checkpoint>, living: &BTreeSet<NodeIdentity>) -> Vec<Self> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for checkpoint in checkpoints {
+            let words: Vec<_> =
+                checkpoint.path.name().iter().copied().filter(|it| !it.is_ascii_digit()).collect();
+            let has_step = words.len() < checkpoint.path.name().len();
+            groups.entry((checkpoint.path.parent(), words, has_step)).or_default().push(checkpoint);
+        }
+        groups.into_values().map(|members| Self::judge(members, living)).collect()
+    }
+
+    fn judge(mut members: Vec<Checkpoint>, living: &BTreeSet<NodeIdentity>) -> Self {
+        members.sort_by_cached_key(|checkpoint| step(checkpoint.path.name()));
+        let mut series = Self(Vec::new());
+        for checkpoint in members {
+            let wholeness = series.wholeness_of_next(&checkpoint, living);
+            series.0.push((checkpoint, wholeness));
+        }
+        series
+    }
+
+    fn wholeness_of_next(&self, next: &Checkpoint, living: &BTreeSet<NodeIdentity>) -> Wholeness {
+        let model = self.0.iter().rfind(|(_, wholeness)| *wholeness >= Wholeness::Unproven).map(|(it, _)| it);
+        let has_fewer_parts = |before: &&Checkpoint| next.parts.len() < before.parts.len();
+        let is_awaited = self
+            .0
+            .last()
+            .map(|(it, _)| it)
+            .filter(has_fewer_parts)
+            .is_some_and(|before| before.parts.difference(&next.parts).any(|node| living.contains(node)));
+        // After a loss, fewer nodes may hold the same weights between them. Then it is no smaller.
+        let is_short = model
+            .filter(has_fewer_parts)
+            .is_some_and(|before| next.bytes < before.bytes - before.bytes / before.parts.len() as u64 / 2);
+        let is_smaller =
+            model.is_some_and(|before| next.files < before.files || next.bytes < before.bytes / 10 * 9);
+        match next.proof {
+            _ if is_awaited || is_short => Wholeness::LacksPart,
+            Proof::Declared => Wholeness::Whole,
+            Proof::Quiet if !is_smaller => Wholeness::Unproven,
+            Proof::Quiet | Proof::None => Wholeness::Unfinished,
+        }
+    }
+
+    /// The newest of those that are most nearly whole.
+    fn last_good(&self) -> Option<&Checkpoint> {
+        self.0.iter().max_by_key(|(_, wholeness)| *wholeness).map(|(checkpoint, _)| checkpoint)
+    }
+
+    pub(super) fn awaits_part(&self) -> bool {
+        self.0.last().is_some_and(|(_, wholeness)| *wholeness == Wholeness::LacksPart)
+    }
+}
+
+/// The checkpoints that no policy may prune: the last good one of each series.
+///
+/// Where each node has a folder of its own, `depth` names below the root, a checkpoint may be
+/// sharded over the series of one name. So each of those also keeps the step of every other's last
+/// good one, and all steps that a living node has yet to reach.
+pub(super) fn spared(
+    all: &[Series],
+    depth: usize,
+    is_living: impl Fn(&RelativePath) -> bool,
+) -> Vec<&RelativePath> {
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    for series in all {
+        let Some(Checkpoint { path, .. }) = series.last_good() else { continue };
+        let folders: Vec<_> = path.as_path().parent().into_iter().flatten().skip(depth).collect();
+        alike.entry((folders, without_numbers(path.name()))).or_default().push((series, path));
+    }
+    let mut spared = Vec::new();
+    for group in alike.into_values() {
+        let last_steps: BTreeSet<_> = group.iter().map(|(_, last)| step(last.name())).collect();
+        let living = group.iter().filter(|(_, last)| depth > 0 && is_living(last));
+        let slowest = living.map(|(_, last)| step(last.name())).min();
+        let is_needed = |path: &&RelativePath| {
+            let step = step(path.name());
+            last_steps.contains(&step) || slowest.as_ref().is_some_and(|slowest| step > *slowest)
+        };
+        let members = group.iter().flat_map(|(series, _)| &series.0);
+        spared.extend(members.map(|(checkpoint, _)| &checkpoint.path).filter(is_needed));
+    }
+    spared
+}
+
+fn without_numbers(name: &[u8]) -> Vec<u8> {
+    name.iter().copied().filter(|byte| !byte.is_ascii_digit()).collect()
+}
+
+/// The numbers in a name, with the one that follows `step` first, as in `ckpt_loss=0.31_step=200`.
+fn step(name: &[u8]) -> Vec<u128> {
+    let named = name.windows(4).position(|word| word.eq_ignore_ascii_case(b"step"));
+    let numbers = |text: &[u8]| -> Vec<u128> {
+        let runs = text.split(|byte| !byte.is_ascii_digit());
+        runs.filter_map(|digits| str::from_utf8(digits).ok()?.parse().ok()).collect()
+    };
+    // A step may start again with each epoch.
+    let has_epoch = name.windows(5).any(|word| word.eq_ignore_ascii_case(b"epoch"));
+    let first = named.filter(|_| !has_epoch).and_then(|at| numbers(&name[at..]).first().copied());
+    first.into_iter().chain(numbers(name)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Wholeness::*;
+    use super::*;
+    use crate::job::paths::tests::path;
+
+    fn nodes(names: &str) -> BTreeSet<NodeIdentity> {
+        names.chars().map(|name| NodeIdentity { name: name.into(), instance: String::new() }).collect()
+    }
+
+    fn checkpoint(name: &str, proof: Proof, parts: &str, bytes: u64) -> Checkpoint {
+        Checkpoint {
+            path: path(name),
+            proof,
+            parts: nodes(parts),
+            files: 1,
+            bytes,
+            modified: Timestamp::default(),
+        }
+    }
+
+    fn one_series(saves: &[(Proof, &str, u64)], living: &str) -> Series {
+        let numbered = saves
+            .iter()
+            .enumerate()
+            .map(|(step, &(proof, parts, bytes))| checkpoint(&format!("ckpt_{step}"), proof, parts, bytes));
+        Series::group(numbered.collect(), &nodes(living)).remove(0)
+    }
+
+    fn marked(saves: &[(&str, u64)], living: &str) -> Vec<Wholeness> {
+        let saves: Vec<_> = saves.iter().map(|&(parts, bytes)| (Proof::Declared, parts, bytes)).collect();
+        one_series(&saves, living).0.into_iter().map(|(_, wholeness)| wholeness).collect()
+    }
+
+    #[test]
+    fn names_are_ordered_by_step_within_their_series() {
+        let names = [
+            "c-10",
+            "c-9",
+            "c-best",
+            "c-",
+            "t/c-1",
+            "l0.9_step5",
+            "l0.1_step20",
+            "epoch2_step1",
+            "epoch1_step9",
+        ];
+        let all = names.map(|name| checkpoint(name, Proof::Declared, "a", 1));
+        let names_in =
+            |series: Series| series.0.iter().map(|(it, _)| it.path.to_string()).collect::<Vec<_>>().join(" ");
+        let found: Vec<_> = Series::group(all.into(), &nodes("a")).into_iter().map(names_in).collect();
+        assert_eq!(
+            found,
+            ["c-", "c-9 c-10", "c-best", "epoch1_step9 epoch2_step1", "l0.9_step5 l0.1_step20", "t/c-1"]
+        );
+    }
+
+    #[test]
+    fn node_that_has_not_begun_or_is_lost_is_not_one_with_nothing_to_send() {
+        assert_eq!(marked(&[("ab", 1000), ("a", 999)], "ab"), [Whole, LacksPart]);
+        assert_eq!(marked(&[("ab", 1000), ("a", 500), ("a", 500)], "a"), [Whole, LacksPart, LacksPart]);
+    }
+
+    #[test]
+    fn series_goes_on_with_other_nodes_or_with_fewer_that_hold_it_all() {
+        assert_eq!(marked(&[("a", 1000), ("b", 1000)], "ab"), [Whole, Whole]);
+        assert_eq!(marked(&[("ab", 1000), ("a", 500), ("ac", 1000)], "ac"), [Whole, LacksPart, Whole]);
+        assert_eq!(marked(&[("abc", 999), ("ab", 990)], "ab"), [Whole, Whole]);
+    }
+
+    #[test]
+    fn crashed_save_that_went_quiet_is_never_the_last_good_one() {
+        let last_good = |saves: &[_]| one_series(saves, "a").last_good().unwrap().path.to_string();
+        assert_eq!(last_good(&[(Proof::Declared, "a", 1000), (Proof::Quiet, "a", 1000)]), "ckpt_0");
+        assert_eq!(last_good(&[(Proof::Quiet, "a", 1000), (Proof::Quiet, "a", 400)]), "ckpt_0");
+        assert_eq!(last_good(&[(Proof::Quiet, "a", 1000), (Proof::Quiet, "a", 1000)]), "ckpt_1");
+    }
+}
