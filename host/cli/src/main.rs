@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use nodeferry_engine::Error;
 use nodeferry_runtime::Compiler;
+use nodeferry_transport::open_files;
 
 use crate::commands::Command;
 use crate::session::{COMPILE_PLUGIN, Globals, Session};
@@ -39,6 +40,11 @@ fn main() -> ExitCode {
     let Cli { command, globals } = Cli::parse();
     let is_server = matches!(&command, Command::Serve(args) if args.serves());
     logging::start(globals.verbose, is_server);
+    if let Err(error) = open_files::raise_limit() {
+        tracing::warn!(
+            "cannot raise the limit on open files: {error}. With many nodes, raise it with `ulimit -n`"
+        );
+    }
     let failure_code = command.failure_code();
     run(command, globals).unwrap_or_else(|error| {
         tracing::error!("{error}");

@@ -4,10 +4,13 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{HumanBytes, MultiProgress};
 use nodeferry_engine::{Error, Result};
 use nodeferry_runtime::is_unprintable;
+use nodeferry_transport::open_files;
+use rustix::io::Errno;
 use serde::Serialize;
 
 /// One line of a result.
@@ -58,9 +61,24 @@ pub(crate) fn table<const N: usize>(
 /// A message for the user that is no result. Its later lines are indented, so that quoted text
 /// cannot pose as a message of its own.
 pub(crate) fn note(text: impl Display) {
-    let lines: Vec<String> = text.to_string().split('\n').map(escape).collect();
+    let text = with_open_file_limit(text.to_string());
+    let lines: Vec<String> = text.split('\n').map(escape).collect();
     // With stderr gone, there is nowhere left to complain.
     let _ = between_bars(|| io::stderr().write_all(format!("{}\n", lines.join("\n  ")).as_bytes()));
+}
+
+/// Adds the remedy to the first message about too many open files. Any call that opens a file, pipe
+/// or socket can fail so, and its error arrives here as text.
+fn with_open_file_limit(message: String) -> String {
+    static TOLD: AtomicBool = AtomicBool::new(false);
+    let symptom = io::Error::from(Errno::MFILE).to_string();
+    match open_files::limit() {
+        Some(limit) if message.contains(&symptom) && !TOLD.swap(true, Ordering::Relaxed) => format!(
+            "{message}\nThe hard limit on open files here is {limit}, and each node takes several. Raise it: see \
+             `ulimit -Hn`, or LimitNOFILE for a systemd service"
+        ),
+        _ => message,
+    }
 }
 
 pub(crate) fn error(error: &impl Display) {

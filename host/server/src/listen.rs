@@ -17,7 +17,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nodeferry_engine::{Error, Result};
 use parking_lot::Mutex;
-use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use rustix::process::{Resource, geteuid, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -244,13 +244,5 @@ async fn converse(
     let mut at_work = true;
     while timeout(LINGER, connection.as_mut()).await.is_err() && at_work {
         at_work = holders.strong_count() > 1;
-    }
-}
-
-/// The usual soft limit of 1,024 is there for programs that call `select`.
-pub(crate) fn raise_open_file_limit() {
-    let limit = getrlimit(Resource::Nofile);
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
     }
 }

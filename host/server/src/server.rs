@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::api::{self, Gate, Names, Problem, Reply};
-use crate::listen::{Address, Listener, raise_open_file_limit};
+use crate::listen::{Address, Listener};
 use crate::metrics::Metrics;
 use crate::settings::{Protection, Settings};
 use crate::tenancy::Tenancy;
@@ -48,7 +48,6 @@ impl Server {
     }
 
     pub async fn for_tenants(settings: Settings, runtime: Runtime) -> Result<Arc<Self>> {
-        raise_open_file_limit();
         let reading = settings.read()?;
         let listener = match &settings.address {
             Address::Unix(path) => Listener::unix(path, false).await?,

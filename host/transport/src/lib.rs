@@ -7,6 +7,7 @@ mod child;
 mod error;
 pub mod kubernetes;
 mod local;
+pub mod open_files;
 pub mod ssh;
 
 use std::net::IpAddr;

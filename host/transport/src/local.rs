@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use async_trait::async_trait;
 
 use crate::child::{not_started, spawn_on_pipes, spawn_on_terminal};
-use crate::{Command, Error, Identity, Process, Result, Transport};
+use crate::{Command, Error, Identity, Process, Result, Transport, open_files};
 
 pub struct LocalTransport {
     identity: Identity,
@@ -40,6 +40,7 @@ impl Transport for LocalTransport {
         };
         let mut child = tokio::process::Command::new(program);
         child.args(arguments).current_dir(&self.home).env("HOME", &self.home).env("PWD", &self.home);
+        open_files::restore_limit_for(&mut child);
         let started = match command.terminal {
             Some(size) => spawn_on_terminal(child, command.stdin, size),
             None => {

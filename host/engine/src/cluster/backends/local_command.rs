@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use nodeferry_transport::Reader;
+use nodeferry_transport::{Reader, open_files};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
@@ -29,8 +29,10 @@ impl LocalCommand {
             // The command and its children inherit the lock, which so shows whether any still runs.
             let log = File::options().create(true).append(true).open(log)?;
             log.lock()?;
+            let mut command = tokio::process::Command::new(program);
+            open_files::restore_limit_for(&mut command);
             // tokio reaps a child that nobody waits for.
-            tokio::process::Command::new(program)
+            command
                 .args(arguments)
                 .current_dir(home)
                 .env("HOME", home)
