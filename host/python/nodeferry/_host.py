@@ -41,6 +41,8 @@ class PrivateHost:
         self._process: _Process | None = None
         self._orders: dict[str, tuple[str, str, Any]] = {}
         self._closed = False
+        # Why earlier hosts failed their last flush. A loss is reported by only one flush.
+        self._failed_flushes: list[str] = []
         _hosts.add(self)
 
     def running(self) -> _Process:
@@ -48,6 +50,8 @@ class PrivateHost:
             if self._closed:
                 raise UsageError("this Cluster is closed. Make another")
             if self._process is None or self._process.popen.poll() is not None:
+                if self._process:
+                    self._keep_failure(self._process)
                 self._process = self._start()
                 threading.Thread(target=self._outlast, args=[self._process], daemon=True).start()
             return self._process
@@ -69,17 +73,30 @@ class PrivateHost:
                 return
             was_dead = process.popen.poll() is not None
         process.end()
+        if owes_a_flush:
+            self._keep_failure(process)
         if owes_a_flush and (was_dead or process.popen.returncode < 0):
             process = self._start()
             process.end()
-        if owes_a_flush and process.popen.returncode:
-            raise TransferError(process.obituary("could not flush everything"))
+            if process.popen.returncode:
+                self._failed_flushes.append(process.obituary("could not flush everything"))
+        failures, self._failed_flushes = self._failed_flushes, []
+        if failures:
+            raise TransferError("\n".join(failures))
 
     def abandon(self) -> None:
         """For the garbage collector, which runs in any thread and under any lock: never waits."""
         self._closed = True
         if process := self._process:
             process.hang_up()
+
+    def _keep_failure(self, process: _Process) -> None:
+        """For `close` to raise. After a host that was killed, the next one flushes."""
+        if process.popen.returncode > 0 and any(map(_is_job, self._orders)):
+            process.end()
+            failure = process.obituary("could not flush everything")
+            if failure not in self._failed_flushes:
+                self._failed_flushes.append(failure)
 
     def _start(self) -> _Process:
         """With every order or not at all: without a job, `down` would pass over its files."""
@@ -119,6 +136,7 @@ class PrivateHost:
         self._lock = threading.RLock()
         self._orders = {key: order for key, order in self._orders.items() if not _is_job(key)}
         self._process = None
+        self._failed_flushes = []
 
 
 class _Process:

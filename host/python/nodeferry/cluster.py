@@ -98,11 +98,12 @@ class Cluster:
         """Flushes, unless `force`, and terminates these nodes. `None` means the whole cluster."""
         body = _given(nodes=None if nodes is None else _ids(nodes), force=force)
         ended = self._call("POST", "/down", body)
-        if spared := [node for node in ended if node["error"]]:
-            causes = {hop["error"]: None for n in spared for hop in n["flushed"] if hop["error"]}
-            lines = [f"{node['id']}: {node['error']}" for node in spared]
+        causes = _flush_failures(ended)
+        if spared := [f"{node['id']}: {node['error']}" for node in ended if node["error"]]:
             kind = TransferError if causes else Error
-            raise kind("\n".join(["not every node was terminated", *lines, *causes]))
+            raise kind("\n".join(["not every node was terminated", *spared, *causes]))
+        if causes:
+            raise TransferError("\n".join(["not everything was flushed", *causes]))
 
     def tag(self, node: Node | str, tags: Mapping[str, str]) -> None:
         """Adds or replaces tags, and keeps the node's others."""
@@ -197,9 +198,15 @@ class Cluster:
         self._api.order("PUT", self._path(f"/jobs/{segment(name)}"), body)
 
     def stop_job(self, name: str, *, force: bool = False) -> list[Flushed]:
-        """Flushes a job, unless `force`, and stops it."""
+        """Flushes a job, unless `force`, and stops it. If the flush fails, the job runs on."""
         path = self._path(f"/jobs/{segment(name)}")
-        flushed = self._api.call("DELETE", f"{path}?force=true" if force else path)
+        try:
+            flushed = self._api.call("DELETE", f"{path}?force=true" if force else path)
+        except Error as error:
+            # The API's plain failure is the flush's, and the job has stayed.
+            if type(error) is Error and not force:
+                raise TransferError(str(error)) from None
+            raise
         if self._api.host:
             self._api.host.forget(path)
         return _all_flushed(flushed or [])
@@ -236,7 +243,9 @@ class Cluster:
         if not isinstance(config.get("cluster"), str):
             raise UsageError("the config has no name. Add one, as in {'cluster': 'tuning'}")
         self.name = config["cluster"]
-        self._api.order("PUT", self._path(), dict(config))
+        # Others may have jobs in a server's cluster.
+        query = "" if self._api.host else "?keep_jobs=true"
+        self._api.order("PUT", self._path(query), dict(config))
 
     def _beside(self, config: Mapping[str, Any]) -> Cluster:
         """Another cluster on the same host."""
@@ -333,6 +342,8 @@ def _here(path: StrPath) -> str:
     """Absolute, with its ending kept: `folder/.` means something else than `folder` to `cp`."""
     if not os.fspath(path):
         raise UsageError("a path cannot be empty. For the current folder, write '.'")
+    if path == "-":
+        raise UsageError("only `nodeferry cp` streams through -. For such a file, write './-'")
     return os.path.join(os.getcwd(), os.path.expanduser(path))
 
 
@@ -347,8 +358,17 @@ def _checked(completed: Completed, program: str, node: Node | str) -> Completed:
     raise error
 
 
+def _flush_failures(ended: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What failed in the flush of a `down`, once each. A node that had ended has none to spare."""
+    hops = [hop for node in ended for hop in node["flushed"] if hop["error"]]
+    return list(dict.fromkeys(map(_describe_failure, hops)))
+
+
+def _describe_failure(hop: Mapping[str, Any]) -> str:
+    return ": ".join(filter(None, [hop["job"], hop.get("node"), hop["error"]]))
+
+
 def _all_flushed(reply: Sequence[Mapping[str, Any]]) -> list[Flushed]:
-    flushed = [_build(Flushed, hop) for hop in reply]
-    if failures := [f"{hop.job}: {hop.error}" for hop in flushed if hop.error]:
+    if failures := [_describe_failure(hop) for hop in reply if hop["error"]]:
         raise TransferError("\n".join(["not everything was flushed", *failures]))
-    return flushed
+    return [_build(Flushed, hop) for hop in reply]

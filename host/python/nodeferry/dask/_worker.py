@@ -43,6 +43,7 @@ class NodeWorker(ProcessInterface):
         options: Mapping[str, Any],
         on_lost: Callable[[Node], None],
         on_ended: Callable[[NodeWorker], None],
+        on_failed_down: Callable[[Error], None],
         **_sizes: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -50,6 +51,7 @@ class NodeWorker(ProcessInterface):
         self.node: Node | None = None
         self._fleet, self._node_type = cluster, node_type
         self._on_lost, self._on_ended = on_lost, on_ended
+        self._on_failed_down = on_failed_down
         # The spec holds a key, so it goes through the input, and not on the command line.
         self._argv = [python, "-c", _START, scheduler]
         self._spec = json.dumps({"cls": "distributed.Nanny", "opts": {**options, "name": name}})
@@ -93,9 +95,10 @@ class NodeWorker(ProcessInterface):
         try:
             self._fleet.down([node])
         except Error as error:
-            _log.error(
-                "%s is still up. End it with `nodeferry down %s`. %s", node.id, node.id, error
-            )
+            remedy = f"If {node.id} is still up, end it with `nodeferry down {node.id}`"
+            failure = type(error)(f"{error}\n{remedy}")
+            _log.error("%s", failure)
+            self._on_failed_down(failure)
 
     def _run(self, node: Node) -> None:
         try:

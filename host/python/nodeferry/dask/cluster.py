@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import itertools
+import logging
 import os
 import secrets
 from collections import deque
@@ -15,10 +16,12 @@ from dask.utils import parse_timedelta
 from distributed import Scheduler, Security, SpecCluster
 
 from ..cluster import Cluster, StrPath
+from ..errors import Error, TransferError
 from ..records import Node
 from ._remote import History
 from ._worker import NodeWorker, in_a_thread
 
+_log = logging.getLogger("nodeferry")
 _WORKER_SECRETS = ("tls_ca_file", "tls_worker_cert", "tls_worker_key")
 
 
@@ -50,6 +53,8 @@ class NodeCluster(SpecCluster):
         self._label, self._numbers = f"dask-{secrets.token_hex(4)}", itertools.count()
         # The nodes of workers that died, as they were before they were terminated.
         self._lost: deque[Node] = deque(maxlen=1000)
+        # Why nodes were not flushed or not terminated, for `close` to raise.
+        self._failures: list[Error] = []
         if isinstance(security, bool):
             security = Security.temporary() if security else Security()
         scheduler = {
@@ -66,6 +71,7 @@ class NodeCluster(SpecCluster):
         # SpecCluster looks for these two beside the rest, to scale by cores or memory.
         worker |= {name: nanny[name] for name in ("nthreads", "memory_limit") if name in nanny}
         worker |= {"on_lost": self._lost.append, "on_ended": self._drop_later}
+        worker |= {"on_failed_down": self._failures.append}
         spec = {"cls": NodeWorker, "options": {**worker, "options": nanny}}
         super().__init__(  # type: ignore[no-untyped-call]
             scheduler={"cls": Scheduler, "options": scheduler},
@@ -94,7 +100,16 @@ class NodeCluster(SpecCluster):
     async def _close(self) -> None:
         await super()._close()  # type: ignore[no-untyped-call]
         if self._is_its_own:
-            await in_a_thread(self.cluster.close)
+            try:
+                await in_a_thread(self.cluster.close)
+            except Error as error:
+                self._failures.append(error)
+        failures = self._failures.copy()
+        self._failures.clear()
+        if failures:
+            is_of_files = any(isinstance(failure, TransferError) for failure in failures)
+            kind = TransferError if is_of_files else Error
+            raise kind("\n".join(map(str, failures)))
 
 
 @atexit.register
@@ -103,7 +118,10 @@ def _close_all() -> None:
     for each in list(SpecCluster._instances):
         is_ours = isinstance(each, NodeCluster) and each._pid == os.getpid()
         if is_ours and each.shutdown_on_close and not each.asynchronous:
-            each.close()
+            try:
+                each.close()
+            except Error as error:
+                _log.error("%s", error)
 
 
 def _for_workers(security: Security) -> dict[str, Any]:

@@ -34,6 +34,7 @@ class Run:
         self._attempts: dict[str, Attempt] = {}
         self._threads: dict[threading.Thread, Attempt | None] = {}
         self._folders: dict[str, threading.Lock] = {}
+        self._finishing = threading.Event()
         self._results = on_driver(storage, storage.experiment_fs_path)
         self._folder = os.path.abspath(self._results or storage.experiment_driver_staging_path)
         self._bucket = upload and posixpath.join(upload, storage.experiment_dir_name)
@@ -55,6 +56,7 @@ class Run:
                 self._attempts.pop(key).end()
 
     def finish(self) -> None:
+        self._finishing.set()
         for attempt in filter(None, self._threads.values()):
             attempt.end(hurry=True)
         for thread in self._threads:
@@ -64,6 +66,8 @@ class Run:
         if self._bucket:
             self._guarded(f"the upload to {self._bucket}", self._finish_upload)
         self._guarded("the last flush", self._workers.close)
+        if self.errors:
+            _log.error("the run's files may not all be home:\n%s", "\n".join(self.errors))
 
     def _sync(self, attempt: Attempt) -> None:
         try:
@@ -86,7 +90,36 @@ class Run:
 
             cluster = _persist(start, attempt)
             attempt.wait()
-            _stop(cluster, name)
+            if self._stop(cluster, name, attempt):
+                return
+        # Outside the lock, so that the trial's next attempt does not wait for this one's files.
+        self._keep_flushing(cluster, name, attempt)
+
+    def _keep_flushing(self, cluster: Cluster, job: str, attempt: Attempt) -> None:
+        """Tries until the run ends. A job that is left then is in the host's own last flush."""
+        for tries in itertools.count():
+            is_last = self._finishing.wait(_pause(tries))
+            if self._stop(cluster, job, attempt):
+                _log.warning("a later flush of trial %s has succeeded", attempt.trial)
+                return
+            if is_last:
+                return
+
+    def _stop(self, cluster: Cluster, job: str, attempt: Attempt) -> bool:
+        """Whether the job was flushed and stopped. If not, it runs on.
+
+        Each failure is reported, even if the next try succeeds: a loss fails only one flush.
+        """
+        try:
+            try:
+                cluster.stop_job(job)
+            except HostError:
+                # The next host has the job too.
+                cluster.stop_job(job)
+        except Error as error:
+            self._report(f"the flush of trial {attempt.trial} failed: {error}")
+            return False
+        return True
 
     def _start_upload(self) -> None:
         assert self._bucket
@@ -118,8 +151,12 @@ class Run:
         try:
             work()
         except Exception as error:
-            self.errors.append(f"{what} failed: {error}")
-            _log.error("%s", self.errors[-1])
+            self._report(f"{what} failed: {error}")
+
+    def _report(self, failure: str) -> None:
+        if failure not in self.errors:
+            self.errors.append(failure)
+            _log.error("%s", failure)
 
 
 def _persist(start: Callable[[], Cluster], attempt: Attempt) -> Cluster:
@@ -130,19 +167,10 @@ def _persist(start: Callable[[], Cluster], attempt: Attempt) -> Cluster:
         except (UnavailableError, NotFoundError) as error:
             if tries == 0:
                 _log.warning("trial %s is not being synced yet: %s", attempt.trial, error)
-        if attempt.ends_within(min(_RETRY_SECONDS * (tries + 1), 60)):
+        if attempt.ends_within(_pause(tries)):
             break
     return start()
 
 
-def _stop(cluster: Cluster, job: str) -> None:
-    try:
-        try:
-            cluster.stop_job(job)
-        except HostError:
-            # The next host has the job too.
-            cluster.stop_job(job)
-    except Error:
-        with suppress(Error):
-            cluster.stop_job(job, force=True)
-        raise
+def _pause(tries: int) -> float:
+    return min(_RETRY_SECONDS * (tries + 1), 60)

@@ -24,7 +24,7 @@ class SyncCallback(Callback):
     """
 
     errors: list[str]
-    """What could not be synced in the last run. Each was logged, and none stopped the run."""
+    """Each failure to sync in the last run. Each was logged, and none stopped the run."""
 
     def __init__(
         self,

@@ -27,6 +27,7 @@ from ray.autoscaler.tags import (
 )
 
 from .._http import segment
+from ..cluster import _flush_failures
 from ..errors import Error, NotFoundError, UnavailableError, UsageError
 from . import _head
 from ._runner import Runner
@@ -54,6 +55,7 @@ class NodeProvider(node_provider.NodeProvider):
         self._watch = _head.Watch(self._settings)
         self._is_autoscaler = False
         self._torn_down: set[str] = set()
+        self._has_flushed_head = False
 
     @staticmethod
     def fillout_available_node_types_resources(cluster_config: dict[str, Any]) -> dict[str, Any]:
@@ -185,17 +187,16 @@ class NodeProvider(node_provider.NodeProvider):
         elif self._is_autoscaler:
             # `ray stop` ends the raylet first, and the second autoscaler may then condemn its own
             # node: in the middle of a `ray up`, or before `ray down` has flushed it.
-            node_ids = [
-                id for id in node_ids if self.node_tags(id).get(TAG_RAY_NODE_KIND) != NODE_KIND_HEAD
-            ]
+            node_ids = [id for id in node_ids if not self._is_head(id)]
         failures = []
-        for fate in self._call("POST", "/down", {"nodes": list(node_ids)}):
+        fates = self._call("POST", "/down", {"nodes": list(node_ids)})
+        for fate in fates:
             if fate["terminated"]:
                 self._snapshot.end(fate["id"])
                 self._torn_down.add(fate["id"])
             else:
-                causes = [hop["error"] for hop in fate["flushed"] if hop["error"]]
-                failures.append("\n".join([f"{fate['id']} was spared: {fate['error']}", *causes]))
+                failures.append(f"{fate['id']} was spared: {fate['error']}")
+        failures += [f"not flushed: {cause}" for cause in _flush_failures(fates)]
         # An autoscaler asks again by itself, and an error would stop it from adding nodes.
         if failures and self._is_autoscaler:
             _log.error("%s", "\n".join(failures))
@@ -259,14 +260,29 @@ class NodeProvider(node_provider.NodeProvider):
         self._snapshot.add([node])
         return node
 
+    def _is_head(self, id: str) -> bool:
+        return bool(self.node_tags(id).get(TAG_RAY_NODE_KIND) == NODE_KIND_HEAD)
+
     def _take_leave_of_head(self, leaving: list[str]) -> None:
         """Does on the head what its autoscaler would have done, for `ray down` and its like."""
-        for node in self._living({TAG_RAY_NODE_KIND: NODE_KIND_HEAD}):
-            head, runs = node["id"], node["state"] == "running"
-            was_set_up = TAG_RAY_RUNTIME_CONFIG in node["tags"]
-            if runs and was_set_up and (self._settings.config or {}).get("sync"):
+        living = self._living({})
+        running = [node["id"] for node in living if node["state"] == "running"]
+        heads = [id for id in running if self._is_head(id)]
+        if (self._settings.config or {}).get("sync"):
+            # Only a node that Ray has set up can have run anything.
+            set_up = [node["id"] for node in living if TAG_RAY_RUNTIME_CONFIG in node["tags"]]
+            for head in (id for id in heads if id in set_up):
                 self._flush_on(head)
-            if runs and head in leaving:
+                self._has_flushed_head = True
+            # A head alone may go, or `ray up` could not replace one that has failed.
+            workers = [id for id in leaving if id in set_up and not self._is_head(id)]
+            if workers and not self._has_flushed_head:
+                raise click.ClickException(
+                    "nothing was terminated, since no head is running to flush the jobs. Start one "
+                    "with `ray up`, or lose what was not sent with `nodeferry down --force`"
+                )
+        for head in heads:
+            if head in leaving:
                 try:
                     _head.strip(self._cluster, head)
                 except Error as error:
