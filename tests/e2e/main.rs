@@ -29,6 +29,8 @@ mod kuberay;
 mod links;
 mod local_nodes;
 mod manual;
+mod open_files;
+mod places;
 mod plugins;
 mod pods;
 mod refusals;

@@ -24,7 +24,7 @@ pub(crate) fn compiler() -> Compiler {
     Compiler::new("/proc/self/exe", [COMPILE_PLUGIN])
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Options for every command")]
 pub(crate) struct Globals {
     /// The config file [default: ./nodeferry.yaml, if there is one]
@@ -57,6 +57,7 @@ pub(crate) struct Globals {
 }
 
 /// One run of the program. It loads only what its command asks for.
+#[derive(Clone)]
 pub(crate) struct Session {
     pub(crate) json: bool,
     pub(crate) environment: Environment,
@@ -71,6 +72,15 @@ impl Session {
         })?;
         let environment = Environment::new(std::env::vars_os(), folder);
         Ok(Self { json: globals.json, environment, globals, host: OnceCell::new() })
+    }
+
+    /// The same, in `namespace` unless `-n`, a config file or a server says where the nodes are.
+    pub(crate) fn with_default_namespace(&self, namespace: &str) -> Result<Self> {
+        if self.globals.namespace.is_some() || self.file().is_some() || self.server()?.is_some() {
+            return Ok(self.clone());
+        }
+        let globals = Globals { namespace: Some(namespace.to_owned()), ..self.globals.clone() };
+        Ok(Self { globals, host: OnceCell::new(), ..self.clone() })
     }
 
     pub(crate) fn host(&self) -> Result<Arc<Host>> {

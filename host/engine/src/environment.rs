@@ -93,8 +93,8 @@ impl Environment {
         }
     }
 
-    pub fn place(&self, place: Place) -> Place {
-        place.anchored(&self.current_folder, self.home())
+    pub fn place(&self, place: Place) -> Result<Place> {
+        Ok(place.anchored(&self.current_folder, self.home())?)
     }
 
     /// A built-in's name, the path of a component, or an `oci://` name.

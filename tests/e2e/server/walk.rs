@@ -39,6 +39,7 @@ fn inputs() -> Vec<(&'static str, &'static str, Vec<u8>)> {
         ("bootstrap", "", json(json!({}))),
         ("flush", "", json(json!({}))),
         ("hint", "", json(json!({"name": "walked"}))),
+        ("ensureJob", "", json(job("pulled"))),
         ("putJob", "", json(json!({"from": "*:out", "to": "pulled", "policy": {"plugin": "live"}}))),
         ("rollBack", "", json(json!({}))),
         ("uploadPlugin", "", CHECKPOINTS.to_vec()),

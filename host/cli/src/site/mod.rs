@@ -2,6 +2,7 @@
 //! [`Site`] and prints the answer, so it prints the same for both.
 
 mod here;
+mod job_file;
 mod server;
 mod summary;
 

@@ -8,11 +8,13 @@ use futures::future::LocalBoxFuture;
 use nodeferry_engine::cluster::Fleet;
 use nodeferry_engine::config::document::{self, Fault};
 use nodeferry_engine::config::{JobConfig, Selection};
-use nodeferry_engine::job::{Event, Flushed, Hint, JobStatus, Rollback, Swap};
+use nodeferry_engine::job::{Event, Flushed, Hint, JobStatus, Outcome, Rollback, Swap};
 use nodeferry_engine::{Config, Environment, Error, ErrorKind, Result};
 use nodeferry_server::client::{Client, RemoteCluster};
+use serde_json::Value;
 use tokio::sync::{OnceCell, broadcast};
 
+use super::job_file::{self, JobFile};
 use super::summary::with_built_ins;
 use super::{Down, Downed, PluginSummary, Site, Watching};
 use crate::output;
@@ -62,7 +64,7 @@ impl<'a> OnServer<'a> {
     }
 
     /// None if no file here describes the cluster.
-    async fn send_config(&self) -> Result<Option<Vec<Swap>>> {
+    async fn config_to_send(&self) -> Result<Option<Value>> {
         let (cluster, Some(file)) = (self.remote().await?, self.session.file()) else { return Ok(None) };
         let name = self.name_in(file)?;
         if name != cluster.name() {
@@ -75,7 +77,28 @@ impl<'a> OnServer<'a> {
             Config::decode(&document)?;
             document.decode()
         };
-        cluster.configure(&read().map_err(|fault: Fault| fault.in_file(file))?).await.map(Some)
+        read().map(Some).map_err(|fault: Fault| fault.in_file(file))
+    }
+
+    /// None if no file here describes the cluster.
+    async fn job_file(&self) -> Result<Option<JobFile>> {
+        let Some(file) = self.session.file() else { return Ok(None) };
+        let is_its_own = self.name_in(file)? == self.remote().await?.name();
+        Ok(is_its_own.then(|| JobFile::new(file, &self.session.environment)))
+    }
+
+    /// Replaces the cluster's config by the file's. None if no file here describes the cluster.
+    async fn replace_config(&self) -> Result<Option<Vec<Swap>>> {
+        let Some(config) = self.config_to_send().await? else { return Ok(None) };
+        let cluster = self.remote().await?;
+        // A new cluster has none, and any other failure shows in the next request.
+        let before = cluster.job_names().await.unwrap_or_default();
+        let swaps = cluster.configure(&config).await?;
+        let started = swaps.iter().filter(|swap| swap.outcome == Outcome::Started);
+        for job in started.filter_map(|swap| swap.job.as_ref()).filter(|job| before.contains(job)) {
+            output::note(format_args!("{job}: stopped as it was, and replaced by the file's"));
+        }
+        Ok(Some(swaps))
     }
 }
 
@@ -86,11 +109,24 @@ impl Site for OnServer<'_> {
     }
 
     async fn cluster_to_grow(&self) -> Result<Arc<dyn Fleet>> {
-        self.send_config().await?;
+        if let Some(config) = self.config_to_send().await? {
+            let swaps = self.remote().await?.configure_keeping_jobs(&config).await?;
+            let jobs = swaps.iter().filter_map(|swap| swap.job.as_ref());
+            for job in jobs.filter(|job| config["sync"].get(job.as_str()).is_none()) {
+                output::note(format_args!(
+                    "{job}: not in the file, and runs on. `nodeferry reload` would stop it"
+                ));
+            }
+        }
         self.cluster().await
     }
 
     async fn down(&self, down: Down, flushed: &mut dyn for<'a> FnMut(&'a [Flushed])) -> Result<Downed> {
+        if !down.force
+            && let Some(file) = self.job_file().await?
+        {
+            file.require_on(self.remote().await?).await.map_err(Error::stopped_down)?;
+        }
         let nodes = (!down.is_whole).then_some(&down.nodes[..]);
         let (hops, fates) = self.remote().await?.down(nodes, down.force).await?;
         flushed(&hops);
@@ -111,6 +147,12 @@ impl Site for OnServer<'_> {
         }
         let cluster = self.remote().await?.clone();
         let following = cluster.follow(move |event| _ = events.send(event)).await?;
+        let file = self.job_file().await?;
+        if let Some(file) = &file
+            && self.client.may_write().await?
+        {
+            file.require_on(&cluster).await?;
+        }
         let running = cluster.status().await?.into_iter().filter(|status| status.watching);
         let jobs: Vec<_> = running.map(|status| status.job).collect();
         if jobs.is_empty() {
@@ -122,7 +164,7 @@ impl Site for OnServer<'_> {
         let work = Box::pin(async move {
             let flush = async {
                 stop.await;
-                cluster.flush().await
+                job_file::flush(&cluster, file.as_ref()).await
             };
             tokio::select! {
                 flushed = flush => flushed,
@@ -137,11 +179,11 @@ impl Site for OnServer<'_> {
     }
 
     async fn flush(&self) -> Result<Vec<Flushed>> {
-        self.remote().await?.flush().await
+        job_file::flush(self.remote().await?, self.job_file().await?.as_ref()).await
     }
 
     async fn reload(&self) -> Result<Vec<Swap>> {
-        let swaps = self.send_config().await.map_err(|error| match error.kind() {
+        let swaps = self.replace_config().await.map_err(|error| match error.kind() {
             ErrorKind::Usage | ErrorKind::Unavailable => error,
             _ => Error::usage(format!("refused, and left as it was: {error}")),
         });

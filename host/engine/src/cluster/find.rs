@@ -3,11 +3,20 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::{Cluster, Filter, Node, NodeState};
+use crate::place::PodName;
 use crate::{Error, ErrorKind, Result};
 
 impl Cluster {
-    /// The node that a user means by an id or an address. Found by its id, it may be in any state.
+    /// The node that a user means by an id, an address, or kubectl's name for a pod. Found by its id,
+    /// it may be in any state.
     pub async fn resolve(&self, word: &str) -> Result<Node> {
+        match PodName::parse(word).filter(|_| parse_address(word).is_none()) {
+            Some(pod) => self.resolve_plain(&self.id_of_pod(&pod).await?).await,
+            None => self.resolve_plain(word).await,
+        }
+    }
+
+    async fn resolve_plain(&self, word: &str) -> Result<Node> {
         if let Ok(id) = word.parse()
             && let Some(node) = self.provider().list(&Filter::id(id)).await?.pop()
         {
@@ -46,7 +55,7 @@ impl Cluster {
     }
 
     /// Where nodes were looked for.
-    async fn describe(&self) -> String {
+    pub(super) async fn describe(&self) -> String {
         let config = self.config();
         if !config.is_stand_in() {
             return format!("cluster {}", self.name);

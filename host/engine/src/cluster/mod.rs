@@ -6,6 +6,7 @@ mod down;
 mod find;
 mod fleet;
 mod history;
+mod pod_names;
 mod provider;
 mod ssh;
 mod up;
@@ -58,14 +59,19 @@ impl Cluster {
     pub async fn open(host: Arc<Host>, config: Config) -> Result<Arc<Self>> {
         let (provider, folder) = provider::load(&host, &config).await?;
         let name = config.cluster.clone();
-        Ok(Arc::new(Self { host, name, folder, current: RwLock::new((Arc::new(config), provider)) }))
+        let cluster = Self { host, name, folder, current: RwLock::new((Arc::new(config.clone()), provider)) };
+        let config = cluster.with_plain_ids(config)?;
+        cluster.amend(|current| *current = config);
+        Ok(Arc::new(cluster))
     }
 
     /// The config file as it is now, under the same command line.
     pub(crate) fn reread_config(&self) -> Result<Config> {
         let config = self.config();
         match &config.file {
-            Some(file) => Config::load(file, self.host.environment())?.select(config.selection.clone()),
+            Some(file) => self.with_plain_ids(
+                Config::load(file, self.host.environment())?.select(config.selection.clone())?,
+            ),
             None => Ok(Config::clone(&config)),
         }
     }

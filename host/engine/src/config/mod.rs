@@ -118,11 +118,19 @@ pub struct JobConfig {
 
 impl JobConfig {
     /// With its paths absolute, starting from the environment's folder.
-    #[must_use]
-    pub fn anchored(mut self, environment: &Environment) -> Self {
-        (self.from, self.to) = (environment.place(self.from), environment.place(self.to));
+    pub fn anchored(mut self, environment: &Environment) -> Result<Self> {
+        self.from = environment.place(self.from)?;
+        self.to = environment.place(self.to)?;
         self.policy.plugin = environment.anchor_plugin(self.policy.plugin);
-        self
+        Ok(self)
+    }
+
+    /// Whether a flush of either job brings the same files to the same places.
+    pub fn copies_the_same(&self, other: &Self) -> bool {
+        self.from == other.from
+            && self.to == other.to
+            && self.upload == other.upload
+            && self.exclude == other.exclude
     }
 }
 
@@ -149,7 +157,7 @@ impl Config {
         let shown = file.strip_prefix(environment.current_folder()).unwrap_or(&file);
         let read = document::read(&file, &beside)
             .and_then(|(document, included)| Ok(Self { included, ..Self::decode(&document)? }));
-        let config = read.map_err(|fault| fault.in_file(shown))?.anchored(&beside);
+        let config = read.map_err(|fault| fault.in_file(shown))?.anchored(&beside)?;
         Ok(Self { file: Some(file), ..config })
     }
 
@@ -160,12 +168,16 @@ impl Config {
     }
 
     /// With its paths absolute, starting from the environment's folder.
-    #[must_use]
-    pub fn anchored(mut self, environment: &Environment) -> Self {
+    pub fn anchored(mut self, environment: &Environment) -> Result<Self> {
         self.provider.plugin = environment.anchor_plugin(self.provider.plugin);
         self.trust = self.trust.map(|trust| trust.anchored(environment));
-        self.sync = self.sync.into_iter().map(|(name, job)| (name, job.anchored(environment))).collect();
-        self
+        for (name, job) in &mut self.sync {
+            *job = job
+                .clone()
+                .anchored(environment)
+                .map_err(|error| error.context(format_args!("job {name}")))?;
+        }
+        Ok(self)
     }
 
     /// Whether nobody wrote it: see [`Config::without_file`]. One that a server was sent has no file either.

@@ -6,6 +6,7 @@
 mod account;
 mod attempt;
 mod end;
+mod folders;
 mod leg;
 mod side;
 mod target;

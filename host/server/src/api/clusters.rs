@@ -26,6 +26,7 @@ pub(super) fn routes() -> Vec<Route> {
                 "Make or change a cluster from a config, and run its jobs. It creates no node",
             )
             .reaches_beyond_cluster()
+            .query::<Replacement>()
             .body::<Map<String, Value>>()
             .reply::<Changed>(),
         Route::delete("/v1/clusters/{cluster}", Role::Write, delete)
@@ -83,6 +84,14 @@ pub(super) struct Removal {
     pub(super) force: bool,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Replacement {
+    /// Stop no job: those that the config lacks stay, and one that it points elsewhere is refused.
+    #[serde(default)]
+    keep_jobs: bool,
+}
+
 async fn list(caller: Caller) -> Reply<Json<Vec<Summary>>> {
     let seen = caller.tenant()?.glance().into_iter().filter(|cluster| caller.sees(&cluster.name));
     Ok(Json(seen.map(|cluster| Summary::of(&caller, cluster)).collect::<Reply<_>>()?))
@@ -96,9 +105,17 @@ async fn get(caller: Caller) -> Reply<Json<Whole>> {
     Ok(Json(Whole { summary: Summary::of(&caller, tenant.glance_at(name.to_owned()))?, config }))
 }
 
-async fn put(caller: Caller, Json(config): Json<Map<String, Value>>) -> Reply<Json<Changed>> {
+async fn put(
+    caller: Caller,
+    Query(Replacement { keep_jobs }): Query<Replacement>,
+    Json(config): Json<Map<String, Value>>,
+) -> Reply<Json<Changed>> {
     let (tenant, name) = (caller.tenant()?, caller.cluster_name()?);
-    let swaps = tenant.put_cluster(name, config).await?;
+    let swaps = if keep_jobs {
+        tenant.put_cluster_keeping_jobs(name, config).await?
+    } else {
+        tenant.put_cluster(name, config).await?
+    };
     Ok(Json(Changed { summary: Summary::of(&caller, tenant.glance_at(name.to_owned()))?, swaps }))
 }
 

@@ -29,7 +29,7 @@ pub(super) fn routes() -> Vec<Route> {
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Copy")]
 struct Order {
-    /// `NODE:PATH`, `*:PATH`, a bucket's URI, or a path in the tenant's folder.
+    /// `NODE:PATH`, `NAMESPACE/POD:PATH`, `*:PATH`, a bucket's URI, or a path in the tenant's folder.
     from: String,
     /// A place like `from`. `{node}` in it stands for each node's id.
     to: String,
@@ -111,7 +111,9 @@ async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Json<Account>> 
     let needs_cluster = transfer.names_nodes() || !caller.is_owner();
     let cluster = if needs_cluster { Some(caller.cluster().await?) } else { None };
     let (host, cancel) = (tenant.host(), Cancel::new());
-    let legs = transfer.plan(&host, cluster.as_deref().map(|cluster| cluster as _)).await?;
+    let (source, destination) = (transfer.source.clone(), transfer.destination.clone());
+    let legs = transfer.plan(&host, cluster.as_deref().map(|cluster| cluster as _)).await;
+    let legs = legs.map_err(|error| source.explain(destination.explain(error)))?;
     let copied = run(legs, &cancel, &caller).await;
     let uploaded = match upload {
         Some(upload) if !cancel.is_cancelled() => {

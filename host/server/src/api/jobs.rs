@@ -21,6 +21,13 @@ pub(super) fn routes() -> Vec<Route> {
             .reaches_beyond_cluster()
             .body::<Map<String, Value>>()
             .reply::<Vec<Swap>>(),
+        Route::post("/v1/clusters/{cluster}/jobs/{job}", Role::Write, ensure)
+            .about(
+                "ensureJob",
+                "Start a job unless one copies the same already. No job is changed or stopped",
+            )
+            .body::<Map<String, Value>>()
+            .reply::<Vec<Swap>>(),
         Route::delete("/v1/clusters/{cluster}/jobs/{job}", Role::Write, delete)
             .about("deleteJob", "Flush a job, and stop it unless that fails")
             .query::<Removal>()
@@ -55,6 +62,16 @@ async fn put(
     Json(config): Json<Map<String, Value>>,
 ) -> Reply<Json<Vec<Swap>>> {
     Ok(Json(caller.tenant()?.put_job(caller.cluster_name()?, &job, config).await?))
+}
+
+async fn ensure(
+    caller: Caller,
+    Path(JobPath { job }): Path<JobPath>,
+    Json(config): Json<Map<String, Value>>,
+) -> Reply<Json<Vec<Swap>>> {
+    // A new job could name any of the tenant's files, which a held token must not reach.
+    let may_add = caller.held_cluster().is_none() && caller.held_folder().is_none();
+    Ok(Json(caller.tenant()?.ensure_job(caller.cluster_name()?, &job, config, may_add).await?))
 }
 
 async fn delete(

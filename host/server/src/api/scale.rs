@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use axum::Json;
-use nodeferry_engine::cluster::{Filter, Fleet, NODE_TYPE_TAG, Node, Tags};
+use nodeferry_engine::cluster::{Filter, Fleet, NODE_TYPE_TAG, Node, Tags, address_in};
 use nodeferry_engine::job::{Flush, Flushed};
 use nodeferry_engine::{Cluster, Error, ErrorKind};
 use nodeferry_runtime::Launch;
@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use super::nodes::{NodeRecord, records};
 use super::{Caller, Problem, Reply, Route};
+use crate::tenant::check_flushed;
 use crate::token::Role;
 
 pub(super) fn routes() -> Vec<Route> {
@@ -159,7 +160,8 @@ pub(crate) struct Fate {
     pub(crate) id: String,
     pub(crate) terminated: bool,
     pub(crate) error: Option<String>,
-    /// The node's own hops, and those that it shares with the others, such as an upload.
+    /// The node's own hops, and those that are no listed node's, such as an upload. One may have failed
+    /// even if the node is terminated.
     pub(crate) flushed: Vec<Flushed>,
 }
 
@@ -168,8 +170,12 @@ async fn down(caller: Caller, Json(down): Json<Down>) -> Reply<Json<Vec<Fate>>> 
     cluster.managing("terminate")?;
     let (nodes, gone) = choose(&cluster, down.nodes.as_deref()).await?;
     let mut flushed = Vec::new();
-    if !down.force && (down.nodes.is_none() || !nodes.is_empty()) {
-        let flush = Flush::before_down(&nodes, down.nodes.is_none());
+    // Even with no node left, an upload may be owed, or a loss be yet to report.
+    if !down.force && down.nodes.as_ref().is_none_or(|words| !words.is_empty()) {
+        let mut flush = Flush::before_down(&nodes, down.nodes.is_none());
+        if let Some(ids) = &mut flush.nodes {
+            ids.extend(gone.iter().filter_map(|word| word.parse().ok()));
+        }
         flushed = caller.tenant()?.flush(cluster.name(), &flush).await.map_err(Error::stopped_down)?;
     }
     let fates = cluster.down(nodes, (!down.force).then_some(&flushed)).await?;
@@ -179,17 +185,30 @@ async fn down(caller: Caller, Json(down): Json<Down>) -> Reply<Json<Vec<Fate>>> 
     if is_clean && down.nodes.is_none() && cluster.config().selection.selector.is_none() {
         cluster.destroy().await?;
     }
-    let known = fates.into_iter().map(|fate| {
-        let hops = flushed.iter().filter(|hop| hop.lane.node.as_ref().is_none_or(|node| *node == fate.id));
-        Fate {
-            id: fate.id.to_string(),
-            terminated: fate.terminated,
-            error: fate.error.map(|error| caller.show(&error)),
-            flushed: hops.cloned().collect(),
-        }
+    let known = fates.into_iter().map(|fate| Fate {
+        id: fate.id.to_string(),
+        terminated: fate.terminated,
+        error: fate.error.map(|error| caller.show(&error)),
+        flushed: Vec::new(),
     });
     let gone = gone.into_iter().map(|id| Fate { id, terminated: true, error: None, flushed: Vec::new() });
-    Ok(Json(known.chain(gone).collect()))
+    let mut fates: Vec<Fate> = known.chain(gone).collect();
+    if fates.is_empty() {
+        check_flushed(&flushed).map_err(|error| error.context("not flushed"))?;
+    }
+    share_out(flushed, &mut fates);
+    Ok(Json(fates))
+}
+
+/// Gives each hop to its node, or else to every node, so that the reply leaves out no failure.
+fn share_out(flushed: Vec<Flushed>, fates: &mut [Fate]) {
+    for hop in flushed {
+        let node = hop.lane.node.as_ref().map(|id| id.as_str());
+        match fates.iter_mut().find(|fate| Some(fate.id.as_str()) == node) {
+            Some(fate) => fate.flushed.push(hop),
+            None => fates.iter_mut().for_each(|fate| fate.flushed.push(hop.clone())),
+        }
+    }
 }
 
 /// The nodes that `words` name, and the words that name none. Nodes that ended by themselves are
@@ -203,13 +222,16 @@ async fn choose(cluster: &Cluster, words: Option<&[String]>) -> Reply<(Vec<Node>
     }
     let mut gone = Vec::new();
     for word in others {
-        match cluster.find(word).await {
+        let is_pod_name = word.contains('/') && address_in(word).is_err();
+        let found = if is_pod_name { cluster.resolve(word).await } else { cluster.find(word).await };
+        match found {
             Ok(node) if nodes.iter().any(|chosen| chosen.id == node.id) => {}
             Ok(node) => nodes.push(node),
             // A provider that fails has not said that the node is gone.
             Err(error) if error.downcast_ref::<nodeferry_runtime::Error>().is_some() => {
                 return Err(error.into());
             }
+            Err(error) if is_pod_name && error.kind() == ErrorKind::Usage => return Err(error.into()),
             Err(error) if matches!(error.kind(), ErrorKind::Usage | ErrorKind::NotFound) => {
                 gone.push(word.to_owned())
             }

@@ -57,7 +57,9 @@ impl RemoteCluster {
         for Ended { fate, flushed } in ended {
             // Each node repeats the hops that all of them share.
             let is_first = fates.is_empty();
-            hops.extend(flushed.into_iter().filter(|hop| is_first || hop.lane.node.is_some()));
+            hops.extend(
+                flushed.into_iter().filter(|hop| is_first || hop.lane.node.as_ref() == Some(&fate.id)),
+            );
             fates.push(fate);
         }
         Ok((hops, fates))

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::{CUT_OFF, RemoteCluster};
-use crate::api::clusters::Changed;
+use crate::api::clusters::{Changed, Whole};
 use crate::api::jobs;
 
 /// A line of the events. Besides those of jobs there are the server's own, and newer kinds may come.
@@ -23,6 +23,21 @@ impl RemoteCluster {
     /// Makes or changes the cluster, and its jobs with it. Nothing changes if any part is refused.
     pub async fn configure(&self, config: &Value) -> Result<Vec<Swap>> {
         Ok(self.call::<Changed>(Method::PUT, &[], config).await?.swaps)
+    }
+
+    /// The same, but it stops no job: those that the config lacks run on.
+    pub async fn configure_keeping_jobs(&self, config: &Value) -> Result<Vec<Swap>> {
+        let request = self.client.request(Method::PUT, &self.path(&[]), &[("keep_jobs", "true")]);
+        Ok(self.client.send_json::<Changed>(request, config).await?.swaps)
+    }
+
+    /// Starts a job, unless the cluster has one that copies the same. The result is empty if it has.
+    pub async fn ensure_job(&self, name: &str, job: &Value) -> Result<Vec<Swap>> {
+        self.call(Method::POST, &["jobs", name], job).await
+    }
+
+    pub async fn job_names(&self) -> Result<Vec<String>> {
+        Ok(self.get::<Whole>(&[], &[]).await?.summary.jobs)
     }
 
     pub async fn status(&self) -> Result<Vec<JobStatus>> {

@@ -105,9 +105,17 @@ impl Client {
         path: &[&str],
         body: &(impl Serialize + Sync),
     ) -> Result<T> {
+        self.send_json(self.request(method, path, &[]), body).await
+    }
+
+    async fn send_json<T: DeserializeOwned>(
+        &self,
+        request: RequestBuilder,
+        body: &(impl Serialize + Sync),
+    ) -> Result<T> {
         let body = serde_json::to_vec(body)
             .map_err(|error| Error::failure(format!("cannot write the request as JSON: {error}")))?;
-        self.read(self.request(method, path, &[]).header(CONTENT_TYPE, "application/json").body(body)).await
+        self.read(request.header(CONTENT_TYPE, "application/json").body(body)).await
     }
 
     async fn read<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {

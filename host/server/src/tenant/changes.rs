@@ -66,7 +66,12 @@ impl Tenant {
     }
 
     /// With `job`, nothing else differs in `record`. The caller has the cluster's turn.
-    async fn replace(&self, name: &str, record: ClusterRecord, job: Option<&str>) -> Result<Vec<Swap>> {
+    pub(super) async fn replace(
+        &self,
+        name: &str,
+        record: ClusterRecord,
+        job: Option<&str>,
+    ) -> Result<Vec<Swap>> {
         let tenure = self.tenure();
         self.check_quotas(name, &record)?;
         // Each leaves a file or a folder in the tenant's state, which outlasts it.
@@ -77,6 +82,7 @@ impl Tenant {
                 Some((job, wanted)) => {
                     let wanted = tenure.rights.job(&wanted.config.clone().into())?;
                     let hosted = self.open(&tenure, name).await?;
+                    let wanted = hosted.cluster().job_with_plain_ids(wanted)?;
                     Ok((hosted.offer_job(job, wanted).await?, hosted))
                 }
                 None => self.offer_config(&tenure, name, &record).await,
@@ -101,7 +107,10 @@ impl Tenant {
             Home::Server(_) => self.open(tenure, name).await.ok(),
         };
         match current {
-            Some(hosted) => Ok((hosted.offer_config(config).await?, hosted)),
+            Some(hosted) => {
+                let config = hosted.cluster().with_plain_ids(config)?;
+                Ok((hosted.offer_config(config).await?, hosted))
+            }
             None => {
                 let hosted = self.host_cluster(tenure, config).await?;
                 Ok((hosted.offer_start().await?, hosted))
@@ -168,10 +177,8 @@ impl Tenant {
     async fn last_flush(&self, cluster: &str, jobs: Vec<String>) -> Result<Vec<Flushed>> {
         let flush = Flush { jobs: Some(jobs), ..Flush::default() };
         let flushed = self.flush(cluster, &flush).await?;
-        match flushed.iter().find_map(|hop| Some(format!("{hop}: {}", hop.error.as_ref()?))) {
-            Some(failure) => Err(Error::failure(failure)),
-            None => Ok(flushed),
-        }
+        check_flushed(&flushed)?;
+        Ok(flushed)
     }
 
     /// None deletes the cluster.
@@ -217,6 +224,13 @@ impl Tenant {
             _ => Ok(()),
         }
     }
+}
+
+/// Fails with every hop that failed, since a loss is reported by only one flush.
+pub(crate) fn check_flushed(flushed: &[Flushed]) -> Result<()> {
+    let failure = |hop: &Flushed| Some(format!("{hop}: {}", hop.error.as_ref()?));
+    let failures: Vec<String> = flushed.iter().filter_map(failure).collect();
+    if failures.is_empty() { Ok(()) } else { Err(Error::failure(failures.join("\n"))) }
 }
 
 fn not_deleted(error: Error) -> Error {

@@ -5,6 +5,7 @@
 //! `plugins`) is checked, then stored, and only then put in force: so one that is refused leaves no
 //! trace, and one that is acknowledged outlives the process.
 
+mod adding;
 mod all;
 mod changes;
 mod events;
@@ -27,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 pub(crate) use self::all::{Reloaded, Tenants};
+pub(crate) use self::changes::check_flushed;
 pub(crate) use self::events::{Event, Events};
 pub use self::plugins::{Activation, ClusterSwap};
 pub(crate) use self::record::ClusterRecord;

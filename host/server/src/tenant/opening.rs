@@ -74,7 +74,8 @@ impl Tenant {
     async fn resume(&self, tenure: &Tenure, hosted: &Hosted, record: &ClusterRecord) -> bool {
         let mut jobs = Vec::new();
         for (name, job) in record.jobs.iter().filter(|(name, _)| !hosted.runs(name)) {
-            jobs.push((name.clone(), tenure.rights.job(&job.config.clone().into())));
+            let job = tenure.rights.job(&job.config.clone().into());
+            jobs.push((name.clone(), job.and_then(|job| hosted.cluster().job_with_plain_ids(job))));
         }
         for (job, error) in hosted.resume(jobs).await {
             self.events.start_failed(hosted.cluster().name(), Some(job), &error);

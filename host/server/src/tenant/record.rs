@@ -67,16 +67,32 @@ impl ClusterRecord {
         self.jobs.iter().filter(|(name, job)| !is_known(name, job)).count()
     }
 
-    pub(super) fn with_config(&self, mut config: Document) -> Result<Self> {
+    /// Jobs that came with an earlier config go, unless this one has them too.
+    pub(super) fn with_config(&self, config: Document) -> Result<Self> {
+        let mut jobs = self.jobs.clone();
+        jobs.retain(|_, job| !job.of_config);
+        self.with_config_over(jobs, config)
+    }
+
+    pub(super) fn with_config_keeping_jobs(&self, config: Document) -> Result<Self> {
+        self.with_config_over(self.jobs.clone(), config)
+    }
+
+    fn with_config_over(&self, mut jobs: BTreeMap<String, JobRecord>, mut config: Document) -> Result<Self> {
         let listed = serde_json::from_value(config.remove("sync").unwrap_or_default());
         let listed: Option<BTreeMap<String, Document>> =
             listed.map_err(|_| Error::usage("sync: write a mapping from names to jobs"))?;
-        let mut jobs = self.jobs.clone();
-        jobs.retain(|_, job| !job.of_config);
         jobs.extend(
             listed.into_iter().flatten().map(|(name, config)| (name, JobRecord { config, of_config: true })),
         );
         Ok(self.followed_by(Some(config), jobs))
+    }
+
+    /// With one more job, which counts as having come with the config.
+    pub(super) fn with_job_of_config(&self, name: &str, config: Document) -> Self {
+        let mut jobs = self.jobs.clone();
+        jobs.insert(name.to_owned(), JobRecord { config, of_config: true });
+        self.followed_by(self.config.clone(), jobs)
     }
 
     /// None takes the job out.

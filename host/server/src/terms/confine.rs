@@ -46,7 +46,7 @@ impl Rights {
                 "the config is for cluster {written}, not {cluster}. Change one"
             )));
         }
-        let Some(bounds) = &self.bounds else { return Ok(config.anchored(&self.environment)) };
+        let Some(bounds) = &self.bounds else { return config.anchored(&self.environment) };
 
         if let Some(name) = config.credentials.keys().next() {
             let remedy = "Leave it out, and use the name of one that the operator gave the tenant";
@@ -70,14 +70,14 @@ impl Rights {
         let job: JobConfig = self.document(json)?.decode().map_err(malformed("the job"))?;
         match &self.bounds {
             Some(bounds) => self.confine_job(job, bounds, ""),
-            None => Ok(job.anchored(&self.environment)),
+            None => job.anchored(&self.environment),
         }
     }
 
     /// One end of a copy.
     pub(crate) fn place(&self, text: &str) -> Result<Place> {
         let place = Place::parse(text)?;
-        if self.bounds.is_some() { self.confine_place(place) } else { Ok(self.environment.place(place)) }
+        if self.bounds.is_some() { self.confine_place(place) } else { self.environment.place(place) }
     }
 
     fn document(&self, json: &Value) -> Result<Item> {
@@ -107,6 +107,12 @@ impl Rights {
     /// The jail and the host check each path and bucket again as it is used, when links are known and
     /// `{node}` is filled in.
     fn confine_place(&self, place: Place) -> Result<Place> {
+        let anchored = place.clone().anchored(self.folder(), Some(self.folder()))?;
+        // What looked like a pod's path may have turned out to be the tenant's own.
+        let place = match anchored {
+            Place::Driver(_) if place.names_pod() => Place::Driver(place.to_string().into()),
+            _ => place,
+        };
         let stays = |step| matches!(step, Component::Normal(_) | Component::CurDir);
         match &place {
             Place::Driver(path) if !path.components().all(stays) => {
@@ -123,7 +129,7 @@ impl Rights {
             Place::Bucket(url) => _ = self.environment.for_bucket(&url.parse()?)?,
             Place::Driver(_) | Place::Node { .. } => {}
         }
-        Ok(place.anchored(self.folder(), Some(self.folder())))
+        Ok(anchored)
     }
 }
 

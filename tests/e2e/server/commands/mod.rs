@@ -1,6 +1,7 @@
 //! The commands, with `--server`.
 
 mod connecting;
+mod file_jobs;
 mod on_nodes;
 mod plugins;
 mod same;

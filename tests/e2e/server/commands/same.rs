@@ -233,6 +233,8 @@ fn refused_config_changes_nothing_and_down_spares_a_node_that_was_not_flushed() 
     outside["sync"]["job"]["to"] = json!("../outside");
     user.write("nodeferry.yaml", outside.to_string());
     user.run(&["reload"]).exits(2).says("left as it was").says("sync.job.to");
+    user.run(&["down", "--yes"]).exits(1).says("nothing was terminated");
+    user.write("nodeferry.yaml", config(1).to_string());
 
     let results = server.folder("red").join("results");
     std::fs::write(&results, "in the way").unwrap();

@@ -1,10 +1,13 @@
 //! `nodeferry cp` and `nodeferry sync`.
 
+mod places;
 mod progress;
 mod report;
+mod stream;
 
 use std::num::NonZeroU64;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Instant;
 
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
@@ -12,16 +15,18 @@ use futures::StreamExt;
 use nodeferry_engine::config::{JobConfig, PluginConfig, parse_rate};
 use nodeferry_engine::copy::{self, Placement, Report, Transfer, Upload};
 use nodeferry_engine::place::{Nodes, Place};
-use nodeferry_engine::{Error, Result};
+use nodeferry_engine::{Error, Host, Result};
 use nodeferry_sync::{Cancel, Excludes, Options, Route, Throttle};
 
 use crate::interrupt::Interrupt;
 use crate::session::Session;
+use places::Operand;
 use progress::Bar;
 
 pub(super) const CP_EXAMPLES: &str = "\
 Examples:
   nodeferry cp my-pod:/data/trials ./out
+  nodeferry cp my-namespace/my-pod:/data/train.log -
   nodeferry cp ./dataset '*:/data' -l app=ray";
 
 pub(super) const SYNC_EXAMPLES: &str = "\
@@ -33,12 +38,13 @@ Examples:
 // What `cp` and `sync` share.
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// PATH, NODE:PATH, '*:PATH' for every node, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX
-    #[arg(value_name = "SRC", value_parser = place())]
-    source: Place,
+    /// PATH, NODE:PATH, NAMESPACE/POD:PATH, KIND/NAME:PATH, '*:PATH' for every node, s3://BUCKET/PREFIX or
+    /// gs://BUCKET/PREFIX. For cp, - is one file on standard input or output
+    #[arg(value_name = "SRC", value_parser = Operand::parser())]
+    source: Operand,
     /// A place like SRC. {node} in it stands for each node's id
-    #[arg(value_name = "DST", value_parser = place())]
-    destination: Place,
+    #[arg(value_name = "DST", value_parser = Operand::parser())]
+    destination: Operand,
     /// The container, instead of each pod's default one
     #[arg(short, long)]
     container: Option<String>,
@@ -93,14 +99,27 @@ fn route() -> impl TypedValueParser<Value = Route> {
 }
 
 pub(crate) async fn cp(args: Args, session: &Session) -> Result<ExitCode> {
-    run(args.transfer(Placement::Inside, session)?, None, session).await
+    match (&args.source, &args.destination) {
+        (_, Operand::Stream) => stream::to_stdout(&args, session).await,
+        (Operand::Stream, _) => stream::from_stdin(&args, session).await,
+        (source, destination) => {
+            let transfer =
+                args.transfer(source.place(session)?, destination.place(session)?, Placement::Inside)?;
+            run(transfer, None, session).await
+        }
+    }
 }
 
 pub(crate) async fn sync(args: SyncArgs, session: &Session) -> Result<ExitCode> {
+    let mut source = args.copy.source.place(session)?;
+    let mut destination = args.copy.destination.place(session)?;
     if args.watch {
-        return super::watch::run_jobs(Some(args.job(session)?), session).await;
+        let session = &places::session_for([&source, &destination], session)?;
+        places::pin(&mut source, session).await?;
+        places::pin(&mut destination, session).await?;
+        return super::watch::run_jobs(Some(args.job(source, destination, session)?), session).await;
     }
-    let mut transfer = args.copy.transfer(Placement::Onto, session)?;
+    let mut transfer = args.copy.transfer(source, destination, Placement::Onto)?;
     transfer.options.delete = args.delete;
     transfer.options.checksum = args.checksum;
     let upload = args.upload.map(|bucket| Upload::after(&transfer, bucket)).transpose()?;
@@ -108,14 +127,14 @@ pub(crate) async fn sync(args: SyncArgs, session: &Session) -> Result<ExitCode> 
 }
 
 impl SyncArgs {
-    fn job(self, session: &Session) -> Result<JobConfig> {
+    fn job(self, from: Place, to: Place, session: &Session) -> Result<JobConfig> {
         if let Some(place @ (Place::Driver(_) | Place::Node { .. })) = &self.upload {
             return Err(Error::usage(format!("--upload takes an s3:// or gs:// URI, and {place} is none")));
         }
         let plugin = session.environment.plugin(self.policy.as_deref().unwrap_or("live"));
         Ok(JobConfig {
-            from: session.environment.place(self.copy.source),
-            to: session.environment.place(self.copy.destination),
+            from,
+            to,
             upload: self.upload,
             policy: PluginConfig { plugin, ..PluginConfig::default() },
             exclude: self.copy.exclude,
@@ -128,14 +147,14 @@ impl SyncArgs {
 }
 
 impl Args {
-    fn transfer(self, placement: Placement, session: &Session) -> Result<Transfer> {
+    fn transfer(&self, source: Place, destination: Place, placement: Placement) -> Result<Transfer> {
         let transfer = Transfer {
-            source: session.environment.place(self.source),
-            destination: session.environment.place(self.destination),
+            source,
+            destination,
             placement,
-            container: self.container,
+            container: self.container.clone(),
             options: Options {
-                excludes: Excludes::new(self.exclude).map_err(|error| Error::usage(error.to_string()))?,
+                excludes: Excludes::new(&self.exclude).map_err(|error| Error::usage(error.to_string()))?,
                 route: self.route,
                 throttle: self.bandwidth.and_then(NonZeroU64::new).map(Throttle::new),
                 fsync: self.fsync,
@@ -153,13 +172,8 @@ async fn run(transfer: Transfer, upload: Option<Upload>, session: &Session) -> R
     let many = [&transfer.source, &transfer.destination]
         .iter()
         .any(|place| matches!(place, Place::Node { nodes: Nodes::Every, .. }));
-    let cluster = if transfer.names_nodes() {
-        Some(session.site()?.cluster().await?)
-    } else {
-        session.refuse_server("neither place is on a node")?;
-        None
-    };
-    let legs = transfer.plan(&session.host()?, cluster.as_deref()).await?;
+    let session = &places::session_for([&transfer.source, &transfer.destination], session)?;
+    let legs = plan(transfer, &session.host()?, session).await?;
 
     let cancel = Cancel::new();
     let stop = cancel.clone();
@@ -182,6 +196,21 @@ async fn run(transfer: Transfer, upload: Option<Upload>, session: &Session) -> R
         tracing::warn!("interrupted; no file is torn, and `nodeferry sync` finishes the copy");
     }
     Ok(interrupt.exit_code().unwrap_or(outcome.exit_code()).into())
+}
+
+/// Finds the nodes. `host` keeps the copy's ledgers.
+async fn plan(transfer: Transfer, host: &Arc<Host>, session: &Session) -> Result<Vec<copy::Leg>> {
+    if !transfer.names_nodes() {
+        session.refuse_server("neither place is on a node")?;
+        return transfer.plan(host, None).await;
+    }
+    let source = transfer.source.clone();
+    let destination = transfer.destination.clone();
+    let legs = async {
+        let cluster = session.site()?.cluster().await?;
+        transfer.plan(host, Some(&*cluster)).await
+    };
+    legs.await.map_err(|error| source.explain(destination.explain(error)))
 }
 
 /// Runs the legs under a progress bar, and tells of trouble as soon as a leg ends.

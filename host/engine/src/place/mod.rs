@@ -1,11 +1,16 @@
 //! The places that files are copied from and to, as users type them.
 
+mod pod;
+
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::net::Ipv6Addr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+
+pub(crate) use self::pod::{Kind, PodName};
+use crate::Error;
 
 const BUCKET_SCHEMES: [&str; 2] = ["s3", "gs"];
 const NODE_PLACEHOLDER: &str = "{node}";
@@ -25,7 +30,7 @@ pub enum Place {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Nodes {
     Every,
-    /// A node's id, or one of its addresses.
+    /// A node's id, one of its addresses, or a pod as kubectl names it: `NAMESPACE/POD` or `KIND/NAME`.
     One(String),
 }
 
@@ -42,17 +47,33 @@ pub enum PlaceError {
         "{0:?} is not NODE:PATH; write an IPv6 address as [ADDRESS]:PATH, and start a local path with ./"
     )]
     Node(String),
+    #[error(
+        "- is standard input or output, and only at one end of `nodeferry cp`. For a file of that name, write ./-"
+    )]
+    Stream,
+    #[error(
+        "{0} could be a pod's path or a local one. For the local one, write ./{0}. For the pod's, write POD:PATH \
+         with the pod's name alone"
+    )]
+    Ambiguous(String),
+    #[error(
+        "in {0}, * cannot follow a namespace or a kind. Write '*:PATH' and choose with -n and -l, or start a local path with ./"
+    )]
+    EveryPod(String),
 }
 
 impl Place {
-    /// Parses a place. As with `scp`, a colon before the first slash makes it a node's.
+    /// Parses a place. As with `scp`, a colon before the first slash makes it a node's. So does one
+    /// after kubectl's name for a pod, unless [`Self::anchored`] finds that it is a local path.
     pub fn parse(text: impl AsRef<OsStr>) -> Result<Self, PlaceError> {
         let text = text.as_ref();
         let bytes = text.as_bytes();
         let colon = bytes.iter().take_while(|&&byte| byte != b'/').position(|&byte| byte == b':');
         let (before, after) = match (bytes.first(), colon) {
             (None, _) => return Err(PlaceError::Empty),
-            (Some(b'.' | b'~'), _) | (_, None) => return Ok(Self::Driver(text.into())),
+            (Some(b'-'), _) if bytes.len() == 1 => return Err(PlaceError::Stream),
+            (Some(b'.' | b'~'), _) => return Ok(Self::Driver(text.into())),
+            (_, None) => return Self::pod_or_driver(text),
             (_, Some(colon)) => (String::from_utf8_lossy(&bytes[..colon]), &bytes[colon + 1..]),
         };
         if after.starts_with(b"//") && before.starts_with(|c: char| c.is_ascii_alphabetic()) {
@@ -66,21 +87,69 @@ impl Place {
             _ => None,
         };
         let (nodes, path) = node.ok_or_else(|| PlaceError::Node(text.to_string_lossy().into()))?;
+        Ok(Self::on(nodes, path))
+    }
+
+    /// For text that has no colon before its first slash.
+    fn pod_or_driver(text: &OsStr) -> Result<Self, PlaceError> {
+        let mut halves = text.as_bytes().splitn(2, |&byte| byte == b':');
+        let word = halves.next().and_then(|word| str::from_utf8(word).ok());
+        let Some((word, path)) = word.zip(halves.next()) else { return Ok(Self::Driver(text.into())) };
+        if word.strip_suffix("/*").is_some_and(is_node_name) {
+            return Err(PlaceError::EveryPod(text.to_string_lossy().into()));
+        }
+        Ok(match PodName::parse(word) {
+            Some(pod) if !pod.is_file_name(path) => Self::on(Nodes::One(word.into()), path),
+            _ => Self::Driver(text.into()),
+        })
+    }
+
+    fn on(nodes: Nodes, path: &[u8]) -> Self {
         let path = if path.is_empty() { b"." } else { path };
-        Ok(Self::Node { nodes, path: OsStr::from_bytes(path).into() })
+        Self::Node { nodes, path: OsStr::from_bytes(path).into() }
+    }
+
+    fn pod(&self) -> Option<PodName<'_>> {
+        match self {
+            Self::Node { nodes: Nodes::One(word), .. } => PodName::parse(word),
+            _ => None,
+        }
+    }
+
+    /// Whether it names a pod in one of kubectl's ways.
+    pub fn names_pod(&self) -> bool {
+        self.pod().is_some()
+    }
+
+    /// The namespace in `NAMESPACE/POD:PATH`.
+    pub fn namespace(&self) -> Option<&str> {
+        self.pod()?.namespace
+    }
+
+    /// Adds to a failure to find the place's pod that a local path may have been meant.
+    pub fn explain(&self, error: Error) -> Error {
+        if !self.names_pod() {
+            return error;
+        }
+        error.context(format_args!("{self} names a pod (start a local path with ./)"))
     }
 
     /// Makes a driver's path absolute: `~` stands for `home`, and a relative path starts at `base`.
-    #[must_use]
-    pub fn anchored(self, base: &Path, home: Option<&Path>) -> Self {
-        let Self::Driver(path) = self else { return self };
+    /// What is in `base` decides whether `logs/run:2.log` is such a path, or a pod's.
+    pub fn anchored(self, base: &Path, home: Option<&Path>) -> Result<Self, PlaceError> {
+        let local = match &self {
+            Self::Driver(path) => Some(path.clone()),
+            Self::Node { nodes: Nodes::One(word), path } => pod::local_reading(word, path, base)?,
+            Self::Node { .. } | Self::Bucket(_) => None,
+        };
+        let Some(path) = local else { return Ok(self) };
         // On bytes, because `Path` would drop the ending of `folder/.`, which matters to `cp`.
-        Self::Driver(match (path.as_os_str().as_bytes().strip_prefix(b"~"), home) {
+        Ok(Self::Driver(match (path.as_os_str().as_bytes().strip_prefix(b"~"), home) {
             (Some(rest @ ([] | [b'/', ..])), Some(home)) => {
                 OsString::from_vec([home.as_os_str().as_bytes(), rest].concat()).into()
             }
             _ => base.join(path),
-        })
+        }))
     }
 
     /// Whether the place holds `{node}`, and so differs from node to node.
@@ -173,6 +242,11 @@ mod tests {
             ("./12:00.log", driver("./12:00.log")),
             (".hidden:name", driver(".hidden:name")),
             ("logs/12:00.log", driver("logs/12:00.log")),
+            ("logs/2027-01-02T12:00.log", driver("logs/2027-01-02T12:00.log")),
+            ("a/b/c:/d", driver("a/b/c:/d")),
+            ("team/web-0:/data", on("team/web-0", "/data")),
+            ("deployment.apps/web:data", on("deployment.apps/web", "data")),
+            ("team/sts/web:/data", on("team/sts/web", "/data")),
             ("[0].json", driver("[0].json")),
             ("worker-0:/data", on("worker-0", "/data")),
             ("worker-0:~/12:00.log", on("worker-0", "~/12:00.log")),
@@ -198,7 +272,7 @@ mod tests {
             [("~/out/.", "/me/out/."), ("~out", "/base/~out"), ("/out", "/out"), ("w1:~/out", "w1:~/out")]
         {
             let place = Place::parse(text).unwrap().anchored("/base".as_ref(), Some("/me".as_ref()));
-            assert_eq!(place.to_string(), expected);
+            assert_eq!(place.unwrap().to_string(), expected);
         }
     }
 
