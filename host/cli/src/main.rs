@@ -60,6 +60,7 @@ fn run(command: Command, globals: Globals) -> Result<ExitCode, Error> {
         .build()
         .map_err(|error| Error::failure(format!("cannot start worker threads: {error}")))?;
     let result = runtime.block_on(async { command.run(&Session::new(globals)?).await });
+    nodeferry_transport::kubernetes::finish_renewals();
     // A thread that is still reading stdin must not keep the process alive.
     runtime.shutdown_background();
     result

@@ -165,7 +165,7 @@ impl Api {
             }
             Some(session) => return Ok(session.clone()),
         };
-        let session = Session::open(config, self.settings.interactive).await?;
+        let session = Session::open(config, &self.settings, target).await?;
         Ok(current.insert(Arc::new(session)).clone())
     }
 

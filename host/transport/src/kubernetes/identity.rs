@@ -10,7 +10,7 @@ use secrecy::ExposeSecret;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Settings;
+use super::{Settings, oidc};
 use crate::Result;
 
 /// Whom to act as. The credentials need the verb `impersonate` on these.
@@ -57,7 +57,8 @@ impl Settings {
 
 fn identity_of(user: AuthInfo) -> String {
     let read = |path: Option<String>| fs::read(Path::new(&path?)).ok();
-    let token = user.token.map(|token| token.expose_secret().into()).or_else(|| read(user.token_file));
+    let token = oidc::id_token(&user).or_else(|| Some(user.token.as_ref()?.expose_secret().to_owned()));
+    let token = token.map(String::into_bytes).or_else(|| read(user.token_file));
     let token = token.as_deref().unwrap_or_default().trim_ascii();
     let certificate = user.client_certificate_data.and_then(|data| STANDARD.decode(data).ok());
     let certificate = certificate.or_else(|| read(user.client_certificate)).unwrap_or_default();
@@ -68,8 +69,15 @@ fn identity_of(user: AuthInfo) -> String {
     })
 }
 
-/// A service account has many tokens, and each names it.
+/// A service account or an OIDC user has many tokens, and each names it.
 fn subject(token: &[u8]) -> Option<String> {
-    let claims = URL_SAFE_NO_PAD.decode(token.split(|&byte| byte == b'.').nth(1)?).ok()?;
-    Some(serde_json::from_slice::<Value>(&claims).ok()?["sub"].as_str()?.to_owned())
+    Some(claim(token, "sub")?.as_str()?.to_owned())
+}
+
+/// What a JSON Web Token says. Its signature is not checked.
+pub(super) fn claim(token: &[u8], name: &str) -> Option<Value> {
+    let claims = token.split(|&byte| byte == b'.').nth(1)?;
+    let unpadded = claims.split(|&byte| byte == b'=').next()?;
+    let claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(unpadded).ok()?).ok()?;
+    claims.get(name).cloned()
 }

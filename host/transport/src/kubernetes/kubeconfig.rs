@@ -62,6 +62,20 @@ impl Settings {
         Ok(config)
     }
 
+    /// The file that holds the credentials of the target's context, and the user's name in it.
+    pub(super) fn source_of_user(&self, target: &Target) -> Result<(PathBuf, String)> {
+        let changed = || Error::Kubeconfig("the kubeconfig has changed. Try again".to_owned());
+        let contexts = self.merged()?.ok_or_else(changed)?.contexts;
+        let context = contexts.into_iter().find(|named| Some(&named.name) == target.context.as_ref());
+        let user = context.and_then(|named| named.context?.user).ok_or_else(changed)?;
+        let has_user = |path: &&PathBuf| {
+            Kubeconfig::read_from(path)
+                .is_ok_and(|file| file.auth_infos.iter().any(|named| named.name == user))
+        };
+        let path = self.kubeconfigs.iter().find(has_user).ok_or_else(changed)?;
+        Ok((path.clone(), user))
+    }
+
     pub(super) fn merged(&self) -> Result<Option<Kubeconfig>> {
         let mut merged: Option<Kubeconfig> = None;
         for path in self.kubeconfigs.iter().filter(|path| path.exists()) {

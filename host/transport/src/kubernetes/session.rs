@@ -9,7 +9,7 @@ use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
-use super::{credential_plugin, tls};
+use super::{Settings, Target, credential_plugin, oidc, tls};
 use crate::{Error, Result};
 
 /// For the name lookup, TCP and TLS together.
@@ -25,8 +25,10 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) async fn open(mut config: Config, interactive: bool) -> Result<Self> {
-        let expires = credential_plugin::apply(&mut config.auth_info, interactive).await?;
+    pub(super) async fn open(mut config: Config, settings: &Settings, target: &Target) -> Result<Self> {
+        let login_expires = oidc::apply(&mut config.auth_info, settings, target).await?;
+        let plugin_expires = credential_plugin::apply(&mut config.auth_info, settings.interactive).await?;
+        let expires = login_expires.or(plugin_expires);
         let client = client(config).map_err(|error| {
             Error::Credentials(format!("cannot use the kubeconfig's certificates or credentials: {error}"))
         })?;
@@ -34,11 +36,15 @@ impl Session {
     }
 
     pub(super) fn is_expiring(&self) -> bool {
-        self.expires.is_some_and(|expires| SystemTime::now() + EXPIRY_MARGIN >= expires)
+        self.expires.is_some_and(is_expiring)
     }
 }
 
-fn client(mut config: Config) -> Result<Client, BoxError> {
+pub(super) fn is_expiring(expires: SystemTime) -> bool {
+    SystemTime::now() + EXPIRY_MARGIN >= expires
+}
+
+pub(super) fn client(mut config: Config) -> Result<Client, BoxError> {
     // kube would retry fifteen times with long waits, and time out an exec whose input is blocked.
     config.default_retry = false;
     config.write_timeout = None;

@@ -46,7 +46,8 @@ pub(super) fn connector(
     Ok(builder.enable_http1().wrap_connector(tcp))
 }
 
-fn read(base64: Option<&str>, file: Option<&str>) -> Result<Option<Vec<u8>>, BoxError> {
+/// What a kubeconfig gives either in place or as the name of a file.
+pub(super) fn read(base64: Option<&str>, file: Option<&str>) -> Result<Option<Vec<u8>>, BoxError> {
     Ok(match (base64, file) {
         (Some(text), _) => Some(STANDARD.decode(text.split_whitespace().collect::<String>())?),
         (None, Some(file)) => {

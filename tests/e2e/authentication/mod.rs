@@ -1,5 +1,7 @@
 //! Kubernetes credentials, and their expiry.
 
+mod oidc;
+
 use std::fs;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
