@@ -1,11 +1,13 @@
 //! `nodeferry manifest`, and the `kuberay` provider on a real API server. KubeRay's operator is not run.
 
+mod admission;
 mod applying;
 mod cases;
 mod operator;
 mod platform;
 mod scaling;
 mod settings;
+mod sparing;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,5 +1,6 @@
-//! A stand-in for the operators of KubeRay and AppWrapper. As the real one does, it holds `replicas`
-//! between the bounds, deletes the pods in `workersToDelete`, and never clears that list.
+//! A stand-in for KubeRay's operator. As the real one does, it holds `replicas` between the bounds,
+//! deletes the pods in `workersToDelete`, never clears that list, and deletes every pod of a suspended
+//! cluster. As those up to 1.3 do, it counts a deleted pod that is not listed as running.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -30,28 +31,27 @@ pub(super) fn operating<T>(namespace: &Namespace, work: impl FnOnce() -> T) -> T
 
 pub(super) fn list(namespace: &Namespace, api: &str, plural: &str) -> Vec<Value> {
     let mut items = fetch(namespace, api, plural).ok().json()["items"].as_array().unwrap().clone();
-    items.retain(|item| item["metadata"]["deletionTimestamp"].is_null());
+    items.retain(is_present);
     items
 }
 
-/// What the AppWrapper's controller does once Kueue has admitted it.
-pub(super) fn unwrap(namespace: &Namespace) {
-    let mut wrappers = Vec::new();
-    wait_until("there is a wrapper", || {
-        wrappers = list(namespace, "workload.codeflare.dev/v1beta2", "appwrappers");
-        !wrappers.is_empty()
-    });
-    let wrapper = &wrappers[0];
-    let (name, uid) = (&wrapper["metadata"]["name"], &wrapper["metadata"]["uid"]);
-    let mut inner = wrapper["spec"]["components"][0]["template"].clone();
-    inner["metadata"]["ownerReferences"] =
-        json!([{"apiVersion": wrapper["apiVersion"], "kind": "AppWrapper", "name": name, "uid": uid}]);
-    namespace.create(&inner);
+fn is_present(object: &Value) -> bool {
+    object["metadata"]["deletionTimestamp"].is_null()
 }
 
+/// One round of every controller.
 pub(super) fn reconcile(namespace: &Namespace) {
-    let (mut surplus, mut missing) = (list(namespace, "v1", "pods"), Vec::new());
-    for cluster in list(namespace, "ray.io/v1", "rayclusters") {
+    let clusters = list(namespace, "ray.io/v1", "rayclusters");
+    admission::unwrap(namespace, &clusters);
+    let mut surplus = fetch(namespace, "v1", "pods").ok().json()["items"].as_array().unwrap().clone();
+    // The real one may pick any pod to delete, so this one picks those that are healthy.
+    surplus.sort_by_key(is_present);
+    let mut missing = Vec::new();
+    for cluster in clusters {
+        let cluster = admission::queue(namespace, cluster);
+        if cluster["spec"]["suspend"] == true {
+            continue;
+        }
         let mut head = cluster["spec"]["headGroupSpec"].clone();
         (head["groupName"], head["replicas"]) = (json!("headgroup"), json!(1));
         let workers =
@@ -86,7 +86,7 @@ pub(super) fn reconcile(namespace: &Namespace) {
         }
     }
     let pods = format!("/api/v1/namespaces/{}/pods", namespace.name);
-    for pod in surplus {
+    for pod in surplus.into_iter().filter(is_present) {
         namespace
             .kubectl(&["delete", "--raw", &format!("{pods}/{}", pod["metadata"]["name"].as_str().unwrap())])
             .run();

@@ -12,7 +12,7 @@ use super::*;
 use crate::harness::Pod;
 
 /// Its pods are never scheduled, and so cost nothing. It has a second group, of two hosts.
-fn gated_template() -> Value {
+pub(super) fn gated_template() -> Value {
     let pod = json!({"spec": {"schedulingGates": [{"name": "test"}], "containers": [{"name": "ray", "image": "ray"}]}});
     let group = json!({"groupName": "slice", "replicas": 0, "minReplicas": 0, "maxReplicas": 1, "numOfHosts": 2, "template": pod});
     let spec = json!({"headGroupSpec": {"template": pod}, "workerGroupSpecs": [{"template": pod}, group]});
@@ -20,7 +20,7 @@ fn gated_template() -> Value {
 }
 
 /// The config of RayCluster `a`, with `more` among its settings.
-fn configure(sandbox: &Sandbox, more: Value) {
+pub(super) fn configure(sandbox: &Sandbox, more: Value) {
     let mut config = json!({"name": "a", "template": gated_template()});
     config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     let types = json!({"worker": {"count": 0}, "slice": {"count": 0}, "gpu": {"count": 0}});
@@ -29,14 +29,14 @@ fn configure(sandbox: &Sandbox, more: Value) {
     sandbox.write("nodeferry.yaml", whole.to_string());
 }
 
-fn ids(sandbox: &Sandbox, node_type: &str) -> Vec<String> {
+pub(super) fn ids(sandbox: &Sandbox, node_type: &str) -> Vec<String> {
     let nodes =
         sandbox.run(&["nodes", "--json", "--tag", &format!("nodeferry-node-type={node_type}")]).ok().json();
     nodes.as_array().unwrap().iter().map(|node| node["id"].as_str().unwrap().to_owned()).collect()
 }
 
 /// The minimum, the replicas, the maximum and the pods to delete.
-fn group(namespace: &Namespace, name: &str, index: usize) -> Value {
+pub(super) fn group(namespace: &Namespace, name: &str, index: usize) -> Value {
     let group = &ray_cluster(namespace, name)["spec"]["workerGroupSpecs"][index];
     json!([
         group["minReplicas"],
@@ -47,7 +47,7 @@ fn group(namespace: &Namespace, name: &str, index: usize) -> Value {
 }
 
 /// For the calls that only an autoscaler makes.
-async fn provider(sandbox: &Sandbox) -> Provider {
+pub(super) async fn provider(sandbox: &Sandbox) -> Provider {
     let environment = Environment::new([], sandbox.path(""));
     let config = Config::load("nodeferry.yaml".as_ref(), &environment).unwrap();
     let compiler = Compiler::new(Sandbox::BINARY, ["compile-plugin"]);
@@ -167,11 +167,7 @@ fn a_group_of_several_hosts_scales_by_whole_replicas_inside_a_wrapper_too() {
     let namespace = namespace();
     let sandbox = namespace.sandbox();
     configure(&sandbox, json!({"appwrapper": true, "num_workers": 0}));
-    operating(&namespace, || {
-        let up = sandbox.command(&["up", "slice=4", "--no-wait"]).start();
-        operator::unwrap(&namespace);
-        up.wait().ok();
-    });
+    operating(&namespace, || sandbox.run(&["up", "slice=4", "--no-wait"]).ok());
     assert_eq!(group(&namespace, "a", 1), json!([2, 2, 2, []]));
     sandbox.run(&["up", "slice=5"]).exits(2).says("grows by 2 pods");
     sandbox.run(&["up", "gpu=1"]).exits(2).says("[worker, slice]");

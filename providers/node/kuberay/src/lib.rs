@@ -2,6 +2,7 @@
 //! its pods, which are the nodes.
 
 mod accelerators;
+mod admission;
 mod config;
 mod launch;
 mod manifest;
@@ -16,6 +17,7 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod update;
 
 use nodeferry_sdk::provider::{
     Cluster, Diagnose, Filter, Finding, Launch, Lifecycle, Node, Provider, Render, Scaling, Termination,

@@ -4,13 +4,13 @@ use nodeferry_sdk::{Result, Value, json};
 use pods::tags::{is_label_key, is_label_name};
 
 use crate::accelerators::Accelerators;
+use crate::admission::QUEUE_LABEL;
 use crate::config::{Config, refuse};
 use crate::platform::{APPWRAPPER, KUBERAY};
 use crate::sizes;
 use crate::template::Template;
 use crate::tree::{self, Object};
 
-const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 /// A group's name is the value of a label on its pods.
 const LONGEST_GROUP_NAME: usize = 63;

@@ -5,9 +5,11 @@ use nodeferry_sdk::{Error, ErrorKind, Result, Value, json, log};
 use serde::de::IgnoredAny;
 
 use crate::config::refuse;
+use crate::observed::Observed;
 use crate::platform::{APPWRAPPER, KUBERAY, Platform};
+use crate::scale::until_no_conflict;
 use crate::target::Target;
-use crate::{queue, tree};
+use crate::{admission, queue, tree, update};
 
 /// kubectl's own record, so that either program can update what the other has.
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
@@ -35,6 +37,7 @@ fn title(object: &Value) -> String {
 pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
     let (platform, applies) = (Platform::detect()?, target.config.is_set("apply"));
     platform.require(target)?;
+    await_deletion(target)?;
     let present = target.ray_clusters().get::<Value>(&target.name)?;
     present.iter().try_for_each(|ray_cluster| wrapper_of(target, ray_cluster).map(drop))?;
     if target.config.is_adopted() {
@@ -48,7 +51,7 @@ pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
     let objects = manifest.into_objects(queue::choose(target, &platform)?.as_deref())?;
     let Some((outermost, companions)) = objects.split_last() else { return Ok(()) };
     for companion in companions {
-        match put(companion, applies) {
+        match put(target, companion, applies) {
             // Clusters from one template share it.
             Err(error) if error.kind == ErrorKind::Conflict => {
                 log::warn(format!("{}, and is used as it is", error.message))
@@ -57,7 +60,7 @@ pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
             put => put?,
         }
     }
-    put(outermost, applies).map_err(|mut error| {
+    put(target, outermost, applies).map_err(|mut error| {
         if error.kind == ErrorKind::Conflict {
             error.message += ". Choose another name, or use it as it is with `adopt: true`";
         }
@@ -76,8 +79,23 @@ pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
     Err(Error::new(ErrorKind::NoCapacity, message))
 }
 
+/// A finalizer holds a cluster for a while after `down`, and it must not be taken for one that is up.
+fn await_deletion(target: &Target) -> Result<()> {
+    let is_settled = || {
+        let object = target.outermost().get::<Value>(&target.name)?;
+        Ok(object.is_none_or(|object| object["metadata"]["deletionTimestamp"].is_null()).then_some(()))
+    };
+    target.await_operator(is_settled)?.ok_or_else(|| {
+        let message = format!(
+            "the last cluster called {} is still being deleted. Try again once it is gone",
+            target.name
+        );
+        Error::new(ErrorKind::NoCapacity, message)
+    })
+}
+
 /// Fails with `Conflict` if the object exists and is not this cluster's.
-fn put(object: &Value, updates: bool) -> Result<()> {
+fn put(target: &Target, object: &Value, updates: bool) -> Result<()> {
     let collection = collection(object);
     let mut recorded = object.clone();
     let annotations = recorded.as_object_mut().map(|object| tree::mapping(object, "metadata.annotations"));
@@ -93,8 +111,10 @@ fn put(object: &Value, updates: bool) -> Result<()> {
             error
         });
     };
-    let last = present["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
-    let last: Value = serde_json::from_str(last).unwrap_or_default();
+    let last = last_applied(&present);
+    if updates && object["kind"] == "RayCluster" && name(object) == target.name {
+        return until_no_conflict(|| update_ray_cluster(target, recorded.clone()));
+    }
     if updates {
         mark_removed(&mut recorded, &last);
         return collection.merge_patch::<IgnoredAny>(name(object), &recorded).map(drop);
@@ -106,6 +126,26 @@ fn put(object: &Value, updates: bool) -> Result<()> {
         ));
     }
     Ok(())
+}
+
+fn last_applied(object: &Value) -> Value {
+    let text = object["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
+    serde_json::from_str(text).unwrap_or_default()
+}
+
+/// Fails with `Conflict` if the RayCluster changes between the check and the patch.
+fn update_ray_cluster(target: &Target, mut patch: Value) -> Result<()> {
+    let observed = target.observe()?.ok_or_else(|| target.absent())?;
+    let mut last = last_applied(&observed.object);
+    update::spare_pods(&observed, &last, &mut patch)?;
+    if patch.get("spec").is_none()
+        && let Some(last) = last.as_object_mut()
+    {
+        last.remove("spec");
+    }
+    mark_removed(&mut patch, &last);
+    patch["metadata"]["resourceVersion"] = observed.object["metadata"]["resourceVersion"].clone();
+    target.ray_clusters().merge_patch::<IgnoredAny>(&target.name, &patch).map(drop)
 }
 
 /// Makes a merge patch remove what was applied last time, and is now left out.
@@ -148,8 +188,7 @@ fn may_have_neighbours(target: &Target) -> bool {
 
 /// The name of its AppWrapper. If the config were wrong about that, `down` would delete the wrong object.
 fn wrapper_of<'a>(target: &Target, ray_cluster: &'a Value) -> Result<Option<&'a str>> {
-    let mut owners = ray_cluster["metadata"]["ownerReferences"].as_array().into_iter().flatten();
-    let wrapper = owners.find(|owner| owner["kind"] == "AppWrapper").and_then(|owner| owner["name"].as_str());
+    let wrapper = admission::wrapper_name(ray_cluster);
     let is_wrapped = wrapper.is_some();
     if is_wrapped == target.config.is_set("appwrapper") {
         return Ok(wrapper);
@@ -159,6 +198,19 @@ fn wrapper_of<'a>(target: &Target, ray_cluster: &'a Value) -> Result<Option<&'a 
         target.name,
         if is_wrapped { "an" } else { "no" }
     ))
+}
+
+/// How many pods the cluster's AppWrapper expects to run. None if it has no wrapper.
+pub(crate) fn expected_pods(target: &Target, observed: &Observed) -> Result<Option<usize>> {
+    let Some(name) = wrapper_of(target, &observed.object)? else { return Ok(None) };
+    let wrapper = target.outermost().get::<Value>(name)?;
+    match wrapper.and_then(|wrapper| admission::expected_pods(&wrapper, &target.name)) {
+        Some(expected) => Ok(Some(expected)),
+        None => refuse(format!(
+            "cannot tell how many pods AppWrapper {name} expects, and with too few it would delete the whole \
+             cluster. Use `down` with no NODE"
+        )),
+    }
 }
 
 pub(crate) fn delete_outermost(target: &Target) -> Result<()> {

@@ -43,6 +43,9 @@ pub(crate) struct Member {
     pub(crate) claim: Option<String>,
     /// Listed in `workersToDelete`, and not yet deleted.
     pub(crate) is_doomed: bool,
+    /// It was asked to end, and lingers.
+    pub(crate) is_deleted: bool,
+    pub(crate) never_ran: bool,
 }
 
 impl Target<'_> {
@@ -56,7 +59,7 @@ impl Target<'_> {
 }
 
 impl Group {
-    fn new((index, spec): (usize, &Value)) -> Self {
+    pub(crate) fn new((index, spec): (usize, &Value)) -> Self {
         let number = |key: &str| spec[key].as_u64().and_then(|number| usize::try_from(number).ok());
         let (fewest, most) =
             (number("minReplicas").unwrap_or(0), number("maxReplicas").unwrap_or(usize::MAX));
@@ -94,7 +97,10 @@ impl Observed {
             let container = spec["template"]["spec"]["containers"][0]["name"].as_str();
             let (replica, claim) =
                 (pod.label("ray.io/worker-group-replica-name").cloned(), pod.label(CLAIM_LABEL).cloned());
-            let mut node = pod.into_node(container.filter(|_| is_head || group.is_some()));
+            let container = container.filter(|_| is_head || group.is_some());
+            let is_deleted = pod.is_deleted();
+            let never_ran = pod.never_ran(container);
+            let mut node = pod.into_node(container);
             let is_doomed = node.state != NodeState::Terminated
                 && group.is_some_and(|group| group.listed.contains(&node.id));
             if is_doomed || object["metadata"]["deletionTimestamp"].is_string() {
@@ -104,7 +110,8 @@ impl Observed {
             if let Some(node_type) = node_type.filter(|_| node.tags.iter().all(|(key, _)| key != TYPE_TAG)) {
                 node.tags.push((TYPE_TAG.to_owned(), node_type.to_owned()));
             }
-            Member { node, is_head, group: group.map(|group| group.index), replica, claim, is_doomed }
+            let group = group.map(|group| group.index);
+            Member { node, is_head, group, replica, claim, is_doomed, is_deleted, never_ran }
         };
         let members = pods.into_iter().map(member).collect();
         Self { object, groups, members }
@@ -112,6 +119,16 @@ impl Observed {
 
     pub(crate) fn members_of(&self, group: &Group) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| member.group == Some(group.index))
+    }
+
+    /// The pods that belong in `workersToDelete` until they are gone. Up to KubeRay 1.3, the operator
+    /// counts a deleted pod as running unless it is listed, and deletes another for it.
+    pub(crate) fn leaving<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = &'a Member> {
+        self.members_of(group).filter(|member| {
+            // To list one host of a replica would end the others.
+            let ends_alone = group.hosts == 1 || member.replica.is_none();
+            group.listed.contains(&member.node.id) || member.is_deleted && ends_alone
+        })
     }
 
     /// The pods that the operator has yet to make.

@@ -7,9 +7,9 @@ use nodeferry_sdk::{Error, ErrorKind, NodeId, Result, Value, json};
 use serde::de::IgnoredAny;
 
 use crate::config::refuse;
-use crate::objects;
 use crate::observed::{Group, Member, Observed};
 use crate::target::Target;
+use crate::{admission, objects};
 
 /// The operator writes the status after every change, so conflicts are common.
 const MOST_ATTEMPTS: u64 = 30;
@@ -30,7 +30,7 @@ pub(crate) fn until_no_conflict<T>(mut change: impl FnMut() -> Result<T>) -> Res
 impl Observed {
     pub(crate) fn check_scalable(&self) -> Result<()> {
         if !self.autoscales() {
-            return Ok(());
+            return self.check_queue_allows_resizing();
         }
         refuse(
             "KubeRay's own autoscaler decides this RayCluster's workers, and would undo the change. To scale it \
@@ -40,7 +40,7 @@ impl Observed {
 
     /// The operations that resize a group. The operator would clamp `replicas` if the bounds stayed.
     pub(crate) fn resize(&self, group: &Group, replicas: usize, victims: &[&Member]) -> Vec<Value> {
-        let doomed = self.members_of(group).filter(|member| member.is_doomed).chain(victims.iter().copied());
+        let doomed = self.leaving(group).chain(victims.iter().copied());
         let counts = ["replicas", "minReplicas", "maxReplicas"].map(|key| set(group, key, json!(replicas)));
         counts.into_iter().chain([list(group, doomed)]).collect()
     }
@@ -65,14 +65,16 @@ fn list<'a>(group: &Group, doomed: impl IntoIterator<Item = &'a Member>) -> Valu
     set(group, "scaleStrategy", json!({"workersToDelete": names}))
 }
 
-/// Whether every listed pod is gone. If so, it empties the lists, which the operator does not.
+/// Whether the operator has deleted every listed pod. If so, the names of those that are gone are
+/// taken off the lists, which the operator does not do.
 pub(crate) fn settle(target: &Target) -> Result<bool> {
     until_no_conflict(|| {
         let Some(observed) = target.observe()? else { return Ok(true) };
         let is_safe = observed.is_safe_to_scale();
         if is_safe && target.config.manages() && !observed.autoscales() {
-            let stale = observed.groups.iter().filter(|group| !group.listed.is_empty());
-            observed.patch(target, stale.map(|group| list(group, [])).collect())?;
+            let is_gone = |name: &String| observed.members.iter().all(|member| member.node.id != *name);
+            let stale = observed.groups.iter().filter(|group| group.listed.iter().any(is_gone));
+            observed.patch(target, stale.map(|group| list(group, observed.leaving(group))).collect())?;
         }
         Ok(is_safe)
     })
@@ -81,7 +83,7 @@ pub(crate) fn settle(target: &Target) -> Result<bool> {
 pub(crate) fn terminate(target: &Target, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
     let mut refusals = until_no_conflict(|| {
         let Some(observed) = target.observe()? else { return Ok(BTreeMap::new()) };
-        match plan(&observed, &ids) {
+        match plan(&observed, &ids, || objects::expected_pods(target, &observed))? {
             Plan::Everything => objects::delete_outermost(target).map(|()| BTreeMap::new()),
             Plan::Workers { operations, refusals } => observed.patch(target, operations).map(|()| refusals),
         }
@@ -98,34 +100,71 @@ pub(crate) enum Plan {
     },
 }
 
-pub(crate) fn plan(observed: &Observed, ids: &[NodeId]) -> Plan {
+/// `expected_pods` gives the count that an AppWrapper insists on, if there is one.
+pub(crate) fn plan(
+    observed: &Observed,
+    ids: &[NodeId],
+    expected_pods: impl FnOnce() -> Result<Option<usize>>,
+) -> Result<Plan> {
     let living = observed.members.iter().filter(|member| member.lives());
     let (chosen, spared): (Vec<_>, Vec<_>) = living.partition(|member| ids.contains(&member.node.id));
-    if spared.is_empty()
-        && observed.members.iter().any(|member| member.is_head && ids.contains(&member.node.id))
-    {
-        return Plan::Everything;
+    let names_head = observed.members.iter().any(|member| member.is_head && ids.contains(&member.node.id));
+    if spared.is_empty() && names_head {
+        return Ok(Plan::Everything);
     }
-    let (mut operations, mut refusals) = (Vec::new(), BTreeMap::new());
-    for head in chosen.iter().filter(|member| member.is_head) {
-        let message =
-            "the head ends only with the whole cluster, and other nodes remain. Use `down` with no NODE";
-        refusals.insert(head.node.id.clone(), Error::invalid_config(message));
+
+    let mut refusals = BTreeMap::new();
+    for member in chosen.iter().filter(|member| member.group.is_none()) {
+        let message = if member.is_head {
+            "the head ends only with the whole cluster, which would end the nodes that remain. Use `down` with \
+             no NODE, once those can end too"
+        } else {
+            "its worker group is no longer in the RayCluster, so the operator will not end it. Use `down` with \
+             no NODE, or `kubectl delete pod`"
+        };
+        refusals.insert(member.node.id.clone(), Error::invalid_config(message));
     }
+    let mut cuts = Vec::new();
     for group in &observed.groups {
         let victims: Vec<_> =
             chosen.iter().copied().filter(|member| member.group == Some(group.index)).collect();
         match observed.check_scalable().and_then(|()| whole_replicas(group, &victims, &spared)) {
             Ok(0) => {}
-            Ok(fewer) => {
-                operations.extend(observed.resize(group, group.replicas.saturating_sub(fewer), &victims))
-            }
-            Err(error) => {
-                refusals.extend(victims.iter().map(|victim| (victim.node.id.clone(), error.clone())))
-            }
+            Ok(fewer) => cuts.push(Cut { group, fewer, victims }),
+            Err(error) => refuse_all(&mut refusals, &victims, &error),
         }
     }
-    Plan::Workers { operations, refusals }
+    let victims: Vec<_> = cuts.iter().flat_map(|cut| cut.victims.iter().copied()).collect();
+    if !victims.is_empty()
+        && let Some(expected) = expected_pods()?
+    {
+        let refused = chosen.iter().filter(|member| refusals.contains_key(&member.node.id));
+        let remaining: Vec<_> = spared.iter().chain(refused).copied().collect();
+        if let Err(error) = admission::check_wrapper_allows(expected, &victims, &remaining) {
+            refuse_all(&mut refusals, &victims, &error);
+            cuts.clear();
+        }
+    }
+    // The cluster has no head just now, and its last pods can end only with it.
+    if spared.is_empty() && !refusals.is_empty() {
+        return Ok(Plan::Everything);
+    }
+    let resize = |cut: &Cut<'_>| {
+        observed.resize(cut.group, cut.group.replicas.saturating_sub(cut.fewer), &cut.victims)
+    };
+    Ok(Plan::Workers { operations: cuts.iter().flat_map(resize).collect(), refusals })
+}
+
+/// The pods to take from one group.
+struct Cut<'a> {
+    group: &'a Group,
+    /// How many replicas they are.
+    fewer: usize,
+    victims: Vec<&'a Member>,
+}
+
+fn refuse_all(refusals: &mut BTreeMap<NodeId, Error>, victims: &[&Member], error: &Error) {
+    refusals.extend(victims.iter().map(|victim| (victim.node.id.clone(), error.clone())));
 }
 
 /// For part of a replica the operator would delete the rest too, whose files have not been flushed.

@@ -4,9 +4,9 @@ use nodeferry_sdk::{Result, Value, json};
 
 use crate::config::Config;
 use crate::manifest::Manifest;
-use crate::objects;
 use crate::observed::Observed;
 use crate::scale::{Plan, plan};
+use crate::{admission, objects};
 
 const HEAD: &str = "/spec/headGroupSpec";
 const WORKERS: &str = "/spec/workerGroupSpecs/0";
@@ -224,6 +224,43 @@ fn kinds_have_their_plurals() {
     );
 }
 
+fn names(ids: &[&str]) -> Vec<String> {
+    ids.iter().map(|id| id.to_string()).collect()
+}
+
+#[test]
+fn a_pod_that_is_pending_does_not_count_towards_a_wrappers_pods() {
+    let pod = |(name, phase)| {
+        let metadata = json!({"name": name, "labels": {"ray.io/group": "g"}});
+        serde_json::from_value(json!({"metadata": metadata, "status": {"phase": phase}})).unwrap()
+    };
+    let pods = [("a", "Running"), ("b", "Running"), ("late", "Pending")].map(pod);
+    let group = json!({"groupName": "g", "replicas": 3});
+    let observed = Observed::new(json!({"spec": {"workerGroupSpecs": [group]}}), pods.into());
+    let may_end = |ids: &[&str]| match plan(&observed, &names(ids), || Ok(Some(2))).unwrap() {
+        Plan::Workers { operations, .. } => !operations.is_empty(),
+        Plan::Everything => unreachable!("a pod is spared"),
+    };
+    assert!(may_end(&["late"]));
+    assert!(!may_end(&["a"]));
+    assert!(!may_end(&["a", "late"]));
+}
+
+#[test]
+fn a_wrapper_expects_what_it_recorded_or_declared_or_else_what_its_template_has() {
+    let groups = json!([{"replicas": 2}, {}]);
+    let cluster =
+        json!({"kind": "RayCluster", "metadata": {"name": "a"}, "spec": {"workerGroupSpecs": groups}});
+    let mut wrapper =
+        json!({"spec": {"components": [{"template": {"kind": "Service"}}, {"template": cluster}]}});
+    assert_eq!(admission::expected_pods(&wrapper, "a"), Some(4));
+    wrapper["spec"]["components"][1]["podSets"] = json!([{}, {"replicas": 4}]);
+    assert_eq!(admission::expected_pods(&wrapper, "a"), Some(5));
+    wrapper["status"] = json!({"componentStatus": [{"podSets": []}, {"podSets": [{"replicas": 6}]}]});
+    assert_eq!(admission::expected_pods(&wrapper, "a"), Some(6));
+    assert_eq!(admission::expected_pods(&wrapper, "b"), None);
+}
+
 #[test]
 fn part_of_a_replica_is_not_terminated() {
     let pod = |(name, replica)| {
@@ -233,7 +270,7 @@ fn part_of_a_replica_is_not_terminated() {
     let group = json!({"groupName": "g", "replicas": 2, "numOfHosts": 2});
     let pods = [("a0", "a"), ("a1", "a"), ("b0", "b"), ("b1", "b")].map(pod);
     let observed = Observed::new(json!({"spec": {"workerGroupSpecs": [group]}}), pods.into());
-    let outcome = |ids: &[&str]| match plan(&observed, &Vec::from_iter(ids.iter().map(|id| id.to_string()))) {
+    let outcome = |ids: &[&str]| match plan(&observed, &names(ids), || Ok(None)).unwrap() {
         Plan::Workers { operations, refusals } => {
             (operations.first().map(|set| set["value"].clone()), refusals.len())
         }

@@ -151,18 +151,6 @@ impl Status {
         self.container_statuses.iter().chain(&self.init_container_statuses).find(|each| each.name == name)
     }
 
-    /// Whether `container` has never started. With none named, whether no container has.
-    fn never_ran(&self, container: Option<&str>) -> bool {
-        // No kubelet has reported on a pod that is pending. One that has ended may have lost the report.
-        if self.container_statuses.is_empty() {
-            return self.phase == "Pending";
-        }
-        match container {
-            Some(name) => self.of_container(name).is_some_and(Container::never_ran),
-            None => self.container_statuses.iter().all(Container::never_ran),
-        }
-    }
-
     fn reason<'a>(&'a self, containers: &[&'a Container]) -> Option<&'a str> {
         let is_scheduling = |reason: &&str| matches!(*reason, "Unschedulable" | "SchedulingGated");
         let scheduling = self.conditions.iter().filter_map(|condition| condition.reason.as_deref());
@@ -194,6 +182,24 @@ impl Pod {
         self.metadata.labels.get(key)
     }
 
+    /// Whether it was asked to end, and lingers.
+    pub fn is_deleted(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    /// Whether `container` has never started. With none named, whether no container has.
+    pub fn never_ran(&self, container: Option<&str>) -> bool {
+        let status = &self.status;
+        // No kubelet has reported on a pod that is pending. One that has ended may have lost the report.
+        if status.container_statuses.is_empty() {
+            return status.phase == "Pending";
+        }
+        match container {
+            Some(name) => status.of_container(name).is_some_and(Container::never_ran),
+            None => status.container_statuses.iter().all(Container::never_ran),
+        }
+    }
+
     /// The restarts of the container that the host runs commands in. Statuses are sorted by name, so
     /// only the spec says which container is the first.
     fn restarts(&self, container: Option<&str>) -> Option<u32> {
@@ -206,14 +212,14 @@ impl Pod {
 
     /// With `container`, that one alone decides whether the node runs. Otherwise any one does.
     pub fn into_node(self, container: Option<&str>) -> Node {
-        let never_ran = self.status.never_ran(container);
+        let never_ran = self.never_ran(container);
+        let is_deleted = self.is_deleted();
         let restarts = self.restarts(container).or(never_ran.then_some(0));
         let Self { metadata, spec, status } = self;
         let all = status.container_statuses.iter();
         let containers: Vec<_> =
             all.filter(|status| container.is_none_or(|name| status.name == name)).collect();
         let runs = containers.is_empty() || containers.iter().any(|status| status.state.running.is_some());
-        let is_deleted = metadata.deletion_timestamp.is_some();
         let state = match status.phase.as_str() {
             "Succeeded" | "Failed" => NodeState::Terminated,
             _ if is_deleted => NodeState::Terminated,
