@@ -6,7 +6,7 @@ import base64
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 from urllib.parse import urlencode
 
 from ._api import Api
@@ -16,6 +16,8 @@ from .errors import CommandError, Error, HostError, TransferError, UsageError, _
 from .records import Completed, Copied, Flushed, Job, Node, _build
 
 StrPath: TypeAlias = "str | os.PathLike[str]"
+Links: TypeAlias = Literal["keep", "follow"]
+"""What a copy does with links. With neither, it fails for one that would lead nowhere."""
 
 
 class Cluster:
@@ -131,16 +133,30 @@ class Cluster:
         return _checked(completed, argv[0], node) if check else completed
 
     def copy_to(
-        self, node: Node | str, local: StrPath, remote: StrPath, *, container: str | None = None
+        self,
+        node: Node | str,
+        local: StrPath,
+        remote: StrPath,
+        *,
+        container: str | None = None,
+        links: Links | None = None,
     ) -> Copied:
         """As `cp -a`, from this machine. The node may be `*`, for all."""
-        return self._copy("cp", _here(local), self._place(node, remote), container=container)
+        places = _here(local), self._place(node, remote)
+        return self._copy("cp", *places, container=container, links=links)
 
     def copy_from(
-        self, node: Node | str, remote: StrPath, local: StrPath, *, container: str | None = None
+        self,
+        node: Node | str,
+        remote: StrPath,
+        local: StrPath,
+        *,
+        container: str | None = None,
+        links: Links | None = None,
     ) -> Copied:
         """As `cp -a`, to this machine. In `local`, `{node}` stands for the node's id."""
-        return self._copy("cp", self._place(node, remote), _here(local), container=container)
+        places = self._place(node, remote), _here(local)
+        return self._copy("cp", *places, container=container, links=links)
 
     def sync_up(
         self,
@@ -151,10 +167,11 @@ class Cluster:
         delete: bool = False,
         exclude: Sequence[str] = (),
         container: str | None = None,
+        links: Links | None = None,
     ) -> Copied:
         """Makes `remote` hold what `local` holds, sending only what differs."""
         places = _here(local), self._place(node, remote)
-        return self._copy("sync", *places, delete=delete, exclude=exclude, container=container)
+        return self._copy("sync", *places, exclude, links, delete=delete, container=container)
 
     def sync_down(
         self,
@@ -165,10 +182,11 @@ class Cluster:
         delete: bool = False,
         exclude: Sequence[str] = (),
         container: str | None = None,
+        links: Links | None = None,
     ) -> Copied:
         """Makes `local` hold what `remote` holds, sending only what differs."""
         places = self._place(node, remote), _here(local)
-        return self._copy("sync", *places, delete=delete, exclude=exclude, container=container)
+        return self._copy("sync", *places, exclude, links, delete=delete, container=container)
 
     def start_job(
         self,
@@ -294,13 +312,20 @@ class Cluster:
         return f"{word}:{'/' + remote.lstrip('/') if remote.startswith('//') else remote}"
 
     def _copy(
-        self, mode: str, source: str, destination: str, exclude: Sequence[str] = (), **options: Any
+        self,
+        mode: str,
+        source: str,
+        destination: str,
+        exclude: Sequence[str] = (),
+        links: Links | None = None,
+        **options: Any,
     ) -> Copied:
         if self._api.host:
             body = {"from": source, "to": destination, "mode": mode, "exclude": _words(exclude)}
-            report = self._call("POST", "/copies", body | _given(**options))
+            report = self._call("POST", "/copies", body | _given(links=links, **options))
         else:
-            flags = _flags(**options) + [f"--exclude={glob}" for glob in _words(exclude)]
+            flags = _flags(links=links == "keep", dereference=links == "follow", **options)
+            flags += [f"--exclude={glob}" for glob in _words(exclude)]
             report = self._api.run(self.name, [mode, *flags, "--", source, destination])
         transfers = report["transfers"]
         if failures := [transfer["error"] for transfer in transfers if transfer["error"]]:

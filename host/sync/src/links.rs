@@ -1,5 +1,7 @@
 //! What a copy does with symbolic links, and which of them it would break.
 
+use serde::Deserialize;
+
 use crate::{
     Cancel, Entry, Error, ErrorKind, Kind, Listing, Location, RelativePath, Result, Shape, printable,
 };
@@ -7,7 +9,8 @@ use crate::{
 /// As many links as Linux follows in one path.
 const MOST_HOPS: usize = 40;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Links {
     /// Copies them as they are.
     #[default]

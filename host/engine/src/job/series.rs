@@ -46,8 +46,7 @@ impl Series {
     pub(super) fn group(checkpoints: Vec<Checkpoint>, living: &BTreeSet<NodeIdentity>) -> Vec<Self> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for checkpoint in checkpoints {
-            let words: Vec<_> =
-                checkpoint.path.name().iter().copied().filter(|it| !it.is_ascii_digit()).collect();
+            let words = without_numbers(checkpoint.path.name());
             let has_step = words.len() < checkpoint.path.name().len();
             groups.entry((checkpoint.path.parent(), words, has_step)).or_default().push(checkpoint);
         }

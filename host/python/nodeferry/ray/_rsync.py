@@ -53,9 +53,9 @@ def up(cluster: Cluster, node: str, source: str, target: str, options: Mapping[s
     survey = subprocess.run(_survey(source, options), stdout=subprocess.PIPE, check=True).stdout
     for each, place, exclude in _plan(survey, source, target, options):
         if each.is_folder:
-            cluster.sync_up(node, each.path, place, exclude=exclude)
+            cluster.sync_up(node, each.path, place, exclude=exclude, links="keep")
         else:
-            cluster.copy_to(node, each.path, place)
+            cluster.copy_to(node, each.path, place, links="keep")
 
 
 def down(cluster: Cluster, node: str, source: str, target: str, options: Mapping[str, Any]) -> None:
@@ -67,9 +67,9 @@ def down(cluster: Cluster, node: str, source: str, target: str, options: Mapping
         if not _answers(posixpath.basename(each.path), posixpath.basename(from_home)):
             raise TransferError(f"{node} offered {each.path!r}, which {source} does not name")
         if each.is_folder:
-            cluster.sync_down(node, each.path, place, exclude=exclude)
+            cluster.sync_down(node, each.path, place, exclude=exclude, links="keep")
         else:
-            cluster.copy_from(node, each.path, place)
+            cluster.copy_from(node, each.path, place, links="keep")
 
 
 def _answers(name: str, asked: str) -> bool:

@@ -8,7 +8,7 @@ use axum::Json;
 use futures::StreamExt;
 use nodeferry_engine::copy::{self, Account, Leg, Placement, Report, Transfer, Upload};
 use nodeferry_engine::place::Place;
-use nodeferry_sync::{Cancel, Excludes, Options, Throttle};
+use nodeferry_sync::{Cancel, Excludes, Links, Options, Throttle};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -51,6 +51,10 @@ struct Order {
     #[serde(default)]
     #[schemars(with = "String", extend("enum" = ["auto", "exec", "direct"]))]
     route: nodeferry_sync::Route,
+    /// `check`, the default, keeps symbolic links and fails for a relative one that would lead nowhere in
+    /// the copy. `keep` does not fail. `follow` copies what they lead to, from a node only.
+    #[schemars(with = "Option<String>", extend("enum" = ["check", "keep", "follow", null]))]
+    links: Option<Links>,
     /// The most bytes a second, over all nodes together.
     bandwidth: Option<NonZeroU64>,
     /// Make the copy durable before replying.
@@ -86,6 +90,7 @@ impl Order {
                 excludes: Excludes::new(self.exclude).map_err(|error| Problem::usage(error.to_string()))?,
                 delete: self.delete,
                 checksum: self.checksum,
+                links: self.links.unwrap_or(Links::Check),
                 route: self.route,
                 throttle: self.bandwidth.map(Throttle::new),
                 fsync: self.fsync,

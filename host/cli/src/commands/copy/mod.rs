@@ -16,7 +16,7 @@ use nodeferry_engine::config::{JobConfig, PluginConfig, parse_rate};
 use nodeferry_engine::copy::{self, Placement, Report, Transfer, Upload};
 use nodeferry_engine::place::{Nodes, Place};
 use nodeferry_engine::{Error, Host, Result};
-use nodeferry_sync::{Cancel, Excludes, Options, Route, Throttle};
+use nodeferry_sync::{Cancel, Excludes, Links, Options, Route, Throttle};
 
 use crate::interrupt::Interrupt;
 use crate::session::Session;
@@ -51,6 +51,12 @@ pub(crate) struct Args {
     /// Leave out what matches, as in .gitignore. May be repeated
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<String>,
+    /// Copy what symbolic links lead to, in place of the links
+    #[arg(short = 'L', long)]
+    dereference: bool,
+    /// Keep symbolic links as they are, even those that will lead nowhere in the copy
+    #[arg(long, conflicts_with = "dereference")]
+    links: bool,
     /// List what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -79,7 +85,7 @@ pub(crate) struct SyncArgs {
     #[arg(long, value_name = "URI", value_parser = place())]
     upload: Option<Place>,
     /// Keep going until Ctrl-C or SIGTERM, then flush
-    #[arg(long, conflicts_with_all = ["dry_run", "checksum", "fsync", "container"])]
+    #[arg(long, conflicts_with_all = ["dry_run", "checksum", "fsync", "container", "dereference"])]
     watch: bool,
     /// What --watch copies and when: live, periodic, checkpoints, a .wasm file or oci://… [default: live]
     #[arg(long, value_name = "PLUGIN", requires = "watch")]
@@ -147,6 +153,14 @@ impl SyncArgs {
 }
 
 impl Args {
+    fn links(&self) -> Links {
+        match self {
+            Self { dereference: true, .. } => Links::Follow,
+            Self { links: true, .. } => Links::Keep,
+            _ => Links::Check,
+        }
+    }
+
     fn transfer(&self, source: Place, destination: Place, placement: Placement) -> Result<Transfer> {
         let transfer = Transfer {
             source,
@@ -155,6 +169,7 @@ impl Args {
             container: self.container.clone(),
             options: Options {
                 excludes: Excludes::new(&self.exclude).map_err(|error| Error::usage(error.to_string()))?,
+                links: self.links(),
                 route: self.route,
                 throttle: self.bandwidth.and_then(NonZeroU64::new).map(Throttle::new),
                 fsync: self.fsync,
