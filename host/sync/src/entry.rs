@@ -32,6 +32,12 @@ impl Timestamp {
         u64::try_from(self.as_nanos().max(0) / 1_000_000).unwrap_or(u64::MAX)
     }
 
+    pub(crate) fn earlier_by(self, time: Duration) -> Self {
+        let nanos = self.as_nanos() - time.as_nanos().cast_signed();
+        let second = i128::from(NANOSECONDS);
+        Self { seconds: nanos.div_euclid(second) as i64, nanoseconds: nanos.rem_euclid(second) as u32 }
+    }
+
     fn as_nanos(self) -> i128 {
         i128::from(self.seconds) * i128::from(NANOSECONDS) + i128::from(self.nanoseconds)
     }

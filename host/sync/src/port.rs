@@ -133,6 +133,31 @@ impl<'a> Port<'a> {
         Listing::new(entries, survey, paths, excludes).map_err(|error| self.blame(error))
     }
 
+    /// Whether `listing` may lack something that was moved while it was made. Ask right after the scan.
+    pub(crate) fn may_have_missed_a_move(&mut self, listing: &Listing) -> Result<bool> {
+        if listing.survey.shifted || listing.survey.shape != Shape::Folder {
+            return Ok(listing.survey.shifted);
+        }
+        let began = listing.survey.began;
+        let folders: Vec<_> = listing
+            .entries()
+            .iter()
+            .filter(|entry| entry.is_folder())
+            .map(|entry| entry.path.clone())
+            .collect();
+        // At least one batch, for the root.
+        for start in (0..folders.len().max(1)).step_by(MAX_BATCH) {
+            let batch = &folders[start..folders.len().min(start + MAX_BATCH)];
+            if self.call(
+                |local| local.moved_since(began, batch),
+                || Operation::MovedSince(began, batch.to_vec()),
+            )? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// None for a range that cannot be read.
     pub(crate) fn digests(&mut self, ranges: &[(RelativePath, Range<u64>)]) -> Result<Vec<Option<Hashed>>> {
         let mut digests = Vec::new();

@@ -88,6 +88,7 @@ impl Server {
                 Operation::Kind => channel.say(&local.kind()),
                 Operation::Incarnation => channel.say(&local.incarnation()),
                 Operation::Reachable(links) => channel.say(&local.reachable(&links)),
+                Operation::MovedSince(began, folders) => channel.say(&local.moved_since(began, &folders)),
                 Operation::Digests(ranges) => channel.say(&local.digests(&ranges)),
                 Operation::Read { single, files } => {
                     local.read(single, &files, &mut |piece| channel.send(&piece))?;

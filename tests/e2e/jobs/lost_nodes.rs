@@ -95,6 +95,7 @@ fn stopped_watch_fails_for_a_pod_that_it_lost_and_names_what_was_not_sent() {
     wait_until("it is outstanding", || rig.hop(0)["outstanding"]["files"] == 1);
     namespace.shell(&rig.nodes[0], "touch /tmp/die");
     watch.wait_for("node-lost");
+    namespace.wait_for_phase(&rig.nodes[0], "Failed");
     watch.signal(rustix::process::Signal::INT);
     watch.wait().exits(1).says("it had not sent ckpt_1/w");
     rig.flush();

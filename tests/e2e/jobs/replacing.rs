@@ -136,3 +136,16 @@ fn every_nodes_half_saved_or_shortened_conflict_is_kept() {
     let everywhere: BTreeSet<_> = files(&rig.result("")).into_values().collect();
     assert_eq!(everywhere, ["the owner's", "the other's whole save", "half"].map(Vec::from).into());
 }
+
+#[test]
+fn unfinished_folder_of_another_attempt_outlives_the_one_that_finishes() {
+    let rig = Rig::local(1, json!({"policy": checkpoints()}));
+    rig.write(0, "ckpt_1/weights", "the first attempt");
+    rig.write(0, "ckpt_1/config", "the start");
+    rig.flush();
+    rig.write(0, "ckpt_1/config", "the start, and the end");
+    rig.checkpoint(0, "ckpt_1", "weights");
+    rig.flush();
+    assert_eq!(names(&rig.result(".nodeferry/incomplete/ckpt_1")), ["weights"]);
+    rig.assert_holds(".nodeferry/incomplete/ckpt_1/weights", "the first attempt");
+}

@@ -11,10 +11,10 @@ use parking_lot::{Mutex, RwLock};
 use rustix::fs;
 
 use super::address::{Address, absolute};
-use super::root::Root;
+use super::root::{Cursor, Root};
 use super::scratch::{self, Scratch};
 use super::writer::Writer;
-use super::{publish, tree};
+use super::{incomplete, publish, tree};
 use crate::wire::message::{Finish, Manner, Outcome};
 use crate::{RelativePath, Result, Stamp};
 
@@ -95,17 +95,14 @@ impl Destination {
         }
     }
 
-    /// Removes the half of a file that a flush kept, now that all of it has arrived.
-    pub(super) fn drop_unfinished_copy(&self, path: &RelativePath) {
+    /// Removes the first part of a file that a flush kept, now that all of it has arrived.
+    pub(super) fn drop_unfinished_copy(&self, path: &RelativePath, live: &mut Cursor) {
         if self.manner.keeps_replaced
             && let Ok(private) = tree::open_folder(&self.root.folder, scratch::PRIVATE)
+            && let Ok(published) = live.locate(path)
         {
             let name = self.root.single.as_deref().map_or(path.as_bytes(), OsStrExt::as_bytes);
-            let _ = publish::drop_salvaged(
-                private.as_fd(),
-                &[INCOMPLETE_FOLDER.as_bytes(), name].join(&b'/'),
-                None,
-            );
+            let _ = incomplete::drop_superseded(private.as_fd(), name, published);
         }
     }
 
@@ -162,8 +159,7 @@ impl Destination {
             self.make_durable()?;
         }
         publish::replace(&scratch, from, to)?;
-        let salvaged = [INCOMPLETE_FOLDER.as_bytes(), b"/", path.as_bytes()].concat();
-        let _ = publish::drop_salvaged(private.as_fd(), &salvaged, Some(new.as_fd()));
+        let _ = incomplete::drop_superseded(private.as_fd(), path.as_bytes(), to);
         Ok(Outcome::Done(Stamp::NONE))
     }
 }

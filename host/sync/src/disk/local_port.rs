@@ -14,11 +14,13 @@ use super::incoming::Incoming;
 use super::jail::Jailed;
 use super::root::Root;
 use super::writer::Writer;
-use super::{blocks, read, scan, tree};
+use super::{blocks, moves, read, scan, tree};
 use crate::wire::message::{
     Finish, Hashed, Manner, MarkerAction, Order, Outcome, Piece, Signature, Sink, Step, Target, Wanted,
 };
-use crate::{Entry, Error, ErrorKind, Excludes, Incarnation, Kind, RelativePath, Result, Subtrees, Survey};
+use crate::{
+    Entry, Error, ErrorKind, Excludes, Incarnation, Kind, RelativePath, Result, Subtrees, Survey, Timestamp,
+};
 
 /// The destinations that are open, so that all the relays of a pass find the same one.
 #[derive(Clone, Default)]
@@ -63,6 +65,10 @@ impl LocalPort {
             cursor.locate(link).and_then(|(folder, name)| rustix::fs::statat(folder, name, AtFlags::empty()))
         };
         Ok(links.iter().map(|link| !is_jailed && follow(link).is_ok()).collect())
+    }
+
+    pub(crate) fn moved_since(&self, began: Timestamp, folders: &[RelativePath]) -> Result<bool> {
+        Ok(moves::any_since(&mut Root::existing(&self.address)?.cursor(), folders, began))
     }
 
     /// None for a range that cannot be read.

@@ -93,37 +93,3 @@ pub(super) fn carry_over(
     }
     Ok(())
 }
-
-/// Removes from a salvaged copy at `path` whatever the `published` folder now has, or with none the
-/// salvaged file, and then the folders that this leaves empty.
-pub(super) fn drop_salvaged(
-    parent: BorrowedFd<'_>,
-    path: &[u8],
-    published: Option<BorrowedFd<'_>>,
-) -> io::Result<()> {
-    let (name, rest) = match path.iter().position(|&byte| byte == b'/') {
-        Some(slash) => (&path[..slash], Some(&path[slash + 1..])),
-        None => (path, None),
-    };
-    if rest.is_none() && published.is_none() {
-        return Ok(fs::unlinkat(parent, name, AtFlags::empty())?);
-    }
-    let Some(found) = tree::stat(parent, name)?.filter(is_folder) else { return Ok(()) };
-    tree::make_writable(parent, name, &found);
-    let folder = tree::open_folder(parent, name)?;
-    if let Some(rest) = rest {
-        drop_salvaged(folder.as_fd(), rest, published)?;
-    } else if let Some(published) = published {
-        for child in tree::names(&folder)?.iter().map(|child| child.to_bytes()) {
-            match tree::stat(published, child)? {
-                Some(whole) if is_folder(&whole) => {
-                    drop_salvaged(folder.as_fd(), child, Some(tree::open_folder(published, child)?.as_fd()))?;
-                }
-                Some(_) => tree::remove_all(folder.as_fd(), child)?,
-                None => {}
-            }
-        }
-    }
-    let _ = fs::unlinkat(parent, name, AtFlags::REMOVEDIR);
-    Ok(())
-}

@@ -187,7 +187,7 @@ impl Writer {
             temporary.name.remove();
         }
         if staging == Staging::Live && matches!(outcome, Ok(Outcome::Done(_))) {
-            self.destination.drop_unfinished_copy(&target.path);
+            self.destination.drop_unfinished_copy(&target.path, &mut self.live);
         }
         outcome
     }

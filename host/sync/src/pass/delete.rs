@@ -14,6 +14,9 @@ impl Pass<'_> {
 
     fn delete_if_caught_up(&self, ends: &mut Ends<'_>, report: &mut Report) -> Result<()> {
         let trees = Trees::scan(self, ends, None)?;
+        if ends.source.may_have_missed_a_move(&trees.source)? {
+            return Ok(());
+        }
         let mut items = self.differences(ends, &trees)?;
         let is_in_the_way = |item: &Item<'_>| {
             let is_held = trees.folders.held.covers(&item.entry.path);
@@ -22,13 +25,12 @@ impl Pass<'_> {
                 && item.existing.is_some_and(|copy| copy.is_file() && copy.size() <= item.entry.size());
             self.differs(item, &items) && (is_held || !(item.verdict == Verdict::Remove || is_growing_log))
         };
-        if trees.source.survey.shifted || items.iter().any(is_in_the_way) {
+        if items.iter().any(is_in_the_way) {
             return Ok(());
         }
         let scope = self.scope.widened();
         items.retain(|item| {
-            item.verdict == Verdict::Remove
-                && scope.as_ref().is_none_or(|paths| paths.covers(&item.entry.path))
+            item.follows_deletion() && scope.as_ref().is_none_or(|paths| paths.covers(&item.entry.path))
         });
         if items.is_empty() {
             return Ok(());

@@ -203,7 +203,7 @@ impl Pass<'_> {
         self.note_findings(trees, &plan, report);
         if self.options.purpose != Purpose::Copy {
             report.summary.has_deletions |=
-                plan.items.extract_if(.., |item| item.verdict == Verdict::Remove).count() > 0;
+                plan.items.extract_if(.., |item| item.follows_deletion()).count() > 0;
         }
 
         settle_by_content(ends, &mut plan.items, |item| {

@@ -43,6 +43,7 @@ impl Pass<'_> {
         let is_needed = self.options.fsync || sightings.iter().any(Sighting::is_disturbed);
         let Some(first) = sightings.first().filter(|_| is_needed) else { return Ok(None) };
         let now = ends.source.scan(self.scope.widened().as_ref(), &self.options.excludes)?;
+        let is_doubtful = ends.source.may_have_missed_a_move(&now)?;
         let vanished: HashSet<_> = sightings.iter().flat_map(Sighting::vanished_inodes).collect();
         let is_old = |entry: &Entry| {
             entry.status.modified < first.listing.survey.began || vanished.contains(&entry.status.inode)
@@ -51,6 +52,6 @@ impl Pass<'_> {
             !entry.is_folder() && is_old(entry) && !sightings.iter().any(|sighting| sighting.has(entry))
         };
         let moved: Vec<_> = now.entries().iter().filter(is_missed).map(|entry| entry.path.clone()).collect();
-        Ok((now.survey.shifted || !moved.is_empty()).then_some(moved))
+        Ok((is_doubtful || !moved.is_empty()).then_some(moved))
     }
 }

@@ -65,6 +65,11 @@ impl<'a> Item<'a> {
         matches!(self.verdict, Verdict::Copy | Verdict::Compare | Verdict::Twin(_))
     }
 
+    /// A folder's record says that the source has a part in it, and goes only with that part.
+    pub(super) fn follows_deletion(&self) -> bool {
+        self.verdict == Verdict::Remove || self.verdict == Verdict::Forget && self.entry.is_folder()
+    }
+
     /// Whether its group is incomplete until it has been delivered.
     pub(super) fn needs_delivery(&self) -> bool {
         match self.entry.kind {

@@ -33,6 +33,8 @@ pub(crate) enum Operation {
     Incarnation,
     /// Whether each of these links leads to something.
     Reachable(Vec<RelativePath>),
+    /// Whether anything has been moved into the root or one of these folders.
+    MovedSince(Timestamp, Vec<RelativePath>),
     Digests(Vec<(RelativePath, Range<u64>)>),
     /// Streams the [`Piece`]s of each file, and has no other answer.
     Read {
