@@ -235,7 +235,7 @@ fn output(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// The plain files under `root`, by their names from there: all that a bucket can hold of it.
+/// The plain files under `root`, by their names from there.
 pub(crate) fn files(root: &Path) -> BTreeMap<String, Vec<u8>> {
     let (mut files, mut folders) = (BTreeMap::new(), vec![root.to_owned()]);
     while let Some(folder) = folders.pop() {

@@ -1,8 +1,6 @@
 //! What `cp` and `sync` put in a bucket, and take from one.
 
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 
 use super::{MIB, assert_same_files, noise, start, sync};
@@ -30,26 +28,6 @@ fn awkward_names_read_back_unchanged_with_another_client() {
     for copy in ["theirs", "ours"] {
         assert_same_files(&files(&sandbox.path("in")), &files(&sandbox.path(copy)));
     }
-}
-
-#[test]
-#[ignore = "needs MinIO: run tests/run"]
-fn what_a_bucket_cannot_hold_is_reported_and_the_rest_goes_on() {
-    let (minio, sandbox) = start();
-    let deep = format!("in/{}", vec!["d".repeat(250); 5].join("/"));
-    for name in ["in/plain", "in/line\nbreak", &deep] {
-        sandbox.write(name, "x");
-    }
-    sandbox.write(OsStr::from_bytes(b"in/latin-\xe9"), "x");
-    symlink(sandbox.write("secret", "x"), sandbox.path("in/latest")).unwrap();
-
-    let output = sandbox.run(&["sync", "in", &minio.url("run")]).ok();
-    output
-        .says("line\\nbreak")
-        .says("not UTF-8")
-        .says("1024 bytes")
-        .says("latest: a bucket cannot hold a link");
-    assert_eq!(minio.names("run"), ["plain"]);
 }
 
 #[test]

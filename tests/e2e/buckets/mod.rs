@@ -3,6 +3,7 @@
 mod access;
 mod copies;
 mod large;
+mod layout;
 mod passes;
 
 use std::collections::BTreeMap;

@@ -1,12 +1,15 @@
 //! What a job asks of a bucket: scopes, groups, holds and pruning, through the engine's own API.
 
 use std::num::NonZeroU64;
+use std::os::unix::fs::symlink;
 use std::process::Command;
 use std::{env, fs, thread};
 
 use nodeferry_engine::Environment;
 use nodeferry_engine::bucket::{Bucket, Direction, Error, Pass};
-use nodeferry_sync::{Cancel, Holds, Options, Progress, RelativePath, Scope, Side, Summary, Throttle};
+use nodeferry_sync::{
+    Cancel, Holds, Options, Progress, Purpose, RelativePath, Scope, Side, Summary, Throttle,
+};
 
 use super::{MIB, assert_same_files, noise};
 use crate::harness::{Run, Sandbox, wait_until};
@@ -151,13 +154,155 @@ fn slow_pass_does_not_overwrite_what_a_later_one_sent() {
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
-fn group_with_a_name_that_the_bucket_cannot_hold_gets_no_marker() {
+fn group_with_a_name_that_cannot_be_a_key_gets_its_marker() {
     with_job(|job| {
-        job.write(&["checkpoint_1/DONE", "checkpoint_1/a", "checkpoint_1/b\n"]);
-        let error = job.pass(&Cancel::new(), |pass| pass.run()).unwrap_err();
-        assert!(error.to_string().contains("checkpoint_1 is not marked as finished"), "{error}");
-        assert!(error.partial().unwrap().groups.is_empty());
-        assert_eq!(job.minio.names("run"), ["checkpoint_1/a"]);
+        job.write(&["checkpoint_1/DONE", "checkpoint_1/b\n"]);
+        assert_eq!(job.run().groups, paths(&["checkpoint_1"]));
+        assert_eq!(job.minio.names("run"), ["checkpoint_1/.nodeferry/v1/file/b%0A", "checkpoint_1/DONE"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn folder_that_its_marker_may_not_finish_is_held() {
+    with_job(|mut job| {
+        job.write(&["checkpoint_1/DONE", "checkpoint_2/DONE"]);
+        job.scope.holds =
+            job.scope.holds.clone().finishing_only(paths(&["checkpoint_1"]).into_iter().collect());
+        assert_eq!(job.run().held, paths(&["checkpoint_2"]));
+        assert_eq!(job.minio.names("run"), ["checkpoint_1/DONE"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn scoped_pass_sends_and_removes_links_and_empty_folders() {
+    with_job(|mut job| {
+        job.write(&["a/log"]);
+        symlink("log", job.sandbox.path("driver/a/link")).unwrap();
+        fs::create_dir(job.sandbox.path("driver/b")).unwrap();
+        job.run();
+        assert_eq!(job.minio.names("run"), [".nodeferry/v1/folder/b", "a/.nodeferry/v1/link/link", "a/log"]);
+        job.scope.paths = Some(paths(&["a/link", "b/new"]));
+        assert_eq!(job.outstanding(), [""; 0]);
+
+        fs::remove_file(job.sandbox.path("driver/a/link")).unwrap();
+        job.write(&["b/new"]);
+        job.run();
+        assert_eq!(job.minio.names("run"), ["a/log", "b/new"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn deletion_waits_for_all_else_that_is_outstanding_but_a_log_that_grew() {
+    with_job(|mut job| {
+        job.options.purpose = Purpose::Job;
+        job.write(&["old/weights", "train.log"]);
+        job.run();
+        fs::remove_file(job.sandbox.path("driver/old/weights")).unwrap();
+        job.write(&["new/weights"]);
+        job.scope.paths = Some(paths(&["old/weights"]));
+        assert_eq!(job.run().deleted, 0);
+        assert_eq!(job.outstanding(), ["old/weights"]);
+
+        job.sandbox.write("driver/train.log", "train.log, and more");
+        job.scope.paths = Some(paths(&["old/weights", "new"]));
+        assert_eq!(job.run().deleted, 1);
+        assert_eq!(job.minio.names("run"), ["new/weights", "train.log"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn group_loses_its_surplus_only_after_its_new_files_have_arrived() {
+    with_job(|mut job| {
+        job.write(&["checkpoint_1/DONE", "checkpoint_1/old"]);
+        job.run();
+        fs::remove_file(job.sandbox.path("driver/checkpoint_1/old")).unwrap();
+        job.write(&["checkpoint_1/a"]);
+        job.sandbox.write("driver/checkpoint_1/new", noise("new", 7 * MIB));
+        job.interrupt(|job| job.minio.names("run").contains(&"checkpoint_1/a".to_owned()));
+        assert_eq!(job.minio.names("run"), ["checkpoint_1/a", "checkpoint_1/old"]);
+        job.run();
+        assert_eq!(job.minio.names("run"), job.on_driver());
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn kept_version_goes_up_before_its_object_is_overwritten() {
+    with_job(|mut job| {
+        job.write(&["n/log"]);
+        job.run();
+        job.sandbox.write("driver/n/.nodeferry/replaced/a", "x");
+        job.sandbox.write("driver/n/.nodeferry/replaced/log", noise("old", 7 * MIB));
+        job.sandbox.write("driver/n/log", "new");
+        job.scope.paths = Some(paths(&["n/log"]));
+        job.interrupt(|job| job.minio.names("run").len() > 1);
+        assert_eq!(job.minio.tree("run")["n/log"], b"n/log");
+        job.run();
+        assert_same_files(&files(&job.sandbox.path("driver")), &job.minio.tree("run"));
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn conflicting_version_is_outstanding_under_its_own_path_until_it_is_sent() {
+    with_job(|mut job| {
+        job.options.purpose = Purpose::Job;
+        job.write(&["out/log"]);
+        job.run();
+        job.write(&["out/.nodeferry/conflicts/n/log"]);
+        job.scope.paths = Some(paths(&["out/log"]));
+        assert_eq!(job.outstanding(), ["out/log"]);
+        assert_eq!(job.run().files, 1);
+        assert_eq!(job.outstanding(), [""; 0]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn pruning_spares_a_changed_object_and_all_that_anothers_marker_vouches_for() {
+    with_job(|job| {
+        job.write(&[
+            "checkpoint_1/DONE",
+            "checkpoint_1/a",
+            "checkpoint_1/b",
+            "checkpoint_2/DONE",
+            "checkpoint_2/a",
+        ]);
+        job.run();
+        job.minio.put("run/checkpoint_1/b", "theirs");
+        job.minio.put("run/checkpoint_2/DONE", "theirs");
+        job.prune(Side::Destination, "checkpoint_1");
+        job.prune(Side::Destination, "checkpoint_2");
+        assert_eq!(job.minio.names("run"), ["checkpoint_1/b", "checkpoint_2/DONE", "checkpoint_2/a"]);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn objects_whose_upload_was_never_recorded_are_still_known_as_ours() {
+    with_job(|job| {
+        job.write(&["checkpoint_1/DONE", "checkpoint_1/a"]);
+        job.run();
+        fs::remove_dir_all(job.sandbox.path("state")).unwrap();
+        assert_eq!(job.prune(Side::Destination, "checkpoint_1").deleted, 2);
+    });
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn long_running_process_sees_what_another_has_pruned() {
+    with_job(|job| {
+        job.write(&["checkpoint_1/DONE", "checkpoint_1/a", "log"]);
+        job.pass(&Cancel::new(), |first| {
+            first.run().unwrap();
+            job.prune(Side::Source, "checkpoint_1");
+            assert_eq!(first.run().unwrap().deleted, 0);
+        });
+        assert_eq!(job.minio.names("run").len(), 3);
     });
 }
 
@@ -173,17 +318,17 @@ fn held_folder_stays_home_until_a_flush_sets_it_aside() {
         ]);
         job.scope.paths = Some(paths(&["checkpoint_1/a", "log"]));
         assert_eq!(job.run().held, paths(&["checkpoint_1"]));
-        assert_eq!(job.minio.names("run"), ["log"]);
+        let kept = [".nodeferry/conflicts/n/a", ".nodeferry/incomplete/checkpoint_2/a"];
+        assert_eq!(job.minio.names("run"), [kept[0], kept[1], "log"]);
         assert_eq!(job.outstanding(), ["checkpoint_1/a"]);
 
         (job.scope.paths, job.scope.salvage) = (None, true);
         job.run();
-        let aside = [".nodeferry/incomplete/checkpoint_1/a", ".nodeferry/incomplete/checkpoint_2/a"];
-        assert_eq!(job.minio.names("run"), [aside[0], aside[1], "log"]);
+        assert_eq!(job.minio.names("run"), [kept[0], ".nodeferry/incomplete/checkpoint_1/a", kept[1], "log"]);
 
         (job.scope.groups, job.scope.salvage) = (paths(&["checkpoint_1"]), false);
         job.run();
-        assert_eq!(job.minio.names("run"), [aside[1], "checkpoint_1/a", "log"]);
+        assert_eq!(job.minio.names("run"), [kept[0], kept[1], "checkpoint_1/a", "log"]);
     });
 }
 

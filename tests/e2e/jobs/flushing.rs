@@ -235,11 +235,11 @@ fn down_uploads_the_unfinished_folders_of_nodes_that_are_kept_apart() {
     let salvaged = format!("{}/.nodeferry/incomplete/ckpt_1/weights", rig.nodes[0]);
     assert_eq!(minio.names("run"), [&*salvaged]);
 
-    // With no node left, the driver's files still go on. One that the bucket cannot hold costs its folder the marker.
-    for name in ["bad\nname", ".done"] {
+    // With no node left, the driver's files still go on. One that the server refuses costs its folder the marker.
+    for name in [" .. ", ".done"] {
         append(&rig.result("gone/ckpt_2").join(name), "x");
     }
     append(&rig.result("gone/log"), "x");
-    rig.sandbox.run(&["down", "--yes"]).exits(1).says("not marked as finished");
+    rig.sandbox.run(&["down", "--yes"]).exits(1).says("cannot hold the name");
     assert_eq!(minio.names("run"), ["gone/log", &salvaged]);
 }

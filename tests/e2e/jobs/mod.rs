@@ -3,6 +3,7 @@
 mod deleting;
 mod examples;
 mod flushing;
+mod in_buckets;
 mod lost_nodes;
 mod on_pods;
 mod policies;

@@ -194,7 +194,7 @@ fn folder_that_changes_after_it_was_judged_quiet_stays_held() {
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
-fn pruning_under_delete_leaves_the_bucket_its_copies_and_spares_what_it_cannot_hold() {
+fn pruning_under_delete_leaves_the_bucket_its_copies_with_their_links() {
     let minio = Minio::start();
     let eager =
         policy("checkpoints", json!({"marker": ".done", "keep": 1, "debounce": 0, "upload_debounce": 0}));
@@ -208,10 +208,10 @@ fn pruning_under_delete_leaves_the_bucket_its_copies_and_spares_what_it_cannot_h
     let mut watch = rig.watch();
     for newest in (1..=6).map(|n| format!("ckpt_{n}")) {
         rig.write_checkpoint(&newest);
-        wait_until("the one before is pruned", || names(&rig.result("")) == ["ckpt_0", &newest]);
+        wait_until("the one before is pruned", || names(&rig.result("")) == [&*newest]);
     }
-    rig.sandbox.run(&["flush"]).ok().says("a bucket cannot hold a link");
-    assert_eq!(minio.names("run").len(), 14);
-    assert_eq!(names(&rig.out(0)), ["ckpt_0", "ckpt_6"]);
+    rig.sandbox.run(&["flush"]).ok();
+    assert_eq!(minio.names("run").len(), 15);
+    assert_eq!(names(&rig.out(0)), ["ckpt_6"]);
     assert!(events(&mut watch, "pass-finished").iter().all(|pass| pass["deleted"] == 0));
 }

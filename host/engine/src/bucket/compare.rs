@@ -5,12 +5,16 @@ use std::fmt::Write;
 use md5::{Digest, Md5};
 use nodeferry_sync::{Entry, RelativePath};
 
+use super::Direction;
+use super::delivery::{Author, Delivery, End};
+use super::download::default_mode;
 use super::error::Result;
+use super::layout::Form;
 use super::parts::{PART, cut};
-use super::reading::Content;
-use super::record::{Delivery, End};
+use super::reading::{Content, inline_content};
 use super::round::Round;
 use super::store::Object;
+use super::survey::Stored;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -23,75 +27,119 @@ pub(super) enum Verdict {
 impl Round<'_> {
     pub(super) fn compare(&self, path: &RelativePath) -> Result<Verdict> {
         let pruned_from = |end| self.record.get(path).filter(|delivery| delivery.pruned == Some(end));
-        let (holds, verdict) = match (self.file(path), self.survey.objects.get(path)) {
-            (Some(file), Some(object)) => (self.is_same(file, object)?, Verdict::Same),
-            (Some(file), None) => match pruned_from(End::Bucket) {
-                Some(delivery) => (self.is_as_delivered(file, &delivery)?, Verdict::Pruned),
+        let (holds, verdict) = match (self.survey.driver.get(path), self.survey.objects.get(path)) {
+            (Some(entry), Some(stored)) => (self.is_same(entry, stored)?, Verdict::Same),
+            (Some(entry), None) => match pruned_from(End::Bucket) {
+                Some(delivery) => (self.is_as_delivered(entry, &delivery)?, Verdict::Pruned),
                 None => return Ok(Verdict::Differs),
             },
-            (None, Some(object)) => {
-                (pruned_from(End::Driver).is_some_and(|delivery| is_of(&delivery, object)), Verdict::Pruned)
+            (None, Some(stored)) => {
+                (pruned_from(End::Driver).is_some_and(|delivery| delivery.is_of(stored)), Verdict::Pruned)
             }
             (None, None) => return Ok(Verdict::Differs),
         };
         Ok(if holds { verdict } else { Verdict::Differs })
     }
 
-    fn is_same(&self, file: &Entry, object: &Object) -> Result<bool> {
-        match self.record.get(&file.path).filter(|delivery| is_of(delivery, object)) {
-            _ if file.size() != object.size => Ok(false),
-            Some(delivery) => self.is_as_delivered(file, &delivery),
-            None => self.matches_e_tag(file, object),
+    fn is_same(&self, entry: &Entry, stored: &Stored) -> Result<bool> {
+        if (Form::of(entry), object_size(entry)) != (stored.form, stored.object.size) {
+            return Ok(false);
         }
+        let Some(delivery) = self.record.get(&entry.path).filter(|delivery| delivery.is_of(stored)) else {
+            return self.adopt(entry, stored);
+        };
+        let may_have_new_mode = match self.pass.direction {
+            Direction::Upload => delivery.mode.is_some_and(|mode| mode != entry.status.mode),
+            Direction::Download => delivery.written_at.is_some_and(|time| time != stored.object.written_at()),
+        };
+        if may_have_new_mode || !self.is_as_delivered(entry, &delivery)? {
+            return Ok(false);
+        }
+        if delivery.author == Author::Unconfirmed {
+            let author = Author::Us(self.pass.destination());
+            let mode = Some(entry.status.mode);
+            self.record.change(&entry.path, |current| Some(Delivery { author, mode, ..current? }))?;
+        }
+        Ok(true)
     }
 
     /// Whether another pass has just copied this very state of the file.
-    pub(super) fn is_current(&self, file: &Entry, object: &Object) -> bool {
+    pub(super) fn is_current(&self, file: &Entry, stored: &Stored) -> bool {
         let delivery = self.record.get(&file.path);
-        delivery.is_some_and(|delivery| is_of(&delivery, object) && delivery.stamp == Some(file.stamp()))
+        delivery.is_some_and(|delivery| delivery.is_of(stored) && delivery.stamp == Some(file.stamp()))
     }
 
-    fn is_as_delivered(&self, file: &Entry, delivery: &Delivery) -> Result<bool> {
-        let stamps = [file.stamp(), file.status.copy_stamp()];
-        if file.size() != delivery.size {
+    /// Whether the driver's `entry` has the content that was copied.
+    pub(super) fn is_as_delivered(&self, entry: &Entry, delivery: &Delivery) -> Result<bool> {
+        if (Form::of(entry), object_size(entry)) != (delivery.form, delivery.size) {
             return Ok(false);
-        } else if !self.pass.options.checksum && delivery.stamp.is_some_and(|stamp| stamps.contains(&stamp)) {
+        }
+        let stamps = [entry.stamp(), entry.status.copy_stamp()];
+        let has_stamp = delivery.stamp.is_some_and(|stamp| stamps.contains(&stamp));
+        // An upload goes by the stamp even then: what a power cut left must not replace the object.
+        let mount = self.survey.driver.survey.mount;
+        let may_have_lost_power = delivery.cached_in.is_some_and(|then| then != mount);
+        let is_suspect = self.pass.direction == Direction::Download && may_have_lost_power;
+        if has_stamp && !is_suspect && !self.pass.options.checksum {
             return Ok(true);
         }
-        let Some(content) = self.read(file, |_| {})?.filter(|content| content.hash == delivery.hash) else {
+        let Some(content) = self.read(entry, |_| {})?.filter(|content| content.hash == delivery.hash) else {
             return Ok(false);
         };
-        self.record.change(&file.path, |current| match current {
+        let is_on_disk = has_stamp && delivery.cached_in != Some(mount);
+        let cached_in = (!is_on_disk).then_some(mount);
+        self.record.change(&entry.path, |current| match current {
             Some(current) if current.hash == content.hash => {
-                Some(Delivery { stamp: content.stamp, ..current })
+                Some(Delivery { stamp: content.stamp, cached_in, ..current })
             }
             other => other,
         })?;
         Ok(true)
     }
 
+    /// Records an object that the record does not know, if its ETag shows that it has the same content.
     /// An ETag need not be an MD5, so a mismatch proves nothing. But a match does not happen by chance.
-    fn matches_e_tag(&self, file: &Entry, object: &Object) -> Result<bool> {
-        let Some(mut e_tag) = ETag::like(object) else { return Ok(false) };
-        let Some(content) = self.read(file, |bytes| e_tag.update(bytes))? else { return Ok(false) };
-        let same = e_tag.finish() == object.version.as_str();
-        if same {
-            self.record.set(&file.path, Some(content.delivered_as(object.version.clone())))?;
+    fn adopt(&self, entry: &Entry, stored: &Stored) -> Result<bool> {
+        let Some(mut e_tag) = ETag::like(&stored.object) else { return Ok(false) };
+        let Some(content) = self.read(entry, |bytes| e_tag.update(bytes))? else { return Ok(false) };
+        if e_tag.finish() != stored.object.version.as_str() {
+            return Ok(false);
         }
-        Ok(same)
+        let mut delivery = self.delivery(content, stored.form, stored.object.version.clone(), Author::Other);
+        if self.pass.direction == Direction::Download {
+            delivery.written_at = Some(stored.object.written_at());
+        } else if self.pass.removes_only_its_own() || entry.status.mode != default_mode(stored.form) {
+            let Some(found) = self.workers.wait(self.store.head(&stored.key))? else { return Ok(false) };
+            if found.metadata.mode.is_some_and(|mode| mode != entry.status.mode) {
+                return Ok(false);
+            }
+            // A process that was killed has not recorded its last uploads.
+            if found.metadata.writer.is_some() && found.metadata.writer == self.record.writer() {
+                delivery.author = Author::Us(End::Bucket);
+            }
+        }
+        // Another pass may have recorded its own upload of it meanwhile.
+        self.record.change(&entry.path, |current| {
+            current.filter(|current| current.is_of(stored)).or(Some(delivery))
+        })?;
+        Ok(true)
     }
 
     /// None if the file is gone or changed meanwhile.
-    fn read(&self, file: &Entry, inspect: impl FnMut(&[u8])) -> Result<Option<Content>> {
-        match self.open(file)? {
+    fn read(&self, entry: &Entry, mut inspect: impl FnMut(&[u8])) -> Result<Option<Content>> {
+        if let Some(bytes) = inline_content(entry) {
+            inspect(bytes);
+            return Ok(Some(Content::inline(entry, bytes)));
+        }
+        match self.open(entry)? {
             Some(reading) => reading.read_through(inspect),
             None => Ok(None),
         }
     }
 }
 
-fn is_of(delivery: &Delivery, object: &Object) -> bool {
-    !object.version.as_str().is_empty() && delivery.version == object.version && delivery.size == object.size
+fn object_size(entry: &Entry) -> u64 {
+    inline_content(entry).map_or(entry.size(), |bytes| bytes.len() as u64)
 }
 
 /// Works out the ETag that S3 gives an unencrypted object: its MD5, or the MD5 of its parts' MD5s.

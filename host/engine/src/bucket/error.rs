@@ -47,6 +47,8 @@ pub enum Error {
     Disk { action: &'static str, path: PathBuf, cause: io::Error },
     #[error("{0:?} was written by a newer nodeferry: upgrade, or delete that file")]
     NewerRecord(PathBuf),
+    #[error("{0} holds links or folders that a newer nodeferry wrote: upgrade")]
+    NewerLayout(BucketUrl),
     #[error("cancelled")]
     Cancelled,
     #[error(transparent)]

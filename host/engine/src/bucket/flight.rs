@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use nodeferry_sync::RelativePath;
+use nodeferry_sync::{ChangeKind, RelativePath};
 
 use super::error::Result;
 use super::plan::{Batch, Plan};
@@ -30,6 +30,7 @@ impl Round<'_> {
             .iter()
             .flat_map(Batch::paths)
             .filter_map(|path| self.describe(self.pass.source(), path))
+            .filter(|change| change.kind != ChangeKind::Folder)
         {
             progress.total_files.add(1);
             progress.total_bytes.add(file.size);

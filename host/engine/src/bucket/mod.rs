@@ -4,15 +4,21 @@
 //! surveys both ends, plans from what differs, and then uploads, downloads or prunes.
 
 mod compare;
+mod delivery;
 mod download;
 mod error;
 mod flight;
+mod kept;
+mod layout;
+mod leftovers;
 mod parts;
 mod pass;
 mod plan;
 mod reading;
 mod record;
 mod remove;
+mod renames;
+mod replaced;
 mod round;
 mod salvage;
 mod send;
@@ -36,7 +42,7 @@ pub use self::error::Error;
 use self::error::Result;
 pub use self::pass::{Direction, Pass};
 use self::record::Record;
-use self::store::Store;
+use self::store::{Metadata, Store};
 pub use self::url::BucketUrl;
 use self::workers::{Claims, Workers};
 use crate::Environment;
@@ -101,7 +107,7 @@ impl Bucket {
                     return Ok(());
                 }
                 let key = format!("{}{PRIVATE_FOLDER}/doctor", self.url.prefix());
-                store.abort(&key, &store.begin(&key).await?).await
+                store.abort(&key, &store.begin(&key, &Metadata::default()).await?).await
             })
         })
     }

@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use nodeferry_sync::{Cancel, Change, Options, Progress, RelativePath, Scope, Side, Summary};
+use nodeferry_sync::{
+    Cancel, Change, Location, Options, Progress, Purpose, RelativePath, Scope, Side, Summary,
+};
 
 use super::Bucket;
+use super::delivery::End;
 use super::error::Result;
-use super::record::End;
 use super::round::Round;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +17,7 @@ pub enum Direction {
     Download,
 }
 
-/// With `options.peers` set, as in a job, `delete` removes only what such passes have copied.
+/// In a job, or with `options.peers` set, `delete` removes only what passes between these ends wrote.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
     pub bucket: &'a Bucket,
@@ -32,31 +34,32 @@ impl Pass<'_> {
     /// Makes the destination hold what the source holds. If the source is a file, the destination
     /// names the file.
     pub fn run(&self) -> Result<Summary> {
+        if self.direction == Direction::Upload && (self.scope.salvage || self.options.fsync) {
+            return self.run_past_renames();
+        }
         self.in_round(|round| {
-            let plan = round.plan()?;
-            round.forget_what_both_ends_pruned()?;
-            match self.direction {
-                Direction::Upload => round.upload(&plan)?,
-                Direction::Download => round.download(&plan)?,
-            }
-            round.salvage(&plan)?;
+            round.copy()?;
             round.finish()
         })
     }
 
-    /// What [`Self::run`] would copy or remove, and what is held back. A bucket has only files.
+    /// What [`Self::run`] would copy or remove, and what is held back. In a job's upload, a version in
+    /// `.nodeferry/` counts as a change of the path that it is a version of.
     pub fn outstanding(&self) -> Result<Vec<Change>> {
-        self.in_round(|round| Ok(round.changes(&round.plan()?)))
+        self.in_round(|round| {
+            let mut changes = round.changes(&round.plan()?);
+            if self.direction == Direction::Upload && self.options.purpose != Purpose::Copy {
+                changes.extend(round.kept_changes()?);
+                changes.sort_by(|a, b| a.path.cmp(&b.path));
+                changes.dedup_by(|later, earlier| later.path == earlier.path);
+            }
+            Ok(changes)
+        })
     }
 
-    /// The paths that are outstanding, and those that the destination cannot hold at all.
+    /// The paths of what is outstanding.
     pub(crate) fn uncopied(&self) -> Result<Vec<RelativePath>> {
-        self.in_round(|round| {
-            let outstanding = round.changes(&round.plan()?).into_iter().map(|change| change.path);
-            let sources = round.sources();
-            let skipped = round.present(self.source()).into_iter().filter(|path| !sources.contains(path));
-            Ok(outstanding.chain(skipped.cloned()).collect())
-        })
+        Ok(self.outstanding()?.into_iter().map(|change| change.path).collect())
     }
 
     /// Records durably that the source is about to lose `paths` on purpose, so that `delete` does
@@ -68,7 +71,8 @@ impl Pass<'_> {
     }
 
     /// Deletes `paths` on one side, and remembers it: the destination is not sent them again unless
-    /// they change, and `delete` does not follow the source. The source loses only verified files.
+    /// they change, and `delete` does not follow the source. The source loses only what has a
+    /// verified copy, and the destination only what these passes wrote and nobody has changed since.
     pub fn prune(&self, side: Side, paths: &[RelativePath]) -> Result<Summary> {
         let scope = Scope { paths: Some(paths.to_vec()), ..self.scope.clone() };
         let end = if side == Side::Source { self.source() } else { self.destination() };
@@ -76,6 +80,18 @@ impl Pass<'_> {
             round.prune(end, &paths.iter().cloned().collect())?;
             round.finish()
         })
+    }
+
+    pub(super) fn removes_only_its_own(&self) -> bool {
+        self.options.purpose != Purpose::Copy || self.options.peers.is_some()
+    }
+
+    /// The driver's end. Links are followed only in a source.
+    pub(super) fn location(&self) -> Location {
+        match self.direction {
+            Direction::Upload => Location::driver(self.driver).following(self.options.links),
+            Direction::Download => Location::driver(self.driver),
+        }
     }
 
     pub(super) fn source(&self) -> End {
@@ -94,5 +110,18 @@ impl Pass<'_> {
             let saved = round.record.save(self.options.fsync);
             result.and_then(|value| saved.map(|()| value))
         })
+    }
+}
+
+impl Round<'_> {
+    pub(super) fn copy(&self) -> Result<()> {
+        let plan = self.plan()?;
+        self.forget_what_both_ends_pruned()?;
+        match self.pass.direction {
+            Direction::Upload => self.upload(&plan)?,
+            Direction::Download => self.download(&plan)?,
+        }
+        self.salvage(&plan)?;
+        self.delete_leftovers(&plan)
     }
 }

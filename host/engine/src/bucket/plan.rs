@@ -1,14 +1,17 @@
 //! Works out what a pass copies, holds back and removes. It is the same in both directions.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
-use nodeferry_sync::{Change, ChangeKind, Entry, Kind, RelativePath, Stamp, Subtrees};
+use nodeferry_sync::{Change, ChangeKind, Entry, RelativePath, Stamp, Subtrees};
 use parking_lot::Mutex;
 
 use super::compare::Verdict;
+use super::delivery::End;
+use super::download::default_mode;
 use super::error::{Error, Result};
-use super::record::End;
-use super::round::{Round, unholdable};
+use super::layout::Form;
+use super::round::Round;
+use super::survey::Stored;
 
 const HASHING_THREADS: usize = 4;
 
@@ -16,10 +19,10 @@ const HASHING_THREADS: usize = 4;
 pub(super) struct Plan {
     /// In the order of the scope.
     pub(super) batches: Vec<Batch>,
-    /// What differs in each unfinished folder.
+    /// What differs in each unfinished folder, and each file that must not replace its copy yet.
     pub(super) held: BTreeMap<RelativePath, Vec<RelativePath>>,
     /// What the destination has and the source lacks, to be removed before anything is copied:
-    /// it is in a path's way, or in a group.
+    /// it is in a path's way.
     pub(super) obstacles: Vec<RelativePath>,
     /// The same, to be removed last.
     pub(super) leftovers: Vec<RelativePath>,
@@ -41,19 +44,25 @@ impl Batch {
     }
 }
 
+/// What one end has to copy or to remove.
+pub(super) type Paths<'a> = BTreeMap<&'a RelativePath, Form>;
+
 impl Round<'_> {
     pub(super) fn plan(&self) -> Result<Plan> {
         self.survey.require_source(self.pass)?;
         let sources = self.sources();
-        let verdicts = self.compare_all(&sources)?;
         let named: Subtrees = self.pass.scope.groups.iter().cloned().collect();
         let mut plan = Plan::default();
 
         let mut folders: BTreeMap<RelativePath, Vec<(&RelativePath, Verdict)>> = BTreeMap::new();
-        for (path, verdict) in verdicts {
-            match self.folder_around(path, &named) {
+        for (path, verdict) in self.compare_all(&sources)? {
+            match self.folder_around(path, sources[path], &named) {
                 Some(folder) => folders.entry(folder).or_default().push((path, verdict)),
-                None if verdict == Verdict::Differs => {
+                None if verdict != Verdict::Differs => {}
+                None if self.is_being_rewritten(path) => {
+                    _ = plan.held.insert(path.clone(), vec![path.clone()])
+                }
+                None => {
                     let files = vec![path.clone()];
                     plan.batches.push(Batch {
                         path: path.clone(),
@@ -62,32 +71,28 @@ impl Round<'_> {
                         markers: Vec::new(),
                     });
                 }
-                None => {}
             }
         }
-        let mut extra = self.extra(&sources);
+        let mut unfinished = Vec::new();
         for (folder, members) in folders {
-            let surplus: Vec<_> =
-                extra.range(&folder..).take_while(|path| folder.contains(path)).cloned().collect();
-            surplus.iter().for_each(|path| _ = extra.remove(path));
-            self.plan_folder(&mut plan, folder, &members, surplus, &named);
+            if !self.plan_folder(&mut plan, folder.clone(), &members, &named) {
+                unfinished.push(folder);
+            }
         }
-        for path in extra {
-            if is_in_the_way(&path, &sources) { &mut plan.obstacles } else { &mut plan.leftovers }.push(path);
-        }
+        self.plan_removals(&mut plan, &sources, &unfinished.into_iter().collect())?;
         self.order(&mut plan.batches);
         self.summary.lock().held = plan.held.keys().cloned().collect();
         Ok(plan)
     }
 
+    /// Returns whether the folder is finished.
     fn plan_folder(
         &self,
         plan: &mut Plan,
         folder: RelativePath,
         members: &[(&RelativePath, Verdict)],
-        surplus: Vec<RelativePath>,
         named: &Subtrees,
-    ) {
+    ) -> bool {
         let with = |wanted: fn(Verdict) -> bool| {
             members.iter().filter(move |(_, verdict)| wanted(*verdict)).map(|&(path, _)| path.clone())
         };
@@ -96,58 +101,83 @@ impl Round<'_> {
         let markers = holds.markers(&folder).filter_map(|name| folder.join(name.as_bytes()).ok());
         let markers: Vec<_> =
             markers.filter(|marker| members.iter().any(|(path, _)| *path == marker)).collect();
-        if markers.is_empty() && !named.covers(&folder) {
+        let is_finished = (!markers.is_empty() || named.covers(&folder))
+            && !differing.iter().any(|path| self.is_being_rewritten(path));
+        if !is_finished {
             plan.held.extend((!differing.is_empty()).then_some((folder, differing)));
-        } else if differing.is_empty() && surplus.is_empty() {
+        } else if differing.is_empty() {
             self.summary.lock().groups.push(folder);
         } else {
             // A pruned group that has changed comes back whole.
             let files =
                 with(|verdict| verdict != Verdict::Same).filter(|path| !markers.contains(path)).collect();
-            plan.obstacles.extend(surplus);
             plan.batches.push(Batch { path: folder, is_group: true, files, markers });
         }
+        is_finished
     }
 
-    /// The outermost folder above `path` that a hold or a group applies to.
-    fn folder_around(&self, path: &RelativePath, named: &Subtrees) -> Option<RelativePath> {
-        path.ancestors().find(|folder| named.covers(folder) || self.pass.scope.holds.matches(folder))
+    /// The outermost folder at or above `path` that a hold or a group applies to.
+    fn folder_around(&self, path: &RelativePath, form: Form, named: &Subtrees) -> Option<RelativePath> {
+        let mut folders = path.ancestors().chain((form == Form::Folder).then(|| path.clone()));
+        folders.find(|folder| named.covers(folder) || self.pass.scope.holds.matches(folder))
     }
 
-    /// The source's files that the destination can hold. The others are reported.
-    pub(super) fn sources(&self) -> BTreeSet<&RelativePath> {
-        if self.pass.source() == End::Bucket {
-            let fits = |path: &&RelativePath| {
-                let clashes = self.survey.objects_in(path).next().is_some();
-                if clashes {
-                    self.warn(format!("skipped the object {path}: there is a folder of the same name"));
-                }
-                !clashes
-            };
-            return self.survey.objects.keys().filter(fits).collect();
-        }
-        for path in &self.survey.driver.survey.skipped {
-            self.warn(format!("skipped {path}: it is a socket, a FIFO or a device"));
-        }
-        let fits = |entry: &&Entry| {
-            match (&entry.kind, self.survey.key(&entry.path)) {
-                (Kind::File, Err(Error::Name { reason, .. })) => self.warn(unholdable(&entry.path, &reason)),
-                (Kind::File, _) => return true,
-                (Kind::Link(_), _) => {
-                    self.warn(format!("skipped {}: a bucket cannot hold a link", entry.path))
-                }
-                (Kind::Folder, _) => {}
+    /// What the source has to copy. What cannot be copied is reported.
+    fn sources(&self) -> Paths<'_> {
+        let mut sources = self.present(self.pass.source());
+        if self.pass.source() == End::Driver {
+            for path in &self.survey.driver.survey.skipped {
+                self.warn(format!("skipped {path}: it is a socket, a FIFO or a device"));
             }
-            false
-        };
-        self.survey.driver.entries().iter().filter(fits).map(|entry| &entry.path).collect()
+            return sources;
+        }
+        // A bucket can have both a folder and a file or link of one name, and a disk cannot.
+        let mut link: Option<&RelativePath> = None;
+        for (path, stored) in &self.survey.objects {
+            let mut inside = self.survey.objects_in(path).peekable();
+            if link.is_some_and(|link| link.contains(path)) {
+                sources.remove(path);
+            } else if stored.form == Form::Folder || inside.peek().is_none() {
+                continue;
+            } else if stored.form == Form::Link
+                && inside.all(|inner| inner.object.modified <= stored.object.modified)
+            {
+                self.warn(format!("skipped the objects in {path}: a link has taken that folder's place"));
+                link = Some(path);
+            } else {
+                self.warn(format!("skipped the object {path}: there is a folder of the same name"));
+                sources.remove(path);
+            }
+        }
+        sources
+    }
+
+    /// The objects in the bucket, or what on the driver has or would have one.
+    pub(super) fn present(&self, end: End) -> Paths<'_> {
+        if end == End::Bucket {
+            return self.survey.objects.iter().map(|(path, stored)| (path, stored.form)).collect();
+        }
+        let entries = self.survey.driver.entries().iter();
+        let entries = entries.filter(|entry| self.needs_object(entry) && self.survey.covers(&entry.path));
+        entries.map(|entry| (&entry.path, Form::of(entry))).collect()
+    }
+
+    /// A folder needs an object only if nothing else implies it, or if it is closed to someone.
+    pub(super) fn needs_object(&self, entry: &Entry) -> bool {
+        if !entry.is_folder() {
+            return true;
+        }
+        let mode = entry.status.mode;
+        let is_closed = mode & 0o755 != 0o755 && mode != default_mode(Form::Folder);
+        let is_empty = self.survey.driver.subtree(&entry.path).len() == 1;
+        is_closed || (is_empty && self.kept_on_driver(Some(&entry.path)).is_empty())
     }
 
     pub(super) fn compare_all<'p>(
         &self,
-        paths: &BTreeSet<&'p RelativePath>,
+        paths: &Paths<'p>,
     ) -> Result<impl Iterator<Item = (&'p RelativePath, Verdict)> + use<'p>> {
-        let verdicts: Vec<_> = paths.iter().map(|&path| (path, Mutex::new(Verdict::Differs))).collect();
+        let verdicts: Vec<_> = paths.keys().map(|&path| (path, Mutex::new(Verdict::Differs))).collect();
         self.workers.each(&verdicts, HASHING_THREADS, |(path, verdict)| {
             match self.compare(path) {
                 Ok(found) => *verdict.lock() = found,
@@ -158,34 +188,6 @@ impl Round<'_> {
             Ok(())
         })?;
         Ok(verdicts.into_iter().map(|(path, verdict)| (path, verdict.into_inner())))
-    }
-
-    /// What the destination has beyond `sources`, and is to lose.
-    fn extra(&self, sources: &BTreeSet<&RelativePath>) -> BTreeSet<RelativePath> {
-        let (options, scan) = (self.pass.options, &self.survey.driver.survey);
-        // A source that is empty or partly unreadable is more likely broken than cleared out.
-        let is_sound = match self.pass.source() {
-            End::Driver => !scan.empty && scan.failures.is_empty(),
-            End::Bucket => !self.survey.objects.is_empty() || self.survey.selected.is_some(),
-        };
-        let goes = |path: &&RelativePath| {
-            let delivery = self.record.get(path);
-            let is_ours = delivery.is_some();
-            let is_kept = delivery.is_some_and(|delivery| delivery.pruned == Some(self.pass.source()));
-            let is_deleted = options.delete && is_sound && (is_ours || options.peers.is_none());
-            !is_kept && (is_deleted || is_ours && is_in_the_way(path, sources))
-        };
-        let present = self.present(self.pass.destination());
-        present.into_iter().filter(|path| !sources.contains(path)).filter(goes).cloned().collect()
-    }
-
-    /// All but folders at one end, in order.
-    pub(super) fn present(&self, end: End) -> Vec<&RelativePath> {
-        let entries = self.survey.driver.entries().iter();
-        match end {
-            End::Bucket => self.survey.objects.keys().collect(),
-            End::Driver => entries.filter(|entry| !entry.is_folder()).map(|entry| &entry.path).collect(),
-        }
     }
 
     fn order(&self, batches: &mut [Batch]) {
@@ -212,20 +214,13 @@ impl Round<'_> {
         if end == End::Driver {
             return self.survey.driver.get(path).map(Change::copy);
         }
-        let object = self.survey.objects.get(path)?;
+        let Stored { form, object, .. } = self.survey.objects.get(path)?;
+        let (kind, size) = match form {
+            Form::File => (ChangeKind::File, object.size),
+            Form::Link => (ChangeKind::Link, 0),
+            Form::Folder => (ChangeKind::Folder, 0),
+        };
         let stamp = Stamp(crc32fast::hash(object.version.as_str().as_bytes()).into());
-        Some(Change {
-            path: path.clone(),
-            kind: ChangeKind::File,
-            size: object.size,
-            modified: object.modified.into(),
-            stamp,
-        })
+        Some(Change { path: path.clone(), kind, size, modified: object.modified.into(), stamp })
     }
-}
-
-/// Whether the source has a folder at `path`, or a file at one of its folders.
-fn is_in_the_way(path: &RelativePath, sources: &BTreeSet<&RelativePath>) -> bool {
-    sources.range::<&RelativePath, _>(path..).next().is_some_and(|next| path.contains(next))
-        || path.ancestors().any(|folder| sources.contains(&folder))
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Error;
 
 /// The longest key that S3 and Google Cloud Storage accept, in bytes.
-const LONGEST_KEY: usize = 1024;
+pub(super) const LONGEST_KEY: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Service {
@@ -45,6 +45,12 @@ impl BucketUrl {
             Ok(()) => Ok(Self { key, trailing_slash: false, ..self.clone() }),
             Err(reason) => Err(Error::Name { name: name.to_owned(), reason: reason.to_owned() }),
         }
+    }
+
+    /// The folder that holds this object or folder.
+    pub(super) fn parent(&self) -> Self {
+        let key = self.key.rsplit_once('/').map_or("", |(parent, _)| parent).to_owned();
+        Self { key, trailing_slash: false, ..self.clone() }
     }
 
     /// The last name of the key, unless this is the whole bucket.

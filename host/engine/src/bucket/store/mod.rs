@@ -2,6 +2,7 @@
 
 mod gcs;
 mod http;
+mod metadata;
 mod page;
 mod s3;
 
@@ -11,14 +12,18 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use nodeferry_sync::Throttle;
+use nodeferry_sync::{Throttle, Timestamp};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
-use object_store::{BackoffConfig, GetOptions, ObjectMeta, ObjectStore, PutPayload, RetryConfig};
+use object_store::{
+    BackoffConfig, GetOptions, ObjectMeta, ObjectStore, PutMultipartOptions, PutOptions, PutPayload,
+    RetryConfig,
+};
 use serde::{Deserialize, Serialize};
 
 use self::http::{NoAnswer, RawPage, Refusal, THROTTLE, WantsRawPage};
+pub(super) use self::metadata::Metadata;
 use self::page::Page;
 use super::BucketUrl;
 use super::error::{Error, Result};
@@ -47,11 +52,25 @@ pub(super) struct Object {
     pub(super) modified: SystemTime,
 }
 
+impl Object {
+    /// In milliseconds.
+    pub(super) fn written_at(&self) -> u64 {
+        Timestamp::from(self.modified).as_millis()
+    }
+}
+
 impl From<&ObjectMeta> for Object {
     fn from(meta: &ObjectMeta) -> Self {
         let version = Version::new(meta.e_tag.as_deref().unwrap_or_default());
         Self { size: meta.size, version, modified: meta.last_modified.into() }
     }
+}
+
+/// The answer to a request for an object.
+pub(super) struct Answer<'s> {
+    pub(super) object: Object,
+    pub(super) metadata: Metadata,
+    pub(super) body: BoxStream<'s, Result<Bytes>>,
 }
 
 trait Backend: ObjectStore + MultipartStore + PaginatedListStore {}
@@ -110,9 +129,8 @@ impl Store {
         })
     }
 
-    pub(super) async fn head(&self, key: &str) -> Result<Option<Object>> {
-        let options = GetOptions { head: true, ..Default::default() };
-        Ok(self.get_with(key, options).await?.map(|(object, _)| object))
+    pub(super) async fn head(&self, key: &str) -> Result<Option<Answer<'_>>> {
+        self.get_with(key, GetOptions { head: true, ..Default::default() }).await
     }
 
     /// A part of the object, if it is still at that version.
@@ -121,41 +139,65 @@ impl Store {
         key: &str,
         object: &Object,
         range: Range<u64>,
-    ) -> Result<Option<BoxStream<'_, Result<Bytes>>>> {
+    ) -> Result<Option<Answer<'_>>> {
         let range = (range != (0..object.size)).then(|| range.into());
         let found = self.get_with(key, GetOptions { range, ..Default::default() }).await?;
-        let is_same = |found: &Object| (&found.version, found.size) == (&object.version, object.size);
-        Ok(found.filter(|(found, _)| is_same(found)).map(|(_, bytes)| bytes))
+        Ok(found.filter(|found| (&found.object.version, found.object.size) == (&object.version, object.size)))
     }
 
-    async fn get_with(
-        &self,
-        key: &str,
-        options: GetOptions,
-    ) -> Result<Option<(Object, BoxStream<'_, Result<Bytes>>)>> {
+    /// The content of an object. None if it is gone, or has more than `most` bytes.
+    pub(super) async fn get_small(&self, key: &str, most: usize) -> Result<Option<Vec<u8>>> {
+        let Some(mut answer) = self.get_with(key, GetOptions::default()).await? else { return Ok(None) };
+        let mut content = Vec::new();
+        while let Some(bytes) = answer.body.try_next().await? {
+            content.extend_from_slice(&bytes);
+            if content.len() > most {
+                return Ok(None);
+            }
+        }
+        Ok(Some(content))
+    }
+
+    async fn get_with(&self, key: &str, options: GetOptions) -> Result<Option<Answer<'_>>> {
         match self.backend.get_opts(&path(key)?, options).await {
             Ok(answer) => {
-                let (object, key) = (Object::from(&answer.meta), key.to_owned());
-                Ok(Some((
-                    object,
-                    answer.into_stream().map_err(move |error| self.explain(&error, &key)).boxed(),
-                )))
+                let key = key.to_owned();
+                Ok(Some(Answer {
+                    object: Object::from(&answer.meta),
+                    metadata: Metadata::read(&answer.attributes),
+                    body: answer.into_stream().map_err(move |error| self.explain(&error, &key)).boxed(),
+                }))
             }
             Err(error) if is_gone(&error) => Ok(None),
             Err(error) => Err(self.explain(&error, key)),
         }
     }
 
-    pub(super) async fn put(&self, key: &str, bytes: PutPayload, limit: Option<Throttle>) -> Result<Version> {
+    pub(super) async fn put(
+        &self,
+        key: &str,
+        bytes: PutPayload,
+        metadata: &Metadata,
+        limit: Option<Throttle>,
+    ) -> Result<Version> {
         let path = path(key)?;
-        let answer = THROTTLE.scope(limit, self.backend.put_opts(&path, bytes, Default::default())).await;
+        let options = PutOptions { attributes: metadata.attributes(), ..Default::default() };
+        let answer = THROTTLE.scope(limit, self.backend.put_opts(&path, bytes, options)).await;
         let answer = answer.map_err(|error| self.explain(&error, key))?;
         Ok(Version::new(&answer.e_tag.unwrap_or_default()))
     }
 
+    /// Copies an object and its metadata on the server.
+    pub(super) async fn copy(&self, from: &str, to: &str) -> Result<()> {
+        let copied = self.backend.copy_opts(&path(from)?, &path(to)?, Default::default()).await;
+        copied.map_err(|error| self.explain(&error, to))
+    }
+
     /// Starts an upload in parts, and returns its id.
-    pub(super) async fn begin(&self, key: &str) -> Result<String> {
-        self.backend.create_multipart(&path(key)?).await.map_err(|error| self.explain(&error, key))
+    pub(super) async fn begin(&self, key: &str, metadata: &Metadata) -> Result<String> {
+        let options = PutMultipartOptions { attributes: metadata.attributes(), ..Default::default() };
+        let begun = self.backend.create_multipart_opts(&path(key)?, options).await;
+        begun.map_err(|error| self.explain(&error, key))
     }
 
     pub(super) async fn put_part(
