@@ -160,6 +160,9 @@ impl Job {
             self.source_was_found(lane);
         }
         self.take_in_groups(lane, request, &summary);
+        if lane.id.hop == Hop::NodeToDriver && summary.files > 0 {
+            self.recheck_upload(lane, &request.paths);
+        }
         self.save_soon();
 
         let (job, error) = (self.plan.name().to_owned(), result.as_ref().err().map(Error::to_string));
@@ -191,6 +194,23 @@ impl Job {
     pub(super) fn source_was_found(&self, lane: &Lane) {
         if self.plan.job.hops.first() == Some(&lane.id.hop) {
             self.state.lock().source_found = true;
+        }
+    }
+
+    /// Has the upload look at what a pull was about. The driver's watcher does not see a version that
+    /// went to `.nodeferry/`.
+    fn recheck_upload(&self, lane: &Lane, pulled: &Paths) {
+        let Some(upload) = self.upload() else { return };
+        let paths = match (pulled, &lane.id.node) {
+            (Paths::Only(paths), Some(node)) => {
+                paths.iter().filter_map(|path| self.plan.in_root(node, path)).collect()
+            }
+            _ => Paths::All,
+        };
+        let mut state = upload.state.lock();
+        if state.following.is_some() {
+            state.to_recheck.add(paths);
+            upload.look_wanted.notify_one();
         }
     }
 
