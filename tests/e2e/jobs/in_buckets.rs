@@ -247,3 +247,17 @@ fn folder_renamed_during_a_flush_arrives_under_its_new_name() {
     flushing.wait().ok();
     assert_eq!(minio.tree("run").get("done/weights").map(Vec::as_slice), Some(&b"w"[..]));
 }
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn pruning_between_two_hops_spares_what_someone_put_on_the_driver() {
+    let minio = Minio::start();
+    let prune = ["node", "driver", "bucket"];
+    let rig = rig(&minio, 1, json!({"upload": minio.url("run"), "prune": prune, "policy": keeping_one()}));
+    save(&rig.out(0).join("ckpt_1"));
+    flush(&rig);
+    append(&rig.result("ckpt_1/eval.json"), "theirs");
+    save(&rig.out(0).join("ckpt_2"));
+    flush(&rig);
+    assert_eq!(names(&rig.result("ckpt_1")), ["eval.json"]);
+}

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{Event, Hop};
-use nodeferry_sync::{Cancel, Options, Summary};
+use nodeferry_sync::{Cancel, Summary};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
@@ -18,7 +18,6 @@ use super::queue::{Request, backoff};
 use super::running::Job;
 use super::status::LaneId;
 use crate::place::Nodes;
-use crate::work::Work;
 use crate::{ErrorKind, Result};
 
 /// How long a flush waits for the policy's last word.
@@ -245,18 +244,10 @@ impl Job {
     }
 
     async fn flush_pass(&self, lane: &Arc<Lane>, request: &Request) -> Result<Summary> {
-        let mut summary = self.pass(lane, request, Manner::Flush, &Cancel::new()).await?;
+        let summary = self.pass(lane, request, Manner::Flush, &Cancel::new()).await?;
         if lane.id.hop == Hop::NodeToDriver {
             let incarnation = lane.link.incarnation().await?;
             lane.state.lock().incarnation = incarnation;
-        }
-        // An upload knows only of the root's own `.nodeferry`.
-        if lane.id.hop == Hop::DriverToBucket {
-            for folder in self.plan.salvage_of_nodes() {
-                let options = Options { delete: false, ..self.plan.options.clone() };
-                let work = Work { options, ..Work::default() };
-                summary.absorb(lane.link.within(&folder)?.run(work).await?.unwrap_or_default());
-            }
         }
         Ok(summary)
     }

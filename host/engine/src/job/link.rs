@@ -122,16 +122,6 @@ impl Link {
         .await
     }
 
-    /// The same link, for one folder inside both of its ends.
-    pub(super) fn within(&self, name: &str) -> Result<Self> {
-        let mut link = Self { driver: self.driver.join(name), ..self.clone() };
-        match &mut link.far {
-            Far::Node { folder, .. } => folder.push(name),
-            Far::Bucket(bucket) => *bucket = bucket.join(name)?,
-        }
-        Ok(link)
-    }
-
     pub(super) async fn prune(
         &self,
         work: Work,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{self, Hop};
 use nodeferry_sync::{
-    Excludes, INCOMPLETE_FOLDER, Location, Options, PRIVATE_FOLDER, RelativePath, Throttle,
+    Excludes, Options, RelativePath, Throttle,
 };
 
 use crate::bucket::BucketUrl;
@@ -101,20 +101,6 @@ impl Plan {
             )));
         }
         Ok(())
-    }
-
-    /// Where flushes have put the unfinished folders of nodes that are kept apart, from the root.
-    pub(super) fn salvage_of_nodes(&self) -> Vec<String> {
-        let template = self.driver.strip_prefix(&self.root).unwrap_or(&self.driver);
-        let names = std::fs::read_dir(&self.root).into_iter().flatten().flatten();
-        let names = names
-            .filter(|_| self.depth_of_nodes() > 0)
-            .filter_map(|entry| entry.file_name().into_string().ok());
-        let folders = names.map(|name| fill(template, &name).join(PRIVATE_FOLDER).join(INCOMPLETE_FOLDER));
-        folders
-            .filter(|folder| Location::driver(self.root.join(folder)).is_folder())
-            .filter_map(|folder| folder.into_os_string().into_string().ok())
-            .collect()
     }
 
     pub(super) fn name(&self) -> &str {

@@ -169,8 +169,12 @@ impl Job {
         }
         // In the order that data flows, since a source is checked against its destination as it goes.
         let (lanes, mut pruned) = (self.present_lanes(), Summary::default());
-        for hop in &self.plan.job.hops {
-            for (side, _) in ends(*hop).into_iter().filter(|(_, place)| places.contains(place)) {
+        for (index, hop) in self.plan.job.hops.iter().enumerate() {
+            // Between two hops, the one that wrote the driver prunes it: only that knows what others put there.
+            let is_ours = |(side, place): &(Side, Place)| {
+                places.contains(place) && (index == 0 || *side == Side::Destination)
+            };
+            for (side, _) in ends(*hop).into_iter().filter(is_ours) {
                 for lane in lanes.iter().filter(|lane| lane.id.hop == *hop) {
                     let on_lane = self.own_names(lane, &paths);
                     if !on_lane.is_empty() {
