@@ -21,6 +21,11 @@ impl Staging {
         Self::create(parent).map_err(|error| Error::io("make a staging folder in", parent, error))
     }
 
+    /// Makes one beside this one.
+    pub(crate) fn another(&self) -> Result<Self> {
+        Self::new(self.path.parent().unwrap_or(&self.path))
+    }
+
     pub(crate) fn path(&self) -> &Path {
         &self.path
     }

@@ -6,9 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{self, Hop};
-use nodeferry_sync::{
-    Excludes, Options, RelativePath, Throttle,
-};
+use nodeferry_sync::{Excludes, Options, RelativePath, Throttle};
 
 use crate::bucket::BucketUrl;
 use crate::config::JobConfig;

@@ -133,7 +133,9 @@ class Run:
         self._copy(self._folder, self._bucket)
 
     def _copy(self, source: str, destination: str) -> None:
-        self._workers.nowhere()._copy("sync", source, destination, self._job["exclude"], links="keep")
+        self._workers.nowhere()._copy(
+            "sync", source, destination, self._job["exclude"], links="keep"
+        )
 
     def _store(self) -> None:
         """Tune made its own last copy before the trials' last files came."""

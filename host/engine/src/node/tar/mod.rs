@@ -14,19 +14,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nodeferry_sync::{
-    Cancel, Kind, Links, Location, Options, Progress, Room, Shape, Space, Summary, Throttle,
+    Cancel, Kind, Links, Location, Options, Progress, RelativePath, Room, Shape, Space, Summary, Throttle,
 };
 use nodeferry_transport::Outcome;
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
 
-use self::unpack::unpack;
+use self::unpack::{Unpacked, unpack};
 use super::script::{Ending, Script};
 use super::{NodeError, NodeLink, unless_cancelled};
 use crate::staging::Staging;
 use crate::{Error, Result};
 
 const BUFFER: usize = 128 << 10;
+/// How often a file that was written during a fetch is fetched again.
+const ATTEMPTS: u32 = 5;
 
 /// What is at `path` on the node, or what it leads to if it is a link.
 pub(crate) async fn kind(link: &NodeLink, path: &Path) -> Result<Option<Kind>> {
@@ -41,6 +43,49 @@ pub(crate) async fn fetch(
     options: &Options,
     cancel: &Cancel,
 ) -> Result<PathBuf> {
+    let (fetched, changed) = fetch_once(link, path, staging, options, cancel).await?;
+    let is_folder = fetched.is_dir();
+    for name in changed.iter().filter(|name| !options.excludes.covers(name, false)) {
+        let within = |top: &Path| if is_folder { top.join(name.as_path()) } else { top.to_owned() };
+        let (file, copy) = (within(path), within(&fetched));
+        fetch_again(link, &file, &copy, staging, options, cancel).await?;
+    }
+    Ok(fetched)
+}
+
+/// Replaces `copy` by a version that `file` really had, or removes it if the file has gone.
+async fn fetch_again(
+    link: &NodeLink,
+    file: &Path,
+    copy: &Path,
+    staging: &Staging,
+    options: &Options,
+    cancel: &Cancel,
+) -> Result<()> {
+    for _ in 0..ATTEMPTS {
+        let aside = staging.another()?;
+        let replaced = match fetch_once(link, file, &aside, options, cancel).await {
+            Ok((_, changed)) if !changed.is_empty() => continue,
+            Ok((fetched, _)) => std::fs::rename(fetched, copy),
+            Err(error) if matches!(error.downcast_ref(), Some(NodeError::Missing(_))) => {
+                std::fs::remove_file(copy)
+            }
+            Err(error) => return Err(error),
+        };
+        return replaced.map_err(|error| Error::io("replace", copy, error));
+    }
+    let why = format!("{} keeps changing while it is read; try again once it is written", file.display());
+    Err(link.blame(NodeError::Tar(why).into()))
+}
+
+/// Returns where the copy is, and the names in it of the files that were written meanwhile.
+async fn fetch_once(
+    link: &NodeLink,
+    path: &Path,
+    staging: &Staging,
+    options: &Options,
+    cancel: &Cancel,
+) -> Result<(PathBuf, Vec<RelativePath>)> {
     let verb = if options.links == Links::Follow { "pack-following" } else { "pack" };
     let (kind, script) = unless_cancelled(cancel, describe(link, verb, path)).await??;
     let root = staging.path().join("fetched");
@@ -57,8 +102,8 @@ pub(crate) async fn fetch(
     let unpacking = spawn_blocking(move || unpack(BufReader::with_capacity(BUFFER, stream), &root));
     let unpacked = unless_cancelled(cancel, unpacking).await??;
     drop((stdin, connection));
-    let skipped = match unpacked {
-        Ok(skipped) => skipped,
+    let Unpacked { skipped, changed } = match unpacked {
+        Ok(unpacked) => unpacked,
         Err(error) if error.kind() == io::ErrorKind::QuotaExceeded && options.space.is_some() => {
             return Err(
                 nodeferry_sync::Error::new(nodeferry_sync::ErrorKind::OverQuota, error.to_string()).into()
@@ -73,7 +118,7 @@ pub(crate) async fn fetch(
     if !fetched.symlink_metadata().is_ok_and(|found| found.is_file() || kind == Some(Kind::Folder)) {
         return Err(link.blame(NodeError::Tar(format!("{} is no file or folder", path.display())).into()));
     }
-    Ok(fetched)
+    Ok((fetched, changed))
 }
 
 /// Copies all of the driver's `source` to `path` on the node. Of `options`, only `excludes`, `links`,

@@ -48,15 +48,26 @@ sweep() {
   done 2>/dev/null
 }
 
+# Archives $1, and then gives the hash and name of each file that has been written lately. Not every
+# tar notices a write to the file that it is reading, so the host compares those.
+pack() {
+  for program in date find md5sum; do command -v "$program" >/dev/null || fail "it has no $program program"; done
+  if [ "$verb" = pack ] && [ "$1" = . ]; then flags=cf follow=; else flags=chf follow=-follow; fi
+  began=$(date +%s)
+  tar "$flags" - "$1" || exit
+  minutes=$((($(date +%s) - began) / 60 + 2))
+  find "$1" ${follow:+"$follow"} -type f -mmin "-$minutes" -exec sh -c \
+    'for file; do md5sum <"$file" && printf "%s\0" "$file"; done' sh {} + 2>/dev/null
+  # Any prefix of an archive that ends between two files looks whole, so say that this one is.
+  echo whole
+}
+
 [ "$verb" = kind ] || command -v tar >/dev/null || fail 'it has no tar program'
 case $verb in
   kind | pack*)
     if [ -d "$path" ]; then say folder; elif [ -e "$path" ]; then say file; else say missing; fi
     if [ "$verb" != kind ] && [ -e "$path" ]; then
-      if [ "$verb" = pack ]; then flags=cf; else flags=chf; fi
-      if [ -d "$path" ]; then cd "$path" && tar "$flags" - .; else cd "${path%/*}/" && tar chf - "./${path##*/}"; fi || exit
-      # Any prefix of an archive that ends between two files looks whole, so say that this one is.
-      echo whole
+      if [ -d "$path" ]; then cd "$path" && pack .; else cd "${path%/*}/" && pack "./${path##*/}"; fi || exit
     fi
     # Output can be cut short when its program exits, so stay until the host has it all.
     read -r _

@@ -103,7 +103,7 @@ fn setuid_is_dropped_and_devices_and_private_folders_are_skipped() {
         (EntryType::Directory, ".nodeferry", "", b""),
         (EntryType::Regular, ".nodeferry/partial", "", &vec![1; 2 << 20]),
     ]);
-    assert_eq!(unpack(&stream[..], root.path()).unwrap(), [Path::new("device")]);
+    assert_eq!(unpack(&stream[..], root.path()).unwrap().skipped, [Path::new("device")]);
     assert_eq!(fs::metadata(root.path().join("program")).unwrap().mode() & 0o7777, 0o755);
     assert_eq!(fs::read_dir(root.path()).unwrap().count(), 1);
 }
@@ -207,6 +207,25 @@ async fn failing_tar_fails_a_fetch_with_its_own_words() {
     let link = node(home.path(), r#""$TAR" "$@"; echo 'cannot open secret' >&2; exit 2"#);
     let error = fetch_from(&link, ".", &Staging::new(parent.path()).unwrap()).await.unwrap_err();
     assert_eq!(error.to_string(), "w1: the copy with tar failed: cannot open secret (exit code 2)");
+}
+
+#[tokio::test]
+async fn file_that_is_written_during_a_fetch_is_fetched_again_or_fails_it() {
+    let (home, parent) = (tempdir().unwrap(), tempdir().unwrap());
+    for name in ["weights", "train.log"] {
+        fs::write(home.path().join(name), "first half").unwrap();
+    }
+    let fetch_with = async |tar, path| {
+        let staging = Staging::new(parent.path()).unwrap();
+        let copy = fetch_from(&node(home.path(), tar), path, &staging).await?;
+        Ok::<_, Error>(["weights", "train.log"].map(|name| fs::read_to_string(copy.join(name)).unwrap()))
+    };
+    let once = r#""$TAR" "$@"; printf 'both halves' >weights; echo more >>train.log"#;
+    assert_eq!(fetch_with(once, ".").await.unwrap(), ["both halves", "first half"]);
+    for path in [".", "weights"] {
+        let error = fetch_with(r#""$TAR" "$@"; echo more >>weights"#, path).await.unwrap_err();
+        assert!(error.to_string().contains("weights keeps changing"), "{error}");
+    }
 }
 
 #[tokio::test]

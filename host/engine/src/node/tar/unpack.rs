@@ -4,16 +4,17 @@
 //! made. So no path leads through a link, and nothing is overwritten.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use nodeferry_sync::{RelativePath, is_private};
+use md5::{Digest, Md5};
+use nodeferry_sync::{RelativePath, is_log, is_private};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 use tar::{Archive, Entry, EntryType};
 
@@ -25,12 +26,21 @@ const MAX_HEADER: u64 = 1 << 20;
 
 const BLOCK: usize = 64 << 10;
 
-/// Unpacks `stream` into `root`, and reads no further than its trailer. Returns the names of the
-/// sockets, FIFOs and devices that it skipped. After an error, `root` is fit only to be removed.
-pub(super) fn unpack(stream: impl Read, root: &Path) -> io::Result<Vec<PathBuf>> {
+#[derive(Debug, Default)]
+pub(super) struct Unpacked {
+    /// Sockets, FIFOs and devices.
+    pub skipped: Vec<PathBuf>,
+    /// Files that differ from the node's by now, and so may be a mixture of two versions.
+    pub changed: Vec<RelativePath>,
+}
+
+/// Unpacks `stream` into `root`, and waits for nothing after its trailer. After an error, `root` is
+/// fit only to be removed.
+pub(super) fn unpack(stream: impl Read, root: &Path) -> io::Result<Unpacked> {
     let allowance = Cell::new(MAX_HEADER);
     let mut archive = Archive::new(Metered { stream, allowance: &allowance });
-    let mut tree = Tree { root, folders: BTreeMap::new(), skipped: Vec::new() };
+    let mut tree =
+        Tree { root, folders: BTreeMap::new(), files: BTreeSet::new(), found: Unpacked::default() };
     for entry in archive.entries()? {
         let mut entry = entry?;
         allowance.set(entry.size());
@@ -40,31 +50,63 @@ pub(super) fn unpack(stream: impl Read, root: &Path) -> io::Result<Vec<PathBuf>>
         })?;
         allowance.set(MAX_HEADER);
     }
-    expect_trailer(archive.into_inner())?;
+    let mut rest = BufReader::new(archive.into_inner());
+    while let Some((name, hash)) = next_hash(&mut rest)? {
+        tree.compare(&name, &hash)?;
+        allowance.set(MAX_HEADER);
+    }
 
     // Deepest first, and last of all, since a folder may be read-only.
     for (folder, attributes) in tree.folders.iter().rev() {
         attributes.apply(&File::open(root.join(folder))?)?;
     }
-    Ok(tree.skipped)
+    Ok(tree.found)
 }
 
-fn expect_trailer(mut stream: impl Read) -> io::Result<()> {
-    let mut found = [0; TRAILER.len()];
-    while found[0] == 0 {
-        stream.read_exact(&mut found[..1])?;
+/// The next name and MD5 that follow the archive and its padding, or none at the trailer.
+fn next_hash(stream: &mut impl BufRead) -> io::Result<Option<(Vec<u8>, Vec<u8>)>> {
+    let (mut line, mut name) = (Vec::new(), Vec::new());
+    stream.read_until(b'\n', &mut line)?;
+    line.retain(|&byte| byte != 0);
+    if line == TRAILER {
+        return Ok(None);
     }
-    stream.read_exact(&mut found[1..])?;
-    if found == TRAILER { Ok(()) } else { Err(refusal("the archive is followed by other data")) }
+    let hash = line.strip_suffix(b"  -\n").ok_or_else(|| refusal("the archive is followed by other data"))?;
+    stream.read_until(0, &mut name)?;
+    name.pop();
+    Ok(Some((name, hash.to_vec())))
 }
 
 struct Tree<'a> {
     root: &'a Path,
     folders: BTreeMap<PathBuf, Attributes>,
-    skipped: Vec<PathBuf>,
+    /// Those that have not been compared.
+    files: BTreeSet<PathBuf>,
+    found: Unpacked,
 }
 
 impl Tree<'_> {
+    fn compare(&mut self, name: &[u8], hash: &[u8]) -> io::Result<()> {
+        let name = name.strip_prefix(b"./").unwrap_or(name);
+        // A private name is no relative path, and was not unpacked.
+        let Ok(relative) = RelativePath::new(name) else { return Ok(()) };
+        // A log only grows, so any first part of it is true.
+        if is_log(&relative) || !self.files.remove(relative.as_path()) {
+            return Ok(());
+        }
+        let mut file = BufReader::with_capacity(BLOCK, File::open(self.root.join(relative.as_path()))?);
+        let mut own = Md5::new();
+        while let block @ [_, ..] = file.fill_buf()? {
+            own.update(block);
+            let length = block.len();
+            file.consume(length);
+        }
+        if format!("{:032x}", u128::from_be_bytes(own.finalize().into())).as_bytes() != hash {
+            self.found.changed.push(relative);
+        }
+        Ok(())
+    }
+
     fn add(&mut self, name: &[u8], entry: &mut Entry<'_, impl Read>) -> io::Result<()> {
         let attributes = Attributes::of(entry.header())?;
         let kind = entry.header().entry_type();
@@ -88,6 +130,7 @@ impl Tree<'_> {
                 let file = File::create_new(path)?;
                 write_sparsely(entry, &file)?;
                 attributes.apply(&file)?;
+                self.files.insert(relative);
             }
             EntryType::Symlink => {
                 symlink(OsStr::from_bytes(&target), &path)?;
@@ -95,7 +138,7 @@ impl Tree<'_> {
             }
             // On Linux this links to a symbolic link itself, never to what it points at.
             EntryType::Link => fs::hard_link(self.root.join(self.confine(&target)?), path)?,
-            EntryType::Fifo | EntryType::Char | EntryType::Block => self.skipped.push(relative),
+            EntryType::Fifo | EntryType::Char | EntryType::Block => self.found.skipped.push(relative),
             other => return Err(refusal(format!("members of type {other:?} are not supported"))),
         }
         Ok(())
