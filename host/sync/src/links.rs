@@ -28,6 +28,25 @@ impl Location {
         Ok(self.links_out_of(listing)?.into_iter().map(|link| self.dangling(link)).collect())
     }
 
+    /// A warning for each link in a job's source, relative or absolute, that leads to something
+    /// outside it. No hop holds that.
+    pub(crate) fn links_left_behind(&self, listing: &Listing) -> Result<Vec<String>> {
+        let mut links = self.links_out_of(listing)?;
+        if !self.is_stand_in() {
+            let absolute = listing.entries().iter().filter(|entry| is_absolute_and_foreign(listing, entry));
+            links.extend(self.sift(absolute.collect(), true)?);
+        }
+        let warning = |link: &Entry| {
+            let target = printable(link.target().unwrap_or_default());
+            format!(
+                "the link \"{}\" in {self} leads to {target}, which is outside the job's folder and is not copied; \
+                 fetch it with `cp -L`, or add a job for its folder",
+                link.path
+            )
+        };
+        Ok(links.into_iter().map(warning).collect())
+    }
+
     pub(crate) fn links_out_of<'l>(&self, listing: &'l Listing) -> Result<Vec<&'l Entry>> {
         let links: Vec<_> = listing.entries().iter().filter(|entry| leads_out(listing, entry)).collect();
         // In a copy of a node's files, the links are the node's, and are never followed here.
@@ -68,6 +87,14 @@ impl Entry {
     fn target(&self) -> Option<&[u8]> {
         if let Kind::Link(target) = &self.kind { Some(target) } else { None }
     }
+}
+
+/// Whether `entry` is an absolute link whose target does not end in another path of the listing.
+fn is_absolute_and_foreign(listing: &Listing, entry: &Entry) -> bool {
+    let Some(target) = entry.target().filter(|target| target.starts_with(b"/")) else { return false };
+    let endings = (0..target.len()).filter(|&at| target[at] == b'/').map(|at| &target[at + 1..]);
+    let mut paths = endings.filter_map(|ending| RelativePath::new(ending).ok());
+    !paths.any(|path| path != entry.path && listing.get(&path).is_some())
 }
 
 /// Whether `entry` is a relative link that the listing alone cannot resolve. One that ends at an

@@ -84,11 +84,25 @@ fn checkpoint_that_lacks_a_lost_nodes_shard_never_takes_the_place_of_a_whole_one
         rig.assert_holds("ckpt_1/shard1", "ckpt_1 shard1");
     }
 
-    // The node that is left now saves all the weights.
-    rig.write(0, "ckpt_4/shard1", "ckpt_4 shard1");
-    rig.checkpoint(0, "ckpt_4", "shard0");
+    // The node that is left now saves all the weights, so pruning goes on.
+    for folder in ["ckpt_4", "ckpt_5"] {
+        rig.write(0, &format!("{folder}/shard1"), format!("{folder} shard1"));
+        rig.checkpoint(0, folder, "shard0");
+        rig.flush();
+    }
+    assert_eq!(rig.visible(), ["ckpt_1", "ckpt_2", "ckpt_3", "ckpt_5"]);
+}
+
+#[test]
+fn large_shard_does_not_stand_for_that_of_a_node_that_was_lost_before_it_began() {
+    let rig = keeping(2, json!({"marker": ".done", "keep": 1}));
+    (0..2).for_each(|node| rig.checkpoint(node, "ckpt_1", &format!("shard{node}")));
     rig.flush();
-    assert!(!rig.result("ckpt_1").exists());
+    rig.write(0, "ckpt_2/optimizer", "larger than both shards of the first");
+    rig.checkpoint(0, "ckpt_2", "shard0");
+    rig.sandbox.run(&["down", "--yes", "--force", &rig.nodes[1]]).ok();
+    rig.flush();
+    assert_eq!(names(&rig.result("ckpt_1")), [".done", "shard0", "shard1"]);
 }
 
 #[test]

@@ -103,3 +103,19 @@ fn sent_bytes_counts_only_what_was_appended() {
     rig.flush();
     assert_eq!(rig.status()["sent_bytes"], before + 7);
 }
+
+#[test]
+fn flush_names_each_link_that_leads_out_of_the_jobs_folder() {
+    let rig = Rig::local(1, json!({}));
+    let out = rig.out(0);
+    rig.write(0, "../hub/blob", "weights");
+    rig.write(0, "ckpt_1/w", "w");
+    symlink("../hub/blob", out.join("relative")).unwrap();
+    symlink(out.with_file_name("hub").join("blob"), out.join("absolute")).unwrap();
+    symlink(out.join("ckpt_1"), out.join("latest")).unwrap();
+    let flushed = rig.sandbox.run(&["flush", "--json"]).ok().json();
+    let warnings = flushed[0]["warnings"].as_array().unwrap();
+    let links: Vec<_> =
+        warnings.iter().map(|text| text.as_str().unwrap().split('"').nth(1).unwrap()).collect();
+    assert_eq!(links, ["absolute", "relative"]);
+}

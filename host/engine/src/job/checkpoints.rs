@@ -6,7 +6,6 @@ use nodeferry_runtime::policy::Hop;
 use nodeferry_sync::{Location, RelativePath, Scope, Subtrees};
 use tokio::task::spawn_blocking;
 
-use super::link::Far;
 use super::paths::Paths;
 use super::running::Job;
 use super::series::{Checkpoint, Proof, Series, Wholeness};
@@ -27,7 +26,6 @@ impl Job {
         let excludes = self.plan.options.excludes.clone();
         let paths = within.listed();
         let ledger = self.gathers_parts().then(|| self.ledger.clone());
-        let living = self.living_nodes();
         spawn_blocking(move || {
             let listing = root.scan(paths.as_deref(), &excludes)?;
             let found = holds.classify(&listing, &Vec::from_iter(whole.keys().cloned()));
@@ -48,7 +46,7 @@ impl Job {
                     modified: files().map(|file| file.status.modified).max().unwrap_or_default(),
                 }
             };
-            Ok(Series::group(folders.into_iter().zip(parts).map(describe).collect(), &living))
+            Ok(Series::group(folders.into_iter().zip(parts).map(describe).collect()))
         })
         .await?
     }
@@ -90,15 +88,5 @@ impl Job {
         self.plan.job.hops.first() == Some(&Hop::NodeToDriver)
             && matches!(self.plan.nodes, Some((Nodes::Every, _)))
             && self.plan.depth_of_nodes() == 0
-    }
-
-    fn living_nodes(&self) -> BTreeSet<nodeferry_sync::NodeIdentity> {
-        let mut living = BTreeSet::new();
-        for lane in self.lanes().iter().filter(|lane| lane.state.lock().is_listed()) {
-            if let Far::Node { member, .. } = &lane.link.far {
-                living.extend(member.link().map(|link| link.identity()));
-            }
-        }
-        living
     }
 }

@@ -42,44 +42,40 @@ pub(super) enum Wholeness {
 pub(super) struct Series(pub Vec<(Checkpoint, Wholeness)>);
 
 impl Series {
-    /// `living` are the nodes that could still send a part.
-    pub(super) fn group(checkpoints: Vec<Checkpoint>, living: &BTreeSet<NodeIdentity>) -> Vec<Self> {
+    pub(super) fn group(checkpoints: Vec<Checkpoint>) -> Vec<Self> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for checkpoint in checkpoints {
             let words = without_numbers(checkpoint.path.name());
             let has_step = words.len() < checkpoint.path.name().len();
             groups.entry((checkpoint.path.parent(), words, has_step)).or_default().push(checkpoint);
         }
-        groups.into_values().map(|members| Self::judge(members, living)).collect()
+        groups.into_values().map(Self::judge).collect()
     }
 
-    fn judge(mut members: Vec<Checkpoint>, living: &BTreeSet<NodeIdentity>) -> Self {
+    fn judge(mut members: Vec<Checkpoint>) -> Self {
         members.sort_by_cached_key(|checkpoint| step(checkpoint.path.name()));
         let mut series = Self(Vec::new());
         for checkpoint in members {
-            let wholeness = series.wholeness_of_next(&checkpoint, living);
+            let wholeness = series.wholeness_of_next(&checkpoint);
             series.0.push((checkpoint, wholeness));
         }
         series
     }
 
-    fn wholeness_of_next(&self, next: &Checkpoint, living: &BTreeSet<NodeIdentity>) -> Wholeness {
+    fn wholeness_of_next(&self, next: &Checkpoint) -> Wholeness {
         let model = self.0.iter().rfind(|(_, wholeness)| *wholeness >= Wholeness::Unproven).map(|(it, _)| it);
-        let has_fewer_parts = |before: &&Checkpoint| next.parts.len() < before.parts.len();
-        let is_awaited = self
-            .0
-            .last()
-            .map(|(it, _)| it)
-            .filter(has_fewer_parts)
-            .is_some_and(|before| before.parts.difference(&next.parts).any(|node| living.contains(node)));
-        // After a loss, fewer nodes may hold the same weights between them. Then it is no smaller.
-        let is_short = model
-            .filter(has_fewer_parts)
-            .is_some_and(|before| next.bytes < before.bytes - before.bytes / before.parts.len() as u64 / 2);
+        // One node's part may be missing for any reason. Only when the same nodes save again, and about as
+        // much, has the run gone on without it.
+        let goes_on_without = |model: &Checkpoint| {
+            let repeats = self.0.last().is_some_and(|(before, _)| before.parts == next.parts);
+            repeats && next.bytes >= model.bytes - model.bytes / model.parts.len() as u64 / 2
+        };
+        let lacks_part =
+            model.is_some_and(|model| next.parts.len() < model.parts.len() && !goes_on_without(model));
         let is_smaller =
             model.is_some_and(|before| next.files < before.files || next.bytes < before.bytes / 10 * 9);
         match next.proof {
-            _ if is_awaited || is_short => Wholeness::LacksPart,
+            _ if lacks_part => Wholeness::LacksPart,
             Proof::Declared => Wholeness::Whole,
             Proof::Quiet if !is_smaller => Wholeness::Unproven,
             Proof::Quiet | Proof::None => Wholeness::Unfinished,
@@ -91,12 +87,18 @@ impl Series {
         self.0.iter().max_by_key(|(_, wholeness)| *wholeness).map(|(checkpoint, _)| checkpoint)
     }
 
+    /// The newest good one with the most parts. Sizes only suggest that later ones make do with fewer.
+    fn last_widest(&self) -> Option<&Checkpoint> {
+        let good = self.0.iter().filter(|(_, wholeness)| *wholeness >= Wholeness::Unproven);
+        good.map(|(checkpoint, _)| checkpoint).max_by_key(|checkpoint| checkpoint.parts.len())
+    }
+
     pub(super) fn awaits_part(&self) -> bool {
         self.0.last().is_some_and(|(_, wholeness)| *wholeness == Wholeness::LacksPart)
     }
 }
 
-/// The checkpoints that no policy may prune: the last good one of each series.
+/// The checkpoints that no policy may prune: the last good one of each series, and its last widest.
 ///
 /// Where each node has a folder of its own, `depth` names below the root, a checkpoint may be
 /// sharded over the series of one name. So each of those also keeps the step of every other's last
@@ -112,7 +114,7 @@ pub(super) fn spared(
         let folders: Vec<_> = path.as_path().parent().into_iter().flatten().skip(depth).collect();
         alike.entry((folders, without_numbers(path.name()))).or_default().push((series, path));
     }
-    let mut spared = Vec::new();
+    let mut spared: Vec<_> = all.iter().filter_map(Series::last_widest).map(|it| &it.path).collect();
     for group in alike.into_values() {
         let last_steps: BTreeSet<_> = group.iter().map(|(_, last)| step(last.name())).collect();
         let living = group.iter().filter(|(_, last)| depth > 0 && is_living(last));
@@ -165,17 +167,17 @@ mod tests {
         }
     }
 
-    fn one_series(saves: &[(Proof, &str, u64)], living: &str) -> Series {
+    fn one_series(saves: &[(Proof, &str, u64)]) -> Series {
         let numbered = saves
             .iter()
             .enumerate()
             .map(|(step, &(proof, parts, bytes))| checkpoint(&format!("ckpt_{step}"), proof, parts, bytes));
-        Series::group(numbered.collect(), &nodes(living)).remove(0)
+        Series::group(numbered.collect()).remove(0)
     }
 
-    fn marked(saves: &[(&str, u64)], living: &str) -> Vec<Wholeness> {
+    fn marked(saves: &[(&str, u64)]) -> Vec<Wholeness> {
         let saves: Vec<_> = saves.iter().map(|&(parts, bytes)| (Proof::Declared, parts, bytes)).collect();
-        one_series(&saves, living).0.into_iter().map(|(_, wholeness)| wholeness).collect()
+        one_series(&saves).0.into_iter().map(|(_, wholeness)| wholeness).collect()
     }
 
     #[test]
@@ -194,7 +196,7 @@ mod tests {
         let all = names.map(|name| checkpoint(name, Proof::Declared, "a", 1));
         let names_in =
             |series: Series| series.0.iter().map(|(it, _)| it.path.to_string()).collect::<Vec<_>>().join(" ");
-        let found: Vec<_> = Series::group(all.into(), &nodes("a")).into_iter().map(names_in).collect();
+        let found: Vec<_> = Series::group(all.into()).into_iter().map(names_in).collect();
         assert_eq!(
             found,
             ["c-", "c-9 c-10", "c-best", "epoch1_step9 epoch2_step1", "l0.9_step5 l0.1_step20", "t/c-1"]
@@ -203,20 +205,29 @@ mod tests {
 
     #[test]
     fn node_that_has_not_begun_or_is_lost_is_not_one_with_nothing_to_send() {
-        assert_eq!(marked(&[("ab", 1000), ("a", 999)], "ab"), [Whole, LacksPart]);
-        assert_eq!(marked(&[("ab", 1000), ("a", 500), ("a", 500)], "a"), [Whole, LacksPart, LacksPart]);
+        assert_eq!(marked(&[("ab", 1000), ("a", 2000)]), [Whole, LacksPart]);
+        assert_eq!(marked(&[("ab", 1000), ("a", 500), ("a", 500)]), [Whole, LacksPart, LacksPart]);
+        assert_eq!(marked(&[("ab", 1000), ("a", 1000), ("b", 1000)]), [Whole, LacksPart, LacksPart]);
     }
 
     #[test]
     fn series_goes_on_with_other_nodes_or_with_fewer_that_hold_it_all() {
-        assert_eq!(marked(&[("a", 1000), ("b", 1000)], "ab"), [Whole, Whole]);
-        assert_eq!(marked(&[("ab", 1000), ("a", 500), ("ac", 1000)], "ac"), [Whole, LacksPart, Whole]);
-        assert_eq!(marked(&[("abc", 999), ("ab", 990)], "ab"), [Whole, Whole]);
+        assert_eq!(marked(&[("a", 1000), ("b", 1000)]), [Whole, Whole]);
+        assert_eq!(marked(&[("ab", 1000), ("a", 500), ("ac", 1000)]), [Whole, LacksPart, Whole]);
+        assert_eq!(marked(&[("abc", 999), ("ab", 990), ("ab", 990)]), [Whole, LacksPart, Whole]);
+    }
+
+    #[test]
+    fn last_checkpoint_of_all_the_nodes_outlasts_those_of_fewer() {
+        let saves = ["abc", "abc", "ab", "ab", "ab"].map(|parts| (Proof::Declared, parts, 999));
+        let all = [one_series(&saves)];
+        let names: BTreeSet<_> = spared(&all, 0, |_| true).into_iter().map(ToString::to_string).collect();
+        assert_eq!(Vec::from_iter(names), ["ckpt_1", "ckpt_4"]);
     }
 
     #[test]
     fn crashed_save_that_went_quiet_is_never_the_last_good_one() {
-        let last_good = |saves: &[_]| one_series(saves, "a").last_good().unwrap().path.to_string();
+        let last_good = |saves: &[_]| one_series(saves).last_good().unwrap().path.to_string();
         assert_eq!(last_good(&[(Proof::Declared, "a", 1000), (Proof::Quiet, "a", 1000)]), "ckpt_0");
         assert_eq!(last_good(&[(Proof::Quiet, "a", 1000), (Proof::Quiet, "a", 400)]), "ckpt_0");
         assert_eq!(last_good(&[(Proof::Quiet, "a", 1000), (Proof::Quiet, "a", 1000)]), "ckpt_1");

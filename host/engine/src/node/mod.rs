@@ -8,7 +8,7 @@ pub(crate) mod tar;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
 use nodeferry_runtime::Node;
@@ -26,13 +26,22 @@ use crate::{Cause, Error, ErrorKind, Result};
 /// How many nodes are served at once. Each costs a connection, some threads and their buffers.
 pub const SIDE_BY_SIDE: usize = 32;
 
+/// How long a node is taken to be unfit for the agent. Finding that out may cost an upload to every
+/// folder, but a full disk may be cleared.
+const UNFIT_FOR: Duration = Duration::from_secs(120);
+
 /// One kept connection to a node's agent, made on first use and made again once it has died.
 ///
 /// Clones share the connection. The agent exits when they, and all that they handed out, are dropped.
 #[derive(Clone)]
 pub struct NodeLink {
     transport: Arc<dyn Transport>,
-    agent: Arc<Mutex<Option<Result<Agent>>>>,
+    agent: Arc<Mutex<Option<Attempt>>>,
+}
+
+struct Attempt {
+    agent: Result<Agent>,
+    made: Instant,
 }
 
 impl NodeLink {
@@ -75,12 +84,15 @@ impl NodeLink {
     pub async fn agent(&self) -> Result<Agent> {
         let mut kept = self.agent.lock().await;
         match &*kept {
-            Some(Ok(agent)) if agent.is_alive() => Ok(agent.clone()),
-            // Finding that out may have cost an upload to every folder.
-            Some(Err(error)) if NodeError::unfit(error).is_some() => Err(error.clone()),
+            Some(Attempt { agent: Ok(agent), .. }) if agent.is_alive() => Ok(agent.clone()),
+            Some(Attempt { agent: Err(error), made })
+                if NodeError::unfit(error).is_some() && made.elapsed() < UNFIT_FOR =>
+            {
+                Err(error.clone())
+            }
             _ => {
-                let started = start::start(self.transport()).await;
-                kept.insert(started.map_err(|error| self.blame(error))).clone()
+                let agent = start::start(self.transport()).await.map_err(|error| self.blame(error));
+                kept.insert(Attempt { agent, made: Instant::now() }).agent.clone()
             }
         }
     }
@@ -139,6 +151,13 @@ pub enum NodeError {
 }
 
 impl NodeError {
+    /// A runtime also refuses a command while a container is paused, starting or ending, which passes.
+    fn shell_did_not_start(why: String) -> Self {
+        let words = why.to_lowercase();
+        let lasts = ["not found", "no such file", "permission denied", "exec format"];
+        if lasts.iter().any(|sign| words.contains(sign)) { Self::NoShell(why) } else { Self::Lost(why) }
+    }
+
     /// Why the agent cannot run on a node, if that is what `error` says. `tar` may still work there.
     pub fn unfit(error: &Error) -> Option<&str> {
         match error.downcast_ref() {

@@ -90,7 +90,7 @@ async fn greet(transport: &dyn Transport, script: Script) -> Result<Agent, NodeE
 /// Finds out why a start came to nothing.
 async fn explain(ending: Ending, symptom: String) -> NodeError {
     match ending.wait().await {
-        (Outcome::NotStarted(why), _) => NodeError::NoShell(why),
+        (Outcome::NotStarted(why), _) => NodeError::shell_did_not_start(why),
         (Outcome::Unknown(why), _) => NodeError::Lost(why),
         (Outcome::Exited(code), said) if said.is_empty() => {
             NodeError::AgentFailed(format!("{symptom} (exit code {code})"))

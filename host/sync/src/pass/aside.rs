@@ -48,7 +48,8 @@ impl Pass<'_> {
                 let is_news = book.record(&entry.path, source).is_none_or(|own| own.role != Role::Diverted);
                 if let (true, Some(Displaced::Node(owner))) = (is_news, displaced) {
                     report.summary.warnings.push(format!(
-                        "conflict: \"{}\" belongs to {owner}; the version in {} goes to {PRIVATE_FOLDER}/{folder}/",
+                        "conflict: \"{}\" belongs to {owner}; the version in {} goes to {PRIVATE_FOLDER}/{folder}/, \
+                         which is never pruned. Put {{node}} in the destination to keep nodes apart",
                         entry.path, self.source
                     ));
                 }

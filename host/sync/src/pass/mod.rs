@@ -109,11 +109,12 @@ impl Pass<'_> {
         }
         if let Some(Sighting { listing, .. }) = report.sightings.first() {
             report.summary.incarnation = Some(listing.survey.incarnation);
-            let dangling = self.dangling_links(listing)?;
-            match self.options.purpose {
-                Purpose::Copy => report.failures.extend(dangling),
-                Purpose::Job | Purpose::Results => {
-                    report.summary.warnings.extend(dangling.iter().map(Error::to_string))
+            if self.options.links == Links::Check && self.scope.paths.is_none() {
+                match self.options.purpose {
+                    Purpose::Copy => report.failures.extend(self.dangling_links(listing)?),
+                    Purpose::Job | Purpose::Results => {
+                        report.summary.warnings.extend(self.source.links_left_behind(listing)?)
+                    }
                 }
             }
         }
@@ -168,11 +169,8 @@ impl Pass<'_> {
         report.sightings.push(Sighting { listing, vanished });
     }
 
-    /// The relative links that work at the source and not in the copy, if the options ask.
+    /// The relative links that work at the source and not in the copy.
     fn dangling_links(&self, listing: &Listing) -> Result<Vec<Error>> {
-        if self.options.links != Links::Check || self.scope.paths.is_some() {
-            return Ok(Vec::new());
-        }
         let mut links = self.source.links_out_of(listing)?;
         // The user's own link may find its target beside the copy too. A node's is never followed there.
         if self.source.origin().node.is_none() {

@@ -211,7 +211,7 @@ fn failure((outcome, said): (Outcome, String)) -> Option<NodeError> {
     match outcome {
         Outcome::Exited(0) => None,
         Outcome::Exited(code) => Some(NodeError::Tar(format!("{said} (exit code {code})"))),
-        Outcome::NotStarted(why) => Some(NodeError::NoShell(why)),
+        Outcome::NotStarted(why) => Some(NodeError::shell_did_not_start(why)),
         Outcome::Unknown(why) => Some(NodeError::Lost(why)),
     }
 }
