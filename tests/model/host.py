@@ -32,18 +32,18 @@ class Outcome:
     stderr: str
 
     def complaint(self) -> str:
-        """The errors that the command printed, without its reports of what went well."""
-        errors = [self.stderr]
+        """The errors that the command printed, without its warnings and its progress."""
+        errors = [line for line in self.stderr.splitlines() if line.startswith("error")]
 
         def collect(row: dict[str, object]) -> None:
             if row.get("error"):
-                errors.append(f"{row.get('node') or row.get('id') or ''}: {row['error']}")
+                errors.append(f"{row.get('node') or row.get('id') or 'job'}: {row['error']}")
 
         decoder = json.JSONDecoder(object_hook=collect)
         rest = self.stdout
         while rest := rest.lstrip():
             rest = rest[decoder.raw_decode(rest)[1] :]
-        return "\n".join(errors).strip()
+        return "\n            ".join(errors)
 
 
 class Host:
