@@ -77,6 +77,7 @@ def damage_records(run: Run) -> None:
     run.flush(run.host.stop_watch)
     cuts_tail = run.random.random() < 0.5
     share = run.random.random()
+    damaged = []
     for folder in ["ledgers", "buckets/records"]:
         for path in sorted((run.host.state / folder).rglob("*")):
             if not path.is_file() or not (data := bytearray(path.read_bytes())):
@@ -88,9 +89,22 @@ def damage_records(run: Run) -> None:
                 data[offset] ^= 1
             run.report.log(f"  {folder} {'ends' if cuts_tail else 'has a bit flipped'} at {offset}")
             path.write_bytes(data)
+            damaged.append(path)
     run.oracle.note_damage()
+
+    def flush() -> Outcome:
+        """A record whose version number is hit looks newer, and the host asks for its removal."""
+        while True:
+            outcome = run.host.flush()
+            refused = [path for path in damaged if str(path) in outcome.complaint()]
+            if not refused:
+                return outcome
+            run.report.log(f"  {refused[0]} is refused, and removed")
+            refused[0].unlink()
+            damaged.remove(refused[0])
+
+    run.flush(flush)
     start_watch(run)
-    run.flush()
 
 
 def check_status(run: Run, pod: str, condition: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from home import describe
 from host import Outcome
 from promises import Promise
 from run import IN_MEMORY, Run
@@ -127,7 +128,8 @@ def save_slowly(run: Run) -> None:
         source.save(path, source.content(2_000))
         for hop in run.flush():
             if hop.entries.get(path) != good:
-                run.broke(Promise.KEPT, f"half of {path} replaced the {hop.name}'s whole copy")
+                copies = {name: describe(copy) for name, copy in hop.copies[path].items()}
+                run.broke(Promise.KEPT, f"the {hop.name}'s whole {path} gave way: {copies}")
         if run.random.random() < 0.5:
             run.report.log(f"  {source.name} writes the rest")
             source.append(path, 2_500)
