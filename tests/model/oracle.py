@@ -1,5 +1,6 @@
 """Says what must be home. It knows only what was written, and which flushes succeeded."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -98,8 +99,7 @@ class Oracle:
 
     def check_node(self, source: Source) -> Iterator[Broken]:
         for path in source.tree:
-            place = source.container.results / path
-            if not (place.is_symlink() or place.exists() or self.may_be_pruned(path)):
+            if not (os.path.lexists(source.container.results / path) or self.may_be_pruned(path)):
                 promise = Promise.WHOLE if CHECKPOINT.match(path) else Promise.DELETING
                 yield Broken(promise, f"{path} was removed from {source.name}")
 
