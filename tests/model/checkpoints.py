@@ -117,11 +117,10 @@ def rotate_too_early(run: Run) -> None:
     run.oracle.whole[series].add(run.steps[series])
 
 
-def leave_out_a_shard(run: Run) -> None:
+def save_without(run: Run, late: Source) -> str:
     """One node has not begun its part of a checkpoint when the others have marked theirs."""
     save_whole(run, SHARDED, run.sources)
     run.flush()
-    late = run.pick()
     folder = next_folder(run, SHARDED)
     for source in run.sources:
         if source is not late:
@@ -130,6 +129,12 @@ def leave_out_a_shard(run: Run) -> None:
     for hop in run.flush() if run.policy == "checkpoints" else []:
         if hop.name == "bucket" and f"{folder}/{MARKER}" in hop.entries:
             run.broke(Promise.WHOLE, f"{folder} has its marker in the bucket, and lacks a shard")
+    return folder
+
+
+def leave_out_a_shard(run: Run) -> None:
+    late = run.pick()
+    folder = save_without(run, late)
     if run.random.random() < 0.5:
         write_part(run, late, folder)
         mark(run, late, folder)

@@ -174,7 +174,11 @@ def keep_container_down(run: Run) -> None:
 
 
 def delete_pod(run: Run) -> None:
-    replace(run, run.pick())
+    """Where it matters to pruning, the pod is lost before it has begun its shard."""
+    source = run.pick()
+    if run.job.prune:
+        checkpoints.save_without(run, source)
+    replace(run, source)
 
 
 def replace(run: Run, source: Source) -> None:

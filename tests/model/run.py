@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from bucket import Bucket
 from cluster import IMAGE, RESULTS, Container, Namespace
-from home import Hop, read_folder
+from home import Entry, Hop, read_folder
 from host import Host, Outcome, Rig
-from oracle import Oracle
+from oracle import Oracle, Written
 from promises import Broken, Promise
 from proxy import Proxy
 from source import Source
@@ -101,6 +101,8 @@ class Run:
         self.policy = self.job.policy
         self.waits_for_markers = False
         self._names = 0
+        self._downloaded: dict[str, Entry] = {}
+        self._downloaded_for: Written | None = {}
 
     def start(self) -> None:
         self.set_policy(self.job.policy)
@@ -183,15 +185,30 @@ class Run:
                 self.broke(Promise.HOME, f"the loss of {', '.join(unnamed)} was not reported")
             if outcome.code != 0:
                 return []
-            hops = [Hop("driver", read_folder(self.host.results)), self._read_bucket()]
+            hops = [Hop("driver", read_folder(self.host.results)), self._read_bucket(written)]
         for hop in hops:
             self.report.fail(self.oracle.check(hop, written))
         self.oracle.confirm(written, hops)
         self.flushed = list(self.sources)
         return hops
 
-    def _read_bucket(self) -> Hop:
+    def finish(self) -> None:
+        self._downloaded_for = None
+        self.flush(self.host.down)
+
+    def _read_bucket(self, written: Written) -> Hop:
         """Reads the files with our own client. Only nodeferry can read links and empty folders."""
+        # A download costs as much as a flush, so it waits for a change to those, or for the end.
+        others = {key: entry for key, entry in written.items() if not isinstance(entry, bytes)}
+        if others != self._downloaded_for:
+            self._downloaded = self._download_links_and_folders()
+            self._downloaded_for = others
+        hop = Hop("bucket", self.bucket.objects())
+        for path, copies in Hop("download", self._downloaded).copies.items():
+            hop.copies[path] |= {f"{name}, once downloaded": copy for name, copy in copies.items()}
+        return hop
+
+    def _download_links_and_folders(self) -> dict[str, Entry]:
         folder = self.host.folder / "download"
         outcome = self.host.run(
             "sync",
@@ -201,12 +218,7 @@ class Run:
             AWS_ENDPOINT_URL=f"http://127.0.0.1:{self.bucket.port}",
         )
         if outcome.code != 0:
-            self.report.log(f"  the download exits with {outcome.code}. {outcome.stderr}")
-        downloaded = read_folder(folder / "results")
+            self.broke(Promise.PROGRESS, f"the download failed: {outcome.complaint()}")
+        entries = read_folder(folder / "results")
         shutil.rmtree(folder, ignore_errors=True)
-        hop = Hop("bucket", self.bucket.objects())
-        for path, copies in Hop("download", downloaded).copies.items():
-            for stored, copy in copies.items():
-                if not isinstance(copy, bytes):
-                    hop.copies[path][f"{stored}, once downloaded"] = copy
-        return hop
+        return {path: entry for path, entry in entries.items() if not isinstance(entry, bytes)}

@@ -71,4 +71,4 @@ def play(rig: Rig, report: Report, *, seed: int, steps: int) -> None:
             for source in run.sources:
                 report.fail(run.oracle.check_node(source))
         report.log("the end")
-        run.flush(run.host.down)
+        run.finish()
