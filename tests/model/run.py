@@ -199,7 +199,7 @@ class Run:
     def _read_bucket(self, written: Written) -> Hop:
         """Reads the files with our own client. Only nodeferry can read links and empty folders."""
         # A download costs as much as a flush, so it waits for a change to those, or for the end.
-        others = {key: entry for key, entry in written.items() if not isinstance(entry, bytes)}
+        others: Written = {key: got for key, got in written.items() if not isinstance(got, bytes)}
         if others != self._downloaded_for:
             self._downloaded = self._download_links_and_folders()
             self._downloaded_for = others
