@@ -23,7 +23,6 @@ from promises import Broken  # noqa: E402
 from run import Job, Report  # noqa: E402
 
 HERE = Path(__file__).resolve().parent
-ONE_ROUND = sum(seeded.ROUND.values())
 
 
 def seed_range(text: str) -> range:
@@ -36,9 +35,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--binary", type=Path, required=True, help="the nodeferry program to check")
     add("--seeds", type=seed_range, nargs="+", help="as in `7 20-43` (default: 0-11, and README)")
-    add(
-        "--steps", type=int, default=ONE_ROUND, help="operations for each seed (default: one round)"
-    )
+    add("--steps", type=int, default=30, help="operations for each seed (default: %(default)s)")
     add("--jobs", type=int, default=7, help="tests that run at once (default: %(default)s)")
     add("--keep-going", action="store_true", help="go on after a broken promise, and count them")
     add("--keep-files", action="store_true", help="leave the drivers' folders and MinIO's")
