@@ -121,3 +121,25 @@ fn copy_to_a_bucket_follows_links_only_where_they_are() {
         assert_eq!(minio.names(prefix), ["README", "model", "tokenizer/vocabulary"]);
     }
 }
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn download_fails_for_a_link_to_an_object_outside_it() {
+    let minio = Minio::start();
+    let mut sandbox = Sandbox::new();
+    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    sandbox.write("hub/blobs/1f", "weights");
+    sandbox.write("hub/snapshot/notes", "");
+    symlink("../blobs/1f", sandbox.path("hub/snapshot/model")).unwrap();
+    symlink("../never", sandbox.path("hub/snapshot/broken")).unwrap();
+    sandbox.run(&["sync", "hub", &minio.url("hub")]).ok();
+    let snapshot = minio.url("hub/snapshot");
+    for flags in [&[][..], &["-L"]] {
+        sandbox
+            .run(&[&["sync", &snapshot, "copy"], flags].concat())
+            .exits(1)
+            .says("\"model\" leads to ../blobs/1f");
+    }
+    sandbox.run(&["sync", "--links", &snapshot, "copy"]).ok();
+    sandbox.run(&["sync", &snapshot, "hub/beside"]).ok();
+}

@@ -18,8 +18,9 @@ pub struct KeptVersion {
 
 /// The name under which to keep one more version of `name`, in place of any that has it now.
 ///
-/// The first version stays for good. Of the later ones, the largest and the three newest stay: so a
-/// crash loop pushes out neither the first crash's log nor the last save that was complete.
+/// The first version stays for good. Of the later ones, the oldest goes, unless it is the largest or
+/// the newest of about that size: so a crash loop pushes out neither the first crash's log nor the
+/// last save that was complete.
 pub fn kept_version_name<E>(
     name: &[u8],
     mut look: impl FnMut(&[u8]) -> Result<Option<KeptVersion>, E>,
@@ -36,8 +37,12 @@ pub fn kept_version_name<E>(
         }
     }
     taken.sort_by_key(|(version, _)| version.kept_at);
-    let is_oldest_largest = taken[1..].iter().all(|(version, _)| version.size < taken[0].0.size);
-    Ok(taken.swap_remove(usize::from(is_oldest_largest)).1)
+    let most = taken.iter().map(|(version, _)| version.size).max().unwrap_or(0);
+    let newest_from = |size| taken.iter().rposition(|(version, _)| version.size >= size);
+    // Complete saves differ in size by a few bytes.
+    let spared = [newest_from(most), newest_from(most - most / 100)];
+    let oldest = (0..taken.len()).find(|&index| !spared.contains(&Some(index))).unwrap_or(0);
+    Ok(taken.swap_remove(oldest).1)
 }
 
 /// Such as `log.~1~`. A name that is too long for that is cut, and told from others by its hash.
@@ -87,6 +92,11 @@ mod tests {
         assert_eq!(survivors(&[5, 6, 7]), [5, 6, 7]);
         assert_eq!(survivors(&[1, 2, 900, 3, 4, 5, 6, 7, 8]), [1, 900, 6, 7, 8]);
         assert_eq!(survivors(&[1, 2, 3, 4, 5, 6, 7, 8]), [1, 5, 6, 7, 8]);
+    }
+
+    #[test]
+    fn last_complete_save_stays_beside_one_that_is_a_little_larger() {
+        assert_eq!(survivors(&[1000, 1003, 1001, 900, 700, 500, 300]), [1000, 1003, 1001, 500, 300]);
     }
 
     #[test]

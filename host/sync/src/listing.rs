@@ -39,7 +39,7 @@ pub struct Survey {
     pub private_folders: Vec<RelativePath>,
     /// When the scan began, by the clock that the entries' times come from.
     pub began: Timestamp,
-    pub(crate) incarnation: Incarnation,
+    pub incarnation: Incarnation,
     /// Changes when the file system is mounted again, and may have lost what was not durable.
     pub mount: Stamp,
 }

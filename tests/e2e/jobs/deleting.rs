@@ -102,3 +102,22 @@ fn damaged_ledger_deletes_no_copy_that_was_pruned_from_its_node() {
         (1..=4).for_each(|step| rig.assert_holds(&format!("ckpt_{step}/w.pt"), &format!("ckpt_{step} w.pt")));
     }
 }
+
+#[test]
+fn log_that_went_to_conflicts_is_not_outstanding_and_holds_up_no_deletion() {
+    let rig = Rig::local(2, json!({"delete": true, "policy": live()}));
+    let _watch = rig.watch();
+    rig.append(0, "train.log", "first");
+    rig.wait_for("train.log", "first");
+    rig.append(1, "train.log", "the second");
+    rig.write(1, "old.pt", "old");
+    rig.wait_for(&format!(".nodeferry/conflicts/{}/train.log", rig.nodes[1]), "the second");
+    rig.wait_for("old.pt", "old");
+    wait_until("nothing is outstanding", || rig.hop(1)["outstanding"]["files"] == 0);
+
+    fs::rename(rig.out(1).join("old.pt"), rig.out(1).join("new.pt")).unwrap();
+    wait_until("the rotation follows", || {
+        rig.append(1, "train.log", ".");
+        rig.visible() == ["new.pt", "train.log"]
+    });
+}

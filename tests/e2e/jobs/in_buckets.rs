@@ -261,3 +261,53 @@ fn pruning_between_two_hops_spares_what_someone_put_on_the_driver() {
     flush(&rig);
     assert_eq!(names(&rig.result("ckpt_1")), ["eval.json"]);
 }
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn run_after_the_driver_was_cleared_destroys_nothing_of_the_earlier_one() {
+    let minio = Minio::start();
+    let rig = rig(&minio, 2, json!({"upload": minio.url("run"), "delete": true}));
+    let first = [("last.pt", "the first run's"), ("old.pt", "old"), ("train.log", "1")];
+    first.iter().for_each(|(name, text)| rig.write(0, name, text));
+    rig.sandbox.run(&["down", "--yes", &rig.nodes[0]]).ok();
+    fs::remove_dir_all(rig.result("")).unwrap();
+
+    rig.write(1, "train.log", "longer");
+    for text in ["short", "tiny", "0"] {
+        rig.write(1, "last.pt", text);
+        flush(&rig);
+    }
+    let versions: Vec<_> = minio.tree("run").into_values().collect();
+    for text in ["the first run's", "old", "1", "longer", "short", "tiny", "0"] {
+        assert!(versions.contains(&text.into()), "{text} is not among {:?}", minio.names("run"));
+    }
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn object_is_kept_before_a_shorter_file_if_the_driver_no_longer_had_its_copy() {
+    let minio = Minio::start();
+    let rig = rig(&minio, 1, json!({"upload": minio.url("run")}));
+    rig.write(0, "last.pt", "all of it");
+    flush(&rig);
+    fs::remove_file(rig.result("last.pt")).unwrap();
+    rig.write(0, "last.pt", "half");
+    flush(&rig);
+    assert_eq!(minio.tree("run")[".nodeferry/replaced/last.pt"], b"all of it");
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn status_does_not_say_that_nothing_is_outstanding_in_an_outage() {
+    let minio = Minio::start();
+    let rig = rig(&minio, 1, json!({"upload": minio.url("run"), "policy": live()}));
+    let _watch = rig.watch();
+    rig.append(0, "a.log", "a");
+    flush(&rig);
+    drop(minio);
+    rig.append(0, "b.log", "b");
+    let upload =
+        || rig.status()["hops"].as_array().unwrap().iter().find(|hop| hop["node"].is_null()).cloned();
+    wait_until("the upload fails", || upload().is_some_and(|hop| hop["state"] == "failing"));
+    assert_ne!(upload().unwrap()["outstanding"]["files"], 0);
+}

@@ -83,6 +83,7 @@ fn checkpoint_that_lacks_a_lost_nodes_shard_never_takes_the_place_of_a_whole_one
         rig.flush();
         rig.assert_holds("ckpt_1/shard1", "ckpt_1 shard1");
     }
+    rig.flush().says("ckpt_2 has parts from fewer nodes");
 
     // The node that is left now saves all the weights, so pruning goes on.
     for folder in ["ckpt_4", "ckpt_5"] {
@@ -143,4 +144,52 @@ fn bucket_gets_no_marker_and_prunes_nothing_until_every_shard_has_come() {
     wait_until("the new one takes its place", || {
         visible() == ["ckpt_2/.done", "ckpt_2/shard0", "ckpt_2/shard1"]
     });
+}
+
+#[test]
+fn run_that_starts_over_keeps_its_own_checkpoints_and_the_old_runs() {
+    for is_watched in [false, true] {
+        let rig = keeping(2, json!({"marker": ".done", "keep": 2}));
+        let _watch = is_watched.then(|| rig.watch());
+        let save = |node: usize, steps: &[u32]| {
+            steps.iter().for_each(|step| rig.checkpoint(node, &format!("ckpt_{step}"), "w.pt"));
+            rig.flush();
+        };
+        save(0, &[70, 80, 90]);
+        rig.sandbox.run(&["down", "--yes", &rig.nodes[0]]).ok();
+        save(1, &[10]);
+        save(1, &[20, 30]);
+        wait_until("each run has two", || rig.visible() == ["ckpt_20", "ckpt_30", "ckpt_80", "ckpt_90"]);
+        assert_eq!(names(&rig.out(1)), ["ckpt_20", "ckpt_30"]);
+
+        for step in [80, 90, 91, 92] {
+            save(1, &[step]);
+            assert!(rig.result(&format!("ckpt_{step}")).exists());
+        }
+        wait_until("the new run has passed the old", || rig.visible() == ["ckpt_91", "ckpt_92"]);
+    }
+}
+
+#[test]
+fn node_that_has_finished_does_not_keep_the_others_from_pruning() {
+    let keep_one = policy("checkpoints", json!({"marker": ".done", "keep": 1}));
+    let rig =
+        Rig::local(2, json!({"to": "./results/{node}", "prune": ["node", "driver"], "policy": keep_one}));
+    rig.checkpoint(1, "ckpt_1", "w.pt");
+    (1..=4).for_each(|step| rig.checkpoint(0, &format!("ckpt_{step}"), "w.pt"));
+    rig.flush();
+    assert_eq!(names(&rig.out(0)), ["ckpt_1", "ckpt_4"]);
+}
+
+#[test]
+fn rollback_on_one_node_keeps_the_new_checkpoints_and_a_link_keeps_its_own() {
+    let rig = keeping(1, json!({"marker": ".done", "keep": 1}));
+    [50, 60, 90].iter().for_each(|step| rig.checkpoint(0, &format!("ckpt_{step}"), "w.pt"));
+    std::os::unix::fs::symlink("ckpt_50", rig.out(0).join("best")).unwrap();
+    rig.flush();
+    fs::remove_dir_all(rig.out(0).join("ckpt_90")).unwrap();
+    rig.checkpoint(0, "ckpt_60", "again.pt");
+    rig.flush();
+    assert_eq!(names(&rig.out(0)), ["best", "ckpt_50", "ckpt_60"]);
+    assert_eq!(rig.visible(), ["best", "ckpt_50", "ckpt_60", "ckpt_90"]);
 }

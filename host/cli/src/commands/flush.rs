@@ -48,7 +48,8 @@ pub(super) fn conclude(flushed: &[Flushed]) -> ExitCode {
         }
         if !hop.incomplete.is_empty() {
             tracing::warn!(
-                "{hop}: unfinished, so kept in .nodeferry/incomplete/: {}",
+                "{hop}: unfinished, so kept in .nodeferry/incomplete/: {}. A checkpoint that is whole needs a `marker` \
+                 in its policy's config, or `nodeferry hint finished PATH`",
                 hop.incomplete.join(", ")
             );
         }

@@ -89,9 +89,12 @@ impl Round<'_> {
         let is_on_disk = has_stamp && delivery.cached_in != Some(mount);
         let cached_in = (!is_on_disk).then_some(mount);
         self.record.change(&entry.path, |current| match current {
-            Some(current) if current.hash == content.hash => {
-                Some(Delivery { stamp: content.stamp, cached_in, ..current })
-            }
+            Some(current) if current.hash == content.hash => Some(Delivery {
+                stamp: content.stamp,
+                cached_in,
+                folder: self.survey.driver.survey.incarnation.folder,
+                ..current
+            }),
             other => other,
         })?;
         Ok(true)

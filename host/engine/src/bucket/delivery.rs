@@ -40,6 +40,8 @@ pub(super) struct Delivery {
     /// The mount under which that file may have been only in memory. After a power cut it can have
     /// the same stamp, and other bytes. None once it has been read under a later mount.
     pub(super) cached_in: Option<Stamp>,
+    /// The birth of the driver's folder at the time, if that is known. A new one is a new source.
+    pub(super) folder: Option<Stamp>,
     /// The object's own time in milliseconds, when it was downloaded. A new mode changes only this.
     pub(super) written_at: Option<u64>,
     pub(super) author: Author,

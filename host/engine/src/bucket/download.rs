@@ -86,6 +86,7 @@ impl Round<'_> {
         })?;
         destination.take_replaced().iter().for_each(|path| self.warn_replaced(path));
         self.download_kept(destination)?;
+        self.check_downloaded_links()?;
         for (path, &(mode, modified)) in target.folders.lock().iter().rev() {
             self.tolerate(
                 path,

@@ -65,6 +65,24 @@ impl Round<'_> {
         folders.into_iter().filter(|folder| is_folder(&folder.on_driver(self.pass))).collect()
     }
 
+    /// Whether an earlier hop has set a version of `path` aside, or `path` is such a version itself.
+    pub(super) fn driver_keeps_versions_of(&self, path: &RelativePath) -> bool {
+        let has_version = |folder: KeptFolder| {
+            let inner =
+                folder.parent.as_ref().and_then(|parent| path.as_path().strip_prefix(parent.as_path()).ok());
+            let holds = |top: PathBuf| top.join(inner.unwrap_or(path.as_path())).symlink_metadata().is_ok();
+            let top = folder.on_driver(self.pass);
+            match folder.name {
+                CONFLICTS_FOLDER => {
+                    top.read_dir().into_iter().flatten().flatten().any(|node| holds(node.path()))
+                }
+                name => name == REPLACED_FOLDER && holds(top),
+            }
+        };
+        self.pass.driver.iter().any(|name| name == PRIVATE_FOLDER)
+            || self.kept_in_root_and(&Vec::from_iter(path.ancestors())).into_iter().any(has_version)
+    }
+
     fn kept_in_root_and(&self, parents: &[RelativePath]) -> Vec<KeptFolder> {
         let parents = [None].into_iter().chain(parents.iter().map(Some));
         parents.flat_map(|parent| self.kept_on_driver(parent)).collect()

@@ -11,6 +11,7 @@ mod flight;
 mod kept;
 mod layout;
 mod leftovers;
+mod links;
 mod parts;
 mod pass;
 mod plan;

@@ -75,6 +75,7 @@ impl Round<'_> {
             mode: Some(content.mode),
             stamp: content.stamp,
             cached_in: Some(self.survey.driver.survey.mount),
+            folder: self.survey.driver.survey.incarnation.folder,
             written_at: None,
             author,
             shadows: None,

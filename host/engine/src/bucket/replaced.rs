@@ -49,13 +49,20 @@ impl Round<'_> {
                 "{path} does not replace its object until all of {PRIVATE_FOLDER}/{REPLACED_FOLDER}/ is in the bucket"
             )));
         }
-        if self.pass.options.purpose != Purpose::Results || reading.source.status.size >= old_size {
-            return Ok(true);
+        let new_size = reading.source.status.size;
+        let is_shorter = new_size < old_size;
+        let is_known = self.record.get(path).is_some_and(|delivery| self.is_from_this_folder(&delivery));
+        match self.pass.options.purpose {
+            Purpose::Copy => {}
+            Purpose::Results if is_shorter && must_wait(path, reading) => return Ok(false),
+            // It is an earlier run's, or someone else's, and the driver has kept nothing of it.
+            _ if !is_known => self.keep_if_longer(path, key, None)?,
+            Purpose::Results if is_shorter => self.keep_if_longer(path, key, Some(new_size))?,
+            Purpose::Job if is_shorter && !self.driver_keeps_versions_of(path) => {
+                self.keep_if_longer(path, key, Some(new_size))?
+            }
+            Purpose::Results | Purpose::Job => {}
         }
-        if must_wait(path, reading) {
-            return Ok(false);
-        }
-        self.keep_if_longer(path, key, Some(reading.source.status.size))?;
         Ok(true)
     }
 

@@ -1,6 +1,6 @@
 //! Carries out a plan from the driver to the bucket.
 
-use nodeferry_sync::{Links, Listing, RelativePath};
+use nodeferry_sync::{Links, Listing, Purpose, RelativePath};
 
 use super::delivery::{Author, End};
 use super::error::{Error, Result};
@@ -41,7 +41,13 @@ impl Round<'_> {
         let now =
             self.pass.location().scan(Some(std::slice::from_ref(folder)), &self.pass.options.excludes)?;
         if contents(&now) != contents(&self.survey.driver) {
-            return Err(unsettled(folder));
+            // A job's next pass takes it up, as when another node's shard has just come.
+            let is_last_chance = self.pass.options.purpose == Purpose::Copy || self.pass.options.fsync;
+            if is_last_chance {
+                return Err(unsettled(folder));
+            }
+            self.summary.lock().held.push(folder.clone());
+            return Ok(false);
         }
         if !now.survey.failures.is_empty() {
             return Err(incomplete(format!(

@@ -149,8 +149,11 @@ impl Job {
                     self.hops().into_iter().find(|hop| hop.lane == *lane).and_then(|hop| hop.outstanding);
                 let missing = match last.filter(|last| last.files > 0) {
                     Some(Backlog { files, paths, .. }) => {
-                        let more = if files > paths.len() as u64 { ", and more" } else { "" };
-                        format!("it had not sent {}{more}", paths.join(", "))
+                        let more = if files > paths.len() as u64 { ", …" } else { "" };
+                        format!(
+                            "it had not sent {}{more}, nor anything that it wrote after it was last seen",
+                            paths.join(", ")
+                        )
                     }
                     None => "what it wrote after its last pass is lost".to_owned(),
                 };

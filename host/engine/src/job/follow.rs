@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use nodeferry_sync::{Touched, Watcher};
+use nodeferry_sync::{ChangeKind, Touched, Watcher};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Instrument;
@@ -132,6 +132,8 @@ impl Job {
         // What a vanished source had not sent stays on record.
         if let Some(found) = found {
             self.source_was_found(lane);
+            let present = found.iter().filter(|change| change.kind != ChangeKind::Removed);
+            self.note_sighting(lane, present.map(|change| &change.path));
             self.announce(lane, |outstanding| outstanding.update(&paths, found, touched));
         }
         self.save_soon();

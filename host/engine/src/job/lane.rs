@@ -14,7 +14,7 @@ use super::orders::Transfer;
 use super::outstanding::Outstanding;
 use super::paths::Paths;
 use super::queue::{Next, Queue, Request};
-use super::status::{HopState, HopStatus, LaneId, Time};
+use super::status::{Backlog, HopState, HopStatus, LaneId, Time};
 use crate::Error;
 
 pub(super) struct Lane {
@@ -214,7 +214,10 @@ impl Lane {
             () => HopState::Ok,
         };
         let (last_error, last_error_at) = lane.last_error.clone().unzip();
-        let outstanding = lane.is_surveyed.then(|| lane.outstanding.backlog());
+        // Out of sight, a node's last backlog still names what to miss. An empty one says nothing.
+        let is_blind = lane.look_failed || lane.is_unanswered;
+        let is_telling = |backlog: &Backlog| !is_blind || (self.id.node.is_some() && backlog.files > 0);
+        let outstanding = lane.is_surveyed.then(|| lane.outstanding.backlog()).filter(is_telling);
         HopStatus {
             lane: self.id.clone(),
             state,

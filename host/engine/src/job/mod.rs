@@ -36,6 +36,7 @@ mod roster;
 mod rules;
 mod running;
 mod series;
+mod sightings;
 mod status;
 mod supervisor;
 mod update;

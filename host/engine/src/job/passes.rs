@@ -214,12 +214,18 @@ impl Job {
         }
     }
 
-    /// Finished folders that have arrived can go on to the bucket, and may leave older ones spare.
-    fn take_in_groups(&self, lane: &Lane, request: &Request, summary: &Summary) {
-        let in_root = |path: &RelativePath| match &lane.id.node {
+    /// The root's name for one of a lane's paths.
+    pub(super) fn in_root(&self, lane: &Lane, path: &RelativePath) -> Option<RelativePath> {
+        match &lane.id.node {
             Some(node) => self.plan.in_root(node, path),
             None => Some(path.clone()),
-        };
+        }
+    }
+
+    /// Finished folders that have arrived can go on to the bucket, and may leave older ones spare.
+    fn take_in_groups(&self, lane: &Lane, request: &Request, summary: &Summary) {
+        self.note_sighting(lane, summary.groups.iter().chain(&summary.held));
+        let in_root = |path: &RelativePath| self.in_root(lane, path);
         if matches!(lane.id.hop, Hop::NodeToDriver | Hop::BucketToDriver) {
             let mut state = self.state.lock();
             let mut news = BTreeSet::new();

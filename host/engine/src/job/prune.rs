@@ -1,12 +1,15 @@
 //! Tells a policy which folders are safely stored, and deletes those that it no longer wants.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
 use nodeferry_runtime::policy::{self, Hop, Place, SettledFolder};
 use nodeferry_sync::{RelativePath, Side, Summary};
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::event::Event;
@@ -85,28 +88,29 @@ impl Job {
         Ok(())
     }
 
-    /// The driver's checkpoints that are the same on every hop, by parent and then by step.
+    /// The driver's checkpoints that are the same on every hop, by parent and run, and then by step.
     async fn settled(&self, within: &Paths) -> Result<Vec<Vec<SettledFolder>>> {
         let mut families = BTreeMap::<_, Vec<_>>::new();
-        for (checkpoint, wholeness) in
-            self.settled_series(within).await?.into_iter().flat_map(|series| series.0)
-        {
-            let Some(path) = for_policy(&checkpoint.path) else { continue };
-            families.entry(checkpoint.path.parent()).or_default().push(SettledFolder {
-                path,
-                modified: instant(checkpoint.modified),
-                finished: wholeness >= Wholeness::Unproven,
-                unproven: wholeness == Wholeness::Unproven,
-            });
+        for Series { members, run } in self.settled_series(within).await? {
+            for (checkpoint, wholeness) in members {
+                let Some(path) = for_policy(&checkpoint.path) else { continue };
+                families.entry((checkpoint.path.parent(), run)).or_default().push(SettledFolder {
+                    path,
+                    modified: instant(checkpoint.modified),
+                    finished: wholeness >= Wholeness::Unproven,
+                    unproven: wholeness == Wholeness::Unproven,
+                });
+            }
         }
         Ok(families.into_values().collect())
     }
 
     async fn settled_series(&self, within: &Paths) -> Result<Vec<Series>> {
         let mut all = self.series(within).await?;
-        let paths = all.iter().flat_map(|series| &series.0).map(|(it, _)| it.path.clone()).collect();
+        self.warn_of_partial(&all);
+        let paths = all.iter().flat_map(|series| &series.members).map(|(it, _)| it.path.clone()).collect();
         let verified = self.verified(&paths).await?;
-        all.iter_mut().for_each(|series| series.0.retain(|(it, _)| verified.contains(&it.path)));
+        all.iter_mut().for_each(|series| series.members.retain(|(it, _)| verified.contains(&it.path)));
         Ok(all)
     }
 
@@ -117,8 +121,7 @@ impl Job {
         places: &BTreeSet<Place>,
         paths: &mut BTreeSet<RelativePath>,
     ) -> Result<()> {
-        let origin = self.plan.job.hops.first().map(|&hop| ends(hop)[0].1);
-        if places.iter().all(|place| Some(*place) == origin) {
+        if places.iter().all(|place| Some(*place) == self.origin()) {
             return Ok(());
         }
         let all = self.settled_series(&self.with_other_nodes(self.around_checkpoints(paths.iter()))).await?;
@@ -159,6 +162,8 @@ impl Job {
     async fn prune(&self, places: &BTreeSet<Place>, wanted: &BTreeSet<RelativePath>) -> Result<()> {
         let mut paths = self.verified(wanted).await?;
         self.spare_last_good(places, &mut paths).await?;
+        let root = self.plan.root.clone();
+        let paths = spawn_blocking(move || without_linked(&root, paths)).await?;
         if paths.is_empty() {
             return Ok(());
         }
@@ -184,10 +189,7 @@ impl Job {
                 }
             }
         }
-        if places.contains(&Place::Driver) {
-            self.state.lock().whole.retain(|folder, _| !paths.contains(folder));
-            self.save_soon();
-        }
+        self.note_pruned(places, &paths);
         pruned.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         if pruned.deleted > 0 {
             let (job, places) = (self.plan.name().to_owned(), places.iter().copied().collect());
@@ -198,6 +200,22 @@ impl Job {
             });
         }
         Ok(())
+    }
+
+    fn note_pruned(&self, places: &BTreeSet<Place>, paths: &BTreeSet<RelativePath>) {
+        let mut state = self.state.lock();
+        if places.contains(&Place::Driver) {
+            state.whole.retain(|folder, _| !paths.contains(folder));
+        }
+        if self.origin().is_some_and(|origin| places.contains(&origin)) {
+            paths.iter().for_each(|path| state.sightings.left_sources(path));
+        }
+        self.save_soon();
+    }
+
+    /// Where the job's files are written.
+    fn origin(&self) -> Option<Place> {
+        self.plan.job.hops.first().map(|&hop| ends(hop)[0].1)
     }
 
     fn present_lanes(&self) -> Vec<Arc<Lane>> {
@@ -215,6 +233,21 @@ impl Job {
     fn own_names(&self, lane: &Lane, paths: &BTreeSet<RelativePath>) -> Vec<RelativePath> {
         paths.iter().filter_map(|path| self.own_name(lane, path)).collect()
     }
+}
+
+/// Leaves out the paths that a link in the same folder leads to or into, as `best` does.
+fn without_linked(root: &Path, mut paths: BTreeSet<RelativePath>) -> BTreeSet<RelativePath> {
+    let parents: BTreeSet<_> = paths.iter().map(RelativePath::parent).collect();
+    for parent in parents {
+        let folder = parent.as_ref().map_or_else(|| root.to_owned(), |parent| root.join(parent.as_path()));
+        for target in
+            folder.read_dir().into_iter().flatten().flatten().flat_map(|entry| entry.path().read_link())
+        {
+            let is_named = |path: &RelativePath| target.iter().any(|name| name.as_bytes() == path.name());
+            paths.retain(|path| path.parent() != parent || !is_named(path));
+        }
+    }
+    paths
 }
 
 fn ends(hop: Hop) -> [(Side, Place); 2] {

@@ -14,6 +14,7 @@ use super::plan::Plan;
 use super::rules::{Hold, Rules};
 use super::running::{Job, JobState, Mode};
 use super::series::Proof;
+use super::sightings::Sightings;
 use super::status::{HopState, HopStatus};
 use crate::Result;
 use crate::state::Record;
@@ -27,6 +28,8 @@ struct JobRecord {
     declared: BTreeSet<String>,
     #[serde(default)]
     source_found: bool,
+    #[serde(default)]
+    sightings: Sightings,
     hops: Vec<HopStatus>,
 }
 
@@ -36,8 +39,11 @@ impl Record for JobRecord {
 
 impl JobState {
     pub(super) fn recorded(record: &Path, plan: &Plan) -> Result<Self> {
-        let JobRecord { holds, whole, declared, source_found, hops } = JobRecord::read(record)?;
-        let whole = whole.into_iter().filter(|folder| Location::driver(plan.root.join(folder)).is_folder());
+        let JobRecord { holds, whole, declared, source_found, mut sightings, hops } =
+            JobRecord::read(record)?;
+        let exists = |folder: &str| Location::driver(plan.root.join(folder)).is_folder();
+        sightings.forget(|folder| !exists(folder));
+        let whole = whole.into_iter().filter(|folder| exists(folder));
         let with_proof = |folder: String| {
             let proof = if declared.contains(&folder) { Proof::Declared } else { Proof::Quiet };
             Some((RelativePath::new(folder).ok()?, proof))
@@ -48,6 +54,7 @@ impl JobState {
             past: hops.into_iter().map(|hop| (hop.lane.clone(), hop)).collect(),
             rules: Rules::new(holds, plan.depth_of_nodes())?,
             whole: whole.filter_map(with_proof).collect(),
+            sightings,
             ..Self::default()
         })
     }
@@ -89,6 +96,7 @@ impl Job {
                 whole: names(|_| true).collect(),
                 declared: names(|proof| proof == Proof::Declared).collect(),
                 source_found: state.source_found,
+                sightings: state.sightings.clone(),
                 hops,
             }
         };

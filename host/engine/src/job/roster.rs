@@ -58,6 +58,7 @@ impl Job {
         state.listing_error = None;
         for hop in state.past.values_mut().filter(|hop| hop.state != HopState::Left) {
             hop.state = HopState::Lost;
+            hop.outstanding.take_if(|last| last.files == 0);
         }
         Ok(())
     }
@@ -163,8 +164,9 @@ impl Job {
             let (outstanding, last_success) = (Some(Backlog::default()), now.last_success);
             HopStatus { state: HopState::Left, outstanding, last_success, ..before.clone() }
         } else {
-            self.report(Event::NodeLost { job, node, outstanding: before.outstanding.clone() });
-            HopStatus { state: HopState::Lost, outstanding: before.outstanding.clone(), ..now }
+            let outstanding = before.outstanding.clone().filter(|last| last.files > 0);
+            self.report(Event::NodeLost { job, node, outstanding: outstanding.clone() });
+            HopStatus { state: HopState::Lost, outstanding, ..now }
         }
     }
 

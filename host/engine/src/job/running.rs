@@ -21,6 +21,7 @@ use super::paths::Paths;
 use super::pilot::Mail;
 use super::plan::Plan;
 use super::rules::{Rules, Whole};
+use super::sightings::Sightings;
 use super::status::{HopState, HopStatus, JobStatus, LaneId, Time};
 use crate::state::private_folder;
 use crate::{Cluster, Error, Result};
@@ -74,6 +75,7 @@ pub(super) struct JobState {
     pub past: BTreeMap<LaneId, HopStatus>,
     pub rules: Rules,
     pub whole: Whole,
+    pub sightings: Sightings,
     pub mailbox: Option<mpsc::Sender<Mail>>,
     pub wants_changes: bool,
     pub policy_failure: Option<(String, Instant)>,

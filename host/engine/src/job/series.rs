@@ -4,7 +4,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nodeferry_sync::{NodeIdentity, RelativePath, Timestamp};
+use nodeferry_sync::{RelativePath, Timestamp};
+
+use super::sightings::Mark;
 
 /// What says that a node's part of a checkpoint is complete.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +24,9 @@ pub(super) struct Checkpoint {
     pub path: RelativePath,
     pub proof: Proof,
     /// The nodes that have sent a part of it.
-    pub parts: BTreeSet<NodeIdentity>,
+    pub parts: BTreeSet<Mark>,
+    /// Higher if it appeared later: see [`sightings`](super::sightings).
+    pub turn: u64,
     pub files: usize,
     pub bytes: u64,
     pub modified: Timestamp,
@@ -38,8 +42,14 @@ pub(super) enum Wholeness {
     Whole,
 }
 
-/// Checkpoints of one folder whose names differ only in their numbers, lowest step first.
-pub(super) struct Series(pub Vec<(Checkpoint, Wholeness)>);
+/// Checkpoints of one folder and one run, whose names differ only in their numbers.
+#[derive(Default)]
+pub(super) struct Series {
+    /// Lowest step first.
+    pub members: Vec<(Checkpoint, Wholeness)>,
+    /// 0 for the run that has come furthest.
+    pub run: usize,
+}
 
 impl Series {
     pub(super) fn group(checkpoints: Vec<Checkpoint>) -> Vec<Self> {
@@ -49,25 +59,41 @@ impl Series {
             let has_step = words.len() < checkpoint.path.name().len();
             groups.entry((checkpoint.path.parent(), words, has_step)).or_default().push(checkpoint);
         }
-        groups.into_values().map(Self::judge).collect()
+        groups.into_values().map(Self::judge).flat_map(Self::into_runs).collect()
     }
 
     fn judge(mut members: Vec<Checkpoint>) -> Self {
         members.sort_by_cached_key(|checkpoint| step(checkpoint.path.name()));
-        let mut series = Self(Vec::new());
+        let mut series = Self::default();
         for checkpoint in members {
             let wholeness = series.wholeness_of_next(&checkpoint);
-            series.0.push((checkpoint, wholeness));
+            series.members.push((checkpoint, wholeness));
         }
         series
     }
 
+    /// A checkpoint that appeared after one of a higher step is of a run that started over. Neither
+    /// takes the other's place, until the new run has passed the old.
+    fn into_runs(self) -> Vec<Self> {
+        let mut runs = Vec::<Self>::new();
+        for member in self.members.into_iter().rev() {
+            let follows = |run: &Self| run.members.first().is_some_and(|(top, _)| top.turn >= member.0.turn);
+            match runs.iter_mut().find(|run| follows(run)) {
+                Some(run) => run.members.push(member),
+                None => runs.push(Self { members: vec![member], run: runs.len() }),
+            }
+        }
+        runs.iter_mut().for_each(|run| run.members.reverse());
+        runs
+    }
+
     fn wholeness_of_next(&self, next: &Checkpoint) -> Wholeness {
-        let model = self.0.iter().rfind(|(_, wholeness)| *wholeness >= Wholeness::Unproven).map(|(it, _)| it);
+        let model =
+            self.members.iter().rfind(|(_, wholeness)| *wholeness >= Wholeness::Unproven).map(|(it, _)| it);
         // One node's part may be missing for any reason. Only when the same nodes save again, and about as
         // much, has the run gone on without it.
         let goes_on_without = |model: &Checkpoint| {
-            let repeats = self.0.last().is_some_and(|(before, _)| before.parts == next.parts);
+            let repeats = self.members.last().is_some_and(|(before, _)| before.parts == next.parts);
             repeats && next.bytes >= model.bytes - model.bytes / model.parts.len() as u64 / 2
         };
         let lacks_part =
@@ -84,17 +110,28 @@ impl Series {
 
     /// The newest of those that are most nearly whole.
     fn last_good(&self) -> Option<&Checkpoint> {
-        self.0.iter().max_by_key(|(_, wholeness)| *wholeness).map(|(checkpoint, _)| checkpoint)
+        self.members.iter().max_by_key(|(_, wholeness)| *wholeness).map(|(checkpoint, _)| checkpoint)
     }
 
     /// The newest good one with the most parts. Sizes only suggest that later ones make do with fewer.
     fn last_widest(&self) -> Option<&Checkpoint> {
-        let good = self.0.iter().filter(|(_, wholeness)| *wholeness >= Wholeness::Unproven);
+        let good = self.members.iter().filter(|(_, wholeness)| *wholeness >= Wholeness::Unproven);
         good.map(|(checkpoint, _)| checkpoint).max_by_key(|checkpoint| checkpoint.parts.len())
     }
 
+    /// Those that lack a part, although a later one has come.
+    pub(super) fn left_partial(&self) -> impl Iterator<Item = &Checkpoint> {
+        let earlier = self.members.iter().rev().skip(1);
+        earlier.filter(|(_, wholeness)| *wholeness == Wholeness::LacksPart).map(|(checkpoint, _)| checkpoint)
+    }
+
+    fn good_steps(&self) -> impl Iterator<Item = Vec<u128>> {
+        let good = self.members.iter().filter(|(_, wholeness)| *wholeness >= Wholeness::Unproven);
+        good.map(|(checkpoint, _)| step(checkpoint.path.name()))
+    }
+
     pub(super) fn awaits_part(&self) -> bool {
-        self.0.last().is_some_and(|(_, wholeness)| *wholeness == Wholeness::LacksPart)
+        self.members.last().is_some_and(|(_, wholeness)| *wholeness == Wholeness::LacksPart)
     }
 }
 
@@ -102,7 +139,7 @@ impl Series {
 ///
 /// Where each node has a folder of its own, `depth` names below the root, a checkpoint may be
 /// sharded over the series of one name. So each of those also keeps the step of every other's last
-/// good one, and all steps that a living node has yet to reach.
+/// good one, and the last step that all living nodes have.
 pub(super) fn spared(
     all: &[Series],
     depth: usize,
@@ -116,14 +153,15 @@ pub(super) fn spared(
     }
     let mut spared: Vec<_> = all.iter().filter_map(Series::last_widest).map(|it| &it.path).collect();
     for group in alike.into_values() {
-        let last_steps: BTreeSet<_> = group.iter().map(|(_, last)| step(last.name())).collect();
-        let living = group.iter().filter(|(_, last)| depth > 0 && is_living(last));
-        let slowest = living.map(|(_, last)| step(last.name())).min();
-        let is_needed = |path: &&RelativePath| {
-            let step = step(path.name());
-            last_steps.contains(&step) || slowest.as_ref().is_some_and(|slowest| step > *slowest)
-        };
-        let members = group.iter().flat_map(|(series, _)| &series.0);
+        let mut steps: BTreeSet<_> = group.iter().map(|(_, last)| step(last.name())).collect();
+        let mut of_living = BTreeMap::<_, BTreeSet<_>>::new();
+        for (series, last) in group.iter().filter(|(_, last)| depth > 0 && is_living(last)) {
+            of_living.entry(last.parent()).or_default().extend(series.good_steps());
+        }
+        let common = of_living.into_values().reduce(|common, own| &common & &own);
+        steps.extend(common.and_then(|mut common| common.pop_last()));
+        let is_needed = |path: &&RelativePath| steps.contains(&step(path.name()));
+        let members = group.iter().flat_map(|(series, _)| &series.members);
         spared.extend(members.map(|(checkpoint, _)| &checkpoint.path).filter(is_needed));
     }
     spared
@@ -133,17 +171,18 @@ fn without_numbers(name: &[u8]) -> Vec<u8> {
     name.iter().copied().filter(|byte| !byte.is_ascii_digit()).collect()
 }
 
-/// The numbers in a name, with the one that follows `step` first, as in `ckpt_loss=0.31_step=200`.
+/// The numbers in a name, after those that follow `epoch` and `step`, as in `ckpt_loss=0.31_step=200`.
+/// A step may start again with each epoch.
 fn step(name: &[u8]) -> Vec<u128> {
-    let named = name.windows(4).position(|word| word.eq_ignore_ascii_case(b"step"));
     let numbers = |text: &[u8]| -> Vec<u128> {
         let runs = text.split(|byte| !byte.is_ascii_digit());
         runs.filter_map(|digits| str::from_utf8(digits).ok()?.parse().ok()).collect()
     };
-    // A step may start again with each epoch.
-    let has_epoch = name.windows(5).any(|word| word.eq_ignore_ascii_case(b"epoch"));
-    let first = named.filter(|_| !has_epoch).and_then(|at| numbers(&name[at..]).first().copied());
-    first.into_iter().chain(numbers(name)).collect()
+    let after = |word: &[u8]| {
+        let at = name.windows(word.len()).position(|found| found.eq_ignore_ascii_case(word))?;
+        numbers(&name[at..]).first().copied()
+    };
+    after(b"epoch").into_iter().chain(after(b"step")).chain(numbers(name)).collect()
 }
 
 #[cfg(test)]
@@ -152,15 +191,12 @@ mod tests {
     use super::*;
     use crate::job::paths::tests::path;
 
-    fn nodes(names: &str) -> BTreeSet<NodeIdentity> {
-        names.chars().map(|name| NodeIdentity { name: name.into(), instance: String::new() }).collect()
-    }
-
     fn checkpoint(name: &str, proof: Proof, parts: &str, bytes: u64) -> Checkpoint {
         Checkpoint {
             path: path(name),
             proof,
-            parts: nodes(parts),
+            parts: parts.chars().map(Mark::from).collect(),
+            turn: 0,
             files: 1,
             bytes,
             modified: Timestamp::default(),
@@ -177,7 +213,7 @@ mod tests {
 
     fn marked(saves: &[(&str, u64)]) -> Vec<Wholeness> {
         let saves: Vec<_> = saves.iter().map(|&(parts, bytes)| (Proof::Declared, parts, bytes)).collect();
-        one_series(&saves).0.into_iter().map(|(_, wholeness)| wholeness).collect()
+        one_series(&saves).members.into_iter().map(|(_, wholeness)| wholeness).collect()
     }
 
     #[test]
@@ -194,13 +230,19 @@ mod tests {
             "epoch1_step9",
         ];
         let all = names.map(|name| checkpoint(name, Proof::Declared, "a", 1));
-        let names_in =
-            |series: Series| series.0.iter().map(|(it, _)| it.path.to_string()).collect::<Vec<_>>().join(" ");
+        let names_in = |series: Series| {
+            series.members.iter().map(|(it, _)| it.path.to_string()).collect::<Vec<_>>().join(" ")
+        };
         let found: Vec<_> = Series::group(all.into()).into_iter().map(names_in).collect();
         assert_eq!(
             found,
             ["c-", "c-9 c-10", "c-best", "epoch1_step9 epoch2_step1", "l0.9_step5 l0.1_step20", "t/c-1"]
         );
+    }
+
+    #[test]
+    fn epoch_comes_before_a_loss_in_the_same_name() {
+        assert!(step(b"c-loss0.91-epoch1") < step(b"c-loss0.21-epoch4"));
     }
 
     #[test]
@@ -223,6 +265,20 @@ mod tests {
         let all = [one_series(&saves)];
         let names: BTreeSet<_> = spared(&all, 0, |_| true).into_iter().map(ToString::to_string).collect();
         assert_eq!(Vec::from_iter(names), ["ckpt_1", "ckpt_4"]);
+    }
+
+    #[test]
+    fn run_that_started_over_stays_apart_until_it_has_passed_the_old_one() {
+        let runs = |saves: &[(u32, u64)]| -> Vec<Vec<String>> {
+            let save = |&(step, turn)| Checkpoint {
+                turn,
+                ..checkpoint(&format!("c{step}"), Proof::Declared, "a", 1)
+            };
+            let names = |series: Series| series.members.iter().map(|(it, _)| it.path.to_string()).collect();
+            Series::group(saves.iter().map(save).collect()).into_iter().map(names).collect()
+        };
+        assert_eq!(runs(&[(80, 1), (90, 1), (10, 2), (20, 3)]), [["c80", "c90"], ["c10", "c20"]]);
+        assert_eq!(runs(&[(90, 1), (70, 2), (100, 3)]), [["c70", "c90", "c100"]]);
     }
 
     #[test]

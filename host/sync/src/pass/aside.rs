@@ -1,10 +1,12 @@
 //! Copies into the destination's private folder what may not have its own name yet, or ever.
 
+use std::collections::HashSet;
+
 use super::plan::{Displaced, Item, Verdict};
 use super::{Options, Pass, Report, Scope};
 use crate::disk::destination::{CONFLICTS_FOLDER, INCOMPLETE_FOLDER};
 use crate::ledger::book::{Record, Role, SourceId};
-use crate::{PRIVATE_FOLDER, Result, Shape, Stamp, Subtrees, Summary};
+use crate::{PRIVATE_FOLDER, Result, Shape, Stamp, Subtrees};
 
 impl Pass<'_> {
     /// Copies what is still held.
@@ -15,7 +17,7 @@ impl Pass<'_> {
                 takes_unfinished: true,
                 ..Scope::default()
             };
-            report.summary.absorb(self.aside(INCOMPLETE_FOLDER, &scope, shape)?);
+            report.summary.absorb(self.aside(INCOMPLETE_FOLDER, &scope, shape, |pass| pass.run())?);
         }
         Ok(())
     }
@@ -32,12 +34,11 @@ impl Pass<'_> {
         if diverted.is_empty() {
             return Ok(());
         }
-        let node = self.source.origin().node.map_or("driver".into(), |node| node.name);
-        let folder = format!("{CONFLICTS_FOLDER}/{node}");
+        let folder = self.conflicts_folder();
         let paths = diverted.iter().map(|item| item.entry.path.clone()).collect();
         let scope =
             Scope { paths: Some(paths), takes_unfinished: self.scope.takes_unfinished, ..Scope::default() };
-        let copied = self.aside(&folder, &scope, shape)?;
+        let copied = self.aside(&folder, &scope, shape, |pass| pass.run())?;
         let unfinished: Subtrees = copied.held.iter().cloned().collect();
         report.summary.absorb(copied);
         self.ledger.update(|book| {
@@ -58,8 +59,33 @@ impl Pass<'_> {
         })
     }
 
-    /// Copies a part of the source into `folder`, by a pass of its own.
-    fn aside(&self, folder: &str, scope: &Scope, shape: Shape) -> Result<Summary> {
+    /// Drops the items for the conflicts folder that it holds already.
+    pub(super) fn drop_diverted_that_are_home(&self, items: &mut Vec<Item<'_>>, shape: Shape) -> Result<()> {
+        let diverted = items.iter().filter(|item| item.verdict == Verdict::Divert);
+        let paths: Vec<_> = diverted.map(|item| item.entry.path.clone()).collect();
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let scope = Scope { paths: Some(paths), ..Scope::default() };
+        let changes = self.aside(&self.conflicts_folder(), &scope, shape, |pass| pass.outstanding())?;
+        let missing: HashSet<_> = changes.into_iter().map(|change| change.path).collect();
+        items.retain(|item| item.verdict != Verdict::Divert || missing.contains(&item.entry.path));
+        Ok(())
+    }
+
+    fn conflicts_folder(&self) -> String {
+        let node = self.source.origin().node.map_or("driver".into(), |node| node.name);
+        format!("{CONFLICTS_FOLDER}/{node}")
+    }
+
+    /// Calls `work` with a pass from a part of the source into `folder`.
+    fn aside<T>(
+        &self,
+        folder: &str,
+        scope: &Scope,
+        shape: Shape,
+        work: impl FnOnce(Pass<'_>) -> Result<T>,
+    ) -> Result<T> {
         let path = self.destination.path();
         let inside = match (shape, path.file_name()) {
             (Shape::Single, Some(name)) => path.with_file_name(PRIVATE_FOLDER).join(folder).join(name),
@@ -69,6 +95,6 @@ impl Pass<'_> {
         let destination = &self.destination.at(&inside).unfollowed();
         let ledger = &self.ledger.beside(destination)?;
         let options = &Options { delete: false, ..self.options.clone() };
-        Pass { destination, ledger, options, scope, ..*self }.run()
+        work(Pass { destination, ledger, options, scope, ..*self })
     }
 }

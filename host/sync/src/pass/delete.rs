@@ -21,8 +21,9 @@ impl Pass<'_> {
         let is_in_the_way = |item: &Item<'_>| {
             let is_held = trees.folders.held.covers(&item.entry.path);
             // A log that is being written never catches up, and replaces nothing.
-            let is_growing_log = is_log(&item.entry.path)
-                && item.existing.is_some_and(|copy| copy.is_file() && copy.size() <= item.entry.size());
+            let has_grown =
+                item.existing.is_some_and(|copy| copy.is_file() && copy.size() <= item.entry.size());
+            let is_growing_log = is_log(&item.entry.path) && (has_grown || item.verdict == Verdict::Divert);
             self.differs(item, &items) && (is_held || !(item.verdict == Verdict::Remove || is_growing_log))
         };
         if items.iter().any(is_in_the_way) {

@@ -43,6 +43,7 @@ impl Pass<'_> {
         settle_by_content(ends, &mut items, |item| {
             matches!(item.verdict, Verdict::Compare | Verdict::Contest)
         })?;
+        self.drop_diverted_that_are_home(&mut items, trees.source.survey.shape)?;
         Ok(items)
     }
 

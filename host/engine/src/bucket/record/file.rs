@@ -114,6 +114,7 @@ fn upgrade((version, size, hash, stamp, pruned): FirstDelivery) -> Delivery {
         mode: None,
         stamp,
         cached_in: Some(Stamp::default()),
+        folder: None,
         written_at: None,
         author: Author::Unconfirmed,
         shadows: None,

@@ -234,6 +234,7 @@ mod tests {
             mode: Some(0o644),
             stamp: Some(Stamp(1)),
             cached_in: None,
+            folder: None,
             written_at: None,
             author: Author::Us(End::Bucket),
             shadows: None,
