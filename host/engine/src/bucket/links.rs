@@ -15,10 +15,14 @@ impl Round<'_> {
         if self.pass.options.links == Links::Keep || self.survey.is_single() {
             return Ok(());
         }
+        // A tenant must not learn what is outside its prefix or its folder, so its links count as working.
+        let is_confined = self.pass.bucket.shared.environment.tenant().is_some();
         let top = Path::new(&self.pass.bucket.url.key);
         for (path, _) in self.survey.objects.iter().filter(|(_, stored)| stored.form == Form::Link) {
             let link = self.pass.driver.join(path.as_path());
-            let Some(target) = link.read_link().ok().filter(|_| !link.exists()) else { continue };
+            let Some(target) = link.read_link().ok().filter(|_| is_confined || !link.exists()) else {
+                continue;
+            };
             let outside = resolve(&top.join(path.as_path()), &target).filter(|key| !key.starts_with(top));
             let Some(key) = outside.as_deref().and_then(Path::to_str) else { continue };
             let exists = async {
@@ -27,7 +31,7 @@ impl Round<'_> {
                 )
             };
             // The right to read may end at the prefix.
-            if matches!(self.workers.wait(exists), Ok(true)) {
+            if is_confined || matches!(self.workers.wait(exists), Ok(true)) {
                 let target = printable(target.as_os_str().as_bytes());
                 self.tolerate::<()>(path, Err(incomplete(format!(
                     "the link \"{path}\" leads to {target}, which is not in the copy, and -L follows no link in a \

@@ -152,8 +152,7 @@ impl<'a> Attempt<'a> {
         let Settings { options, scope, .. } = self.settings;
         let delete = options.delete && self.source.gaps().is_none();
         // Links were dealt with where they came from. Those of a node or a bucket are never followed here.
-        let is_received = self.source.staged.initialized() || matches!(self.source.end, End::Bucket(_));
-        let links = if is_received { Links::Keep } else { options.links };
+        let links = if self.source.staged.initialized() { Links::Keep } else { options.links };
         Work {
             options: Options { delete, links, ..options.clone() },
             scope: scope.clone(),

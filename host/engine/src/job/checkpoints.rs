@@ -35,7 +35,7 @@ impl Job {
             let found = holds.classify(&listing, &Vec::from_iter(whole.keys().cloned()));
             let folders: Vec<_> = found.held.iter().chain(found.finished.iter()).collect();
             let parts = match ledger {
-                Some(ledger) => ledger.of(&root)?.contributors(&folders)?,
+                Some(ledger) => ledger.of(&root)?.contributors(&listing, &folders)?,
                 None => vec![BTreeSet::new(); folders.len()],
             };
             let describe = |(path, parts): (&RelativePath, BTreeSet<_>)| {

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use self::book::{Book, Role};
 use self::journal::Journal;
-use crate::{Error, Location, NodeIdentity, RelativePath, Result};
+use crate::{Entry, Error, Listing, Location, NodeIdentity, RelativePath, Result};
 
 /// A ledger that no pass has opened for this long is removed when another is made.
 const KEPT_UNUSED: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -53,13 +53,29 @@ impl Ledger {
         let _ = self.update(|_| ());
     }
 
-    /// For each of `folders`, the nodes that have delivered a part of it.
-    pub fn contributors(&self, folders: &[&RelativePath]) -> Result<Vec<BTreeSet<NodeIdentity>>> {
+    /// For each of `folders` in a listing of the destination, the nodes that it takes to make it up. A
+    /// file that several have counts for the last of them to join, so copies add no part.
+    pub fn contributors(
+        &self,
+        listing: &Listing,
+        folders: &[&RelativePath],
+    ) -> Result<Vec<BTreeSet<NodeIdentity>>> {
         self.update(|book| {
+            let of_file = |file: &Entry| {
+                let records =
+                    || book.records(&file.path).iter().filter(|record| record.role != Role::Claimed);
+                let diverted = records().filter(|record| record.role == Role::Diverted);
+                let last = records()
+                    .filter(|record| record.role != Role::Diverted)
+                    .max_by_key(|record| record.source);
+                Vec::from_iter(diverted.chain(last).map(|record| record.source))
+            };
             let of_folder = |folder: &&RelativePath| {
-                let records = book.records(folder).iter().filter(|record| record.role != Role::Claimed);
-                records
-                    .filter_map(|record| book.origins().get(record.source as usize)?.node.clone())
+                let files = listing.subtree(folder).iter().filter(|entry| !entry.is_folder());
+                let sources: BTreeSet<_> = files.flat_map(of_file).collect();
+                sources
+                    .into_iter()
+                    .filter_map(|source| book.origins().get(source as usize)?.node.clone())
                     .collect()
             };
             folders.iter().map(of_folder).collect()
