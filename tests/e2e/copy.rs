@@ -64,7 +64,7 @@ fn cp_puts_things_where_cp_a_does() {
             symlink("old/kept", sandbox.path(folder).join("alias")).unwrap();
             symlink("old", sandbox.path(folder).join("old-alias")).unwrap();
         }
-        sandbox.run(&["cp", &node.at(source), &format!("{ours}/{destination}")]).ok();
+        sandbox.run(&["cp", "--links", &node.at(source), &format!("{ours}/{destination}")]).ok();
         let mut cp = sandbox.program("cp");
         assert!(
             cp.arg("-a")

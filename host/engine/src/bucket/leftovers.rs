@@ -35,6 +35,12 @@ impl Round<'_> {
             if is_pruned || unfinished.covers(path) || self.is_still_at_source(path, form) {
                 continue;
             }
+            let is_earlier_runs = self.pass.removes_only_its_own()
+                && self.pass.destination() == End::Bucket
+                && !self.is_from_this_folder(path);
+            if is_earlier_runs && !is_obstacle {
+                continue;
+            }
             // A one-off copy replaces any link, as it overwrites any file.
             let is_anyones = !self.pass.removes_only_its_own() && (deletes || form == Form::Link);
             if is_anyones || self.is_ours(path)? {

@@ -23,8 +23,7 @@ impl Round<'_> {
             return Ok(false);
         };
         if end == End::Bucket {
-            let is_unchanged = self.survey.objects.get(path).is_some_and(|stored| delivery.is_of(stored));
-            return Ok(is_unchanged && self.is_from_this_folder(&delivery));
+            return Ok(self.survey.objects.get(path).is_some_and(|stored| delivery.is_of(stored)));
         }
         match self.survey.driver.get(path).map(|entry| self.is_as_delivered(entry, &delivery)) {
             None | Some(Err(Error::Sync(_))) => Ok(false),
@@ -32,10 +31,13 @@ impl Round<'_> {
         }
     }
 
-    /// False if the driver's folder has been made anew since, as after a user has cleared the disk.
-    pub(super) fn is_from_this_folder(&self, delivery: &Delivery) -> bool {
+    /// Whether the object at `path` was sent from the driver's folder as it is now, and not before a user
+    /// cleared the disk and the folder was made anew.
+    pub(super) fn is_from_this_folder(&self, path: &RelativePath) -> bool {
         let now = self.survey.driver.survey.incarnation.folder;
-        delivery.folder.zip(now).is_none_or(|(then, now)| then == now)
+        self.record
+            .get(path)
+            .is_some_and(|delivery| delivery.folder.zip(now).is_none_or(|(then, now)| then == now))
     }
 
     /// Leaves out the folders whose marker would stay behind, and then vouch for what is gone. A marker

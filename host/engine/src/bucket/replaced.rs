@@ -51,12 +51,11 @@ impl Round<'_> {
         }
         let new_size = reading.source.status.size;
         let is_shorter = new_size < old_size;
-        let is_known = self.record.get(path).is_some_and(|delivery| self.is_from_this_folder(&delivery));
         match self.pass.options.purpose {
             Purpose::Copy => {}
             Purpose::Results if is_shorter && must_wait(path, reading) => return Ok(false),
             // It is an earlier run's, or someone else's, and the driver has kept nothing of it.
-            _ if !is_known => self.keep_if_longer(path, key, None)?,
+            _ if !self.is_from_this_folder(path) => self.keep_if_longer(path, key, None)?,
             Purpose::Results if is_shorter => self.keep_if_longer(path, key, Some(new_size))?,
             Purpose::Job if is_shorter && !self.driver_keeps_versions_of(path) => {
                 self.keep_if_longer(path, key, Some(new_size))?
@@ -68,7 +67,8 @@ impl Round<'_> {
 
     /// Keeps a result that is about to be removed, because it is in another path's way.
     pub(super) fn keep_obstacle(&self, path: &RelativePath) -> Result<()> {
-        if self.pass.options.purpose != Purpose::Results {
+        let purpose = self.pass.options.purpose;
+        if purpose == Purpose::Copy || (purpose == Purpose::Job && self.is_from_this_folder(path)) {
             return Ok(());
         }
         let mut files = self.survey.objects_at(path).filter(|stored| stored.form == Form::File);

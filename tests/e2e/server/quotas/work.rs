@@ -149,7 +149,8 @@ fn job_follows_no_more_nodes_than_the_quota_whatever_the_provider_lists() {
     red.put(C, json!({"provider": provider})).ok();
     gather(red, json!({"plugin": "live"}));
     assert!(flush(red)[0].contains("over the quota `nodes`"));
-    let hops = || red.get(&format!("{C}/jobs")).ok().json()[0]["hops"].as_array().unwrap().len();
+    let all = || red.get(&format!("{C}/jobs")).ok().json()[0]["hops"].as_array().unwrap().clone();
+    let hops = || all().iter().filter(|hop| hop["node"].is_string()).count();
     assert_eq!(hops(), 0);
     both.set(json!({"nodes": 101}));
     wait_until("all are followed", || hops() == 101);
