@@ -167,6 +167,8 @@ impl Job {
         if paths.is_empty() {
             return Ok(());
         }
+        // What tells one run from another must outlast this process, now that older ones will not.
+        self.save().await;
         // First, or an upload could see the driver's copy gone and delete the bucket's after it.
         if let Some(upload) = self.upload().filter(|_| places.contains(&Place::Driver)) {
             let work = self.work_on(&upload, Paths::Only(paths.clone()));
