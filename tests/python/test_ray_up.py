@@ -106,7 +106,11 @@ def test_pods_under_the_second_autoscaler_and_every_command(namespace, tmp_path)
     assert ray.run("get-head-ip").split()[-1] == head["internal_addresses"][0]
 
     kubectl("-n", namespace, "run", "by-hand", "--image=testbed.local/busybox:1")
+    ray.shell(head, "cd ~/results; mkdir -p .nodeferry/replaced; echo old >.nodeferry/replaced/one")
     ray.run("down", "--yes")
+    [fetched] = ray.elsewhere.glob("nodeferry-results/*/results")
+    assert {"one", "two"} <= {file.name for file in (fetched / "files").iterdir()}
+    assert (fetched / "kept/.nodeferry%2Freplaced/one").read_text() == "old\n"
     wait_for(lambda: pod_names(namespace) == ["by-hand"])
 
 

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from functools import cached_property, partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlencode
@@ -29,7 +30,7 @@ from ray.autoscaler.tags import (
 from .._http import segment
 from ..cluster import _flush_failures
 from ..errors import Error, NotFoundError, UnavailableError, UsageError
-from . import _head
+from . import _head, _rescue
 from ._runner import Runner
 from ._settings import Settings, inert
 from ._snapshot import Record, Snapshot
@@ -268,7 +269,7 @@ class NodeProvider(node_provider.NodeProvider):
         living = self._living({})
         running = [node["id"] for node in living if node["state"] == "running"]
         heads = [id for id in running if self._is_head(id)]
-        if (self._settings.config or {}).get("sync"):
+        if jobs := (self._settings.config or {}).get("sync"):
             # Only a node that Ray has set up can have run anything.
             set_up = [node["id"] for node in living if TAG_RAY_RUNTIME_CONFIG in node["tags"]]
             for head in (id for id in heads if id in set_up):
@@ -281,12 +282,27 @@ class NodeProvider(node_provider.NodeProvider):
                     "nothing was terminated, since no head is running to flush the jobs. Start one "
                     "with `ray up`, or lose what was not sent with `nodeferry down --force`"
                 )
+            for head in (id for id in heads if id in set_up and id in leaving):
+                self._rescue_from(head, jobs)
         for head in heads:
             if head in leaving:
                 try:
                     _head.strip(self._cluster, head)
                 except Error as error:
                     _log.warning("nodeferry's files stay on %s: %s", head, error)
+
+    def _rescue_from(self, head: str, jobs: Mapping[str, Any]) -> None:
+        # A later head may have the same id, and must not overwrite this one's results.
+        created = "".join(filter(str.isdigit, self._node(head).get("created") or ""))[:14]
+        folder = Path(_rescue.FOLDER, f"{head}-{created}").absolute()
+        try:
+            if _rescue.rescue(self._cluster, head, jobs, folder):
+                click.echo(f"The results that only the head had are in {folder}", err=True)
+        except Error as error:
+            raise click.ClickException(
+                f"nothing was terminated, since the results on the head were not fetched: {error}. "
+                "Mend that and try again, or lose them with `nodeferry down --force`"
+            ) from error
 
     def _flush_on(self, head: str) -> None:
         runner = Runner(self._cluster, head, self._settings)
