@@ -311,3 +311,23 @@ fn status_does_not_say_that_nothing_is_outstanding_in_an_outage() {
     wait_until("the upload fails", || upload().is_some_and(|hop| hop["state"] == "failing"));
     assert_ne!(upload().unwrap()["outstanding"]["files"], 0);
 }
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn checkpoint_that_a_new_source_saves_again_is_no_mixture_of_both() {
+    let minio = Minio::start();
+    let marked = policy("checkpoints", json!({"marker": ".done"}));
+    let rig = rig(&minio, 1, json!({"upload": minio.url("run"), "policy": marked}));
+    rig.write(0, "ckpt_1/optimizer", "old");
+    rig.checkpoint(0, "ckpt_1", "weights");
+    flush(&rig);
+
+    fs::rename(rig.out(0), rig.out(0).with_file_name("earlier")).unwrap();
+    save(&rig.out(0).join("ckpt_1"));
+    flush(&rig);
+    assert_eq!(names(&rig.result("ckpt_1")), [".done", "weights"]);
+    let stored = minio.tree("run");
+    assert!(!stored.contains_key("ckpt_1/optimizer"), "{:?}", stored.keys());
+    assert_eq!(stored[".nodeferry/replaced/ckpt_1/optimizer"], b"old");
+    assert_eq!(stored[".nodeferry/replaced/ckpt_1/weights"], b"ckpt_1 weights");
+}

@@ -27,6 +27,7 @@ impl Round<'_> {
             let is_obstacle = match fate(path, form, sources) {
                 Fate::Stays => continue,
                 Fate::InTheWay => true,
+                Fate::Extra if self.is_superseded(plan, path) => true,
                 Fate::Extra if deletes => false,
                 Fate::Extra => continue,
             };
@@ -53,6 +54,14 @@ impl Round<'_> {
             sources,
         );
         Ok(())
+    }
+
+    /// Whether an earlier hop has set `path` aside, and the rest of its checkpoint is about to be replaced.
+    fn is_superseded(&self, plan: &Plan, path: &RelativePath) -> bool {
+        self.pass.options.purpose == Purpose::Job
+            && self.pass.destination() == End::Bucket
+            && plan.batches.iter().any(|batch| batch.is_group && batch.path.contains(path))
+            && self.driver_keeps_versions_of(path)
     }
 
     /// A source that is empty or partly unreadable is more likely broken than cleared out.

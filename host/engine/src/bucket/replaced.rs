@@ -68,7 +68,9 @@ impl Round<'_> {
     /// Keeps a result that is about to be removed, because it is in another path's way.
     pub(super) fn keep_obstacle(&self, path: &RelativePath) -> Result<()> {
         let purpose = self.pass.options.purpose;
-        if purpose == Purpose::Copy || (purpose == Purpose::Job && self.is_from_this_folder(path)) {
+        let is_kept =
+            purpose == Purpose::Job && self.is_from_this_folder(path) && *self.replaced_arrived.lock();
+        if purpose == Purpose::Copy || is_kept {
             return Ok(());
         }
         let mut files = self.survey.objects_at(path).filter(|stored| stored.form == Form::File);

@@ -7,7 +7,7 @@ use std::num::NonZeroU64;
 use super::{Options, Purpose, Trees};
 use crate::ledger::book::{Book, Origin, Record, Role, SourceId};
 use crate::wire::message::{Certainty, Keep, Version};
-use crate::{Entry, Kind, RelativePath, Shape, Stamp, is_log};
+use crate::{Entry, Kind, RelativePath, Shape, Stamp, Subtrees, is_log};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict<'a> {
@@ -67,7 +67,13 @@ impl<'a> Item<'a> {
 
     /// A folder's record says that the source has a part in it, and goes only with that part.
     pub(super) fn follows_deletion(&self) -> bool {
-        self.verdict == Verdict::Remove || self.verdict == Verdict::Forget && self.entry.is_folder()
+        (self.verdict == Verdict::Remove && !self.is_superseded())
+            || (self.verdict == Verdict::Forget && self.entry.is_folder())
+    }
+
+    /// Whether it is left from an earlier save of a checkpoint, and moves to the private folder.
+    pub(super) fn is_superseded(&self) -> bool {
+        self.verdict == Verdict::Remove && self.displaced.is_some()
     }
 
     /// Whether its group is incomplete until it has been delivered.
@@ -137,7 +143,7 @@ impl<'a, 'b> Planner<'a, 'b> {
         let mut copies = self.trees.destination.entries().iter().peekable();
         loop {
             let order = match (sources.peek(), copies.peek()) {
-                (None, None) => return self.plan,
+                (None, None) => return self.with_superseded(),
                 (Some(entry), Some(existing)) => entry.path.cmp(&existing.path),
                 (Some(_), None) => Ordering::Less,
                 (None, Some(_)) => Ordering::Greater,
@@ -154,6 +160,42 @@ impl<'a, 'b> Planner<'a, 'b> {
                 (None, extra) => extra.into_iter().for_each(|extra| self.judge_extra(extra)),
             }
         }
+    }
+
+    /// A checkpoint that a restarted source saves again must not take over files of the earlier save, under
+    /// the new marker. It is saved again if the largest file that the source had in it is replaced.
+    fn with_superseded(mut self) -> Plan<'a> {
+        let trees = self.trees;
+        let replaced =
+            self.plan.items.iter().filter(|item| item.keep == Keep::Always && item.verdict == Verdict::Copy);
+        let groups: Subtrees =
+            replaced.filter_map(|item| trees.folders.finished.around(&item.entry.path)).cloned().collect();
+        let is_earlier = |copy: &&Entry| {
+            let records = self.book.records(&copy.path);
+            let is_shared = records.iter().any(|record| Some(record.source) != self.source);
+            let own =
+                self.own_record(records).filter(|own| own.role == Role::Released && own.describes(copy));
+            !copy.is_folder() && own.is_some() && !is_shared
+        };
+        let mut superseded = Vec::new();
+        for group in groups.iter() {
+            let earlier = || trees.destination.subtree(group).iter().filter(is_earlier);
+            let is_replaced = |old: &Entry| {
+                trees.source.get(&old.path).is_some_and(|new| new.status.modified != old.status.modified)
+            };
+            if earlier().max_by_key(|copy| copy.size()).is_some_and(is_replaced) {
+                let left = earlier().filter(|copy| trees.source.get(&copy.path).is_none());
+                superseded.extend(left.map(|copy| Item {
+                    displaced: Some(Displaced::Earlier),
+                    ..Item::new(copy, Some(copy), Verdict::Remove)
+                }));
+            }
+        }
+        if !superseded.is_empty() {
+            self.plan.items.extend(superseded);
+            self.plan.items.sort_by(|a, b| a.entry.path.cmp(&b.entry.path));
+        }
+        self.plan
     }
 
     fn own_record(&self, records: &'b [Record]) -> Option<&'b Record> {

@@ -98,7 +98,7 @@ impl<'a, 'r> Round<'a, 'r> {
     /// What is not this source's is overwritten only once it has been kept in the private folder.
     fn preserve_displaced(&mut self, ends: &mut Ends<'_>) -> Result<()> {
         let mut steps = Vec::new();
-        for item in self.items.iter().filter(|item| item.writes()) {
+        for item in self.items.iter().filter(|item| item.writes() || item.is_superseded()) {
             let (whose, folder) = match &item.displaced {
                 Some(Displaced::Node(node)) => {
                     (format!("the version of {node}, which is gone,"), format!("{CONFLICTS_FOLDER}/{node}"))
