@@ -20,7 +20,7 @@ class Folder:
 
 Entry = bytes | Link | Folder
 
-KEPT_FOLDER = r"(?:conflicts/[^/]+|replaced|incomplete)/"
+KEPT_FOLDER = r"(?:conflicts/(?:\.nodeferry/replaced/)?[^/]+|replaced|incomplete)/"
 KEPT_PREFIX = re.compile(rf"^\.nodeferry/{KEPT_FOLDER}(?:(?:\.nodeferry/)?{KEPT_FOLDER})*")
 KEPT_SUFFIX = re.compile(r"(?:\.~\w+~)+(?=/|$)")
 

@@ -12,7 +12,7 @@ use super::passes::warn_once;
 use super::paths::Paths;
 use super::running::Job;
 use super::series::{Checkpoint, Proof, Series, Wholeness};
-use super::sightings::mark;
+use super::sightings::{Sight, mark};
 use crate::place::Nodes;
 use crate::{Error, Result};
 
@@ -67,7 +67,12 @@ impl Job {
     }
 
     /// Notes the checkpoints that hold `paths`, which a look or a pass has found at a lane's source.
-    pub(super) fn note_sighting<'a>(&self, lane: &Lane, paths: impl Iterator<Item = &'a RelativePath>) {
+    pub(super) fn note_sighting<'a>(
+        &self,
+        sight: Sight,
+        lane: &Lane,
+        paths: impl Iterator<Item = &'a RelativePath>,
+    ) {
         if self.plan.job.hops.first() != Some(&lane.id.hop) {
             return;
         }
@@ -84,7 +89,7 @@ impl Job {
         let found: BTreeSet<_> =
             paths.filter_map(|path| self.in_root(lane, path)).filter_map(checkpoint).collect();
         if !found.is_empty() {
-            state.sightings.saw(source, found);
+            state.sightings.saw(sight, source, found);
         }
     }
 

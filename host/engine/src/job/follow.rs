@@ -17,6 +17,7 @@ use super::paths::Paths;
 use super::pilot::Mail;
 use super::queue::backoff;
 use super::running::Job;
+use super::sightings::Sight;
 use super::status::Time;
 use crate::node::NodeError;
 use crate::{Error, Result};
@@ -133,7 +134,7 @@ impl Job {
         if let Some(found) = found {
             self.source_was_found(lane);
             let present = found.iter().filter(|change| change.kind != ChangeKind::Removed);
-            self.note_sighting(lane, present.map(|change| &change.path));
+            self.note_sighting(Sight::Look, lane, present.map(|change| &change.path));
             self.announce(lane, |outstanding| outstanding.update(&paths, found, touched));
         }
         self.save_soon();

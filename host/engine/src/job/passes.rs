@@ -14,6 +14,7 @@ use super::paths::{Paths, for_policy};
 use super::queue::Request;
 use super::running::Job;
 use super::series::Proof;
+use super::sightings::Sight;
 use super::status::Time;
 use crate::work::Work;
 use crate::{Error, Result};
@@ -224,7 +225,7 @@ impl Job {
 
     /// Finished folders that have arrived can go on to the bucket, and may leave older ones spare.
     fn take_in_groups(&self, lane: &Lane, request: &Request, summary: &Summary) {
-        self.note_sighting(lane, summary.groups.iter().chain(&summary.held));
+        self.note_sighting(Sight::Pass, lane, summary.groups.iter().chain(&summary.held));
         let in_root = |path: &RelativePath| self.in_root(lane, path);
         if matches!(lane.id.hop, Hop::NodeToDriver | Hop::BucketToDriver) {
             let mut state = self.state.lock();

@@ -34,13 +34,22 @@ struct Sighting {
     is_home: bool,
 }
 
+/// What showed a checkpoint at its source.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sight {
+    /// A look, which finds only what is outstanding.
+    Look,
+    /// A pass, which also names checkpoints that have been home for long.
+    Pass,
+}
+
 impl Sightings {
     /// Notes what one look at `source` found. Those are all of one age, as far as anyone can tell.
-    pub(super) fn saw(&mut self, source: Mark, checkpoints: BTreeSet<RelativePath>) {
+    pub(super) fn saw(&mut self, sight: Sight, source: Mark, checkpoints: BTreeSet<RelativePath>) {
         self.turns += 1;
         for path in checkpoints {
             let sighting = self.checkpoints.entry(path.to_string()).or_default();
-            if sighting.sources.insert(source) {
+            if (sight == Sight::Look || !sighting.is_home) && sighting.sources.insert(source) {
                 sighting.turn = self.turns;
             }
         }

@@ -51,7 +51,8 @@ fn a_differing_version_goes_to_conflicts_and_follows_its_node() {
 fn equal_files_are_no_conflict_until_one_changes() {
     let cluster = Cluster::of(&["a", "b"]);
     ["a", "b"].iter().for_each(|node| write(&cluster.on(node, "params"), "same"));
-    assert_eq!((cluster.pull("a").files, cluster.pull("b")), (1, Summary::default()));
+    assert_eq!(cluster.pull("a").files, 1);
+    assert_eq!(Summary { incarnation: None, ..cluster.pull("b") }, Summary::default());
     assert_eq!(names(&cluster.0.destination), ["params"]);
     write(&cluster.on("a", "params"), "changed");
     cluster.pull("a");
