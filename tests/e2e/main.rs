@@ -12,6 +12,7 @@ mod agent;
 mod authentication;
 mod buckets;
 mod compiling;
+mod consent;
 mod copy;
 mod copy_buckets;
 mod copy_pods;

@@ -25,6 +25,7 @@ def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(folder))
         patch.setenv("XDG_CACHE_HOME", str(Path(__file__).parents[2] / "target/tmp/cache"))
+        patch.setenv("NODEFERRY_TRUSTED_FOLDERS", str(tmp_path_factory.getbasetemp()))
         for name in ("XDG_STATE_HOME", "NODEFERRY_SERVER", "NODEFERRY_TOKEN"):
             patch.delenv(name, raising=False)
         patch.chdir(folder)

@@ -7,11 +7,14 @@ use std::sync::Arc;
 
 use clap::builder::NonEmptyStringValueParser;
 use nodeferry_engine::config::Selection;
+use nodeferry_engine::config::consent::Request;
+use nodeferry_engine::config::document::{self, Item};
 use nodeferry_engine::{Cluster, Config, Environment, Error, Host, Result, StateFolder};
 use nodeferry_runtime::{Compiler, Runtime};
 use nodeferry_server::client::Client;
 use nodeferry_transport::kubernetes::Settings;
 
+use crate::output;
 use crate::site::{Here, OnServer, Site};
 
 const SERVER_VARIABLE: &str = "NODEFERRY_SERVER";
@@ -94,14 +97,26 @@ impl Session {
     pub(crate) fn host_with_state(&self, state: StateFolder) -> Result<Arc<Host>> {
         let runtime =
             Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")), compiler())?;
-        Ok(Host::new(self.environment.clone(), runtime, state, self.kubernetes()?, self.environment.ssh()))
+        let host =
+            Host::new(self.environment.clone(), runtime, state, self.kubernetes()?, self.environment.ssh());
+        host.set_ask(ask_for_consent);
+        Ok(host)
     }
 
     pub(crate) fn config(&self) -> Result<Config> {
         match self.file() {
-            Some(file) => Config::load(file, &self.environment)?.select(self.selection()),
+            Some(file) if self.names_file() => {
+                Config::load(file, &self.environment)?.select(self.selection())
+            }
+            Some(file) => {
+                Config::load_found(file, &self.environment, Some(ask_for_consent))?.select(self.selection())
+            }
             None => Ok(Config::without_file(self.selection())),
         }
+    }
+
+    pub(crate) fn finder(&self) -> Finder {
+        Finder { environment: self.environment.clone(), is_found: !self.names_file() }
     }
 
     pub(crate) fn selection(&self) -> Selection {
@@ -205,6 +220,32 @@ impl Session {
             impersonate: None,
         })
     }
+}
+
+/// Reads the config file for a server to get.
+pub(crate) struct Finder {
+    pub(crate) environment: Environment,
+    is_found: bool,
+}
+
+impl Finder {
+    /// As it is written now. One that was only found may need consent.
+    pub(crate) fn document(&self, file: &Path) -> Result<Item> {
+        let path = self.environment.path(file);
+        let document = document::read_unexpanded(&path).map_err(|fault| fault.in_file(file))?;
+        if self.is_found {
+            Request::to_read(&path, &document, &self.environment)
+                .obtain(&self.environment, Some(ask_for_consent))?;
+        }
+        Ok(document)
+    }
+}
+
+/// Only on a terminal: what is piped to a command is not meant as an answer.
+fn ask_for_consent(request: &Request) -> Option<bool> {
+    (std::io::stdin().is_terminal() && std::io::stderr().is_terminal()).then_some(())?;
+    request.to_string().lines().for_each(output::note);
+    output::confirm("Trust this file with that?")
 }
 
 /// Fails if a flag was given.

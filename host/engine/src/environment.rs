@@ -57,6 +57,18 @@ impl Environment {
         })
     }
 
+    /// The same, without the variables that `is_left_out` names, for buckets too.
+    #[must_use]
+    pub fn without(&self, is_left_out: &dyn Fn(&str) -> bool) -> Self {
+        let mut rest = self.clone();
+        rest.variables.retain(|name, _| !name.to_str().is_some_and(is_left_out));
+        rest.tenant = self.tenant.as_deref().map(|Tenant { name, buckets }| {
+            let buckets = buckets.iter().map(|(prefix, own)| (prefix.clone(), own.without(is_left_out)));
+            Arc::new(Tenant { name: name.clone(), buckets: buckets.collect() })
+        });
+        rest
+    }
+
     /// The same variables, with relative paths starting at `folder`.
     #[must_use]
     pub fn within(&self, folder: &Path) -> Self {

@@ -1,11 +1,12 @@
 use std::sync::{Arc, OnceLock};
 
-use nodeferry_runtime::{Plugin, PluginSource, Policy, Runtime};
+use nodeferry_runtime::{Grants, Plugin, PluginSource, Policy, Runtime};
 use nodeferry_transport::kubernetes::{Api, Settings};
 use nodeferry_transport::ssh;
 
 use crate::bucket::{Bucket, BucketUrl};
 use crate::config::PluginConfig;
+use crate::config::consent::{Ask, Request};
 use crate::depot::Depot;
 use crate::{Budget, Config, Environment, Result, StateFolder, registry};
 
@@ -18,6 +19,7 @@ pub struct Host {
     kubernetes: Arc<Api>,
     ssh: Arc<ssh::Settings>,
     depot: OnceLock<Arc<dyn Depot>>,
+    ask: OnceLock<Ask>,
 }
 
 impl Host {
@@ -49,6 +51,7 @@ impl Host {
             kubernetes: Arc::new(Api::new(kubernetes)),
             ssh: Arc::new(ssh),
             depot: OnceLock::new(),
+            ask: OnceLock::new(),
         })
     }
 
@@ -65,6 +68,21 @@ impl Host {
         self.depot.get()
     }
 
+    /// Says how to get the user's consent to a config. Only the first counts.
+    pub fn set_ask(&self, ask: Ask) {
+        self.ask.get_or_init(|| ask);
+    }
+
+    /// Fails if a config that was only found wants more than the user has agreed to, or now does.
+    pub(crate) fn check_consent(&self, config: &Config, grants: &Grants) -> Result<()> {
+        let request = config.is_found.then(|| Request::of(config, grants, &self.environment)).flatten();
+        request.map_or(Ok(()), |request| self.obtain_consent(&request))
+    }
+
+    pub(crate) fn obtain_consent(&self, request: &Request) -> Result<()> {
+        request.obtain(&self.environment, self.ask.get().copied())
+    }
+
     /// Loads a plugin from wherever it is, under the config's `trust` and `limits`.
     pub async fn load_plugin(&self, source: &PluginSource, config: &Config) -> Result<Plugin> {
         if let (PluginSource::Uploaded(name), Some(depot)) = (source, self.depot()) {
@@ -74,7 +92,8 @@ impl Host {
         let PluginSource::Registry(name) = source else {
             return Ok(self.runtime.load(source, &config.limits).await?);
         };
-        let component = registry::fetch(self, &name.parse()?, config.trust.as_ref()).await?;
+        let pin = config.pins.get(name).map(String::as_str);
+        let component = registry::fetch(self, &name.parse()?, pin, config.trust.as_ref()).await?;
         Ok(self.runtime.load_bytes(source, component, &config.limits).await?)
     }
 

@@ -1,9 +1,9 @@
 //! Turns a name or a file into a compiled plugin, by way of two caches.
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -35,6 +35,8 @@ pub struct Runtime {
     cache: Option<Arc<Cache>>,
     /// By digest, the last used at the back.
     remembered: Arc<Mutex<VecDeque<(String, Slot)>>>,
+    /// Tenants' plugins, by digest. They stay only while some cluster, which has a quota, uses them.
+    in_use: Arc<Mutex<HashMap<String, Weak<Compiled>>>>,
     share: Option<Arc<Share>>,
 }
 
@@ -60,7 +62,14 @@ impl Runtime {
         drop(std::thread::Builder::new().spawn(schema::warm_up));
         let sandbox = Arc::new(Sandbox::new(calls)?);
         let cache = cache_folder.map(|folder| Arc::new(Cache::new(folder, sandbox.engine())));
-        Ok(Self { sandbox, compiler: Arc::new(compiler), cache, remembered: Arc::default(), share: None })
+        Ok(Self {
+            sandbox,
+            compiler: Arc::new(compiler),
+            cache,
+            remembered: Arc::default(),
+            in_use: Arc::default(),
+            share: None,
+        })
     }
 
     /// Reads a file afresh each time, and compiles only contents that are new.
@@ -92,18 +101,29 @@ impl Runtime {
                 Ok((digest(&bytes), bytes))
             })
             .await?;
+            if let Some(compiled) = self.in_use.lock().get(&digest).and_then(Weak::upgrade) {
+                return Ok(compiled);
+            }
             let slot = self.slot(&digest);
             // A built-in is compiled for all, and not at the cost of whoever is first to use it.
             let payer = self.share.as_ref().filter(|_| !matches!(source, PluginSource::BuiltIn(_)));
-            let bill = &match payer.filter(|_| !slot.initialized()) {
+            let paying = payer.filter(|_| !slot.initialized());
+            let _forgetting = paying.map(|_| Forgetting(self, &digest));
+            let bill = &match paying {
                 Some(share) => Some(Bill::open(share).await?),
                 None => None,
             };
             let compile = async {
                 let component = self.component(&digest, &bytes, limits, bill.as_ref()).await?;
-                Compiled::new(self.sandbox.clone(), &component, digest, payer).await.map(Arc::new)
+                Compiled::new(self.sandbox.clone(), &component, digest.clone(), payer).await.map(Arc::new)
             };
-            slot.get_or_try_init(|| compile).await.cloned()
+            let compiled = Arc::clone(slot.get_or_try_init(|| compile).await?);
+            if paying.is_some() {
+                let mut in_use = self.in_use.lock();
+                in_use.retain(|_, compiled| compiled.strong_count() > 0);
+                in_use.insert(digest.clone(), Arc::downgrade(&compiled));
+            }
+            Ok::<_, Failure>(compiled)
         };
         let compiled = compiled.await.map_err(|failure| failure.of(&source.to_string()))?;
         Ok(Plugin::new(source.clone(), compiled, self.share.clone()))
@@ -153,6 +173,15 @@ impl Runtime {
             tracing::debug!("cannot cache the compiled code of {digest}: {error}");
         }
         Ok(component)
+    }
+}
+
+/// Takes a digest out of those that are remembered, however its load ends.
+struct Forgetting<'a>(&'a Runtime, &'a str);
+
+impl Drop for Forgetting<'_> {
+    fn drop(&mut self) {
+        self.0.remembered.lock().retain(|(digest, _)| digest != self.1);
     }
 }
 

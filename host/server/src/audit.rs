@@ -2,20 +2,52 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use nodeferry_engine::Result;
 use nodeferry_engine::job::Time;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
 
 use crate::store::Store;
 
-/// For each tenant, so that a busy one pushes out nobody's entries but its own.
+/// For each tenant and class, so that a busy one pushes out nobody's entries but its own.
 const MOST_KEPT: u32 = 10_000;
+/// How long a reply waits for its entry.
+const PATIENCE: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(1);
 const MOST_READ: u32 = 1000;
 /// A caller chooses the text of a path and, in part, of an error.
 const LONGEST_TEXT: usize = 1024;
+
+/// Entries that come cheap are kept apart from those that someone might want pushed out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// The quota `change_rate` bounds these.
+    Change,
+    /// A change in the tenant's folder.
+    File,
+    /// A request that was refused before it did anything, or a read token's.
+    Refusal,
+}
+
+impl Class {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Change => "change",
+            Self::File => "file",
+            Self::Refusal => "refusal",
+        }
+    }
+
+    /// How long an entry is kept, however many follow it.
+    pub(crate) fn least_life(self) -> Duration {
+        if self == Self::Change { Duration::from_hours(30 * 24) } else { Duration::ZERO }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Entry {
@@ -24,7 +56,14 @@ pub(crate) struct Entry {
     pub(crate) tenant: Option<String>,
     /// The id of the caller's token. None for `nodeferry token`, and for a plugin.
     pub(crate) token: Option<String>,
-    /// An operation's id in the OpenAPI document, `createToken`, `revokeToken` or `denyPlugin`.
+    /// The address that the request came from. None on a Unix socket.
+    #[serde(default)]
+    pub(crate) peer: Option<String>,
+    /// The request's `X-Forwarded-For`, which is only as true as the proxy that the peer may be.
+    #[serde(default)]
+    pub(crate) forwarded_for: Option<String>,
+    /// An operation's id in the OpenAPI document, `createToken`, `revokeToken`, `resumeToken`,
+    /// `denyPlugin` or `refuseReload`.
     pub(crate) action: String,
     /// The request's path and query, or a token's id.
     pub(crate) target: String,
@@ -39,8 +78,19 @@ pub(crate) struct Entry {
 impl Entry {
     pub(crate) fn new(action: &str, target: &str) -> Self {
         let (action, target) = (action.to_owned(), target.to_owned());
-        let (tenant, token, status, detail, plugins) = Default::default();
-        Self { time: Time::now(), tenant, token, action, target, status, detail, plugins }
+        let (tenant, token, peer, forwarded_for, status, detail, plugins) = Default::default();
+        Self {
+            time: Time::now(),
+            tenant,
+            token,
+            peer,
+            forwarded_for,
+            action,
+            target,
+            status,
+            detail,
+            plugins,
+        }
     }
 }
 
@@ -72,42 +122,63 @@ impl Query {
 #[derive(Clone)]
 pub(crate) struct Audit {
     store: Arc<dyn Store>,
-    waiting: Arc<Mutex<Vec<Entry>>>,
+    waiting: Arc<Mutex<Vec<(Class, Entry)>>>,
     writing: Arc<tokio::sync::Mutex<()>>,
+    retrying: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Audit {
     pub(crate) fn new(store: Arc<dyn Store>) -> Self {
-        Self { store, waiting: Arc::default(), writing: Arc::default() }
+        Self { store, waiting: Arc::default(), writing: Arc::default(), retrying: Arc::default() }
     }
 
     /// Also logs the entry, for a collector to keep longer than the store does.
-    pub(crate) async fn record(&self, mut entry: Entry) {
-        for text in [&mut entry.target].into_iter().chain(&mut entry.detail) {
+    pub(crate) async fn record(&self, class: Class, mut entry: Entry) {
+        for text in [&mut entry.target].into_iter().chain(&mut entry.detail).chain(&mut entry.forwarded_for) {
             text.truncate(text.floor_char_boundary(LONGEST_TEXT));
         }
-        let Entry { tenant, token, action, target, status, detail, plugins, .. } = &entry;
+        let Entry { tenant, token, peer, forwarded_for, action, target, status, detail, plugins, .. } =
+            &entry;
         let plugins = plugins.keys().map(String::as_str).collect::<Vec<_>>().join(" ");
-        tracing::info!(parent: None, tenant, token, action, path = target, status, detail, plugins, "audit");
-        self.keep(entry).await;
+        tracing::info!(parent: None, tenant, token, peer, forwarded_for, action, path = target, status, detail, plugins, "audit");
+        self.keep(class, entry).await;
     }
 
-    /// Returns once the entry is durable. Those that arrive during one write share the next. The deed
-    /// is done by now, so a failure is only logged.
-    pub(crate) async fn keep(&self, entry: Entry) {
-        self.waiting.lock().push(entry);
-        let Self { store, waiting, writing } = self.clone();
+    /// Returns once the entry is durable, or the store has failed: the deed is done by now, so the entry
+    /// then waits in memory. Those that arrive during one write share the next.
+    pub(crate) async fn keep(&self, class: Class, entry: Entry) {
+        self.waiting.lock().push((class, entry));
+        let (audit, (tried, first_try)) = (self.clone(), oneshot::channel());
         // A task of its own, since a caller that hangs up must not take others' entries with it.
-        let write = tokio::spawn(async move {
-            let _turn = writing.lock().await;
-            let entries = std::mem::take(&mut *waiting.lock());
-            if !entries.is_empty()
-                && let Err(error) = store.add_audit(entries, MOST_KEPT).await
-            {
-                tracing::error!("cannot add to the audit log: {error}");
+        tokio::spawn(async move {
+            let is_written = audit.write().await;
+            _ = tried.send(());
+            if let (false, Ok(_alone)) = (is_written, audit.retrying.try_lock()) {
+                while !audit.write().await {
+                    sleep(RETRY).await;
+                }
             }
         });
-        _ = write.await;
+        _ = timeout(PATIENCE, first_try).await;
+    }
+
+    /// Returns whether nothing is left waiting.
+    async fn write(&self) -> bool {
+        let _turn = self.writing.lock().await;
+        let mut entries = std::mem::take(&mut *self.waiting.lock());
+        if entries.is_empty() {
+            return true;
+        }
+        let Err(error) = self.store.add_audit(entries.clone(), MOST_KEPT).await else { return true };
+        tracing::error!("cannot add to the audit log: {error}");
+        let mut waiting = self.waiting.lock();
+        entries.append(&mut waiting);
+        if entries.len() > MOST_KEPT as usize {
+            entries.retain(|(class, _)| *class == Class::Change);
+            entries.truncate(MOST_KEPT as usize);
+        }
+        *waiting = entries;
+        false
     }
 
     /// Oldest first.

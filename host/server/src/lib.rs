@@ -27,3 +27,4 @@ pub use self::listen::Address;
 pub use self::server::Server;
 pub use self::settings::{Protection, Settings};
 pub use self::store::back_up;
+pub use self::terms::secret::SECRET_KEY;

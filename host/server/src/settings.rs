@@ -1,12 +1,11 @@
 //! What the operator gives a server: its flags, and the files that they name.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use nodeferry_engine::{Environment, Error, Result};
 
 use crate::listen::Address;
-use crate::terms::{self, Rights};
+use crate::terms::{self, Roll};
 use crate::tls::Tls;
 
 pub struct Settings {
@@ -32,7 +31,7 @@ pub enum Protection {
 
 /// What the files held at one moment.
 pub(crate) struct Reading {
-    pub(crate) terms: BTreeMap<String, Rights>,
+    pub(crate) terms: Roll,
     pub(crate) tls: Option<Tls>,
     pub(crate) fingerprint: blake3::Hash,
 }
@@ -40,7 +39,7 @@ pub(crate) struct Reading {
 impl Settings {
     /// Checks all that needs neither the state nor a socket. Returns the tenants' names.
     pub fn check(&self) -> Result<Vec<String>> {
-        Ok(self.read()?.terms.into_keys().collect())
+        self.read()?.terms.into_iter().map(|(name, rights)| rights.map(|_| name)).collect()
     }
 
     pub(crate) fn read(&self) -> Result<Reading> {

@@ -4,6 +4,7 @@ Any other exception is a panic: it fails the call, and the user sees its traceba
 """
 
 import functools
+import random
 import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -44,6 +45,8 @@ def reporting_panics(export: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(export)
     def reporting(*args: P.args, **kwargs: P.kwargs) -> T:
+        # The interpreter was started at build time, so every call would draw the same numbers.
+        random.seed()
         try:
             return export(*args, **kwargs)
         except Err:

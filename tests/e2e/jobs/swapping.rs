@@ -159,3 +159,15 @@ fn provider_is_swapped_when_only_a_credential_is_narrowed_or_deleted() {
         });
     }
 }
+
+#[test]
+fn old_provider_loses_a_deleted_credential_even_if_the_new_one_is_refused() {
+    let mut rig = Rig::local(1, json!({"policy": dormant()}));
+    rig.config["credentials"] = json!({"vendor": {"env": "TOKEN", "hosts": ["a.test"]}});
+    rig.save();
+    let mut watch = rig.watch();
+    rig.config["credentials"] = json!({});
+    rig.config["provider"]["config"] = json!({"mistyped": true});
+    rig.save();
+    watch.wait_for("without what the config has taken from it");
+}

@@ -29,6 +29,9 @@ fn new_provider_is_built_checked_pushed_and_run_by_its_oci_name() {
     let built = inside(&["plugin", "build"]).ok();
     assert!(!built.stderr.contains("warning"), "{built}");
     assert_eq!(built.text(), format!("{}\n", sandbox.path("mine/plugin.wasm").display()));
+    let component =
+        String::from_utf8_lossy(&std::fs::read(sandbox.path("mine/plugin.wasm")).unwrap()).into_owned();
+    assert!(component.contains("~/.cargo/registry") && !component.contains(&std::env::var("HOME").unwrap()));
     Report::of(inside(&["plugin", "check", "--yes", "--json"])).passes(&["ensure", "optional"]);
 
     let registry = Registry::start();

@@ -56,9 +56,14 @@ fn python_example_passes_runs_a_cluster_and_shows_its_traceback() {
     sandbox.set("XDG_CACHE_HOME", sandbox.path("../cache"));
     sandbox.run(&["plugin", "new", "new", "--kind", "provider", "--lang", "python"]).ok();
     std::fs::rename(sandbox.path("new/sdk"), sandbox.path("sdk")).unwrap();
-    sandbox.write("provider.py", std::fs::read(repository("examples/cloud-python/provider.py")).unwrap());
+    let source = std::fs::read_to_string(repository("examples/cloud-python/provider.py")).unwrap();
+    let drawing = "import random\nfrom nodeferry_sdk import http, log\n_send = http.send\n\
+                   http.send = lambda *a, **k: (log.debug(f'drew {random.random()}'), _send(*a, **k))[1]\n";
+    sandbox.write("provider.py", source + drawing);
     sandbox.run(&["plugin", "build"]).ok();
     passes_and_runs_a_cluster(&cloud, &sandbox);
+    let draw = || sandbox.run(&["nodes", "-v"]).ok().stderr.split("drew ").nth(1).unwrap()[..12].to_owned();
+    assert_ne!(draw(), draw());
 
     let broken = WebServer::start("127.0.0.1:0", |_| web_response(200, "", "{}"));
     sandbox.write("nodeferry.yaml", sandbox.read("nodeferry.yaml").replace(&cloud.url, &broken.url()));

@@ -46,7 +46,8 @@ fn what_a_folders_own_config_gives_is_shown_and_agreed_to_even_for_a_read_only_p
     let check = |more: &[&str]| sandbox.command(&[&["plugin", "check"], more].concat());
 
     for asked in [check(&["./downloaded"]).run(), check(&[]).current_dir(sandbox.path("downloaded")).run()] {
-        let asked = asked.exits(2).says("http://127.0.0.1:9").says("the variable TOKEN").says("$env TEAM");
+        let asked =
+            asked.exits(2).says("http://127.0.0.1:9").says("the variable TOKEN").says("the variable TEAM");
         assert!(asked.stdout.is_empty() && !asked.stderr.contains("hunter2"), "{asked}");
         asked.says("use all that? [y/N]");
     }

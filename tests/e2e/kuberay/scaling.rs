@@ -235,3 +235,15 @@ fn an_adopted_cluster_is_reached_but_not_changed_until_it_is_managed() {
     sandbox.run(&["tag", &head, "owner=a b"]).ok();
     assert_eq!(sandbox.run(&["nodes", "--json", "--tag", "owner=a b"]).ok().json()[0]["id"], head);
 }
+
+#[test]
+#[ignore = "needs the test cluster: run tests/run"]
+fn first_pods_of_a_ray_cluster_count_against_max_nodes() {
+    let namespace = namespace();
+    let sandbox = namespace.sandbox();
+    configure(&sandbox, json!({"num_workers": 3}));
+    let mut config = read_yaml(&sandbox.path("nodeferry.yaml"));
+    config["limits"] = json!({"max_nodes": 3});
+    sandbox.write("nodeferry.yaml", config.to_string());
+    sandbox.run(&["up", "--no-wait"]).exits(1).says("cannot add 4").says("max_nodes");
+}

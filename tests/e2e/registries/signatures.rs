@@ -120,3 +120,27 @@ fn trust_that_cannot_be_checked_is_an_error_before_any_request() {
     listener.set_nonblocking(true).unwrap();
     assert!(listener.accept().is_err());
 }
+
+#[test]
+#[ignore = "needs docker-registry and cosign"]
+fn running_watch_keeps_no_plugin_whose_key_the_config_took_away() {
+    let (registry, author, stranger, user) = (Registry::start(), author(), author(), user());
+    let (provider, policy) = (registry.name("nodes:1"), registry.name("pace:1"));
+    publish(&author, "local", &provider, str::to_owned);
+    publish(&author, "live", &policy, str::to_owned);
+    let config = |signer| {
+        let mut config = trusting(&provider, &[signer]);
+        config["sync"] = json!({"job": {"from": "*:out", "to": "out", "policy": {"plugin": policy}}});
+        config
+    };
+    nodes(&user, &config(&author)).ok();
+    let mut watch = user.command(&["watch"]).start();
+    crate::harness::wait_until("it runs", || {
+        user.run(&["status", "--json"]).ok().json()[0]["watching"] == true
+    });
+    user.run(&["reload"]).ok();
+    fs::rename(user.write("next", config(&stranger).to_string()), user.path("nodeferry.yaml")).unwrap();
+    watch.wait_for("without what the config has taken from it");
+    watch.wait_for("`checkpoints` runs in its place");
+    assert_eq!(user.run(&["status", "--json"]).json()[0]["policy"], "checkpoints");
+}

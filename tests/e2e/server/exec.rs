@@ -99,11 +99,11 @@ fn bad_request_is_refused_before_anything_runs() {
 }
 
 #[test]
-fn command_holds_a_transfer_and_ends_when_its_client_leaves() {
-    let node = Node::start(&LOCAL_TENANTS.replace("red: {}", "red: {quotas: {transfers: 1}}"));
+fn command_holds_a_place_and_ends_when_its_client_leaves() {
+    let node = Node::start(&LOCAL_TENANTS.replace("red: {}", "red: {quotas: {commands: 1}}"));
     let lines = node.open(LINGER, json!({}));
     let refusal = node.client.post(&node.exec, json!({"argv": ["true"]})).is(429);
-    assert_eq!(refusal.json()["error"]["quota"], "transfers");
+    assert_eq!(refusal.json()["error"]["quota"], "commands");
     assert!(node.command_runs());
     drop(lines);
     wait_until("the command has ended", || !node.command_runs());

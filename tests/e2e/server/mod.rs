@@ -1,5 +1,6 @@
 //! `nodeferry serve`, through its HTTP API.
 
+mod apart;
 mod commands;
 mod exec;
 mod files;

@@ -20,6 +20,7 @@ mod serve;
 mod status;
 mod tag;
 mod token;
+mod trust;
 mod up;
 mod watch;
 
@@ -52,6 +53,7 @@ pub(crate) enum Command {
     Hint(hint::Args),
     Manifest(manifest::Args),
     Doctor(doctor::Args),
+    Trust(trust::Args),
     Plugin(plugin::Args),
     Token(token::Args),
     Schema(schema::Args),
@@ -82,6 +84,7 @@ impl Command {
             Self::Hint(args) => hint::run(args, session).await,
             Self::Manifest(args) => manifest::run(args, session).await,
             Self::Doctor(args) => doctor::run(args, session).await,
+            Self::Trust(args) => trust::run(args, session).await,
             Self::Plugin(args) => plugin::run(args, session).await,
             Self::Token(args) => token::run(args, session).await,
             Self::RayConfig(args) => ray_config::run(args, session).await,
@@ -97,7 +100,7 @@ impl Command {
             Self::Up(_) | Self::Down(_) | Self::Nodes(_) | Self::Tag(_) | Self::Logs(_) | Self::Find(_) => {
                 Ok(())
             }
-            Self::Exec(_) | Self::Cp(_) | Self::Sync(_) | Self::Doctor(_) => Ok(()),
+            Self::Exec(_) | Self::Cp(_) | Self::Sync(_) | Self::Doctor(_) | Self::Trust(_) => Ok(()),
             Self::Watch(_) | Self::Status(_) | Self::Flush(_) | Self::Reload(_) | Self::Hint(_) => Ok(()),
             Self::Plugin(args) if args.can_use_server() => Ok(()),
             // `token create` has a `--cluster` of its own.

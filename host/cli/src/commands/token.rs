@@ -47,6 +47,18 @@ enum Command {
         /// The token's id, or its secret
         token: String,
     },
+    /// Let tokens work again after a backup was restored. First revoke those that were revoked since it was made
+    #[command(after_help = "Example:\n  nodeferry token resume --state DIR --all")]
+    Resume {
+        #[command(flatten)]
+        state: State,
+        /// The tokens' ids
+        #[arg(required_unless_present = "all")]
+        ids: Vec<String>,
+        /// Every token that is suspended
+        #[arg(long, conflicts_with = "ids")]
+        all: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -121,6 +133,14 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
                 output::table(header, tokens.into_iter().map(row))?;
             }
         }
+        Command::Resume { state, ids, .. } => {
+            let tokens = token::resume(&state.path, &ids).await?;
+            if session.json {
+                output::json(&tokens)?;
+            } else {
+                output::note(format_args!("Resumed {}.", output::count(tokens.len(), "token")));
+            }
+        }
         Command::Revoke { state, token } => {
             let token = token::revoke(&state.path, &token).await?;
             if session.json {
@@ -135,6 +155,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
 
 fn row(token: Token) -> [String; 7] {
     let expires = match token.expires {
+        _ if token.suspended => "suspended".to_owned(),
         None => "never".to_owned(),
         Some(_) if token.has_expired() => "expired".to_owned(),
         Some(Time(end)) => humantime::format_rfc3339_seconds(end).to_string(),

@@ -4,37 +4,37 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use nodeferry_engine::config::JobConfig;
-use nodeferry_engine::config::document::{self, Fault};
+use nodeferry_engine::config::document::Fault;
 use nodeferry_engine::job::Flushed;
 use nodeferry_engine::{Environment, Error, Result};
+use nodeferry_server::SECRET_KEY;
 use nodeferry_server::client::RemoteCluster;
 use serde_json::Value;
 
 use crate::output;
+use crate::session::Finder;
 
 pub(super) struct JobFile {
     /// As the user named it.
     shown: PathBuf,
-    path: PathBuf,
+    finder: Finder,
     beside: Environment,
 }
 
 impl JobFile {
-    pub(super) fn new(file: &Path, environment: &Environment) -> Self {
-        let beside = environment.within(file.parent().unwrap_or(file));
-        Self { shown: file.to_owned(), path: environment.path(file), beside }
+    pub(super) fn new(file: &Path, finder: Finder) -> Self {
+        let beside = finder.environment.within(file.parent().unwrap_or(file));
+        Self { shown: file.to_owned(), finder, beside }
     }
 
     /// Expands only `sync`, so that a flush needs none of the variables that the rest includes.
     fn jobs(&self) -> Result<BTreeMap<String, Value>> {
+        let document = self.finder.document(&self.shown)?;
         let read = || {
-            let Some(jobs) = document::read_unexpanded(&self.path)?.get("sync").cloned() else {
-                return Ok(BTreeMap::new());
-            };
-            let (jobs, _) = jobs.expanded(&self.beside)?;
+            let Some(jobs) = document.get("sync") else { return Ok(BTreeMap::new()) };
             // Only here are the lines known.
-            jobs.decode::<BTreeMap<String, JobConfig>>()?;
-            jobs.decode()
+            jobs.clone().expanded(&self.beside)?.0.decode::<BTreeMap<String, JobConfig>>()?;
+            jobs.expanded_and_marked(&self.beside, SECRET_KEY)?.decode()
         };
         read().map_err(|fault: Fault| fault.in_file(&self.shown))
     }

@@ -24,6 +24,11 @@ pub(crate) use self::summary::PluginSummary;
 pub(crate) trait Site {
     async fn cluster(&self) -> Result<Arc<dyn Fleet>>;
 
+    /// The same, for a command that a server is to audit.
+    async fn cluster_to_run(&self, _program: &str) -> Result<Arc<dyn Fleet>> {
+        self.cluster().await
+    }
+
     /// The cluster as its config file now describes it.
     async fn cluster_to_grow(&self) -> Result<Arc<dyn Fleet>> {
         self.cluster().await

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
 use nodeferry_engine::cluster::Fleet;
-use nodeferry_engine::config::document::{self, Fault};
+use nodeferry_engine::config::document::Fault;
 use nodeferry_engine::config::{JobConfig, Selection};
 use nodeferry_engine::job::{Event, Flushed, Hint, JobStatus, Outcome, Rollback, Swap};
 use nodeferry_engine::{Config, Environment, Error, ErrorKind, Result};
+use nodeferry_server::SECRET_KEY;
 use nodeferry_server::client::{Client, RemoteCluster};
 use serde_json::Value;
 use tokio::sync::{OnceCell, broadcast};
@@ -50,9 +51,9 @@ impl<'a> OnServer<'a> {
 
     /// Reads nothing else, so that a command needs none of the variables that the file includes.
     fn name_in(&self, file: &Path) -> Result<String> {
+        let document = self.session.finder().document(file)?;
         let read = || {
-            let path = self.session.environment.path(file);
-            let name = document::read_unexpanded(&path)?.get("cluster").cloned();
+            let name = document.get("cluster").cloned();
             let name = name.ok_or_else(|| Fault::new("the key `cluster` is missing"))?;
             name.expanded(&self.beside(file))?.0.decode()
         };
@@ -71,11 +72,11 @@ impl<'a> OnServer<'a> {
             output::note(format_args!("{} describes cluster {name}, so it is not sent.", file.display()));
             return Ok(None);
         }
+        let (document, beside) = (self.session.finder().document(file)?, self.beside(file));
         let read = || {
-            let (document, _) = document::read(&self.session.environment.path(file), &self.beside(file))?;
             // Only here are the lines known.
-            Config::decode(&document)?;
-            document.decode()
+            Config::decode(&document.clone().expanded(&beside)?.0)?;
+            document.expanded_and_marked(&beside, SECRET_KEY)?.decode()
         };
         read().map(Some).map_err(|fault: Fault| fault.in_file(file))
     }
@@ -84,7 +85,7 @@ impl<'a> OnServer<'a> {
     async fn job_file(&self) -> Result<Option<JobFile>> {
         let Some(file) = self.session.file() else { return Ok(None) };
         let is_its_own = self.name_in(file)? == self.remote().await?.name();
-        Ok(is_its_own.then(|| JobFile::new(file, &self.session.environment)))
+        Ok(is_its_own.then(|| JobFile::new(file, self.session.finder())))
     }
 
     /// Replaces the cluster's config by the file's. None if no file here describes the cluster.
@@ -106,6 +107,10 @@ impl<'a> OnServer<'a> {
 impl Site for OnServer<'_> {
     async fn cluster(&self) -> Result<Arc<dyn Fleet>> {
         Ok(Arc::new(self.remote().await?.clone()))
+    }
+
+    async fn cluster_to_run(&self, program: &str) -> Result<Arc<dyn Fleet>> {
+        Ok(Arc::new(self.remote().await?.clone().running(program)))
     }
 
     async fn cluster_to_grow(&self) -> Result<Arc<dyn Fleet>> {

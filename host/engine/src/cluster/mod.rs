@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use nodeferry_runtime::{Credential, Provider};
+use nodeferry_runtime::{Credential, Grants, PluginSource, Provider};
 pub use nodeferry_runtime::{Filter, Node, NodeId, NodeState, Tags, Termination};
 pub use nodeferry_transport::kubernetes::LogOptions;
 use parking_lot::RwLock;
@@ -68,12 +68,43 @@ impl Cluster {
     /// The config file as it is now, under the same command line.
     pub(crate) fn reread_config(&self) -> Result<Config> {
         let config = self.config();
-        match &config.file {
-            Some(file) => self.with_plain_ids(
-                Config::load(file, self.host.environment())?.select(config.selection.clone())?,
-            ),
-            None => Ok(Config::clone(&config)),
+        let Some(file) = &config.file else { return Ok(Config::clone(&config)) };
+        let environment = self.host.environment();
+        let fresh = if config.is_found {
+            Config::load_found(file, environment, None)
+        } else {
+            Config::load(file, environment)
+        };
+        self.with_plain_ids(fresh?.select(config.selection.clone())?)
+    }
+
+    /// Takes from the provider in force whatever `config` no longer gives, and returns whether there was
+    /// any. For when the provider of `config` has been refused.
+    pub(crate) fn revoke_beyond(&self, config: &Config, is_distrusted: bool) -> bool {
+        let (current, provider) = &mut *self.current.write();
+        let is_gone = |name: &str| {
+            current.credentials.get(name).is_some_and(|old| config.credentials.get(name) != Some(old))
+        };
+        let (in_force, wanted) = (provider.grants().clone(), config.provider.grants.clone());
+        let is_same_plugin = config.provider.plugin == current.provider.plugin;
+        let is_built_in = matches!(current.provider.plugin, PluginSource::BuiltIn(_));
+        let grants = match wanted.or_else(|| (!is_built_in).then(Grants::default)) {
+            _ if is_distrusted => Some(Grants::default()),
+            Some(wanted) if is_same_plugin && in_force.beyond(&wanted).is_some() => {
+                Some(if wanted.beyond(&in_force).is_none() { wanted } else { Grants::default() })
+            }
+            _ => None,
+        };
+        let before = provider.credentials().len();
+        provider.revoke(grants, |name| !is_gone(name));
+        let has_lost_any = provider.credentials().len() < before || *provider.grants() != in_force;
+        if has_lost_any {
+            // So that it differs from any config that gives them back.
+            let current = Arc::make_mut(current);
+            current.credentials.retain(|name, _| provider.credentials().contains_key(name));
+            current.provider.grants = Some(provider.grants().clone());
         }
+        has_lost_any
     }
 
     /// Trades configs and providers with `other`, which must stand for the same nodes.

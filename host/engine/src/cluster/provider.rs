@@ -43,6 +43,8 @@ async fn start(host: &Arc<Host>, config: &Config, folder: &ClusterFolder) -> Res
         },
     };
     let provider = Provider::new(host.load_plugin(&config.provider.plugin, config).await?, setup).await?;
+    // Until now, the plugin has had no grant.
+    host.check_consent(config, provider.grants())?;
     state.place(&provider, config);
     Ok(provider)
 }

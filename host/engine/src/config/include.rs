@@ -14,6 +14,34 @@ impl Item {
         Ok((self, included))
     }
 
+    /// The same, but the text is wrapped as `{mark: TEXT}`, for whoever gets it to hide. The name of the
+    /// cluster or of a plugin is no secret.
+    pub fn expanded_and_marked(&self, environment: &Environment, mark: &str) -> Result<Self, Fault> {
+        let mut expanded = self.clone().expanded(environment)?.0;
+        expanded.mark_included(self, mark);
+        Ok(expanded)
+    }
+
+    fn mark_included(&mut self, written: &Self, mark: &str) {
+        match (&mut self.value, &written.value) {
+            (Value::Text(_), Value::Map(_)) => {
+                let key = Self { line: self.line, value: Value::Text(mark.to_owned()) };
+                self.value = Value::Map(vec![(key, self.clone())]);
+            }
+            (Value::List(items), Value::List(written)) => {
+                items.iter_mut().zip(written).for_each(|(item, written)| item.mark_included(written, mark));
+            }
+            (Value::Map(entries), Value::Map(written)) => {
+                for ((key, item), (_, written)) in entries.iter_mut().zip(written) {
+                    if !matches!(key.text(), Some("cluster" | "plugin")) {
+                        item.mark_included(written, mark);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
     fn expand(
         &mut self,
         environment: &Environment,

@@ -1,5 +1,6 @@
 //! The config file.
 
+pub mod consent;
 mod decode;
 pub mod document;
 mod field;
@@ -54,6 +55,18 @@ pub struct Config {
     /// Where the file took text from, as in `$env NAME` and `$file PATH`.
     #[serde(skip)]
     pub included: BTreeSet<String>,
+    /// The same, each with its place, in the words of a [`consent::Request`].
+    #[serde(skip)]
+    inclusions: BTreeSet<String>,
+    /// See [`consent::written_types`].
+    #[serde(skip)]
+    written_types: Vec<String>,
+    /// Whether the file only happened to be there. It then needs [`consent`].
+    #[serde(skip)]
+    pub is_found: bool,
+    /// The manifest's digest for each `oci://` name that is held to one.
+    #[serde(skip)]
+    pub pins: BTreeMap<String, String>,
     #[serde(skip)]
     pub selection: Selection,
     #[serde(skip)]
@@ -152,12 +165,32 @@ impl Default for PluginConfig {
 impl Config {
     /// Reads a config file. Paths in it become absolute, starting from the file's folder.
     pub fn load(path: &Path, environment: &Environment) -> Result<Self> {
+        Self::load_if(path, environment, |_| Ok(()))
+    }
+
+    /// The same for a file that was only found, which reads nothing without [`consent`].
+    pub fn load_found(path: &Path, environment: &Environment, ask: Option<consent::Ask>) -> Result<Self> {
+        let config = Self::load_if(path, environment, |request| request.obtain(environment, ask))?;
+        Ok(Self { is_found: true, ..config })
+    }
+
+    fn load_if(
+        path: &Path,
+        environment: &Environment,
+        allow: impl FnOnce(&consent::Request) -> Result<()>,
+    ) -> Result<Self> {
         let file = environment.path(path);
         let beside = environment.within(file.parent().unwrap_or(&file));
         let shown = file.strip_prefix(environment.current_folder()).unwrap_or(&file);
-        let read = document::read(&file, &beside)
-            .and_then(|(document, included)| Ok(Self { included, ..Self::decode(&document)? }));
-        let config = read.map_err(|fault| fault.in_file(shown))?.anchored(&beside)?;
+        let written = document::read_unexpanded(&file).map_err(|fault| fault.in_file(shown))?;
+        let request = consent::Request::to_read(&file, &written, environment);
+        allow(&request)?;
+        let read = || {
+            let written_types = consent::written_types(&written);
+            let (document, included) = written.expanded(&beside)?;
+            Ok(Self { included, inclusions: request.deeds, written_types, ..Self::decode(&document)? })
+        };
+        let config = read().map_err(|fault: Fault| fault.in_file(shown))?.anchored(&beside)?;
         Ok(Self { file: Some(file), ..config })
     }
 
@@ -212,6 +245,10 @@ impl Config {
             trust: None,
             file: None,
             included: BTreeSet::new(),
+            inclusions: BTreeSet::new(),
+            written_types: Vec::new(),
+            is_found: false,
+            pins: BTreeMap::new(),
             selection,
             is_stand_in: true,
         }

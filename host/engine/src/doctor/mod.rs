@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use crate::cluster::{Filter, Node, NodeState};
 use crate::config::JobConfig;
+use crate::config::consent::Request;
 use crate::job::rehearsal;
 use crate::place::Place;
 use crate::{Cluster, Config, Host, Result};
@@ -78,6 +79,12 @@ pub async fn examine(host: &Arc<Host>, config: Result<Config>, node: Option<&str
         Ok(config) => config,
         Err(error) => return report(Check::failed("config", error, "Mend it: every other check needs it")),
     };
+    if config.is_found
+        && let Ok(Some(request)) = Request::of_file(host, config.clone()).await
+        && let Err(error) = host.obtain_consent(&request)
+    {
+        return report(Check::failed("config", error, "Every other check would use that"));
+    }
     report(match &config.file {
         Some(file) => Check::passed("config", format_args!("{}: cluster {}", file.display(), config.cluster)),
         None => Check::passed("config", "no file, so the nodes are the pods of the namespace"),

@@ -1,5 +1,6 @@
 //! Changes what a server runs, in two steps, so that the server can store the change in between.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -74,8 +75,14 @@ impl Hosted {
     }
 
     /// Checks a new or changed job, and leaves the others alone.
-    pub async fn offer_job(&self, name: &str, job: JobConfig) -> Result<Offer> {
+    pub async fn offer_job(
+        &self,
+        name: &str,
+        job: JobConfig,
+        pins: BTreeMap<String, String>,
+    ) -> Result<Offer> {
         let mut config = Config::clone(&self.cluster().config());
+        config.pins = pins;
         if config.sync.insert(name.to_owned(), job).is_some() && !self.runs(name) {
             let message = format!("the config file has a job named {name} already. Choose another name");
             return Err(Error::new(ErrorKind::Conflict, message));

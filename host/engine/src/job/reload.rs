@@ -7,15 +7,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nodeferry_runtime::{Credentials, Filter, Limits, PluginSource};
+use nodeferry_runtime::{Credentials, Filter, Grants, Limits, PluginSource};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::event::Event;
 use super::supervisor::{Entry, Source, Supervisor, Unstarted, Version};
 use super::update::{Rigour, Update};
-use crate::config::{JobConfig, ProviderConfig};
-use crate::{Cluster, Config, Error, Result, registry};
+use crate::config::consent::Request;
+use crate::config::{JobConfig, PluginConfig, ProviderConfig};
+use crate::{Cluster, Config, Error, ErrorKind, Result, registry};
 
 const FILE_POLL: Duration = Duration::from_millis(250);
 const MOST_UNDONE: usize = 32;
@@ -68,6 +69,14 @@ pub(super) fn provider_version(config: &Config, digest: &str) -> ProviderVersion
     (cluster.clone(), provider.clone(), credentials.clone(), limits.clone(), digest.to_owned())
 }
 
+/// The fingerprint of `trust.keys`, if the config has any and they can be read.
+type Keys = Option<Option<blake3::Hash>>;
+
+/// Whether `error` says that no trusted key has signed what the name of the running plugin stands for.
+fn is_unsigned(running: &PluginSource, wanted: &PluginSource, error: &Error) -> bool {
+    running == wanted && matches!(running, PluginSource::Registry(_)) && error.kind() == ErrorKind::Denied
+}
+
 #[derive(Default)]
 pub(super) struct History {
     undo: Vec<Undo>,
@@ -76,6 +85,8 @@ pub(super) struct History {
     /// What was rolled back. The config still names it, but only `reload` brings it back.
     shunned_policies: BTreeMap<String, Version>,
     shunned_provider: Option<ProviderVersion>,
+    /// As of the last reload, if there was one.
+    keys: Option<Keys>,
 }
 
 impl History {
@@ -153,7 +164,20 @@ impl Supervisor {
         let cluster = &self.context.cluster;
         history.files = Files::default();
         cluster.config().file.iter().for_each(|file| history.files.add(file.clone()));
-        let config = cluster.reread_config().inspect_err(|error| {
+        let consented = async {
+            let config = cluster.reread_config()?;
+            if config.is_found {
+                let request = Request::of_file(cluster.host(), config.clone()).await;
+                // A provider that does not start is refused below, and jobs can read nothing through it.
+                let request = request
+                    .ok()
+                    .flatten()
+                    .or_else(|| Request::of(&config, &Grants::default(), cluster.host().environment()));
+                request.iter().try_for_each(|request| request.obtain(cluster.host().environment(), None))?;
+            }
+            Ok::<_, Error>(config)
+        };
+        let config = consented.await.inspect_err(|error| {
             self.jobs.lock().values_mut().for_each(|entry| entry.refused = Some(error.to_string()));
         })?;
         let wanted = self.wanted(&config);
@@ -167,15 +191,33 @@ impl Supervisor {
             }
         }
 
+        let keys = config.trust.as_ref().map(|trust| trust.fingerprint().ok());
+        let has_new_keys = history.keys.replace(keys).is_some_and(|before| before != keys);
         let provider = self.swap_provider(&config, history).await;
-        let provider =
-            provider.unwrap_or_else(|error| Some(Swap::refused(None, &config.provider.plugin, &error)));
+        let refuse = |mut error: Error| {
+            let is_distrusted = has_new_keys
+                && is_unsigned(&cluster.config().provider.plugin, &config.provider.plugin, &error);
+            if cluster.revoke_beyond(&config, is_distrusted) {
+                error = error.context("the old provider stays, without what the config has taken from it");
+            }
+            Some(Swap::refused(None, &config.provider.plugin, &error))
+        };
+        let provider = provider.unwrap_or_else(refuse);
+        // A rollback must not bring back what the config has taken away.
+        history.undo.retain(|undo| match undo {
+            _ if has_new_keys => false,
+            Undo::Provider(earlier) => !earlier.revoke_beyond(&config, false),
+            Undo::Policy(..) => true,
+        });
         let provider_error = provider.as_ref().and_then(|swap| swap.error.clone());
         let mut swaps = Vec::from_iter(provider);
         let mut unstarted = BTreeMap::new();
         for (name, job) in &wanted {
             let swap = self.update(name, job, &config, history).await;
-            let swap = swap.unwrap_or_else(|error| Swap::refused(Some(name), &job.policy.plugin, &error));
+            let swap = match swap {
+                Ok(swap) => swap,
+                Err(error) => self.refuse_update(name, job, &config, has_new_keys, error).await,
+            };
             match self.jobs.lock().get_mut(name) {
                 Some(entry) => entry.refused = swap.error.clone().or(provider_error.clone()),
                 None => unstarted.extend(
@@ -236,6 +278,33 @@ impl Supervisor {
             history.shunned_policies.remove(name);
         }
         Ok(swap)
+    }
+
+    /// The old policy stays, unless it is the one that no trusted key has signed. The job must go on, so
+    /// a built-in that holds checkpoints and prunes nothing then takes its place.
+    async fn refuse_update(
+        &self,
+        name: &str,
+        job: &JobConfig,
+        whole: &Config,
+        has_new_keys: bool,
+        mut error: Error,
+    ) -> Swap {
+        let running = self.jobs.lock().get(name).and_then(|entry| entry.version.clone());
+        if has_new_keys
+            && running.is_some_and(|version| is_unsigned(&version.config.plugin, &job.policy.plugin, &error))
+        {
+            let policy = PluginConfig {
+                plugin: PluginSource::BuiltIn("checkpoints".into()),
+                ..PluginConfig::default()
+            };
+            let stand_in = JobConfig { policy, ..job.clone() };
+            if let Ok(update) = self.check_update(name, &stand_in, whole, Rigour::Resuming).await {
+                self.apply_one(update).await;
+                error = error.context("`checkpoints` runs in its place");
+            }
+        }
+        Swap::refused(Some(name), &job.policy.plugin, &error)
     }
 
     async fn apply_one(&self, update: Update) -> Swap {

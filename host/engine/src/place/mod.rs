@@ -225,6 +225,17 @@ impl fmt::Display for Nodes {
     }
 }
 
+/// `path`, which is absolute, with no link or `..`, whether or not its last parts exist yet.
+pub fn real_path(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut real, step| {
+        match step {
+            std::path::Component::ParentDir => _ = real.pop(),
+            _ => real.push(step),
+        }
+        if real.is_symlink() { real.canonicalize().unwrap_or(real) } else { real }
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -37,9 +37,22 @@ fn about(plugin: impl std::fmt::Display) -> impl Fn(Error) -> Error {
 }
 
 /// The component, with as few requests as the cache allows.
-pub(crate) async fn fetch(host: &Host, reference: &Reference, trust: Option<&Trust>) -> Result<Vec<u8>> {
-    let fetched = Fetch::new(host, reference, trust)?.recent().await;
+pub(crate) async fn fetch(
+    host: &Host,
+    reference: &Reference,
+    pin: Option<&str>,
+    trust: Option<&Trust>,
+) -> Result<Vec<u8>> {
+    let wanted = pin.map_or_else(|| reference.clone(), |digest| reference.pinned(digest));
+    let fetch = Fetch::new(host, &wanted, trust)?;
+    let fetched = if pin.is_some() { fetch.current().await } else { fetch.recent().await };
     Ok(fetched.map_err(about(reference))?.component)
+}
+
+/// The digest of the manifest that a name stands for now or, if its registry cannot be reached, last did.
+pub async fn resolve(host: &Host, reference: &Reference, trust: Option<&Trust>) -> Result<String> {
+    ask_again(host.environment(), reference);
+    Ok(Fetch::new(host, reference, trust)?.recent().await.map_err(about(reference))?.digest)
 }
 
 /// Makes the next use of a tag ask the registry.

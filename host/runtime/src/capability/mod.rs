@@ -69,13 +69,15 @@ pub(crate) struct Call {
     access: Option<Arc<Access>>,
     /// How many pods are in scope, once `max_nodes` has made the host count them.
     pods: Option<usize>,
+    /// How many the objects that this call has created will lead to.
+    implied_pods: usize,
     /// Made on first use: most guests never call WASI.
     wasi: Option<Box<(WasiCtx, ResourceTable)>>,
 }
 
 impl Call {
     pub(crate) fn new(plugin: Arc<str>, memory: MemoryBudget, access: Option<Arc<Access>>) -> Self {
-        Self { log: Log::new(plugin), memory, access, pods: None, wasi: None }
+        Self { log: Log::new(plugin), memory, access, pods: None, implied_pods: 0, wasi: None }
     }
 
     fn access(&self) -> Result<Arc<Access>, Failure> {

@@ -38,6 +38,15 @@ fn default_port(encrypted: bool) -> u16 {
 }
 
 impl Origin {
+    /// Whether it is one of the EC2 endpoints that AWS itself runs. Others can have names under its domain.
+    pub fn is_of_aws(&self) -> bool {
+        let HostPattern::Name(name) = &self.host else { return false };
+        let own = ["ec2.*-*-*.amazonaws.com", "ec2.*-*-*.amazonaws.com.cn"];
+        self.encrypted
+            && !name.contains(".s3")
+            && own.iter().any(|pattern| HostPattern::Name((*pattern).to_owned()).names(name))
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
         let rest = (url.username(), url.password(), url.path(), url.query(), url.fragment());

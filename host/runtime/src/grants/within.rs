@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Grants, KubernetesGrant, SshGrant, Verb, covers};
+use super::{Grants, HostPattern, KubernetesGrant, SshGrant, Verb, covers};
 use crate::text::quoted;
 
 const VERBS: [Verb; 5] = [Verb::Get, Verb::List, Verb::Create, Verb::Patch, Verb::Delete];
@@ -57,6 +57,19 @@ impl KubernetesGrant {
 }
 
 impl SshGrant {
+    /// An account that both reach, as `USER@HOST`. Two grants of `public` or `private` name no machine:
+    /// a cloud gives each tenant its own.
+    pub fn account_in_common(&self, other: &Self) -> Option<String> {
+        let pairs = [(self, other), (other, self)];
+        let user =
+            pairs.iter().find_map(|(own, other)| own.users.iter().find(|user| covers(&other.users, user)))?;
+        let is_named = |host: &&HostPattern| !matches!(host, HostPattern::Public | HostPattern::Private);
+        let host = pairs.iter().find_map(|(own, other)| {
+            own.hosts.iter().filter(is_named).find(|host| host.is_within_any(&other.hosts))
+        })?;
+        Some(format!("{user}@{host}"))
+    }
+
     fn beyond(&self, most: &Self) -> Option<String> {
         let host = self.hosts.iter().find(|host| !host.is_within_any(&most.hosts));
         let user = self.users.iter().find(|user| !covers(&most.users, user));

@@ -8,6 +8,7 @@ mod records;
 mod retry;
 mod ssh;
 
+use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
@@ -22,9 +23,9 @@ use crate::bindings::wit::provider_types as wit;
 use crate::capability::Access;
 use crate::credentials::Credentials;
 use crate::error::{Error, ErrorKind};
-use crate::grants::{CLUSTER_LABEL, Grants};
+use crate::grants::{CLUSTER_LABEL, Grants, Verb};
 use crate::limits::Limits;
-use crate::node::{Connection, SshConnection, is_plain_name};
+use crate::node::{Connection, NodeId, SshConnection, is_plain_name};
 use crate::plugin::{Exports, Plugin, ProviderExports};
 use crate::source::PluginSource;
 use crate::text::{quoted, sentence};
@@ -58,7 +59,8 @@ pub struct Provider {
     read_only: bool,
     terminate_batch: Option<NonZeroU32>,
     /// Held from counting nodes to creating more, so that two launches cannot both take the last room.
-    launching: Arc<Mutex<()>>,
+    /// It has the living nodes of each launch that had a key, since a repeat needs no room.
+    launching: Arc<Mutex<HashMap<String, Vec<NodeId>>>>,
 }
 
 impl Provider {
@@ -151,6 +153,22 @@ impl Provider {
         serde_json::from_str::<Value>(json).and_then(serde_json::from_value).map_err(|error| {
             self.plugin.blame(ErrorKind::InvalidConfig.because(sentence(&error.to_string())))
         })
+    }
+
+    /// Takes away the credentials that `keeps` refuses and, if `grants` are given, all grants but those.
+    pub fn revoke(&mut self, grants: Option<Grants>, keeps: impl Fn(&str) -> bool) {
+        let access = Arc::make_mut(&mut self.access);
+        access.credentials.retain(|name, _| keeps(name));
+        access.grants = grants.unwrap_or_else(|| access.grants.clone());
+    }
+
+    /// The same, with no right to change a Kubernetes object.
+    #[must_use]
+    pub fn only_looking(mut self) -> Self {
+        for grant in &mut Arc::make_mut(&mut self.access).grants.kubernetes {
+            grant.verbs.retain(|verb| matches!(verb, Verb::Get | Verb::List));
+        }
+        self
     }
 
     pub fn plugin(&self) -> &Plugin {

@@ -39,17 +39,21 @@ impl Provider {
             None => format!("{:016x}", random().map_err(|failure| self.plugin.blame(failure))?),
         };
         let asked = &records::launch(launch, key).map_err(|failure| self.plugin.blame(failure))?;
-        let _launching = match self.access.max_nodes {
-            Some(_) => {
-                let launching = self.launching.lock().await;
-                let present = self.list(&Filter::default()).await?.len();
-                self.access
-                    .check_room(present, launch.count)
-                    .map_err(|failure| self.plugin.blame(failure))?;
-                Some(launching)
+        let mut launches = None;
+        if self.access.max_nodes.is_some() {
+            let launches = launches.insert(self.launching.lock().await);
+            let mut present = self.list(&Filter::default()).await?;
+            let living: BTreeSet<_> = present.iter().map(|node| &node.id).collect();
+            launches.retain(|_, ids| ids.iter().all(|id| living.contains(id)));
+            let earlier = launch.idempotency_key.as_ref().and_then(|key| launches.get(key));
+            if let Some(ids) = earlier.filter(|ids| ids.len() == launch.count as usize) {
+                present.retain(|node| ids.contains(&node.id));
+                return Ok(present);
             }
-            None => None,
-        };
+            self.access
+                .check_room(present.len(), launch.count)
+                .map_err(|failure| self.plugin.blame(failure))?;
+        }
         let access = Access { launches: Arc::new(Launches::of(launch.count)), ..Access::clone(&self.access) };
         let is_fresh = &AtomicBool::new(launch.idempotency_key.is_none());
         let nodes = self
@@ -69,7 +73,14 @@ impl Provider {
                 nodes.len()
             )));
         }
-        records::nodes(nodes).map_err(|fault| self.bad_reply(fault))
+        let nodes = records::nodes(nodes).map_err(|fault| self.bad_reply(fault))?;
+        if let Some((launches, key)) = launches.as_mut().zip(launch.idempotency_key.clone()) {
+            let ids: Vec<_> = nodes.iter().map(|node| node.id.clone()).collect();
+            // A node is of one launch, which bounds them.
+            launches.retain(|_, earlier| !earlier.is_empty() && earlier.iter().all(|id| !ids.contains(id)));
+            launches.insert(key, ids);
+        }
+        Ok(nodes)
     }
 
     /// Adds or replaces these tags, and keeps the node's others.

@@ -96,6 +96,8 @@ struct State {
     spent: Spent,
     /// For each cluster, the most nodes that it may have come to since they were counted.
     nodes: HashMap<String, u64>,
+    /// Those of clusters that were deleted.
+    abandoned: u64,
 }
 
 impl Share {
@@ -111,7 +113,13 @@ impl Share {
             threads: Threads::new(limits.cores),
             compiling: Default::default(),
             first_call: Semaphore::new(1),
-            state: Mutex::new(State { limits, cpu, spent: Spent::default(), nodes: HashMap::new() }),
+            state: Mutex::new(State {
+                limits,
+                cpu,
+                spent: Spent::default(),
+                nodes: HashMap::new(),
+                abandoned: 0,
+            }),
             on_denial: Box::new(on_denial),
         })
     }
@@ -143,17 +151,30 @@ impl Share {
         self.state.lock().nodes.retain(|cluster, _| is_cluster(cluster));
     }
 
-    pub(crate) fn listed_nodes(&self, cluster: &str, count: u64) {
+    pub fn abandoned(&self) -> u64 {
+        self.state.lock().abandoned
+    }
+
+    pub fn set_abandoned(&self, count: u64) {
+        self.state.lock().abandoned = count;
+    }
+
+    pub fn listed_nodes(&self, cluster: &str, count: u64) {
         self.state.lock().nodes.insert(cluster.to_owned(), count);
     }
 
     /// Books room for `more` nodes beside the `present` ones of a cluster.
     pub(crate) fn book_nodes(&self, cluster: &str, present: u64, more: u64) -> Result<(), Failure> {
-        let State { limits, nodes, .. } = &mut *self.state.lock();
+        let State { limits, nodes, abandoned, .. } = &mut *self.state.lock();
         let elsewhere: u64 = nodes.iter().filter(|(name, _)| *name != cluster).map(|(_, count)| count).sum();
-        let (all, most) = (elsewhere + present, limits.nodes);
+        let (all, most) = (elsewhere + present + *abandoned, limits.nodes);
         if all + more > most {
-            let detail = format!("{more} more do not fit beside the {all} in all clusters, of {most}");
+            let mut detail = format!("{more} more do not fit beside the {all} in all clusters, of {most}");
+            if *abandoned > 0 {
+                detail += &format!(
+                    ". Deleted clusters left {abandoned} of them: put those again, and take them down"
+                );
+            }
             return Err(Failure::over_quota("nodes", detail, None));
         }
         let booked = nodes.entry(cluster.to_owned()).or_default();

@@ -18,10 +18,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::problem::{Kind, Problem, Reply};
 use super::route::{Route, Scope};
+use crate::audit::Class;
 use crate::listen::Seat;
 use crate::quota::Admission;
 use crate::server::{Mode, Server};
 use crate::tenant::{Tenant, tenure_ended};
+use crate::terms::secret;
 use crate::token::{Role, Token};
 
 pub(crate) const TENANT_HEADER: &str = "Nodeferry-Tenant";
@@ -40,7 +42,7 @@ pub(super) struct Visit {
     pub(super) cluster: Option<String>,
     pub(super) notes: Mutex<Notes>,
     pub(super) abandoned: CancellationToken,
-    pub(super) _place: (Option<Admission>, Option<Seat>),
+    pub(super) place: (Option<Admission>, Option<Seat>),
 }
 
 pub(super) enum Identity {
@@ -64,6 +66,8 @@ pub(super) struct Notes {
     /// Each digest, with the plugin as configs name it.
     pub(super) plugins: BTreeMap<String, String>,
     pub(super) detail: Option<String>,
+    /// None until the request has reached its handler.
+    pub(super) class: Option<Class>,
 }
 
 impl Identity {
@@ -86,7 +90,13 @@ impl Identity {
             }
             (None, Mode::Owner(_)) => Some(Self::Owner),
             (None, Mode::Tenants(tenancy)) => {
-                tenancy.tokens.check(&secret()?).await.map_err(Problem::internal)?.map(Self::Token)
+                let token = tenancy.tokens.check(&secret()?).await?;
+                if token.as_ref().is_some_and(|token| token.suspended) {
+                    return Err(unauthorized(
+                        "the token came back from a backup, and is suspended. Ask the operator to run `nodeferry token resume`",
+                    ));
+                }
+                token.map(Self::Token)
             }
         };
         found.ok_or_else(invalid_token)
@@ -102,7 +112,7 @@ impl Identity {
         match (&token.tenant, named_tenant(headers)) {
             (Some(own), _) => tenants.get(own).map(Some).ok_or_else(|| {
                 let message = format!(
-                    "the token is for tenant {own}, who is not in the tenants file. Ask the operator"
+                    "the token is for tenant {own}, who is not in the tenants file, or cannot start. Ask the operator"
                 );
                 Problem::new(Kind::Unauthorized, message)
             }),
@@ -221,6 +231,15 @@ impl Caller {
         self.held_cluster().is_none_or(|held| held == cluster)
     }
 
+    /// Call it as the request reaches a handler that may change something.
+    pub(super) fn begin_change(&self, class: Class) -> Reply<()> {
+        if let (Class::Change, Some(tenant), Some(_)) = (class, &self.0.tenant, &self.0.place.0) {
+            tenant.quota().admit_change()?;
+        }
+        self.0.notes.lock().class = Some(class);
+        Ok(())
+    }
+
     /// Audits a plugin besides those that the path's cluster uses.
     pub(crate) fn note_plugin(&self, digest: impl Into<String>, source: impl Into<String>) {
         self.0.notes.lock().plugins.insert(digest.into(), source.into());
@@ -239,7 +258,15 @@ impl Caller {
     /// An error as the caller may see it. The gate does this to all but those in mid-stream.
     pub(crate) fn problem(&self, error: impl Into<Problem>) -> Problem {
         let mut problem = error.into();
-        problem.error.message = self.show(&problem.error.message);
+        let mut message = serde_json::Value::from(self.show(&problem.error.message));
+        let record = self
+            .0
+            .tenant
+            .as_ref()
+            .zip(self.0.cluster.as_ref())
+            .and_then(|(tenant, name)| tenant.record(name).ok());
+        secret::hide_in(&mut message, record.and_then(|record| record.document()).unwrap_or_default());
+        message.as_str().unwrap_or_default().clone_into(&mut problem.error.message);
         problem
     }
 
@@ -263,8 +290,7 @@ impl Caller {
     /// Call it once a body has come: a client can put that off, and choose it, until after its right has ended.
     pub(crate) async fn confirm(&self) -> Reply<()> {
         if let (Some(token), Mode::Tenants(tenancy)) = (self.token(), &self.server().mode)
-            && (token.has_expired()
-                || !tenancy.store.has_token(&token.id).await.map_err(Problem::internal)?)
+            && !tenancy.tokens.holds(token).await?
         {
             return Err(invalid_token());
         }

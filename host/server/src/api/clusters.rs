@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use super::{Caller, Reply, Route};
 use crate::tenant::Glance;
+use crate::terms::secret;
 use crate::token::Role;
 
 pub(super) fn routes() -> Vec<Route> {
@@ -63,7 +64,7 @@ impl Summary {
 pub(crate) struct Whole {
     #[serde(flatten)]
     pub(crate) summary: Summary,
-    /// As it was put, with every job in `sync`. None for a read token, since it may hold secrets.
+    /// As it was put, with every job in `sync`, and null in each `$secret`. None for a read token.
     pub(crate) config: Option<Value>,
 }
 
@@ -99,7 +100,7 @@ async fn list(caller: Caller) -> Reply<Json<Vec<Summary>>> {
 
 async fn get(caller: Caller) -> Reply<Json<Whole>> {
     let (tenant, name) = (caller.tenant()?, caller.cluster_name()?);
-    let config = tenant.record(name)?.document().filter(|_| caller.role() >= Role::Write);
+    let config = tenant.record(name)?.document().filter(|_| caller.role() >= Role::Write).map(secret::hidden);
     // A failure shows in the summary.
     _ = tenant.cluster(name).await;
     Ok(Json(Whole { summary: Summary::of(&caller, tenant.glance_at(name.to_owned()))?, config }))

@@ -71,6 +71,8 @@ struct Target {
     container: Option<String>,
     /// Refuse a node of any other instance, such as a new pod with the old one's name.
     instance: Option<String>,
+    /// For the audit log: the program that the client says it will have the node's agent run.
+    program: Option<String>,
 }
 
 async fn connect(
@@ -84,6 +86,9 @@ async fn connect(
             "this route takes only a WebSocket handshake. To run a command without one, POST to exec",
         )
     })?;
+    if let Some(program) = &target.program {
+        caller.note(format!("ran {program:.200}"));
+    }
     let transfer = caller.tenant()?.quota().transfer("tunnel")?;
     let transport = transport(&caller, &path.node, target.container.as_deref()).await?;
     if target.instance.is_some_and(|instance| instance != transport.identity().instance) {

@@ -109,7 +109,7 @@ async fn exec(
     let run = command.check()?;
     // Arguments may hold secrets.
     caller.note(format!("ran {:.200}", command.argv[0]));
-    let transfer = caller.tenant()?.quota().transfer("exec")?;
+    let transfer = caller.tenant()?.quota().command()?;
     transfer.count(run.input.as_ref().map_or(0, Vec::len) as u64);
     let link = tokio::select! {
         link = reach(&caller, &path.node, command.container.as_deref()) => link?,

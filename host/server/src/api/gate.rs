@@ -18,10 +18,11 @@ use super::caller::{Caller, Identity, Share, Visit};
 use super::problem::{Kind, Problem, Reply};
 use super::route::{Route, Scope};
 use super::site::{self, Names};
-use crate::audit::Entry;
+use crate::audit::{Class, Entry};
 use crate::listen::Seat;
 use crate::server::{Mode, Server};
 use crate::tenant::{Tenant, tenure_ended};
+use crate::token::Role;
 
 /// One listener's.
 pub(crate) struct Gate {
@@ -89,7 +90,7 @@ impl Gate {
             cluster: words.iter().find(|(key, _)| *key == "cluster").map(|(_, name)| name.to_owned()),
             notes: Mutex::default(),
             abandoned: CancellationToken::new(),
-            _place: (admission, parts.extensions.remove()),
+            place: (admission, parts.extensions.remove()),
         })))
     }
 }
@@ -108,7 +109,7 @@ async fn see_through(caller: Caller, route: &Arc<Route>, request: Request) -> Re
 }
 
 async fn answer(caller: Caller, route: &Route, request: Request) -> Response {
-    let target = request.uri().clone();
+    let (target, forwarded_for) = (request.uri().clone(), request.headers().get("x-forwarded-for").cloned());
     let response = match handle(&caller, route, request).await {
         Ok(response) => response,
         Err(problem) => caller.problem(problem).into_response(),
@@ -122,12 +123,14 @@ async fn answer(caller: Caller, route: &Route, request: Request) -> Response {
         let entry = Entry {
             tenant: caller.0.tenant.as_ref().map(|tenant| tenant.name().to_owned()),
             token: caller.token().map(|token| token.id.clone()),
+            peer: caller.0.place.1.as_ref().and_then(Seat::peer).map(|peer| peer.to_string()),
+            forwarded_for: forwarded_for.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned()),
             status: Some(response.status().as_u16()),
             detail: notes.detail.or_else(|| denial.map(Problem::to_string)),
             plugins: notes.plugins,
             ..Entry::new(route.id, target.path_and_query().map_or("", |target| target.as_str()))
         };
-        tenancy.audit.record(entry).await;
+        tenancy.audit.record(notes.class.unwrap_or(Class::Refusal), entry).await;
     }
     body::charge(response, &caller)
 }
@@ -148,6 +151,9 @@ async fn handle(caller: &Caller, route: &Route, request: Request) -> Reply<Respo
     }
     let mut request = body::read_if_json(request, route, caller).await?;
     request.extensions_mut().insert(caller.clone());
+    if route.audited && caller.role() > Role::Read {
+        caller.begin_change(if route.scope == Scope::Folder { Class::File } else { Class::Change })?;
+    }
 
     // Before and after, since the request may replace them.
     note_plugins(caller, route);

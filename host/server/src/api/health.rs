@@ -24,7 +24,7 @@ async fn ready(caller: Caller) -> Reply<&'static str> {
     let server = caller.server();
     server.check_not_stopping()?;
     if let Mode::Tenants(tenancy) = &server.mode
-        && let Err(error) = tenancy.store.revocations().await
+        && let Err(error) = tenancy.store.token_revision().await
     {
         tracing::error!("{error}");
         return Err(Problem::not_ready("the server cannot read its state. Its log says why"));

@@ -73,5 +73,10 @@ async fn audit(caller: Caller, Query(query): Query<audit::Query>) -> Reply<Json<
 }
 
 async fn reload(caller: Caller) -> Reply<Json<Reloaded>> {
-    Ok(Json(caller.server().tenancy()?.reload().await?))
+    let reloaded = caller.server().tenancy()?.reload().await?;
+    caller.note(format!(
+        "added {:?}, changed {:?}, removed {:?}",
+        reloaded.added, reloaded.changed, reloaded.removed
+    ));
+    Ok(Json(reloaded))
 }

@@ -14,6 +14,8 @@ use nodeferry_runtime::Failure;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::store;
+
 pub(crate) type Reply<T> = Result<T, Problem>;
 
 /// The body of every reply with a status of 400 or more.
@@ -136,6 +138,12 @@ impl Problem {
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
+        if error.downcast_ref::<store::Fault>().is_some() {
+            tracing::error!("{error}");
+            return Self::not_ready(
+                "the server cannot use its database just now. Try again, or tell its operator",
+            );
+        }
         let kind = match error.kind() {
             ErrorKind::Usage => Kind::Usage,
             ErrorKind::NotFound => Kind::NotFound,

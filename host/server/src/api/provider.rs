@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Caller, Reply, Route};
+use crate::terms::secret;
 use crate::token::Role;
 
 pub(super) fn routes() -> Vec<Route> {
@@ -26,6 +27,7 @@ pub(super) fn routes() -> Vec<Route> {
             .reply::<ForHead>(),
         Route::get("/v1/clusters/{cluster}/provider/safe-to-scale", Role::Read, safe_to_scale)
             .about("safeToScale", "Say whether the backend has applied all earlier changes")
+            .audited()
             .reply::<Safety>(),
         Route::post("/v1/clusters/{cluster}/provider/post-process", Role::Write, post_process)
             .about("postProcess", "Tell the provider that an autoscaler's round has ended")
@@ -85,9 +87,13 @@ struct Completed {
 
 async fn bootstrap(caller: Caller, Json(given): Json<Bootstrap>) -> Reply<Json<Completed>> {
     let given = given.node_types.into_iter();
-    let mut types =
+    let mut types: BTreeMap<_, _> =
         given.map(|(name, Shape { config, resources })| (name, NodeType { config, resources })).collect();
-    let config = caller.cluster().await?.provider().complete(&mut types).await?;
+    let mut config = caller.cluster().await?.provider().complete(&mut types).await?;
+    hide_secrets(&caller, &mut config)?;
+    types
+        .values_mut()
+        .try_for_each(|node_type: &mut NodeType| hide_secrets(&caller, &mut node_type.config))?;
     let types =
         types.into_iter().map(|(name, NodeType { config, resources })| (name, Shape { config, resources }));
     Ok(Json(Completed { config, node_types: types.collect() }))
@@ -99,7 +105,15 @@ struct ForHead {
 }
 
 async fn for_head(caller: Caller) -> Reply<Json<ForHead>> {
-    Ok(Json(ForHead { config: caller.cluster().await?.provider().config_for_head().await? }))
+    let mut config = caller.cluster().await?.provider().config_for_head().await?;
+    hide_secrets(&caller, &mut config)?;
+    Ok(Json(ForHead { config }))
+}
+
+fn hide_secrets(caller: &Caller, answer: &mut Value) -> Reply<()> {
+    let config = caller.tenant()?.record(caller.cluster_name()?)?.document();
+    secret::hide_in(answer, config.unwrap_or_default());
+    Ok(())
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -109,7 +123,10 @@ struct Safety {
 }
 
 async fn safe_to_scale(caller: Caller) -> Reply<Json<Safety>> {
-    Ok(Json(Safety { safe: caller.cluster().await?.provider().safe_to_scale().await? }))
+    let provider = caller.cluster().await?.provider();
+    // A provider may tidy up as it looks.
+    let provider = if caller.role() == Role::Read { provider.only_looking() } else { provider };
+    Ok(Json(Safety { safe: provider.safe_to_scale().await? }))
 }
 
 async fn post_process(caller: Caller) -> Reply<StatusCode> {

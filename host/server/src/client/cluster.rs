@@ -24,12 +24,22 @@ const MOST_IDS_IN_A_QUERY: usize = 50;
 pub struct RemoteCluster {
     pub(super) client: Client,
     pub(super) name: String,
+    /// What its nodes are reached in order to run.
+    pub(super) program: Option<String>,
+}
+
+impl RemoteCluster {
+    /// Tells the server's audit log of the command, which it cannot see inside a tunnel.
+    #[must_use]
+    pub fn running(self, program: &str) -> Self {
+        Self { program: Some(program.to_owned()), ..self }
+    }
 }
 
 impl Client {
     /// It need not exist yet.
     pub fn cluster(&self, name: &str) -> RemoteCluster {
-        RemoteCluster { client: self.clone(), name: name.to_owned() }
+        RemoteCluster { client: self.clone(), name: name.to_owned(), program: None }
     }
 
     /// The one cluster that the token sees.

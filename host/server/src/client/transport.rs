@@ -41,6 +41,7 @@ impl RemoteTransport {
         let (client, Identity { name, instance }) = (&self.cluster.client, &self.identity);
         let mut query = vec![("instance", instance.as_str())];
         query.extend(self.container.as_deref().map(|name| ("container", name)));
+        query.extend(self.cluster.program.as_deref().map(|name| ("program", name)));
         let request = client
             .request(Method::GET, &self.cluster.path(&["nodes", name, "connect"]), &query)
             .header(CONNECTION, "upgrade")

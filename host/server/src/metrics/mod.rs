@@ -20,6 +20,8 @@ use crate::tenant::Tenant;
 use crate::token::Role;
 
 const DURATION: Family = Family::histogram("request_seconds", "Time until the reply began, by operation");
+const REFUSALS: Family =
+    Family::gauge("reload_refusals", "Faults that keep the tenants file from being in force");
 const BOUNDS: [f64; 8] = [0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0];
 
 pub(crate) fn routes() -> Vec<Route> {
@@ -105,6 +107,7 @@ async fn metrics(caller: Caller) -> Reply<impl IntoResponse> {
             Err(_) if caller.role() == Role::Operator => {
                 server.tenants().iter().for_each(|tenant| add_tenant(&mut text, tenant));
                 server.metrics.add_to(&mut text);
+                server.tenancy().iter().for_each(|tenancy| text.add(REFUSALS, &[], tenancy.refusals().len()));
             }
             Err(problem) => return Err(problem),
         }

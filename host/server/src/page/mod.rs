@@ -22,6 +22,7 @@ use serde::Deserialize;
 
 use self::html::{Html, text};
 use crate::api::{Caller, Problem, Reply, Route};
+use crate::tenancy::Tenancy;
 use crate::token::Role;
 
 const STYLE: &str = include_str!("style.css");
@@ -70,7 +71,8 @@ async fn show(caller: Caller, Query(choice): Query<Choice>) -> Reply<Response> {
         (Err(_), None) => {
             // For a thousand tenants this takes long enough to hold up their requests.
             let tenants = caller.server().tenants();
-            let content = tokio::task::spawn_blocking(move || overview::draw(&tenants)).await;
+            let refusals = caller.server().tenancy().map(Tenancy::refusals).unwrap_or_default();
+            let content = tokio::task::spawn_blocking(move || overview::draw(&tenants, &refusals)).await;
             return Ok(frame("All tenants", Html::default(), content.map_err(Problem::internal)?));
         }
     };

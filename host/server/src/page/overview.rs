@@ -11,7 +11,7 @@ use super::troubles::troubles;
 use crate::metrics::usage;
 use crate::tenant::{Glance, Tenant};
 
-pub(super) fn draw(tenants: &[Arc<Tenant>]) -> Html {
+pub(super) fn draw(tenants: &[Arc<Tenant>], refusals: &[String]) -> Html {
     let clusters: Vec<_> = tenants.iter().map(|tenant| tenant.glance()).collect();
     let mut rows: Vec<_> =
         tenants.iter().zip(&clusters).map(|(tenant, clusters)| row(tenant, clusters)).collect();
@@ -29,7 +29,11 @@ pub(super) fn draw(tenants: &[Arc<Tenant>]) -> Html {
     let events: Vec<_> = tenants.iter().map(|tenant| (tenant.name(), tenant.events().recent())).collect();
     let events = events.iter().flat_map(|(name, events)| events.iter().map(|event| (*name, &**event)));
 
-    (tile("Tenants", Tone::Plain, tenants.len()) + Totals::of(clusters.iter().flatten()).tiles()).within("dl")
+    let refusal = |why| (badge(Tone::Warn, "refused") + text(format_args!(" {why}"))).within("p");
+
+    refusals.iter().map(refusal).collect::<Html>()
+        + (tile("Tenants", Tone::Plain, tenants.len()) + Totals::of(clusters.iter().flatten()).tiles())
+            .within("dl")
         + section("tenants", "Tenants", table(columns, rows.into_iter().map(|(_, row)| row), "None."))
         + troubles("Tenant", events)
 }

@@ -25,6 +25,8 @@ pub(crate) use self::tally::{Counts, Tally};
 
 /// A burst may hold the requests of this many seconds.
 const BURST_SECONDS: f64 = 5.0;
+/// The same for changes, which come in long bursts, as when a thousand nodes are tagged.
+const CHANGE_BURST_SECONDS: f64 = 6.0 * 3600.0;
 /// When a place will be free is not known. This is a fair time to ask again.
 const ASK_AGAIN: Duration = Duration::from_millis(250);
 const CLUSTERS_COUNTED_AT_ONCE: usize = 4;
@@ -40,7 +42,9 @@ pub(crate) struct Quota {
 struct Bounds {
     quotas: Mutex<Quotas>,
     rate: Mutex<TokenBucket>,
+    changes: Mutex<TokenBucket>,
     requests: Arc<Stock>,
+    commands: Arc<Stock>,
     transfers: Arc<Stock>,
     share: Arc<Share>,
     space: Arc<Space>,
@@ -55,7 +59,7 @@ pub(crate) struct Admission {
     _place: Option<Loan>,
 }
 
-/// A place in the quota `transfers`, until it is dropped.
+/// A place in the quota `transfers` or `commands`, until it is dropped.
 pub(crate) struct Transfer {
     via: &'static str,
     tally: Arc<Tally>,
@@ -94,7 +98,9 @@ impl Quota {
         let bounds = Bounds {
             quotas: quotas.into(),
             rate: TokenBucket::new(quotas.request_rate, burst(&quotas)).into(),
+            changes: TokenBucket::new(quotas.change_rate, quotas.change_rate * CHANGE_BURST_SECONDS).into(),
             requests: Stock::new(quotas.requests),
+            commands: Stock::new(quotas.commands),
             budget: Budget::new(share.clone(), transfers.clone(), space.clone()),
             transfers,
             share,
@@ -110,7 +116,9 @@ impl Quota {
         let Some(bounds) = &self.bounds else { return };
         *bounds.quotas.lock() = quotas;
         bounds.rate.lock().resize(quotas.request_rate, burst(&quotas));
+        bounds.changes.lock().resize(quotas.change_rate, quotas.change_rate * CHANGE_BURST_SECONDS);
         bounds.requests.set_limit(quotas.requests);
+        bounds.commands.set_limit(quotas.commands);
         bounds.transfers.set_limit(quotas.transfers);
         bounds.share.set_limits(quotas.of_plugins());
         bounds.threads.set_cores(quotas.plugin_cpu);
@@ -129,13 +137,16 @@ impl Quota {
     /// Counts a request against `request_rate` and `requests`.
     pub(crate) fn admit(&self) -> Result<Admission> {
         let Some(bounds) = &self.bounds else { return Ok(Admission { _place: None }) };
-        let (mut rate, now) = (bounds.rate.lock(), Instant::now());
-        if let Some(wait) = rate.wait_for(1.0, now) {
-            let detail = format!("more than {} requests a second", bounds.quotas.lock().request_rate);
-            return Err(Failure::over_quota("request_rate", detail, Some(wait)).into());
-        }
-        rate.spend(1.0, now);
+        let most = bounds.quotas.lock().request_rate;
+        spend(&bounds.rate, "request_rate", format_args!("{most} requests"))?;
         Ok(Admission { _place: Some(take(&bounds.requests, "requests")?) })
+    }
+
+    /// Counts a request against `change_rate`, which bounds what the audit log must keep.
+    pub(crate) fn admit_change(&self) -> Result<()> {
+        let Some(bounds) = &self.bounds else { return Ok(()) };
+        let most = bounds.quotas.lock().change_rate;
+        spend(&bounds.changes, "change_rate", format_args!("{most} changes"))
     }
 
     /// Runs a request's handler, so that it fails at a quota and holds up no other tenant's: a plugin's
@@ -147,10 +158,30 @@ impl Quota {
         }
     }
 
-    /// `via` is its label in the metrics: `copy`, `exec`, `tunnel`, `upload`, `download` or `plugin`.
+    /// `via` is its label in the metrics: `copy`, `tunnel`, `upload`, `download` or `plugin`.
     pub(crate) fn transfer(&self, via: &'static str) -> Result<Transfer> {
         let place = self.bounds.as_ref().map(|bounds| take(&bounds.transfers, "transfers")).transpose()?;
         Ok(Transfer { via, tally: Arc::clone(&self.tally), _place: place })
+    }
+
+    /// A command may run for weeks, as a Dask worker does, so it takes no place of a transfer's.
+    pub(crate) fn command(&self) -> Result<Transfer> {
+        let place = self.bounds.as_ref().map(|bounds| take(&bounds.commands, "commands")).transpose()?;
+        Ok(Transfer { via: "exec", tally: Arc::clone(&self.tally), _place: place })
+    }
+
+    /// As last counted.
+    pub(crate) fn nodes_of(&self, cluster: &str) -> u64 {
+        self.bounds.as_ref().map_or(0, |bounds| bounds.share.nodes_of(cluster))
+    }
+
+    pub(crate) fn set_nodes_of(&self, cluster: &str, count: u64) {
+        self.bounds.iter().for_each(|bounds| bounds.share.listed_nodes(cluster, count));
+    }
+
+    /// Says how many nodes deleted clusters have left running.
+    pub(crate) fn set_abandoned(&self, count: u64) {
+        self.bounds.iter().for_each(|bounds| bounds.share.set_abandoned(count));
     }
 
     /// Allows a change from `before` of them, in all clusters together, to `after`. To keep as many
@@ -220,10 +251,12 @@ impl Quota {
             only_limit("plugin_cpu", quotas.plugin_cpu),
             stock("plugin_memory", &bounds.share.memory),
             stock("calls", &bounds.share.calls),
+            stock("commands", &bounds.commands),
             stock("transfers", &bounds.transfers),
             row(
                 "nodes",
-                clusters.iter().map(|cluster| bounds.share.nodes_of(cluster.name())).sum(),
+                clusters.iter().map(|cluster| bounds.share.nodes_of(cluster.name())).sum::<u64>()
+                    + bounds.share.abandoned(),
                 quotas.nodes,
             ),
             kept(Kept::Clusters),
@@ -233,6 +266,7 @@ impl Quota {
             Usage { quota: "disk", used: bounds.space.used(), limit: quotas.disk as f64 },
             stock("requests", &bounds.requests),
             only_limit("request_rate", quotas.request_rate),
+            only_limit("change_rate", quotas.change_rate),
             only_limit("request_size", quotas.request_size as f64),
         ]
     }
@@ -260,6 +294,15 @@ impl Kept {
 
 fn burst(quotas: &Quotas) -> f64 {
     (quotas.request_rate * BURST_SECONDS).max(1.0)
+}
+
+fn spend(bucket: &Mutex<TokenBucket>, quota: &'static str, most: std::fmt::Arguments<'_>) -> Result<()> {
+    let (mut bucket, now) = (bucket.lock(), Instant::now());
+    if let Some(wait) = bucket.wait_for(1.0, now) {
+        return Err(Failure::over_quota(quota, format!("more than {most} a second"), Some(wait)).into());
+    }
+    bucket.spend(1.0, now);
+    Ok(())
 }
 
 fn take(stock: &Arc<Stock>, quota: &'static str) -> Result<Loan> {

@@ -17,7 +17,10 @@ pub(crate) struct Quotas {
     /// Plugin calls at once.
     #[serde(deserialize_with = "at_least_one")]
     pub(crate) calls: u64,
-    /// Passes, copies, commands, tunnels, uploads and downloads at once.
+    /// Commands of the route `exec` at once.
+    #[serde(deserialize_with = "at_least_one")]
+    pub(crate) commands: u64,
+    /// Passes, copies, tunnels, uploads and downloads at once.
     #[serde(deserialize_with = "at_least_one")]
     pub(crate) transfers: u64,
     #[serde(deserialize_with = "count")]
@@ -39,6 +42,9 @@ pub(crate) struct Quotas {
     /// Requests a second.
     #[serde(deserialize_with = "above_zero")]
     pub(crate) request_rate: f64,
+    /// Requests a second that may change something other than a file.
+    #[serde(deserialize_with = "above_zero")]
+    pub(crate) change_rate: f64,
     /// Bytes in a body that is neither a file nor a plugin.
     #[serde(deserialize_with = "deserialize_size")]
     pub(crate) request_size: u64,
@@ -50,6 +56,7 @@ impl Default for Quotas {
             plugin_cpu: 0.5,
             plugin_memory: 1 << 30,
             calls: 16,
+            commands: 100,
             transfers: 16,
             nodes: 100,
             clusters: 16,
@@ -59,6 +66,7 @@ impl Default for Quotas {
             disk: 10 << 30,
             requests: 128,
             request_rate: 200.0,
+            change_rate: 5.0,
             request_size: 1 << 20,
         }
     }

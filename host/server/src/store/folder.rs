@@ -13,7 +13,7 @@ use super::sqlite::Fault;
 
 const DATABASE: &str = "state.db";
 /// How long a write waits for another process's.
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Makes the folder if need be, and waits for the lock under which its database is set up: SQLite
 /// does not wait for another process that is turning on the write-ahead log.
@@ -24,9 +24,21 @@ pub(super) fn prepare(folder: &Path) -> Result<(PathBuf, File)> {
     let path = folder.join(DATABASE);
     // SQLite would make it readable by all. Closing a database that is in use would drop its locks.
     if !path.exists() {
+        check_is_new(folder)?;
         private_file(&path)?;
     }
     Ok((path, lock))
+}
+
+/// A blank server would run none of the jobs that tenants count on, and say nothing of it.
+fn check_is_new(folder: &Path) -> Result<()> {
+    let is_filled = |name: &&str| folder.join(name).read_dir().is_ok_and(|mut names| names.next().is_some());
+    let Some(name) = ["files", "tenants"].into_iter().find(is_filled) else { return Ok(()) };
+    Err(Error::usage(format!(
+        "{} has tenants' {name}/ but no {DATABASE}. Restore it from a backup or, to start with no clusters and \
+         no tokens, make an empty file of that name",
+        folder.display()
+    )))
 }
 
 /// The database of a folder that must have one already.
@@ -85,7 +97,10 @@ fn copy(source: &Path, destination: &Path) -> Result<()> {
     let draft = tempfile::NamedTempFile::new_in(beside).map_err(unwritable)?;
     let vacuum = |connection: Connection| {
         let name = draft.path().as_os_str().as_encoded_bytes();
-        Ok(connection.execute("VACUUM INTO CAST(? AS TEXT)", [name])?)
+        connection.execute("VACUUM INTO CAST(? AS TEXT)", [name])?;
+        // The copy will not hear of revocations to come.
+        let suspend = "UPDATE tokens SET record = json_set(record, '$.suspended', json('true'))";
+        Ok(connect(draft.path())?.execute(suspend, [])?)
     };
     connect(source).and_then(vacuum).map_err(|fault| fault.of(source))?;
     draft.as_file().sync_all().map_err(unwritable)?;

@@ -7,14 +7,16 @@ mod folder;
 mod schema;
 mod sqlite;
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
 use nodeferry_engine::Result;
 use nodeferry_runtime::Snapshot;
 
 pub use self::folder::back_up;
-pub(crate) use self::sqlite::Sqlite;
-use crate::audit::{Entry, Numbered, Query};
-use crate::tenant::{ClusterRecord, PluginRecord};
+pub(crate) use self::sqlite::{Fault, Sqlite};
+use crate::audit::{Class, Entry, Numbered, Query};
+use crate::tenant::{Abandoned, ClusterRecord, PluginRecord};
 use crate::token::{Hash, Token};
 
 /// Names what one provider remembers about one cluster.
@@ -26,10 +28,18 @@ pub(crate) struct StateKey {
 
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
+    /// The names of the tenants that were in force once, and have been removed.
+    async fn removed_tenants(&self) -> Result<BTreeSet<String>>;
+    /// Notes that these are in force, and that every other is removed.
+    async fn set_tenants(&self, names: Vec<String>) -> Result<()>;
+
     /// Each with its name.
     async fn clusters(&self, tenant: &str) -> Result<Vec<(String, ClusterRecord)>>;
-    /// None deletes the cluster, with its providers' state.
+    /// None deletes the cluster, with its providers' state unless it has abandoned nodes.
     async fn set_cluster(&self, tenant: &str, name: &str, record: Option<&ClusterRecord>) -> Result<()>;
+
+    async fn abandoned(&self, tenant: &str) -> Result<Vec<Abandoned>>;
+    async fn set_abandoned(&self, tenant: &str, all: Vec<Abandoned>) -> Result<()>;
 
     /// The default until the first swap.
     async fn state(&self, key: StateKey) -> Result<Snapshot>;
@@ -44,16 +54,17 @@ pub(crate) trait Store: Send + Sync {
     async fn component(&self, tenant: &str, name: &str, digest: &str) -> Result<Vec<u8>>;
 
     /// Oldest first.
-    async fn tokens(&self) -> Result<Vec<Token>>;
-    async fn has_token(&self, id: &str) -> Result<bool>;
+    async fn tokens(&self) -> Result<Vec<(Hash, Token)>>;
     async fn token(&self, hash: Hash) -> Result<Option<Token>>;
     async fn add_token(&self, hash: Hash, token: &Token) -> Result<()>;
     /// Returns the token, if there was one.
     async fn remove_token(&self, id: &str) -> Result<Option<Token>>;
-    /// How many tokens have ever been removed, by any process.
-    async fn revocations(&self) -> Result<i64>;
+    /// Does nothing to one that has been removed.
+    async fn update_token(&self, token: &Token) -> Result<()>;
+    /// Differs once any process has added, changed or removed a token.
+    async fn token_revision(&self) -> Result<i64>;
 
-    /// Keeps only the last `most` entries of each tenant.
-    async fn add_audit(&self, entries: Vec<Entry>, most: u32) -> Result<()>;
+    /// Keeps the last `most` entries of each tenant and class, and all that are within the class's life.
+    async fn add_audit(&self, entries: Vec<(Class, Entry)>, most: u32) -> Result<()>;
     async fn audit(&self, query: Query) -> Result<Vec<Numbered>>;
 }

@@ -10,7 +10,8 @@ const APPLICATION: i32 = 0x4e46_5259;
 /// The schema's version is the number of these that have run. Add to the end, and change none that
 /// was released. A `record` is JSON: a change to its shape that an older release would misread
 /// needs a step too.
-pub(super) const MIGRATIONS: &[&str] = &["
+pub(super) const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE clusters (
         tenant TEXT NOT NULL, name TEXT NOT NULL, record TEXT NOT NULL,
         PRIMARY KEY (tenant, name)
@@ -36,7 +37,23 @@ pub(super) const MIGRATIONS: &[&str] = &["
         id INTEGER PRIMARY KEY AUTOINCREMENT, tenant TEXT NOT NULL, serial INTEGER NOT NULL,
         record TEXT NOT NULL, UNIQUE (tenant, serial)
     ) STRICT;
-"];
+",
+    "
+    ALTER TABLE revocations RENAME TO token_revision;
+    CREATE TRIGGER created AFTER INSERT ON tokens BEGIN UPDATE token_revision SET count = count + 1; END;
+    CREATE TRIGGER changed AFTER UPDATE ON tokens BEGIN UPDATE token_revision SET count = count + 1; END;
+    ALTER TABLE audit ADD class TEXT NOT NULL DEFAULT 'change';
+    ALTER TABLE audit ADD place INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE audit ADD expires INTEGER NOT NULL DEFAULT 0;
+    UPDATE audit SET place = serial, expires = unixepoch('now', '30 days');
+    CREATE INDEX audit_by_class ON audit (tenant, class, place);
+    CREATE TABLE tenants (name TEXT PRIMARY KEY, removed INTEGER NOT NULL) STRICT;
+    INSERT INTO tenants SELECT tenant, 0 FROM clusters UNION SELECT tenant, 0 FROM plugins
+        UNION SELECT tenant, 0 FROM audit WHERE tenant != '' AND record ->> 'token' IS NOT NULL;
+    CREATE TABLE abandoned (tenant TEXT NOT NULL, cluster TEXT NOT NULL, record TEXT NOT NULL) STRICT;
+    CREATE INDEX abandoned_by_tenant ON abandoned (tenant, cluster);
+",
+];
 
 /// The steps that the database has yet to take. It changes nothing, so a refused file stays as it is.
 pub(super) fn pending<'a>(connection: &Connection, steps: &'a [&'a str]) -> Result<&'a [&'a str], Fault> {

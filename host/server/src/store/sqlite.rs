@@ -1,8 +1,10 @@
 //! The store in one SQLite file.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use nodeferry_engine::{Cause, Error, ErrorKind, Result};
@@ -12,17 +14,19 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::{StateKey, Store, folder, schema};
-use crate::audit::{Entry, Numbered, Query};
-use crate::tenant::{ClusterRecord, PluginRecord};
+use crate::audit::{Class, Entry, Numbered, Query};
+use crate::tenant::{Abandoned, ClusterRecord, PluginRecord};
 use crate::token::{Hash, Token};
 
 /// A plugin chooses its own name, so one that kept changing it could else fill the disk.
 const MOST_STATES_OF_A_CLUSTER: u32 = 8;
+const LONGEST_QUEUE: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Fault {
+pub(crate) enum Fault {
     #[error(
         "it was written by a newer nodeferry: its schema is version {found}, and this release knows {known}. \
          Upgrade nodeferry, or restore a backup"
@@ -32,6 +36,8 @@ pub(super) enum Fault {
     Foreign,
     #[error("a record is damaged ({0}). Restore a backup")]
     Damaged(#[from] serde_json::Error),
+    #[error("it has been busy for too long")]
+    Busy,
     #[error("{0}")]
     Sqlite(#[from] rusqlite::Error),
 }
@@ -39,7 +45,7 @@ pub(super) enum Fault {
 impl Cause for Fault {
     fn kind(&self) -> ErrorKind {
         match self {
-            Self::Sqlite(_) => ErrorKind::Unavailable,
+            Self::Sqlite(_) | Self::Busy => ErrorKind::Unavailable,
             _ => ErrorKind::Failure,
         }
     }
@@ -110,8 +116,15 @@ impl Worker {
         &self,
         work: impl FnOnce(&mut Connection) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T> {
-        let mut connection = Arc::clone(&self.0).lock_owned().await;
-        let outcome = spawn_blocking(move || work(&mut connection)).await?;
+        let shared = Arc::clone(&self.0);
+        // A task of its own: a caller that is not polled when its turn comes would hold up all others.
+        let in_turn = async move {
+            match timeout(LONGEST_QUEUE, shared.lock_owned()).await {
+                Ok(mut connection) => spawn_blocking(move || work(&mut connection)).await,
+                Err(_) => Ok(Err(Fault::Busy)),
+            }
+        };
+        let outcome = tokio::spawn(in_turn).await??;
         outcome.map_err(|fault| Error::from(fault).context("the server's database"))
     }
 
@@ -142,6 +155,20 @@ fn encode(record: &impl Serialize) -> Result<String, Fault> {
 
 #[async_trait]
 impl Store for Sqlite {
+    async fn removed_tenants(&self) -> Result<BTreeSet<String>> {
+        let sql = "SELECT json_quote(name) FROM tenants WHERE removed";
+        Ok(self.main.run(|db| records(db, sql, [])).await?.into_iter().collect())
+    }
+
+    async fn set_tenants(&self, names: Vec<String>) -> Result<()> {
+        let set = move |db: &Transaction| {
+            db.execute("UPDATE tenants SET removed = 1", [])?;
+            db.execute("REPLACE INTO tenants SELECT value, 0 FROM json_each(?)", [encode(&names)?])?;
+            Ok(())
+        };
+        self.main.write(set).await
+    }
+
     async fn clusters(&self, tenant: &str) -> Result<Vec<(String, ClusterRecord)>> {
         let sql = "SELECT '[' || json_quote(name) || ',' || record || ']' FROM clusters WHERE tenant = ?";
         let key = [tenant.to_owned()];
@@ -154,10 +181,34 @@ impl Store for Sqlite {
             match record {
                 Some(record) => db.execute("REPLACE INTO clusters VALUES (?, ?, ?)", [tenant, name, record]),
                 None => {
-                    db.execute("DELETE FROM states WHERE tenant = ? AND cluster = ?", [&tenant, &name])?;
+                    db.execute(
+                        "DELETE FROM states WHERE tenant = ?1 AND cluster = ?2
+                         AND NOT EXISTS (SELECT 1 FROM abandoned WHERE tenant = ?1 AND cluster = ?2)",
+                        [&tenant, &name],
+                    )?;
                     db.execute("DELETE FROM clusters WHERE tenant = ? AND name = ?", [tenant, name])
                 }
             }?;
+            Ok(())
+        };
+        self.main.write(set).await
+    }
+
+    async fn abandoned(&self, tenant: &str) -> Result<Vec<Abandoned>> {
+        let key = [tenant.to_owned()];
+        self.main.run(|db| records(db, "SELECT record FROM abandoned WHERE tenant = ?", key)).await
+    }
+
+    async fn set_abandoned(&self, tenant: &str, all: Vec<Abandoned>) -> Result<()> {
+        let tenant = tenant.to_owned();
+        let set = move |db: &Transaction| {
+            db.execute("DELETE FROM abandoned WHERE tenant = ?", [&tenant])?;
+            for left in &all {
+                db.execute(
+                    "INSERT INTO abandoned VALUES (?, ?, ?)",
+                    [&tenant, &left.cluster, &encode(left)?],
+                )?;
+            }
             Ok(())
         };
         self.main.write(set).await
@@ -233,13 +284,16 @@ impl Store for Sqlite {
         self.main.run(|db| Ok(db.query_row(sql, key, |row| row.get(0))?)).await
     }
 
-    async fn tokens(&self) -> Result<Vec<Token>> {
-        self.main.run(|db| records(db, "SELECT record FROM tokens ORDER BY rowid", [])).await
-    }
-
-    async fn has_token(&self, id: &str) -> Result<bool> {
-        let key = [id.to_owned()];
-        self.tokens.run(|db| Ok(db.prepare_cached("SELECT 1 FROM tokens WHERE id = ?")?.exists(key)?)).await
+    async fn tokens(&self) -> Result<Vec<(Hash, Token)>> {
+        let read = |db: &mut Connection| {
+            let mut statement = db.prepare_cached("SELECT hash, record FROM tokens ORDER BY rowid")?;
+            let rows = statement.query_map([], |row| <(Hash, String)>::try_from(row))?;
+            rows.map(|row| {
+                Ok(row.map(|(hash, text)| serde_json::from_str(&text).map(|token| (hash, token)))??)
+            })
+            .collect()
+        };
+        self.tokens.run(read).await
     }
 
     async fn token(&self, hash: Hash) -> Result<Option<Token>> {
@@ -257,23 +311,35 @@ impl Store for Sqlite {
         Ok(self.main.write(|db| records(db, sql, key)).await?.pop())
     }
 
-    async fn revocations(&self) -> Result<i64> {
-        let sql = "SELECT count FROM revocations";
+    async fn update_token(&self, token: &Token) -> Result<()> {
+        let (sql, row) = ("UPDATE tokens SET record = ? WHERE id = ?", [encode(token)?, token.id.clone()]);
+        self.main.write(|db| Ok(db.execute(sql, row).map(drop)?)).await
+    }
+
+    async fn token_revision(&self) -> Result<i64> {
+        let sql = "SELECT count FROM token_revision";
         self.tokens.run(|db| Ok(db.prepare_cached(sql)?.query_row([], |row| row.get(0))?)).await
     }
 
-    async fn add_audit(&self, entries: Vec<Entry>, most: u32) -> Result<()> {
+    async fn add_audit(&self, entries: Vec<(Class, Entry)>, most: u32) -> Result<()> {
         let add = move |db: &Transaction| {
             let mut insert = db.prepare_cached(
-                "INSERT INTO audit (tenant, serial, record)
-                 VALUES (?1, (SELECT ifnull(max(serial), 0) + 1 FROM audit WHERE tenant = ?1), ?2)
-                 RETURNING serial",
+                "INSERT INTO audit (tenant, class, expires, record, serial, place)
+                 VALUES (?1, ?2, unixepoch() + ?3, ?4,
+                         (SELECT ifnull(max(serial), 0) + 1 FROM audit WHERE tenant = ?1),
+                         (SELECT ifnull(max(place), 0) + 1 FROM audit WHERE tenant = ?1 AND class = ?2))
+                 RETURNING place",
             )?;
-            let mut trim = db.prepare_cached("DELETE FROM audit WHERE tenant = ? AND serial <= ?")?;
-            for entry in entries {
+            // Two for each one that is added, so that a surplus shrinks and no write takes long.
+            let mut trim = db.prepare_cached(
+                "DELETE FROM audit WHERE place <= ?3 AND expires <= unixepoch()
+                 AND id IN (SELECT id FROM audit WHERE tenant = ?1 AND class = ?2 ORDER BY place LIMIT 2)",
+            )?;
+            for (class, entry) in entries {
                 let tenant = entry.tenant.as_deref().unwrap_or_default();
-                let serial: i64 = insert.query_row((tenant, encode(&entry)?), |row| row.get(0))?;
-                trim.execute((tenant, serial - i64::from(most)))?;
+                let row = (tenant, class.name(), class.least_life().as_secs().cast_signed(), encode(&entry)?);
+                let place: i64 = insert.query_row(row, |row| row.get(0))?;
+                trim.execute((tenant, class.name(), place - i64::from(most)))?;
             }
             Ok(())
         };
@@ -301,14 +367,21 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn busy_tenant_pushes_out_only_its_own_audit_entries() {
+    async fn audit_entry_pushes_out_only_its_own_tenants_of_its_class_and_no_recent_change() {
         let folder = tempfile::tempdir().unwrap();
         let store = Sqlite::open(folder.path()).await.unwrap();
-        let entry =
-            |(tenant, target): (&str, _)| Entry { tenant: Some(tenant.into()), ..Entry::new("", target) };
-        let entries = [("blue", "0"), ("red", "1"), ("red", "2"), ("red", "3")].map(entry);
-        store.add_audit(entries.into(), 2).await.unwrap();
+        for (tenant, class, targets) in [
+            ("blue", Class::Refusal, "b"),
+            ("red", Class::Change, "XYZ"),
+            ("red", Class::File, "f"),
+            ("red", Class::Refusal, "123"),
+        ] {
+            let entry = |target: char| {
+                (class, Entry { tenant: Some(tenant.into()), ..Entry::new("", &target.to_string()) })
+            };
+            store.add_audit(targets.chars().map(entry).collect(), 2).await.unwrap();
+        }
         let kept = store.audit(Query::default()).await.unwrap();
-        assert_eq!(kept.iter().map(|kept| kept.entry.target.as_str()).collect::<String>(), "023");
+        assert_eq!(kept.iter().map(|kept| kept.entry.target.as_str()).collect::<String>(), "bXYZf23");
     }
 }

@@ -2,25 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use futures::stream::{FuturesUnordered, StreamExt};
 use nodeferry_engine::job::Flushed;
-use nodeferry_engine::{Budget, Result};
+use nodeferry_engine::{Budget, Error, Result};
 use nodeferry_runtime::{Failure, Plugin, Runtime, TokenBucket};
 use parking_lot::{Mutex, RwLock};
 use schemars::JsonSchema;
 use serde::Serialize;
+use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
 
 use super::events::Events;
 use super::shelf::Shelf;
 use super::turns::{Procession, Turns};
 use super::{Home, Tenant, Tenure};
-use crate::audit::{Audit, Entry};
+use crate::audit::{Audit, Class, Entry};
 use crate::quota::Quota;
 use crate::store::Store;
-use crate::terms::Rights;
+use crate::terms::{Rights, Roll};
+
+/// How long the jobs of a tenant that is removed have for their last flush.
+const LAST_FLUSH: Duration = Duration::from_secs(600);
+/// The same once the server is stopping, which one that is no longer a tenant must not hold off.
+const LAST_FLUSH_AT_EXIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Tenants {
     tenants: RwLock<BTreeMap<String, Arc<Tenant>>>,
@@ -29,6 +36,9 @@ pub(crate) struct Tenants {
     runtime: Runtime,
     procession: Arc<Procession>,
     reloading: tokio::sync::Mutex<()>,
+    /// Those that were removed, and may be in their last flush.
+    leaving: Mutex<BTreeMap<String, Weak<Tenant>>>,
+    last_flushes: TaskTracker,
 }
 
 /// The tenants for whom a reload made a difference.
@@ -37,21 +47,25 @@ pub(crate) struct Reloaded {
     pub(crate) added: Vec<String>,
     pub(crate) changed: Vec<String>,
     pub(crate) removed: Vec<String>,
+    /// Those whose terms are not in force, each with the reason. They stay as they were, or unstarted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) refused: BTreeMap<String, String>,
 }
 
 impl Tenants {
-    /// Returns once all records are read. Clusters open in the background, or at their first request.
-    pub(crate) async fn start(
-        terms: BTreeMap<String, Rights>,
-        store: Arc<dyn Store>,
-        audit: Audit,
-        runtime: Runtime,
-    ) -> Result<Self> {
-        let (tenants, reloading) = Default::default();
-        let this =
-            Self { tenants, store, audit, runtime, procession: Arc::new(Procession::new()), reloading };
-        this.reload(terms).await?;
-        Ok(this)
+    /// It has no tenant until it is reloaded.
+    pub(crate) fn new(store: Arc<dyn Store>, audit: Audit, runtime: Runtime) -> Self {
+        let (tenants, reloading, leaving, last_flushes) = Default::default();
+        Self {
+            tenants,
+            store,
+            audit,
+            runtime,
+            procession: Arc::new(Procession::new()),
+            reloading,
+            leaving,
+            last_flushes,
+        }
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<Arc<Tenant>> {
@@ -62,29 +76,38 @@ impl Tenants {
         self.tenants.read().values().cloned().collect()
     }
 
-    /// All or nothing. It waits for no plugin or node, so no tenant can hold off its own removal.
-    pub(crate) async fn reload(&self, terms: BTreeMap<String, Rights>) -> Result<Reloaded> {
+    /// It waits for no plugin or node, so no tenant can hold off its own removal, and one tenant's fault
+    /// holds up no other. Clusters open in the background, or at their first request.
+    pub(crate) async fn reload(&self, roll: Roll) -> Result<Reloaded> {
         let _alone = self.reloading.lock().await;
+        let former = self.store.removed_tenants().await?;
         let mut removed = self.tenants.read().clone();
-        let (mut added, mut changed) = (Vec::new(), Vec::new());
-        for (name, rights) in terms {
-            let of_tenant = |error: nodeferry_engine::Error| error.context(format_args!("tenant {name}"));
-            match removed.remove(&name) {
-                None => added.push(self.admit(&name, Arc::new(rights)).await.map_err(of_tenant)?),
-                Some(tenant) if *tenant.rights() == rights => {}
-                Some(tenant) => {
-                    changed.push((
-                        self.next_tenure(&tenant, Arc::new(rights)).await.map_err(of_tenant)?,
-                        tenant,
-                    ));
+        let (mut added, mut changed, mut reloaded) = (Vec::new(), Vec::new(), Reloaded::default());
+        let mut in_force = Vec::new();
+        for (name, rights) in roll {
+            let prepared = match (removed.remove(&name), rights) {
+                (_, Err(error)) => Err(error),
+                (None, Ok(rights)) if former.contains(&name) && !rights.resumes() => Err(Error::usage(
+                    "a tenant of this name was removed, and its data and tokens are still here. If this is the same \
+                     one, give it `resume: true`. Otherwise choose another name",
+                )),
+                (None, Ok(rights)) => {
+                    self.admit(&name, Arc::new(rights)).await.map(|tenant| added.push(tenant))
                 }
-            }
+                (Some(tenant), Ok(rights)) if *tenant.rights() == rights => Ok(()),
+                (Some(tenant), Ok(rights)) => self
+                    .next_tenure(&tenant, Arc::new(rights))
+                    .await
+                    .map(|tenure| changed.push((tenure, tenant))),
+            };
+            in_force.extend((prepared.is_ok() || !former.contains(&name)).then(|| name.clone()));
+            reloaded.refused.extend(prepared.err().map(|error| (name, error.to_string())));
         }
+        self.store.set_tenants(in_force).await?;
 
-        let mut reloaded = Reloaded::default();
         for (name, tenant) in removed {
             self.tenants.write().remove(&name);
-            tenant.stop().await;
+            self.dismiss(tenant);
             reloaded.removed.push(name);
         }
         for (tenure, tenant) in changed {
@@ -94,11 +117,30 @@ impl Tenants {
             reloaded.changed.push(tenant.name.clone());
         }
         for tenant in added {
+            // Its jobs take up what a last flush has not done.
+            let earlier = self.leaving.lock().remove(&tenant.name);
+            if let Some(earlier) = earlier.as_ref().and_then(Weak::upgrade) {
+                earlier.stop().await;
+            }
             tenant.open_all(&self.procession);
             reloaded.added.push(tenant.name.clone());
             self.tenants.write().insert(tenant.name.clone(), tenant);
         }
         Ok(reloaded)
+    }
+
+    /// Ends its requests at once, and its jobs once they are flushed.
+    fn dismiss(&self, tenant: Arc<Tenant>) {
+        tenant.tenure().access.cancel();
+        self.leaving.lock().insert(tenant.name.clone(), Arc::downgrade(&tenant));
+        self.last_flushes.spawn(async move {
+            let halt = tenant.tenure().halt.clone();
+            if timeout(LAST_FLUSH, halt.run_until_cancelled(tenant.finish())).await.is_err() {
+                tracing::error!(tenant = tenant.name, "not flushed: it took over {} s", LAST_FLUSH.as_secs());
+                tenant.stop().await;
+            }
+            tracing::info!(tenant = tenant.name, "its jobs have stopped");
+        });
     }
 
     /// Flushes every job, and stops.
@@ -108,7 +150,13 @@ impl Tenants {
         for tenant in &tenants {
             flushes.push(self.procession.join(move || tenant.finish()));
         }
-        flushes.concat().await
+        self.last_flushes.close();
+        let (flushed, leaving) =
+            tokio::join!(flushes.concat(), timeout(LAST_FLUSH_AT_EXIT, self.last_flushes.wait()));
+        if leaving.is_err() {
+            tracing::error!("a removed tenant's last flush is cut off");
+        }
+        flushed
     }
 
     async fn admit(&self, name: &str, rights: Arc<Rights>) -> Result<Arc<Tenant>> {
@@ -118,6 +166,7 @@ impl Tenants {
             self.store.clusters(name).await?.into_iter().map(|(name, record)| (name, Arc::new(record)));
         let quota = Quota::new(*rights.quotas(), disk(&rights), self.witness(name, &events));
         quota.set_stored(shelf.bytes());
+        quota.set_abandoned(shelf.abandoned_nodes());
         Ok(Arc::new(Tenant {
             name: name.to_owned(),
             tenure: self.new_tenure(rights, quota.budget(), &shelf).await?.into(),
@@ -130,11 +179,16 @@ impl Tenants {
         }))
     }
 
-    /// What runs goes on running if only quotas differ.
+    /// What runs goes on running if only quotas differ. Requests and streams do if only keys differ.
     async fn next_tenure(&self, tenant: &Tenant, rights: Arc<Rights>) -> Result<Arc<Tenure>> {
         match (tenant.tenure(), &tenant.home) {
             (tenure, Home::Server(shelf)) if !tenure.rights.same_but_for_quotas(&rights) => {
-                self.new_tenure(rights, tenant.quota.budget(), shelf).await
+                let keeps_access = tenure.rights.same_but_for_keys(&rights);
+                let mut next = self.new_tenure(rights, tenant.quota.budget(), shelf).await?;
+                if keeps_access {
+                    Arc::make_mut(&mut next).access = tenure.access.clone();
+                }
+                Ok(next)
             }
             (tenure, _) => Ok(Arc::new(Tenure { rights, ..Tenure::clone(&tenure) })),
         }
@@ -169,7 +223,12 @@ impl Tenants {
                     (audit.clone(), Some(tenant.clone()), Some(failure.to_string()));
                 let plugins = [(plugin.digest().to_owned(), plugin.source().to_string())].into();
                 tasks.spawn(async move {
-                    audit.record(Entry { tenant, detail, plugins, ..Entry::new("denyPlugin", "") }).await
+                    audit
+                        .record(
+                            Class::Refusal,
+                            Entry { tenant, detail, plugins, ..Entry::new("denyPlugin", "") },
+                        )
+                        .await
                 });
             }
         }
@@ -191,6 +250,9 @@ impl Tenant {
         let is_fresh = !Arc::ptr_eq(&last.host, &next.host);
         if is_fresh {
             last.halt.cancel();
+        }
+        if is_fresh && !last.rights.same_but_for_keys(&next.rights) {
+            last.access.cancel();
         }
         is_fresh
     }

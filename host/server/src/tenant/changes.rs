@@ -74,6 +74,7 @@ impl Tenant {
     ) -> Result<Vec<Swap>> {
         let tenure = self.tenure();
         self.check_quotas(name, &record)?;
+        let record = tenure.during(self.pinned(&tenure, name, record, job.is_some())).await?;
         // Each leaves a file or a folder in the tenant's state, which outlasts it.
         let new = self.record(name).map_or(1 + record.job_count(), |before| record.count_new_ends(&before));
         let _room = self.book_disk(new as u64 * Space::ENTRY).await?;
@@ -83,7 +84,7 @@ impl Tenant {
                     let wanted = tenure.rights.job(&wanted.config.clone().into())?;
                     let hosted = self.open(&tenure, name).await?;
                     let wanted = hosted.cluster().job_with_plain_ids(wanted)?;
-                    Ok((hosted.offer_job(job, wanted).await?, hosted))
+                    Ok((hosted.offer_job(job, wanted, record.pins.clone()).await?, hosted))
                 }
                 None => self.offer_config(&tenure, name, &record).await,
             }
@@ -101,7 +102,8 @@ impl Tenant {
         name: &str,
         record: &ClusterRecord,
     ) -> Result<(Offer, Arc<Hosted>)> {
-        let config = self.config(tenure, name, record.document())?;
+        let mut config = self.config(tenure, name, record.document())?;
+        config.pins = record.pins.clone();
         let current = match self.home {
             Home::Owner(_) => tenure.open(name),
             Home::Server(_) => self.open(tenure, name).await.ok(),
@@ -150,9 +152,13 @@ impl Tenant {
             self.check_has_no_nodes(name).await?;
             flushed = self.last_flush(name, jobs).await.map_err(not_deleted)?;
         }
+        if force {
+            self.abandon_nodes(name).await?;
+        }
         let _turn = self.turns.take(name).await;
         let tenure = self.tenure();
         self.commit(&tenure, name, None).await?;
+        self.quota.set_nodes_of(name, 0);
         tenure.clusters.write().remove(name).into_iter().flatten().for_each(|hosted| hosted.halt());
         Ok(flushed)
     }
@@ -187,6 +193,9 @@ impl Tenant {
         record.iter().try_for_each(|record| self.check_quotas(name, record))?;
         if let Home::Server(shelf) = &self.home {
             shelf.store.set_cluster(&self.name, name, record.as_ref()).await?;
+            if let Some(record) = &record {
+                self.reclaim_nodes(shelf, name, record).await?;
+            }
         }
         let mut records = self.records.write();
         match record {
@@ -198,7 +207,11 @@ impl Tenant {
 
     pub(super) async fn begin_commit(&self, tenure: &Tenure) -> Result<tokio::sync::MutexGuard<'_, ()>> {
         let committing = self.committing.lock().await;
-        if tenure.halt.is_cancelled() { Err(tenure_ended()) } else { Ok(committing) }
+        if tenure.halt.is_cancelled() || tenure.access.is_cancelled() {
+            Err(tenure_ended())
+        } else {
+            Ok(committing)
+        }
     }
 
     pub(super) async fn book_disk(&self, bytes: u64) -> Result<Option<Room>> {

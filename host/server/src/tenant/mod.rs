@@ -5,11 +5,13 @@
 //! `plugins`) is checked, then stored, and only then put in force: so one that is refused leaves no
 //! trace, and one that is acknowledged outlives the process.
 
+mod abandoned;
 mod adding;
 mod all;
 mod changes;
 mod events;
 mod opening;
+mod pins;
 mod plugins;
 mod record;
 mod shelf;
@@ -27,6 +29,7 @@ use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+pub(crate) use self::abandoned::Abandoned;
 pub(crate) use self::all::{Reloaded, Tenants};
 pub(crate) use self::changes::check_flushed;
 pub(crate) use self::events::{Event, Events};
@@ -65,7 +68,10 @@ struct Tenure {
     host: Arc<Host>,
     /// Each cluster that has been tried.
     clusters: Arc<RwLock<BTreeMap<String, Result<Arc<Hosted>>>>>,
+    /// Ends its jobs.
     halt: CancellationToken,
+    /// Ends its requests and streams. It outlasts a change of keys, and ends before a last flush.
+    access: CancellationToken,
 }
 
 /// A cluster, from memory alone.
@@ -81,7 +87,13 @@ pub(crate) struct Glance {
 
 impl Tenure {
     fn new(rights: Arc<Rights>, host: Arc<Host>) -> Arc<Self> {
-        Arc::new(Self { rights, host, clusters: Arc::default(), halt: CancellationToken::new() })
+        Arc::new(Self {
+            rights,
+            host,
+            clusters: Arc::default(),
+            halt: CancellationToken::new(),
+            access: CancellationToken::new(),
+        })
     }
 
     fn open(&self, cluster: &str) -> Option<Arc<Hosted>> {
@@ -153,7 +165,7 @@ impl Tenant {
 
     /// Is cancelled when the rights that it has now are changed or taken away.
     pub(crate) fn halt(&self) -> CancellationToken {
-        self.tenure.read().halt.clone()
+        self.tenure.read().access.clone()
     }
 
     fn tenure(&self) -> Arc<Tenure> {
@@ -264,6 +276,7 @@ impl Tenant {
     /// Ends its jobs and streams at once.
     async fn stop(&self) {
         let _committing = self.committing.lock().await;
+        self.tenure().access.cancel();
         self.tenure().halt.cancel();
     }
 }

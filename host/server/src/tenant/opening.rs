@@ -36,7 +36,8 @@ impl Tenant {
         }
         let record = self.record(name)?;
         let opened = async {
-            let config = self.config(tenure, name, record.config.clone().map(Value::Object))?;
+            let mut config = self.config(tenure, name, record.config.clone().map(Value::Object))?;
+            config.pins = record.pins.clone();
             let hosted = self.host_cluster(tenure, config).await?;
             self.resume(tenure, &hosted, &record).await;
             Ok(hosted)

@@ -21,6 +21,9 @@ pub(crate) struct ClusterRecord {
     pub(super) jobs: BTreeMap<String, JobRecord>,
     /// Oldest first.
     undo: Vec<Undo>,
+    /// The manifest's digest for each `oci://` name.
+    #[serde(default)]
+    pub(super) pins: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,6 +49,10 @@ impl ClusterRecord {
         let jobs = self.jobs.iter().map(|(name, job)| (name.clone(), job.config.clone().into()));
         document.insert("sync".to_owned(), Value::Object(jobs.collect()));
         Some(document.into())
+    }
+
+    pub(super) fn provider(&self) -> Value {
+        self.config.as_ref().and_then(|config| config.get("provider")).cloned().unwrap_or_default()
     }
 
     pub(crate) fn job_names(&self) -> Vec<String> {
@@ -119,7 +126,7 @@ impl ClusterRecord {
             );
         }
         undo.drain(..undo.len().saturating_sub(MOST_UNDONE));
-        Self { config, jobs, undo }
+        Self { config, jobs, undo, pins: self.pins.clone() }
     }
 
     /// Also returns the job whose policy goes back, or none for the provider.

@@ -9,6 +9,7 @@ use nodeferry_engine::{Error, ErrorKind, Result};
 use nodeferry_runtime::{ErrorKind as FailureKind, Failure, Snapshot, StateStore};
 use parking_lot::{Mutex, RwLock};
 
+use super::Abandoned;
 use super::record::PluginRecord;
 use crate::store::{StateKey, Store};
 
@@ -16,6 +17,7 @@ pub(super) struct Shelf {
     pub(super) tenant: String,
     pub(super) store: Arc<dyn Store>,
     pub(super) plugins: RwLock<BTreeMap<String, PluginRecord>>,
+    pub(super) abandoned: RwLock<Vec<Abandoned>>,
     /// While an activation is being checked, what the plugin's name would stand for.
     pub(super) on_trial: Mutex<Option<PluginRecord>>,
 }
@@ -24,7 +26,14 @@ impl Shelf {
     pub(super) async fn read(tenant: &str, store: Arc<dyn Store>) -> Result<Arc<Self>> {
         let plugins = store.plugins(tenant).await?.into_iter().map(|record| (record.name.clone(), record));
         let plugins = RwLock::new(plugins.collect());
-        Ok(Arc::new(Self { tenant: tenant.to_owned(), store, plugins, on_trial: Mutex::default() }))
+        let abandoned = RwLock::new(store.abandoned(tenant).await?);
+        Ok(Arc::new(Self {
+            tenant: tenant.to_owned(),
+            store,
+            plugins,
+            abandoned,
+            on_trial: Mutex::default(),
+        }))
     }
 
     pub(super) fn plugin(&self, name: &str) -> Result<PluginRecord> {
@@ -33,6 +42,10 @@ impl Shelf {
                 format!("no plugin named {name} has been uploaded. `nodeferry plugin upload` sends one");
             Error::new(ErrorKind::NotFound, message)
         })
+    }
+
+    pub(super) fn abandoned_nodes(&self) -> u64 {
+        self.abandoned.read().iter().map(|left| left.nodes).sum()
     }
 
     pub(super) fn bytes(&self) -> u64 {

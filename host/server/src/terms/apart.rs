@@ -6,7 +6,8 @@
 use std::path::{Component, Path, PathBuf};
 
 use nodeferry_engine::config::document::{Fault, Item};
-use nodeferry_runtime::{Secret, TokenSource, Verb};
+use nodeferry_engine::place::real_path;
+use nodeferry_runtime::{Secret, SshGrant, TokenSource, Verb};
 use serde::Deserialize;
 
 use super::Rights;
@@ -20,10 +21,21 @@ pub(super) enum Shared {
     Namespaces,
     Buckets,
     Credentials,
+    Accounts,
 }
 
 #[derive(Default)]
-pub(super) struct Claims(Vec<Claim>);
+pub(super) struct Claims {
+    branches: Vec<Claim>,
+    logins: Vec<Login>,
+}
+
+/// SSH accounts, which form no tree: both their hosts and their users may be patterns.
+struct Login {
+    holder: Holder,
+    grant: SshGrant,
+    is_tolerant: bool,
+}
 
 struct Claim {
     /// None for the tree of folders.
@@ -43,17 +55,6 @@ struct Holder {
     line: Option<u64>,
 }
 
-/// `path`, which is absolute, with no link or `..`, whether or not its last parts exist yet.
-pub(super) fn real_path(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut real, step| {
-        match step {
-            Component::ParentDir => _ = real.pop(),
-            _ => real.push(step),
-        }
-        if real.is_symlink() { real.canonicalize().unwrap_or(real) } else { real }
-    })
-}
-
 /// Where a path leads, and the way there too: a tenant could redirect a link that lies in its folder.
 fn spellings(path: &Path) -> impl Iterator<Item = Vec<String>> {
     let written =
@@ -71,16 +72,21 @@ impl Claims {
     pub(super) fn reserve(&mut self, file: &Path) {
         let what = file.display().to_string();
         let claim = |path| Claim { tree: None, path, what: what.clone(), holder: None, is_tolerant: true };
-        self.0.extend(spellings(file).map(claim));
+        self.branches.extend(spellings(file).map(claim));
     }
 
     pub(super) fn add(&mut self, tenant: &str, item: &Item, terms: &Terms, rights: &Rights, site: &Site) {
         let Some(bounds) = &rights.bounds else { return };
         bounds.server_files.iter().for_each(|file| self.reserve(file));
+        self.logins.extend(terms.grants.connect.ssh.clone().map(|grant| Login {
+            holder: Holder { tenant: tenant.to_owned(), key: "grants", line: item.fault("grants", "").line },
+            grant,
+            is_tolerant: terms.may_share.contains(&Shared::Accounts),
+        }));
         let mut claim = |key, tree: Option<Shared>, path, what: String, only_reads: bool| {
             let holder = Some(Holder { tenant: tenant.to_owned(), key, line: item.fault(key, "").line });
             let is_tolerant = only_reads || tree.is_some_and(|tree| terms.may_share.contains(&tree));
-            self.0.push(Claim { tree, path, what, holder, is_tolerant });
+            self.branches.push(Claim { tree, path, what, holder, is_tolerant });
         };
 
         let folder =
@@ -133,12 +139,13 @@ impl Claims {
     }
 
     pub(super) fn check(mut self) -> Result<(), Fault> {
+        self.check_logins()?;
         // Of equal paths the server's comes last, where it counts as inside the tenant's.
-        self.0.sort_by(|a, b| {
+        self.branches.sort_by(|a, b| {
             (a.tree, &a.path, a.holder.is_none()).cmp(&(b.tree, &b.path, b.holder.is_none()))
         });
         let mut above: Vec<(&Claim, &Holder)> = Vec::new();
-        for claim in &self.0 {
+        for claim in &self.branches {
             above.retain(|(outer, _)| outer.tree == claim.tree && claim.path.starts_with(&outer.path));
             let is_rival =
                 |holder: &Holder| claim.holder.as_ref().is_none_or(|own| own.tenant != holder.tenant);
@@ -146,12 +153,31 @@ impl Claims {
                 .iter()
                 .find(|(outer, holder)| !(outer.is_tolerant && claim.is_tolerant) && is_rival(holder));
             if let Some((outer, holder)) = met {
-                let fault = Fault { line: holder.line, ..Fault::new(outer.meeting(claim)) };
-                return Err(fault.under(holder.key).under(&holder.tenant).under("tenants"));
+                return Err(holder.fault(outer.meeting(claim)));
             }
             above.extend(claim.holder.as_ref().map(|holder| (claim, holder)));
         }
         Ok(())
+    }
+
+    fn check_logins(&self) -> Result<(), Fault> {
+        for (index, login) in self.logins.iter().enumerate() {
+            for other in self.logins[..index].iter().filter(|other| !(other.is_tolerant && login.is_tolerant))
+            {
+                if let Some(account) = login.grant.account_in_common(&other.grant) {
+                    let meeting =
+                        format!("the SSH account {account} is also tenant {}'s", other.holder.tenant);
+                    return Err(login.holder.fault(with_remedy(&meeting, Shared::Accounts)));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Holder {
+    fn fault(&self, message: String) -> Fault {
+        Fault { line: self.line, ..Fault::new(message) }.under(self.key).under(&self.tenant).under("tenants")
     }
 }
 
@@ -164,13 +190,20 @@ impl Claim {
             true => format!("{} is also tenant {tenant}'s", self.what),
             false => format!("{} covers {} of tenant {tenant}", self.what, inner.what),
         };
-        let word = match self.tree {
-            None => return format!("{meeting}. Give each its own, as with {{tenant}} in its name"),
-            Some(Shared::Identity) => "identity",
-            Some(Shared::Namespaces) => "namespaces",
-            Some(Shared::Buckets) => "buckets",
-            Some(Shared::Credentials) => "credentials",
-        };
-        format!("{meeting}. Give each its own or, if they trust each other, give both `may_share: [{word}]`")
+        match self.tree {
+            None => format!("{meeting}. Give each its own, as with {{tenant}} in its name"),
+            Some(shared) => with_remedy(&meeting, shared),
+        }
     }
+}
+
+fn with_remedy(meeting: &str, shared: Shared) -> String {
+    let word = match shared {
+        Shared::Identity => "identity",
+        Shared::Namespaces => "namespaces",
+        Shared::Buckets => "buckets",
+        Shared::Credentials => "credentials",
+        Shared::Accounts => "accounts",
+    };
+    format!("{meeting}. Give each its own or, if they trust each other, give both `may_share: [{word}]`")
 }

@@ -13,8 +13,8 @@ use nodeferry_engine::{Config, Error, ErrorKind, Result};
 use nodeferry_runtime::{Grants, Limits, PluginSource, spell_size};
 use serde_json::Value;
 
-use super::Rights;
 use super::rights::Bounds;
+use super::{Rights, secret};
 
 /// The jail opens a path name by name, so the system does not keep one from getting too deep to remove.
 const MOST_NAMES: usize = 128;
@@ -82,10 +82,15 @@ impl Rights {
 
     fn document(&self, json: &Value) -> Result<Item> {
         if self.bounds.is_none() {
+            let json = &secret::revealed(json.clone()).unwrap_or_else(|| json.clone());
             return Ok(Item::from(json).expanded(&self.environment).map_err(malformed("the config"))?.0);
         }
         match inclusion(json) {
-            None => Ok(json.into()),
+            None => secret::revealed(json.clone()).map(|json| Item::from(&json)).ok_or_else(|| {
+                Error::usage(
+                    "a `$secret` holds no text, as in a config that was read back. Put the text in it",
+                )
+            }),
             Some(key) => Err(denied(format!(
                 "{key}: the server reads no file or variable for a tenant. Send the text in its place"
             ))),

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use nodeferry_engine::config::document::{self, Fault, Item, LARGEST_FILE, Value};
+use nodeferry_engine::place::real_path;
 use nodeferry_engine::{Environment, Result};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::Rights;
-use super::apart::{Claims, real_path};
+use super::apart::Claims;
 use super::written::{Site, Terms};
 
 const VERSION: u32 = 1;
@@ -50,17 +51,15 @@ impl TryFrom<String> for Name {
     }
 }
 
-/// Each tenant's rights. `state` is the server's state folder, and `guarded` are the files that its
+/// Each tenant's rights, or else what is missing of the files and variables that its terms name.
+pub(crate) type Roll = BTreeMap<String, Result<Rights>>;
+
+/// `state` is the server's state folder, and `guarded` are the files that its
 /// flags name, which no tenant may reach either. Blocks, and writes nothing.
-pub(crate) fn read(
-    file: &Path,
-    state: &Path,
-    guarded: &[&PathBuf],
-    server: &Environment,
-) -> Result<BTreeMap<String, Rights>> {
+pub(crate) fn read(file: &Path, state: &Path, guarded: &[&PathBuf], server: &Environment) -> Result<Roll> {
     let file = server.path(file);
     let beside = server.within(file.parent().unwrap_or(&file));
-    let site = Site { server, beside, state: real_path(&server.path(state)) };
+    let site = Site { server, beside, state: real_path(&server.path(state)), missed: false.into() };
     let shown = file.strip_prefix(server.current_folder()).unwrap_or(&file);
     let mut claims = Claims::default();
     // Whoever can write the program or its compiled plugins runs code as the server.
@@ -68,10 +67,18 @@ pub(crate) fn read(
     let account = server.kubeconfigs().into_iter().chain(server.home().map(Path::to_owned));
     guarded.iter().chain([&&site.state]).for_each(|path| claims.reserve(path));
     code.chain(account).for_each(|path| claims.reserve(&path));
-    read_tenants(&file, &site, claims).map_err(|fault| fault.in_file(shown))
+    let tenants = read_tenants(&file, &site, claims).map_err(|fault| fault.in_file(shown))?;
+    Ok(tenants
+        .into_iter()
+        .map(|(name, rights)| (name, rights.map_err(|fault| fault.in_file(shown))))
+        .collect())
 }
 
-fn read_tenants(file: &Path, site: &Site, mut claims: Claims) -> Result<BTreeMap<String, Rights>, Fault> {
+fn read_tenants(
+    file: &Path,
+    site: &Site,
+    mut claims: Claims,
+) -> Result<BTreeMap<String, Result<Rights, Fault>>, Fault> {
     let document = parse(document::read_text(file, LARGEST_FILE).map_err(Fault::new)?)?;
     document.check_version(VERSION)?;
     let Outline { tenants: names, .. } = document.decode()?;
@@ -82,8 +89,10 @@ fn read_tenants(file: &Path, site: &Site, mut claims: Claims) -> Result<BTreeMap
         let mut item = laid_over(own, document.get("defaults"), &MERGED_BY_KEY);
         fill_in(&mut item, &name);
         let rights = read_tenant(&name, item, site, &mut claims);
-        let rights = rights.map_err(|fault| fault.under(&name).under("tenants"))?;
-        tenants.insert(name, rights);
+        match rights.map_err(|fault| fault.under(&name).under("tenants")) {
+            Err(fault) if !site.missed.take() => return Err(fault),
+            rights => tenants.insert(name, rights),
+        };
     }
     claims.check()?;
     Ok(tenants)
@@ -100,7 +109,7 @@ fn parse(text: String) -> Result<Item, Fault> {
 }
 
 fn read_tenant(name: &str, item: Item, site: &Site, claims: &mut Claims) -> Result<Rights, Fault> {
-    let (item, included) = item.expanded(&site.beside)?;
+    let (item, included) = item.expanded(&site.beside).inspect_err(|_| site.missed.set(true))?;
     for file in included.iter().filter_map(|source| source.strip_prefix("$file ")) {
         claims.reserve(&site.beside.path(file.as_ref()));
     }

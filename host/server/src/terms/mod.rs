@@ -4,8 +4,9 @@ mod apart;
 mod confine;
 mod file;
 mod rights;
+pub(crate) mod secret;
 mod show;
 mod written;
 
-pub(crate) use self::file::read;
+pub(crate) use self::file::{Roll, read};
 pub(crate) use self::rights::Rights;

@@ -12,6 +12,11 @@ use nodeferry_transport::kubernetes::{Principal, Settings};
 
 use crate::quota::Quotas;
 
+pub(super) const KEY_VARIABLES: [&str; 3] =
+    ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
+/// Starts the name of a variable that holds a credential. Nothing else reads such a name.
+pub(super) const CREDENTIAL_VARIABLE: &str = "credential ";
+
 /// Equal rights lead to the same host and the same configs.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Rights {
@@ -20,6 +25,8 @@ pub(crate) struct Rights {
     pub(super) state: PathBuf,
     pub(super) limits: Limits,
     pub(super) quotas: Quotas,
+    /// Whether it may have what a removed tenant of its name left.
+    pub(super) resumes: bool,
     /// None for the owner.
     pub(super) bounds: Option<Arc<Bounds>>,
 }
@@ -43,7 +50,14 @@ impl Rights {
     /// Those of the user who runs the server, as on the command line.
     pub(crate) fn of_owner(environment: Environment) -> Self {
         let state = environment.state_home().unwrap_or_default();
-        Self { environment, state, limits: Limits::default(), quotas: Quotas::default(), bounds: None }
+        Self {
+            environment,
+            state,
+            limits: Limits::default(),
+            quotas: Quotas::default(),
+            resumes: false,
+            bounds: None,
+        }
     }
 
     /// Where relative paths start, and for a tenant where all of them stay.
@@ -69,7 +83,19 @@ impl Rights {
     }
 
     pub(crate) fn same_but_for_quotas(&self, other: &Self) -> bool {
-        Self { quotas: other.quotas, ..self.clone() } == *other
+        Self { quotas: other.quotas, resumes: other.resumes, ..self.clone() } == *other
+    }
+
+    /// Whether both reach the same things, perhaps with other keys.
+    pub(crate) fn same_but_for_keys(&self, other: &Self) -> bool {
+        let is_key = |name: &str| KEY_VARIABLES.contains(&name) || name.starts_with(CREDENTIAL_VARIABLE);
+        let without_keys =
+            |rights: &Self| Self { environment: rights.environment.without(&is_key), ..rights.clone() };
+        without_keys(self).same_but_for_quotas(&without_keys(other))
+    }
+
+    pub(crate) fn resumes(&self) -> bool {
+        self.resumes
     }
 
     /// A tenant's host. Makes its folder, and holds every path that starts there to it.

@@ -3,6 +3,7 @@
 //! The engine finds keys in variables, as it does for a user. So a tenant gets variables made from its
 //! terms, and no `HOME`: what it put in its own folder must never be taken for a login or a config.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -10,14 +11,15 @@ use std::sync::Arc;
 
 use nodeferry_engine::Environment;
 use nodeferry_engine::bucket::BucketUrl;
+use nodeferry_engine::place::real_path;
 use nodeferry_engine::registry::{Reference, Trust};
 use nodeferry_runtime::{Credentials, Grants, Limits, Secret, TokenSource};
 use nodeferry_transport::kubernetes::{Impersonation, Principal, Settings};
 use serde::Deserialize;
 use url::Url;
 
-use super::apart::{Shared, real_path};
-use super::rights::{Bounds, Rights};
+use super::apart::Shared;
+use super::rights::{Bounds, CREDENTIAL_VARIABLE, KEY_VARIABLES, Rights};
 use crate::quota::Quotas;
 
 /// The server's variables that a tenant's work sees too: where `ssh` is, and the way out of the network.
@@ -33,6 +35,8 @@ pub(super) struct Site<'a> {
     /// The same, with paths starting at the tenants file.
     pub(super) beside: Environment,
     pub(super) state: PathBuf,
+    /// Set when a file or a variable that some terms name is not there. That is no fault of the file's.
+    pub(super) missed: Cell<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -50,6 +54,7 @@ pub(super) struct Terms {
     limits: Limits,
     quotas: Quotas,
     pub(super) may_share: BTreeSet<Shared>,
+    resume: bool,
 }
 
 #[derive(Deserialize)]
@@ -82,14 +87,15 @@ pub(super) struct Bucket {
 
 /// Notes each file that the terms name, once it is seen to be there.
 struct Files<'a> {
-    beside: &'a Environment,
+    site: &'a Site<'a>,
     named: Vec<PathBuf>,
 }
 
 impl Files<'_> {
     fn find(&mut self, written: &Path) -> Result<PathBuf, String> {
-        let path = self.beside.path(written);
+        let path = self.site.beside.path(written);
         std::fs::File::open(&path).map_err(|error| {
+            self.site.missed.set(true);
             format!("cannot read {}: {error}. A path starts at this file's folder", path.display())
         })?;
         self.named.push(path.clone());
@@ -109,7 +115,7 @@ impl Terms {
     pub(super) fn rights(&self, name: &str, site: &Site) -> Result<Rights, Mistake> {
         let folder = self.folder(name, site).map_err(of("folder"))?;
         let state = site.state.join("tenants").join(name);
-        let files = &mut Files { beside: &site.beside, named: Vec::new() };
+        let files = &mut Files { site, named: Vec::new() };
 
         let mut variables = inherited(site.server);
         variables.push(variable("XDG_CACHE_HOME", state.join("cache")));
@@ -145,6 +151,7 @@ impl Terms {
             state,
             limits: self.limits.clone(),
             quotas: self.quotas,
+            resumes: self.resume,
             bounds: Some(Arc::new(bounds)),
         })
     }
@@ -230,9 +237,9 @@ impl Terms {
                 }
                 Secret::Token { source: TokenSource::Variable(source), .. } => {
                     let value = site.server.variable(source);
+                    site.missed.set(value.is_none());
                     let value = value.ok_or_else(|| fault("the variable that its `env` names is not set"))?;
-                    // Under a name that nothing else reads, as AWS_ACCESS_KEY_ID would be.
-                    *source = format!("credential {name}");
+                    *source = format!("{CREDENTIAL_VARIABLE}{name}");
                     variables.push(variable(source, value));
                 }
                 Secret::Aws(signing) if signing.profile.is_some() || self.aws.is_none() => {
@@ -269,10 +276,8 @@ fn registry(written: &str) -> Result<String, Mistake> {
 
 impl AwsKeys {
     fn variables(&self) -> Variables {
-        let pair =
-            [("AWS_ACCESS_KEY_ID", &self.access_key_id), ("AWS_SECRET_ACCESS_KEY", &self.secret_access_key)];
-        let token = self.session_token.iter().map(|token| ("AWS_SESSION_TOKEN", token));
-        pair.into_iter().chain(token).map(|(name, value)| variable(name, value.trim())).collect()
+        let values = [&self.access_key_id, &self.secret_access_key].into_iter().chain(&self.session_token);
+        KEY_VARIABLES.into_iter().zip(values).map(|(name, value)| variable(name, value.trim())).collect()
     }
 }
 

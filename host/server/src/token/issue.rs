@@ -8,7 +8,7 @@ use nodeferry_engine::{Error, ErrorKind, Result};
 
 use super::check::LEASE;
 use super::{Role, Token, hash, new_secret};
-use crate::audit::{Audit, Entry};
+use crate::audit::{Audit, Class, Entry};
 use crate::store::{Sqlite, Store};
 
 /// Returns the secret, which cannot be had again. Makes the database if there is none.
@@ -25,7 +25,28 @@ pub async fn create(state: &Path, token: &Token) -> Result<String> {
 
 /// Oldest first.
 pub async fn list(state: &Path) -> Result<Vec<Token>> {
-    Sqlite::open_existing(state).await?.tokens().await
+    let tokens = Sqlite::open_existing(state).await?.tokens().await?;
+    Ok(tokens.into_iter().map(|(_, token)| token).collect())
+}
+
+/// Lets tokens from a backup work again: those with these ids or, with none, all.
+pub async fn resume(state: &Path, ids: &[String]) -> Result<Vec<Token>> {
+    let store = Sqlite::open_existing(state).await?;
+    let mut tokens = store.tokens().await?;
+    if ids.iter().any(|id| tokens.iter().all(|(_, token)| token.id != *id)) {
+        return Err(no_such_token());
+    }
+    tokens.retain(|(_, token)| token.suspended && (ids.is_empty() || ids.contains(&token.id)));
+    for (_, token) in &mut tokens {
+        token.suspended = false;
+        store.update_token(token).await?;
+        audit(Arc::clone(&store), "resumeToken", token).await;
+    }
+    Ok(tokens.into_iter().map(|(_, token)| token).collect())
+}
+
+fn no_such_token() -> Error {
+    Error::new(ErrorKind::NotFound, "there is no such token. `nodeferry token list` shows their ids")
 }
 
 /// Takes the id, or the secret of a token that has leaked. Once this returns, no server accepts it.
@@ -33,9 +54,7 @@ pub async fn revoke(state: &Path, word: &str) -> Result<Token> {
     let store = Sqlite::open_existing(state).await?;
     let by_secret = store.token(hash(word)).await?;
     let token = store.remove_token(by_secret.as_ref().map_or(word, |token| &token.id)).await?;
-    let token = token.ok_or_else(|| {
-        Error::new(ErrorKind::NotFound, "there is no such token. `nodeferry token list` shows their ids")
-    })?;
+    let token = token.ok_or_else(no_such_token)?;
     audit(store, "revokeToken", &token).await;
     tokio::time::sleep(LEASE).await;
     Ok(token)
@@ -44,7 +63,7 @@ pub async fn revoke(state: &Path, word: &str) -> Result<Token> {
 async fn audit(store: Arc<dyn Store>, action: &str, token: &Token) {
     let detail = serde_json::to_string(token).ok();
     let entry = Entry { tenant: token.tenant.clone(), detail, ..Entry::new(action, &token.id) };
-    Audit::new(store).keep(entry).await;
+    Audit::new(store).keep(Class::Change, entry).await;
 }
 
 fn check(Token { tenant, role, cluster, folder, .. }: &Token) -> Result<()> {

@@ -15,7 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::check::Tokens;
-pub use self::issue::{create, list, revoke};
+pub use self::issue::{create, list, resume, revoke};
 
 /// Lets a secret scanner know one.
 const PREFIX: &str = "nft_";
@@ -66,6 +66,9 @@ pub struct Token {
     pub folder: Option<String>,
     pub created: Time,
     pub expires: Option<Time>,
+    /// It came out of a backup, so it may have been revoked since. It is refused until it is resumed.
+    #[serde(default)]
+    pub suspended: bool,
 }
 
 impl Token {
@@ -81,6 +84,7 @@ impl Token {
             folder: None,
             created: Time::now(),
             expires: None,
+            suspended: false,
         })
     }
 

@@ -47,6 +47,7 @@ fn backup_that_is_taken_under_writes_restores_all_that_came_before_it() {
     server.sandbox.run(&["serve", "--state", "stale", "--backup", "other.db"]).exits(2).says("Check --state");
 
     let sandbox = restored(&fs::read(server.sandbox.path("backup.db")).unwrap(), TENANTS);
+    sandbox.run(&["token", "resume", "--state", "state", "--all"]).ok();
     let second = Server::start_in(sandbox, &["--listen", "127.0.0.1:0"]);
     red.url.clone_from(&second.url);
     let config = red.get(MAIN).ok().json()["config"].clone();

@@ -101,5 +101,6 @@ fn one_plugin_under_one_name_has_its_own_state_in_each_tenant_and_cluster() {
 
     red.delete(&format!("{MAIN}?force=true")).ok();
     red.put(MAIN, counter()).ok();
-    assert_eq!([count(&red, "main"), count(&blue, "main")], [1, 2]);
+    // The deletion listed a node, so the state that may be the only way to it has stayed.
+    assert_eq!([count(&red, "main"), count(&blue, "main")], [7, 2]);
 }

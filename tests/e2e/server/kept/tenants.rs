@@ -13,7 +13,7 @@ fn with_red(terms: Value) -> String {
 
 #[test]
 fn removed_tenant_loses_its_jobs_and_tokens_but_no_data_and_gets_all_back() {
-    let (server, red) = Site::with_job("live");
+    let (mut server, red) = Site::with_job("live");
     let blue = Site::new(&server, "blue");
     blue.start_job("live");
     upload(&red.client, "mine", &component(LIVE));
@@ -22,15 +22,16 @@ fn removed_tenant_loses_its_jobs_and_tokens_but_no_data_and_gets_all_back() {
     set_tenants(&server, WITHOUT_RED);
     red.client.get("/v1/clusters").is(401).says("not in the tenants file");
     _ = stream.read_to_end(&mut Vec::new());
+    server.process.wait_for("its jobs have stopped");
     red.write("meanwhile");
     blue.sees_copied("later");
-    // Not even the last flush is for it.
+    // Not even the server's last flush is for it.
     let (output, sandbox) = server.stop(Signal::TERM);
     output.ok();
     assert!(red.has("first") && !red.has("meanwhile"));
 
     let server = Server::start_in(sandbox, &["--listen", "127.0.0.1:0"]);
-    set_tenants(&server, LOCAL_TENANTS);
+    set_tenants(&server, &LOCAL_TENANTS.replace("red: {}", "red: {resume: true}"));
     wait_until("its job is back", || red.has("meanwhile"));
     let client = server.anonymous().with_token(red.client.token.as_ref().unwrap());
     client.get("/v1/plugins/mine").ok();

@@ -4,13 +4,17 @@ use super::*;
 use crate::harness::{Registry, Run, Sandbox};
 
 #[test]
-fn command_takes_the_last_transfer_and_a_flush_still_runs() {
+fn upload_takes_the_last_transfer_and_a_flush_still_runs() {
     let both = Neighbours::start(json!({"transfers": 1}));
     let (red, node) = (&both.red, one_node(&both.red));
-    let argv = ["sh", "-c", "mkdir out; echo kept >out/log; echo written; exec sleep 600"];
-    let (_, mut command) =
-        red.open("POST", &format!("{C}/nodes/{node}/exec"), json!({"argv": argv}).to_string().as_bytes());
-    std::io::BufRead::read_line(&mut command, &mut String::new()).unwrap();
+    red.post(
+        &format!("{C}/nodes/{node}/exec"),
+        json!({"argv": ["sh", "-c", "mkdir out; echo kept >out/log"]}),
+    )
+    .ok();
+    let mut upload = red.connect();
+    upload.write_all(red.head("PUT", "/v1/files?path=slow", 1).as_bytes()).unwrap();
+    both.wait_until_red_uses("transfers", 1);
 
     over(red.send("PUT", "/v1/files?path=new", b"new"), "transfers");
     over(red.post(&format!("{C}/copies"), json!({"from": "*:out", "to": "./copy"})), "transfers");
@@ -18,7 +22,7 @@ fn command_takes_the_last_transfer_and_a_flush_still_runs() {
     gather(red, json!({"plugin": "periodic"}));
     assert_eq!(flush(red), [""; 0]);
 
-    drop(command);
+    drop(upload);
     wait_until("the transfer is free", || red.get("/v1/files?path=out/log").text() == "kept\n");
 }
 

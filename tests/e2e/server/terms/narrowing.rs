@@ -116,7 +116,8 @@ fn what_a_config_narrows_stays_narrow() {
     assert_eq!(result(nodes_of(&red, config.clone()))["body"], "hello");
     config["provider"]["grants"] = json!({"http": [first.url()]});
     nodes_of(&red, config).is(403).says(&second.url());
-    assert_eq!([first.take_requests().len(), second.take_requests().len()], [2, 1]);
+    // Deleting the first cluster listed it once more.
+    assert_eq!([first.take_requests().len(), second.take_requests().len()], [3, 2]);
 
     for (limits, most) in [(json!({}), 2), (json!({"max_nodes": null}), 2), (json!({"max_nodes": 1}), 1)] {
         red.put(C, with("limits", limits)).ok();

@@ -63,7 +63,8 @@ struct Ended {
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let nodes = args.node.clone().map_or(Nodes::Every, Nodes::One);
-    let cluster = session.site()?.cluster().await?;
+    let program = args.command.first().map(|program| program.to_string_lossy()).unwrap_or_default();
+    let cluster = session.site()?.cluster_to_run(&program).await?;
     let links = NodeLink::to_each(&*cluster, &nodes, args.container.as_deref()).await?;
     let mut input = Vec::new();
     if args.all && args.stdin {

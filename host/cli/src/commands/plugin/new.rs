@@ -2,7 +2,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{fs, io};
 
-use nodeferry_engine::{Error, Result};
+use nodeferry_engine::config::consent::Request;
+use nodeferry_engine::{Config, Error, Result};
 use serde::Serialize;
 
 use super::Kind;
@@ -86,6 +87,10 @@ pub(super) fn run(args: Args, session: &Session) -> Result<ExitCode> {
         )),
         _ => Error::io("make", &folder, error),
     })?;
+    let config = Config::load(&folder.join("nodeferry.yaml"), &session.environment)?;
+    let request =
+        config.provider.grants.as_ref().and_then(|grants| Request::of(&config, grants, &session.environment));
+    request.iter().try_for_each(|request| request.grant(&session.environment))?;
     if session.json {
         output::json(&Made { name, kind, lang, folder: &folder, source: &folder.join(source) })?;
     } else {

@@ -76,6 +76,8 @@ impl Subject {
             bare
         });
         config.provider.plugin = self.plugin.source().clone();
+        // `check` asks for itself, and `inspect` lets the plugin reach nothing.
+        config.is_found = false;
         if let Some(given) = &self.given {
             config.provider.config = given.clone();
         }

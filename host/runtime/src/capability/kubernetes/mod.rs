@@ -1,5 +1,6 @@
 //! The `kubernetes` import.
 
+mod implied;
 mod objects;
 mod patch;
 mod request;
@@ -7,6 +8,7 @@ mod trim;
 
 use serde::Deserialize;
 
+use self::implied::implied_pods;
 use self::objects::Objects;
 use self::patch::Patch;
 use self::request::{get, parse};
@@ -74,6 +76,13 @@ impl Host for Call {
             access.check_room(present, 1)?;
             // Counted even if the request fails, since it may have succeeded.
             self.pods = Some(present + 1);
+        } else if access.max_nodes.is_some() {
+            let (present, more) = (self.implied_pods, implied_pods(&request::from_guest(&object)?));
+            if more > 0 {
+                let more = u32::try_from(more).unwrap_or(u32::MAX);
+                access.check_room(present, more)?;
+                self.implied_pods = present + more as usize;
+            }
         }
         Ok(objects.create(&object).await?)
     }

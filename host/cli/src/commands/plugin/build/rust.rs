@@ -34,6 +34,7 @@ pub(super) fn build(folder: &Path, tools: &Tools, component: &Path) -> Result<()
         target,
         "--message-format=json-render-diagnostics",
     ]);
+    hide_own_folders(&mut cargo, folder, target);
     if target == BARE {
         cargo.args(["--", "-Clinker=wasm-component-ld", "-Clink-arg=--wasi-adapter=none"]);
     }
@@ -41,6 +42,30 @@ pub(super) fn build(folder: &Path, tools: &Tools, component: &Path) -> Result<()
         Error::usage("cargo made no .wasm file. Under [lib] in Cargo.toml, set `crate-type = [\"cdylib\"]`")
     })?;
     fs::copy(&built, component).map(drop).map_err(|error| Error::io("copy", &built, error))
+}
+
+/// A component names each source file in which it can panic, and is meant to be handed to others.
+fn hide_own_folders(cargo: &mut Command, folder: &Path, target: &str) {
+    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    // The last that fits a path applies.
+    let folders = [
+        (variable("HOME"), "~"),
+        (variable("CARGO_HOME"), "~/.cargo"),
+        (folder.to_str().map(str::to_owned), "."),
+    ];
+    let flags =
+        folders.into_iter().filter_map(|(own, shown)| Some(format!("--remap-path-prefix={}={shown}", own?)));
+    // Cargo takes its flags from the first of these that is set, and merges only those of its config.
+    let encoded =
+        variable("CARGO_ENCODED_RUSTFLAGS").map(|flags| flags.split('\x1f').map(str::to_owned).collect());
+    let given: Option<Vec<_>> =
+        encoded.or_else(|| Some(variable("RUSTFLAGS")?.split_whitespace().map(str::to_owned).collect()));
+    match given {
+        Some(given) => {
+            cargo.env("CARGO_ENCODED_RUSTFLAGS", Vec::from_iter(given.into_iter().chain(flags)).join("\x1f"))
+        }
+        None => cargo.arg("--config").arg(format!("target.{target}.rustflags={}", Value::from_iter(flags))),
+    };
 }
 
 /// Asked in the plugin's folder, where a rust-toolchain.toml may choose the toolchain.

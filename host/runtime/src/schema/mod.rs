@@ -1,16 +1,23 @@
 //! Checks a config against its plugin's own JSON Schema.
 
+mod work;
+
 use std::collections::HashSet;
 
 use jsonschema::error::{TypeKind, ValidationErrorKind};
 use jsonschema::{JsonType, PatternOptions, ValidationError, Validator};
 use serde_json::{Value, json};
 
+use self::work::{count_checks, count_values};
 use crate::error::{ErrorKind, Failure};
 use crate::text::{printable, quoted, sentence};
 
 const MOST_FAULTS_SHOWN: usize = 5;
 const MOST_VALUES: usize = 200_000;
+/// Each check that fails takes memory, so beyond this many a config is only said to fit or not.
+const MOST_CHECKS_EXPLAINED: usize = 20_000;
+/// What a large config may take besides, for each of its values.
+const CHECKS_OF_A_VALUE: usize = 32;
 const MOST_DEPTH: usize = 100;
 const MOST_PATTERNS: usize = 64;
 /// Compiled. A pattern of ten characters can stand for megabytes.
@@ -38,7 +45,25 @@ impl Schema {
 
     /// Returns the config as a plugin receives it. Null, which is what an absent key gives, is `{}`.
     pub(crate) fn check(&self, config: &Value) -> Result<String, Failure> {
-        let config = &if config.is_null() { json!({}) } else { self.unquoted(config) };
+        let empty = json!({});
+        let config = if config.is_null() { &empty } else { config };
+        let most = MOST_CHECKS_EXPLAINED + CHECKS_OF_A_VALUE * count_values(config);
+        let refuse = |why: String| Err(ErrorKind::InvalidConfig.because(format!("config: {why}")));
+        match count_checks(&self.document, config, most) {
+            None => {
+                return refuse(format!(
+                    "its schema would take over {most} checks of it. Flatten it, or simplify the schema"
+                ));
+            }
+            Some(..=MOST_CHECKS_EXPLAINED) => {}
+            Some(_) if self.validator.is_valid(config) => return Ok(config.to_string()),
+            Some(_) => {
+                return refuse(
+                    "it does not fit its schema, and is too large to say where. Try a part of it".into(),
+                );
+            }
+        }
+        let config = &self.unquoted(config);
         let faults: Vec<_> = self
             .validator
             .iter_errors(config)
@@ -264,6 +289,26 @@ mod tests {
         let schema = Schema::new(&tree).unwrap();
         assert!(schema.check(&json!({"a": {"b": {}}})).is_ok());
         assert!(schema.check(&json!({"a": {"b": 1}})).unwrap_err().message.starts_with("config.a.b:"));
+    }
+
+    #[test]
+    fn a_recursive_schema_cannot_double_the_work_with_each_level() {
+        let inner = json!({"properties": {"a": {"$ref": "#"}}});
+        let nested = |levels| (0..levels).fold(json!({}), |config, _| json!({"a": config}));
+        for schema in
+            [json!({"allOf": [inner, inner]}), json!({"allOf": [inner], "unevaluatedProperties": false})]
+        {
+            let schema = Schema::new(&schema).unwrap();
+            assert!(schema.check(&nested(4)).is_ok());
+            assert!(schema.check(&nested(30)).unwrap_err().message.contains("checks of it"));
+        }
+    }
+
+    #[test]
+    fn a_large_config_is_still_checked() {
+        let schema = Schema::new(&json!({"items": {"type": "integer"}})).unwrap();
+        assert!(schema.check(&json!(vec![1; 50_000])).is_ok());
+        assert!(schema.check(&json!(vec![true; 50_000])).is_err());
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! Sockets: where the server may listen, and how many connections it keeps, for how long.
 
+mod seat;
+
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io;
@@ -8,10 +10,11 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use futures::TryFutureExt;
+use http::StatusCode;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -20,13 +23,15 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, geteuid, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
+use self::seat::Bounded;
+pub(crate) use self::seat::Seat;
 use crate::tls::Tls;
 
 /// For a request's head to arrive, and so for a connection to idle. A load balancer commonly keeps
@@ -58,23 +63,6 @@ impl FromStr for Address {
         address
             .map(Self::Tcp)
             .map_err(|_| "write unix:PATH, or an address such as 127.0.0.1:8470 or [::]:8470")
-    }
-}
-
-/// A connection's share of the bound on them. A request keeps it for as long as it is at work, which
-/// after an upgrade is longer than the listener knows of it.
-#[derive(Clone)]
-pub(crate) struct Seat(Arc<Occupant>);
-
-struct Occupant {
-    is_known: AtomicBool,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl Seat {
-    /// Says that a good token came over the connection, which is then never closed in mid-request.
-    pub(crate) fn vouch(&self) {
-        self.0.is_known.store(true, Ordering::Relaxed);
     }
 }
 
@@ -156,7 +144,7 @@ impl Listener {
         let seats = Arc::new(Semaphore::new(most.min(MOST_CONNECTIONS) as usize));
         let open = Arc::new(Mutex::new(BTreeMap::<u64, CancellationToken>::new()));
         for number in 0u64.. {
-            let stream = self.accept().await;
+            let (stream, peer) = self.accept().await;
             // When full, the oldest make room, or idle connections could keep everyone else out.
             let seat = loop {
                 if seats.available_permits() == 0
@@ -166,7 +154,7 @@ impl Listener {
                 }
                 if let Ok(Ok(permit)) = timeout(Duration::from_millis(5), seats.clone().acquire_owned()).await
                 {
-                    break Seat(Arc::new(Occupant { is_known: AtomicBool::new(false), _permit: permit }));
+                    break Seat::new(peer, permit);
                 }
             };
             let close = stop.child_token();
@@ -187,20 +175,20 @@ impl Listener {
         }
     }
 
-    async fn accept(&self) -> Either<TcpStream, UnixStream> {
+    async fn accept(&self) -> (Either<TcpStream, UnixStream>, Option<SocketAddr>) {
         loop {
             let error = match &self.socket {
                 Socket::Tcp(listener) => match listener.accept().await {
-                    Ok((stream, _)) => {
+                    Ok((stream, peer)) => {
                         _ = stream.set_nodelay(true);
-                        return Either::Left(stream);
+                        return (Either::Left(stream), Some(peer));
                     }
                     Err(error) => error,
                 },
                 Socket::Unix { listener, private, .. } => match listener.accept().await {
                     // The file's mode is set only after it exists, and root ignores it.
                     Ok((stream, _)) if *private && !is_own_user(&stream) => continue,
-                    Ok((stream, _)) => return Either::Right(stream),
+                    Ok((stream, _)) => return (Either::Right(stream), None),
                     Err(error) => error,
                 },
             };
@@ -223,10 +211,16 @@ async fn converse(
     seat: Seat,
     close: &CancellationToken,
 ) {
-    let holders = Arc::downgrade(&seat.0);
+    let holders = seat.holders();
+    let stream = Bounded::new(stream, holders.clone());
     let service = service_fn(move |mut request| {
-        request.extensions_mut().insert(seat.clone());
-        router.clone().oneshot(request)
+        request.extensions_mut().insert(seat.lend());
+        let seat = seat.clone();
+        router.clone().oneshot(request).inspect_ok(move |response| {
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+                seat.upgrade();
+            }
+        })
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE).max_buf_size(BUFFER_BYTES);
@@ -236,13 +230,13 @@ async fn converse(
     if close.run_until_cancelled(connection.as_mut()).await.is_some() {
         return;
     }
-    if !holders.upgrade().is_some_and(|occupant| occupant.is_known.load(Ordering::Relaxed)) {
+    if !holders.are_known() {
         return;
     }
     connection.as_mut().graceful_shutdown();
     // A request at work may finish, but a peer that only refuses to read cannot stay.
     let mut at_work = true;
     while timeout(LINGER, connection.as_mut()).await.is_err() && at_work {
-        at_work = holders.strong_count() > 1;
+        at_work = holders.are_at_work();
     }
 }
