@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from misuse import Misuser
 from report import MB, Line, duration, smaller_than
 from rig import BenchError, Rig
 from serving import HERE, Load, Server, serving
@@ -123,6 +124,13 @@ def fairness(crowd: Crowd, seconds: int) -> Iterator[Line]:
             f"≤ {duration(most)}",
             noisy <= most,
         )
+    with Misuser(server, crowd.spare).at_work():
+        noisy = p99()
+    work = "Server: 99th percentile while another tenant misuses every route"
+    yield Line(
+        work, duration(noisy), f"quiet {duration(quiet)}", target="< 10 ms", met=noisy < 0.010
+    )
+    yield smaller_than("The same: peak memory", server.memory("VmHWM"), 500)
 
 
 def soak(rig: Rig) -> Iterator[Line]:
