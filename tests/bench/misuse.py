@@ -75,8 +75,9 @@ class Misuser:
             while not self.is_over.wait(0.02):
                 deed(choices)
 
-        deeds = [self.reads_slowly, self.sends_half_a_head, self.sends_half_a_body]
-        deeds += [self.sends_costly_configs, self.uploads_and_deletes, self.is_denied]
+        deeds: list[Callable[[random.Random], None]] = [self.reads_slowly, self.is_denied]
+        deeds += [self.sends_half_a_head, self.sends_half_a_body]
+        deeds += [self.sends_costly_configs, self.uploads_and_deletes]
         with ThreadPoolExecutor(len(deeds)) as pool:
             ends = pool.map(repeat, range(len(deeds)), deeds)
             try:
