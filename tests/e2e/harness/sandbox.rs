@@ -42,7 +42,7 @@ impl Sandbox {
         sandbox.set("HOME", sandbox.root.path().join("home"));
         sandbox.set("PATH", "/usr/local/bin:/usr/bin:/bin");
         sandbox.set("XDG_CACHE_HOME", Self::cache());
-        sandbox.set("NODEFERRY_TRUSTED_FOLDERS", sandbox.root.path().to_owned());
+        sandbox.set("NODEFERRY_TRUSTED_FOLDERS", sandbox.path(".."));
         sandbox.set("AWS_EC2_METADATA_DISABLED", "true");
         sandbox
     }
