@@ -51,7 +51,7 @@ fn ssh_uses_the_tenants_key_and_keeps_its_state_apart() {
     let terms = json!({
         "grants": {"connect": {"ssh": ssh}},
         "credentials": {"lab": {"ssh_key": "key", "hosts": ["private"]}},
-        "may_share": ["credentials"],
+        "may_share": ["credentials", "accounts"],
     });
     sandbox.write("tenants.yaml", json!({"defaults": terms, "tenants": {"red": {}, "blue": {}}}).to_string());
     let socket = format!("unix:{}", sandbox.path("socket").display());

@@ -42,6 +42,7 @@ fn registry_takes_only_the_tenants_own_login_and_a_plugin_only_its_own_keys() {
     for folder in ["../home/.docker", "logins", "state/files/blue/.docker"] {
         sandbox.write(format!("{folder}/config.json"), &login);
     }
+    sandbox.write("state/state.db", "");
     let name = registry.name("team/mine:1");
     let pushed = sandbox.run(&["plugin", "push", "local", &name]).ok();
     for prefix in ["cosign", "other"] {
