@@ -112,11 +112,21 @@ fn file_saved_in_any_usual_way_gives_the_clean_result() {
     for variant in variants {
         assert_eq!(project.load(&variant).unwrap(), clean, "{}", String::from_utf8_lossy(&variant));
     }
-    for (variant, source) in [
-        (with("count: 2", "count: {$env: WORKERS}"), "$env WORKERS"),
-        (with("research", "{$file: namespace.txt}"), "$file namespace.txt"),
+    let file = project.path("namespace.txt");
+    for (variant, source, inclusion) in [
+        (
+            with("count: 2", "count: {$env: WORKERS}"),
+            "$env WORKERS",
+            "reads the variable WORKERS into node_types.worker.count",
+        ),
+        (
+            with("research", "{$file: namespace.txt}"),
+            "$file namespace.txt",
+            &format!("reads the file {} into provider.config.namespace", file.display()),
+        ),
     ] {
-        let expected = Config { included: [source.to_owned()].into(), ..clean.clone() };
+        let (included, inclusions) = ([source.to_owned()].into(), [inclusion.to_owned()].into());
+        let expected = Config { included, inclusions, ..clean.clone() };
         assert_eq!(project.load(variant.as_bytes()).unwrap(), expected);
     }
 }

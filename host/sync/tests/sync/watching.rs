@@ -44,7 +44,20 @@ fn new_and_moved_folders_are_followed() {
 fn the_folder_may_be_removed_and_made_again() {
     watching(|scene, watcher| {
         fs::remove_dir(&scene.source).unwrap();
+        assert_eq!(watcher.next().unwrap(), Touched::Everything);
         scene.write("first", "x");
+        assert_eq!(watcher.next().unwrap(), Touched::Everything);
+        scene.write("second", "x");
+        until(watcher, "second");
+    });
+}
+
+#[test]
+fn the_folder_may_be_replaced_in_one_step() {
+    watching(|scene, watcher| {
+        let other = scene.source.with_extension("other");
+        fs::create_dir(&other).unwrap();
+        fs::rename(&other, &scene.source).unwrap();
         assert_eq!(watcher.next().unwrap(), Touched::Everything);
         scene.write("second", "x");
         until(watcher, "second");
