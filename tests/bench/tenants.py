@@ -102,6 +102,15 @@ def fairness(crowd: Crowd, seconds: int) -> Iterator[Line]:
         return Load(server, LIST, crowd.tenants[:1], 1, seconds, pause_ms=5).all_answered().p99
 
     quiet = p99()
+    # First, since the others raise the peak by all the memory that their plugins may have.
+    with Misuser(server, crowd.spare).at_work():
+        noisy = p99()
+    work = "Server: 99th percentile while another tenant misuses every route"
+    yield Line(
+        work, duration(noisy), f"quiet {duration(quiet)}", target="< 10 ms", met=noisy < 0.010
+    )
+    yield smaller_than("The same: peak memory", server.memory("VmHWM"), 500)
+
     most = max(3 * quiet, 0.010)
     # Each ends before its tenant has used up the processor time that it has saved.
     for work, name, pause_ms in [
@@ -124,13 +133,6 @@ def fairness(crowd: Crowd, seconds: int) -> Iterator[Line]:
             f"≤ {duration(most)}",
             noisy <= most,
         )
-    with Misuser(server, crowd.spare).at_work():
-        noisy = p99()
-    work = "Server: 99th percentile while another tenant misuses every route"
-    yield Line(
-        work, duration(noisy), f"quiet {duration(quiet)}", target="< 10 ms", met=noisy < 0.010
-    )
-    yield smaller_than("The same: peak memory", server.memory("VmHWM"), 500)
 
 
 def soak(rig: Rig) -> Iterator[Line]:
