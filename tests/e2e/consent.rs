@@ -43,6 +43,11 @@ fn each_use_of_what_is_the_users_is_shown_and_refused_until_it_is_trusted() {
         (copying("~/.ssh", "s3://theirs/keys"), ".ssh to s3://theirs/keys"),
         (copying("*:/etc", "./etc"), "copies /etc to"),
         (copying("*:payload", "~/.ssh"), "writes to"),
+        // It is refused before the registry, where nothing listens, is asked.
+        (
+            json!({"provider": {"plugin": "oci://127.0.0.1:1/theirs:1", "grants": {"connect": {"local": true}}}}),
+            "lets oci://127.0.0.1:1/theirs:1 run any command",
+        ),
         (granting(), "lets theirs.wasm run any command as you"),
         (
             reading(json!({"$env": "SECRET"})),

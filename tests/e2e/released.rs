@@ -60,7 +60,18 @@ fn claims_on_a_state_host_are_read() {
     let (machine, sandbox) = (site.machine(1), site.sandbox());
     unpack("state-host.tar", &machine.path(""));
     let pool = json!({"hosts": [{"name": "m1", "host": machine.address()}], "user": "worker", "key_file": site.key()});
-    let config = json!({"cluster": "test", "provider": {"plugin": "ssh", "config": pool}});
+    let mut config = json!({"cluster": "test", "provider": {"plugin": "ssh", "config": pool}});
+    sandbox.write("nodeferry.yaml", config.to_string());
+    assert_eq!(sandbox.run(&["nodes", "--tag", "stage=two", "--json"]).ok().json()[0]["id"], "m1");
+
+    // The release kept the same format for a plugin from a file, and no record of its owner.
+    let shared = machine.path(".local/state/nodeferry/shared");
+    std::fs::rename(shared.join("ssh"), shared.join("external.ssh")).unwrap();
+    let grants =
+        json!({"connect": {"ssh": {"hosts": [machine.address()], "users": ["worker"], "keys": ["ssh"]}}});
+    config["provider"]["plugin"] = json!(repository("providers/components/ssh.wasm"));
+    config["provider"]["grants"] = grants;
+    config["credentials"] = json!({"ssh": {"ssh_key": site.key(), "hosts": ["private"]}});
     sandbox.write("nodeferry.yaml", config.to_string());
     assert_eq!(sandbox.run(&["nodes", "--tag", "stage=two", "--json"]).ok().json()[0]["id"], "m1");
 }

@@ -13,7 +13,7 @@ use crate::error::{Error, ErrorKind, Failure};
 use crate::limits::Limits;
 use crate::sandbox::{Allowance, MEMORY_QUOTA, MemoryBudget, Sandbox};
 use crate::schema::Schema;
-use crate::share::{self, Share};
+use crate::share::{self, Loan, Share};
 use crate::source::PluginSource;
 use crate::text::{printable, quoted, sentence};
 use crate::world::{self, World};
@@ -41,6 +41,8 @@ pub struct Plugin {
     compiled: Arc<Compiled>,
     /// Whose calls these are, under a server.
     share: Option<Arc<Share>>,
+    /// Counts the compiled code against that share for as long as the plugin is in use.
+    _code: Option<Arc<Loan>>,
 }
 
 pub(crate) struct Compiled {
@@ -67,14 +69,20 @@ pub(crate) struct ProviderExports {
 }
 
 impl Plugin {
-    pub(crate) fn new(source: PluginSource, compiled: Arc<Compiled>, share: Option<Arc<Share>>) -> Self {
+    pub(crate) fn new(
+        source: PluginSource,
+        compiled: Arc<Compiled>,
+        share: Option<Arc<Share>>,
+    ) -> Result<Self, Failure> {
+        let payer = share.as_ref().filter(|_| !matches!(source, PluginSource::BuiltIn(_)));
+        let _code = payer.map(|share| share.hold_code(&compiled.digest, compiled.bytes())).transpose()?;
         let label = match &source {
             PluginSource::BuiltIn(_) => source.to_string(),
             PluginSource::File(_) | PluginSource::Registry(_) | PluginSource::Uploaded(_) => {
                 format!("{} ({source})", compiled.description.name)
             }
         };
-        Self { source, label: label.into(), compiled, share }
+        Ok(Self { source, label: label.into(), compiled, share, _code })
     }
 
     pub fn name(&self) -> &str {
@@ -195,6 +203,12 @@ impl Compiled {
         let description = parse(description).map_err(|fault| ErrorKind::Unloadable.because(fault))?;
         let schema = Schema::new(&description.config_schema)?;
         Ok(Self { sandbox, digest, description, schema, linked, exports })
+    }
+
+    /// Returns the memory that it holds while no call runs.
+    fn bytes(&self) -> u64 {
+        let code = self.linked.component().image_range();
+        (code.end.addr() - code.start.addr() + self.schema.bytes()) as u64
     }
 }
 

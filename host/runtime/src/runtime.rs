@@ -35,7 +35,7 @@ pub struct Runtime {
     cache: Option<Arc<Cache>>,
     /// By digest, the last used at the back.
     remembered: Arc<Mutex<VecDeque<(String, Slot)>>>,
-    /// Tenants' plugins, by digest. They stay only while some cluster, which has a quota, uses them.
+    /// Tenants' plugins, by digest. They stay only while some tenant uses them, and is charged for it.
     in_use: Arc<Mutex<HashMap<String, Weak<Compiled>>>>,
     share: Option<Arc<Share>>,
 }
@@ -125,8 +125,9 @@ impl Runtime {
             }
             Ok::<_, Failure>(compiled)
         };
-        let compiled = compiled.await.map_err(|failure| failure.of(&source.to_string()))?;
-        Ok(Plugin::new(source.clone(), compiled, self.share.clone()))
+        let plugin =
+            compiled.await.and_then(|compiled| Plugin::new(source.clone(), compiled, self.share.clone()));
+        plugin.map_err(|failure| failure.of(&source.to_string()))
     }
 
     fn slot(&self, digest: &str) -> Slot {

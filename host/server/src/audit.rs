@@ -63,7 +63,7 @@ pub(crate) struct Entry {
     #[serde(default)]
     pub(crate) forwarded_for: Option<String>,
     /// An operation's id in the OpenAPI document, `createToken`, `revokeToken`, `resumeToken`,
-    /// `denyPlugin` or `refuseReload`.
+    /// `denyPlugin`, `refuseReload` or `removeTenant`.
     pub(crate) action: String,
     /// The request's path and query, or a token's id.
     pub(crate) target: String,

@@ -51,7 +51,7 @@ impl Server {
         let reading = settings.read()?;
         let listener = match &settings.address {
             Address::Unix(path) => Listener::unix(path, false).await?,
-            Address::Tcp(address) => Listener::tcp(*address, reading.tls.clone()).await?,
+            Address::Tcp(address) => Listener::tcp(*address, reading.tls.clone())?,
         };
         let names = match (&settings.address, &settings.protection) {
             (Address::Tcp(_), Protection::Local) => Names::Loopback,

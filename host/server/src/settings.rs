@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use nodeferry_engine::{Environment, Error, Result};
 
 use crate::listen::Address;
+use crate::store;
 use crate::terms::{self, Roll};
 use crate::tls::Tls;
 
@@ -37,9 +38,18 @@ pub(crate) struct Reading {
 }
 
 impl Settings {
-    /// Checks all that needs neither the state nor a socket. Returns the tenants' names.
+    /// Checks all that needs no socket, and changes nothing. Returns the tenants' names.
     pub fn check(&self) -> Result<Vec<String>> {
-        self.read()?.terms.into_iter().map(|(name, rights)| rights.map(|_| name)).collect()
+        let terms = self.read()?.terms;
+        let known = store::inspect(&self.state)?;
+        let mut names = Vec::new();
+        for (name, rights) in terms {
+            known
+                .check_name(&name, &rights?)
+                .map_err(|error| error.context(format_args!("tenant {name}")))?;
+            names.push(name);
+        }
+        Ok(names)
     }
 
     pub(crate) fn read(&self) -> Result<Reading> {

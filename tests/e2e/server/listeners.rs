@@ -164,3 +164,18 @@ fn server_that_is_flushing_is_healthy_but_not_ready_until_a_second_signal() {
     red.get("/v1/clusters").is(503).says("stopping");
     server.stop(Signal::TERM).0.exits(143);
 }
+
+#[test]
+fn long_heads_that_never_end_keep_no_other_out() {
+    let server = Server::start(LOCAL_TENANTS);
+    let padding = "x".repeat(20_000);
+    let mut stalled = Vec::new();
+    for _ in 0..200 {
+        let mut stream = server.anonymous().connect();
+        write!(stream, "GET /healthz HTTP/1.1\r\nPadding: {padding}").unwrap();
+        stalled.push(stream);
+    }
+    // The oldest is cut off to make room: its connection ends with no reply.
+    assert!(matches!(stalled[0].read(&mut [0]), Ok(0) | Err(_)));
+    server.writer("red").with_header("Padding", &padding).get("/v1/whoami").ok();
+}

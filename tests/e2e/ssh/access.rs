@@ -75,9 +75,26 @@ fn state_is_kept_only_on_a_granted_host_and_a_built_ins_is_its_own() {
     // A file that calls itself `ssh` neither sees nor releases the built-in's claims.
     let built_in = user(&site, &config);
     let file = repository("providers/components/ssh.wasm");
-    let namesake = user(&site, &with(config, "/provider/plugin", json!(file)));
+    let config = with(config, "/provider/plugin", json!(file));
+    let namesake = user(&site, &config);
     assert!(namesake.node_ids().is_empty());
     namesake.run(&["up"]).ok();
+
+    // The same bytes at another path are the same plugin. Other bytes at a new path need the user's word.
+    let from_copy = |extra: &[u8], state_name: Option<&str>| {
+        let mut config = with(config.clone(), "/provider/plugin", json!("./copy.wasm"));
+        config["provider"]["state_name"] = json!(state_name);
+        let sandbox = user(&site, &config);
+        sandbox.write("copy.wasm", [&std::fs::read(&file).unwrap(), extra].concat());
+        sandbox
+    };
+    let custom_section = b"\0\x02\x01x";
+    assert_eq!(from_copy(b"", None).node_ids(), ["m1"]);
+    from_copy(custom_section, None).run(&["nodes"]).says("belongs to another plugin").says("state_name: ssh");
+    assert!(from_copy(custom_section, Some("theirs")).node_ids().is_empty());
+    from_copy(custom_section, None).run(&["down", "--yes"]).says("belongs to another plugin");
+    assert_eq!(from_copy(custom_section, Some("ssh")).node_ids(), ["m1"]);
+
     namesake.run(&["down", "--yes"]).ok();
     assert_eq!(built_in.node_ids(), ["m1"]);
 }

@@ -51,7 +51,7 @@ impl<'a> Here<'a> {
             |job: &JobConfig| ![&job.from, &job.to].iter().any(|place| matches!(place, Place::Node { .. }));
         if config.file.is_none() && only.is_some_and(has_no_nodes) {
             let plugin = self.session.environment.plugin("local");
-            config.provider = ProviderConfig { plugin, config: json!({}), grants: None };
+            config.provider = ProviderConfig { plugin, config: json!({}), grants: None, state_name: None };
         }
         Cluster::open(self.session.host()?, config).await
     }

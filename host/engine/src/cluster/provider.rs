@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use nodeferry_runtime::{Backends, Provider, ProviderSetup};
+use nodeferry_runtime::{Backends, PluginSource, Provider, ProviderSetup};
 
 use super::ClusterFolder;
 use super::backends::{HttpBackend, KubernetesBackend, LocalNodeFolder, PlacedState, PluginState};
@@ -28,7 +28,7 @@ async fn start(host: &Arc<Host>, config: &Config, folder: &ClusterFolder) -> Res
         Some(depot) => Arc::clone(depot).provider_state(&config.cluster),
         None => Arc::new(PluginState(folder.clone())),
     };
-    let state = Arc::new(PlacedState::new(host.clone(), kept, &config.provider.plugin));
+    let state = Arc::new(PlacedState::new(host.clone(), kept));
     let setup = ProviderSetup {
         cluster: config.cluster.clone(),
         config: config.provider.config.clone(),
@@ -42,6 +42,10 @@ async fn start(host: &Arc<Host>, config: &Config, folder: &ClusterFolder) -> Res
             local_nodes: Arc::new(LocalNodeFolder(folder.clone())),
         },
     };
+    // Any other plugin has only the grants that are written, so nothing is fetched for it without consent.
+    if !matches!(config.provider.plugin, PluginSource::BuiltIn(_)) {
+        host.check_consent(config, &config.provider.grants.clone().unwrap_or_default())?;
+    }
     let provider = Provider::new(host.load_plugin(&config.provider.plugin, config).await?, setup).await?;
     // Until now, the plugin has had no grant.
     host.check_consent(config, provider.grants())?;

@@ -92,6 +92,9 @@ impl Request {
                     _ => plugin.to_string(),
                 };
                 request.deeds.insert(format!("gives the plugin {plugin} the grants {}", json!(grants)));
+                if let Some(name) = &config.provider.state_name {
+                    request.deeds.insert(format!("gives {plugin} the state named {name} on its state host"));
+                }
                 request
                     .deeds
                     .extend(grants.connect.local.then(|| format!("lets {plugin} run any command as you")));

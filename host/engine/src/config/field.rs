@@ -45,6 +45,15 @@ pub(super) fn name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String,
     Ok(Name::deserialize(deserializer)?.0)
 }
 
+/// A name with no `.`, which separates the parts of a state's folder name.
+pub(super) fn state_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let name = Option::<Name>::deserialize(deserializer)?.map(|name| name.0);
+    if name.as_ref().is_some_and(|name| name.contains('.')) {
+        return Err(D::Error::custom("a state's name cannot hold a `.`"));
+    }
+    Ok(name)
+}
+
 pub(super) fn named<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<BTreeMap<String, T>, D::Error> {

@@ -89,6 +89,10 @@ pub struct ProviderConfig {
     pub config: Value,
     /// If none, a built-in plugin gets what its config implies, and any other gets nothing.
     pub grants: Option<Grants>,
+    /// Names the state that a plugin which is not built in keeps on a state host. Plugins that are given
+    /// the same name share it.
+    #[serde(default, deserialize_with = "field::state_name")]
+    pub state_name: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -237,6 +241,7 @@ impl Config {
                 plugin: PluginSource::BuiltIn("kubernetes".into()),
                 config: json!({"selector": selection.selector.as_deref().unwrap_or_default()}),
                 grants: None,
+                state_name: None,
             },
             node_types: BTreeMap::new(),
             sync: BTreeMap::new(),

@@ -106,6 +106,11 @@ impl Reference {
         format!("{}/{}/", self.registry, self.repository).starts_with(&format!("{prefix}/"))
     }
 
+    /// Returns the name with neither tag nor digest.
+    pub fn without_version(&self) -> String {
+        format!("oci://{}/{}", self.registry, self.repository)
+    }
+
     pub(super) fn registry(&self) -> &str {
         &self.registry
     }

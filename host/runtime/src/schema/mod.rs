@@ -18,6 +18,8 @@ const MOST_VALUES: usize = 200_000;
 const MOST_CHECKS_EXPLAINED: usize = 20_000;
 /// What a large config may take besides, for each of its values.
 const CHECKS_OF_A_VALUE: usize = 32;
+/// The memory for one value of a schema: in the description, in the document and in the validator.
+const BYTES_OF_A_VALUE: usize = 1024;
 const MOST_DEPTH: usize = 100;
 const MOST_PATTERNS: usize = 64;
 /// Compiled. A pattern of ten characters can stand for megabytes.
@@ -26,6 +28,8 @@ const MOST_PATTERN_BYTES: usize = 1 << 20;
 pub(crate) struct Schema {
     document: Value,
     validator: Validator,
+    /// The most memory that the validator's compiled patterns can take.
+    pattern_bytes: usize,
 }
 
 impl Schema {
@@ -33,14 +37,20 @@ impl Schema {
         let invalid = |fault: String| {
             ErrorKind::Unloadable.because(sentence(&format!("its config schema is not valid: {fault}")))
         };
-        Expansion { root: document, open: Vec::new(), values: 0, patterns: HashSet::new() }
-            .visit(document)
-            .map_err(invalid)?;
+        let mut expansion =
+            Expansion { root: document, open: Vec::new(), values: 0, patterns: HashSet::new() };
+        expansion.visit(document).map_err(invalid)?;
         let linear =
             PatternOptions::regex().size_limit(MOST_PATTERN_BYTES).dfa_size_limit(MOST_PATTERN_BYTES);
         let validator = jsonschema::options().offline().with_pattern_options(linear).build(document);
         let validator = validator.map_err(|error| invalid(error.to_string()))?;
-        Ok(Self { document: document.clone(), validator })
+        let pattern_bytes = expansion.patterns.len() * 2 * MOST_PATTERN_BYTES;
+        Ok(Self { document: document.clone(), validator, pattern_bytes })
+    }
+
+    /// Returns an estimate from above of the memory that it holds.
+    pub(crate) fn bytes(&self) -> usize {
+        self.pattern_bytes + count_values(&self.document) * BYTES_OF_A_VALUE
     }
 
     /// Returns the config as a plugin receives it. Null, which is what an absent key gives, is `{}`.

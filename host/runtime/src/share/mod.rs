@@ -8,7 +8,7 @@ pub(crate) mod threads;
 mod token_bucket;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -18,8 +18,9 @@ pub use self::stock::{Loan, Stock};
 pub use self::threads::Threads;
 pub use self::token_bucket::TokenBucket;
 use crate::error::{ErrorKind, Failure};
-use crate::limits::Limits;
+use crate::limits::{Limits, spell_size};
 use crate::plugin::Plugin;
+use crate::sandbox::MEMORY_QUOTA;
 
 /// Processor time is averaged over this long.
 const CPU_WINDOW: Duration = Duration::from_secs(60);
@@ -81,6 +82,9 @@ pub struct Spent {
 pub struct Share {
     pub calls: Arc<Stock>,
     pub memory: Arc<Stock>,
+    /// The memory of its loaded plugins' code. It has the limit of `memory`, but is counted apart, so that
+    /// loading a plugin can never keep a running job from its calls.
+    pub code: Arc<Stock>,
     pub(crate) threads: Threads,
     /// One component is compiled at a time.
     pub(crate) compiling: tokio::sync::Mutex<()>,
@@ -98,6 +102,8 @@ struct State {
     nodes: HashMap<String, u64>,
     /// Those of clusters that were deleted.
     abandoned: u64,
+    /// The charge for each loaded plugin, by digest.
+    code: HashMap<String, Weak<Loan>>,
 }
 
 impl Share {
@@ -110,6 +116,7 @@ impl Share {
         Arc::new(Self {
             calls: Stock::new(limits.calls),
             memory: Stock::new(limits.memory),
+            code: Stock::new(limits.memory),
             threads: Threads::new(limits.cores),
             compiling: Default::default(),
             first_call: Semaphore::new(1),
@@ -119,6 +126,7 @@ impl Share {
                 spent: Spent::default(),
                 nodes: HashMap::new(),
                 abandoned: 0,
+                code: HashMap::new(),
             }),
             on_denial: Box::new(on_denial),
         })
@@ -127,6 +135,7 @@ impl Share {
     pub fn set_limits(&self, limits: ShareLimits) {
         self.calls.set_limit(limits.calls);
         self.memory.set_limit(limits.memory);
+        self.code.set_limit(limits.memory);
         self.threads.set_cores(limits.cores);
         let mut state = self.state.lock();
         state.cpu.resize(limits.cores, limits.cores * CPU_WINDOW.as_secs_f64());
@@ -180,6 +189,26 @@ impl Share {
         let booked = nodes.entry(cluster.to_owned()).or_default();
         *booked = (present + more).max(*booked);
         Ok(())
+    }
+
+    /// Charges for a plugin's compiled code, once however many of the tenant's jobs use it.
+    pub(crate) fn hold_code(&self, digest: &str, bytes: u64) -> Result<Arc<Loan>, Failure> {
+        let loaded = &mut self.state.lock().code;
+        if let Some(loan) = loaded.get(digest).and_then(Weak::upgrade) {
+            return Ok(loan);
+        }
+        let Some(loan) = self.code.try_lend(bytes).map(Arc::new) else {
+            let detail = format!(
+                "its compiled code takes {} KiB, and the plugins in use take {} KiB of {}",
+                bytes >> 10,
+                self.code.used() >> 10,
+                spell_size(self.code.limit())
+            );
+            return Err(Failure::over_quota(MEMORY_QUOTA, detail, None));
+        };
+        loaded.retain(|_, loan| loan.strong_count() > 0);
+        loaded.insert(digest.to_owned(), Arc::downgrade(&loan));
+        Ok(loan)
     }
 
     /// Waits for the right to start a call. `further` is the part of the pool that tenants' second and

@@ -45,7 +45,11 @@ impl Stock {
     }
 
     pub fn try_take(self: &Arc<Self>) -> Option<Loan> {
-        self.try_add(1).then(|| Loan { stock: Arc::clone(self), amount: 1 })
+        self.try_lend(1)
+    }
+
+    pub(crate) fn try_lend(self: &Arc<Self>, amount: u64) -> Option<Loan> {
+        self.try_add(amount).then(|| Loan { stock: Arc::clone(self), amount })
     }
 
     /// Waits for one unit.

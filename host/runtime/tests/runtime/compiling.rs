@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use nodeferry_runtime::ErrorKind::{Other, OverLimit, Unloadable};
-use nodeferry_runtime::{Compiler, Error, Limits, Plugin, PluginSource, Runtime};
+use nodeferry_runtime::ErrorKind::{Other, OverLimit, OverQuota, Unloadable};
+use nodeferry_runtime::{Compiler, Error, Limits, Plugin, PluginSource, Runtime, Share, ShareLimits};
 use serde_json::{Value, from_value, json};
 
-use crate::rig::{RUNTIME, assert_fails, runtime};
+use crate::rig::{RUNTIME, assert_fails, plugin, runtime};
 
 fn number(mut value: usize) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -94,4 +94,24 @@ async fn output_of_a_compiler_that_fails_is_neither_run_nor_kept() {
         assert_fails(load(&runtime, laborious(1, 1), json!({})).await, kind, &[cause]);
         assert_eq!(fs::read_dir(cache.path()).unwrap().count(), 0, "{script}");
     }
+}
+
+#[tokio::test]
+async fn compiled_code_is_charged_once_and_only_while_it_is_in_use() {
+    let limits = ShareLimits { cores: 1.0, memory: 1 << 30, calls: 1, nodes: 0 };
+    let share = Share::new(limits, |_, _| {});
+    let tenant = RUNTIME.clone().sharing(share.clone());
+    // Someone else has compiled them, which spares this tenant the compiler and not the charge.
+    let (large, small) = (plugin("rogue-provider").await, plugin("rogue-policy").await);
+    let load = async |plugin: &Plugin| tenant.load(plugin.source(), &Limits::default()).await;
+
+    let first = load(&large).await.unwrap();
+    assert!(share.code.used() > 200_000);
+    share.set_limits(ShareLimits { memory: share.code.used(), ..limits });
+    let second = load(&large).await.unwrap();
+    load(&plugin("live").await).await.unwrap();
+    assert_fails(load(&small).await, OverQuota("plugin_memory"), &["compiled code"]);
+    drop((first, second));
+    assert_eq!(share.code.used(), 0);
+    load(&small).await.unwrap();
 }

@@ -111,9 +111,12 @@ impl Identity {
         };
         match (&token.tenant, named_tenant(headers)) {
             (Some(own), _) => tenants.get(own).map(Some).ok_or_else(|| {
-                let message = format!(
-                    "the token is for tenant {own}, who is not in the tenants file, or cannot start. Ask the operator"
-                );
+                if tenants.is_listed(own) {
+                    return Problem::not_ready(&format!(
+                        "tenant {own} cannot start, and the server's log says why. Ask the operator"
+                    ));
+                }
+                let message = format!("the token is for tenant {own}, who was removed. Ask the operator");
                 Problem::new(Kind::Unauthorized, message)
             }),
             (None, Some(named)) => tenants.get(&named).map(Some).ok_or_else(|| {
@@ -255,17 +258,19 @@ impl Caller {
         self.0.tenant.as_ref().map_or_else(|| text.to_owned(), |tenant| tenant.rights().show(text))
     }
 
+    /// Takes the secrets of the path's cluster out of what a plugin made of its config.
+    pub(crate) fn hide_secrets<'a>(&self, answers: impl IntoIterator<Item = &'a mut serde_json::Value>) {
+        let (Some(tenant), Some(cluster)) = (&self.0.tenant, &self.0.cluster) else { return };
+        if let Some(config) = tenant.record(cluster).ok().and_then(|record| record.document()) {
+            secret::hide_in(answers, config);
+        }
+    }
+
     /// An error as the caller may see it. The gate does this to all but those in mid-stream.
     pub(crate) fn problem(&self, error: impl Into<Problem>) -> Problem {
         let mut problem = error.into();
         let mut message = serde_json::Value::from(self.show(&problem.error.message));
-        let record = self
-            .0
-            .tenant
-            .as_ref()
-            .zip(self.0.cluster.as_ref())
-            .and_then(|(tenant, name)| tenant.record(name).ok());
-        secret::hide_in(&mut message, record.and_then(|record| record.document()).unwrap_or_default());
+        self.hide_secrets([&mut message]);
         message.as_str().unwrap_or_default().clone_into(&mut problem.error.message);
         problem
     }

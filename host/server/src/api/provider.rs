@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Caller, Reply, Route};
-use crate::terms::secret;
 use crate::token::Role;
 
 pub(super) fn routes() -> Vec<Route> {
@@ -90,10 +89,8 @@ async fn bootstrap(caller: Caller, Json(given): Json<Bootstrap>) -> Reply<Json<C
     let mut types: BTreeMap<_, _> =
         given.map(|(name, Shape { config, resources })| (name, NodeType { config, resources })).collect();
     let mut config = caller.cluster().await?.provider().complete(&mut types).await?;
-    hide_secrets(&caller, &mut config)?;
-    types
-        .values_mut()
-        .try_for_each(|node_type: &mut NodeType| hide_secrets(&caller, &mut node_type.config))?;
+    let configs = types.values_mut().map(|node_type| &mut node_type.config);
+    caller.hide_secrets(configs.chain([&mut config]));
     let types =
         types.into_iter().map(|(name, NodeType { config, resources })| (name, Shape { config, resources }));
     Ok(Json(Completed { config, node_types: types.collect() }))
@@ -106,14 +103,8 @@ struct ForHead {
 
 async fn for_head(caller: Caller) -> Reply<Json<ForHead>> {
     let mut config = caller.cluster().await?.provider().config_for_head().await?;
-    hide_secrets(&caller, &mut config)?;
+    caller.hide_secrets([&mut config]);
     Ok(Json(ForHead { config }))
-}
-
-fn hide_secrets(caller: &Caller, answer: &mut Value) -> Reply<()> {
-    let config = caller.tenant()?.record(caller.cluster_name()?)?.document();
-    secret::hide_in(answer, config.unwrap_or_default());
-    Ok(())
 }
 
 #[derive(Serialize, JsonSchema)]

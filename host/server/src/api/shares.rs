@@ -76,7 +76,7 @@ async fn share(caller: Caller, Json(wanted): Json<Wanted>) -> Reply<Json<Access>
         return Err(Problem::usage("the token in `resume` is too short. Give an earlier reply as it was"));
     }
     let tls = Tls::from_pem(access.certificate.as_bytes(), access.key.as_bytes())?;
-    let listener = Listener::tcp(SocketAddr::new(host, access.port), Some(tls)).await?;
+    let listener = Listener::tcp(SocketAddr::new(host, access.port), Some(tls))?;
     let port = listener.address().map_or(access.port, |address| address.port());
 
     let folder = caller.tenant()?.host().environment().path(&folder);

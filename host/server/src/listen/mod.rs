@@ -22,7 +22,7 @@ use nodeferry_engine::{Error, Result};
 use parking_lot::Mutex;
 use rustix::process::{Resource, geteuid, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::either::Either;
@@ -41,6 +41,8 @@ const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 /// For a closing connection's last reply to be read.
 const LINGER: Duration = Duration::from_secs(2);
 const MOST_CONNECTIONS: u64 = 8192;
+/// Connections that may wait to be accepted. With the usual 128, one client's burst costs others a second.
+const BACKLOG: u32 = 4096;
 /// Bounds a request's head, and what a connection buffers.
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -85,8 +87,14 @@ impl Drop for SocketFile {
 }
 
 impl Listener {
-    pub(crate) async fn tcp(address: SocketAddr, tls: Option<Tls>) -> Result<Self> {
-        let listener = TcpListener::bind(address).await.map_err(|error| {
+    pub(crate) fn tcp(address: SocketAddr, tls: Option<Tls>) -> Result<Self> {
+        let listen = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)
+        };
+        let listener = listen().map_err(|error| {
             Error::failure(format!("cannot listen on {address}: {error}. Choose another address"))
         })?;
         Ok(Self { socket: Socket::Tcp(listener), tls })

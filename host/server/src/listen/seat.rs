@@ -1,5 +1,6 @@
 //! What one connection may hold of the server, and for how long.
 
+use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -8,16 +9,42 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Sleep, sleep};
+use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
 
 /// For a peer to take any more of a reply.
 const WRITE_PATIENCE: Duration = Duration::from_secs(120);
 /// What every connection has a buffer for anyway.
 const USUAL_HEAD: usize = 8 << 10;
 /// Longer heads that may be on their way at once. Nobody has shown a token yet to be charged for them.
-static LONG_HEADS: Semaphore = Semaphore::const_new(128);
+const MOST_LONG_HEADS: usize = 128;
+/// The connections that are sending one, oldest first.
+static LONG_HEADS: Mutex<VecDeque<CancellationToken>> = Mutex::new(VecDeque::new());
+
+/// A place among [`LONG_HEADS`]. When none is free the oldest head is cut off, since refusing the newest
+/// would let a few idle connections keep every long head out.
+struct LongHead {
+    cut_off: Pin<Box<WaitForCancellationFutureOwned>>,
+    _on_drop: DropGuard,
+}
+
+impl LongHead {
+    fn begin() -> Self {
+        let mut heads = LONG_HEADS.lock();
+        heads.retain(|head| !head.is_cancelled());
+        if heads.len() >= MOST_LONG_HEADS
+            && let Some(oldest) = heads.pop_front()
+        {
+            oldest.cancel();
+        }
+        let head = CancellationToken::new();
+        heads.push_back(head.clone());
+        Self { cut_off: Box::pin(head.clone().cancelled_owned()), _on_drop: head.drop_guard() }
+    }
+}
 
 /// A connection's share of the bound on them. A request keeps it for as long as it is at work, which
 /// after an upgrade is longer than the listener knows of it.
@@ -85,12 +112,12 @@ impl Holders {
     }
 }
 
-/// A stream that fails if its peer stops reading, or starts a long head when too many others have.
+/// A stream that fails if its peer stops reading, or is slower with a long head than too many others.
 pub(super) struct Bounded<S> {
     stream: S,
     holders: Holders,
     patience: Duration,
-    long_head: Option<SemaphorePermit<'static>>,
+    long_head: Option<LongHead>,
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
@@ -125,8 +152,9 @@ impl<S: AsyncRead + Unpin> AsyncRead for Bounded<S> {
         let so_far = awaiting_head.as_ref().map_or(0, |occupant| occupant.head_bytes.load(Ordering::Relaxed));
         if so_far < USUAL_HEAD {
             self.long_head = None;
-        } else if self.long_head.is_none() {
-            self.long_head = Some(LONG_HEADS.try_acquire().map_err(io::Error::other)?);
+        } else if self.long_head.get_or_insert_with(LongHead::begin).cut_off.as_mut().poll(context).is_ready()
+        {
+            return Poll::Ready(Err(io::Error::other("too many long heads are on their way")));
         }
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
@@ -170,6 +198,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Bounded<S> {
 #[cfg(test)]
 mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+    use tokio::sync::Semaphore;
 
     use super::*;
 

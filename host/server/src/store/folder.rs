@@ -8,8 +8,8 @@ use std::time::Duration;
 use nodeferry_engine::{Error, ErrorKind, Result};
 use rusqlite::{Connection, OpenFlags};
 
-use super::schema;
-use super::sqlite::Fault;
+use super::sqlite::{Fault, known_tenants};
+use super::{KnownTenants, schema};
 
 const DATABASE: &str = "state.db";
 /// How long a write waits for another process's.
@@ -39,6 +39,24 @@ fn check_is_new(folder: &Path) -> Result<()> {
          no tokens, make an empty file of that name",
         folder.display()
     )))
+}
+
+/// Returns the tenants that a server would find in the folder, or why none could start there. It changes
+/// nothing, and so migrates nothing.
+pub(crate) fn inspect(folder: &Path) -> Result<KnownTenants> {
+    let path = folder.join(DATABASE);
+    if !path.exists() {
+        check_is_new(folder)?;
+        return Ok(KnownTenants::default());
+    }
+    let read = |connection: Connection| {
+        if connection.table_exists(None, "tenants")? {
+            known_tenants(&connection)
+        } else {
+            Ok(KnownTenants::default())
+        }
+    };
+    connect(&path).and_then(read).map_err(|fault| fault.of(&path))
 }
 
 /// The database of a folder that must have one already.

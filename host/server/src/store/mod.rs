@@ -10,13 +10,15 @@ mod sqlite;
 use std::collections::BTreeSet;
 
 use async_trait::async_trait;
-use nodeferry_engine::Result;
+use nodeferry_engine::{Error, Result};
 use nodeferry_runtime::Snapshot;
 
 pub use self::folder::back_up;
+pub(crate) use self::folder::inspect;
 pub(crate) use self::sqlite::{Fault, Sqlite};
 use crate::audit::{Class, Entry, Numbered, Query};
 use crate::tenant::{Abandoned, ClusterRecord, PluginRecord};
+use crate::terms::Rights;
 use crate::token::{Hash, Token};
 
 /// Names what one provider remembers about one cluster.
@@ -26,10 +28,29 @@ pub(crate) struct StateKey {
     pub(crate) plugin: String,
 }
 
+#[derive(Default)]
+pub(crate) struct KnownTenants {
+    pub(crate) in_force: BTreeSet<String>,
+    pub(crate) removed: BTreeSet<String>,
+}
+
+impl KnownTenants {
+    /// Refuses the name of a tenant that was removed, unless its terms say that it is the same one.
+    pub(crate) fn check_name(&self, name: &str, rights: &Rights) -> Result<()> {
+        if self.removed.contains(name) && !rights.resumes() {
+            return Err(Error::usage(
+                "a tenant of this name was removed, and its data and tokens are still here. If this is the same \
+                 one, give it `resume: true`. Otherwise choose another name",
+            ));
+        }
+        Ok(())
+    }
+}
+
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
-    /// The names of the tenants that were in force once, and have been removed.
-    async fn removed_tenants(&self) -> Result<BTreeSet<String>>;
+    /// The names of all tenants that were ever in force.
+    async fn tenants(&self) -> Result<KnownTenants>;
     /// Notes that these are in force, and that every other is removed.
     async fn set_tenants(&self, names: Vec<String>) -> Result<()>;
 

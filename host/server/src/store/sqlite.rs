@@ -16,7 +16,7 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::{StateKey, Store, folder, schema};
+use super::{KnownTenants, StateKey, Store, folder, schema};
 use crate::audit::{Class, Entry, Numbered, Query};
 use crate::tenant::{Abandoned, ClusterRecord, PluginRecord};
 use crate::token::{Hash, Token};
@@ -99,6 +99,14 @@ impl Sqlite {
     }
 }
 
+pub(super) fn known_tenants(db: &Connection) -> Result<KnownTenants, Fault> {
+    let names = |removed: bool| {
+        let sql = "SELECT json_quote(name) FROM tenants WHERE removed = ?";
+        records(db, sql, [removed]).map(BTreeSet::from_iter)
+    };
+    Ok(KnownTenants { in_force: names(false)?, removed: names(true)? })
+}
+
 /// A connection. Callers queue for it as tasks, and only the one whose turn it is takes a thread.
 struct Worker(Arc<Mutex<Connection>>);
 
@@ -155,9 +163,8 @@ fn encode(record: &impl Serialize) -> Result<String, Fault> {
 
 #[async_trait]
 impl Store for Sqlite {
-    async fn removed_tenants(&self) -> Result<BTreeSet<String>> {
-        let sql = "SELECT json_quote(name) FROM tenants WHERE removed";
-        Ok(self.main.run(|db| records(db, sql, [])).await?.into_iter().collect())
+    async fn tenants(&self) -> Result<KnownTenants> {
+        self.main.run(|db| known_tenants(db)).await
     }
 
     async fn set_tenants(&self, names: Vec<String>) -> Result<()> {

@@ -1,13 +1,13 @@
 //! The tenants that are in force, kept in line with the tenants file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures::stream::{FuturesUnordered, StreamExt};
 use nodeferry_engine::job::Flushed;
-use nodeferry_engine::{Budget, Error, Result};
+use nodeferry_engine::{Budget, Result};
 use nodeferry_runtime::{Failure, Plugin, Runtime, TokenBucket};
 use parking_lot::{Mutex, RwLock};
 use schemars::JsonSchema;
@@ -31,6 +31,8 @@ const LAST_FLUSH_AT_EXIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Tenants {
     tenants: RwLock<BTreeMap<String, Arc<Tenant>>>,
+    /// The names of those, and of the tenants that cannot start.
+    listed: RwLock<BTreeSet<String>>,
     store: Arc<dyn Store>,
     audit: Audit,
     runtime: Runtime,
@@ -58,6 +60,7 @@ impl Tenants {
         let (tenants, reloading, leaving, last_flushes) = Default::default();
         Self {
             tenants,
+            listed: RwLock::default(),
             store,
             audit,
             runtime,
@@ -80,30 +83,31 @@ impl Tenants {
     /// holds up no other. Clusters open in the background, or at their first request.
     pub(crate) async fn reload(&self, roll: Roll) -> Result<Reloaded> {
         let _alone = self.reloading.lock().await;
-        let former = self.store.removed_tenants().await?;
+        let known = self.store.tenants().await?;
         let mut removed = self.tenants.read().clone();
         let (mut added, mut changed, mut reloaded) = (Vec::new(), Vec::new(), Reloaded::default());
-        let mut in_force = Vec::new();
+        let mut in_force = BTreeSet::new();
         for (name, rights) in roll {
             let prepared = match (removed.remove(&name), rights) {
                 (_, Err(error)) => Err(error),
-                (None, Ok(rights)) if former.contains(&name) && !rights.resumes() => Err(Error::usage(
-                    "a tenant of this name was removed, and its data and tokens are still here. If this is the same \
-                     one, give it `resume: true`. Otherwise choose another name",
-                )),
-                (None, Ok(rights)) => {
-                    self.admit(&name, Arc::new(rights)).await.map(|tenant| added.push(tenant))
-                }
+                (None, Ok(rights)) => match known.check_name(&name, &rights) {
+                    Ok(()) => self.admit(&name, Arc::new(rights)).await.map(|tenant| added.push(tenant)),
+                    Err(error) => Err(error),
+                },
                 (Some(tenant), Ok(rights)) if *tenant.rights() == rights => Ok(()),
                 (Some(tenant), Ok(rights)) => self
                     .next_tenure(&tenant, Arc::new(rights))
                     .await
                     .map(|tenure| changed.push((tenure, tenant))),
             };
-            in_force.extend((prepared.is_ok() || !former.contains(&name)).then(|| name.clone()));
+            in_force.extend((prepared.is_ok() || !known.removed.contains(&name)).then(|| name.clone()));
             reloaded.refused.extend(prepared.err().map(|error| (name, error.to_string())));
         }
-        self.store.set_tenants(in_force).await?;
+        self.store.set_tenants(in_force.iter().cloned().collect()).await?;
+        for name in known.in_force.difference(&in_force) {
+            self.audit_removal(name, removed.contains_key(name)).await;
+        }
+        *self.listed.write() = in_force;
 
         for (name, tenant) in removed {
             self.tenants.write().remove(&name);
@@ -127,6 +131,34 @@ impl Tenants {
             self.tenants.write().insert(tenant.name.clone(), tenant);
         }
         Ok(reloaded)
+    }
+
+    /// Whether the tenants file has this tenant, even if it cannot start.
+    pub(crate) fn is_listed(&self, name: &str) -> bool {
+        self.listed.read().contains(name)
+    }
+
+    /// Audits that a tenant was removed. If it was not running, its jobs cannot be flushed, because their
+    /// grants and credentials went with its terms. The entry and the log then name those jobs.
+    async fn audit_removal(&self, name: &str, was_running: bool) {
+        let mut unflushed = Vec::new();
+        if !was_running {
+            for (cluster, record) in self.store.clusters(name).await.unwrap_or_default() {
+                unflushed.extend(record.job_names().iter().map(|job| format!("{cluster}/{job}")));
+            }
+        }
+        let detail = (!unflushed.is_empty()).then(|| {
+            format!(
+                "it was removed while it was not running, so these jobs were not flushed: {}. To flush them, add \
+                 it again with `resume: true`, and remove it while the server runs",
+                unflushed.join(", ")
+            )
+        });
+        if let Some(detail) = &detail {
+            tracing::error!(tenant = name, "{detail}");
+        }
+        let entry = Entry { tenant: Some(name.to_owned()), detail, ..Entry::new("removeTenant", name) };
+        self.audit.record(Class::Change, entry).await;
     }
 
     /// Ends its requests at once, and its jobs once they are flushed.

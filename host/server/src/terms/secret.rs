@@ -37,7 +37,7 @@ pub(crate) fn hidden(mut json: Value) -> Value {
 }
 
 /// Takes the secrets of `config` out of what a plugin made of it.
-pub(crate) fn hide_in(answer: &mut Value, mut config: Value) {
+pub(crate) fn hide_in<'a>(answers: impl IntoIterator<Item = &'a mut Value>, mut config: Value) {
     fn hide(json: &mut Value, secret: &str) {
         match json {
             Value::String(text) => *text = text.replace(secret, HIDDEN),
@@ -46,11 +46,11 @@ pub(crate) fn hide_in(answer: &mut Value, mut config: Value) {
             _ => {}
         }
     }
+    let mut answers = Vec::from_iter(answers);
     each_mark(&mut config, &mut |text| {
-        text.as_str()
-            .into_iter()
-            .filter(|text| text.len() >= SHORTEST_SOUGHT)
-            .for_each(|secret| hide(answer, secret));
+        if let Some(secret) = text.as_str().filter(|text| text.len() >= SHORTEST_SOUGHT) {
+            answers.iter_mut().for_each(|answer| hide(answer, secret));
+        }
         text
     });
 }

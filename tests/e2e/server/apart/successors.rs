@@ -17,11 +17,29 @@ fn removed_tenant_is_flushed_and_its_name_inherits_nothing_unasked() {
 
     let reloaded = reload(&server, json!({"blue": {}, "red": {}}));
     assert!(reloaded["refused"]["red"].as_str().unwrap().contains("resume: true"), "{reloaded}");
+    let check = ["serve", "--tenants", "tenants.yaml", "--state", "state", "--check"];
+    server.sandbox.run(&check).exits(2).says("tenant red").says("resume: true");
     let server = server.restart(Signal::TERM);
     let red = server.anonymous().with_token(red.token.as_ref().unwrap());
     red.get(C).is(401);
     reload(&server, json!({"red": {"resume": true}}));
     red.get("/v1/files?path=out/model").ok();
+}
+
+#[test]
+fn tenant_that_is_removed_while_the_server_is_stopped_has_its_unflushed_jobs_named() {
+    let server = Server::start(LOCAL_TENANTS);
+    let mut config = local_cluster(0);
+    config["sync"] = json!({"job": {"from": "*:out", "to": "out"}});
+    server.writer("red").put(C, config).ok();
+    server.sandbox.write("next.yaml", roll(json!({"blue": {}})));
+    let sandbox = server.stop(Signal::TERM).1;
+    std::fs::rename(sandbox.path("next.yaml"), sandbox.path("tenants.yaml")).unwrap();
+
+    let server = Server::start_in(sandbox, &["--listen", "127.0.0.1:0"]);
+    let entries = server.operator().get("/v1/audit?tenant=red").ok().list();
+    let removal = entries.iter().find(|entry| entry["action"] == "removeTenant").unwrap();
+    assert!(removal["detail"].as_str().unwrap().contains("not flushed: c/job"), "{removal}");
 }
 
 #[test]

@@ -12,7 +12,7 @@ fn missing_credential_file_holds_up_only_its_tenant_and_shows_until_it_comes() {
     let server = Server::start(&roll(tenants.clone()));
     let (red, operator) = (server.writer("red"), server.operator());
     server.writer("blue").get("/v1/clusters").ok();
-    red.get("/v1/clusters").is(401).says("cannot start");
+    red.get("/v1/clusters").is(503).says("cannot start");
     server
         .sandbox
         .run(&["serve", "--tenants", "tenants.yaml", "--state", "state", "--check"])
@@ -53,6 +53,8 @@ fn state_folder_with_tenants_files_and_no_database_starts_no_blank_server() {
     let sandbox = Server::start(LOCAL_TENANTS).stop(Signal::TERM).1;
     std::fs::remove_file(sandbox.path("state/state.db")).unwrap();
     sandbox.run(&["serve", "--tenants", "tenants.yaml", "--state", "state"]).exits(2).says("no state.db");
+    let check = ["serve", "--tenants", "tenants.yaml", "--state", "state", "--check"];
+    sandbox.run(&check).exits(2).says("no state.db");
     sandbox.run(&["token", "create", "--state", "state", "--role", "operator"]).exits(2).says("no state.db");
     assert!(!sandbox.path("state/state.db").exists());
 }

@@ -4,6 +4,7 @@ mod http;
 mod kubernetes;
 mod local_command;
 mod local_nodes;
+mod owners;
 mod placed_state;
 mod plugin_state;
 
