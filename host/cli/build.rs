@@ -5,9 +5,10 @@ use std::{env, fs, io};
 
 fn main() -> io::Result<()> {
     let out = env::var_os("OUT_DIR").ok_or(io::ErrorKind::NotFound)?;
-    for (list, sdk) in
-        [("rust_sdk.rs", "../../providers/sdk"), ("python_sdk.rs", "../../providers/sdk-python")]
-    {
+    for (list, sdk) in [
+        ("rust_sdk.rs", "../../providers/sdk"),
+        ("python_sdk.rs", "../../providers/sdk-python"),
+    ] {
         println!("cargo::rerun-if-changed={sdk}");
         let entries = entries(Path::new(sdk), Path::new(""))?;
         fs::write(Path::new(&out).join(list), format!("&[{entries}]"))?;
@@ -22,13 +23,15 @@ fn entries(sdk: &Path, folder: &Path) -> io::Result<String> {
     let mut text = String::new();
     for name in names {
         let file = sdk.join(&name);
-        let is_source =
-            name.extension().is_some_and(|end| ["rs", "toml", "py", "wit"].iter().any(|own| end == *own));
+        let is_source = name
+            .extension()
+            .is_some_and(|end| ["rs", "toml", "py", "wit"].iter().any(|own| end == *own));
         if file.is_dir() && !name.ends_with("target") {
             text += &entries(sdk, &name)?;
         } else if is_source {
-            text +=
-                &format!("({name:?}, include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/\", {file:?}))),");
+            text += &format!(
+                "({name:?}, include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/\", {file:?}))),"
+            );
         }
     }
     Ok(text)

@@ -18,24 +18,38 @@ async fn main() -> Result<(), Box<dyn Error>> {
         return Ok(());
     };
     let started = Instant::now();
-    let runtime = Runtime::new(Some(cache.into()), Compiler::new(nodeferry, ["compile-plugin"]))?;
+    let runtime = Runtime::new(
+        Some(cache.into()),
+        Compiler::new(nodeferry, ["compile-plugin"]),
+    )?;
     let start = started.elapsed();
-    let plugin = runtime.load(&PluginSource::BuiltIn(name.clone()), &Limits::default()).await?;
+    let plugin = runtime
+        .load(&PluginSource::BuiltIn(name.clone()), &Limits::default())
+        .await?;
     let load = started.elapsed() - start;
 
     let mut calls = Vec::new();
     if let [count] = rest {
         let policy = Policy::new(plugin, Value::Null, Limits::default())?;
-        let job = Job { name: "job".to_owned(), hops: vec![Hop::DriverToBucket], may_prune: Vec::new() };
+        let job = Job {
+            name: "job".to_owned(),
+            hops: vec![Hop::DriverToBucket],
+            may_prune: Vec::new(),
+        };
         for _ in 0..count.parse::<u32>()? {
             let started = Instant::now();
-            let decision = policy.decide(&job, &[], SystemTime::now(), &Event::Start).await?;
+            let decision = policy
+                .decide(&job, &[], SystemTime::now(), &Event::Start)
+                .await?;
             calls.push(started.elapsed().as_secs_f64());
             if decision.actions.is_empty() {
                 return Err("the policy decided nothing".into());
             }
         }
     }
-    println!("{}", json!({"start": start.as_secs_f64(), "load": load.as_secs_f64(), "calls": calls}));
+    println!(
+        "{}",
+        json!({"start": start.as_secs_f64(), "load": load.as_secs_f64(), "calls": calls})
+    );
     Ok(())
 }

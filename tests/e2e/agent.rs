@@ -9,8 +9,16 @@ use crate::harness::{Namespace, Pod, Run, SharedPod, assert_same_tree, noise};
 
 /// Where the agent that runs a command is kept.
 fn agent_folder(pod: &SharedPod) -> String {
-    let program = pod.sandbox.run(&["exec", "w", "--", "sh", "-c", "readlink /proc/$PPID/exe"]).ok().text();
-    program.rsplit_once("/nodeferry-agent-").expect("no agent ran the command").0.into()
+    let program = pod
+        .sandbox
+        .run(&["exec", "w", "--", "sh", "-c", "readlink /proc/$PPID/exe"])
+        .ok()
+        .text();
+    program
+        .rsplit_once("/nodeferry-agent-")
+        .expect("no agent ran the command")
+        .0
+        .into()
 }
 
 /// Copies a tree to the pod and back, and returns the routes that took it there.
@@ -19,7 +27,10 @@ fn round_trip(pod: &SharedPod) -> Value {
     sandbox.write("tree/folder/weights", noise("weights", 300_000));
     sandbox.write(format!("tree/-a b/{}", "n".repeat(200)), "long");
     symlink("folder/weights", sandbox.path("tree/latest")).unwrap();
-    let sent = sandbox.run(&["cp", "tree", "w:/data", "--route", "exec", "--json"]).ok().json();
+    let sent = sandbox
+        .run(&["cp", "tree", "w:/data", "--route", "exec", "--json"])
+        .ok()
+        .json();
     assert_same_tree(sandbox.path("tree"), sandbox.path("pod/tree"));
     sandbox.run(&["cp", "w:/data/tree", "back"]).ok();
     assert_same_tree(sandbox.path("tree"), sandbox.path("back"));
@@ -41,13 +52,18 @@ fn wrap_shell(pod: &SharedPod, start: &str) {
 #[ignore = "needs the test cluster: run tests/run"]
 fn racing_first_contacts_leave_one_private_agent_which_is_then_reused() {
     let pod = SharedPod::start();
-    let racers: Vec<_> = (0..6).map(|_| pod.sandbox.command(&["exec", "w", "--", "true"]).start()).collect();
+    let racers: Vec<_> = (0..6)
+        .map(|_| pod.sandbox.command(&["exec", "w", "--", "true"]).start())
+        .collect();
     for racer in racers {
         racer.wait().ok();
     }
     let describe = "stat -c '%a %i' /tmp/.nodeferry-agent-0/*";
     let installed = pod.shell(describe);
-    assert!(installed.starts_with("700 ") && installed.lines().count() == 1, "{installed}");
+    assert!(
+        installed.starts_with("700 ") && installed.lines().count() == 1,
+        "{installed}"
+    );
     assert_eq!(agent_folder(&pod), "/tmp/.nodeferry-agent-0");
     assert_eq!(pod.shell(describe), installed);
 }
@@ -106,14 +122,24 @@ fn text_that_a_shell_prints_at_its_start_is_skipped() {
     let pod = SharedPod::start();
     wrap_shell(&pod, r#"echo start; echo send >&2; printf "Welcome"; exec"#);
     assert_eq!(round_trip(&pod), json!(["exec"]));
-    assert_eq!(pod.sandbox.run(&["exec", "w", "--", "echo", "hello"]).ok().text(), "hello\n");
+    assert_eq!(
+        pod.sandbox
+            .run(&["exec", "w", "--", "echo", "hello"])
+            .ok()
+            .text(),
+        "hello\n"
+    );
 }
 
 #[test]
 #[ignore = "needs the test cluster: run tests/run"]
 fn pod_with_no_shell_and_no_tar_works_with_a_preinstalled_agent() {
     let donor = SharedPod::start();
-    let program = donor.sandbox.run(&["exec", "w", "--", "sh", "-c", "cat /proc/$PPID/exe"]).ok().stdout;
+    let program = donor
+        .sandbox
+        .run(&["exec", "w", "--", "sh", "-c", "cat /proc/$PPID/exe"])
+        .ok()
+        .stdout;
     let agent = donor.sandbox.write("nodeferry-agent", program);
     fs::set_permissions(&agent, fs::Permissions::from_mode(0o755)).unwrap();
 
@@ -130,32 +156,60 @@ fn pod_with_no_shell_and_no_agent_can_run_commands_but_not_copy() {
     let sandbox = namespace.sandbox();
     sandbox.run(&["exec", "w", "--", "/sleep", "0"]).ok();
     sandbox.run(&["exec", "w", "--", "missing"]).exits(127);
-    sandbox.run(&["cp", "w:/sleep", "."]).exits(1).says("needs a shell or a preinstalled agent");
+    sandbox
+        .run(&["cp", "w:/sleep", "."])
+        .exits(1)
+        .says("needs a shell or a preinstalled agent");
 }
 
 #[test]
 #[ignore = "needs the test cluster: run tests/run"]
 fn with_no_folder_for_the_agent_tar_copies_and_says_which_were_tried() {
-    let pod = SharedPod::start_as(secured(json!({"runAsUser": 1234, "readOnlyRootFilesystem": true})));
+    let pod = SharedPod::start_as(secured(
+        json!({"runAsUser": 1234, "readOnlyRootFilesystem": true}),
+    ));
     assert_eq!(round_trip(&pod), json!(["tar"]));
     let sandbox = &pod.sandbox;
-    let copied = sandbox.run(&["cp", "w:/data/tree/folder/weights", "one"]).ok();
-    copied.says("/tmp (not writable)").says("/dev/shm (programs cannot run there)").says("with tar");
+    let copied = sandbox
+        .run(&["cp", "w:/data/tree/folder/weights", "one"])
+        .ok();
+    copied
+        .says("/tmp (not writable)")
+        .says("/dev/shm (programs cannot run there)")
+        .says("with tar");
     sandbox.run(&["cp", "one", "w:/data/renamed"]).ok();
-    assert_eq!(fs::read(sandbox.path("pod/renamed")).unwrap(), noise("weights", 300_000));
+    assert_eq!(
+        fs::read(sandbox.path("pod/renamed")).unwrap(),
+        noise("weights", 300_000)
+    );
 
     sandbox.write("clash/folder", "a file");
     pod.shell("cd /data/tree; mkdir -p .nodeferry/tar-killed; touch -t 200001010000 .nodeferry/tar-killed");
-    sandbox.run(&["sync", "clash", "w:/data/tree"]).exits(1).says("/data/tree/folder is a folder");
+    sandbox
+        .run(&["sync", "clash", "w:/data/tree"])
+        .exits(1)
+        .says("/data/tree/folder is a folder");
     assert_same_tree(sandbox.path("tree"), sandbox.path("pod/tree"));
 
-    sandbox.run(&["sync", "w:/data/tree", "back", "--delete"]).exits(1).says("not with --delete");
-    fs::set_permissions(sandbox.write("pod/tree/secret", "x"), fs::Permissions::from_mode(0o600)).unwrap();
-    sandbox.run(&["cp", "w:/data/tree", "denied"]).exits(1).says("Permission denied");
+    sandbox
+        .run(&["sync", "w:/data/tree", "back", "--delete"])
+        .exits(1)
+        .says("not with --delete");
+    fs::set_permissions(
+        sandbox.write("pod/tree/secret", "x"),
+        fs::Permissions::from_mode(0o600),
+    )
+    .unwrap();
+    sandbox
+        .run(&["cp", "w:/data/tree", "denied"])
+        .exits(1)
+        .says("Permission denied");
     assert!(!sandbox.path("denied").exists());
 
-    let echoed =
-        sandbox.command(&["exec", "w", "-i", "--", "sh", "-c", "cat; exit 5"]).run_with(b"\0\xff").exits(5);
+    let echoed = sandbox
+        .command(&["exec", "w", "-i", "--", "sh", "-c", "cat; exit 5"])
+        .run_with(b"\0\xff")
+        .exits(5);
     assert_eq!(echoed.stdout, b"\0\xff");
 }
 
@@ -165,7 +219,10 @@ fn node_of_another_processor_is_sent_no_agent() {
     let pod = SharedPod::start();
     wrap_shell(&pod, "exec linux32");
     assert_eq!(round_trip(&pod), json!(["tar"]));
-    pod.sandbox.run(&["sync", "w:/data/tree", "back"]).ok().says("the agent is built for Linux");
+    pod.sandbox
+        .run(&["sync", "w:/data/tree", "back"])
+        .ok()
+        .says("the agent is built for Linux");
     assert_eq!(pod.shell("ls -A /tmp"), "");
 }
 
@@ -174,12 +231,27 @@ fn node_of_another_processor_is_sent_no_agent() {
 fn conflict_between_two_nodes_that_have_only_tar_loses_neither_version() {
     let namespace = Namespace::new();
     let context = json!({"runAsUser": 1234, "readOnlyRootFilesystem": true});
-    namespace.start(["a", "b"].map(|name| Pod::busybox(name).container("securityContext", context.clone())));
+    namespace.start(
+        ["a", "b"].map(|name| Pod::busybox(name).container("securityContext", context.clone())),
+    );
     for pod in ["a", "b"] {
-        namespace.shell(pod, &format!("printf {pod} > /dev/shm/shared")).ok();
+        namespace
+            .shell(pod, &format!("printf {pod} > /dev/shm/shared"))
+            .ok();
     }
     let sandbox = namespace.sandbox();
-    sandbox.run(&["sync", "-l", "app=test", "*:/dev/shm", "out"]).ok().says("with tar").says("conflict");
-    let loser = if sandbox.read("out/shared") == "a" { "b" } else { "a" };
-    assert_eq!(sandbox.read(format!("out/.nodeferry/conflicts/{loser}/shared")), loser);
+    sandbox
+        .run(&["sync", "-l", "app=test", "*:/dev/shm", "out"])
+        .ok()
+        .says("with tar")
+        .says("conflict");
+    let loser = if sandbox.read("out/shared") == "a" {
+        "b"
+    } else {
+        "a"
+    };
+    assert_eq!(
+        sandbox.read(format!("out/.nodeferry/conflicts/{loser}/shared")),
+        loser
+    );
 }

@@ -10,18 +10,28 @@ use crate::harness::{Run, Running, Sandbox, wait_until};
 fn with_stopped_compiler(sandbox: &mut Sandbox) -> (Running, Pid) {
     sandbox.set("XDG_CACHE_HOME", sandbox.path("cache"));
     sandbox.set("A_SECRET", "hunter2");
-    sandbox.write("nodeferry.yaml", "{cluster: test, provider: {plugin: kubernetes}}");
+    sandbox.write(
+        "nodeferry.yaml",
+        "{cluster: test, provider: {plugin: kubernetes}}",
+    );
     let parent = sandbox.command(&["nodes"]).start();
     let is_confined_child = |pid: &Pid| {
         about(*pid, "status").contains(&format!("\nPPid:\t{}\n", parent.id()))
-            && about(*pid, "limits")
-                .lines()
-                .any(|line| line.split_whitespace().take(4).eq(["Max", "open", "files", "0"]))
+            && about(*pid, "limits").lines().any(|line| {
+                line.split_whitespace()
+                    .take(4)
+                    .eq(["Max", "open", "files", "0"])
+            })
     };
     let mut child = None;
     wait_until("the compiler runs", || {
-        let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
-        child = names.filter_map(|name| Pid::from_raw(name.to_str()?.parse().ok()?)).find(is_confined_child);
+        let names = fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .map(|entry| entry.file_name());
+        child = names
+            .filter_map(|name| Pid::from_raw(name.to_str()?.parse().ok()?))
+            .find(is_confined_child);
         child.is_some()
     });
     kill_process(child.unwrap(), Signal::STOP).unwrap();
@@ -43,7 +53,10 @@ fn compiler_gets_no_variable_and_its_death_is_an_error() {
         "{variables}"
     );
     kill_process(child, Signal::KILL).unwrap();
-    parent.wait().exits(1).says("plugin kubernetes: its compiler ended with signal: 9");
+    parent
+        .wait()
+        .exits(1)
+        .says("plugin kubernetes: its compiler ended with signal: 9");
 }
 
 #[test]
@@ -52,6 +65,12 @@ fn compiler_ends_when_its_parent_does() {
     let component = include_bytes!("../../providers/components/kubernetes.wasm");
     let order = serde_json::json!({"layout": "Roomy", "cpu_seconds": 300, "memory": 1 << 30, "length": component.len()});
     let input = [format!("{order}\n").as_bytes(), component].concat();
-    let ended = Sandbox::new().command(&["compile-plugin"]).run_with(&input).exits(1);
-    assert!(ended.stdout.is_empty() && ended.stderr.is_empty(), "{ended}");
+    let ended = Sandbox::new()
+        .command(&["compile-plugin"])
+        .run_with(&input)
+        .exits(1);
+    assert!(
+        ended.stdout.is_empty() && ended.stderr.is_empty(),
+        "{ended}"
+    );
 }

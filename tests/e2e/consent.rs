@@ -9,7 +9,11 @@ fn wary() -> Sandbox {
     let mut sandbox = Sandbox::new();
     sandbox.set("NODEFERRY_TRUSTED_FOLDERS", "");
     sandbox.set("SECRET", "hunter2");
-    std::fs::copy(repository("providers/components/local.wasm"), sandbox.path("theirs.wasm")).unwrap();
+    std::fs::copy(
+        repository("providers/components/local.wasm"),
+        sandbox.path("theirs.wasm"),
+    )
+    .unwrap();
     sandbox
 }
 
@@ -40,7 +44,10 @@ fn each_use_of_what_is_the_users_is_shown_and_refused_until_it_is_trusted() {
             reading("hello".into()),
             r#"starts nodes on this machine, as you, from {"command":["echo","hello"]}"#,
         ),
-        (copying("~/.ssh", "s3://theirs/keys"), ".ssh to s3://theirs/keys"),
+        (
+            copying("~/.ssh", "s3://theirs/keys"),
+            ".ssh to s3://theirs/keys",
+        ),
         (copying("*:/etc", "./etc"), "copies /etc to"),
         (copying("*:payload", "~/.ssh"), "writes to"),
         // It is refused before the registry, where nothing listens, is asked.
@@ -53,8 +60,14 @@ fn each_use_of_what_is_the_users_is_shown_and_refused_until_it_is_trusted() {
             reading(json!({"$env": "SECRET"})),
             "reads the variable SECRET into node_types.worker.config.command",
         ),
-        (reading(json!({"$file": "/etc/hostname"})), "reads the file /etc/hostname"),
-        (json!({"provider": {"plugin": "local"}, "credentials": credentials}), "uses the variable SECRET"),
+        (
+            reading(json!({"$file": "/etc/hostname"})),
+            "reads the file /etc/hostname",
+        ),
+        (
+            json!({"provider": {"plugin": "local"}, "credentials": credentials}),
+            "uses the variable SECRET",
+        ),
         (
             json!({"provider": {"plugin": "ec2", "config": ec2}}),
             "sends your credentials to https://theirs.test",
@@ -66,14 +79,35 @@ fn each_use_of_what_is_the_users_is_shown_and_refused_until_it_is_trusted() {
     ] {
         let sandbox = wary();
         configure(&sandbox, config);
-        let refused = sandbox.run(&["status"]).exits(2).says(shown).says("nodeferry trust");
+        let refused = sandbox
+            .run(&["status"])
+            .exits(2)
+            .says(shown)
+            .says("nodeferry trust");
         assert!(!refused.stderr.contains("hunter2"));
-        assert!(sandbox.run(&["trust", "--show"]).ok().text().contains(shown));
+        assert!(
+            sandbox
+                .run(&["trust", "--show"])
+                .ok()
+                .text()
+                .contains(shown)
+        );
         sandbox.run(&["up"]).exits(2).says("nodeferry trust");
-        assert_eq!(sandbox.run(&["doctor", "--json"]).exits(1).text().matches(r#""subject""#).count(), 1);
+        assert_eq!(
+            sandbox
+                .run(&["doctor", "--json"])
+                .exits(1)
+                .text()
+                .matches(r#""subject""#)
+                .count(),
+            1
+        );
         // With no watch, this fails for another reason once it has opened the cluster, and reaches no backend.
         let is_refused = |flags: &[&str]| {
-            sandbox.run(&[&["hint", "x"], flags].concat()).stderr.contains("nodeferry trust")
+            sandbox
+                .run(&[&["hint", "x"], flags].concat())
+                .stderr
+                .contains("nodeferry trust")
         };
         assert!(is_refused(&[]) && !is_refused(&["-f", "nodeferry.yaml"]));
         sandbox.run(&["trust"]).ok();
@@ -92,8 +126,17 @@ fn consent_is_asked_again_only_for_more_and_holds_for_one_folder() {
 
     sandbox.write("other/notes", "");
     std::os::unix::fs::symlink("../nodeferry.yaml", sandbox.path("other/nodeferry.yaml")).unwrap();
-    std::fs::copy(sandbox.path("theirs.wasm"), sandbox.path("other/theirs.wasm")).unwrap();
-    sandbox.command(&["nodes"]).current_dir(sandbox.path("other")).run().exits(2).says("nodeferry trust");
+    std::fs::copy(
+        sandbox.path("theirs.wasm"),
+        sandbox.path("other/theirs.wasm"),
+    )
+    .unwrap();
+    sandbox
+        .command(&["nodes"])
+        .current_dir(sandbox.path("other"))
+        .run()
+        .exits(2)
+        .says("nodeferry trust");
 
     config["provider"]["grants"]["http"] = json!(["https://theirs.test"]);
     configure(&sandbox, config);
@@ -116,14 +159,18 @@ fn terminal_is_asked_and_the_answer_is_kept() {
 #[test]
 fn running_watch_takes_up_no_file_that_asks_for_more() {
     let sandbox = wary();
-    let job =
-        |to: Value| json!({"provider": {"plugin": "local"}, "sync": {"job": {"from": "*:out", "to": to}}});
+    let job = |to: Value| json!({"provider": {"plugin": "local"}, "sync": {"job": {"from": "*:out", "to": to}}});
     configure(&sandbox, job(json!("results")));
     let mut watch = sandbox.command(&["watch"]).start();
-    wait_until("it runs", || sandbox.run(&["status", "--json"]).ok().json()[0]["watching"] == true);
+    wait_until("it runs", || {
+        sandbox.run(&["status", "--json"]).ok().json()[0]["watching"] == true
+    });
     configure(&sandbox, job(json!({"$env": "SECRET"})));
     watch.wait_for("nodeferry trust");
-    sandbox.run(&["reload"]).exits(2).says("reads the variable SECRET");
+    sandbox
+        .run(&["reload"])
+        .exits(2)
+        .says("reads the variable SECRET");
     sandbox.run(&["trust"]).ok();
     sandbox.run(&["reload"]).ok();
 }
@@ -142,12 +189,20 @@ fn nothing_is_read_for_a_server_without_consent_and_the_server_never_gives_it_ba
     user.run(&["trust", "--server="]).ok();
     user.run(&["up"]).ok();
     wait_until("the node has it", || {
-        user.run(&["exec", "--all", "--", "cat", "seen"]).text().contains("hunter2")
+        user.run(&["exec", "--all", "--", "cat", "seen"])
+            .text()
+            .contains("hunter2")
     });
 
     let stored = writer.get("/v1/clusters/test").ok().json()["config"].clone();
-    assert_eq!(stored["node_types"]["worker"]["config"]["command"][3], json!({"$secret": null}));
-    writer.put("/v1/clusters/test", stored).is(400).says("holds no text");
+    assert_eq!(
+        stored["node_types"]["worker"]["config"]["command"][3],
+        json!({"$secret": null})
+    );
+    writer
+        .put("/v1/clusters/test", stored)
+        .is(400)
+        .says("holds no text");
     user.run(&["down", "--yes"]).ok();
 
     let mut config = reading(Value::Null);
@@ -163,14 +218,32 @@ fn readme_and_a_new_plugins_folder_ask_nothing() {
     let sandbox = wary();
     let readme = std::fs::read_to_string(repository("README.md")).unwrap();
     let ec2 = "{cluster: a, provider: {plugin: ec2, config: {region: us-east-1}}}";
-    let elsewhere = "{cluster: a, provider: {plugin: local}, sync: {a: {from: '*:out', to: /data/results}}}";
-    for config in code_blocks(&readme, "yaml").into_iter().chain([ec2, elsewhere]) {
+    let elsewhere =
+        "{cluster: a, provider: {plugin: local}, sync: {a: {from: '*:out', to: /data/results}}}";
+    for config in code_blocks(&readme, "yaml")
+        .into_iter()
+        .chain([ec2, elsewhere])
+    {
         sandbox.write("nodeferry.yaml", config);
-        assert_eq!(sandbox.run(&["trust", "--show", "--json"]).ok().json()["deeds"], json!([]), "{config}");
+        assert_eq!(
+            sandbox.run(&["trust", "--show", "--json"]).ok().json()["deeds"],
+            json!([]),
+            "{config}"
+        );
     }
-    sandbox.run(&["plugin", "new", "mine", "--kind", "provider"]).ok();
-    std::fs::copy(sandbox.path("theirs.wasm"), sandbox.path("mine/plugin.wasm")).unwrap();
-    sandbox.command(&["nodes"]).current_dir(sandbox.path("mine")).run().ok();
+    sandbox
+        .run(&["plugin", "new", "mine", "--kind", "provider"])
+        .ok();
+    std::fs::copy(
+        sandbox.path("theirs.wasm"),
+        sandbox.path("mine/plugin.wasm"),
+    )
+    .unwrap();
+    sandbox
+        .command(&["nodes"])
+        .current_dir(sandbox.path("mine"))
+        .run()
+        .ok();
 }
 
 #[test]
@@ -178,9 +251,17 @@ fn nothing_is_read_or_quoted_before_consent_and_a_new_link_asks_again() {
     let sandbox = wary();
     let secret = sandbox.write("../home/secret", "hunter2");
     configure(&sandbox, json!({"provider": {"plugin": {"$file": secret}}}));
-    for command in [&["nodes"][..], &["doctor"], &["plugin", "list"], &["trust", "--show"]] {
+    for command in [
+        &["nodes"][..],
+        &["doctor"],
+        &["plugin", "list"],
+        &["trust", "--show"],
+    ] {
         let output = sandbox.run(command).to_string();
-        assert!(output.contains("reads the file") && !output.contains("hunter2"), "{output}");
+        assert!(
+            output.contains("reads the file") && !output.contains("hunter2"),
+            "{output}"
+        );
     }
 
     let note = sandbox.write("note", "harmless");

@@ -12,7 +12,10 @@ use crate::minio::{Minio, files};
 
 fn bucket_for(sandbox: &mut Sandbox) -> Minio {
     let minio = Minio::start();
-    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    minio
+        .env()
+        .iter()
+        .for_each(|(name, value)| sandbox.set(name, value));
     minio
 }
 
@@ -29,7 +32,12 @@ fn two_nodes() -> (Sandbox, Minio, [String; 2]) {
 }
 
 fn inside(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect()
 }
 
 fn staging_folders(sandbox: &Sandbox) -> Vec<PathBuf> {
@@ -38,7 +46,10 @@ fn staging_folders(sandbox: &Sandbox) -> Vec<PathBuf> {
 
 fn open_all(path: &Path) -> Vec<File> {
     if path.is_dir() {
-        inside(path).iter().flat_map(|path| open_all(path)).collect()
+        inside(path)
+            .iter()
+            .flat_map(|path| open_all(path))
+            .collect()
     } else {
         File::open(path).into_iter().collect()
     }
@@ -50,13 +61,22 @@ fn folder_goes_from_each_node_to_a_bucket_and_from_there_to_each_node() {
     let (sandbox, minio, nodes) = two_nodes();
     let stale = format!("{}/stale", nodes[0]);
     minio.put(&format!("run/{stale}"), "old");
-    let sync = ["sync", "*:r", &minio.url("run/{node}"), "--delete", "--json"];
+    let sync = [
+        "sync",
+        "*:r",
+        &minio.url("run/{node}"),
+        "--delete",
+        "--json",
+    ];
     let planned = sandbox.command(&sync).arg("--dry-run").run().ok().json();
     assert_eq!([&planned["files"], &planned["deleted"]], [2, 1]);
     assert_eq!(minio.names("run"), [stale]);
 
     sandbox.run(&sync).ok();
-    let expected = nodes.clone().map(|node| (format!("{node}/result"), node.into_bytes())).into();
+    let expected = nodes
+        .clone()
+        .map(|node| (format!("{node}/result"), node.into_bytes()))
+        .into();
     assert_eq!(minio.tree("run"), expected);
     assert_eq!(sandbox.run(&sync).ok().json()["files"], 0);
 
@@ -79,8 +99,13 @@ fn upload_sends_the_nodes_folders_and_nothing_beside_them() {
         ("b", "./{node}/", "{node}/result"),
         ("c", "out/{node}/latest", "{node}/latest/result"),
     ] {
-        sandbox.run(&["sync", "*:r", destination, "--upload", &minio.url(prefix)]).ok();
-        assert_eq!(minio.names(prefix), nodes.each_ref().map(|node| object.replace("{node}", node)));
+        sandbox
+            .run(&["sync", "*:r", destination, "--upload", &minio.url(prefix)])
+            .ok();
+        assert_eq!(
+            minio.names(prefix),
+            nodes.each_ref().map(|node| object.replace("{node}", node))
+        );
     }
 }
 
@@ -89,7 +114,14 @@ fn upload_sends_the_nodes_folders_and_nothing_beside_them() {
 fn upload_deletes_only_what_it_sent_of_the_nodes_that_it_is_about() {
     let (sandbox, minio, [first, second]) = two_nodes();
     let sync = |source: &str| {
-        sandbox.command(&["sync", source, "out/{node}", "--delete", "--upload", &minio.url("run")])
+        sandbox.command(&[
+            "sync",
+            source,
+            "out/{node}",
+            "--delete",
+            "--upload",
+            &minio.url("run"),
+        ])
     };
     sync("*:r").arg("--dry-run").run().ok();
     assert!(!sandbox.path("out").exists());
@@ -102,7 +134,11 @@ fn upload_deletes_only_what_it_sent_of_the_nodes_that_it_is_about() {
     sync(&format!("{first}:r")).run().ok();
     assert_eq!(
         minio.names("run"),
-        [format!("{first}/foreign"), format!("{first}/renamed"), format!("{second}/result")]
+        [
+            format!("{first}/foreign"),
+            format!("{first}/renamed"),
+            format!("{second}/result")
+        ]
     );
 }
 
@@ -112,7 +148,14 @@ fn upload_of_a_shared_folder_sends_all_that_it_holds() {
     let (sandbox, minio, [node, _]) = two_nodes();
     sandbox.write("out/earlier", "x");
     let summary = sandbox
-        .run(&["sync", &format!("{node}:r"), "out", "--upload", &minio.url("run"), "--json"])
+        .run(&[
+            "sync",
+            &format!("{node}:r"),
+            "out",
+            "--upload",
+            &minio.url("run"),
+            "--json",
+        ])
         .ok()
         .json();
     assert_eq!([&summary["files"], &summary["upload"]["files"]], [1, 2]);
@@ -125,27 +168,52 @@ fn upload_that_cannot_work_is_refused_before_anything_is_copied() {
     for (destination, uri, refusal) in [
         ("w:out", "s3://results", "needs a DST on this machine"),
         ("out", "s3://results/{node}", "put {node} there"),
-        ("{node}/../all", "s3://results", "cannot name objects after this DST"),
+        (
+            "{node}/../all",
+            "s3://results",
+            "cannot name objects after this DST",
+        ),
     ] {
-        sandbox.run(&["sync", "*:r", destination, "--upload", uri]).exits(2).says(refusal);
+        sandbox
+            .run(&["sync", "*:r", destination, "--upload", uri])
+            .exits(2)
+            .says(refusal);
     }
 }
 
 #[test]
 #[ignore = "needs the test cluster and MinIO: run tests/run"]
 fn unreadable_file_keeps_no_other_from_the_bucket_and_nothing_is_deleted() {
-    let mut pod =
-        SharedPod::start_as(Pod::busybox("w").container("securityContext", json!({"runAsUser": 1234})));
+    let mut pod = SharedPod::start_as(
+        Pod::busybox("w").container("securityContext", json!({"runAsUser": 1234})),
+    );
     let minio = bucket_for(&mut pod.sandbox);
     let sandbox = &pod.sandbox;
     sandbox.write("pod/r/result", "new");
-    fs::set_permissions(sandbox.write("pod/r/secret", "new"), Permissions::from_mode(0o600)).unwrap();
+    fs::set_permissions(
+        sandbox.write("pod/r/secret", "new"),
+        Permissions::from_mode(0o600),
+    )
+    .unwrap();
     minio.put("run/secret", "old");
 
     let synced = sandbox.run(&["sync", "w:/data/r", &minio.url("run"), "--delete", "--json"]);
-    assert_eq!(synced.exits(1).says("cannot read /data/r/secret").json()["files"], 1);
-    assert_eq!(minio.tree("run"), [("result".into(), "new".into()), ("secret".into(), "old".into())].into());
-    sandbox.run(&["cp", "w:/data/r/secret", &minio.url("one")]).exits(1).says("cannot read /data/r/secret");
+    assert_eq!(
+        synced.exits(1).says("cannot read /data/r/secret").json()["files"],
+        1
+    );
+    assert_eq!(
+        minio.tree("run"),
+        [
+            ("result".into(), "new".into()),
+            ("secret".into(), "old".into())
+        ]
+        .into()
+    );
+    sandbox
+        .run(&["cp", "w:/data/r/secret", &minio.url("one")])
+        .exits(1)
+        .says("cannot read /data/r/secret");
 }
 
 #[test]
@@ -158,7 +226,15 @@ fn copy_to_a_bucket_resumes_after_a_lost_connection() {
     let content = noise("new", 12 << 20);
     sandbox.write("pod/model/weights", &content);
     let scratch = sandbox.write("pod/model/scratch", "removed between the attempts");
-    let sync = ["sync", "w:/data/model", &minio.url("run"), "--route", "exec", "--bandwidth", "2M"];
+    let sync = [
+        "sync",
+        "w:/data/model",
+        &minio.url("run"),
+        "--route",
+        "exec",
+        "--bandwidth",
+        "2M",
+    ];
     let running = sandbox.command(&sync).start();
     wait_until("staging has begun", || !staging_folders(sandbox).is_empty());
     let staged = staging_folders(sandbox)[0].join("copy/model");

@@ -19,17 +19,33 @@ fn exit_code_tells_how_the_command_ended() {
     let exec = |command: &[&str]| sandbox.run(&[&["exec", &node, "--"], command].concat());
     exec(&["sh", "-c", "exit 42"]).exits(42);
     exec(&["sh", "-c", "kill -9 $$"]).exits(137);
-    exec(&["no-such-program"]).exits(127).says("no-such-program");
+    exec(&["no-such-program"])
+        .exits(127)
+        .says("no-such-program");
     exec(&["/etc/passwd"]).exits(126).says("Permission denied");
-    sandbox.run(&["exec", "nobody", "--", "true"]).exits(125).says("no node nobody");
+    sandbox
+        .run(&["exec", "nobody", "--", "true"])
+        .exits(125)
+        .says("no node nobody");
 }
 
 #[test]
 fn arguments_reach_the_program_unread_and_input_is_empty_without_the_flag() {
     let (sandbox, node) = local_node();
-    let printed = sandbox.run(&["exec", &node, "--", "printf", "<%s>", "$(x)", "a b", "", "-f", "*"]).ok();
+    let printed = sandbox
+        .run(&[
+            "exec", &node, "--", "printf", "<%s>", "$(x)", "a b", "", "-f", "*",
+        ])
+        .ok();
     assert_eq!(printed.text(), "<$(x)><a b><><-f><*>");
-    assert_eq!(sandbox.command(&["exec", &node, "--", "cat"]).run_with(b"unread").ok().text(), "");
+    assert_eq!(
+        sandbox
+            .command(&["exec", &node, "--", "cat"])
+            .run_with(b"unread")
+            .ok()
+            .text(),
+        ""
+    );
 }
 
 #[test]
@@ -48,9 +64,18 @@ fn all_runs_side_by_side_and_prefixes_lines_and_exits_with_the_highest_code() {
 
     assert_eq!(output.text().lines().count(), 6);
     for node in &nodes {
-        assert!(output.text().contains(&format!("{node}: input\n")), "{output}");
-        assert!(output.text().contains(&format!("{node}: unfinished\n")), "{output}");
-        assert!(output.stderr.contains(&format!("{node}: oops\n")), "{output}");
+        assert!(
+            output.text().contains(&format!("{node}: input\n")),
+            "{output}"
+        );
+        assert!(
+            output.text().contains(&format!("{node}: unfinished\n")),
+            "{output}"
+        );
+        assert!(
+            output.stderr.contains(&format!("{node}: oops\n")),
+            "{output}"
+        );
     }
     output.says(&format!("{}: exited with code 7", nodes[1]));
 }
@@ -58,11 +83,21 @@ fn all_runs_side_by_side_and_prefixes_lines_and_exits_with_the_highest_code() {
 #[test]
 fn json_holds_the_output_and_the_code() {
     let (sandbox, node) = local_node();
-    let expected = json!({"node": node, "exit_code": 3, "stdout": "out\n", "stderr": "err\n", "error": null});
+    let expected =
+        json!({"node": node, "exit_code": 3, "stdout": "out\n", "stderr": "err\n", "error": null});
     let script = "echo out; echo err >&2; exit 3";
-    assert_eq!(sandbox.run(&["exec", "--json", &node, "--", "sh", "-c", script]).exits(3).json(), expected);
     assert_eq!(
-        sandbox.run(&["exec", "--json", "--all", "--", "sh", "-c", script]).exits(3).json(),
+        sandbox
+            .run(&["exec", "--json", &node, "--", "sh", "-c", script])
+            .exits(3)
+            .json(),
+        expected
+    );
+    assert_eq!(
+        sandbox
+            .run(&["exec", "--json", "--all", "--", "sh", "-c", script])
+            .exits(3)
+            .json(),
         json!([expected])
     );
 }
@@ -71,8 +106,15 @@ fn json_holds_the_output_and_the_code() {
 fn endless_command_ends_when_its_output_is_no_longer_read() {
     let (sandbox, node) = local_node();
     let pipeline = r#"{ "$0" exec "$1" -- yes; echo $? >&2; } | head -n 1"#;
-    let output = sandbox.program("sh").args(["-c", pipeline, Sandbox::BINARY, &node]).run().ok();
-    assert_eq!((output.text().as_str(), output.stderr.as_str()), ("y\n", "141\n"));
+    let output = sandbox
+        .program("sh")
+        .args(["-c", pipeline, Sandbox::BINARY, &node])
+        .run()
+        .ok();
+    assert_eq!(
+        (output.text().as_str(), output.stderr.as_str()),
+        ("y\n", "141\n")
+    );
 }
 
 #[test]
@@ -80,12 +122,29 @@ fn endless_command_ends_when_its_output_is_no_longer_read() {
 fn every_byte_passes_through_input_and_both_outputs() {
     let pod = SharedPod::start();
     let bytes = [(0..=255).collect(), noise("input", 8 << 20)].concat();
-    let output = pod.sandbox.command(&["exec", "w", "-i", "--", "cat"]).run_with(&bytes).ok();
-    assert!(output.stdout == bytes, "{} bytes came back", output.stdout.len());
+    let output = pod
+        .sandbox
+        .command(&["exec", "w", "-i", "--", "cat"])
+        .run_with(&bytes)
+        .ok();
+    assert!(
+        output.stdout == bytes,
+        "{} bytes came back",
+        output.stdout.len()
+    );
 
     let swapped = r#""$0" exec w -i -- sh -c 'cat >&2' 2>&1 >/dev/null"#;
-    let output = pod.sandbox.program("sh").args(["-c", swapped, Sandbox::BINARY]).run_with(&bytes).ok();
-    assert!(output.stdout == bytes, "{} bytes came back", output.stdout.len());
+    let output = pod
+        .sandbox
+        .program("sh")
+        .args(["-c", swapped, Sandbox::BINARY])
+        .run_with(&bytes)
+        .ok();
+    assert!(
+        output.stdout == bytes,
+        "{} bytes came back",
+        output.stdout.len()
+    );
 }
 
 #[test]
@@ -94,7 +153,10 @@ fn command_has_the_containers_folder_and_variables() {
     let namespace = Namespace::new();
     let mut pod = Pod::busybox("w").container("workingDir", json!("/etc"));
     let side = json!({"name": "side", "image": Pod::IMAGE, "imagePullPolicy": "Never", "env": [{"name": "WHO", "value": "side"}]});
-    pod.0["spec"]["containers"].as_array_mut().unwrap().push(side);
+    pod.0["spec"]["containers"]
+        .as_array_mut()
+        .unwrap()
+        .push(side);
     namespace.start([pod]);
     let sandbox = namespace.sandbox();
 
@@ -104,10 +166,16 @@ fn command_has_the_containers_folder_and_variables() {
         assert_eq!(ours.text(), namespace.shell("w", script).ok().text());
     }
     assert_eq!(
-        sandbox.run(&["exec", "w", "-c", "side", "--", "sh", "-c", "echo $WHO"]).ok().text(),
+        sandbox
+            .run(&["exec", "w", "-c", "side", "--", "sh", "-c", "echo $WHO"])
+            .ok()
+            .text(),
         "side\n"
     );
-    sandbox.run(&["exec", "w", "-c", "nope", "--", "true"]).exits(125).says("main, side");
+    sandbox
+        .run(&["exec", "w", "-c", "nope", "--", "true"])
+        .exits(125)
+        .says("main, side");
 }
 
 #[test]
@@ -115,8 +183,12 @@ fn command_has_the_containers_folder_and_variables() {
 fn terminal_is_raw_and_follows_its_size_and_is_restored() {
     let pod = SharedPod::start();
     let script = r#"trap 'stty size' WINCH; trap 'exit 9' INT; echo "$TERM $(stty size)"; while :; do sleep 0.1; done"#;
-    let mut terminal =
-        Terminal::start(pod.sandbox.command(&["exec", "w", "-it", "--", "sh", "-c", script]), 30, 100);
+    let mut terminal = Terminal::start(
+        pod.sandbox
+            .command(&["exec", "w", "-it", "--", "sh", "-c", script]),
+        30,
+        100,
+    );
     terminal.wait_for("vt220 30 100");
     assert!(terminal.is_raw());
     terminal.resize(50, 132);
@@ -133,8 +205,10 @@ const STUBBORN: &str = "(trap '' TERM; echo started; exec sleep 1234) & wait";
 #[ignore = "needs the test cluster: run tests/run"]
 fn interruption_ends_the_process_group_even_behind_unread_input() {
     let pod = SharedPod::start();
-    let mut exec =
-        pod.sandbox.command(&["exec", "w", "-i", "--", "sh", "-c", STUBBORN]).start_with(&vec![0; 16 << 20]);
+    let mut exec = pod
+        .sandbox
+        .command(&["exec", "w", "-i", "--", "sh", "-c", STUBBORN])
+        .start_with(&vec![0; 16 << 20]);
     exec.wait_for("started");
     assert!(pod.runs("sleep 1234"));
     exec.signal(Signal::INT);
@@ -148,7 +222,10 @@ fn lost_connection_ends_the_process_group_and_the_command_is_not_repeated() {
     let pod = SharedPod::start();
     let proxy = Proxy::before(&pod.sandbox, None);
     let script = format!("echo run >> /data/runs; {STUBBORN}");
-    let mut exec = pod.sandbox.command(&["exec", "w", "--", "sh", "-c", &script]).start();
+    let mut exec = pod
+        .sandbox
+        .command(&["exec", "w", "--", "sh", "-c", &script])
+        .start();
     exec.wait_for("started");
     proxy.cut();
     exec.wait().exits(125).says("outcome is unknown");
@@ -161,7 +238,10 @@ fn lost_connection_ends_the_process_group_and_the_command_is_not_repeated() {
 #[ignore = "needs the test cluster: run tests/run"]
 fn daemon_that_holds_the_output_is_left_running() {
     let pod = SharedPod::start();
-    let output = pod.sandbox.run(&["exec", "w", "--", "sh", "-c", "sleep 4321 & echo done"]).ok();
+    let output = pod
+        .sandbox
+        .run(&["exec", "w", "--", "sh", "-c", "sleep 4321 & echo done"])
+        .ok();
     assert_eq!(output.text(), "done\n");
     pod.wait_until_no_agent_runs();
     assert!(pod.runs("sleep 4321"));
@@ -173,7 +253,10 @@ fn quiet_command_outlives_a_proxy_that_drops_idle_connections() {
     let pod = SharedPod::start();
     let _proxy = Proxy::before(&pod.sandbox, Some(Duration::from_secs(10)));
     assert_eq!(
-        pod.sandbox.run(&["exec", "w", "--", "sh", "-c", "sleep 13; echo alive"]).ok().text(),
+        pod.sandbox
+            .run(&["exec", "w", "--", "sh", "-c", "sleep 13; echo alive"])
+            .ok()
+            .text(),
         "alive\n"
     );
 }

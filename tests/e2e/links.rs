@@ -21,10 +21,14 @@ fn snapshot(sandbox: &Sandbox, home: &Path) {
 #[track_caller]
 fn assert_followed(sandbox: &Sandbox, copy: &str) {
     assert!(
-        !sandbox.path(copy).join("model").is_symlink() && !sandbox.path(copy).join("tokenizer").is_symlink()
+        !sandbox.path(copy).join("model").is_symlink()
+            && !sandbox.path(copy).join("tokenizer").is_symlink()
     );
     assert_eq!(sandbox.read(format!("{copy}/model")), "weights");
-    assert_eq!(sandbox.read(format!("{copy}/tokenizer/vocabulary")), "words");
+    assert_eq!(
+        sandbox.read(format!("{copy}/tokenizer/vocabulary")),
+        "words"
+    );
 }
 
 #[test]
@@ -32,9 +36,11 @@ fn link_that_would_dangle_fails_the_copy_unless_it_is_followed_or_kept() {
     let sandbox = Sandbox::with_local_nodes(1, "");
     snapshot(&sandbox, &sandbox.path(""));
     snapshot(&sandbox, &sandbox.node_home("local-1"));
-    for (command, source) in
-        [("cp", "local-1:hub/snapshot"), ("sync", "local-1:hub/snapshot"), ("cp", "hub/snapshot")]
-    {
+    for (command, source) in [
+        ("cp", "local-1:hub/snapshot"),
+        ("sync", "local-1:hub/snapshot"),
+        ("cp", "hub/snapshot"),
+    ] {
         sandbox
             .run(&[command, source, "plain"])
             .exits(1)
@@ -44,10 +50,15 @@ fn link_that_would_dangle_fails_the_copy_unless_it_is_followed_or_kept() {
         assert_eq!(sandbox.read("plain/README"), "plain");
 
         sandbox.run(&[command, "--links", source, "kept"]).ok();
-        assert_eq!(fs::read_link(sandbox.path("kept/model")).unwrap(), Path::new("../blobs/1f"));
+        assert_eq!(
+            fs::read_link(sandbox.path("kept/model")).unwrap(),
+            Path::new("../blobs/1f")
+        );
         sandbox.run(&[command, "-L", source, "followed"]).ok();
         assert_followed(&sandbox, "followed");
-        ["plain", "kept", "followed"].iter().for_each(|copy| fs::remove_dir_all(sandbox.path(copy)).unwrap());
+        ["plain", "kept", "followed"]
+            .iter()
+            .for_each(|copy| fs::remove_dir_all(sandbox.path(copy)).unwrap());
     }
 }
 
@@ -56,16 +67,22 @@ fn links_that_work_in_the_copy_or_never_worked_are_no_failure() {
     let sandbox = Sandbox::with_local_nodes(1, "");
     let home = sandbox.node_home("local-1");
     snapshot(&sandbox, &home);
-    for (target, name) in
-        [("/etc", "absolute"), ("absolute/passwd", "through"), ("../nothing", "broken"), ("loop", "loop")]
-    {
+    for (target, name) in [
+        ("/etc", "absolute"),
+        ("absolute/passwd", "through"),
+        ("../nothing", "broken"),
+        ("loop", "loop"),
+    ] {
         symlink(target, home.join("hub").join(name)).unwrap();
     }
     sandbox.run(&["cp", "local-1:hub", "hub"]).ok();
     assert_eq!(sandbox.read("hub/snapshot/model"), "weights");
     // Beside the original, the user's own links still find their targets.
     sandbox.run(&["cp", "hub/snapshot", "hub/another"]).ok();
-    sandbox.run(&["cp", "local-1:hub", "without", "--exclude", "blobs"]).exits(1).says("snapshot/model");
+    sandbox
+        .run(&["cp", "local-1:hub", "without", "--exclude", "blobs"])
+        .exits(1)
+        .says("snapshot/model");
 }
 
 #[test]
@@ -87,13 +104,22 @@ fn following_names_a_link_that_leads_nowhere_or_in_a_circle_and_copies_the_rest(
 fn config_map_key_and_snapshot_are_followed_on_the_pod_with_the_agent_or_with_tar() {
     let namespace = Namespace::new();
     namespace.create(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "settings"}, "data": {"key": "value"}}));
-    let pod = |name| Pod::busybox(name).volume(json!({"configMap": {"name": "settings"}}), "/settings");
+    let pod =
+        |name| Pod::busybox(name).volume(json!({"configMap": {"name": "settings"}}), "/settings");
     let locked = json!({"runAsUser": 1234, "readOnlyRootFilesystem": true});
-    namespace.start([pod("agent"), pod("tar").container("securityContext", locked)]);
+    namespace.start([
+        pod("agent"),
+        pod("tar").container("securityContext", locked),
+    ]);
     let sandbox = namespace.sandbox();
-    sandbox.run(&["cp", "agent:/settings/key", "link"]).exits(1).says("-L");
+    sandbox
+        .run(&["cp", "agent:/settings/key", "link"])
+        .exits(1)
+        .says("-L");
     for pod in ["agent", "tar"] {
-        sandbox.run(&["cp", "-L", &format!("{pod}:/settings/key"), "key"]).ok();
+        sandbox
+            .run(&["cp", "-L", &format!("{pod}:/settings/key"), "key"])
+            .ok();
         assert_eq!(sandbox.read("key"), "value");
 
         let script = "cd /dev/shm; mkdir -p blobs/tokens snapshot; printf weights >blobs/1f; \
@@ -101,7 +127,10 @@ fn config_map_key_and_snapshot_are_followed_on_the_pod_with_the_agent_or_with_ta
                       ln -s ../blobs/tokens snapshot/tokenizer";
         namespace.shell(pod, script).ok();
         let source = format!("{pod}:/dev/shm/snapshot");
-        sandbox.run(&["cp", &source, &format!("plain-{pod}")]).exits(1).says("--links");
+        sandbox
+            .run(&["cp", &source, &format!("plain-{pod}")])
+            .exits(1)
+            .says("--links");
         sandbox.run(&["cp", "-L", &source, pod]).ok();
         assert_followed(&sandbox, pod);
     }
@@ -112,13 +141,24 @@ fn config_map_key_and_snapshot_are_followed_on_the_pod_with_the_agent_or_with_ta
 fn copy_to_a_bucket_follows_links_only_where_they_are() {
     let minio = Minio::start();
     let mut sandbox = Sandbox::with_local_nodes(1, "");
-    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    minio
+        .env()
+        .iter()
+        .for_each(|(name, value)| sandbox.set(name, value));
     snapshot(&sandbox, &sandbox.path(""));
     snapshot(&sandbox, &sandbox.node_home("local-1"));
     for (source, prefix) in [("hub/snapshot", "driver"), ("local-1:hub/snapshot", "node")] {
-        sandbox.run(&["sync", source, &minio.url(&format!("plain-{prefix}"))]).exits(1).says("--links");
-        sandbox.run(&["sync", "-L", source, &minio.url(prefix)]).ok();
-        assert_eq!(minio.names(prefix), ["README", "model", "tokenizer/vocabulary"]);
+        sandbox
+            .run(&["sync", source, &minio.url(&format!("plain-{prefix}"))])
+            .exits(1)
+            .says("--links");
+        sandbox
+            .run(&["sync", "-L", source, &minio.url(prefix)])
+            .ok();
+        assert_eq!(
+            minio.names(prefix),
+            ["README", "model", "tokenizer/vocabulary"]
+        );
     }
 }
 
@@ -127,7 +167,10 @@ fn copy_to_a_bucket_follows_links_only_where_they_are() {
 fn download_fails_for_a_link_to_an_object_outside_it() {
     let minio = Minio::start();
     let mut sandbox = Sandbox::new();
-    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    minio
+        .env()
+        .iter()
+        .for_each(|(name, value)| sandbox.set(name, value));
     sandbox.write("hub/blobs/1f", "weights");
     sandbox.write("hub/snapshot/notes", "");
     symlink("../blobs/1f", sandbox.path("hub/snapshot/model")).unwrap();

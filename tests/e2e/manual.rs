@@ -7,7 +7,9 @@ use crate::harness::{Namespace, Pod, Run, Sandbox, code_blocks, repository, wait
 use crate::minio::Minio;
 
 fn pages() -> impl Iterator<Item = PathBuf> {
-    let manual = fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let manual = fs::read_dir(repository("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     manual.chain([repository("README.md")])
 }
 
@@ -17,7 +19,11 @@ fn first_yaml(page: &str) -> String {
 
 fn shell(sandbox: &Sandbox, script: &str) -> std::process::Command {
     let mut shell = sandbox.program("sh");
-    shell.args(["-ec", &format!("nodeferry() {{ \"$0\" \"$@\"; }}\n{script}"), Sandbox::BINARY]);
+    shell.args([
+        "-ec",
+        &format!("nodeferry() {{ \"$0\" \"$@\"; }}\n{script}"),
+        Sandbox::BINARY,
+    ]);
     shell
 }
 
@@ -28,23 +34,39 @@ fn every_command_line_has_only_commands_and_flags_that_exist() {
         let text = fs::read_to_string(page).unwrap();
         let lines = text.split("```").skip(1).step_by(2).flat_map(str::lines);
         for line in lines.filter(|line| line.starts_with("nodeferry ")) {
-            let end = [" -- ", " > ", " #"].iter().filter_map(|mark| line.find(mark)).min();
+            let end = [" -- ", " > ", " #"]
+                .iter()
+                .filter_map(|mark| line.find(mark))
+                .min();
             // The parser stops at `--help`, and so only if it has taken all that comes before.
-            shell(&sandbox, &format!("{} --help", &line[..end.unwrap_or(line.len())])).run().ok();
+            shell(
+                &sandbox,
+                &format!("{} --help", &line[..end.unwrap_or(line.len())]),
+            )
+            .run()
+            .ok();
             checked += 1;
         }
     }
     assert!(checked > 30, "{checked}");
-    shell(&sandbox, "nodeferry sync a b --polcy live --help").run().exits(2);
+    shell(&sandbox, "nodeferry sync a b --polcy live --help")
+        .run()
+        .exits(2);
 }
 
 #[test]
 fn settings_for_a_manifest_make_the_cluster_that_they_describe() {
     let sandbox = Sandbox::new();
     sandbox.write("cluster.yaml", first_yaml("docs/manifests.md"));
-    let objects = sandbox.run(&["manifest", "cluster.yaml", "--offline", "--json"]).ok().json();
+    let objects = sandbox
+        .run(&["manifest", "cluster.yaml", "--offline", "--json"])
+        .ok()
+        .json();
     let workers = &objects[0]["spec"]["workerGroupSpecs"][0];
-    assert_eq!((&workers["replicas"], &workers["rayStartParams"]["num-gpus"]), (&2.into(), &"1".into()));
+    assert_eq!(
+        (&workers["replicas"], &workers["rayStartParams"]["num-gpus"]),
+        (&2.into(), &"1".into())
+    );
 }
 
 #[test]
@@ -52,7 +74,10 @@ fn settings_for_a_manifest_make_the_cluster_that_they_describe() {
 fn readmes_config_brings_a_pods_file_to_the_driver_and_the_bucket() {
     let (namespace, minio) = (Namespace::new(), Minio::start());
     let mut sandbox = namespace.sandbox();
-    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    minio
+        .env()
+        .iter()
+        .for_each(|(name, value)| sandbox.set(name, value));
     let config = first_yaml("README.md")
         .replace("research", &namespace.name)
         .replace("{spec: {", "{spec: {terminationGracePeriodSeconds: 0, ")
@@ -62,7 +87,12 @@ fn readmes_config_brings_a_pods_file_to_the_driver_and_the_bucket() {
     sandbox.run(&["up"]).ok();
     let (nodes, _watch) = (sandbox.node_ids(), sandbox.command(&["watch"]).start());
     assert_eq!(nodes.len(), 3);
-    namespace.shell(&nodes[2], "mkdir /tmp/results && echo 0.93 > /tmp/results/accuracy").ok();
+    namespace
+        .shell(
+            &nodes[2],
+            "mkdir /tmp/results && echo 0.93 > /tmp/results/accuracy",
+        )
+        .ok();
     wait_until("it is in the bucket", || minio.names("run") == ["accuracy"]);
     sandbox.run(&["down", "--yes"]).ok();
     assert_eq!(sandbox.read("results/accuracy"), "0.93\n");

@@ -29,7 +29,10 @@ pub(crate) struct Minio {
 /// Two MinIOs that are given one port both listen on it, so each also holds a socket named after it.
 fn unclaimed_address() -> (SocketAddr, UnixListener) {
     loop {
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let address = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap();
         let name = unix::SocketAddr::from_abstract_name(format!("minio-{address}")).unwrap();
         if let Ok(claim) = UnixListener::bind_addr(&name) {
             return (address, claim);
@@ -46,12 +49,20 @@ impl Minio {
     pub(crate) fn in_region(region: &'static str) -> Self {
         let routes = fs::read_to_string("/proc/self/net/route").unwrap();
         assert!(
-            !routes.lines().any(|route| route.split('\t').nth(1) == Some("00000000")),
+            !routes
+                .lines()
+                .any(|route| route.split('\t').nth(1) == Some("00000000")),
             "cloud clients run only where there is no route out: use tests/run"
         );
         let (address, _claim) = unclaimed_address();
-        let mut minio =
-            Self { address, _claim, region, authority: None, server: None, folder: TempDir::new().unwrap() };
+        let mut minio = Self {
+            address,
+            _claim,
+            region,
+            authority: None,
+            server: None,
+            folder: TempDir::new().unwrap(),
+        };
         minio.restart();
         minio.rclone(&["mkdir", &remote("")]);
         minio
@@ -105,7 +116,9 @@ impl Minio {
             let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1";
             let mut openssl = Command::new("openssl");
             output(
-                openssl.current_dir(self.folder.path()).args(request.split(' ').chain(arguments.split(' '))),
+                openssl
+                    .current_dir(self.folder.path())
+                    .args(request.split(' ').chain(arguments.split(' '))),
             )
         };
         make("-subj /CN=authority -keyout ca.key -out ca.crt");
@@ -120,7 +133,12 @@ impl Minio {
 
     fn is_ready(&self) -> std::io::Result<bool> {
         if self.authority.is_some() {
-            return Ok(self.tool("aws").args(["s3", "ls", &self.url("")]).output()?.status.success());
+            return Ok(self
+                .tool("aws")
+                .args(["s3", "ls", &self.url("")])
+                .output()?
+                .status
+                .success());
         }
         let mut connection = TcpStream::connect(self.address)?;
         connection.write_all(b"GET /minio/health/cluster HTTP/1.0\r\nHost: minio\r\n\r\n")?;
@@ -130,7 +148,15 @@ impl Minio {
     }
 
     pub(crate) fn endpoint(&self) -> String {
-        format!("{}://{}", if self.authority.is_some() { "https" } else { "http" }, self.address)
+        format!(
+            "{}://{}",
+            if self.authority.is_some() {
+                "https"
+            } else {
+                "http"
+            },
+            self.address
+        )
     }
 
     /// Points a client at this server.
@@ -142,7 +168,10 @@ impl Minio {
             ("AWS_ENDPOINT_URL", &self.endpoint()),
             ("AWS_EC2_METADATA_DISABLED", "true"),
         ];
-        variables.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()
+        variables
+            .iter()
+            .map(|&(name, value)| (name.to_owned(), value.to_owned()))
+            .collect()
     }
 
     pub(crate) fn url(&self, prefix: &str) -> String {
@@ -151,7 +180,12 @@ impl Minio {
 
     pub(crate) fn download(&self, prefix: &str, folder: &Path) {
         fs::create_dir_all(folder).unwrap();
-        self.rclone(&["sync", "--ignore-times", &remote(prefix), folder.to_str().unwrap()]);
+        self.rclone(&[
+            "sync",
+            "--ignore-times",
+            &remote(prefix),
+            folder.to_str().unwrap(),
+        ]);
     }
 
     /// Every object under `prefix`, by its name from there.
@@ -173,7 +207,12 @@ impl Minio {
     pub(crate) fn put(&self, key: &str, content: &str) {
         let file = self.folder.path().join("content");
         fs::write(&file, content).unwrap();
-        self.rclone(&["copyto", "--ignore-times", file.to_str().unwrap(), &remote(key)]);
+        self.rclone(&[
+            "copyto",
+            "--ignore-times",
+            file.to_str().unwrap(),
+            &remote(key),
+        ]);
     }
 
     pub(crate) fn delete(&self, key: &str) {
@@ -182,16 +221,31 @@ impl Minio {
 
     /// How many uploads in parts were neither completed nor aborted. MinIO lists them only by key.
     pub(crate) fn unfinished_uploads(&self, key: &str) -> usize {
-        let listing = self.aws(&["s3api", "list-multipart-uploads", "--bucket", BUCKET, "--prefix", key]);
+        let listing = self.aws(&[
+            "s3api",
+            "list-multipart-uploads",
+            "--bucket",
+            BUCKET,
+            "--prefix",
+            key,
+        ]);
         listing.matches("\"UploadId\"").count()
     }
 
     /// Whether the server has stored a whole part of an unfinished upload. Quicker than asking it.
     pub(crate) fn has_parts(&self) -> bool {
-        let inside =
-            |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let inside = |folder: PathBuf| {
+            fs::read_dir(folder)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(|entry| entry.path())
+        };
         let uploads = inside(self.folder.path().join("data/.minio.sys/multipart")).flat_map(inside);
-        uploads.flat_map(inside).flat_map(inside).any(|path| path.ends_with("part.1"))
+        uploads
+            .flat_map(inside)
+            .flat_map(inside)
+            .any(|path| path.ends_with("part.1"))
     }
 
     pub(crate) fn aws(&self, arguments: &[&str]) -> String {
@@ -199,7 +253,12 @@ impl Minio {
     }
 
     fn rclone(&self, arguments: &[&str]) -> String {
-        let settings = [("TYPE", "s3"), ("PROVIDER", "Minio"), ("ENV_AUTH", "true"), ("REGION", self.region)];
+        let settings = [
+            ("TYPE", "s3"),
+            ("PROVIDER", "Minio"),
+            ("ENV_AUTH", "true"),
+            ("REGION", self.region),
+        ];
         output(
             self.tool("rclone")
                 .envs(settings.map(|(name, value)| (format!("RCLONE_CONFIG_S3_{name}"), value)))
@@ -209,11 +268,23 @@ impl Minio {
     }
 
     fn tool(&self, name: &str) -> Command {
-        let default = || env::home_dir().unwrap().join(".cache/nodeferry-dev/buckets/bin");
+        let default = || {
+            env::home_dir()
+                .unwrap()
+                .join(".cache/nodeferry-dev/buckets/bin")
+        };
         let tools = env::var_os("NODEFERRY_BUCKET_TOOLS").map_or_else(default, PathBuf::from);
         let mut command = Command::new(tools.join(name));
-        command.env_clear().envs(self.env()).env("HOME", self.folder.path()).env("LANG", "C.UTF-8");
-        command.envs(self.authority.iter().map(|authority| ("AWS_CA_BUNDLE", authority)));
+        command
+            .env_clear()
+            .envs(self.env())
+            .env("HOME", self.folder.path())
+            .env("LANG", "C.UTF-8");
+        command.envs(
+            self.authority
+                .iter()
+                .map(|authority| ("AWS_CA_BUNDLE", authority)),
+        );
         command.current_dir(self.folder.path()).stdin(Stdio::null());
         command
     }
@@ -231,7 +302,11 @@ fn remote(key: &str) -> String {
 
 fn output(command: &mut Command) -> String {
     let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -244,7 +319,11 @@ pub(crate) fn files(root: &Path) -> BTreeMap<String, Vec<u8>> {
             if kind.is_dir() {
                 folders.push(path);
             } else if kind.is_file() {
-                let name = path.strip_prefix(root).unwrap().to_string_lossy().into_owned();
+                let name = path
+                    .strip_prefix(root)
+                    .unwrap()
+                    .to_string_lossy()
+                    .into_owned();
                 files.insert(name, fs::read(path).unwrap());
             }
         }

@@ -9,7 +9,11 @@ const JOB: &str = "sync: {job: {from: '*:out', to: 'results/{node}'}}\n";
 /// `limit` is what `ulimit` takes.
 fn run_under(sandbox: &Sandbox, limit: &str, arguments: &[&str]) -> Output {
     let script = format!("ulimit {limit} && exec \"$@\"");
-    sandbox.program("sh").args(["-c", &script, "sh", Sandbox::BINARY]).args(arguments).run()
+    sandbox
+        .program("sh")
+        .args(["-c", &script, "sh", Sandbox::BINARY])
+        .args(arguments)
+        .run()
 }
 
 #[test]
@@ -18,7 +22,9 @@ fn only_the_hard_limit_bounds_a_flush_and_the_error_names_it() {
     for node in sandbox.node_ids() {
         sandbox.write(sandbox.node_home(&node).join("out/log"), "x");
     }
-    run_under(&sandbox, "-n 64", &["flush"]).exits(1).says("hard limit on open files here is 64");
+    run_under(&sandbox, "-n 64", &["flush"])
+        .exits(1)
+        .says("hard limit on open files here is 64");
     run_under(&sandbox, "-Sn 64", &["flush"]).ok();
     for node in sandbox.node_ids() {
         assert_eq!(sandbox.read(format!("results/{node}/log")), "x");
@@ -34,8 +40,14 @@ fn commands_on_local_nodes_keep_the_users_limit() {
     run_under(&sandbox, "-Sn 200", &["up"]).ok();
     let node = sandbox.node_ids().remove(0);
     let limit = sandbox.node_home(&node).join("limit");
-    wait_until("the node has written", || fs::read(&limit).is_ok_and(|text| !text.is_empty()));
+    wait_until("the node has written", || {
+        fs::read(&limit).is_ok_and(|text| !text.is_empty())
+    });
     assert_eq!(sandbox.read(limit), "200\n");
-    let printed = run_under(&sandbox, "-Sn 300", &["exec", &node, "--", "sh", "-c", "ulimit -Sn"]);
+    let printed = run_under(
+        &sandbox,
+        "-Sn 300",
+        &["exec", &node, "--", "sh", "-c", "ulimit -Sn"],
+    );
     assert_eq!(printed.ok().text(), "300\n");
 }

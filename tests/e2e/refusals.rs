@@ -8,7 +8,8 @@ use crate::harness::{Namespace, Pod, Sandbox, Tree};
 
 /// A machine whose kubeconfig leads to a port of this one.
 fn pointed_at(port: u16) -> Sandbox {
-    let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "insecure-skip-tls-verify": true});
+    let cluster =
+        json!({"server": format!("https://127.0.0.1:{port}"), "insecure-skip-tls-verify": true});
     let kubeconfig = json!({
         "current-context": "work",
         "contexts": [{"name": "work", "context": {"cluster": "work", "user": "ada"}}],
@@ -16,7 +17,10 @@ fn pointed_at(port: u16) -> Sandbox {
         "users": [{"name": "ada", "user": {"token": "hunter2"}}],
     });
     let mut sandbox = Sandbox::new();
-    sandbox.set("KUBECONFIG", sandbox.write("../kubeconfig", kubeconfig.to_string()));
+    sandbox.set(
+        "KUBECONFIG",
+        sandbox.write("../kubeconfig", kubeconfig.to_string()),
+    );
     sandbox
 }
 
@@ -32,39 +36,79 @@ fn assert_mirroring_fails(sandbox: &Sandbox, source: &str, says: &[&str]) {
 
 #[test]
 fn without_any_cluster_the_ways_to_name_one_are_given() {
-    Sandbox::new().run(&["nodes"]).exits(2).says("--kubeconfig").says("nodeferry demo");
-    Sandbox::new().run(&["nodes", "--kubeconfig", "absent"]).exits(2).says("there is no file");
-    pointed_at(0).run(&["nodes", "--context", "wrok"]).exits(2).says("one of: work");
+    Sandbox::new()
+        .run(&["nodes"])
+        .exits(2)
+        .says("--kubeconfig")
+        .says("nodeferry demo");
+    Sandbox::new()
+        .run(&["nodes", "--kubeconfig", "absent"])
+        .exits(2)
+        .says("there is no file");
+    pointed_at(0)
+        .run(&["nodes", "--context", "wrok"])
+        .exits(2)
+        .says("one of: work");
 }
 
 #[test]
 fn broken_kubeconfig_is_named_and_not_quoted() {
     let sandbox = pointed_at(0);
-    sandbox.write("../kubeconfig", "users:\n- name: ada\n  user: {token: hunter2, [\n");
-    let refused = sandbox.run(&["nodes"]).exits(2).says("kubeconfig: it is malformed at line");
+    sandbox.write(
+        "../kubeconfig",
+        "users:\n- name: ada\n  user: {token: hunter2, [\n",
+    );
+    let refused = sandbox
+        .run(&["nodes"])
+        .exits(2)
+        .says("kubeconfig: it is malformed at line");
     assert!(!refused.stderr.contains("hunter2"), "{refused}");
 }
 
 #[test]
 fn cluster_that_refuses_connections_is_named() {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port();
     let server = format!("cannot reach Kubernetes at https://127.0.0.1:{port}");
-    assert_mirroring_fails(&pointed_at(port), "pod:/data", &[&server, "refused", "--context"]);
+    assert_mirroring_fails(
+        &pointed_at(port),
+        "pod:/data",
+        &[&server, "refused", "--context"],
+    );
 }
 
 #[test]
 fn cluster_that_never_answers_is_given_up_on() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    assert_mirroring_fails(&pointed_at(silent.local_addr().unwrap().port()), "pod:/data", &["timed out"]);
+    assert_mirroring_fails(
+        &pointed_at(silent.local_addr().unwrap().port()),
+        "pod:/data",
+        &["timed out"],
+    );
 }
 
 #[test]
 fn mistake_in_the_config_is_a_usage_error_with_its_place() {
     let sandbox = Sandbox::new();
-    sandbox.run(&["up", "-f", "absent.yaml"]).exits(2).says("absent.yaml: cannot read it");
-    sandbox.write("nodeferry.yaml", "cluster: test\nprovder: {plugin: local}\n");
-    sandbox.run(&["up"]).exits(2).says("nodeferry.yaml:2: unknown key `provder`. Did you mean `provider`?");
-    sandbox.write("nodeferry.yaml", "cluster: test\nprovider: {plugin: kubernets}\n");
+    sandbox
+        .run(&["up", "-f", "absent.yaml"])
+        .exits(2)
+        .says("absent.yaml: cannot read it");
+    sandbox.write(
+        "nodeferry.yaml",
+        "cluster: test\nprovder: {plugin: local}\n",
+    );
+    sandbox
+        .run(&["up"])
+        .exits(2)
+        .says("nodeferry.yaml:2: unknown key `provder`. Did you mean `provider`?");
+    sandbox.write(
+        "nodeferry.yaml",
+        "cluster: test\nprovider: {plugin: kubernets}\n",
+    );
     sandbox.run(&["up"]).exits(2).says("kubernetes");
 }
 
@@ -73,14 +117,35 @@ fn mistake_in_the_config_is_a_usage_error_with_its_place() {
 fn missing_pod_container_or_path_is_named() {
     let namespace = Namespace::new();
     namespace.start([Pod::busybox("worker")]);
-    namespace.create(&Pod::busybox("waiting").spec("schedulingGates", json!([{"name": "held"}])).0);
+    namespace.create(
+        &Pod::busybox("waiting")
+            .spec("schedulingGates", json!([{"name": "held"}]))
+            .0,
+    );
     let sandbox = namespace.sandbox();
-    assert_mirroring_fails(&sandbox, "wroker:/tmp", &["no node wroker", &namespace.name, "nodeferry nodes"]);
+    assert_mirroring_fails(
+        &sandbox,
+        "wroker:/tmp",
+        &["no node wroker", &namespace.name, "nodeferry nodes"],
+    );
     assert_mirroring_fails(&sandbox, "worker:/absent", &["worker", "/absent"]);
-    assert_mirroring_fails(&sandbox, "waiting:/tmp", &["still pending (SchedulingGated)"]);
-    sandbox.run(&["exec", "worker", "-c", "mian", "--", "true"]).exits(125).says("Choose one of: main");
-    sandbox.run(&["logs", "worker", "-c", "mian"]).exits(1).says("Choose one of: main");
-    sandbox.run(&["exec", "--all", "--", "true"]).exits(125).says("-l");
+    assert_mirroring_fails(
+        &sandbox,
+        "waiting:/tmp",
+        &["still pending (SchedulingGated)"],
+    );
+    sandbox
+        .run(&["exec", "worker", "-c", "mian", "--", "true"])
+        .exits(125)
+        .says("Choose one of: main");
+    sandbox
+        .run(&["logs", "worker", "-c", "mian"])
+        .exits(1)
+        .says("Choose one of: main");
+    sandbox
+        .run(&["exec", "--all", "--", "true"])
+        .exits(125)
+        .says("-l");
 }
 
 #[test]
@@ -94,9 +159,19 @@ fn missing_permission_is_named_with_its_verb() {
     assert_mirroring_fails(&nobody, "worker:/tmp", &["cannot get resource \"pods\""]);
 
     let reader = user("reader", &[("pods", &["get"])]);
-    assert_mirroring_fails(&reader, "worker:/tmp", &["resource \"pods/exec\"", "get and create"]);
-    reader.run(&["logs", "worker"]).exits(1).says("the verb get on pods/log");
+    assert_mirroring_fails(
+        &reader,
+        "worker:/tmp",
+        &["resource \"pods/exec\"", "get and create"],
+    );
+    reader
+        .run(&["logs", "worker"])
+        .exits(1)
+        .says("the verb get on pods/log");
 
     let least = user("least", &[("pods", &["get"]), ("pods/exec", &["create"])]);
-    assert_eq!(least.run(&["exec", "worker", "--", "hostname"]).ok().text(), "worker\n");
+    assert_eq!(
+        least.run(&["exec", "worker", "--", "hostname"]).ok().text(),
+        "worker\n"
+    );
 }

@@ -12,7 +12,13 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 fn unpack(name: &str, into: &Path) {
-    Command::new("tar").arg("-xf").arg(fixture(name)).arg("-C").arg(into).run().ok();
+    Command::new("tar")
+        .arg("-xf")
+        .arg(fixture(name))
+        .arg("-C")
+        .arg(into)
+        .run()
+        .ok();
 }
 
 #[test]
@@ -26,10 +32,24 @@ fn compiled_provider_and_policy_run_a_job() {
     });
     sandbox.write("nodeferry.yaml", config.to_string());
     sandbox.run(&["up"]).ok();
-    sandbox.run(&["exec", "--all", "--", "sh", "-c", "mkdir out && echo kept >out/log"]).ok();
+    sandbox
+        .run(&[
+            "exec",
+            "--all",
+            "--",
+            "sh",
+            "-c",
+            "mkdir out && echo kept >out/log",
+        ])
+        .ok();
     let mut watch = sandbox.command(&["watch"]).start();
-    wait_until("the policy asks for the log", || sandbox.path("results/log").exists());
-    assert_eq!(sandbox.run(&["status", "--json"]).ok().json()[0]["policy_error"], json!(null));
+    wait_until("the policy asks for the log", || {
+        sandbox.path("results/log").exists()
+    });
+    assert_eq!(
+        sandbox.run(&["status", "--json"]).ok().json()[0]["policy_error"],
+        json!(null)
+    );
     assert!(!watch.output().stderr.contains("warning"));
 }
 
@@ -41,16 +61,36 @@ fn nodes_tags_job_status_and_ledger_are_read() {
     let run = |arguments: &[&str]| -> Output {
         let script = r#"mount --bind .. /run && cd /run/work && HOME=/run/home exec "$@""#;
         let mut command = sandbox.program("unshare");
-        command.args(["--mount", "sh", "-c", script, "sh", Sandbox::BINARY]).args(arguments).run().ok()
+        command
+            .args(["--mount", "sh", "-c", script, "sh", Sandbox::BINARY])
+            .args(arguments)
+            .run()
+            .ok()
     };
-    assert_eq!(run(&["nodes", "--tag", "stage=two", "--json"]).json()[0]["id"], "local-2");
-    assert_eq!(run(&["status", "--json"]).json()[0]["hops"][1]["last_success"], "2026-12-26T09:14:46.590Z");
+    assert_eq!(
+        run(&["nodes", "--tag", "stage=two", "--json"]).json()[0]["id"],
+        "local-2"
+    );
+    assert_eq!(
+        run(&["status", "--json"]).json()[0]["hops"][1]["last_success"],
+        "2026-12-26T09:14:46.590Z"
+    );
 
     // Only the ledger knows that the path is the second node's.
-    run(&["exec", "local-1", "--", "sh", "-c", "mkdir out && echo first >out/shared.txt"]);
+    run(&[
+        "exec",
+        "local-1",
+        "--",
+        "sh",
+        "-c",
+        "mkdir out && echo first >out/shared.txt",
+    ]);
     run(&["flush"]);
     assert_eq!(sandbox.read("results/shared.txt"), "second\n");
-    assert_eq!(sandbox.read("results/.nodeferry/conflicts/local-1/shared.txt"), "first\n");
+    assert_eq!(
+        sandbox.read("results/.nodeferry/conflicts/local-1/shared.txt"),
+        "first\n"
+    );
 }
 
 #[test]
@@ -62,16 +102,27 @@ fn claims_on_a_state_host_are_read() {
     let pool = json!({"hosts": [{"name": "m1", "host": machine.address()}], "user": "worker", "key_file": site.key()});
     let mut config = json!({"cluster": "test", "provider": {"plugin": "ssh", "config": pool}});
     sandbox.write("nodeferry.yaml", config.to_string());
-    assert_eq!(sandbox.run(&["nodes", "--tag", "stage=two", "--json"]).ok().json()[0]["id"], "m1");
+    assert_eq!(
+        sandbox
+            .run(&["nodes", "--tag", "stage=two", "--json"])
+            .ok()
+            .json()[0]["id"],
+        "m1"
+    );
 
     // The release kept the same format for a plugin from a file, and no record of its owner.
     let shared = machine.path(".local/state/nodeferry/shared");
     std::fs::rename(shared.join("ssh"), shared.join("external.ssh")).unwrap();
-    let grants =
-        json!({"connect": {"ssh": {"hosts": [machine.address()], "users": ["worker"], "keys": ["ssh"]}}});
+    let grants = json!({"connect": {"ssh": {"hosts": [machine.address()], "users": ["worker"], "keys": ["ssh"]}}});
     config["provider"]["plugin"] = json!(repository("providers/components/ssh.wasm"));
     config["provider"]["grants"] = grants;
     config["credentials"] = json!({"ssh": {"ssh_key": site.key(), "hosts": ["private"]}});
     sandbox.write("nodeferry.yaml", config.to_string());
-    assert_eq!(sandbox.run(&["nodes", "--tag", "stage=two", "--json"]).ok().json()[0]["id"], "m1");
+    assert_eq!(
+        sandbox
+            .run(&["nodes", "--tag", "stage=two", "--json"])
+            .ok()
+            .json()[0]["id"],
+        "m1"
+    );
 }

@@ -11,14 +11,22 @@ use crate::minio::files;
 /// Waits until a file's stamp is old enough to be trusted.
 fn let_age(path: &std::path::Path) {
     let modified = fs::metadata(path).unwrap().modified().unwrap();
-    wait_until("the file has aged", || modified.elapsed().is_ok_and(|age| age > Duration::from_millis(1200)));
+    wait_until("the file has aged", || {
+        modified
+            .elapsed()
+            .is_ok_and(|age| age > Duration::from_millis(1200))
+    });
 }
 
 /// Runs `work` while another thread repeats `step` with a rising count.
 fn beside(mut step: impl FnMut(u32) + Send, work: impl FnOnce()) {
     let stop = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        scope.spawn(|| (0..).take_while(|_| !stop.load(Ordering::Relaxed)).for_each(&mut step));
+        scope.spawn(|| {
+            (0..)
+                .take_while(|_| !stop.load(Ordering::Relaxed))
+                .for_each(&mut step)
+        });
         let worked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
         stop.store(true, Ordering::Relaxed);
         worked.unwrap();
@@ -53,11 +61,17 @@ fn power_cut_leaves_old_or_new_and_the_next_sync_mends_the_rest() {
         cp -r disk/copy after-cut && "$0" sync source disk/copy && cp -r disk/copy mended"#;
     let mut unshare = sandbox.program("unshare");
     unshare.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
-    unshare.args(["--mount", "sh", "-c", script, Sandbox::BINARY, POWER_CUT]).run().ok();
+    unshare
+        .args(["--mount", "sh", "-c", script, Sandbox::BINARY, POWER_CUT])
+        .run()
+        .ok();
 
     let after_cut = files(&sandbox.path("after-cut"));
     assert!([&old, &new].contains(&&after_cut["changed.pt"]));
-    assert!(after_cut != files(&sandbox.path("second")), "the cut did no harm, and so proves nothing");
+    assert!(
+        after_cut != files(&sandbox.path("second")),
+        "the cut did no harm, and so proves nothing"
+    );
     assert!(files(&sandbox.path("mended")) == files(&sandbox.path("second")));
 }
 
@@ -73,9 +87,12 @@ fn hard_link_that_is_repointed_lends_its_bytes_to_no_other_file() {
     };
     beside(save, || {
         for copy in (0..6).map(|number| format!("copy{number}")) {
-            sandbox.run(&["sync", "out", &copy, "--exclude", "next"]).ok();
-            for (name, content) in
-                files(&sandbox.path(copy)).iter().filter(|(name, _)| name.starts_with("model_"))
+            sandbox
+                .run(&["sync", "out", &copy, "--exclude", "next"])
+                .ok();
+            for (name, content) in files(&sandbox.path(copy))
+                .iter()
+                .filter(|(name, _)| name.starts_with("model_"))
             {
                 assert_eq!(String::from_utf8_lossy(content), *name);
             }
@@ -105,10 +122,15 @@ time.sleep(600)
 #[test]
 fn mapped_file_that_is_written_again_is_copied_again() {
     let sandbox = Sandbox::new();
-    let _mapper = Command::new("python3").args(["-c", MAPPER]).current_dir(sandbox.path("")).start();
+    let _mapper = Command::new("python3")
+        .args(["-c", MAPPER])
+        .current_dir(sandbox.path(""))
+        .start();
     for digit in ["1", "2"] {
         sandbox.write(format!("order{digit}"), "");
-        wait_until("it is written", || sandbox.path(format!("done{digit}")).exists());
+        wait_until("it is written", || {
+            sandbox.path(format!("done{digit}")).exists()
+        });
         sandbox.run(&["sync", "out", "copy"]).ok();
         assert_eq!(sandbox.read("copy/array"), digit);
     }
@@ -123,7 +145,8 @@ fn mapped_file_in_a_container_is_copied_again() {
     namespace.start([pod.container("workingDir", "/tmp".into())]);
     let sandbox = namespace.sandbox();
     for digit in ["1", "2"] {
-        let script = format!("cd /tmp; touch order{digit}; until [ -e done{digit} ]; do sleep 0.1; done");
+        let script =
+            format!("cd /tmp; touch order{digit}; until [ -e done{digit} ]; do sleep 0.1; done");
         namespace.shell("mapper", &script).ok();
         sandbox.run(&["sync", "mapper:/tmp/out", "copy"]).ok();
         assert_eq!(sandbox.read("copy/array"), digit);
@@ -134,14 +157,19 @@ fn mapped_file_in_a_container_is_copied_again() {
 fn files_of_proc_and_sys_arrive_with_their_content() {
     let sandbox = Sandbox::with_local_nodes(1, "");
     for path in ["/proc/version", "/sys/devices/system/cpu/possible"] {
-        sandbox.run(&["cp", &format!("local-1:{path}"), "copy"]).ok();
+        sandbox
+            .run(&["cp", &format!("local-1:{path}"), "copy"])
+            .ok();
         assert_eq!(sandbox.read("copy"), fs::read_to_string(path).unwrap());
     }
 }
 
 #[test]
 fn folder_that_is_renamed_during_a_flush_arrives() {
-    let sandbox = Sandbox::with_local_nodes(1, "sync: {job: {from: '*:out', to: results, bandwidth: 2M}}");
+    let sandbox = Sandbox::with_local_nodes(
+        1,
+        "sync: {job: {from: '*:out', to: results, bandwidth: 2M}}",
+    );
     let out = sandbox.node_home("local-1").join("out");
     // More large files than there are relays, so that the last is opened late.
     for shard in 0..5 {
@@ -154,7 +182,9 @@ fn folder_that_is_renamed_during_a_flush_arrives() {
     let_age(&out.join("saving"));
 
     let flush = sandbox.command(&["flush"]).start();
-    wait_until("the pass is under way", || sandbox.path("results/.nodeferry").exists());
+    wait_until("the pass is under way", || {
+        sandbox.path("results/.nodeferry").exists()
+    });
     fs::rename(out.join("saving"), out.join("saved")).unwrap();
     flush.wait().ok();
     assert_eq!(files(&sandbox.path("results/saved")).len(), 200);
@@ -168,7 +198,11 @@ fn flush_beside_a_folder_that_keeps_moving_brings_it_home_or_fails() {
     (0..20).for_each(|number| _ = sandbox.write(out.join(format!("a/run/{number}")), "w"));
     fs::create_dir(out.join("z")).unwrap();
     let shuttle = |count: u32| {
-        let [from, to] = if count.is_multiple_of(2) { ["a/run", "z/run"] } else { ["z/run", "a/run"] };
+        let [from, to] = if count.is_multiple_of(2) {
+            ["a/run", "z/run"]
+        } else {
+            ["z/run", "a/run"]
+        };
         fs::rename(out.join(from), out.join(to)).unwrap();
         std::thread::sleep(Duration::from_millis((7 * count % 40).into()));
     };
@@ -177,7 +211,9 @@ fn flush_beside_a_folder_that_keeps_moving_brings_it_home_or_fails() {
             let _ = fs::remove_dir_all(sandbox.path("results"));
             if sandbox.run(&["flush"]).code == Some(0) {
                 let is_home = |number| {
-                    ["a", "z"].iter().any(|top| sandbox.path(format!("results/{top}/run/{number}")).exists())
+                    ["a", "z"]
+                        .iter()
+                        .any(|top| sandbox.path(format!("results/{top}/run/{number}")).exists())
                 };
                 assert!((0..20).all(is_home));
             }

@@ -20,7 +20,10 @@ async fn start_pod(namespace: &Namespace, protocol: &str) -> PodTransport {
     let address = PodAddress {
         namespace: namespace.name.clone(),
         name: "worker".into(),
-        uid: namespace.get("worker")["metadata"]["uid"].as_str().unwrap().into(),
+        uid: namespace.get("worker")["metadata"]["uid"]
+            .as_str()
+            .unwrap()
+            .into(),
         container: None,
     };
     let api = Arc::new(Api::new(Settings {
@@ -43,20 +46,37 @@ async fn on_both(test: impl AsyncFn(&Namespace, PodTransport)) {
 #[ignore = "needs the test cluster: run tests/run"]
 async fn bytes_flow_both_ways_at_once_and_arguments_meet_no_shell() {
     on_both(async |namespace, pod| {
-        assert_eq!(pod.direct_addresses()[0].to_string(), namespace.get("worker")["status"]["podIP"]);
+        assert_eq!(
+            pod.direct_addresses()[0].to_string(),
+            namespace.get("worker")["status"]["podIP"]
+        );
 
         // More than all the buffers on the way can hold.
         let mut sent = vec![0; 32 << 20];
         blake3::Hasher::new().finalize_xof().fill(&mut sent);
         let argument = "a b+c&d=$(e)%20\n'é";
-        let command = Command::new(["sh", "-c", r#"printf %s "$0" >&2; cat; read more; exit 42"#, argument]);
-        let Process { mut stdin, mut stdout, mut stderr, outcome, .. } = pod.spawn(&command).await.unwrap();
+        let command = Command::new([
+            "sh",
+            "-c",
+            r#"printf %s "$0" >&2; cat; read more; exit 42"#,
+            argument,
+        ]);
+        let Process {
+            mut stdin,
+            mut stdout,
+            mut stderr,
+            outcome,
+            ..
+        } = pod.spawn(&command).await.unwrap();
         let (mut echoed, mut complaint) = (vec![0; sent.len()], String::new());
         tokio::try_join!(stdin.write_all(&sent), stdout.read_exact(&mut echoed)).unwrap();
         drop(stdin);
         stderr.read_to_string(&mut complaint).await.unwrap();
         assert!(echoed == sent);
-        assert_eq!((complaint.as_str(), outcome.await), (argument, Outcome::Exited(42)));
+        assert_eq!(
+            (complaint.as_str(), outcome.await),
+            (argument, Outcome::Exited(42))
+        );
     })
     .await;
 }
@@ -110,8 +130,14 @@ async fn later_pod_of_the_same_name_is_refused() {
     let pod = start_pod(&namespace, SPDY).await;
     namespace.kubectl(&["delete", "pod", "worker"]).run().ok();
     let command = Command::new(["touch", "/tmp/reached"]);
-    assert!(matches!(pod.spawn(&command).await.err(), Some(Error::NoSuchPod { .. })));
+    assert!(matches!(
+        pod.spawn(&command).await.err(),
+        Some(Error::NoSuchPod { .. })
+    ));
     namespace.start([Pod::busybox("worker")]);
-    assert!(matches!(pod.spawn(&command).await.err(), Some(Error::Replaced { .. })));
+    assert!(matches!(
+        pod.spawn(&command).await.err(),
+        Some(Error::Replaced { .. })
+    ));
     namespace.shell("worker", "test ! -e /tmp/reached").ok();
 }

@@ -43,16 +43,33 @@ impl Plugin for Budget {
 impl Policy for Budget {
     type State = BTreeMap<(Hop, Option<NodeId>), AtRisk>;
 
-    fn decide(job: &Job<Config>, state: &mut Self::State, now: Instant, event: Event) -> Result<Decision> {
+    fn decide(
+        job: &Job<Config>,
+        state: &mut Self::State,
+        now: Instant,
+        event: Event,
+    ) -> Result<Decision> {
         if let Event::Changed(batch) = event {
-            let fresh = AtRisk { due: now + job.config.age, sizes: BTreeMap::new() };
+            let fresh = AtRisk {
+                due: now + job.config.age,
+                sizes: BTreeMap::new(),
+            };
             let at_risk = state.entry((batch.hop, batch.node)).or_insert(fresh);
-            at_risk.sizes.extend(batch.changes.into_iter().map(|change| (change.path, change.size)));
+            at_risk.sizes.extend(
+                batch
+                    .changes
+                    .into_iter()
+                    .map(|change| (change.path, change.size)),
+            );
         }
         let mut decision = Decision::default();
         state.retain(|(hop, node), at_risk| {
-            let bytes = at_risk.sizes.values().fold(0u64, |sum, size| sum.saturating_add(*size));
-            let waits = now < at_risk.due && bytes < job.config.bytes && at_risk.sizes.len() < MOST_FILES;
+            let bytes = at_risk
+                .sizes
+                .values()
+                .fold(0u64, |sum, size| sum.saturating_add(*size));
+            let waits =
+                now < at_risk.due && bytes < job.config.bytes && at_risk.sizes.len() < MOST_FILES;
             if waits {
                 decision.wake_by(at_risk.due);
             } else {
@@ -77,9 +94,20 @@ mod tests {
     }
 
     fn changed(path: &str, size: u64) -> Event {
-        let changes =
-            vec![Change { path: path.into(), kind: ChangeKind::File, size, modified: 0, extra: vec![] }];
-        Event::Changed(Changes { hop: Hop::DriverToBucket, node: None, changes, more: false, extra: vec![] })
+        let changes = vec![Change {
+            path: path.into(),
+            kind: ChangeKind::File,
+            size,
+            modified: 0,
+            extra: vec![],
+        }];
+        Event::Changed(Changes {
+            hop: Hop::DriverToBucket,
+            node: None,
+            changes,
+            more: false,
+            extra: vec![],
+        })
     }
 
     #[test]
@@ -87,7 +115,10 @@ mod tests {
         let mut job = job();
         assert_eq!(job.send(changed("a", 600))?, []);
         assert_eq!(job.send(changed("a", 700))?, []);
-        assert_eq!(job.send(changed("b", 300))?, [Transfer::over(Hop::DriverToBucket).into()]);
+        assert_eq!(
+            job.send(changed("b", 300))?,
+            [Transfer::over(Hop::DriverToBucket).into()]
+        );
         Ok(())
     }
 
@@ -96,7 +127,10 @@ mod tests {
         let mut job = job();
         job.send(changed("a", 1))?;
         assert_eq!(job.advance(Interval::from_secs(59))?, []);
-        assert_eq!(job.advance(Interval::from_secs(1))?, [Transfer::over(Hop::DriverToBucket).into()]);
+        assert_eq!(
+            job.advance(Interval::from_secs(1))?,
+            [Transfer::over(Hop::DriverToBucket).into()]
+        );
         Ok(())
     }
 }

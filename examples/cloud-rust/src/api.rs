@@ -31,13 +31,23 @@ pub struct Project {
 
 impl Project {
     pub fn new(api: &str, name: &str) -> Self {
-        Self { url: format!("{}/v1/projects/{}/servers", api.trim_end_matches('/'), escape(name)) }
+        Self {
+            url: format!(
+                "{}/v1/projects/{}/servers",
+                api.trim_end_matches('/'),
+                escape(name)
+            ),
+        }
     }
 
     pub fn list(&self) -> Result<Vec<Server>> {
         let (mut servers, mut next) = (Vec::new(), Some(0));
         while let Some(after) = next {
-            let page: Page = self.request("GET", &format!("?after={after}")).send()?.success()?.json()?;
+            let page: Page = self
+                .request("GET", &format!("?after={after}"))
+                .send()?
+                .success()?
+                .json()?;
             servers.extend(page.servers);
             next = page.next;
         }
@@ -45,9 +55,16 @@ impl Project {
     }
 
     /// A repeat with the same `request_id` returns the same servers.
-    pub fn create(&self, size: &str, count: u32, labels: &Pairs, request_id: &str) -> Result<Vec<Server>> {
+    pub fn create(
+        &self,
+        size: &str,
+        count: u32,
+        labels: &Pairs,
+        request_id: &str,
+    ) -> Result<Vec<Server>> {
         let labels: BTreeMap<_, _> = labels.iter().cloned().collect();
-        let order = json!({"size": size, "count": count, "labels": labels, "request_id": request_id});
+        let order =
+            json!({"size": size, "count": count, "labels": labels, "request_id": request_id});
         let response = self.request("POST", "").json(&order).send()?;
         if response.status == 402 {
             return Err(Error::new(ErrorKind::NoCapacity, response.text()));
@@ -57,12 +74,17 @@ impl Project {
 
     pub fn label(&self, id: &str, labels: &Pairs) -> Result<()> {
         let labels: BTreeMap<_, _> = labels.iter().cloned().collect();
-        let request = self.request("PATCH", &format!("/{}", escape(id))).json(&json!({"labels": labels}));
+        let request = self
+            .request("PATCH", &format!("/{}", escape(id)))
+            .json(&json!({"labels": labels}));
         request.send()?.success().map(drop)
     }
 
     pub fn delete(&self, id: &str) -> Result<()> {
-        self.request("DELETE", &format!("/{}", escape(id))).send()?.success().map(drop)
+        self.request("DELETE", &format!("/{}", escape(id)))
+            .send()?
+            .success()
+            .map(drop)
     }
 
     fn request(&self, method: &str, rest: &str) -> Request {

@@ -3,7 +3,8 @@
 mod api;
 
 use nodeferry_sdk::provider::{
-    Cluster, Connection, Filter, Launch, Node, NodeState, Provider, SshConnection, Termination, Traits,
+    Cluster, Connection, Filter, Launch, Node, NodeState, Provider, SshConnection, Termination,
+    Traits,
 };
 use nodeferry_sdk::{Description, ErrorKind, NodeId, Pairs, Plugin, Result, Value, describe, json};
 use serde::Deserialize;
@@ -32,7 +33,11 @@ impl Config {
     }
 
     fn node(&self, server: Server) -> Node {
-        let state = if server.status == "active" { NodeState::Running } else { NodeState::Pending };
+        let state = if server.status == "active" {
+            NodeState::Running
+        } else {
+            NodeState::Pending
+        };
         let ssh = |user| Connection::Ssh(SshConnection::new(user, &server.address));
         Node {
             connection: self.ssh_user.as_ref().map(ssh),
@@ -56,7 +61,10 @@ impl Plugin for Cloud {
     type Config = Config;
 
     fn describe() -> Description {
-        let typical = Config { url: "https://cloud.example".to_owned(), ssh_user: None };
+        let typical = Config {
+            url: "https://cloud.example".to_owned(),
+            ssh_user: None,
+        };
         describe!().grants(typical.grants()).schema(json!({
             "type": "object",
             "additionalProperties": false,
@@ -75,14 +83,22 @@ impl Provider for Cloud {
     }
 
     fn list(cluster: &Cluster<Config>, _: &Filter) -> Result<Vec<Node>> {
-        Ok(project(cluster).list()?.into_iter().map(|server| cluster.config.node(server)).collect())
+        Ok(project(cluster)
+            .list()?
+            .into_iter()
+            .map(|server| cluster.config.node(server))
+            .collect())
     }
 
     fn create(cluster: &Cluster<Config>, launch: &Launch) -> Result<Vec<Node>> {
         let NodeConfig { size } = launch.config()?;
         let size = size.as_deref().unwrap_or("small");
-        let made = project(cluster).create(size, launch.count, &launch.tags, &launch.idempotency_key)?;
-        Ok(made.into_iter().map(|server| cluster.config.node(server)).collect())
+        let made =
+            project(cluster).create(size, launch.count, &launch.tags, &launch.idempotency_key)?;
+        Ok(made
+            .into_iter()
+            .map(|server| cluster.config.node(server))
+            .collect())
     }
 
     fn set_tags(cluster: &Cluster<Config>, id: &str, tags: &Pairs) -> Result<()> {
@@ -90,9 +106,11 @@ impl Provider for Cloud {
     }
 
     fn terminate(cluster: &Cluster<Config>, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
-        Ok(Termination::each(ids, |id| match project(cluster).delete(id) {
-            Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
-            outcome => outcome,
+        Ok(Termination::each(ids, |id| {
+            match project(cluster).delete(id) {
+                Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
+                outcome => outcome,
+            }
         }))
     }
 }

@@ -33,7 +33,9 @@ const END_OF_TRANSMISSION: u8 = 4;
 pub(crate) fn run(channel: Channel) {
     let (sender, mut receiver) = channel.split();
     let host = Host(Arc::new(Mutex::new(sender)));
-    let Ok(start) = receiver.receive::<Start>() else { return };
+    let Ok(start) = receiver.receive::<Start>() else {
+        return;
+    };
     let last = match launch::launch(&start) {
         Ok(launched) => supervise(launched, receiver, &host).map(Output::Exited),
         Err(error) => Ok(Output::NotStarted {
@@ -51,15 +53,25 @@ struct Host(Arc<Mutex<Sender>>);
 impl Host {
     fn send(&self, output: &Output) -> io::Result<()> {
         let mut sender = self.0.lock();
-        sender.send(output).and_then(|()| sender.flush()).map_err(io::Error::other)
+        sender
+            .send(output)
+            .and_then(|()| sender.flush())
+            .map_err(io::Error::other)
     }
 }
 
 fn supervise(launched: Launched, receiver: Receiver, host: &Host) -> io::Result<u8> {
-    let Launched { group, exit, stdin, outputs, terminal } = launched;
+    let Launched {
+        group,
+        exit,
+        stdin,
+        outputs,
+        terminal,
+    } = launched;
     let (queue, queued) = mpsc::channel();
     let relay = || {
-        let (group, feeder) = (Arc::clone(&group), host.clone());
+        let group = Arc::clone(&group);
+        let feeder = host.clone();
         thread::Builder::new().spawn(move || feed(stdin, &queued, &feeder))?;
         thread::Builder::new().spawn(move || obey(receiver, queue, terminal, &group))?;
         forward(outputs, exit, host)
@@ -73,7 +85,12 @@ fn supervise(launched: Launched, receiver: Receiver, host: &Host) -> io::Result<
 }
 
 /// Acts on the host's messages. It never blocks on the command, so it always sees a cancellation.
-fn obey(mut receiver: Receiver, queue: mpsc::Sender<Vec<u8>>, terminal: Option<File>, group: &Group) {
+fn obey(
+    mut receiver: Receiver,
+    queue: mpsc::Sender<Vec<u8>>,
+    terminal: Option<File>,
+    group: &Group,
+) {
     let mut queue = Some(queue);
     loop {
         let data = match receiver.receive::<Input>() {
@@ -85,7 +102,9 @@ fn obey(mut receiver: Receiver, queue: mpsc::Sender<Vec<u8>>, terminal: Option<F
             }
             Ok(Input::Resize { rows, columns }) => {
                 // A terminal that has hung up has no size.
-                let _ = terminal.as_ref().map(|terminal| launch::resize(terminal, rows, columns));
+                let _ = terminal
+                    .as_ref()
+                    .map(|terminal| launch::resize(terminal, rows, columns));
                 continue;
             }
             Ok(Input::Cancel) => {
@@ -100,7 +119,9 @@ fn obey(mut receiver: Receiver, queue: mpsc::Sender<Vec<u8>>, terminal: Option<F
 }
 
 fn feed(stdin: Option<File>, queued: &mpsc::Receiver<Vec<u8>>, host: &Host) -> io::Result<()> {
-    let Some(mut stdin) = stdin else { return Ok(()) };
+    let Some(mut stdin) = stdin else {
+        return Ok(());
+    };
     for data in queued {
         stdin.write_all(&data)?;
         host.send(&Output::InputTaken)?;
@@ -111,8 +132,13 @@ fn feed(stdin: Option<File>, queued: &mpsc::Receiver<Vec<u8>>, host: &Host) -> i
 /// Sends output until the command has exited and all that it wrote is sent. Returns its exit code.
 fn forward(mut outputs: Vec<Stream>, mut exit: PipeReader, host: &Host) -> io::Result<u8> {
     loop {
-        let mut ready =
-            readable(outputs.iter().map(|stream| stream.file.as_fd()).chain([exit.as_fd()]), None)?;
+        let mut ready = readable(
+            outputs
+                .iter()
+                .map(|stream| stream.file.as_fd())
+                .chain([exit.as_fd()]),
+            None,
+        )?;
         if ready.pop() == Some(true) {
             break;
         }
@@ -126,7 +152,10 @@ fn forward(mut outputs: Vec<Stream>, mut exit: PipeReader, host: &Host) -> io::R
     let mut sent = 0;
     while !outputs.is_empty() {
         let patience = deadline.saturating_duration_since(Instant::now());
-        let ready = readable(outputs.iter().map(|stream| stream.file.as_fd()), Some(patience))?;
+        let ready = readable(
+            outputs.iter().map(|stream| stream.file.as_fd()),
+            Some(patience),
+        )?;
         if !ready.contains(&true) || (patience.is_zero() && sent > BACKLOG) {
             break;
         }
@@ -139,10 +168,18 @@ fn readable<'a>(
     files: impl Iterator<Item = BorrowedFd<'a>>,
     wait: Option<Duration>,
 ) -> io::Result<Vec<bool>> {
-    let mut polled: Vec<_> = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
-    let wait = wait.map(Timespec::try_from).transpose().map_err(io::Error::other)?;
+    let mut polled: Vec<_> = files
+        .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN))
+        .collect();
+    let wait = wait
+        .map(Timespec::try_from)
+        .transpose()
+        .map_err(io::Error::other)?;
     retry_on_intr(|| poll(&mut polled, wait.as_ref()))?;
-    Ok(polled.iter().map(|file| !file.revents().is_empty()).collect())
+    Ok(polled
+        .iter()
+        .map(|file| !file.revents().is_empty())
+        .collect())
 }
 
 /// Sends a chunk of each stream that is ready, and drops those that have ended. Returns the bytes sent.
@@ -152,7 +189,9 @@ fn send_ready(outputs: &mut Vec<Stream>, ready: &[bool], host: &Host) -> io::Res
         if ready {
             let mut chunk = vec![0; CHUNK];
             // A terminal ends with an error where a pipe reads nothing.
-            let Ok(length @ 1..) = stream.file.read(&mut chunk) else { continue };
+            let Ok(length @ 1..) = stream.file.read(&mut chunk) else {
+                continue;
+            };
             chunk.truncate(length);
             host.send(&(stream.message)(chunk))?;
             sent += length;

@@ -13,7 +13,9 @@ fn main() -> ExitCode {
     let result = match &arguments[..] {
         [_] => serve(),
         [program, flag] if flag == "--digest" => print_digest(program.as_ref()),
-        _ => Err(io::Error::other("this program is run by nodeferry, and takes no arguments but --digest")),
+        _ => Err(io::Error::other(
+            "this program is run by nodeferry, and takes no arguments but --digest",
+        )),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -26,7 +28,9 @@ fn main() -> ExitCode {
 
 /// Proves to the script that installs this program that it arrived whole, and runs on this machine.
 fn print_digest(program: &Path) -> io::Result<()> {
-    let digest = blake3::Hasher::new().update_reader(File::open(program)?)?.finalize();
+    let digest = blake3::Hasher::new()
+        .update_reader(File::open(program)?)?
+        .finalize();
     writeln!(io::stdout(), "{digest}")
 }
 

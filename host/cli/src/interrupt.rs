@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 const HUNG_UP: u8 = 129;
@@ -14,7 +14,12 @@ impl Interrupt {
     /// Calls `stop` at the first signal. A second one ends the process at once, unless it is SIGHUP:
     /// a terminal that closes may send two, and does not mean to cut the tidying short.
     pub(crate) fn on_signal(stop: impl Fn() + Send + 'static) -> Result<Self> {
-        Self::start((!ignores_hangup()).then(|| listen(SignalKind::hangup())).transpose()?, stop)
+        Self::start(
+            (!ignores_hangup())
+                .then(|| listen(SignalKind::hangup()))
+                .transpose()?,
+            stop,
+        )
     }
 
     /// For a server, to which SIGHUP means something else.
@@ -23,8 +28,8 @@ impl Interrupt {
     }
 
     fn start(mut hangup: Option<Signal>, stop: impl Fn() + Send + 'static) -> Result<Self> {
-        let (mut interrupt, mut terminate) =
-            (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+        let mut interrupt = listen(SignalKind::interrupt())?;
+        let mut terminate = listen(SignalKind::terminate())?;
         let first = Arc::new(OnceLock::new());
         let seen = Arc::clone(&first);
         tokio::spawn(async move {
@@ -59,5 +64,6 @@ fn ignores_hangup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     // SIGHUP is signal 1, and so the lowest bit.
-    mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok()).is_some_and(|mask| mask & 1 == 1)
+    mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok())
+        .is_some_and(|mask| mask & 1 == 1)
 }

@@ -17,10 +17,18 @@ use crate::output;
 pub(crate) fn start(verbose: bool, as_json: bool) {
     let level = if verbose { Level::DEBUG } else { Level::INFO };
     // Libraries stay silent even when verbose: some of them log requests, with their credentials.
-    let ours = Targets::new().with_target("nodeferry", level).with_target("plugin", level);
-    let form = if as_json { JsonLines.boxed() } else { Notes.boxed() };
+    let ours = Targets::new()
+        .with_target("nodeferry", level)
+        .with_target("plugin", level);
+    let form = if as_json {
+        JsonLines.boxed()
+    } else {
+        Notes.boxed()
+    };
     // It fails only if there is a subscriber already.
-    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(form));
+    let _ = tracing::subscriber::set_global_default(
+        tracing_subscriber::registry().with(ours).with(form),
+    );
 }
 
 struct Notes;
@@ -69,11 +77,23 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for JsonLines {
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
         let mut line = Fields::default();
-        line.set("time", humantime::format_rfc3339_millis(SystemTime::now()).to_string());
+        line.set(
+            "time",
+            humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+        );
         line.set("level", event.metadata().level().as_str());
         line.set("message", "");
-        for span in context.event_scope(event).into_iter().flat_map(|scope| scope.from_root()) {
-            line.0.extend(span.extensions().get::<Fields>().into_iter().flat_map(|fields| fields.0.clone()));
+        for span in context
+            .event_scope(event)
+            .into_iter()
+            .flat_map(|scope| scope.from_root())
+        {
+            line.0.extend(
+                span.extensions()
+                    .get::<Fields>()
+                    .into_iter()
+                    .flat_map(|fields| fields.0.clone()),
+            );
         }
         event.record(&mut line);
         let line = output::printable_json(&Value::Object(line.0).to_string()) + "\n";

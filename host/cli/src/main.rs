@@ -10,7 +10,7 @@ mod site;
 use std::process::ExitCode;
 
 use clap::Parser;
-use nodeferry_engine::Error;
+use nodeferry_base::Error;
 use nodeferry_runtime::Compiler;
 use nodeferry_transport::open_files;
 
@@ -34,7 +34,10 @@ Examples:
   nodeferry up && nodeferry watch     start the nodes of nodeferry.yaml, and run its sync jobs";
 
 fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|word| word == COMPILE_PLUGIN) {
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|word| word == COMPILE_PLUGIN)
+    {
         return Compiler::serve();
     }
     let Cli { command, globals } = Cli::parse();

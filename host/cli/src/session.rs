@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::builder::NonEmptyStringValueParser;
-use nodeferry_engine::config::Selection;
-use nodeferry_engine::config::consent::Request;
-use nodeferry_engine::config::document::{self, Item};
-use nodeferry_engine::{Cluster, Config, Environment, Error, Host, Result, StateFolder};
+use nodeferry_base::{Environment, Error, Result, StateFolder};
+use nodeferry_cluster::config::Selection;
+use nodeferry_cluster::config::consent::ConsentRequest;
+use nodeferry_cluster::config::document::{self, Item};
+use nodeferry_cluster::{Cluster, Config, Host};
 use nodeferry_runtime::{Compiler, Runtime};
 use nodeferry_server::client::Client;
 use nodeferry_transport::kubernetes::Settings;
@@ -71,10 +72,17 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) fn new(globals: Globals) -> Result<Self> {
         let folder = std::env::current_dir().map_err(|error| {
-            Error::failure(format!("cannot use the current folder: {error}. Change to another"))
+            Error::failure(format!(
+                "cannot use the current folder: {error}. Change to another"
+            ))
         })?;
         let environment = Environment::new(std::env::vars_os(), folder);
-        Ok(Self { json: globals.json, environment, globals, host: OnceCell::new() })
+        Ok(Self {
+            json: globals.json,
+            environment,
+            globals,
+            host: OnceCell::new(),
+        })
     }
 
     /// The same, in `namespace` unless `-n`, a config file or a server says where the nodes are.
@@ -82,8 +90,15 @@ impl Session {
         if self.globals.namespace.is_some() || self.file().is_some() || self.server()?.is_some() {
             return Ok(self.clone());
         }
-        let globals = Globals { namespace: Some(namespace.to_owned()), ..self.globals.clone() };
-        Ok(Self { globals, host: OnceCell::new(), ..self.clone() })
+        let globals = Globals {
+            namespace: Some(namespace.to_owned()),
+            ..self.globals.clone()
+        };
+        Ok(Self {
+            globals,
+            host: OnceCell::new(),
+            ..self.clone()
+        })
     }
 
     pub(crate) fn host(&self) -> Result<Arc<Host>> {
@@ -95,10 +110,13 @@ impl Session {
     }
 
     pub(crate) fn host_with_state(&self, state: StateFolder) -> Result<Arc<Host>> {
-        let runtime =
-            Runtime::new(self.environment.cache_home().map(|cache| cache.join("plugins")), compiler())?;
-        let host =
-            Host::new(self.environment.clone(), runtime, state, self.kubernetes()?, self.environment.ssh());
+        let runtime = Runtime::new(
+            self.environment
+                .cache_home()
+                .map(|cache| cache.join("plugins")),
+            compiler(),
+        )?;
+        let host = Host::new(self.environment.clone(), runtime, state, self.kubernetes()?);
         host.set_ask(ask_for_consent);
         Ok(host)
     }
@@ -108,19 +126,24 @@ impl Session {
             Some(file) if self.names_file() => {
                 Config::load(file, &self.environment)?.select(self.selection())
             }
-            Some(file) => {
-                Config::load_found(file, &self.environment, Some(ask_for_consent))?.select(self.selection())
-            }
+            Some(file) => Config::load_found(file, &self.environment, Some(ask_for_consent))?
+                .select(self.selection()),
             None => Ok(Config::without_file(self.selection())),
         }
     }
 
     pub(crate) fn finder(&self) -> Finder {
-        Finder { environment: self.environment.clone(), is_found: !self.names_file() }
+        Finder {
+            environment: self.environment.clone(),
+            is_found: !self.names_file(),
+        }
     }
 
     pub(crate) fn selection(&self) -> Selection {
-        Selection { namespace: self.globals.namespace.clone(), selector: self.globals.selector.clone() }
+        Selection {
+            namespace: self.globals.namespace.clone(),
+            selector: self.globals.selector.clone(),
+        }
     }
 
     /// Whether the user chose the config file, and did not just happen to be beside one.
@@ -130,7 +153,13 @@ impl Session {
 
     /// The first flag that says where this user's pods are, if any is given.
     pub(crate) fn kubernetes_flag(&self) -> Option<&'static str> {
-        let Globals { namespace, selector, context, kubeconfig, .. } = &self.globals;
+        let Globals {
+            namespace,
+            selector,
+            context,
+            kubeconfig,
+            ..
+        } = &self.globals;
         let flags = [
             namespace.as_ref().map(|_| "-n"),
             selector.as_ref().map(|_| "-l"),
@@ -142,16 +171,32 @@ impl Session {
 
     /// The flags that choose a Kubernetes and a namespace, for a later command in another folder.
     pub(crate) fn kubernetes_choices(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let Globals { namespace, context, kubeconfig, .. } = &self.globals;
-        let kubeconfig = kubeconfig.as_deref().map(|path| self.environment.path(path).display().to_string());
-        [("namespace", namespace.clone()), ("context", context.clone()), ("kubeconfig", kubeconfig)]
-            .into_iter()
-            .filter_map(|(flag, value)| Some((flag, value?)))
+        let Globals {
+            namespace,
+            context,
+            kubeconfig,
+            ..
+        } = &self.globals;
+        let kubeconfig = kubeconfig
+            .as_deref()
+            .map(|path| self.environment.path(path).display().to_string());
+        [
+            ("namespace", namespace.clone()),
+            ("context", context.clone()),
+            ("kubeconfig", kubeconfig),
+        ]
+        .into_iter()
+        .filter_map(|(flag, value)| Some((flag, value?)))
     }
 
     pub(crate) fn file(&self) -> Option<&Path> {
         // A dangling link counts as a file: falling back to every pod of a namespace would surprise.
-        let default = || DEFAULT_FILES.iter().map(Path::new).find(|path| path.symlink_metadata().is_ok());
+        let default = || {
+            DEFAULT_FILES
+                .iter()
+                .map(Path::new)
+                .find(|path| path.symlink_metadata().is_ok())
+        };
         self.globals.file.as_deref().or_else(default)
     }
 
@@ -165,9 +210,25 @@ impl Session {
 
     /// An empty `--server` overrides the variable, and means none.
     pub(crate) fn server(&self) -> Result<Option<Client>> {
-        let variable = || Some(self.environment.variable(SERVER_VARIABLE)?.to_string_lossy().into_owned());
-        let Some(url) = self.globals.server.clone().or_else(variable).filter(|url| !url.is_empty()) else {
-            refuse(self.cluster_flag(), "it chooses among a server's clusters, and there is no --server")?;
+        let variable = || {
+            Some(
+                self.environment
+                    .variable(SERVER_VARIABLE)?
+                    .to_string_lossy()
+                    .into_owned(),
+            )
+        };
+        let Some(url) = self
+            .globals
+            .server
+            .clone()
+            .or_else(variable)
+            .filter(|url| !url.is_empty())
+        else {
+            refuse(
+                self.cluster_flag(),
+                "it chooses among a server's clusters, and there is no --server",
+            )?;
             return Ok(None);
         };
         let named_by = self.server_flag().unwrap_or(SERVER_VARIABLE);
@@ -185,11 +246,18 @@ impl Session {
 
     /// For a server's work that is not about one cluster.
     pub(crate) fn refuse_choice_of_cluster(&self, why: &str) -> Result<()> {
-        refuse(self.cluster_flag().or(self.names_file().then_some("-f")), why)
+        refuse(
+            self.cluster_flag().or(self.names_file().then_some("-f")),
+            why,
+        )
     }
 
     pub(crate) fn server_flag(&self) -> Option<&'static str> {
-        self.globals.server.as_ref().filter(|url| !url.is_empty()).map(|_| "--server")
+        self.globals
+            .server
+            .as_ref()
+            .filter(|url| !url.is_empty())
+            .map(|_| "--server")
     }
 
     fn cluster_flag(&self) -> Option<&'static str> {
@@ -207,12 +275,23 @@ impl Session {
     }
 
     fn kubernetes(&self) -> Result<Settings> {
-        let named = self.globals.kubeconfig.as_deref().map(|path| self.environment.path(path));
+        let named = self
+            .globals
+            .kubeconfig
+            .as_deref()
+            .map(|path| self.environment.path(path));
         if let Some(path) = named.as_ref().filter(|path| !path.exists()) {
-            return Err(Error::usage(format!("there is no file {}. Check --kubeconfig", path.display())));
+            return Err(Error::usage(format!(
+                "there is no file {}. Check --kubeconfig",
+                path.display()
+            )));
         }
         Ok(Settings {
-            in_cluster: named.is_none() && self.environment.variable("KUBERNETES_SERVICE_HOST").is_some(),
+            in_cluster: named.is_none()
+                && self
+                    .environment
+                    .variable("KUBERNETES_SERVICE_HOST")
+                    .is_some(),
             kubeconfigs: named.map_or_else(|| self.environment.kubeconfigs(), |path| vec![path]),
             context: self.globals.context.clone(),
             namespace: self.globals.namespace.clone(),
@@ -234,7 +313,7 @@ impl Finder {
         let path = self.environment.path(file);
         let document = document::read_unexpanded(&path).map_err(|fault| fault.in_file(file))?;
         if self.is_found {
-            Request::to_read(&path, &document, &self.environment)
+            ConsentRequest::to_read(&path, &document, &self.environment)
                 .obtain(&self.environment, Some(ask_for_consent))?;
         }
         Ok(document)
@@ -242,7 +321,7 @@ impl Finder {
 }
 
 /// Only on a terminal: what is piped to a command is not meant as an answer.
-fn ask_for_consent(request: &Request) -> Option<bool> {
+fn ask_for_consent(request: &ConsentRequest) -> Option<bool> {
     (std::io::stdin().is_terminal() && std::io::stderr().is_terminal()).then_some(())?;
     request.to_string().lines().for_each(output::note);
     output::confirm("Trust this file with that?")
@@ -250,5 +329,9 @@ fn ask_for_consent(request: &Request) -> Option<bool> {
 
 /// Fails if a flag was given.
 pub(crate) fn refuse(flag: Option<&str>, why: &str) -> Result<()> {
-    flag.map_or(Ok(()), |flag| Err(Error::usage(format!("{flag} does not apply: {why}. Leave it out"))))
+    flag.map_or(Ok(()), |flag| {
+        Err(Error::usage(format!(
+            "{flag} does not apply: {why}. Leave it out"
+        )))
+    })
 }

@@ -101,7 +101,10 @@ class Cluster:
         body = _given(nodes=None if nodes is None else _ids(nodes), force=force)
         ended = self._call("POST", "/down", body)
         causes = _flush_failures(ended)
-        if spared := [f"{node['id']}: {node['error']}" for node in ended if node["error"]]:
+        # A `Node` was listed once, so if it is not found it has ended. A string may be mistyped.
+        listed = {node.id for node in nodes or () if isinstance(node, Node)}
+        failed = [it for it in ended if it["error"] and (it["found"] or it["id"] not in listed)]
+        if spared := [f"{node['id']}: {node['error']}" for node in failed]:
             kind = TransferError if causes else Error
             raise kind("\n".join(["not every node was terminated", *spared, *causes]))
         if causes:

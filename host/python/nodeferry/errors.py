@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 class Error(Exception):
     """Any failure of nodeferry."""
 
+    code: str | None = None
+    """Which error it is, such as `source-missing`. Go by this, and not by the message."""
     category: str | None = None
     """Why a provider could not launch a node, if it said."""
     retry_after: float | None = None
@@ -72,6 +74,7 @@ _KINDS: dict[str, type[Error]] = {
 
 def _from_reply(problem: Mapping[str, Any]) -> Error:
     error = _KINDS.get(problem.get("kind", ""), Error)(problem.get("message", "no reason given"))
+    error.code = problem.get("code")
     error.category = problem.get("category")
     error.retry_after = problem.get("retry_after")
     if isinstance(error, QuotaError):

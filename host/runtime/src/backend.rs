@@ -33,7 +33,8 @@ pub trait KubernetesApi: Send + Sync {
     ///
     /// Any status is `Ok`. Fail with `Unavailable` if the server cannot be reached, and with a kind
     /// that is not retried if there is no kubeconfig or no credential.
-    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<http::Response<Bytes>, Failure>;
+    async fn send(&self, request: http::Request<Vec<u8>>)
+    -> Result<http::Response<Bytes>, Failure>;
 }
 
 /// How to send one request.

@@ -2,10 +2,12 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use nodeferry_base::text::printable_within;
+
 pub(crate) use self::generated::exports::nodeferry::plugin as exports;
 pub(crate) use self::generated::nodeferry::plugin as wit;
 use crate::error::{ErrorKind, Failure};
-use crate::text::{printable, sentence};
+use crate::text::sentence;
 
 mod generated {
     // No component is of this world: the host looks up each exported interface by itself.
@@ -34,7 +36,9 @@ mod generated {
 }
 
 pub(crate) fn instant(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, |since| u64::try_from(since.as_millis()).unwrap_or(u64::MAX))
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| {
+        u64::try_from(since.as_millis()).unwrap_or(u64::MAX)
+    })
 }
 
 /// Stops at the end of the year 9999, past which dates cannot be printed and timers overflow.
@@ -59,7 +63,9 @@ impl From<wit::types::Error> for Failure {
             kind,
             message: sentence(&error.message),
             retry_after: error.retry_after_ms.map(Duration::from_millis),
-            launch_category: error.launch_category.map(|category| printable(&category, 120)),
+            launch_category: error
+                .launch_category
+                .map(|category| printable_within(&category, 120)),
         }
     }
 }
@@ -84,7 +90,9 @@ impl From<Failure> for wit::types::Error {
         Self {
             kind,
             message: failure.message,
-            retry_after_ms: failure.retry_after.and_then(|wait| wait.as_millis().try_into().ok()),
+            retry_after_ms: failure
+                .retry_after
+                .and_then(|wait| wait.as_millis().try_into().ok()),
             launch_category: failure.launch_category,
             extra: Vec::new(),
         }

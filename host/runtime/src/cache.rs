@@ -26,13 +26,22 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub(crate) fn new(folder: PathBuf, engine: &Engine) -> Self {
-        Self { folder, engine: engine.clone() }
+        Self {
+            folder,
+            engine: engine.clone(),
+        }
     }
 
     fn name(&self, digest: &str) -> String {
         let mut compatibility = DefaultHasher::new();
-        self.engine.precompile_compatibility_hash().hash(&mut compatibility);
-        format!("{}-{:016x}-v{FORMAT}.cwasm", digest.replace(':', "-"), compatibility.finish())
+        self.engine
+            .precompile_compatibility_hash()
+            .hash(&mut compatibility);
+        format!(
+            "{}-{:016x}-v{FORMAT}.cwasm",
+            digest.replace(':', "-"),
+            compatibility.finish()
+        )
     }
 
     pub(crate) fn get(&self, digest: &str) -> io::Result<Component> {
@@ -57,8 +66,13 @@ impl Cache {
 
     pub(crate) fn put(&self, digest: &str, code: &[u8]) -> io::Result<()> {
         let name = self.name(digest);
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let mut file = tempfile::Builder::new().suffix(".cwasm").tempfile_in(&self.folder)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.folder)?;
+        let mut file = tempfile::Builder::new()
+            .suffix(".cwasm")
+            .tempfile_in(&self.folder)?;
         file.write_all(code)?;
         file.write_all(checksum(&name, code).as_bytes())?;
         file.persist(self.folder.join(name))?;
@@ -67,13 +81,23 @@ impl Cache {
 }
 
 fn checksum(name: &str, code: &[u8]) -> blake3::Hash {
-    blake3::Hasher::new().update(name.as_bytes()).update(code).finalize()
+    blake3::Hasher::new()
+        .update(name.as_bytes())
+        .update(code)
+        .finalize()
 }
 
 fn evict(folder: &Path, most_bytes: u64) -> io::Result<()> {
     let mut entries: Vec<_> = fs::read_dir(folder)?
-        .filter_map(|entry| entry.and_then(|entry| Ok((entry.path(), entry.metadata()?))).ok())
-        .filter(|(path, _)| path.extension().is_some_and(|extension| extension == "cwasm"))
+        .filter_map(|entry| {
+            entry
+                .and_then(|entry| Ok((entry.path(), entry.metadata()?)))
+                .ok()
+        })
+        .filter(|(path, _)| {
+            path.extension()
+                .is_some_and(|extension| extension == "cwasm")
+        })
         .collect();
     entries.sort_by_key(|(_, metadata)| metadata.modified().ok());
     let mut total = 0;
@@ -99,9 +123,13 @@ mod tests {
         for (age, name) in (0..).zip(names) {
             let file = File::create(folder.path().join(name)).unwrap();
             file.set_len(10).unwrap();
-            file.set_modified(UNIX_EPOCH + Duration::from_secs(age)).unwrap();
+            file.set_modified(UNIX_EPOCH + Duration::from_secs(age))
+                .unwrap();
         }
         evict(folder.path(), 25).unwrap();
-        assert_eq!(names.map(|name| folder.path().join(name).exists()), [true, false, true, true]);
+        assert_eq!(
+            names.map(|name| folder.path().join(name).exists()),
+            [true, false, true, true]
+        );
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use nodeferry_base::{Cause, Code};
+
 /// A failure of one plugin: of loading it, configuring it or calling it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("plugin {plugin}: {failure}")]
@@ -31,18 +33,34 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), retry_after: None, launch_category: None }
+        Self {
+            kind,
+            message: message.into(),
+            retry_after: None,
+            launch_category: None,
+        }
     }
 
     /// `quota` is its key, and `detail` says how much is in use.
     pub fn over_quota(quota: &'static str, detail: String, retry_after: Option<Duration>) -> Self {
-        let remedy = if retry_after.is_some() { "Try again later" } else { "Use less" };
-        let message = format!("over the quota `{quota}`: {detail}. {remedy}, or ask the operator for more");
-        Self { retry_after, ..Self::new(ErrorKind::OverQuota(quota), message) }
+        let remedy = if retry_after.is_some() {
+            "Try again later"
+        } else {
+            "Use less"
+        };
+        let message =
+            format!("over the quota `{quota}`: {detail}. {remedy}, or ask the operator for more");
+        Self {
+            retry_after,
+            ..Self::new(ErrorKind::OverQuota(quota), message)
+        }
     }
 
     pub(crate) fn of(self, plugin: &str) -> Error {
-        Error { plugin: plugin.to_owned(), failure: self }
+        Error {
+            plugin: plugin.to_owned(),
+            failure: self,
+        }
     }
 }
 
@@ -76,5 +94,48 @@ pub enum ErrorKind {
 impl ErrorKind {
     pub(crate) fn because(self, message: impl Into<String>) -> Failure {
         Failure::new(self, message)
+    }
+}
+
+impl Cause for Error {
+    fn code(&self) -> Code {
+        self.failure.code()
+    }
+
+    fn quota(&self) -> Option<&str> {
+        self.failure.quota()
+    }
+
+    fn retry_after(&self) -> Option<Duration> {
+        self.failure.retry_after
+    }
+}
+
+impl Cause for Failure {
+    fn code(&self) -> Code {
+        match self.kind {
+            ErrorKind::InvalidConfig => Code::Usage,
+            ErrorKind::Unloadable => Code::PluginUnloadable,
+            ErrorKind::Denied => Code::Denied,
+            ErrorKind::NotFound => Code::NotFound,
+            ErrorKind::Throttled => Code::Throttled,
+            ErrorKind::Unavailable => Code::Unavailable,
+            ErrorKind::NoCapacity => Code::NoCapacity,
+            ErrorKind::OverLimit => Code::PluginOverLimit,
+            ErrorKind::Trapped | ErrorKind::BadReply => Code::PluginBroken,
+            ErrorKind::Conflict | ErrorKind::Other => Code::Failure,
+            ErrorKind::OverQuota(_) => Code::OverQuota,
+        }
+    }
+
+    fn quota(&self) -> Option<&str> {
+        match self.kind {
+            ErrorKind::OverQuota(quota) => Some(quota),
+            _ => None,
+        }
+    }
+
+    fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
     }
 }

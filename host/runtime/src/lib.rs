@@ -13,6 +13,7 @@ mod credentials;
 mod error;
 mod grants;
 mod limits;
+mod memory;
 mod node;
 mod plugin;
 pub mod policy;
@@ -32,18 +33,19 @@ pub use crate::compiler::Compiler;
 pub use crate::credentials::{AwsSigning, Credential, Credentials, Secret, TokenSource};
 pub use crate::error::{Error, ErrorKind, Failure};
 pub use crate::grants::{
-    CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, HttpGrant, KubernetesGrant, Origin, Selector, SshGrant,
-    SshPermit, Verb,
+    CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, HttpGrant, KubernetesGrant, Origin, Selector,
+    SshGrant, SshPermit, Verb,
 };
-pub use crate::limits::{COMPONENT_BYTES, Limits, deserialize_size, spell_size};
+pub use crate::limits::{COMPONENT_BYTES, Limits, deserialize_size};
 pub use crate::node::{
-    Connection, Filter, InvalidNodeId, Launch, Node, NodeId, NodeState, PodConnection, SshConnection, Tags,
-    Termination,
+    Connection, Filter, InvalidNodeId, Launch, Node, NodeId, NodeState, PodConnection,
+    SshConnection, Tags, Termination,
 };
 pub use crate::plugin::{Description, Plugin};
 pub use crate::policy::Policy;
 pub use crate::provider::{Finding, NodeType, Provider, ProviderSetup};
 pub use crate::runtime::Runtime;
-pub use crate::share::{Loan, Share, ShareLimits, Spent, Stock, Threads, TokenBucket, without_waiting};
+pub use crate::share::{
+    Denial, Loan, Share, ShareLimits, Spent, Stock, Threads, TokenBucket, waiting, without_waiting,
+};
 pub use crate::source::{PluginSource, built_in_names, digest};
-pub use crate::text::is_unprintable;

@@ -7,6 +7,14 @@ use serde::{Deserialize, Deserializer};
 
 use crate::error::{ErrorKind, Failure};
 
+pub(crate) const MOST_MEMORIES: u32 = 2;
+pub(crate) const MOST_TABLES: u32 = 8;
+/// A component in Python links a module for each native library.
+pub(crate) const MOST_INSTANCES: u32 = 256;
+
+pub(crate) const MEMORY_QUOTA: &str = "plugin_memory";
+pub(crate) const MOST_HANDLES: usize = 1024;
+
 /// The largest component that is loaded. One written in Python is about 20 MB.
 pub const COMPONENT_BYTES: u64 = 64 << 20;
 /// The most that crosses between guest and host at once, in either direction.
@@ -22,13 +30,12 @@ pub(crate) fn check_state(state: &[u8]) -> Result<(), Failure> {
     if state.len() <= STATE_BYTES {
         return Ok(());
     }
-    let message =
-        format!("its state of {} bytes is over the limit of {} MiB", state.len(), STATE_BYTES >> 20);
+    let message = format!(
+        "its state of {} bytes is over the limit of {} MiB",
+        state.len(),
+        STATE_BYTES >> 20
+    );
     Err(ErrorKind::OverLimit.because(message))
-}
-
-pub fn spell_size(bytes: u64) -> String {
-    if bytes.is_multiple_of(1 << 20) { format!("{} MiB", bytes >> 20) } else { format!("{bytes} bytes") }
 }
 
 /// The config's `limits` key.
@@ -89,32 +96,23 @@ fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::E
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(&text).ok(),
     };
-    parsed.filter(|duration| !duration.is_zero()).ok_or_else(|| {
-        D::Error::custom(format!("`{text}` is not a time above zero, such as 500ms, 30s or 5m"))
-    })
+    parsed
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| {
+            D::Error::custom(format!(
+                "`{text}` is not a time above zero, such as 500ms, 30s or 5m"
+            ))
+        })
 }
 
 /// Bytes, as in `64MiB` or `1GB`.
 pub fn deserialize_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let text = scalar(deserializer)?;
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = unit.trim().to_ascii_lowercase();
-    let factor = match unit.strip_suffix('b').unwrap_or(&unit) {
-        "" => Some(1),
-        "k" => Some(1_000),
-        "m" => Some(1_000_000),
-        "g" => Some(1_000_000_000),
-        "t" => Some(1_000_000_000_000),
-        "ki" => Some(1 << 10),
-        "mi" => Some(1 << 20),
-        "gi" => Some(1 << 30),
-        "ti" => Some(1 << 40),
-        _ => None,
-    };
-    factor
-        .and_then(|factor| number.parse::<u64>().ok()?.checked_mul(factor))
-        .filter(|bytes| *bytes > 0)
-        .ok_or_else(|| D::Error::custom(format!("`{text}` is not a size above zero, such as 64MiB or 1GB")))
+    nodeferry_base::size::parse_size(&text).ok_or_else(|| {
+        D::Error::custom(format!(
+            "`{text}` is not a size above zero, such as 64MiB or 1GB"
+        ))
+    })
 }
 
 #[cfg(test)]
@@ -126,17 +124,37 @@ mod tests {
     #[test]
     fn times_and_sizes_are_read_as_people_write_them() {
         for time in [json!(300), json!("300"), json!("300s"), json!("5m")] {
-            assert_eq!(from_value::<Limits>(json!({"wall_time": time})).unwrap(), Limits::default());
+            assert_eq!(
+                from_value::<Limits>(json!({"wall_time": time})).unwrap(),
+                Limits::default()
+            );
         }
-        for size in [json!(268_435_456), json!("256MiB"), json!("256Mi"), json!("262144 KiB")] {
-            assert_eq!(from_value::<Limits>(json!({"memory": size})).unwrap(), Limits::default());
+        for size in [
+            json!(268_435_456),
+            json!("256MiB"),
+            json!("256Mi"),
+            json!("262144 KiB"),
+        ] {
+            assert_eq!(
+                from_value::<Limits>(json!({"memory": size})).unwrap(),
+                Limits::default()
+            );
         }
     }
 
     #[test]
     fn a_limit_that_nothing_could_meet_is_refused() {
-        for bad in [json!({"wall_time": 0}), json!({"wall_time": -1}), json!({"memory": "lots"})] {
-            assert!(from_value::<Limits>(bad).unwrap_err().to_string().contains("above zero"));
+        for bad in [
+            json!({"wall_time": 0}),
+            json!({"wall_time": -1}),
+            json!({"memory": "lots"}),
+        ] {
+            assert!(
+                from_value::<Limits>(bad)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("above zero")
+            );
         }
     }
 }

@@ -7,10 +7,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use nodeferry_base::text::is_unprintable;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::text::{is_unprintable, quoted};
+use crate::text::quoted;
 
 /// Names a node within its cluster. Safe unquoted in a shell command, and as a file name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -34,14 +35,20 @@ impl NodeId {
 pub(crate) fn is_plain_name(text: &str) -> bool {
     text.len() <= 253
         && text.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
 impl FromStr for NodeId {
     type Err = InvalidNodeId;
 
     fn from_str(text: &str) -> Result<Self, InvalidNodeId> {
-        if is_plain_name(text) { Ok(Self(text.into())) } else { Err(InvalidNodeId(quoted(text))) }
+        if is_plain_name(text) {
+            Ok(Self(text.into()))
+        } else {
+            Err(InvalidNodeId(quoted(text)))
+        }
     }
 }
 
@@ -118,13 +125,10 @@ pub struct Node {
     /// How often the container that commands run in has been started again, if the provider says.
     /// A container that has ended and waits for its next start still has its old count.
     pub restarts: Option<u32>,
-}
-
-impl Node {
-    /// Whether it has ended but keeps its files, which terminating it would destroy.
-    pub fn is_stopped(&self) -> bool {
-        self.state == NodeState::Terminated && self.reason.as_deref() == Some("Stopped")
-    }
+    /// It has ended but keeps its files, which terminating it would destroy.
+    pub is_stopped: bool,
+    /// It is pending, and will not run until someone mends its config.
+    pub is_stuck: bool,
 }
 
 /// How a provider says that a node can be reached.
@@ -176,7 +180,11 @@ pub struct Filter {
 impl Filter {
     /// One node, in whatever state.
     pub fn id(id: NodeId) -> Self {
-        Self { ids: Some(vec![id]), include_terminated: true, ..Self::default() }
+        Self {
+            ids: Some(vec![id]),
+            include_terminated: true,
+            ..Self::default()
+        }
     }
 }
 
@@ -209,7 +217,19 @@ mod tests {
         for good in ["a", "0", "i-0abc", "Pod.name_1", &"x".repeat(253)] {
             assert_eq!(good.parse::<NodeId>().unwrap().as_str(), good);
         }
-        for bad in ["", "-rf", ".", "..", "a b", "a/b", "a;b", "$(x)", "é", "a\n", &"x".repeat(254)] {
+        for bad in [
+            "",
+            "-rf",
+            ".",
+            "..",
+            "a b",
+            "a/b",
+            "a;b",
+            "$(x)",
+            "é",
+            "a\n",
+            &"x".repeat(254),
+        ] {
             assert!(bad.parse::<NodeId>().is_err(), "{bad:?}");
         }
     }
@@ -218,7 +238,15 @@ mod tests {
     fn a_tag_is_bounded_and_printable() {
         assert_eq!(check_tag("a key/with é", ""), Ok(()));
         assert!(check_tag("", "v").unwrap_err().contains("needs a key"));
-        assert!(check_tag("k", &"v".repeat(4097)).unwrap_err().contains("4096"));
-        assert!(check_tag("k", "\u{1b}[2J").unwrap_err().contains("control character"));
+        assert!(
+            check_tag("k", &"v".repeat(4097))
+                .unwrap_err()
+                .contains("4096")
+        );
+        assert!(
+            check_tag("k", "\u{1b}[2J")
+                .unwrap_err()
+                .contains("control character")
+        );
     }
 }

@@ -3,19 +3,23 @@
 use std::fmt;
 use std::sync::Arc;
 
+use nodeferry_base::text::printable_within;
 use serde_json::Value;
 use wasmtime::Store;
 use wasmtime::component::{Component, Instance, InstancePre};
 
-use crate::bindings::exports::{bootstrap, diagnose, identity, lifecycle, policy, provider, render, scaling};
+use crate::bindings::exports::{
+    bootstrap, diagnose, identity, lifecycle, policy, provider, render, scaling,
+};
 use crate::capability::{self, Call};
 use crate::error::{Error, ErrorKind, Failure};
-use crate::limits::Limits;
-use crate::sandbox::{Allowance, MEMORY_QUOTA, MemoryBudget, Sandbox};
+use crate::limits::{Limits, MEMORY_QUOTA};
+use crate::memory::MemoryBudget;
+use crate::sandbox::{Allowance, Sandbox};
 use crate::schema::Schema;
 use crate::share::{self, Loan, Share};
 use crate::source::PluginSource;
-use crate::text::{printable, quoted, sentence};
+use crate::text::{quoted, sentence};
 use crate::world::{self, World};
 
 const MOST_SCHEMA_BYTES: usize = 256 << 10;
@@ -69,20 +73,41 @@ pub(crate) struct ProviderExports {
 }
 
 impl Plugin {
+    /// Tells the tenant's share of a denial.
+    pub(crate) fn report(&self, failure: &Failure) {
+        if let Some(share) = self.share().filter(|_| failure.kind == ErrorKind::Denied) {
+            (share.on_denial)(&share::Denial {
+                source: self.source(),
+                digest: self.digest(),
+                failure,
+            });
+        }
+    }
+
     pub(crate) fn new(
         source: PluginSource,
         compiled: Arc<Compiled>,
         share: Option<Arc<Share>>,
     ) -> Result<Self, Failure> {
-        let payer = share.as_ref().filter(|_| !matches!(source, PluginSource::BuiltIn(_)));
-        let _code = payer.map(|share| share.hold_code(&compiled.digest, compiled.bytes())).transpose()?;
+        let payer = share
+            .as_ref()
+            .filter(|_| !matches!(source, PluginSource::BuiltIn(_)));
+        let _code = payer
+            .map(|share| share.hold_code(&compiled.digest, compiled.bytes()))
+            .transpose()?;
         let label = match &source {
             PluginSource::BuiltIn(_) => source.to_string(),
             PluginSource::File(_) | PluginSource::Registry(_) | PluginSource::Uploaded(_) => {
                 format!("{} ({source})", compiled.description.name)
             }
         };
-        Ok(Self { source, label: label.into(), compiled, share, _code })
+        Ok(Self {
+            source,
+            label: label.into(),
+            compiled,
+            share,
+            _code,
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -105,9 +130,19 @@ impl Plugin {
     /// The names of all that the component imports, and of all that it exports.
     pub fn imports_and_exports(&self) -> (Vec<String>, Vec<String>) {
         let component = self.compiled.linked.component();
-        let (engine, shape) = (component.engine(), component.component_type());
-        let imports = shape.imports(engine).map(|(name, _)| name.to_owned()).collect();
-        (imports, shape.exports(engine).map(|(name, _)| name.to_owned()).collect())
+        let engine = component.engine();
+        let shape = component.component_type();
+        let imports = shape
+            .imports(engine)
+            .map(|(name, _)| name.to_owned())
+            .collect();
+        (
+            imports,
+            shape
+                .exports(engine)
+                .map(|(name, _)| name.to_owned())
+                .collect(),
+        )
     }
 
     pub fn is_provider(&self) -> bool {
@@ -116,7 +151,9 @@ impl Plugin {
 
     /// Those that it exports, by their names in the contract.
     pub fn optional_interfaces(&self) -> Vec<&'static str> {
-        let Exports::Provider(exports) = self.exports() else { return Vec::new() };
+        let Exports::Provider(exports) = self.exports() else {
+            return Vec::new();
+        };
         let all = [
             ("bootstrap", exports.bootstrap.is_some()),
             ("scaling", exports.scaling.is_some()),
@@ -124,7 +161,9 @@ impl Plugin {
             ("render", exports.render.is_some()),
             ("diagnose", exports.diagnose.is_some()),
         ];
-        all.into_iter().filter_map(|(name, is_exported)| is_exported.then_some(name)).collect()
+        all.into_iter()
+            .filter_map(|(name, is_exported)| is_exported.then_some(name))
+            .collect()
     }
 
     pub(crate) fn share(&self) -> Option<&Arc<Share>> {
@@ -136,7 +175,10 @@ impl Plugin {
     }
 
     pub(crate) fn check_config(&self, config: &Value) -> Result<String, Error> {
-        self.compiled.schema.check(config).map_err(|failure| self.blame(failure))
+        self.compiled
+            .schema
+            .check(config)
+            .map_err(|failure| self.blame(failure))
     }
 
     pub(crate) fn blame(&self, failure: Failure) -> Error {
@@ -151,14 +193,21 @@ impl Plugin {
         access: Option<Arc<capability::Access>>,
         work: impl Fn(Store<Call>, Instance) -> Work,
     ) -> Result<T, Failure> {
-        let Compiled { sandbox, linked, .. } = &*self.compiled;
+        let Compiled {
+            sandbox, linked, ..
+        } = &*self.compiled;
         loop {
             let memory = MemoryBudget::new(allowance.memory, self.share.as_deref());
             let call = Call::new(self.label.clone(), memory, access.clone());
             let run = sandbox.run(linked, call, allowance, self.share(), &work);
-            let wait = match share::as_caller(self.clone(), run).await {
+            let plugin = self.clone();
+            let wait = match share::witnessed(Box::new(move |failure| plugin.report(failure)), run)
+                .await
+            {
                 Err(Failure {
-                    kind: ErrorKind::OverQuota(MEMORY_QUOTA), retry_after: Some(wait), ..
+                    kind: ErrorKind::OverQuota(MEMORY_QUOTA),
+                    retry_after: Some(wait),
+                    ..
                 }) if share::may_wait() => wait,
                 outcome => return outcome,
             };
@@ -194,15 +243,29 @@ impl Compiled {
         let call = Call::new(digest.as_str().into(), memory, None);
         let exported = &exports;
         let describe = |mut store, instance| async move {
-            exported.check_types(&mut store, &instance).map_err(mismatch)?;
-            identity.load(&mut store, &instance).map_err(mismatch)?.call_describe(&mut store).await
+            exported
+                .check_types(&mut store, &instance)
+                .map_err(mismatch)?;
+            identity
+                .load(&mut store, &instance)
+                .map_err(mismatch)?
+                .call_describe(&mut store)
+                .await
         };
         // Other tenants may be waiting for this component, and must not wait on this one's quotas.
         let description =
             share::without_waiting(sandbox.run(&linked, call, allowance, share, describe)).await?;
-        let description = parse(description).map_err(|fault| ErrorKind::Unloadable.because(fault))?;
+        let description =
+            parse(description).map_err(|fault| ErrorKind::Unloadable.because(fault))?;
         let schema = Schema::new(&description.config_schema)?;
-        Ok(Self { sandbox, digest, description, schema, linked, exports })
+        Ok(Self {
+            sandbox,
+            digest,
+            description,
+            schema,
+            linked,
+            exports,
+        })
     }
 
     /// Returns the memory that it holds while no call runs.
@@ -213,7 +276,8 @@ impl Compiled {
 }
 
 fn link(component: &Component) -> Result<(InstancePre<Call>, Exports), Failure> {
-    let (engine, shape) = (component.engine(), component.component_type());
+    let engine = component.engine();
+    let shape = component.component_type();
     let imports: Vec<_> = shape.imports(engine).map(|(name, _)| name).collect();
     let exports: Vec<_> = shape.exports(engine).map(|(name, _)| name).collect();
     let world = world::recognise(&imports, &exports)?;
@@ -225,7 +289,9 @@ fn link(component: &Component) -> Result<(InstancePre<Call>, Exports), Failure> 
             ($interface:ident) => {{
                 let prefix = concat!("nodeferry:plugin/", stringify!($interface), "@");
                 let is_exported = exports.iter().any(|name| name.starts_with(prefix));
-                is_exported.then(|| $interface::GuestIndices::new(&linked)).transpose()?
+                is_exported
+                    .then(|| $interface::GuestIndices::new(&linked))
+                    .transpose()?
             }};
         }
         let exports = match world {
@@ -251,11 +317,31 @@ impl Exports {
         match self {
             Self::Policy(policy) => policy.load(store, instance).map(drop),
             Self::Provider(exports) => {
-                exports.bootstrap.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
-                exports.scaling.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
-                exports.lifecycle.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
-                exports.render.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
-                exports.diagnose.as_ref().map(|export| export.load(&mut *store, instance)).transpose()?;
+                exports
+                    .bootstrap
+                    .as_ref()
+                    .map(|export| export.load(&mut *store, instance))
+                    .transpose()?;
+                exports
+                    .scaling
+                    .as_ref()
+                    .map(|export| export.load(&mut *store, instance))
+                    .transpose()?;
+                exports
+                    .lifecycle
+                    .as_ref()
+                    .map(|export| export.load(&mut *store, instance))
+                    .transpose()?;
+                exports
+                    .render
+                    .as_ref()
+                    .map(|export| export.load(&mut *store, instance))
+                    .transpose()?;
+                exports
+                    .diagnose
+                    .as_ref()
+                    .map(|export| export.load(&mut *store, instance))
+                    .transpose()?;
                 exports.provider.load(store, instance).map(drop)
             }
         }
@@ -275,12 +361,15 @@ fn parse(description: identity::Description) -> Result<Description, String> {
         ..=MOST_SCHEMA_BYTES => {
             serde_json::from_str(text).map_err(|error| format!("its {what} is not JSON: {error}"))
         }
-        _ => Err(format!("its {what} is over the limit of {} KiB", MOST_SCHEMA_BYTES >> 10)),
+        _ => Err(format!(
+            "its {what} is over the limit of {} KiB",
+            MOST_SCHEMA_BYTES >> 10
+        )),
     };
     Ok(Description {
         name,
-        version: printable(&description.version, 64),
-        summary: printable(&description.summary, 200),
+        version: printable_within(&description.version, 64),
+        summary: printable_within(&description.summary, 200),
         config_schema: json("config schema", &description.config_schema)?,
         grants: json("list of grants", &description.grants)?,
         wants_changes: description.wants_changes,

@@ -54,10 +54,17 @@ impl Runtime {
     /// This runtime, with all that its plugins spend counted against `share`.
     #[must_use]
     pub fn sharing(self, share: Arc<Share>) -> Self {
-        Self { share: Some(share), ..self }
+        Self {
+            share: Some(share),
+            ..self
+        }
     }
 
-    fn with_pool(calls: u32, cache_folder: Option<PathBuf>, compiler: Compiler) -> Result<Self, Failure> {
+    fn with_pool(
+        calls: u32,
+        cache_folder: Option<PathBuf>,
+        compiler: Compiler,
+    ) -> Result<Self, Failure> {
         // Runs beside the sandbox's set-up and the first load. If it cannot start, that load does its work.
         drop(std::thread::Builder::new().spawn(schema::warm_up));
         let sandbox = Arc::new(Sandbox::new(calls)?);
@@ -106,7 +113,10 @@ impl Runtime {
             }
             let slot = self.slot(&digest);
             // A built-in is compiled for all, and not at the cost of whoever is first to use it.
-            let payer = self.share.as_ref().filter(|_| !matches!(source, PluginSource::BuiltIn(_)));
+            let payer = self
+                .share
+                .as_ref()
+                .filter(|_| !matches!(source, PluginSource::BuiltIn(_)));
             let paying = payer.filter(|_| !slot.initialized());
             let _forgetting = paying.map(|_| Forgetting(self, &digest));
             let bill = &match paying {
@@ -114,8 +124,12 @@ impl Runtime {
                 None => None,
             };
             let compile = async {
-                let component = self.component(&digest, &bytes, limits, bill.as_ref()).await?;
-                Compiled::new(self.sandbox.clone(), &component, digest.clone(), payer).await.map(Arc::new)
+                let component = self
+                    .component(&digest, &bytes, limits, bill.as_ref())
+                    .await?;
+                Compiled::new(self.sandbox.clone(), &component, digest.clone(), payer)
+                    .await
+                    .map(Arc::new)
             };
             let compiled = Arc::clone(slot.get_or_try_init(|| compile).await?);
             if paying.is_some() {
@@ -125,8 +139,9 @@ impl Runtime {
             }
             Ok::<_, Failure>(compiled)
         };
-        let plugin =
-            compiled.await.and_then(|compiled| Plugin::new(source.clone(), compiled, self.share.clone()));
+        let plugin = compiled
+            .await
+            .and_then(|compiled| Plugin::new(source.clone(), compiled, self.share.clone()));
         plugin.map_err(|failure| failure.of(&source.to_string()))
     }
 
@@ -154,11 +169,17 @@ impl Runtime {
             let key = digest.to_owned();
             match off_thread(move || Ok(cache.get(&key))).await? {
                 Ok(component) => return Ok(component),
-                Err(error) => tracing::debug!("compiling {digest}, which the cache cannot give: {error}"),
+                Err(error) => {
+                    tracing::debug!("compiling {digest}, which the cache cannot give: {error}")
+                }
             }
         }
-        let code = self.compiler.compile(bytes, self.sandbox.layout(), limits, bill).await?;
-        let (runtime, digest) = (self.clone(), digest.to_owned());
+        let code = self
+            .compiler
+            .compile(bytes, self.sandbox.layout(), limits, bill)
+            .await?;
+        let runtime = self.clone();
+        let digest = digest.to_owned();
         off_thread(move || runtime.admit(&digest, &code)).await
     }
 
@@ -166,10 +187,11 @@ impl Runtime {
     fn admit(&self, digest: &str, code: &[u8]) -> Result<Component, Failure> {
         #[expect(unsafe_code)]
         // SAFETY: our own compiler wrote these bytes to a pipe of ours, and then exited cleanly.
-        let component = unsafe { Component::deserialize(self.sandbox.engine(), code) }.map_err(|error| {
-            let cause = sentence(&format!("{error:#}"));
-            ErrorKind::Unloadable.because(format!("does not fit the sandbox: {cause}"))
-        })?;
+        let component =
+            unsafe { Component::deserialize(self.sandbox.engine(), code) }.map_err(|error| {
+                let cause = sentence(&format!("{error:#}"));
+                ErrorKind::Unloadable.because(format!("does not fit the sandbox: {cause}"))
+            })?;
         if let Some(Err(error)) = self.cache.as_ref().map(|cache| cache.put(digest, code)) {
             tracing::debug!("cannot cache the compiled code of {digest}: {error}");
         }
@@ -182,7 +204,10 @@ struct Forgetting<'a>(&'a Runtime, &'a str);
 
 impl Drop for Forgetting<'_> {
     fn drop(&mut self) {
-        self.0.remembered.lock().retain(|(digest, _)| digest != self.1);
+        self.0
+            .remembered
+            .lock()
+            .retain(|(digest, _)| digest != self.1);
     }
 }
 
@@ -190,6 +215,7 @@ async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
     let outcome = tokio::task::spawn_blocking(work).await;
-    outcome
-        .map_err(|error| ErrorKind::Unloadable.because(sentence(&format!("loading it broke off: {error}"))))?
+    outcome.map_err(|error| {
+        ErrorKind::Unloadable.because(sentence(&format!("loading it broke off: {error}")))
+    })?
 }

@@ -6,9 +6,11 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use nodeferry_base::Environment;
+use nodeferry_base::text::printable_within;
+
 use crate::error::{ErrorKind, Failure};
 use crate::limits::COMPONENT_BYTES;
-use crate::text::printable;
 
 static BUILT_INS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/built_ins.rs"));
 
@@ -42,6 +44,20 @@ impl PluginSource {
         }
     }
 
+    /// Reads what the user of `environment` typed: a built-in's name, a path or an `oci://` name.
+    pub fn typed(text: &str, environment: &Environment) -> Self {
+        Self::parse(text, Path::new("")).within(environment)
+    }
+
+    /// Makes a file's path absolute, as the user of `environment` means it.
+    #[must_use]
+    pub fn within(self, environment: &Environment) -> Self {
+        match self {
+            Self::File(path) => Self::File(environment.path(&path)),
+            other => other,
+        }
+    }
+
     /// The bytes of a built-in or a file. Blocks.
     pub fn read(&self) -> Result<Cow<'static, [u8]>, Failure> {
         match self {
@@ -69,7 +85,13 @@ impl PluginSource {
 /// The SHA-256 of some bytes, as registries write it.
 pub fn digest(bytes: &[u8]) -> String {
     let sum = ring::digest::digest(&ring::digest::SHA256, bytes);
-    format!("sha256:{}", sum.as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+    format!(
+        "sha256:{}",
+        sum.as_ref()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect::<String>()
+    )
 }
 
 fn read_file(path: &Path) -> io::Result<Vec<u8>> {
@@ -78,8 +100,15 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
         return Err(io::Error::other("it is not a file"));
     }
     let mut bytes = Vec::new();
-    if File::open(path)?.take(COMPONENT_BYTES + 1).read_to_end(&mut bytes)? as u64 > COMPONENT_BYTES {
-        return Err(io::Error::other(format!("it is over the limit of {} MiB", COMPONENT_BYTES >> 20)));
+    if File::open(path)?
+        .take(COMPONENT_BYTES + 1)
+        .read_to_end(&mut bytes)? as u64
+        > COMPONENT_BYTES
+    {
+        return Err(io::Error::other(format!(
+            "it is over the limit of {} MiB",
+            COMPONENT_BYTES >> 20
+        )));
     }
     Ok(bytes)
 }
@@ -91,6 +120,6 @@ impl fmt::Display for PluginSource {
             Self::File(path) => path.to_string_lossy(),
             Self::Uploaded(name) => format!("uploaded:{name}").into(),
         };
-        formatter.pad(&printable(&text, usize::MAX))
+        formatter.pad(&printable_within(text.as_bytes(), usize::MAX))
     }
 }

@@ -25,7 +25,9 @@ pub(crate) fn check_header(bytes: &[u8]) -> Result<(), Failure> {
             "is a core WebAssembly module, not a component: build it for the target wasm32-wasip2, \
              or wrap it with `wasm-tools component new`",
         ),
-        _ => refuse("is not a WebAssembly component: name the .wasm file that the plugin's build made"),
+        _ => refuse(
+            "is not a WebAssembly component: name the .wasm file that the plugin's build made",
+        ),
     }
 }
 
@@ -36,7 +38,10 @@ fn of_contract(name: &str) -> Option<(&str, &str)> {
 }
 
 pub(crate) fn recognise(imports: &[&str], exports: &[&str]) -> Result<World, Failure> {
-    let mut versions = exports.iter().chain(imports).filter_map(|name| of_contract(name));
+    let mut versions = exports
+        .iter()
+        .chain(imports)
+        .filter_map(|name| of_contract(name));
     if let Some((_, version)) = versions.find(|(_, version)| !version.starts_with(SERIES)) {
         return refuse(format!(
             "was built for version {} of the plugin contract, and this nodeferry has {SERIES}x: \
@@ -44,20 +49,31 @@ pub(crate) fn recognise(imports: &[&str], exports: &[&str]) -> Result<World, Fai
             quoted(version)
         ));
     }
-    let has =
-        |interface| exports.iter().filter_map(|name| of_contract(name)).any(|(name, _)| name == interface);
+    let has = |interface| {
+        exports
+            .iter()
+            .filter_map(|name| of_contract(name))
+            .any(|(name, _)| name == interface)
+    };
     match (has("identity"), has("provider"), has("policy")) {
         (true, true, false) => Ok(World::Provider),
         (true, false, true) => {
             let mut imports = imports.iter().filter_map(|name| of_contract(name));
             match imports.find(|(name, _)| !ALL_THAT_A_POLICY_IMPORTS.contains(name)) {
-                Some((name, _)) => refuse(format!("is a sync policy, which may not import {}", quoted(name))),
+                Some((name, _)) => refuse(format!(
+                    "is a sync policy, which may not import {}",
+                    quoted(name)
+                )),
                 None => Ok(World::Policy),
             }
         }
         _ => {
             let some: Vec<_> = exports.iter().take(5).map(|name| quoted(name)).collect();
-            let exports = if some.is_empty() { "nothing".to_owned() } else { some.join(", ") };
+            let exports = if some.is_empty() {
+                "nothing".to_owned()
+            } else {
+                some.join(", ")
+            };
             refuse(format!(
                 "is a component for another world: it exports {exports}, \
                  and a plugin is of nodeferry:plugin's world `node-provider` or `sync-policy`"
@@ -72,9 +88,18 @@ mod tests {
 
     #[test]
     fn a_policy_may_import_the_log_and_no_other_capability() {
-        let exports = ["nodeferry:plugin/identity@0.1.0", "nodeferry:plugin/policy@0.1.3"];
-        assert_eq!(recognise(&["nodeferry:plugin/log@0.1.0"], &exports), Ok(World::Policy));
+        let exports = [
+            "nodeferry:plugin/identity@0.1.0",
+            "nodeferry:plugin/policy@0.1.3",
+        ];
+        assert_eq!(
+            recognise(&["nodeferry:plugin/log@0.1.0"], &exports),
+            Ok(World::Policy)
+        );
         let refusal = recognise(&["nodeferry:plugin/system@0.1.0"], &exports).unwrap_err();
-        assert!(refusal.message.contains("may not import `system`"), "{refusal}");
+        assert!(
+            refusal.message.contains("may not import `system`"),
+            "{refusal}"
+        );
     }
 }

@@ -1,22 +1,18 @@
-//! A running server: how it starts, and how it stops.
+//! A running server: what its requests share, and how it stops.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use nodeferry_engine::job::Flushed;
-use nodeferry_engine::{Config, Host, Result};
-use nodeferry_runtime::Runtime;
+use nodeferry_jobs::Flushed;
 use tokio::signal::unix::Signal;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::api::{self, Gate, Names, Problem, Reply};
-use crate::listen::{Address, Listener};
-use crate::metrics::Metrics;
-use crate::settings::{Protection, Settings};
+use crate::api::problem::{Problem, Reply};
+use crate::listen::Listener;
+use crate::metrics::requests::Metrics;
 use crate::tenancy::Tenancy;
 use crate::tenant::Tenant;
 
@@ -29,10 +25,10 @@ pub struct Server {
     /// Work that outlives its connection, and that stopping waits for.
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
-    listeners: TaskTracker,
+    pub(crate) listeners: TaskTracker,
     /// Comes after the flush, so that health is answered until then.
-    closing: CancellationToken,
-    url: String,
+    pub(crate) closing: CancellationToken,
+    pub(crate) url: String,
 }
 
 pub(crate) enum Mode {
@@ -41,43 +37,9 @@ pub(crate) enum Mode {
 }
 
 impl Server {
-    /// One user's rights, for that user alone. A bad `config` fails only the requests for its cluster.
-    pub async fn for_owner(host: Arc<Host>, config: Result<Config>, socket: &Path) -> Result<Arc<Self>> {
-        let listener = Listener::unix(socket, true).await?;
-        Ok(Self::start(Mode::Owner(Tenant::owner(host, config)), listener, Names::Any))
-    }
-
-    pub async fn for_tenants(settings: Settings, runtime: Runtime) -> Result<Arc<Self>> {
-        let reading = settings.read()?;
-        let listener = match &settings.address {
-            Address::Unix(path) => Listener::unix(path, false).await?,
-            Address::Tcp(address) => Listener::tcp(*address, reading.tls.clone())?,
-        };
-        let names = match (&settings.address, &settings.protection) {
-            (Address::Tcp(_), Protection::Local) => Names::Loopback,
-            _ => Names::Any,
-        };
-        let tenancy = Tenancy::start(settings, reading, runtime).await?;
-        Ok(Self::start(Mode::Tenants(Box::new(tenancy)), listener, names))
-    }
-
-    fn start(mode: Mode, listener: Listener, names: Names) -> Arc<Self> {
-        let server = Arc::new(Self {
-            mode,
-            metrics: Metrics::default(),
-            tasks: TaskTracker::new(),
-            stopping: CancellationToken::new(),
-            listeners: TaskTracker::new(),
-            closing: CancellationToken::new(),
-            url: listener.url(),
-        });
-        server
-            .listen(listener, api::router(Gate { server: server.clone(), share: None, names }, api::table()));
-        server
-    }
-
     pub(crate) fn listen(&self, listener: Listener, router: Router) {
-        self.listeners.spawn(listener.serve(router, self.closing.clone()));
+        self.listeners
+            .spawn(listener.serve(router, self.closing.clone()));
     }
 
     /// What a client passes to `--server`.
@@ -95,9 +57,9 @@ impl Server {
 
     pub(crate) fn tenancy(&self) -> Reply<&Tenancy> {
         match &self.mode {
-            Mode::Owner(_) => {
-                Err(Problem::not_found("`serve --owner` has no tenants, and keeps no audit log"))
-            }
+            Mode::Owner(_) => Err(Problem::not_found(
+                "`serve --owner` has no tenants, and keeps no audit log",
+            )),
             Mode::Tenants(tenancy) => Ok(tenancy),
         }
     }
@@ -118,7 +80,9 @@ impl Server {
 
     pub(crate) fn check_not_stopping(&self) -> Reply<()> {
         if self.stopping.is_cancelled() {
-            return Err(Problem::not_ready("the server is stopping. Try again once it is back"));
+            return Err(Problem::not_ready(
+                "the server is stopping. Try again once it is back",
+            ));
         }
         Ok(())
     }
@@ -137,7 +101,12 @@ impl Server {
         };
         self.closing.cancel();
         self.listeners.close();
-        if timeout(GRACE, async { tokio::join!(self.tasks.wait(), self.listeners.wait()) }).await.is_err() {
+        if timeout(GRACE, async {
+            tokio::join!(self.tasks.wait(), self.listeners.wait())
+        })
+        .await
+        .is_err()
+        {
             tracing::warn!("some requests did not end in time, and are cut off");
         }
         flushed

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use nodeferry_engine::{Environment, Error, Result};
+use nodeferry_base::{Environment, Error, Result};
 
 use crate::listen::Address;
 use crate::store;
-use crate::terms::{self, Roll};
+use crate::terms::{self, TenantRights};
 use crate::tls::Tls;
 
 pub struct Settings {
@@ -32,7 +32,7 @@ pub enum Protection {
 
 /// What the files held at one moment.
 pub(crate) struct Reading {
-    pub(crate) terms: Roll,
+    pub(crate) terms: TenantRights,
     pub(crate) tls: Option<Tls>,
     pub(crate) fingerprint: blake3::Hash,
 }
@@ -57,7 +57,11 @@ impl Settings {
         let fingerprint = self.fingerprint();
         let tls = self.tls()?;
         let terms = terms::read(&self.tenants, &self.state, &self.files(), &self.environment)?;
-        Ok(Reading { terms, tls, fingerprint })
+        Ok(Reading {
+            terms,
+            tls,
+            fingerprint,
+        })
     }
 
     fn files(&self) -> Vec<&PathBuf> {
@@ -70,15 +74,17 @@ impl Settings {
 
     fn tls(&self) -> Result<Option<Tls>> {
         match (&self.address, &self.protection) {
-            (Address::Tcp(address), Protection::Local) if !address.ip().to_canonical().is_loopback() => {
+            (Address::Tcp(address), Protection::Local)
+                if !address.ip().to_canonical().is_loopback() =>
+            {
                 Err(Error::usage(format!(
                     "other machines can reach {address}, and tokens would travel to it in clear. Pass \
                      --tls-cert and --tls-key, or --behind-proxy if something in front speaks TLS"
                 )))
             }
-            (Address::Unix(_), Protection::Tls { .. }) => {
-                Err(Error::usage("a Unix socket takes no TLS. Leave out --tls-cert and --tls-key"))
-            }
+            (Address::Unix(_), Protection::Tls { .. }) => Err(Error::usage(
+                "a Unix socket takes no TLS. Leave out --tls-cert and --tls-key",
+            )),
             (_, Protection::Tls { certificate, key }) => Tls::read(certificate, key).map(Some),
             (_, Protection::Local | Protection::Proxy) => Ok(None),
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nodeferry_engine::Result;
+use nodeferry_base::Result;
 use nodeferry_runtime::Runtime;
 use tokio::signal::unix::Signal;
 use tokio::sync::Mutex;
@@ -36,7 +36,11 @@ pub(crate) struct Tenancy {
 }
 
 impl Tenancy {
-    pub(crate) async fn start(settings: Settings, reading: Reading, runtime: Runtime) -> Result<Self> {
+    pub(crate) async fn start(
+        settings: Settings,
+        reading: Reading,
+        runtime: Runtime,
+    ) -> Result<Self> {
         let store = Sqlite::open_for_server(&settings.state).await?;
         let audit = Audit::new(store.clone());
         let tenancy = Self {
@@ -62,7 +66,13 @@ impl Tenancy {
     /// If a file is bad, everything stays as it was. Either way, the log says what came of it.
     pub(crate) async fn reload(&self) -> Result<Reloaded> {
         let reloaded = self.try_reload().await;
-        if let Ok(Reloaded { added, changed, removed, .. }) = &reloaded {
+        if let Ok(Reloaded {
+            added,
+            changed,
+            removed,
+            ..
+        }) = &reloaded
+        {
             let [added, changed, removed] = [added, changed, removed].map(|names| names.join(" "));
             tracing::info!(added, changed, removed, "reloaded the tenants");
         }
@@ -75,14 +85,22 @@ impl Tenancy {
         let of_tenant = |(name, why)| format!("tenant {name} stays as it was: {why}");
         let refusals = match reloaded {
             Ok(Reloaded { refused, .. }) => refused.iter().map(of_tenant).collect(),
-            Err(error) => vec![format!("cannot reload, so the tenants stay as they were: {error}")],
+            Err(error) => vec![format!(
+                "cannot reload, so the tenants stay as they were: {error}"
+            )],
         };
         let known = std::mem::replace(&mut *self.refusals.lock(), refusals.clone());
         for refusal in refusals {
             tracing::error!("{refusal}");
             if !known.contains(&refusal) {
                 self.audit
-                    .record(Class::Refusal, Entry { detail: Some(refusal), ..Entry::new("refuseReload", "") })
+                    .record(
+                        Class::Refusal,
+                        Entry {
+                            detail: Some(refusal),
+                            ..Entry::new("refuseReload", "")
+                        },
+                    )
                     .await;
             }
         }
@@ -100,11 +118,14 @@ impl Tenancy {
     }
 
     pub(crate) async fn keep_reloading(&self, signal: &mut Signal, stop: &CancellationToken) {
-        let (mut before, mut last_try) = (None, Instant::now());
+        let mut before = None;
+        let mut last_try = Instant::now();
         while let Some(waited) = stop.run_until_cancelled(timeout(POLL, signal.recv())).await {
-            let (now, tried) = (self.with_files(Settings::fingerprint).await.ok(), *self.tried.lock().await);
+            let now = self.with_files(Settings::fingerprint).await.ok();
+            let tried = *self.tried.lock().await;
             // Only once it has held still: half of a file may be a good file with half of the tenants.
-            let is_due = now != Some(tried) || (last_try.elapsed() > RETRY && !self.refusals().is_empty());
+            let is_due =
+                now != Some(tried) || (last_try.elapsed() > RETRY && !self.refusals().is_empty());
             if waited.is_ok() || (now == before && is_due) {
                 _ = self.reload().await;
                 last_try = Instant::now();

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
 use parking_lot::RwLock;
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
@@ -28,7 +28,9 @@ impl Tls {
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
             .map_err(|error| {
-                Error::usage(format!("the certificate cannot be used with this key: {error}"))
+                Error::usage(format!(
+                    "the certificate cannot be used with this key: {error}"
+                ))
             })?;
         config.alpn_protocols = vec![b"http/1.1".into()];
         Ok(Self(Arc::new(RwLock::new(Arc::new(config).into()))))
@@ -39,8 +41,9 @@ impl Tls {
             std::fs::read(path)
                 .map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))
         };
-        Self::from_pem(&read(chain)?, &read(key)?)
-            .map_err(|error| error.context(format_args!("{} and {}", chain.display(), key.display())))
+        Self::from_pem(&read(chain)?, &read(key)?).map_err(|error| {
+            error.context(format_args!("{} and {}", chain.display(), key.display()))
+        })
     }
 
     /// Connections that are open keep the old one.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::wire::greeting;
 use crate::wire::mux::{Mux, Role};
-use crate::{Channel, Error, Request, Result};
+use crate::{Channel, ChannelKind, Error, Result};
 
 /// Clones share one connection. When the last is dropped it closes, and the agent exits.
 #[derive(Clone)]
@@ -28,7 +28,10 @@ impl Agent {
         greeting::expect(&mut reader)?;
         greeting::send(&mut writer)?;
         let mux = Mux::start(Role::Host, reader, writer).map_err(Error::lost)?;
-        Ok(Self { mux: Arc::new(mux), direct_addresses: direct_addresses.into() })
+        Ok(Self {
+            mux: Arc::new(mux),
+            direct_addresses: direct_addresses.into(),
+        })
     }
 
     pub fn is_alive(&self) -> bool {
@@ -36,7 +39,7 @@ impl Agent {
     }
 
     /// Opens a channel without waiting for the agent. The request goes out with the first flush.
-    pub fn open(&self, request: Request) -> Result<Channel> {
+    pub fn open(&self, request: ChannelKind) -> Result<Channel> {
         let mut channel = Channel::new(Arc::new(self.mux.open()));
         channel.send(&request)?;
         Ok(channel)

@@ -38,7 +38,11 @@ impl Cancel {
     }
 
     pub fn check(&self) -> Result<()> {
-        if self.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
+        if self.is_cancelled() {
+            Err(Error::cancelled())
+        } else {
+            Ok(())
+        }
     }
 
     /// A flag that this one raises, and that can be raised alone.
@@ -50,7 +54,11 @@ impl Cancel {
 
     /// Waits for `time`, unless it is cancelled first.
     pub fn sleep(&self, time: Duration) -> Result<()> {
-        self.0.sleepers.wait_while_for(&mut self.0.listeners.lock(), |_| !self.is_cancelled(), time);
+        self.0.sleepers.wait_while_for(
+            &mut self.0.listeners.lock(),
+            |_| !self.is_cancelled(),
+            time,
+        );
         self.check()
     }
 
@@ -70,6 +78,9 @@ impl Interrupt for Flag {
         self.raised.store(true, Ordering::SeqCst);
         let listeners = std::mem::take(&mut *self.listeners.lock());
         self.sleepers.notify_all();
-        listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener.interrupt());
+        listeners
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|listener| listener.interrupt());
     }
 }

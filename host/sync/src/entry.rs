@@ -35,7 +35,10 @@ impl Timestamp {
     pub(crate) fn earlier_by(self, time: Duration) -> Self {
         let nanos = self.as_nanos() - time.as_nanos().cast_signed();
         let second = i128::from(NANOSECONDS);
-        Self { seconds: nanos.div_euclid(second) as i64, nanoseconds: nanos.rem_euclid(second) as u32 }
+        Self {
+            seconds: nanos.div_euclid(second) as i64,
+            nanoseconds: nanos.rem_euclid(second) as u32,
+        }
     }
 
     fn as_nanos(self) -> i128 {
@@ -46,7 +49,10 @@ impl Timestamp {
 impl From<SystemTime> for Timestamp {
     fn from(time: SystemTime) -> Self {
         let since = time.duration_since(UNIX_EPOCH).unwrap_or(Duration::ZERO);
-        Self { seconds: since.as_secs().cast_signed(), nanoseconds: since.subsec_nanos() }
+        Self {
+            seconds: since.as_secs().cast_signed(),
+            nanoseconds: since.subsec_nanos(),
+        }
     }
 }
 
@@ -56,10 +62,12 @@ pub struct Stamp(#[serde(with = "postcard::fixint::le")] pub u64);
 
 impl Stamp {
     /// Matches no file.
-    pub(crate) const NONE: Self = Self(0);
+    pub const NONE: Self = Self(0);
 
-    pub(crate) fn of(bytes: &[u8]) -> Self {
-        bytes.iter().fold(Self::NONE, |stamp, &byte| stamp.with(byte.into()))
+    pub fn of(bytes: &[u8]) -> Self {
+        bytes
+            .iter()
+            .fold(Self::NONE, |stamp, &byte| stamp.with(byte.into()))
     }
 
     /// Ledgers store the result, so this must never change.
@@ -71,7 +79,8 @@ impl Stamp {
     }
 
     fn with_time(self, time: Timestamp) -> Self {
-        self.with(time.seconds.cast_unsigned()).with(time.nanoseconds.into())
+        self.with(time.seconds.cast_unsigned())
+            .with(time.nanoseconds.into())
     }
 }
 
@@ -85,12 +94,67 @@ pub struct Status {
     pub(crate) inode: u64,
     /// Equal for hard links to one file. None if it has only one name.
     pub(crate) twin: Option<NonZeroU64>,
+    #[serde(skip)]
+    pub(crate) medium: Medium,
+}
+
+/// What an entry is kept in, which decides how much of its status is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Medium {
+    #[default]
+    Disk,
+    /// An object as a listing shows it: with no mode, and with the time of its upload.
+    Object,
+    /// An object whose own mode and time have been read.
+    DescribedObject,
+    /// A folder that only the objects in it stand for.
+    Implied,
 }
 
 impl Status {
     /// For something that is not on a disk.
     pub fn new(mode: u32, size: u64, modified: Timestamp) -> Self {
-        Self { mode, size, modified, ..Self::default() }
+        Self {
+            mode,
+            size,
+            modified,
+            ..Self::default()
+        }
+    }
+
+    /// For an object in a store. `version` changes with its content, and `mode` is only a guess.
+    pub fn of_object(mode: u32, size: u64, version: Stamp, written: Timestamp) -> Self {
+        Self {
+            changed: written,
+            inode: version.0,
+            medium: Medium::Object,
+            ..Self::new(mode, size, written)
+        }
+    }
+
+    /// For a folder in a store that has no object of its own.
+    pub fn of_implied_folder(mode: u32) -> Self {
+        Self {
+            mode,
+            medium: Medium::Implied,
+            ..Self::default()
+        }
+    }
+
+    /// Adds the mode and time that an object carries. Its stamps stay the same.
+    #[must_use]
+    pub fn described(self, mode: u32, modified: Timestamp) -> Self {
+        Self {
+            mode,
+            modified,
+            medium: Medium::DescribedObject,
+            ..self
+        }
+    }
+
+    /// Whether the mode and the time are the entry's own.
+    pub(crate) fn has_metadata(&self) -> bool {
+        matches!(self.medium, Medium::Disk | Medium::DescribedObject)
     }
 
     pub fn of(file: impl AsFd) -> io::Result<Self> {
@@ -104,7 +168,12 @@ impl Status {
 
     /// For a file that nodeferry wrote: this one survives being renamed into place.
     pub fn copy_stamp(&self) -> Stamp {
-        Stamp::NONE.with(self.size).with(self.inode).with(self.mode.into()).with_time(self.modified)
+        let content = Stamp::NONE.with(self.size).with(self.inode);
+        match self.medium {
+            Medium::Disk => content.with(self.mode.into()).with_time(self.modified),
+            // The answer to an upload tells no more than this.
+            Medium::Object | Medium::DescribedObject | Medium::Implied => content,
+        }
     }
 
     /// Whether any write after `now` is sure to change the stamp. Within one tick of the file
@@ -116,16 +185,28 @@ impl Status {
 }
 
 impl From<&Stat> for Status {
-    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between platforms")]
+    #[allow(
+        clippy::unnecessary_cast,
+        reason = "the fields' types differ between platforms"
+    )]
     fn from(stat: &Stat) -> Self {
-        let identity = Stamp::NONE.with(stat.st_dev as u64).with(stat.st_ino as u64);
+        let identity = Stamp::NONE
+            .with(stat.st_dev as u64)
+            .with(stat.st_ino as u64);
         Self {
             mode: stat.st_mode as u32 & MODE_BITS,
             size: stat.st_size as u64,
-            modified: Timestamp { seconds: stat.st_mtime as i64, nanoseconds: stat.st_mtime_nsec as u32 },
-            changed: Timestamp { seconds: stat.st_ctime as i64, nanoseconds: stat.st_ctime_nsec as u32 },
+            modified: Timestamp {
+                seconds: stat.st_mtime as i64,
+                nanoseconds: stat.st_mtime_nsec as u32,
+            },
+            changed: Timestamp {
+                seconds: stat.st_ctime as i64,
+                nanoseconds: stat.st_ctime_nsec as u32,
+            },
             inode: stat.st_ino as u64,
             twin: NonZeroU64::new(identity.0).filter(|_| stat.st_nlink > 1),
+            medium: Medium::Disk,
         }
     }
 }
@@ -158,6 +239,14 @@ impl Entry {
 
     pub fn is_folder(&self) -> bool {
         self.kind == Kind::Folder
+    }
+
+    /// Returns where it leads, if it is a link.
+    pub fn target(&self) -> Option<&[u8]> {
+        match &self.kind {
+            Kind::Link(target) => Some(target),
+            Kind::File | Kind::Folder => None,
+        }
     }
 
     /// The bytes of content: zero for all but files.

@@ -3,6 +3,8 @@
 use std::fmt::{Display, Write};
 use std::io;
 
+use nodeferry_base::text::printable;
+use nodeferry_base::{Cause, Code, Remedy};
 use serde::{Deserialize, Serialize};
 
 use crate::Summary;
@@ -33,6 +35,10 @@ pub enum ErrorKind {
     Cancelled,
     /// The driver's [`Space`](crate::Space) is used up.
     OverQuota,
+    /// The caller's [`Memory`](crate::Memory) is used up.
+    OutOfMemory,
+    /// A store failed as a whole.
+    Store(Code),
 }
 
 /// What failed, on which node and path, and what to do next.
@@ -43,11 +49,26 @@ pub struct Error {
     message: String,
     #[serde(skip)]
     partial: Option<Box<Summary>>,
+    #[serde(skip)]
+    remedy: Option<Box<Remedy>>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), partial: None }
+        Self {
+            kind,
+            message: message.into(),
+            partial: None,
+            remedy: None,
+        }
+    }
+
+    /// For a store that has failed as a whole.
+    pub fn of_store(cause: &impl Cause) -> Self {
+        Self {
+            remedy: cause.remedy().map(Box::new),
+            ..Self::new(ErrorKind::Store(cause.code()), cause.to_string())
+        }
     }
 
     /// `action` completes "cannot …".
@@ -56,8 +77,13 @@ impl Error {
         let cause = cause.into();
         let (kind, remedy) = match cause.kind() {
             Io::NotFound => (ErrorKind::Missing, "; check the path"),
-            Io::StorageFull | Io::QuotaExceeded => (ErrorKind::DiskFull, "; free some space and try again"),
-            Io::PermissionDenied => (ErrorKind::Disk, "; check its owner and permissions, or exclude it"),
+            Io::StorageFull | Io::QuotaExceeded => {
+                (ErrorKind::DiskFull, "; free some space and try again")
+            }
+            Io::PermissionDenied => (
+                ErrorKind::Disk,
+                "; check its owner and permissions, or exclude it",
+            ),
             Io::ReadOnlyFilesystem => (ErrorKind::Disk, "; choose a folder on a writable volume"),
             Io::NotADirectory => (ErrorKind::Disk, "; part of the path is a file or a link"),
             _ => (ErrorKind::Disk, ""),
@@ -69,16 +95,22 @@ impl Error {
         Self::new(ErrorKind::Cancelled, "cancelled")
     }
 
-    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+    pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Invalid, message)
     }
 
-    pub(crate) fn protocol(what: impl Display) -> Self {
-        Self::new(ErrorKind::Protocol, format!("refused the peer's data: {what}"))
+    pub fn protocol(what: impl Display) -> Self {
+        Self::new(
+            ErrorKind::Protocol,
+            format!("refused the peer's data: {what}"),
+        )
     }
 
     pub(crate) fn lost(cause: impl Display) -> Self {
-        Self::new(ErrorKind::ConnectionLost, format!("the connection was lost: {cause}"))
+        Self::new(
+            ErrorKind::ConnectionLost,
+            format!("the connection was lost: {cause}"),
+        )
     }
 
     pub fn incomplete(failures: &[Error], summary: Summary) -> Self {
@@ -97,12 +129,23 @@ impl Error {
     }
 
     pub(crate) fn after(self, summary: Summary) -> Self {
-        Self { partial: Some(Box::new(summary)), ..self }
+        Self {
+            partial: Some(Box::new(summary)),
+            ..self
+        }
     }
 
     /// Names the node, and makes whatever it wrote safe to print.
     pub(crate) fn on_node(self, node: &str) -> Self {
-        Self::new(self.kind, format!("{node}: {}", printable(self.message.as_bytes())))
+        // Or a node could pass its error off as any other.
+        let kind = match self.kind {
+            ErrorKind::Store(_) => ErrorKind::Protocol,
+            kind => kind,
+        };
+        Self::new(
+            kind,
+            format!("{node}: {}", printable(self.message.as_bytes())),
+        )
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -123,18 +166,31 @@ impl Error {
     }
 }
 
-/// Text for a terminal: control characters and bytes that are not UTF-8 are escaped.
-pub fn printable(bytes: &[u8]) -> String {
-    let mut text = String::with_capacity(bytes.len());
-    for chunk in bytes.utf8_chunks() {
-        for character in chunk.valid().chars() {
-            if character.is_control() {
-                text.extend(character.escape_default());
-            } else {
-                text.push(character);
-            }
+impl Cause for Error {
+    fn code(&self) -> Code {
+        match self.kind {
+            ErrorKind::SourceMissing => Code::SourceMissing,
+            ErrorKind::Missing => Code::NotFound,
+            ErrorKind::DiskFull => Code::DiskFull,
+            ErrorKind::Disk | ErrorKind::Invalid | ErrorKind::Protocol => Code::Failure,
+            ErrorKind::ConnectionLost => Code::ConnectionLost,
+            ErrorKind::Unreachable => Code::Unavailable,
+            ErrorKind::Incomplete => Code::Incomplete,
+            ErrorKind::Cancelled => Code::Cancelled,
+            ErrorKind::OverQuota | ErrorKind::OutOfMemory => Code::OverQuota,
+            ErrorKind::Store(code) => code,
         }
-        text.extend(chunk.invalid().escape_ascii().map(char::from));
     }
-    text
+
+    fn remedy(&self) -> Option<Remedy> {
+        self.remedy.as_deref().cloned()
+    }
+
+    fn quota(&self) -> Option<&str> {
+        match self.kind {
+            ErrorKind::OverQuota => Some("disk"),
+            ErrorKind::OutOfMemory => Some("memory"),
+            _ => None,
+        }
+    }
 }

@@ -9,7 +9,7 @@ use crate::cancel::Interrupt;
 use crate::wire::channel::Carrier;
 use crate::wire::message::{Operation, Outcome, Piece, Signature};
 use crate::wire::mux::{Mux, Role};
-use crate::{Channel, Entry, Excludes, Listing, Request, Result, Shape, Survey, Touched};
+use crate::{Channel, ChannelKind, Entry, Excludes, Listing, Result, Shape, Survey, Touched};
 
 /// Reads `bytes` as packets, as frames, and, behind a right checksum, as messages.
 pub fn decode(bytes: &[u8]) {
@@ -20,7 +20,9 @@ pub fn decode(bytes: &[u8]) {
     }
     decode_messages(bytes);
     for unpacked_length in [0, 1 << 16] {
-        let lengths = [bytes.len() as u32, unpacked_length].map(u32::to_le_bytes).concat();
+        let lengths = [bytes.len() as u32, unpacked_length]
+            .map(u32::to_le_bytes)
+            .concat();
         let checksum = crc32fast::hash(&[&lengths, bytes].concat());
         decode_messages(&[&lengths, &checksum.to_le_bytes()[..], bytes].concat());
     }
@@ -31,7 +33,7 @@ fn decode_messages(frames: &[u8]) {
         let mut channel = Channel::new(Arc::new(Recording::of(frames)));
         while receive(&mut channel).is_ok() {}
     };
-    each(|channel| channel.receive::<Request>().map(drop));
+    each(|channel| channel.receive::<ChannelKind>().map(drop));
     each(|channel| channel.receive::<Operation>().map(drop));
     each(|channel| channel.receive::<Piece<'_>>().map(drop));
     each(|channel| channel.receive::<Touched>().map(drop));
@@ -42,7 +44,10 @@ fn decode_messages(frames: &[u8]) {
         let entries = channel.receive::<Option<Vec<Entry>>>()?.unwrap_or_default();
         Listing::new(
             entries,
-            Survey { shape: Shape::Folder, ..Survey::default() },
+            Survey {
+                shape: Shape::Folder,
+                ..Survey::default()
+            },
             None,
             &Excludes::default(),
         )
@@ -103,7 +108,10 @@ mod tests {
             for bit in 0..frame.len() * 8 {
                 let mut damaged = frame.clone();
                 damaged[bit / 8] ^= 1 << (bit % 8);
-                assert!(text_of(&damaged).is_err() && text_of(&frame[..bit / 8]).is_err(), "{bit}");
+                assert!(
+                    text_of(&damaged).is_err() && text_of(&frame[..bit / 8]).is_err(),
+                    "{bit}"
+                );
             }
         }
     }
@@ -114,7 +122,10 @@ mod tests {
         for header in [[over, 0, 0], [10, over, 0]] {
             let error = text_of(header.map(u32::to_le_bytes).as_flattened()).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Protocol);
-            assert!(error.to_string().contains("over the limit of 8 MiB"), "{error}");
+            assert!(
+                error.to_string().contains("over the limit of 8 MiB"),
+                "{error}"
+            );
         }
     }
 

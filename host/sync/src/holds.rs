@@ -1,8 +1,10 @@
 //! Rules that keep unfinished folders from appearing under their own names.
 
+use std::collections::BTreeSet;
+
 use globset::GlobSet;
 
-use crate::{Listing, RelativePath, Result, Subtrees, exclude};
+use crate::{Charge, Entry, Listing, Memory, RelativePath, Result, Subtrees, exclude};
 
 #[derive(Clone, Debug, Default)]
 pub struct Holds {
@@ -11,6 +13,8 @@ pub struct Holds {
     markers: Vec<Vec<String>>,
     /// If given, a marker finishes no other folder.
     eligible: Option<Subtrees>,
+    compiled_size: usize,
+    _charge: Option<Charge>,
 }
 
 /// The folders of a listing that holds or groups apply to. Neither set has a member inside the other.
@@ -25,14 +29,39 @@ pub struct Classified {
 impl Holds {
     /// Each rule is a glob for folders, and the names of its marker files.
     pub fn new(rules: impl IntoIterator<Item = (String, Vec<String>)>) -> Result<Self> {
-        let (globs, markers): (Vec<_>, Vec<_>) = rules.into_iter().unzip();
-        Ok(Self { folders: exclude::compile(globs.iter().map(String::as_str))?, markers, eligible: None })
+        let (globs, markers): (Vec<String>, Vec<Vec<String>>) = rules.into_iter().unzip();
+        let folders = exclude::compile(globs.iter().map(String::as_str))?;
+        let compiled_size = globs
+            .iter()
+            .chain(markers.iter().flatten())
+            .map(|glob| exclude::compiled_size(glob))
+            .sum();
+        Ok(Self {
+            folders,
+            markers,
+            eligible: None,
+            compiled_size,
+            _charge: None,
+        })
+    }
+
+    /// Has what was compiled count against `memory`, for as long as any clone of it lives.
+    pub fn charged(self, memory: Option<&Memory>) -> Result<Self> {
+        Ok(Self {
+            _charge: memory
+                .map(|memory| memory.charge(self.compiled_size))
+                .transpose()?,
+            ..self
+        })
     }
 
     /// Holds every folder but these, even if it has its marker.
     #[must_use]
     pub fn finishing_only(self, folders: Subtrees) -> Self {
-        Self { eligible: Some(folders), ..self }
+        Self {
+            eligible: Some(folders),
+            ..self
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -44,41 +73,109 @@ impl Holds {
     }
 
     /// The names of the files that would finish `folder`.
-    pub fn markers(&self, folder: &RelativePath) -> impl Iterator<Item = &str> {
-        let is_eligible = self.eligible.as_ref().is_none_or(|folders| folders.covers(folder));
-        let rules = if is_eligible { self.folders.matches(folder.as_path()) } else { Vec::new() };
-        rules.into_iter().flat_map(|rule| &self.markers[rule]).map(String::as_str)
+    fn markers(&self, folder: &RelativePath) -> impl Iterator<Item = &str> {
+        let is_eligible = self
+            .eligible
+            .as_ref()
+            .is_none_or(|folders| folders.covers(folder));
+        let rules = if is_eligible {
+            self.folders.matches(folder.as_path())
+        } else {
+            Vec::new()
+        };
+        rules
+            .into_iter()
+            .flat_map(|rule| &self.markers[rule])
+            .map(String::as_str)
+    }
+
+    /// Returns the paths of the files that would finish `folder`.
+    pub(crate) fn marker_paths(&self, folder: &RelativePath) -> impl Iterator<Item = RelativePath> {
+        self.markers(folder)
+            .filter_map(|name| folder.join(name.as_bytes()).ok())
     }
 
     /// Whether `listing` shows a marker in `folder`.
     pub fn is_marked(&self, listing: &Listing, folder: &RelativePath) -> bool {
-        let exists =
-            |marker: &str| folder.join(marker.as_bytes()).is_ok_and(|path| listing.get(&path).is_some());
-        self.markers(folder).any(exists)
+        self.marker_paths(folder)
+            .any(|marker| listing.get(&marker).is_some())
+    }
+
+    pub fn is_marker(&self, path: &RelativePath) -> bool {
+        !self.is_empty()
+            && path
+                .ancestors()
+                .any(|folder| self.marker_paths(&folder).any(|marker| marker == *path))
+    }
+
+    /// Returns the folders that would lose some of the `doomed` entries of `listing`, and keep a marker that
+    /// vouches for them. `doomed` is in path order.
+    pub(crate) fn left_marked(
+        &self,
+        listing: &Listing,
+        doomed: &[&Entry],
+        is_replaced: impl Fn(&RelativePath) -> bool,
+    ) -> Subtrees {
+        if self.is_empty() {
+            return Subtrees::default();
+        }
+        let stays = |marker: RelativePath| {
+            let is_doomed = doomed
+                .binary_search_by(|entry| entry.path.cmp(&marker))
+                .is_ok();
+            listing.get(&marker).is_some() && !is_doomed && !is_replaced(&marker)
+        };
+        let folders: BTreeSet<_> = doomed
+            .iter()
+            .flat_map(|entry| entry.path.ancestors())
+            .collect();
+        folders
+            .into_iter()
+            .filter(|folder| self.marker_paths(folder).any(stays))
+            .collect()
     }
 
     /// Replaces each path inside a held folder or a group by that folder, which moves only whole.
     pub fn widen(&self, paths: &[RelativePath], groups: &[RelativePath]) -> Subtrees {
         let outermost = |path: &RelativePath| {
-            path.ancestors().find(|folder| self.matches(folder) || groups.contains(folder))
+            path.ancestors()
+                .find(|folder| self.matches(folder) || groups.contains(folder))
         };
-        paths.iter().map(|path| outermost(path).unwrap_or_else(|| path.clone())).collect()
+        paths
+            .iter()
+            .map(|path| outermost(path).unwrap_or_else(|| path.clone()))
+            .collect()
     }
 
     /// `groups` are folders that the caller knows to be finished.
     pub fn classify(&self, listing: &Listing, groups: &[RelativePath]) -> Classified {
         let groups: Subtrees = groups.iter().cloned().collect();
-        let (mut held, mut finished) = (Vec::new(), Vec::new());
+        let mut held = Vec::new();
+        let mut finished = Vec::new();
         let mut current: Option<&RelativePath> = None;
-        for folder in listing.entries().iter().filter(|entry| entry.is_folder()).map(|entry| &entry.path) {
+        for folder in listing
+            .entries()
+            .iter()
+            .filter(|entry| entry.is_folder())
+            .map(|entry| &entry.path)
+        {
             let named = groups.covers(folder);
-            if current.is_some_and(|outer| outer.contains(folder)) || !(named || self.matches(folder)) {
+            if current.is_some_and(|outer| outer.contains(folder))
+                || !(named || self.matches(folder))
+            {
                 continue;
             }
             current = Some(folder);
-            let set = if named || self.is_marked(listing, folder) { &mut finished } else { &mut held };
+            let set = if named || self.is_marked(listing, folder) {
+                &mut finished
+            } else {
+                &mut held
+            };
             set.push(folder.clone());
         }
-        Classified { held: held.into_iter().collect(), finished: finished.into_iter().collect() }
+        Classified {
+            held: held.into_iter().collect(),
+            finished: finished.into_iter().collect(),
+        }
     }
 }

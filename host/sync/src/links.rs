@@ -1,10 +1,9 @@
 //! What a copy does with symbolic links, and which of them it would break.
 
+use nodeferry_base::text::printable;
 use serde::Deserialize;
 
-use crate::{
-    Cancel, Entry, Error, ErrorKind, Kind, Listing, Location, RelativePath, Result, Shape, printable,
-};
+use crate::{Cancel, Entry, Error, ErrorKind, Listing, Location, RelativePath, Result, Shape};
 
 /// As many links as Linux follows in one path.
 const MOST_HOPS: usize = 40;
@@ -25,7 +24,11 @@ impl Location {
     /// A failure for each relative link in `listing`, which is all of this location, that works here
     /// and leads to something that a copy would not hold.
     pub fn check_links(&self, listing: &Listing) -> Result<Vec<Error>> {
-        Ok(self.links_out_of(listing)?.into_iter().map(|link| self.dangling(link)).collect())
+        Ok(self
+            .links_out_of(listing)?
+            .into_iter()
+            .map(|link| self.dangling(link))
+            .collect())
     }
 
     /// A warning for each link in a job's source, relative or absolute, that leads to something
@@ -33,7 +36,10 @@ impl Location {
     pub(crate) fn links_left_behind(&self, listing: &Listing) -> Result<Vec<String>> {
         let mut links = self.links_out_of(listing)?;
         if !self.is_stand_in() {
-            let absolute = listing.entries().iter().filter(|entry| is_absolute_and_foreign(listing, entry));
+            let absolute = listing
+                .entries()
+                .iter()
+                .filter(|entry| is_absolute_and_foreign(listing, entry));
             links.extend(self.sift(absolute.collect(), true)?);
         }
         let warning = |link: &Entry| {
@@ -48,13 +54,25 @@ impl Location {
     }
 
     pub(crate) fn links_out_of<'l>(&self, listing: &'l Listing) -> Result<Vec<&'l Entry>> {
-        let links: Vec<_> = listing.entries().iter().filter(|entry| leads_out(listing, entry)).collect();
+        let links: Vec<_> = listing
+            .entries()
+            .iter()
+            .filter(|entry| leads_out(listing, entry))
+            .collect();
         // In a copy of a node's files, the links are the node's, and are never followed here.
-        if self.is_stand_in() { Ok(links) } else { self.sift(links, true) }
+        if self.is_stand_in() {
+            Ok(links)
+        } else {
+            self.sift(links, true)
+        }
     }
 
     /// Those of `links` that lead to something here, or those that do not.
-    pub(crate) fn sift<'l>(&self, links: Vec<&'l Entry>, reachable: bool) -> Result<Vec<&'l Entry>> {
+    pub(crate) fn sift<'l>(
+        &self,
+        links: Vec<&'l Entry>,
+        reachable: bool,
+    ) -> Result<Vec<&'l Entry>> {
         if links.is_empty() {
             return Ok(links);
         }
@@ -70,9 +88,13 @@ impl Location {
 
     pub(crate) fn dangling(&self, link: &Entry) -> Error {
         let target = printable(link.target().unwrap_or_default());
+        let remedy = if self.is_store() {
+            "-L follows no link in a bucket, so download a folder that holds both, or keep it as it is with --links"
+        } else {
+            "`cp` and `sync` take -L to copy what links lead to, and --links to keep them as they are"
+        };
         let message = format!(
-            "the link \"{}\" leads to {target}, which is not in the copy; `cp` and `sync` take -L to copy what \
-             links lead to, and --links to keep them as they are",
+            "the link \"{}\" leads to {target}, which is not in the copy; {remedy}",
             link.path
         );
         let error = Error::new(ErrorKind::Disk, message);
@@ -83,16 +105,14 @@ impl Location {
     }
 }
 
-impl Entry {
-    fn target(&self) -> Option<&[u8]> {
-        if let Kind::Link(target) = &self.kind { Some(target) } else { None }
-    }
-}
-
 /// Whether `entry` is an absolute link whose target does not end in another path of the listing.
 fn is_absolute_and_foreign(listing: &Listing, entry: &Entry) -> bool {
-    let Some(target) = entry.target().filter(|target| target.starts_with(b"/")) else { return false };
-    let endings = (0..target.len()).filter(|&at| target[at] == b'/').map(|at| &target[at + 1..]);
+    let Some(target) = entry.target().filter(|target| target.starts_with(b"/")) else {
+        return false;
+    };
+    let endings = (0..target.len())
+        .filter(|&at| target[at] == b'/')
+        .map(|at| &target[at + 1..]);
     let mut paths = endings.filter_map(|ending| RelativePath::new(ending).ok());
     !paths.any(|path| path != entry.path && listing.get(&path).is_some())
 }
@@ -100,7 +120,9 @@ fn is_absolute_and_foreign(listing: &Listing, entry: &Entry) -> bool {
 /// Whether `entry` is a relative link that the listing alone cannot resolve. One that ends at an
 /// absolute link is as good as that link.
 fn leads_out(listing: &Listing, entry: &Entry) -> bool {
-    let Some(target) = entry.target() else { return false };
+    let Some(target) = entry.target() else {
+        return false;
+    };
     if listing.survey.shape == Shape::Single {
         return !target.starts_with(b"/");
     }
@@ -119,7 +141,9 @@ fn leads_out(listing: &Listing, entry: &Entry) -> bool {
             (_, None) => RelativePath::new(name),
             (_, Some(folder)) => folder.join(name),
         };
-        let Some(found) = path.ok().and_then(|path| listing.get(&path)) else { return true };
+        let Some(found) = path.ok().and_then(|path| listing.get(&path)) else {
+            return true;
+        };
         match found.target() {
             Some(target) if target.starts_with(b"/") || hops == MOST_HOPS => return false,
             Some(target) => {

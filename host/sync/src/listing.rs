@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, Error, Excludes, Incarnation, RelativePath, Result, Stamp, Status, Subtrees, Timestamp};
+use crate::memory::Charge;
+use crate::{
+    Entry, Error, Excludes, Incarnation, RelativePath, Result, Stamp, Status, Subtrees, Timestamp,
+};
 
 /// The most entries in a listing. It bounds the memory that a node can make the host spend.
 pub(crate) const MAX_ENTRIES: usize = 10_000_000;
@@ -28,13 +31,17 @@ pub struct Survey {
     /// Whether the folder holds nothing at all, whatever was selected.
     pub empty: bool,
     /// Whether an earlier pass may have left temporary files here.
-    pub(crate) leftovers: bool,
+    pub leftovers: bool,
     /// Sockets, FIFOs and devices.
     pub skipped: Vec<RelativePath>,
     /// Parts that could not be read. With any of these, an absent entry proves nothing.
     pub failures: Vec<Error>,
+    /// What a store holds that is no path. A node sends none.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
     /// Whether a folder vanished under the scan. If it was moved, its new name may be missing too.
     pub shifted: bool,
+    pub has_private_folder: bool,
     /// The listed folders that hold a private folder.
     pub private_folders: Vec<RelativePath>,
     /// When the scan began, by the clock that the entries' times come from.
@@ -49,6 +56,8 @@ pub struct Survey {
 pub struct Listing {
     entries: Vec<Entry>,
     pub survey: Survey,
+    /// The memory that it is charged for.
+    _charges: Vec<Charge>,
 }
 
 impl Listing {
@@ -62,7 +71,8 @@ impl Listing {
         entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         check_tree(&entries)?;
         let asked_for = |entry: &Entry| {
-            selected.is_none_or(|paths| paths.covers(&entry.path) || paths.leads_to_member(&entry.path))
+            selected
+                .is_none_or(|paths| paths.covers(&entry.path) || paths.leads_to_member(&entry.path))
                 && !excludes.matches(&entry.path, entry.is_folder())
         };
         let honest = match survey.shape {
@@ -73,7 +83,30 @@ impl Listing {
         if !honest {
             return Err(Error::protocol("it listed paths that were not asked for"));
         }
-        Ok(Self { entries, survey })
+        Ok(Self {
+            entries,
+            survey,
+            _charges: Vec::new(),
+        })
+    }
+
+    pub(crate) fn holding(self, charges: Vec<Charge>) -> Self {
+        Self {
+            _charges: charges,
+            ..self
+        }
+    }
+
+    /// Replaces entries by fuller ones of the same paths.
+    pub(crate) fn complete(&mut self, fuller: impl IntoIterator<Item = Entry>) {
+        for entry in fuller {
+            if let Ok(index) = self
+                .entries
+                .binary_search_by(|listed| listed.path.cmp(&entry.path))
+            {
+                self.entries[index] = entry;
+            }
+        }
     }
 
     pub fn entries(&self) -> &[Entry] {
@@ -81,7 +114,10 @@ impl Listing {
     }
 
     pub fn get(&self, path: &RelativePath) -> Option<&Entry> {
-        self.entries.binary_search_by(|entry| entry.path.cmp(path)).ok().map(|index| &self.entries[index])
+        self.entries
+            .binary_search_by(|entry| entry.path.cmp(path))
+            .ok()
+            .map(|index| &self.entries[index])
     }
 
     /// `path` and all that is in it.
@@ -105,9 +141,15 @@ fn check_tree(entries: &[Entry]) -> Result<()> {
     let mut previous = None;
     for entry in entries {
         if previous.replace(&entry.path) == Some(&entry.path) {
-            return Err(Error::protocol(format_args!("it listed \"{}\" twice", entry.path)));
+            return Err(Error::protocol(format_args!(
+                "it listed \"{}\" twice",
+                entry.path
+            )));
         }
-        while folders.pop_if(|folder| !folder.contains(&entry.path)).is_some() {}
+        while folders
+            .pop_if(|folder| !folder.contains(&entry.path))
+            .is_some()
+        {}
         if entry.path.split().0 != folders.last().map_or(&[][..], |folder| folder.as_bytes()) {
             return Err(Error::protocol(format_args!(
                 "\"{}\" leads through a link, a file or an unlisted folder",

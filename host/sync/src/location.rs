@@ -1,20 +1,23 @@
-//! One end of a pass: a folder or single file, on the driver or on a node.
+//! One end of a pass: a folder or single file, on the driver, on a node or in a store.
 
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use nodeferry_base::text::printable;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::address::{Address, absolute};
-use crate::disk::local_port::{LocalPort, Sessions};
+use crate::disk::endpoint::{DiskEndpoint, Sessions};
 use crate::disk::watch::LocalWatcher;
+use crate::endpoint::node::NodeEndpoint;
+use crate::endpoint::{Abilities, Store};
 use crate::ledger::book::Origin;
 use crate::port::Port;
 use crate::{
-    Agent, Cancel, Channel, Excludes, Incarnation, Kind, Links, Listing, RelativePath, Request, Result, Root,
-    Subtrees, Touched, printable,
+    Agent, Cancel, Channel, ChannelKind, Error, Excludes, Incarnation, Kind, Links, Listing,
+    RelativePath, Result, Root, Subtrees, Touched,
 };
 
 /// Tells nodes apart, even when a new one has an old one's name.
@@ -35,6 +38,7 @@ pub struct Location {
 pub(crate) enum Machine {
     Driver(Sessions),
     Node(Agent, NodeIdentity),
+    Store(Arc<dyn Store>),
 }
 
 impl Location {
@@ -55,6 +59,29 @@ impl Location {
         }
     }
 
+    pub fn in_store(store: Arc<dyn Store>, key: impl AsRef<Path>) -> Self {
+        Self {
+            machine: Machine::Store(store),
+            address: Address::new(key.as_ref()),
+            stands_for: None,
+        }
+    }
+
+    pub(crate) fn is_driver(&self) -> bool {
+        matches!(self.machine, Machine::Driver(_))
+    }
+
+    pub fn is_store(&self) -> bool {
+        matches!(self.machine, Machine::Store(_))
+    }
+
+    pub(crate) fn abilities(&self) -> Abilities {
+        match &self.machine {
+            Machine::Driver(_) | Machine::Node(..) => Abilities::DISK,
+            Machine::Store(store) => store.abilities(),
+        }
+    }
+
     /// If the path is itself a link, this location is that link and not its target.
     pub fn unfollowed(mut self) -> Self {
         self.address.follow = false;
@@ -72,7 +99,10 @@ impl Location {
 
     /// For a temporary copy of a node's path: the ledger takes it for that path itself.
     pub fn on_behalf_of(self, node: NodeIdentity, path: &Path) -> Self {
-        Self { stands_for: Some(Origin::new(Some(node), path)), ..self }
+        Self {
+            stands_for: Some(Origin::new(Some(node), path)),
+            ..self
+        }
     }
 
     pub(crate) fn is_stand_in(&self) -> bool {
@@ -80,7 +110,13 @@ impl Location {
     }
 
     pub(crate) fn origin(&self) -> Origin {
-        self.stands_for.clone().unwrap_or_else(|| Origin::new(self.identity().cloned(), self.path()))
+        match (&self.stands_for, &self.machine) {
+            (Some(origin), _) => origin.clone(),
+            (None, Machine::Store(store)) => {
+                Origin::new(None, &Path::new(&store.identity()).join(self.path()))
+            }
+            (None, _) => Origin::new(self.identity().cloned(), self.path()),
+        }
     }
 
     pub fn join(&self, name: impl AsRef<Path>) -> Self {
@@ -89,17 +125,21 @@ impl Location {
 
     /// Another path on the same machine.
     pub(crate) fn at(&self, path: &Path) -> Self {
-        Self { machine: self.machine.clone(), address: Address::new(path), stands_for: None }
+        Self {
+            machine: self.machine.clone(),
+            address: Address::new(path),
+            stands_for: None,
+        }
     }
 
     pub fn path(&self) -> &Path {
         self.address.as_path()
     }
 
-    /// None on the driver.
+    /// None unless it is on a node.
     pub fn identity(&self) -> Option<&NodeIdentity> {
         match &self.machine {
-            Machine::Driver(_) => None,
+            Machine::Driver(_) | Machine::Store(_) => None,
             Machine::Node(_, identity) => Some(identity),
         }
     }
@@ -130,36 +170,71 @@ impl Location {
 
     /// The location need not exist yet, and may be removed and made again.
     pub fn watch(&self, excludes: &Excludes) -> Result<Watcher> {
-        let (address, stop) = (self.address.clone(), Cancel::new());
+        let address = self.address.clone();
+        let stop = Cancel::new();
         let source = match &self.machine {
-            Machine::Driver(_) => Events::Driver(LocalWatcher::new(address, excludes.clone(), stop.clone())?),
+            Machine::Driver(_) => {
+                Events::Driver(LocalWatcher::new(address, excludes.clone(), stop.clone())?)
+            }
             Machine::Node(agent, identity) => {
-                let mut channel =
-                    agent.open(Request::Watch { address, excludes: excludes.globs().to_vec() })?;
+                let mut channel = agent.open(ChannelKind::Watch {
+                    address,
+                    excludes: excludes.globs().to_vec(),
+                })?;
                 channel.close_on(&stop);
                 channel.flush()?;
-                Events::Node { channel, name: identity.name.clone(), _agent: agent.clone() }
+                Events::Node {
+                    channel,
+                    name: identity.name.clone(),
+                    _agent: agent.clone(),
+                }
+            }
+            Machine::Store(_) => {
+                return Err(Error::invalid(format!(
+                    "{self} cannot be watched, only polled"
+                )));
             }
         };
         Ok(Watcher { source, stop })
     }
 
-    /// Opens a port: over exec, if this is a node.
-    pub(crate) fn port(&self, cancel: &Cancel) -> Result<Port<'_>> {
-        match &self.machine {
+    /// Opens a port: over exec, if this is on a node.
+    pub(crate) fn port(&self, cancel: &Cancel) -> Result<Port> {
+        let endpoint = match &self.machine {
             Machine::Driver(sessions) => {
-                Ok(Port::driver(self, LocalPort::new(self.address.clone(), sessions.clone()), cancel))
+                Box::new(DiskEndpoint::new(self.address.clone(), sessions.clone()))
             }
             Machine::Node(agent, _) => {
-                Ok(Port::node(self, agent.open(Request::Location(self.address.clone()))?, cancel))
+                return Ok(self.port_over(
+                    agent.open(ChannelKind::Location(self.address.clone()))?,
+                    cancel,
+                ));
             }
-        }
+            Machine::Store(store) => store.open(self.path(), cancel)?,
+        };
+        Ok(Port::new(endpoint, None, self.address.follow, cancel))
+    }
+
+    /// Opens a port to a node over a channel that has been given its `ChannelKind::Location`.
+    pub(crate) fn port_over(&self, channel: Channel, cancel: &Cancel) -> Port {
+        channel.close_on(cancel);
+        let node = self.identity().map(|node| node.name.clone());
+        Port::new(
+            Box::new(NodeEndpoint(channel)),
+            node,
+            self.address.follow,
+            cancel,
+        )
     }
 }
 
 impl fmt::Display for Location {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.identity().map_or(Ok(()), |node| write!(formatter, "{}:", node.name))?;
+        match &self.machine {
+            Machine::Driver(_) => {}
+            Machine::Node(_, node) => write!(formatter, "{}:", node.name)?,
+            Machine::Store(store) => formatter.write_str(&store.prefix())?,
+        }
         formatter.write_str(&printable(self.path().as_os_str().as_bytes()))
     }
 }
@@ -171,16 +246,25 @@ pub struct Watcher {
 
 enum Events {
     Driver(LocalWatcher),
-    Node { channel: Channel, name: String, _agent: Agent },
+    Node {
+        channel: Channel,
+        name: String,
+        _agent: Agent,
+    },
 }
 
 impl Watcher {
     /// Waits for a change. The first answer is `Everything`, as soon as the location is watched.
-    #[allow(clippy::should_implement_trait, reason = "it never ends, so it is no iterator")]
+    #[allow(
+        clippy::should_implement_trait,
+        reason = "it never ends, so it is no iterator"
+    )]
     pub fn next(&mut self) -> Result<Touched> {
         let touched = match &mut self.source {
             Events::Driver(watcher) => watcher.next(),
-            Events::Node { channel, name, .. } => channel.receive().map_err(|error| error.on_node(name)),
+            Events::Node { channel, name, .. } => {
+                channel.receive().map_err(|error| error.on_node(name))
+            }
         };
         self.stop.check().and(touched)
     }

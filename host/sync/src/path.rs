@@ -6,9 +6,10 @@ use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use nodeferry_base::text::printable;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Error, Result, printable};
+use crate::{Error, Result};
 
 /// The folder in a destination that holds partial files and conflicts. It is never synced.
 pub const PRIVATE_FOLDER: &str = ".nodeferry";
@@ -30,7 +31,9 @@ impl RelativePath {
             None => Ok(Self(path.into())),
             Some(flaw) => {
                 let start = printable(&path[..path.len().min(200)]);
-                Err(Error::invalid(format!("refused the path \"{start}\": {flaw}")))
+                Err(Error::invalid(format!(
+                    "refused the path \"{start}\": {flaw}"
+                )))
             }
         }
     }
@@ -66,12 +69,17 @@ impl RelativePath {
 
     /// The folders above this path, outermost first.
     pub fn ancestors(&self) -> impl DoubleEndedIterator<Item = Self> {
-        (0..self.0.len()).filter(|&index| self.0[index] == b'/').map(|slash| Self(self.0[..slash].into()))
+        (0..self.0.len())
+            .filter(|&index| self.0[index] == b'/')
+            .map(|slash| Self(self.0[..slash].into()))
     }
 
     /// Whether `other` is this path or lies inside it.
     pub fn contains(&self, other: &Self) -> bool {
-        other.0.strip_prefix(&*self.0).is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
+        other
+            .0
+            .strip_prefix(&*self.0)
+            .is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
     }
 }
 
@@ -82,13 +90,15 @@ fn flaw(path: &[u8]) -> Option<String> {
     if path.contains(&0) {
         return Some("it holds a NUL byte".into());
     }
-    path.split(|&byte| byte == b'/').enumerate().find_map(|(depth, name)| match name {
-        _ if depth == MAX_DEPTH => Some(format!("it is more than {MAX_DEPTH} names deep")),
-        b"" => Some("it is absolute, or has an empty name".into()),
-        b"." | b".." => Some("it has . or .. as a name".into()),
-        _ if is_private(name) => Some(format!("the name {} is reserved", printable(name))),
-        _ => None,
-    })
+    path.split(|&byte| byte == b'/')
+        .enumerate()
+        .find_map(|(depth, name)| match name {
+            _ if depth == MAX_DEPTH => Some(format!("it is more than {MAX_DEPTH} names deep")),
+            b"" => Some("it is absolute, or has an empty name".into()),
+            b"." | b".." => Some("it has . or .. as a name".into()),
+            _ if is_private(name) => Some(format!("the name {} is reserved", printable(name))),
+            _ => None,
+        })
 }
 
 /// The private folder, in any letter case since some file systems ignore it, and the agent's own.
@@ -100,9 +110,18 @@ impl Ord for RelativePath {
     fn cmp(&self, other: &Self) -> Ordering {
         let rank = |byte: u8| if byte == b'/' { 0 } else { byte };
         // Neighbours share a long start, which is skipped a word at a time.
-        let words = self.0.as_chunks::<8>().0.iter().zip(other.0.as_chunks::<8>().0);
+        let words = self
+            .0
+            .as_chunks::<8>()
+            .0
+            .iter()
+            .zip(other.0.as_chunks::<8>().0);
         let same = 8 * words.take_while(|(ours, theirs)| ours == theirs).count();
-        match self.0[same..].iter().zip(&other.0[same..]).find(|(ours, theirs)| ours != theirs) {
+        match self.0[same..]
+            .iter()
+            .zip(&other.0[same..])
+            .find(|(ours, theirs)| ours != theirs)
+        {
             Some((&ours, &theirs)) => rank(ours).cmp(&rank(theirs)),
             None => self.0.len().cmp(&other.0.len()),
         }
@@ -146,7 +165,10 @@ pub struct Subtrees(Vec<RelativePath>);
 impl Subtrees {
     /// The member that is `path`, or holds it.
     pub fn around(&self, path: &RelativePath) -> Option<&RelativePath> {
-        let before = self.0.partition_point(|member| member <= path).checked_sub(1)?;
+        let before = self
+            .0
+            .partition_point(|member| member <= path)
+            .checked_sub(1)?;
         self.0.get(before).filter(|member| member.contains(path))
     }
 
@@ -155,9 +177,11 @@ impl Subtrees {
     }
 
     /// Whether a member lies inside `folder`.
-    pub(crate) fn leads_to_member(&self, folder: &RelativePath) -> bool {
+    pub fn leads_to_member(&self, folder: &RelativePath) -> bool {
         let next = self.0.partition_point(|member| member < folder);
-        self.0.get(next).is_some_and(|member| folder.contains(member))
+        self.0
+            .get(next)
+            .is_some_and(|member| folder.contains(member))
     }
 }
 
@@ -188,19 +212,36 @@ mod tests {
 
     #[test]
     fn paths_that_could_escape_are_refused() {
-        for bad in
-            ["", "/etc/passwd", "..", "a/../b", "a/", "a//b", "./a", "a\0b", ".nodeferry", "a/.NodeFerry/b"]
-        {
+        for bad in [
+            "",
+            "/etc/passwd",
+            "..",
+            "a/../b",
+            "a/",
+            "a//b",
+            "./a",
+            "a\0b",
+            ".nodeferry",
+            "a/.NodeFerry/b",
+        ] {
             assert!(RelativePath::new(bad).is_err(), "{bad:?}");
             let encoded = postcard::to_stdvec(bad).unwrap();
-            assert!(postcard::from_bytes::<RelativePath>(&encoded).is_err(), "{bad:?}");
+            assert!(
+                postcard::from_bytes::<RelativePath>(&encoded).is_err(),
+                "{bad:?}"
+            );
         }
     }
 
     #[test]
     fn length_and_depth_are_refused_just_past_their_limits() {
         assert!(RelativePath::new("x".repeat(MAX_PATH)).is_ok());
-        assert!(RelativePath::new("x".repeat(MAX_PATH + 1)).unwrap_err().to_string().contains("4096 bytes"));
+        assert!(
+            RelativePath::new("x".repeat(MAX_PATH + 1))
+                .unwrap_err()
+                .to_string()
+                .contains("4096 bytes")
+        );
         assert!(RelativePath::new(vec!["x"; MAX_DEPTH].join("/")).is_ok());
         let too_deep = RelativePath::new(vec!["x"; MAX_DEPTH + 1].join("/"));
         assert!(too_deep.unwrap_err().to_string().contains("128 names deep"));
@@ -224,6 +265,9 @@ mod tests {
 
     #[test]
     fn display_escapes_what_could_drive_a_terminal() {
-        assert_eq!(RelativePath::new(*b"a\x1b[2J\n\xff").unwrap().to_string(), "a\\u{1b}[2J\\n\\xff");
+        assert_eq!(
+            RelativePath::new(*b"a\x1b[2J\n\xff").unwrap().to_string(),
+            "a\\u{1b}[2J\\n\\xff"
+        );
     }
 }

@@ -29,12 +29,23 @@ impl Change {
             Kind::Folder => ChangeKind::Folder,
             Kind::Link(_) => ChangeKind::Link,
         };
-        let (path, modified) = (entry.path.clone(), entry.status.modified);
-        Self { path, kind, size: entry.size(), modified, stamp: entry.stamp() }
+        let path = entry.path.clone();
+        let modified = entry.status.modified;
+        Self {
+            path,
+            kind,
+            size: entry.size(),
+            modified,
+            stamp: entry.stamp(),
+        }
     }
 
     pub fn removal(entry: &Entry) -> Self {
-        Self { kind: ChangeKind::Removed, size: 0, ..Self::copy(entry) }
+        Self {
+            kind: ChangeKind::Removed,
+            size: 0,
+            ..Self::copy(entry)
+        }
     }
 }
 
@@ -45,6 +56,8 @@ pub struct Progress {
     pub total_bytes: Counter,
     pub done_files: Counter,
     pub done_bytes: Counter,
+    /// How often both ends were scanned for a plan.
+    pub scans: Counter,
 }
 
 #[derive(Debug, Default)]
@@ -91,6 +104,8 @@ pub struct Summary {
     pub warnings: Vec<String>,
     /// Whether a job's pass left deletions for [`Pass::delete`](crate::Pass::delete).
     pub has_deletions: bool,
+    /// The paths of which a version went to the destination's private folder, where no watcher sees it.
+    pub set_aside: Vec<RelativePath>,
     /// The life of the source that was read.
     pub incarnation: Option<Incarnation>,
 }
@@ -102,9 +117,32 @@ impl Summary {
             folders.sort_unstable();
             folders.dedup();
         }
-        self.held.retain(|folder| self.groups.binary_search(folder).is_err());
+        self.held
+            .retain(|folder| self.groups.binary_search(folder).is_err());
         let mut seen = std::collections::HashSet::new();
         self.warnings.retain(|warning| seen.insert(warning.clone()));
+    }
+
+    /// Adds what a pass over some other folder did, whose paths mean nothing here.
+    pub(crate) fn absorb_amounts(&mut self, other: Self) {
+        let Self {
+            files,
+            bytes,
+            data_bytes,
+            wire_bytes,
+            routes,
+            warnings,
+            ..
+        } = other;
+        self.absorb(Self {
+            files,
+            bytes,
+            data_bytes,
+            wire_bytes,
+            routes,
+            warnings,
+            ..Self::default()
+        });
     }
 
     /// Adds what another pass did.
@@ -119,6 +157,7 @@ impl Summary {
         self.groups.extend(other.groups);
         self.held.extend(other.held);
         self.warnings.extend(other.warnings);
+        self.set_aside.extend(other.set_aside);
         self.has_deletions |= other.has_deletions;
         self.incarnation = self.incarnation.or(other.incarnation);
     }

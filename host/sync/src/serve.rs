@@ -6,11 +6,13 @@ use std::thread;
 use std::time::Duration;
 
 use crate::disk::address::Address;
-use crate::disk::local_port::{LocalPort, Sessions};
+use crate::disk::endpoint::{DiskEndpoint, Sessions};
 use crate::disk::watch::LocalWatcher;
+use crate::endpoint::node::receive_files;
+use crate::endpoint::{Endpoint, Selection};
 use crate::wire::direct::{Listener, Offer};
 use crate::wire::greeting;
-use crate::wire::message::{Operation, Piece, Request};
+use crate::wire::message::{ChannelKind, Operation};
 use crate::wire::mux::{Mux, Role};
 use crate::{Cancel, Channel, Entry, Error, Excludes, Result, Subtrees};
 
@@ -28,7 +30,11 @@ pub fn serve(
     greeting::expect(&mut reader)?;
     let mux = Mux::start(Role::Agent, reader, writer).map_err(Error::lost)?;
     let (alive, all_ended) = mpsc::channel();
-    let server = Server { sessions: Sessions::default(), on_command, _alive: alive };
+    let server = Server {
+        sessions: Sessions::default(),
+        on_command,
+        _alive: alive,
+    };
     while let Ok(stream) = mux.accept() {
         let server = server.clone();
         // If no thread can be made, the channel closes and the host reports that.
@@ -52,10 +58,10 @@ impl Server {
     /// An error here means that the channel has closed, so there is nobody to tell.
     fn serve(&self, mut channel: Channel) {
         let _ = match channel.receive() {
-            Ok(Request::Command) => return (self.on_command)(channel),
-            Ok(Request::Location(address)) => self.operate(address, channel),
-            Ok(Request::Listen(offer)) => self.listen(offer, channel),
-            Ok(Request::Watch { address, excludes }) => watch(address, excludes, channel),
+            Ok(ChannelKind::Command) => return (self.on_command)(channel),
+            Ok(ChannelKind::Location(address)) => self.operate(address, channel),
+            Ok(ChannelKind::Listen(offer)) => self.listen(offer, channel),
+            Ok(ChannelKind::Watch { address, excludes }) => watch(address, excludes, channel),
             Err(error) => Err(error),
         };
     }
@@ -64,7 +70,7 @@ impl Server {
         let server = self.clone();
         // The direct route carries files, and nothing else.
         let serve = move |mut channel: Channel| {
-            if let Ok(Request::Location(address)) = channel.receive() {
+            if let Ok(ChannelKind::Location(address)) = channel.receive() {
                 let _ = server.operate(address, channel);
             }
         };
@@ -74,13 +80,18 @@ impl Server {
     }
 
     fn operate(&self, address: Address, mut channel: Channel) -> Result<()> {
-        let mut local = LocalPort::new(address, self.sessions.clone());
+        let mut local = DiskEndpoint::new(address, self.sessions.clone());
         loop {
             match channel.receive()? {
                 Operation::Scan { paths, excludes } => {
                     let paths = paths.map(Subtrees::from_iter);
                     let survey = Excludes::new(excludes).and_then(|excludes| {
-                        local.scan(paths.as_ref(), &excludes, &mut |entries| channel.send(&Some(entries)))
+                        let selection = Selection {
+                            paths: paths.as_ref(),
+                            excludes: &excludes,
+                            expected: None,
+                        };
+                        local.scan(selection, &mut |entries| channel.send(&Some(entries)))
                     });
                     channel.send(&None::<Vec<Entry>>)?;
                     channel.say(&survey)
@@ -88,21 +99,29 @@ impl Server {
                 Operation::Kind => channel.say(&local.kind()),
                 Operation::Incarnation => channel.say(&local.incarnation()),
                 Operation::Reachable(links) => channel.say(&local.reachable(&links)),
-                Operation::MovedSince(began, folders) => channel.say(&local.moved_since(began, &folders)),
-                Operation::Digests(ranges) => channel.say(&local.digests(&ranges)),
+                Operation::MovedSince(began, folders) => {
+                    channel.say(&local.moved_since(began, &folders))
+                }
+                Operation::Digests(algorithm, ranges) => {
+                    channel.say(&local.digests(algorithm, &ranges))
+                }
                 Operation::Read { single, files } => {
-                    local.read(single, &files, &mut |piece| channel.send(&piece))?;
+                    local.read(single, files, &mut |piece| channel.send(&piece))?;
                     channel.flush()
                 }
-                Operation::Marker { folder, token, action } => {
-                    channel.say(&local.marker(folder.as_ref(), token, action))
-                }
+                Operation::Marker {
+                    folder,
+                    token,
+                    action,
+                } => channel.say(&local.marker(folder.as_ref(), token, action)),
                 Operation::Begin { session, manner } => channel.say(&local.begin(session, manner)),
                 Operation::Apply(steps) => channel.say(&local.apply(&steps)),
                 Operation::Signatures(wanted) => channel.say(&local.signatures(&wanted)),
                 Operation::Write(targets) => {
-                    let outcomes =
-                        local.write(&targets, |sink| Piece::receive_files(&mut channel, targets.len(), sink));
+                    let count = targets.len();
+                    let outcomes = local.write(targets, &mut |sink| {
+                        receive_files(&mut channel, count, sink)
+                    });
                     channel.say(&outcomes)?;
                     // After a failure more pieces are on their way. Closing stops their sender.
                     outcomes.map(drop)

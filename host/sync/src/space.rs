@@ -44,7 +44,13 @@ impl Space {
 
     pub fn new(folders: Vec<PathBuf>, limit: u64) -> Arc<Self> {
         let (elsewhere, tally, measured) = Default::default();
-        Arc::new(Self { folders: folders.into(), limit: limit.into(), elsewhere, tally, measured })
+        Arc::new(Self {
+            folders: folders.into(),
+            limit: limit.into(),
+            elsewhere,
+            tally,
+            measured,
+        })
     }
 
     pub fn set(&self, folders: Vec<PathBuf>, limit: u64) {
@@ -65,10 +71,20 @@ impl Space {
 
     /// An empty booking.
     pub fn room(self: &Arc<Self>) -> Room {
-        Room { space: Arc::clone(self), booked: 0 }
+        Room {
+            space: Arc::clone(self),
+            booked: 0,
+        }
     }
 
-    fn total(&self, Tally { found, written, booked }: &Tally) -> u64 {
+    fn total(
+        &self,
+        Tally {
+            found,
+            written,
+            booked,
+        }: &Tally,
+    ) -> u64 {
         [found.unwrap_or(0), *written, *booked]
             .into_iter()
             .fold(self.elsewhere.load(Relaxed), u64::saturating_add)
@@ -86,9 +102,13 @@ impl Space {
         if measured.is_some_and(|(ended, took)| is_recent(ended.elapsed(), took)) {
             return;
         }
-        let (began, seen) = (Instant::now(), self.tally.lock().written);
+        let began = Instant::now();
+        let seen = self.tally.lock().written;
         let folders = self.folders.lock().clone();
-        let found = folders.iter().map(|folder| measure(folder)).fold(0, u64::saturating_add);
+        let found = folders
+            .iter()
+            .map(|folder| measure(folder))
+            .fold(0, u64::saturating_add);
         let mut tally = self.tally.lock();
         (tally.found, tally.written) = (Some(found), tally.written - seen);
         *measured = Some((Instant::now(), began.elapsed()));
@@ -129,7 +149,8 @@ impl Room {
 
     /// The next measure finds these bytes on the disk, and must not count them twice.
     fn settle(&mut self) {
-        let (mut tally, bytes) = (self.space.tally.lock(), std::mem::take(&mut self.booked));
+        let mut tally = self.space.tally.lock();
+        let bytes = std::mem::take(&mut self.booked);
         tally.booked -= bytes;
         tally.written = tally.written.saturating_add(bytes);
     }
@@ -153,7 +174,8 @@ mod tests {
         fs::create_dir(folder.path().join("deep")).unwrap();
         fs::write(folder.path().join("deep/file"), [0; 1000]).unwrap();
         let space = Space::new(vec![folder.path().into()], 2 * Space::ENTRY + 2000);
-        let (mut first, mut second) = (space.room(), space.room());
+        let mut first = space.room();
+        let mut second = space.room();
         first.add(600).unwrap();
         assert_eq!(second.add(401).unwrap_err().kind(), ErrorKind::OverQuota);
         second.add(400).unwrap();

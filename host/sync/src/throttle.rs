@@ -21,7 +21,10 @@ pub struct Throttle {
 
 impl Throttle {
     pub fn new(bytes_per_second: NonZeroU64) -> Self {
-        Self { bytes_per_second, paid_at: Arc::new(Mutex::new(Instant::now())) }
+        Self {
+            bytes_per_second,
+            paid_at: Arc::new(Mutex::new(Instant::now())),
+        }
     }
 
     /// Books `bytes`, and returns how long to wait before moving them.

@@ -17,9 +17,15 @@ use crate::{Outcome, Process, Reader, TerminalSize, Writer};
 
 /// Take the program out of the host's process group first. There, Ctrl-C would kill the agent before
 /// the host could flush through it.
-pub(crate) fn spawn_on_pipes(mut command: tokio::process::Command, stdin: bool) -> io::Result<Process> {
+pub(crate) fn spawn_on_pipes(
+    mut command: tokio::process::Command,
+    stdin: bool,
+) -> io::Result<Process> {
     command.stdin(if stdin { Stdio::piped() } else { Stdio::null() });
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let mut child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
     Ok(Process {
         stdin: or_sink(child.stdin.take()),
         stdout: or_empty(child.stdout.take()),
@@ -46,7 +52,10 @@ pub(crate) fn spawn_on_terminal(
 ) -> io::Result<Process> {
     let (controller, terminal) = open_terminal()?;
     set_size(&controller, size)?;
-    command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
+    command
+        .stdin(terminal.try_clone()?)
+        .stdout(terminal.try_clone()?)
+        .stderr(terminal);
     // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
     #[allow(unsafe_code)]
     unsafe {
@@ -89,18 +98,31 @@ fn open_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
     rustix::pty::grantpt(&controller)?;
     rustix::pty::unlockpt(&controller)?;
     let name = rustix::pty::ptsname(&controller, Vec::new())?;
-    let terminal = rustix::fs::open(name, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
+    let terminal = rustix::fs::open(
+        name,
+        OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
     Ok((controller, terminal))
 }
 
 fn set_size(controller: &OwnedFd, size: TerminalSize) -> io::Result<()> {
-    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    let size = Winsize {
+        ws_row: size.rows,
+        ws_col: size.columns,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
     Ok(rustix::termios::tcsetwinsize(controller, size)?)
 }
 
 async fn outcome(mut child: Child) -> Outcome {
     match child.wait().await {
-        Ok(status) => Outcome::Exited(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))),
+        Ok(status) => Outcome::Exited(
+            status
+                .code()
+                .unwrap_or_else(|| 128 + status.signal().unwrap_or(0)),
+        ),
         Err(error) => Outcome::Unknown(error.to_string()),
     }
 }

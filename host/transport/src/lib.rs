@@ -17,7 +17,7 @@ use futures::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 
-pub use error::{Error, Result, root_cause};
+pub use error::{Error, Result};
 pub use local::LocalTransport;
 
 /// A way to run programs on one node.
@@ -54,7 +54,11 @@ pub struct Command {
 impl Command {
     /// A command that reads its input and has no terminal.
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { argv: argv.into_iter().map(Into::into).collect(), stdin: true, terminal: None }
+        Self {
+            argv: argv.into_iter().map(Into::into).collect(),
+            stdin: true,
+            terminal: None,
+        }
     }
 }
 

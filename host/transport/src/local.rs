@@ -33,13 +33,20 @@ impl Transport for LocalTransport {
     async fn spawn(&self, command: &Command) -> Result<Process> {
         let node = || self.identity.name.clone();
         if !self.home.is_dir() {
-            return Err(Error::NoHome { node: node(), home: self.home.clone() });
+            return Err(Error::NoHome {
+                node: node(),
+                home: self.home.clone(),
+            });
         }
         let Some((program, arguments)) = command.argv.split_first() else {
             return Ok(not_started("the command is empty".into()));
         };
         let mut child = tokio::process::Command::new(program);
-        child.args(arguments).current_dir(&self.home).env("HOME", &self.home).env("PWD", &self.home);
+        child
+            .args(arguments)
+            .current_dir(&self.home)
+            .env("HOME", &self.home)
+            .env("PWD", &self.home);
         open_files::restore_limit_for(&mut child);
         let started = match command.terminal {
             Some(size) => spawn_on_terminal(child, command.stdin, size),
@@ -52,7 +59,10 @@ impl Transport for LocalTransport {
             io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
                 Ok(not_started(format!("{program}: {source}")))
             }
-            _ => Err(Error::Local { node: node(), source }),
+            _ => Err(Error::Local {
+                node: node(),
+                source,
+            }),
         })
     }
 }
@@ -65,7 +75,13 @@ mod tests {
     use crate::{Outcome, TerminalSize};
 
     fn node(home: &std::path::Path) -> LocalTransport {
-        LocalTransport::new(Identity { name: "local-1".into(), instance: "1".into() }, home.into())
+        LocalTransport::new(
+            Identity {
+                name: "local-1".into(),
+                instance: "1".into(),
+            },
+            home.into(),
+        )
     }
 
     #[tokio::test]
@@ -85,22 +101,43 @@ mod tests {
     #[tokio::test]
     async fn missing_program_is_not_started_and_a_signal_is_an_exit_code() {
         let home = tempfile::tempdir().unwrap();
-        let missing = node(home.path()).spawn(&Command::new(["no-such-program"])).await.unwrap();
-        assert!(matches!(missing.outcome.await, Outcome::NotStarted(why) if why.contains("no-such-program")));
-        let killed = node(home.path()).spawn(&Command::new(["sh", "-c", "kill -9 $$"])).await.unwrap();
+        let missing = node(home.path())
+            .spawn(&Command::new(["no-such-program"]))
+            .await
+            .unwrap();
+        assert!(
+            matches!(missing.outcome.await, Outcome::NotStarted(why) if why.contains("no-such-program"))
+        );
+        let killed = node(home.path())
+            .spawn(&Command::new(["sh", "-c", "kill -9 $$"]))
+            .await
+            .unwrap();
         assert_eq!(killed.outcome.await, Outcome::Exited(137));
     }
 
     #[tokio::test]
     async fn terminal_has_its_size_and_follows_a_resize() {
         let home = tempfile::tempdir().unwrap();
-        let script = r#"stty size; while [ "$(stty size)" = "24 80" ]; do sleep 0.01; done; stty size"#;
-        let terminal = Some(TerminalSize { rows: 24, columns: 80 });
-        let command = Command { terminal, ..Command::new(["sh", "-c", script]) };
+        let script =
+            r#"stty size; while [ "$(stty size)" = "24 80" ]; do sleep 0.01; done; stty size"#;
+        let terminal = Some(TerminalSize {
+            rows: 24,
+            columns: 80,
+        });
+        let command = Command {
+            terminal,
+            ..Command::new(["sh", "-c", script])
+        };
         let process = node(home.path()).spawn(&command).await.unwrap();
         let mut lines = BufReader::new(process.stdout).lines();
         assert_eq!(lines.next_line().await.unwrap().unwrap(), "24 80");
-        process.resize.send(TerminalSize { rows: 50, columns: 132 }).unwrap();
+        process
+            .resize
+            .send(TerminalSize {
+                rows: 50,
+                columns: 132,
+            })
+            .unwrap();
         assert_eq!(lines.next_line().await.unwrap().unwrap(), "50 132");
         assert_eq!(lines.next_line().await.unwrap(), None);
     }

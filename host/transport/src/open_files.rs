@@ -12,7 +12,13 @@ static INHERITED: OnceLock<Rlimit> = OnceLock::new();
 pub fn raise_limit() -> io::Result<()> {
     let inherited = getrlimit(Resource::Nofile);
     if inherited.current != inherited.maximum {
-        setrlimit(Resource::Nofile, Rlimit { current: inherited.maximum, ..inherited })?;
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: inherited.maximum,
+                ..inherited
+            },
+        )?;
         INHERITED.get_or_init(|| inherited);
     }
     Ok(())
@@ -26,7 +32,9 @@ pub fn limit() -> Option<u64> {
 /// Gives a user's program the limit that this process started with. Under a higher one, programs
 /// that call `select` can break, and those that close every possible descriptor are slow.
 pub fn restore_limit_for(command: &mut tokio::process::Command) {
-    let Some(&inherited) = INHERITED.get() else { return };
+    let Some(&inherited) = INHERITED.get() else {
+        return;
+    };
     // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
     #[allow(unsafe_code)]
     unsafe {

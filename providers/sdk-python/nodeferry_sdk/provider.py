@@ -72,12 +72,15 @@ class Node:
     """Vouches that the node has never started, so `down` need not flush it."""
     restarts: int | None = None
     """How often the node's container has been started again, if that is known."""
+    stopped: bool = False
+    """A node that has ended keeps its files until it is terminated."""
+    stuck: bool = False
+    """A pending node will not run until someone mends its config."""
 
     def record(self) -> wit.Node:
         fields = {**vars(self), "tags": list(self.tags.items())}
-        extra = []
-        if fields.pop("never_ran"):
-            extra.append(("never-ran", ""))
+        flags = ("never_ran", "stopped", "stuck")
+        extra = [(flag.replace("_", "-"), "") for flag in flags if fields.pop(flag)]
         if (restarts := fields.pop("restarts")) is not None:
             extra.append(("restarts", str(restarts)))
         return wit.Node(**fields, extra=extra)

@@ -71,11 +71,26 @@ macro_rules! optional {
     };
 }
 
-optional!(bootstrap, "package sdk:bootstrap; world bootstrap { export nodeferry:plugin/bootstrap@0.1.0; }");
-optional!(scaling, "package sdk:scaling; world scaling { export nodeferry:plugin/scaling@0.1.0; }");
-optional!(lifecycle, "package sdk:lifecycle; world lifecycle { export nodeferry:plugin/lifecycle@0.1.0; }");
-optional!(render, "package sdk:render; world render { export nodeferry:plugin/render@0.1.0; }");
-optional!(diagnose, "package sdk:diagnose; world diagnose { export nodeferry:plugin/diagnose@0.1.0; }");
+optional!(
+    bootstrap,
+    "package sdk:bootstrap; world bootstrap { export nodeferry:plugin/bootstrap@0.1.0; }"
+);
+optional!(
+    scaling,
+    "package sdk:scaling; world scaling { export nodeferry:plugin/scaling@0.1.0; }"
+);
+optional!(
+    lifecycle,
+    "package sdk:lifecycle; world lifecycle { export nodeferry:plugin/lifecycle@0.1.0; }"
+);
+optional!(
+    render,
+    "package sdk:render; world render { export nodeferry:plugin/render@0.1.0; }"
+);
+optional!(
+    diagnose,
+    "package sdk:diagnose; world diagnose { export nodeferry:plugin/diagnose@0.1.0; }"
+);
 
 /// Native builds, which run a plugin's tests, export nothing: their linkers refuse the names.
 #[doc(hidden)]

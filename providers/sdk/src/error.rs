@@ -7,7 +7,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     /// `message` is for people: say what failed, and what to do next.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), retry_after_ms: None, launch_category: None, extra: Vec::new() }
+        Self {
+            kind,
+            message: message.into(),
+            retry_after_ms: None,
+            launch_category: None,
+            extra: Vec::new(),
+        }
     }
 
     pub fn invalid_config(message: impl Into<String>) -> Self {

@@ -63,13 +63,19 @@ impl Visitor<'_> for Written {
 
     fn visit_f64<E: de::Error>(self, seconds: f64) -> Result<Interval, E> {
         let duration = Duration::try_from_secs_f64(seconds);
-        duration.map(rounded).map_err(|_| E::invalid_value(de::Unexpected::Float(seconds), &self))
+        duration
+            .map(rounded)
+            .map_err(|_| E::invalid_value(de::Unexpected::Float(seconds), &self))
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Interval, E> {
-        let is_bare = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        let is_bare = text
+            .bytes()
+            .all(|byte| byte.is_ascii_digit() || byte == b'.');
         let duration = humantime::parse_duration(&[text, if is_bare { "s" } else { "" }].concat());
-        duration.map(rounded).map_err(|_| E::invalid_value(de::Unexpected::Str(text), &self))
+        duration
+            .map(rounded)
+            .map_err(|_| E::invalid_value(de::Unexpected::Str(text), &self))
     }
 }
 
@@ -94,15 +100,37 @@ mod tests {
 
     #[test]
     fn every_spelling_gives_the_same_time() {
-        for written in [json!(90), json!(90.0), json!("90"), json!("90.0"), json!("90s"), json!("1m 30s")] {
-            assert_eq!(serde_json::from_value::<Interval>(written).unwrap(), Interval::from_secs(90));
+        for written in [
+            json!(90),
+            json!(90.0),
+            json!("90"),
+            json!("90.0"),
+            json!("90s"),
+            json!("1m 30s"),
+        ] {
+            assert_eq!(
+                serde_json::from_value::<Interval>(written).unwrap(),
+                Interval::from_secs(90)
+            );
         }
     }
 
     #[test]
     fn anything_else_is_refused_with_examples() {
-        for written in [json!("soon"), json!(""), json!("1m 30"), json!(-1), json!(-0.5), json!(true)] {
-            assert!(serde_json::from_value::<Interval>(written).unwrap_err().to_string().contains("5m"));
+        for written in [
+            json!("soon"),
+            json!(""),
+            json!("1m 30"),
+            json!(-1),
+            json!(-0.5),
+            json!(true),
+        ] {
+            assert!(
+                serde_json::from_value::<Interval>(written)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("5m")
+            );
         }
     }
 }

@@ -37,6 +37,10 @@ fn parse_config<Config: serde::de::DeserializeOwned>(config: &str) -> Result<Con
     serde_json::from_str(config).map_err(|error| {
         // The position is in JSON that the user never saw.
         let message = error.to_string();
-        Error::invalid_config(message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
+        Error::invalid_config(
+            message
+                .rsplit_once(" at line ")
+                .map_or(&*message, |(cause, _)| cause),
+        )
     })
 }

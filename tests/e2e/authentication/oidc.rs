@@ -26,12 +26,20 @@ impl Issuer {
     fn start(namespace: &Namespace, sandbox: &Sandbox) -> Self {
         let make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=issuer -keyout key \
                     -out certificate -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
-        sandbox.program("openssl").args(make.split_whitespace()).run().ok();
+        sandbox
+            .program("openssl")
+            .args(make.split_whitespace())
+            .run()
+            .ok();
         #[allow(deprecated, reason = "ring is the one provider of the workspace")]
-        let builder = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let builder =
+            ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
         let certificate = CertificateDer::from_pem_file(sandbox.path("certificate")).unwrap();
         let key = PrivateKeyDer::from_pem_file(sandbox.path("key")).unwrap();
-        let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        let builder = builder
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth();
         let tls = builder.with_single_cert(vec![certificate], key).unwrap();
 
         let id_token = namespace.account("ada", &[MANAGE_PODS]);
@@ -53,15 +61,29 @@ impl Issuer {
 }
 
 fn answer(request: &WebRequest, id_token: &str, spent: &Mutex<u32>) -> Option<String> {
-    let json =
-        |status, body: Value| web_response(status, "content-type: application/json\r\n", &body.to_string());
-    if request.head.starts_with("GET /realm/.well-known/openid-configuration ") {
-        return json(200, json!({"token_endpoint": format!("https://{}/token", request.header("host")?)}));
+    let json = |status, body: Value| {
+        web_response(
+            status,
+            "content-type: application/json\r\n",
+            &body.to_string(),
+        )
+    };
+    if request
+        .head
+        .starts_with("GET /realm/.well-known/openid-configuration ")
+    {
+        return json(
+            200,
+            json!({"token_endpoint": format!("https://{}/token", request.header("host")?)}),
+        );
     }
     let mut spent = spent.lock().unwrap();
     let has = |field: &str| request.body.split('&').any(|sent| sent == field);
     if !has("client_id=lab") || !has(&format!("refresh_token=hunter2-{spent}")) {
-        return json(400, json!({"error": "invalid_grant", "error_description": request.body}));
+        return json(
+            400,
+            json!({"error": "invalid_grant", "error_description": request.body}),
+        );
     }
     *spent += 1;
     json(
@@ -118,17 +140,34 @@ fn renewed_tokens_are_saved_where_kubectl_finds_them_and_nothing_else_changes() 
     fs::set_permissions(sandbox.path("real"), fs::Permissions::from_mode(0o640)).unwrap();
 
     let output = sandbox.run(&["nodes", "--verbose"]).ok();
-    assert!(!output.stderr.contains("hunter2") && !output.stderr.contains(&issuer.id_token), "{output}");
+    assert!(
+        !output.stderr.contains("hunter2") && !output.stderr.contains(&issuer.id_token),
+        "{output}"
+    );
     assert_eq!(
         sandbox.read("real"),
-        before.replace("hunter2-0", "hunter2-1").replace(EXPIRED, &issuer.id_token)
+        before
+            .replace("hunter2-0", "hunter2-1")
+            .replace(EXPIRED, &issuer.id_token)
     );
-    assert_eq!(fs::metadata(sandbox.path("real")).unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(
+        fs::metadata(sandbox.path("real"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o640
+    );
     assert!(sandbox.path("login/users").is_symlink());
     assert_eq!(sandbox.read("../kubeconfig"), first);
 
     // kubectl renews with what nodeferry saved, and nodeferry with what kubectl saved.
-    let expire = || sandbox.write("real", sandbox.read("real").replace(&issuer.id_token, EXPIRED));
+    let expire = || {
+        sandbox.write(
+            "real",
+            sandbox.read("real").replace(&issuer.id_token, EXPIRED),
+        )
+    };
     expire();
     sandbox
         .program("kubectl")
@@ -149,20 +188,36 @@ fn processes_that_start_together_spend_one_token() {
     let (sandbox, issuer) = logged_in(&namespace);
     // The issuer holds back its answer until all of them have read the old token.
     let held = issuer.spent.lock().unwrap();
-    let processes: Vec<_> = (0..3).map(|_| sandbox.command(&["nodes"]).start()).collect();
+    let processes: Vec<_> = (0..3)
+        .map(|_| sandbox.command(&["nodes"]).start())
+        .collect();
     let is_renewing = |process: &Running| {
-        let open = fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap().flatten();
+        let open = fs::read_dir(format!("/proc/{}/fd", process.id()))
+            .unwrap()
+            .flatten();
         open.filter_map(|file| fs::read_link(file.path()).ok())
             .any(|path| path.ends_with(".users.nodeferry-lock"))
     };
-    wait_until("all of them are renewing", || processes.iter().all(is_renewing));
+    wait_until("all of them are renewing", || {
+        processes.iter().all(is_renewing)
+    });
     drop(held);
     for process in processes {
         process.wait().ok();
     }
     let requests = issuer.server.take_requests();
-    assert_eq!(requests.iter().filter(|request| request.body.contains("client_id")).count(), 1);
-    assert!(sandbox.read("login/users").contains("refresh-token: hunter2-1\n"));
+    assert_eq!(
+        requests
+            .iter()
+            .filter(|request| request.body.contains("client_id"))
+            .count(),
+        1
+    );
+    assert!(
+        sandbox
+            .read("login/users")
+            .contains("refresh-token: hunter2-1\n")
+    );
 }
 
 #[test]
@@ -177,7 +232,10 @@ fn a_token_is_not_spent_unless_the_next_can_be_saved() {
     // Root can write a file of any mode, but not one on a read-only mount.
     let mounted = |options: &str, path: &str| {
         let script = format!("mount --bind -o {options} {path} {path} && exec \"$0\" nodes");
-        sandbox.program("unshare").args(["--mount", "sh", "-c", &script, Sandbox::BINARY]).run()
+        sandbox
+            .program("unshare")
+            .args(["--mount", "sh", "-c", &script, Sandbox::BINARY])
+            .run()
     };
     mounted("ro", "login").exits(1).says("left unused");
     mounted("ro", "login/users").exits(1).says("left unused");
@@ -185,7 +243,11 @@ fn a_token_is_not_spent_unless_the_next_can_be_saved() {
 
     // A file that is mounted by itself, as into a container, can be written but not replaced.
     mounted("rw", "login/users").ok();
-    assert!(sandbox.read("login/users").ends_with("refresh-token: hunter2-1\n"));
+    assert!(
+        sandbox
+            .read("login/users")
+            .ends_with("refresh-token: hunter2-1\n")
+    );
 }
 
 #[test]
@@ -195,8 +257,11 @@ fn a_refused_token_is_neither_shown_nor_removed() {
     let (sandbox, issuer) = logged_in(&namespace);
     *issuer.spent.lock().unwrap() = 7;
     let before = sandbox.read("login/users");
-    let refused =
-        sandbox.run(&["nodes", "--verbose"]).exits(1).says("refused the refresh token").says("Log in again");
+    let refused = sandbox
+        .run(&["nodes", "--verbose"])
+        .exits(1)
+        .says("refused the refresh token")
+        .says("Log in again");
     assert!(!refused.stderr.contains("hunter2"), "{refused}");
     assert_eq!(sandbox.read("login/users"), before);
 }

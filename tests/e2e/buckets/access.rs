@@ -15,7 +15,11 @@ use crate::minio::{BUCKET, KEY, Minio, SECRET, files};
 fn other_scheme_is_refused_with_those_that_work() {
     let sandbox = Sandbox::new();
     sandbox.write("in/file", "x");
-    sandbox.run(&["sync", "in", "azure://container/run"]).exits(2).says("s3://").says("gs://");
+    sandbox
+        .run(&["sync", "in", "azure://container/run"])
+        .exits(2)
+        .says("s3://")
+        .says("gs://");
 }
 
 #[test]
@@ -46,14 +50,23 @@ fn profile_gives_the_endpoint_and_a_program_that_gives_the_keys() {
 fn containers_credentials_come_from_its_endpoint() {
     let (minio, mut sandbox) = (Minio::start(), Sandbox::new());
     let endpoint = TcpListener::bind("127.0.0.1:0").unwrap();
-    sandbox
-        .set("AWS_CONTAINER_CREDENTIALS_FULL_URI", format!("http://{}/keys", endpoint.local_addr().unwrap()));
+    sandbox.set(
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+        format!("http://{}/keys", endpoint.local_addr().unwrap()),
+    );
     sandbox.set("AWS_ENDPOINT_URL", minio.endpoint());
     std::thread::spawn(move || {
         let (mut connection, _) = endpoint.accept().unwrap();
-        BufReader::new(&connection).lines().map_while(Result::ok).find(String::is_empty);
+        BufReader::new(&connection)
+            .lines()
+            .map_while(Result::ok)
+            .find(String::is_empty);
         let keys = json!({"AccessKeyId": KEY, "SecretAccessKey": SECRET, "Token": "", "Expiration": "2999-01-01T00:00:00Z"});
-        write!(connection, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{keys}").unwrap();
+        write!(
+            connection,
+            "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{keys}"
+        )
+        .unwrap();
     });
     sandbox.write("in/file", "x");
 
@@ -65,7 +78,10 @@ fn containers_credentials_come_from_its_endpoint() {
 #[ignore = "needs MinIO: run tests/run"]
 fn s3s_own_endpoint_wins_and_a_wrong_region_is_corrected() {
     let (minio, mut sandbox) = (Minio::in_region("eu-north-1"), Sandbox::new());
-    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    minio
+        .env()
+        .iter()
+        .for_each(|(name, value)| sandbox.set(name, value));
     sandbox.set("AWS_ENDPOINT_URL", "unused");
     sandbox.set("AWS_ENDPOINT_URL_S3", minio.endpoint());
     sandbox.set("AWS_REGION", "us-west-2");
@@ -84,11 +100,19 @@ fn private_authority_is_trusted_only_once_it_is_named() {
     sandbox.set("AWS_ENDPOINT_URL", minio.endpoint());
     sandbox.write("in/log", "x");
     sandbox.write("in/model", noise("", 9 * MIB));
-    sandbox.run(&["sync", "in", &minio.url("run")]).exits(1).says("certificate");
+    sandbox
+        .run(&["sync", "in", &minio.url("run")])
+        .exits(1)
+        .says("certificate");
 
     sandbox.set("AWS_CA_BUNDLE", authority);
     sync(&sandbox, &["in", &minio.url("run")]);
-    minio.aws(&["s3", "sync", &minio.url("run"), sandbox.path("out").to_str().unwrap()]);
+    minio.aws(&[
+        "s3",
+        "sync",
+        &minio.url("run"),
+        sandbox.path("out").to_str().unwrap(),
+    ]);
     assert_same_files(&files(&sandbox.path("in")), &files(&sandbox.path("out")));
 }
 
@@ -98,24 +122,61 @@ fn each_wrong_setting_gets_its_own_error_with_no_secret_in_it() {
     let (mut minio, sandbox) = start();
     sandbox.write("in/file", "x");
     let url = minio.url("run");
-    let with = |name, value| sandbox.command(&["sync", "in", &url]).env(name, value).run();
+    let with = |name, value| {
+        sandbox
+            .command(&["sync", "in", &url])
+            .env(name, value)
+            .run()
+    };
 
     let mut keyless = sandbox.command(&["sync", "in", &url]);
-    keyless.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SECRET_ACCESS_KEY");
-    keyless.run().exits(1).says("no credentials").says("AWS_PROFILE");
-    keyless.env("AWS_PROFILE", "absent").run().exits(1).says("no credentials").says("absent");
-    with("AWS_ACCESS_KEY_ID", "stranger").exits(1).says("were refused");
-    with("AWS_ACCESS_KEY_ID", "line\nbreak").exits(1).says("stray character");
-    with("AWS_REGION", "not a region").exits(2).says("is not a region");
-    with("AWS_ENDPOINT_URL", "minio:9000").exits(2).says("https://HOST");
+    keyless
+        .env_remove("AWS_ACCESS_KEY_ID")
+        .env_remove("AWS_SECRET_ACCESS_KEY");
+    keyless
+        .run()
+        .exits(1)
+        .says("no credentials")
+        .says("AWS_PROFILE");
+    keyless
+        .env("AWS_PROFILE", "absent")
+        .run()
+        .exits(1)
+        .says("no credentials")
+        .says("absent");
+    with("AWS_ACCESS_KEY_ID", "stranger")
+        .exits(1)
+        .says("were refused");
+    with("AWS_ACCESS_KEY_ID", "line\nbreak")
+        .exits(1)
+        .says("stray character");
+    with("AWS_REGION", "not a region")
+        .exits(2)
+        .says("is not a region");
+    with("AWS_ENDPOINT_URL", "minio:9000")
+        .exits(2)
+        .says("https://HOST");
     for name in ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"] {
-        assert!(!with(name, "hunter2").exits(1).says("were refused").stderr.contains("hunter2"));
+        assert!(
+            !with(name, "hunter2")
+                .exits(1)
+                .says("were refused")
+                .stderr
+                .contains("hunter2")
+        );
     }
     for source in ["in", "in/file"] {
-        sandbox.run(&["sync", source, "s3://absent/run"]).exits(1).says("s3://absent/run does not exist");
+        sandbox
+            .run(&["sync", source, "s3://absent/run"])
+            .exits(1)
+            .says("s3://absent/run does not exist");
     }
     minio.stop();
-    sandbox.run(&["sync", "in", &url]).exits(1).says("cannot reach").says("refused");
+    sandbox
+        .run(&["sync", "in", &url])
+        .exits(1)
+        .says("cannot reach")
+        .says("refused");
 }
 
 #[test]
@@ -126,16 +187,33 @@ fn google_client_is_denied_a_private_bucket_and_syncs_with_a_public_one() {
         "gcs_base_url": minio.endpoint(), "disable_oauth": true,
         "client_email": "", "private_key": "", "private_key_id": "",
     });
-    sandbox.set("GOOGLE_SERVICE_ACCOUNT", sandbox.write("account.json", account.to_string()));
+    sandbox.set(
+        "GOOGLE_SERVICE_ACCOUNT",
+        sandbox.write("account.json", account.to_string()),
+    );
     sandbox.write("in/trial[0] 50%+#.json", "x");
     sandbox.write("in/model", noise("", 9 * MIB));
     let url = format!("gs://{BUCKET}/run");
-    sandbox.run(&["sync", "in", &url]).exits(1).says("is denied");
+    sandbox
+        .run(&["sync", "in", &url])
+        .exits(1)
+        .says("is denied");
 
-    let resources = [format!("arn:aws:s3:::{BUCKET}"), format!("arn:aws:s3:::{BUCKET}/*")];
-    let statement = json!({"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": resources});
+    let resources = [
+        format!("arn:aws:s3:::{BUCKET}"),
+        format!("arn:aws:s3:::{BUCKET}/*"),
+    ];
+    let statement =
+        json!({"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": resources});
     let policy = json!({"Version": "2012-10-17", "Statement": [statement]}).to_string();
-    minio.aws(&["s3api", "put-bucket-policy", "--bucket", BUCKET, "--policy", &policy]);
+    minio.aws(&[
+        "s3api",
+        "put-bucket-policy",
+        "--bucket",
+        BUCKET,
+        "--policy",
+        &policy,
+    ]);
     minio.put("run/extra", "x");
     assert_eq!(sync(&sandbox, &["in", &url, "--delete"]), 2);
     assert_eq!(sync(&sandbox, &["in", &url]), 0);
@@ -144,5 +222,9 @@ fn google_client_is_denied_a_private_bucket_and_syncs_with_a_public_one() {
     assert_same_files(&files(&sandbox.path("in")), &files(&sandbox.path("out")));
 
     sandbox.write("account.json", "not JSON");
-    sandbox.run(&["sync", "in", &url]).exits(1).says("no credentials").says("GOOGLE_APPLICATION_CREDENTIALS");
+    sandbox
+        .run(&["sync", "in", &url])
+        .exits(1)
+        .says("no credentials")
+        .says("GOOGLE_APPLICATION_CREDENTIALS");
 }

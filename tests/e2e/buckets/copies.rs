@@ -11,8 +11,16 @@ use crate::minio::{BUCKET, files};
 #[ignore = "needs MinIO: run tests/run"]
 fn awkward_names_read_back_unchanged_with_another_client() {
     let (minio, sandbox) = start();
-    let names =
-        ["trial[0].json", "50%25 done", "a#b?c", "lr=1e+3", " edges ", "größe/模型 🚀", "<&>'\"", "~*{}"];
+    let names = [
+        "trial[0].json",
+        "50%25 done",
+        "a#b?c",
+        "lr=1e+3",
+        " edges ",
+        "größe/模型 🚀",
+        "<&>'\"",
+        "~*{}",
+    ];
     for name in names {
         sandbox.write(format!("in/{name}"), name);
     }
@@ -40,8 +48,14 @@ fn only_what_changed_at_either_end_is_sent_again() {
     }
     assert_eq!(sync(&sandbox, &["in", &url]), 5);
 
-    let modified = fs::metadata(sandbox.path("in/edited")).unwrap().modified().unwrap();
-    fs::File::open(sandbox.write("in/edited", "0.92")).unwrap().set_modified(modified).unwrap();
+    let modified = fs::metadata(sandbox.path("in/edited"))
+        .unwrap()
+        .modified()
+        .unwrap();
+    fs::File::open(sandbox.write("in/edited", "0.92"))
+        .unwrap()
+        .set_modified(modified)
+        .unwrap();
     sandbox.write("in/touched", "0.91");
     minio.put("run/overwritten", "0.93");
     minio.delete("run/deleted");
@@ -54,10 +68,20 @@ fn only_what_changed_at_either_end_is_sent_again() {
 #[ignore = "needs MinIO: run tests/run"]
 fn another_clients_upload_is_not_sent_again_unless_it_differs() {
     let (minio, sandbox) = start();
-    for (name, size) in [("small", 10), ("stale", 10), ("large", 9 * MIB), ("large-stale", 9 * MIB)] {
+    for (name, size) in [
+        ("small", 10),
+        ("stale", 10),
+        ("large", 9 * MIB),
+        ("large-stale", 9 * MIB),
+    ] {
         sandbox.write(format!("in/{name}"), noise(name, size));
     }
-    minio.aws(&["s3", "sync", sandbox.path("in").to_str().unwrap(), &minio.url("run")]);
+    minio.aws(&[
+        "s3",
+        "sync",
+        sandbox.path("in").to_str().unwrap(),
+        &minio.url("run"),
+    ]);
     sandbox.write("in/stale", noise("new", 10));
     sandbox.write("in/large-stale", noise("new", 9 * MIB));
 
@@ -89,19 +113,32 @@ fn delete_spares_excluded_objects_neighbours_and_all_when_the_source_is_missing_
     sandbox.run(&["sync", "in", &url, "--delete"]).ok();
     sandbox.write("in/new", "x");
     sandbox.write("in/unsent.tmp", "x");
-    let planned = sandbox.run(&["sync", "in", &url, "--delete", "--dry-run"]).ok().text();
-    assert!(planned.contains("extra") && planned.contains("new"), "{planned}");
+    let planned = sandbox
+        .run(&["sync", "in", &url, "--delete", "--dry-run"])
+        .ok()
+        .text();
+    assert!(
+        planned.contains("extra") && planned.contains("new"),
+        "{planned}"
+    );
     assert_eq!(minio.names(""), before);
 
     sync(&sandbox, &["in", &url, "--delete", "--exclude", "*.tmp"]);
-    assert_eq!(minio.names(""), ["run-2/neighbour", "run/kept.tmp", "run/new"]);
+    assert_eq!(
+        minio.names(""),
+        ["run-2/neighbour", "run/kept.tmp", "run/new"]
+    );
 
     sandbox.write("out/old/extra", "x");
-    sandbox.run(&["sync", &minio.url("nothing"), "out", "--delete"]).exits(1);
+    sandbox
+        .run(&["sync", &minio.url("nothing"), "out", "--delete"])
+        .exits(1);
     assert!(sandbox.path("out/old/extra").exists());
     sync(&sandbox, &[&url, "out", "--delete", "--exclude", "*.tmp"]);
-    let left: Vec<_> =
-        fs::read_dir(sandbox.path("out")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+    let left: Vec<_> = fs::read_dir(sandbox.path("out"))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name())
+        .collect();
     assert_eq!(left, ["new"]);
 }
 
@@ -133,8 +170,14 @@ fn odd_keys_do_not_sink_a_download_and_no_link_is_written_through() {
     fs::create_dir(sandbox.path("out")).unwrap();
     symlink("../outside", sandbox.path("out/link")).unwrap();
 
-    sandbox.run(&["sync", &minio.url("run"), "out"]).ok().says("tab\\there");
-    assert_eq!(Vec::from_iter(files(&sandbox.path("out")).into_keys()), ["link/file"]);
+    sandbox
+        .run(&["sync", &minio.url("run"), "out"])
+        .ok()
+        .says("tab\\there");
+    assert_eq!(
+        Vec::from_iter(files(&sandbox.path("out")).into_keys()),
+        ["link/file"]
+    );
     assert_eq!(sandbox.read("outside/file"), "old");
 }
 
@@ -144,27 +187,49 @@ fn cp_names_single_files_as_it_does_on_a_disk() {
     let (minio, sandbox) = start();
     sandbox.write("model.pt", "weights");
     sandbox.run(&["cp", "model.pt", &minio.url("models/")]).ok();
-    sandbox.run(&["cp", "model.pt", &minio.url("models/best.pt")]).ok();
+    sandbox
+        .run(&["cp", "model.pt", &minio.url("models/best.pt")])
+        .ok();
     assert_eq!(minio.names(""), ["models/best.pt", "models/model.pt"]);
 
     sandbox.run(&["cp", &minio.url("models/best.pt"), "."]).ok();
-    sandbox.run(&["cp", &minio.url("models/best.pt"), "renamed.pt"]).ok();
-    assert_eq!([sandbox.read("best.pt"), sandbox.read("renamed.pt")], ["weights"; 2]);
-    sandbox.run(&["cp", &minio.url("models/best"), "."]).exits(1).says("models/best");
+    sandbox
+        .run(&["cp", &minio.url("models/best.pt"), "renamed.pt"])
+        .ok();
+    assert_eq!(
+        [sandbox.read("best.pt"), sandbox.read("renamed.pt")],
+        ["weights"; 2]
+    );
+    sandbox
+        .run(&["cp", &minio.url("models/best"), "."])
+        .exits(1)
+        .says("models/best");
 }
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
 fn node_and_bucket_exchange_files_through_the_driver() {
-    let (minio, mut sandbox) = (crate::minio::Minio::start(), Sandbox::with_local_nodes(1, ""));
-    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    let (minio, mut sandbox) = (
+        crate::minio::Minio::start(),
+        Sandbox::with_local_nodes(1, ""),
+    );
+    minio
+        .env()
+        .iter()
+        .for_each(|(name, value)| sandbox.set(name, value));
     let node = sandbox.node_ids().remove(0);
     let home = sandbox.node_home(&node);
     sandbox.write(home.join("results/trial/log"), "line\n");
 
     sync(&sandbox, &[&format!("{node}:results"), &minio.url("run")]);
-    assert_eq!(sync(&sandbox, &[&format!("{node}:results"), &minio.url("run")]), 0);
+    assert_eq!(
+        sync(&sandbox, &[&format!("{node}:results"), &minio.url("run")]),
+        0
+    );
     sync(&sandbox, &[&minio.url("run"), &format!("{node}:restored")]);
     assert_same_files(&files(&home.join("results")), &minio.tree("run"));
-    assert_same_files(&files(&home.join("results")), &files(&home.join("restored")));
+    assert_same_files(
+        &files(&home.join("results")),
+        &files(&home.join("restored")),
+    );
 }

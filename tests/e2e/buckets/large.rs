@@ -12,7 +12,9 @@ use crate::minio::{Minio, files};
 
 /// Returns with the upload of `in/model` begun, and the process stopped.
 fn freeze_mid_upload(minio: &Minio, sandbox: &Sandbox, bandwidth: &str) -> Running {
-    let upload = sandbox.command(&["sync", "in", &minio.url("run"), "--bandwidth", bandwidth]).start();
+    let upload = sandbox
+        .command(&["sync", "in", &minio.url("run"), "--bandwidth", bandwidth])
+        .start();
     wait_until("a part is in the bucket", || minio.has_parts());
     upload.signal(Signal::STOP);
     assert_eq!(minio.unfinished_uploads("run/model"), 1);
@@ -82,7 +84,12 @@ fn file_rewritten_during_its_upload_is_never_a_mixture() {
     let (minio, sandbox) = start();
     let model = sandbox.write("in/model", noise("old", 48 * MIB));
     let upload = freeze_mid_upload(&minio, &sandbox, "16M");
-    File::options().write(true).open(model).unwrap().write_all_at(&noise("new", 48 * MIB), 0).unwrap();
+    File::options()
+        .write(true)
+        .open(model)
+        .unwrap()
+        .write_all_at(&noise("new", 48 * MIB), 0)
+        .unwrap();
     upload.signal(Signal::CONT);
 
     upload.wait().ok();
@@ -96,7 +103,12 @@ fn log_that_grows_during_its_upload_arrives_as_a_prefix_and_then_whole() {
     let (minio, sandbox) = start();
     let log = sandbox.write("in/model", noise("", 48 * MIB));
     let upload = freeze_mid_upload(&minio, &sandbox, "16M");
-    File::options().append(true).open(&log).unwrap().write_all(b"more").unwrap();
+    File::options()
+        .append(true)
+        .open(&log)
+        .unwrap()
+        .write_all(b"more")
+        .unwrap();
     upload.signal(Signal::CONT);
 
     upload.wait().ok();
@@ -111,7 +123,9 @@ fn object_replaced_during_its_download_is_never_a_mixture() {
     let (minio, sandbox) = start();
     sandbox.write("in/model", noise("old", 48 * MIB));
     sync(&sandbox, &["in", &minio.url("run")]);
-    let download = sandbox.command(&["sync", &minio.url("run"), "out", "--bandwidth", "16M"]).start();
+    let download = sandbox
+        .command(&["sync", &minio.url("run"), "out", "--bandwidth", "16M"])
+        .start();
     let out = sandbox.path("out");
     wait_until("a part is on the disk", || {
         out.exists() && files(&out).values().any(|bytes| !bytes.is_empty())

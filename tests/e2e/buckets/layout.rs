@@ -28,14 +28,21 @@ fn described(root: &Path) -> Vec<String> {
         } else {
             blake3::hash(&fs::read(&path).unwrap()).to_string()
         };
-        lines.push(format!("{:?} {:o} {time:?} {content}", path.strip_prefix(root).unwrap(), status.mode()));
+        lines.push(format!(
+            "{:?} {:o} {time:?} {content}",
+            path.strip_prefix(root).unwrap(),
+            status.mode()
+        ));
     }
     lines.sort();
     lines
 }
 
 fn inside(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+    fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect()
 }
 
 fn chmod(path: impl AsRef<Path>, mode: u32) {
@@ -54,10 +61,18 @@ fn assert_comes_back(sandbox: &Sandbox, url: &str, source: &str) {
 fn links_empty_folders_odd_names_modes_and_times_come_back() {
     let (minio, sandbox) = start();
     let deep = format!("in/sub/{}", vec!["d".repeat(250); 6].join("/"));
-    for name in ["in/plain", "in/sub/line\nbreak/inner", "in/closed/key", &deep] {
+    for name in [
+        "in/plain",
+        "in/sub/line\nbreak/inner",
+        "in/closed/key",
+        &deep,
+    ] {
         sandbox.write(name, name);
     }
-    sandbox.write(OsStr::from_bytes(b"in/sub/latin-\xe9"), noise("odd", 9 * MIB));
+    sandbox.write(
+        OsStr::from_bytes(b"in/sub/latin-\xe9"),
+        noise("odd", 9 * MIB),
+    );
     chmod(sandbox.write("in/sub/run.sh", ""), 0o755);
     chmod(sandbox.path("in/closed"), 0o700);
     File::open(sandbox.path("in/plain"))
@@ -67,7 +82,11 @@ fn links_empty_folders_odd_names_modes_and_times_come_back() {
     fs::create_dir_all(sandbox.path("in/sub/empty/too")).unwrap();
     symlink("run.sh", sandbox.path("in/sub/latest")).unwrap();
     symlink("plain", sandbox.path("in").join("é".repeat(120))).unwrap();
-    symlink(sandbox.write("secret", "secret"), sandbox.path("in/absolute")).unwrap();
+    symlink(
+        sandbox.write("secret", "secret"),
+        sandbox.path("in/absolute"),
+    )
+    .unwrap();
 
     let url = minio.url("run");
     assert_eq!(sync(&sandbox, &["in", &url]), 9);
@@ -76,14 +95,22 @@ fn links_empty_folders_odd_names_modes_and_times_come_back() {
     assert_eq!(plain["sub/.nodeferry/v1/link/latest"], b"run.sh");
     assert!(plain.values().all(|content| content != b"secret"));
     plain.retain(|name, _| !name.contains(".nodeferry/"));
-    assert_eq!(Vec::from_iter(plain.keys()), ["closed/key", "plain", "sub/run.sh"]);
+    assert_eq!(
+        Vec::from_iter(plain.keys()),
+        ["closed/key", "plain", "sub/run.sh"]
+    );
 
     assert_comes_back(&sandbox, &url, "in");
     assert_comes_back(&sandbox, &minio.url("run/sub"), "in/sub");
     assert_eq!(sync(&sandbox, &[&url, "out"]), 9);
     assert_eq!(sync(&sandbox, &[&url, "out"]), 0);
-    sandbox.run(&["cp", &minio.url("run/sub/run.sh"), "one"]).ok();
-    assert_eq!(sandbox.path("one").metadata().unwrap().mode() & 0o777, 0o755);
+    sandbox
+        .run(&["cp", &minio.url("run/sub/run.sh"), "one"])
+        .ok();
+    assert_eq!(
+        sandbox.path("one").metadata().unwrap().mode() & 0o777,
+        0o755
+    );
 
     chmod(sandbox.path("in/plain"), 0o600);
     for folder in ["in/sub", "in/closed"] {
@@ -93,7 +120,10 @@ fn links_empty_folders_odd_names_modes_and_times_come_back() {
     sync(&sandbox, &["in", &url, "--delete"]);
     assert_eq!(minio.names("run"), [".nodeferry/v1/link/absolute", "plain"]);
     sync(&sandbox, &[&url, "out", "--delete"]);
-    assert_eq!(described(&sandbox.path("out")), described(&sandbox.path("in")));
+    assert_eq!(
+        described(&sandbox.path("out")),
+        described(&sandbox.path("in"))
+    );
 }
 
 #[test]
@@ -103,8 +133,10 @@ fn path_comes_back_as_what_it_last_was() {
     let url = minio.url("run");
     let path = sandbox.path("in/x");
     sandbox.write("in/target", "t");
-    let kinds =
-        ["file", "link", "file", "empty", "link", "folder", "link", "empty", "folder", "file", "folder"];
+    let kinds = [
+        "file", "link", "file", "empty", "link", "folder", "link", "empty", "folder", "file",
+        "folder",
+    ];
     for (step, kind) in kinds.into_iter().enumerate() {
         _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
         match kind {
@@ -116,7 +148,11 @@ fn path_comes_back_as_what_it_last_was() {
         sync(&sandbox, &["in", &url, "--delete"]);
         assert_comes_back(&sandbox, &url, "in");
         sync(&sandbox, &[&url, "out", "--delete"]);
-        assert_eq!(described(&sandbox.path("out")), described(&sandbox.path("in")), "step {step}");
+        assert_eq!(
+            described(&sandbox.path("out")),
+            described(&sandbox.path("in")),
+            "step {step}"
+        );
     }
     assert_eq!(minio.names("run"), ["target", "x/inner"]);
 }
@@ -137,7 +173,10 @@ fn delete_spares_the_objects_of_what_has_become_a_link_or_a_fifo() {
     for name in ["in/gone", "in/pipe"] {
         fs::remove_file(sandbox.path(name)).unwrap();
     }
-    Command::new("mkfifo").arg(sandbox.path("in/pipe")).run().ok();
+    Command::new("mkfifo")
+        .arg(sandbox.path("in/pipe"))
+        .run()
+        .ok();
 
     sync(&sandbox, &["in", &url, "--delete"]);
     sync(&sandbox, &["in", &url, "--delete"]);
@@ -152,11 +191,18 @@ fn two_writers_into_one_prefix_keep_each_others_links() {
     let (minio, sandbox) = start();
     for name in ["a", "b"] {
         sandbox.write(format!("{name}/file-{name}"), name);
-        symlink(format!("file-{name}"), sandbox.path(format!("{name}/link-{name}"))).unwrap();
+        symlink(
+            format!("file-{name}"),
+            sandbox.path(format!("{name}/link-{name}")),
+        )
+        .unwrap();
         sync(&sandbox, &[name, &minio.url("run")]);
     }
     sync(&sandbox, &[&minio.url("run"), "out"]);
-    assert_eq!([sandbox.read("out/link-a"), sandbox.read("out/link-b")], ["a", "b"]);
+    assert_eq!(
+        [sandbox.read("out/link-a"), sandbox.read("out/link-b")],
+        ["a", "b"]
+    );
 }
 
 #[test]
@@ -166,7 +212,10 @@ fn download_writes_through_no_link_that_the_bucket_holds_and_sets_no_setuid() {
     let outside = sandbox.path("outside");
     fs::create_dir(&outside).unwrap();
     for name in ["a", "b"] {
-        minio.put(&format!("run/.nodeferry/v1/link/{name}"), outside.to_str().unwrap());
+        minio.put(
+            &format!("run/.nodeferry/v1/link/{name}"),
+            outside.to_str().unwrap(),
+        );
     }
     for key in [
         "a/.nodeferry/conflicts/x",
@@ -195,11 +244,20 @@ fn download_writes_through_no_link_that_the_bucket_holds_and_sets_no_setuid() {
             .says("skipped the object");
         assert_eq!(inside(&outside).len(), 0);
     }
-    assert_eq!(Vec::from_iter(files(&sandbox.path("out")).into_keys()), ["b/x", "script"]);
-    assert_eq!(sandbox.path("out/script").metadata().unwrap().mode() & 0o7777, 0o755);
+    assert_eq!(
+        Vec::from_iter(files(&sandbox.path("out")).into_keys()),
+        ["b/x", "script"]
+    );
+    assert_eq!(
+        sandbox.path("out/script").metadata().unwrap().mode() & 0o7777,
+        0o755
+    );
 
     minio.put("run/.nodeferry/v2/link/c", "x");
-    sandbox.run(&["sync", &minio.url("run"), "out"]).exits(1).says("newer nodeferry");
+    sandbox
+        .run(&["sync", &minio.url("run"), "out"])
+        .exits(1)
+        .says("newer nodeferry");
 }
 
 #[test]
@@ -210,7 +268,10 @@ fn name_that_the_server_refuses_fails_the_copy_and_nothing_is_deleted() {
     sandbox.write("in/plain", "x");
     // MinIO ignores spaces when it looks for `..`.
     sandbox.write("in/ .. ", "x");
-    sandbox.run(&["sync", "in", &minio.url("run"), "--delete"]).exits(1).says("rename or exclude it");
+    sandbox
+        .run(&["sync", "in", &minio.url("run"), "--delete"])
+        .exits(1)
+        .says("rename or exclude it");
     assert_eq!(minio.names("run"), ["old", "plain"]);
 }
 
@@ -227,7 +288,10 @@ fn kept_versions_go_up_and_come_back_wherever_they_are_and_are_never_deleted() {
         "log",
         "n/out/.nodeferry/replaced/log",
     ];
-    for name in kept.iter().chain(&[".nodeferry/tmp/x", "n/out/.nodeferry/partial/x"]) {
+    for name in kept
+        .iter()
+        .chain(&[".nodeferry/tmp/x", "n/out/.nodeferry/partial/x"])
+    {
         sandbox.write(format!("in/{name}"), name);
     }
     assert_eq!(sync(&sandbox, &["in", &url]), 6);
@@ -236,7 +300,11 @@ fn kept_versions_go_up_and_come_back_wherever_they_are_and_are_never_deleted() {
     sync(&sandbox, &[&url, "out", "--delete"]);
     assert_eq!(files(&sandbox.path("out")), minio.tree("run"));
 
-    for folder in ["in/.nodeferry/conflicts/n", "in/.nodeferry/replaced", "in/n"] {
+    for folder in [
+        "in/.nodeferry/conflicts/n",
+        "in/.nodeferry/replaced",
+        "in/n",
+    ] {
         fs::remove_dir_all(sandbox.path(folder)).unwrap();
     }
     sync(&sandbox, &["in", &url, "--delete"]);
@@ -250,12 +318,23 @@ fn link_that_would_dangle_fails_an_upload_unless_it_is_followed_or_kept() {
     sandbox.write("blobs/1", "weights");
     sandbox.write("in/config", "x");
     symlink("../blobs/1", sandbox.path("in/model")).unwrap();
-    sandbox.run(&["sync", "in", &minio.url("a")]).exits(1).says("-L").says("--links");
+    sandbox
+        .run(&["sync", "in", &minio.url("a")])
+        .exits(1)
+        .says("-L")
+        .says("--links");
     assert!(minio.names("a").contains(&"config".to_owned()));
     sync(&sandbox, &["in", &minio.url("b"), "--links"]);
     assert_eq!(minio.tree("b")[".nodeferry/v1/link/model"], b"../blobs/1");
     sync(&sandbox, &["in", &minio.url("b"), "-L"]);
-    assert_eq!(minio.tree("b"), [("config".into(), "x".into()), ("model".into(), "weights".into())].into());
+    assert_eq!(
+        minio.tree("b"),
+        [
+            ("config".into(), "x".into()),
+            ("model".into(), "weights".into())
+        ]
+        .into()
+    );
 }
 
 #[test]
@@ -267,13 +346,25 @@ fn downloaded_file_that_a_power_cut_zeroed_is_fetched_again() {
     sync(&sandbox, &[&minio.url("run"), "out"]);
     let path = sandbox.path("out/model");
     let modified = path.metadata().unwrap().modified().unwrap();
-    File::open(sandbox.write(&path, [0; 7])).unwrap().set_modified(modified).unwrap();
+    File::open(sandbox.write(&path, [0; 7]))
+        .unwrap()
+        .set_modified(modified)
+        .unwrap();
 
     // The next run of the machine has another id.
     sandbox.write("boot_id", "00000000-0000-0000-0000-000000000001\n");
     let script = r#"mount --bind boot_id /proc/sys/kernel/random/boot_id && exec "$@""#;
     let mut restarted = sandbox.program("unshare");
-    restarted.args(["--mount", "sh", "-c", script, "sh"]).arg(sandbox.command(&[]).get_program());
-    assert_eq!(restarted.args(["sync", &minio.url("run"), "out", "--json"]).run().ok().json()["files"], 1);
+    restarted
+        .args(["--mount", "sh", "-c", script, "sh"])
+        .arg(sandbox.command(&[]).get_program());
+    assert_eq!(
+        restarted
+            .args(["sync", &minio.url("run"), "out", "--json"])
+            .run()
+            .ok()
+            .json()["files"],
+        1
+    );
     assert_eq!(sandbox.read("out/model"), "weights");
 }

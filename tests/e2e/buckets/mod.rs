@@ -2,6 +2,7 @@
 
 mod access;
 mod copies;
+mod endpoints;
 mod large;
 mod layout;
 mod passes;
@@ -16,20 +17,31 @@ const MIB: usize = 1 << 20;
 /// A server, and a user who has its keys.
 fn start() -> (Minio, Sandbox) {
     let (minio, mut sandbox) = (Minio::start(), Sandbox::new());
-    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    minio
+        .env()
+        .iter()
+        .for_each(|(name, value)| sandbox.set(name, value));
     (minio, sandbox)
 }
 
 /// Runs `sync`, and returns how many files it copied.
 #[track_caller]
 fn sync(sandbox: &Sandbox, arguments: &[&str]) -> u64 {
-    sandbox.run(&[&["sync", "--json"], arguments].concat()).ok().json()["files"].as_u64().unwrap()
+    sandbox
+        .run(&[&["sync", "--json"], arguments].concat())
+        .ok()
+        .json()["files"]
+        .as_u64()
+        .unwrap()
 }
 
 /// Bytes that depend on `seed`, and never repeat.
 fn noise(seed: &str, size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
-    blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);
+    blake3::Hasher::new()
+        .update(seed.as_bytes())
+        .finalize_xof()
+        .fill(&mut bytes);
     bytes
 }
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use nodeferry_engine::{Cluster, Config, Environment, Host, StateFolder};
+use nodeferry_base::{Environment, StateFolder};
+use nodeferry_cluster::{Cluster, Config, Host};
 use nodeferry_runtime::{Compiler, ErrorKind, Launch, NodeType, Provider, Runtime};
 use nodeferry_transport::kubernetes::Settings;
 use serde_json::json;
@@ -13,11 +14,12 @@ use crate::harness::Sandbox;
 
 /// AWS's chain would read this process's own keys, so moto gets a fixed header in place of a signature.
 async fn provider(user: User) -> (User, Provider) {
-    let header =
-        json!({"file": "scope", "header": "authorization", "hosts": ["127.0.0.1"], "allow_http": true});
+    let header = json!({"file": "scope", "header": "authorization", "hosts": ["127.0.0.1"], "allow_http": true});
     let user = user.with("", json!({"credentials": {"aws": header}}));
-    user.sandbox
-        .write("scope", format!("AWS4-HMAC-SHA256 Credential=test/20000101/{REGION}/ec2/aws4_request"));
+    user.sandbox.write(
+        "scope",
+        format!("AWS4-HMAC-SHA256 Credential=test/20000101/{REGION}/ec2/aws4_request"),
+    );
     let environment = Environment::new([], user.sandbox.path(""));
     let config = Config::load("nodeferry.yaml".as_ref(), &environment).unwrap();
     let runtime = Runtime::new(
@@ -25,13 +27,11 @@ async fn provider(user: User) -> (User, Provider) {
         Compiler::new(Sandbox::BINARY, ["compile-plugin"]),
     )
     .unwrap();
-    let ssh = environment.ssh();
     let host = Host::new(
         environment,
         runtime,
         StateFolder::new(user.sandbox.path("state")),
         Settings::default(),
-        ssh,
     );
     let provider = Cluster::open(host, config).await.unwrap().provider();
     (user, provider)
@@ -41,19 +41,41 @@ async fn provider(user: User) -> (User, Provider) {
 #[ignore = "needs moto"]
 async fn resources_come_from_the_instance_type_unless_they_are_given() {
     let (user, provider) = provider(User::of("sized")).await;
-    let of_type = |name: &str| NodeType { config: json!({"InstanceType": name}), ..NodeType::default() };
-    let head = NodeType { resources: [("CPU".to_owned(), 0.0)].into(), ..of_type("m5.large") };
-    let mut types = BTreeMap::from([("head".to_owned(), head), ("gpu".to_owned(), of_type("g4dn.12xlarge"))]);
-    assert_eq!(provider.complete(&mut types).await.unwrap()["region"], REGION);
-    assert_eq!(json!(types["head"].resources), json!({"CPU": 0.0, "memory": 6_012_954_214.0}));
-    let gpu = json!({"CPU": 48.0, "GPU": 4.0, "accelerator_type:T4": 1.0, "memory": 144_310_901_145.0});
+    let of_type = |name: &str| NodeType {
+        config: json!({"InstanceType": name}),
+        ..NodeType::default()
+    };
+    let head = NodeType {
+        resources: [("CPU".to_owned(), 0.0)].into(),
+        ..of_type("m5.large")
+    };
+    let mut types = BTreeMap::from([
+        ("head".to_owned(), head),
+        ("gpu".to_owned(), of_type("g4dn.12xlarge")),
+    ]);
+    assert_eq!(
+        provider.complete(&mut types).await.unwrap()["region"],
+        REGION
+    );
+    assert_eq!(
+        json!(types["head"].resources),
+        json!({"CPU": 0.0, "memory": 6_012_954_214.0})
+    );
+    let gpu =
+        json!({"CPU": 48.0, "GPU": 4.0, "accelerator_type:T4": 1.0, "memory": 144_310_901_145.0});
     assert_eq!(json!(types["gpu"].resources), gpu);
     assert_eq!(user.actions(), ["DescribeInstanceTypes"]);
 
     types.insert("odd".to_owned(), of_type("m5.enormous"));
     let error = provider.complete(&mut types).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::InvalidConfig && error.to_string().contains("m5.enormous"), "{error}");
-    assert_eq!(provider.config_for_head().await.unwrap()["use_internal_ips"], true);
+    assert!(
+        error.kind() == ErrorKind::InvalidConfig && error.to_string().contains("m5.enormous"),
+        "{error}"
+    );
+    assert_eq!(
+        provider.config_for_head().await.unwrap()["use_internal_ips"],
+        true
+    );
 }
 
 #[tokio::test]
@@ -69,10 +91,21 @@ async fn failed_launch_has_a_kind_and_ec2s_code_as_its_category() {
     let (_user, provider) = provider(user).await;
     for (image, kind, category) in [
         ("ami-0", ErrorKind::InvalidConfig, "InvalidAMIID.NotFound"),
-        ("ami-1", ErrorKind::NoCapacity, "InsufficientInstanceCapacity"),
+        (
+            "ami-1",
+            ErrorKind::NoCapacity,
+            "InsufficientInstanceCapacity",
+        ),
     ] {
-        let launch = Launch { config: json!({"ImageId": image}), count: 1, ..Launch::default() };
+        let launch = Launch {
+            config: json!({"ImageId": image}),
+            count: 1,
+            ..Launch::default()
+        };
         let failure = provider.create(&launch).await.unwrap_err().failure;
-        assert_eq!((failure.kind, failure.launch_category.as_deref()), (kind, Some(category)));
+        assert_eq!(
+            (failure.kind, failure.launch_category.as_deref()),
+            (kind, Some(category))
+        );
     }
 }

@@ -12,7 +12,9 @@ fn ray(user: &User, steps: Value) -> Value {
     let mut command = user.sandbox.program(tool("python").to_str().unwrap());
     command.arg(repository("tests/clouds/ray_aws.py"));
     command.args([REGION, user.config["cluster"].as_str().unwrap()]);
-    command.env("AWS_ENDPOINT_URL", user.proxy.url()).env("RAY_USAGE_STATS_ENABLED", "0");
+    command
+        .env("AWS_ENDPOINT_URL", user.proxy.url())
+        .env("RAY_USAGE_STATS_ENABLED", "0");
     command.run_with(steps.to_string().as_bytes()).ok().json()["results"].take()
 }
 
@@ -29,7 +31,12 @@ fn ours(user: &User) -> Value {
         });
         (node["id"].as_str().unwrap().to_owned(), entry)
     };
-    nodes.as_array_mut().unwrap().iter_mut().map(entry).collect()
+    nodes
+        .as_array_mut()
+        .unwrap()
+        .iter_mut()
+        .map(entry)
+        .collect()
 }
 
 #[test]
@@ -39,7 +46,15 @@ fn ec2_and_rays_provider_see_the_same_nodes_and_tags() {
     let user = User::of("shared").launching(json!({"SubnetIds": MOTO.subnets()}));
     user.sandbox.run(&["up", "worker=3"]).ok();
     let mine = user.ids();
-    user.sandbox.run(&["tag", &mine[0], "ray-node-name=ours", "note=a <b> & \"ç\"", "stage=one"]).ok();
+    user.sandbox
+        .run(&[
+            "tag",
+            &mine[0],
+            "ray-node-name=ours",
+            "note=a <b> & \"ç\"",
+            "stage=one",
+        ])
+        .ok();
     let before = ours(&user);
 
     let node_config = &user.config["node_types"]["worker"]["config"];
@@ -59,12 +74,17 @@ fn ec2_and_rays_provider_see_the_same_nodes_and_tags() {
     assert_eq!(results[4][theirs]["tags"]["ray-node-name"], "theirs");
     assert_eq!(results[4][&mine[0]]["tags"]["stage"], "two");
 
-    user.sandbox.run(&["tag", theirs, "ray-node-status=up-to-date"]).ok();
+    user.sandbox
+        .run(&["tag", theirs, "ray-node-status=up-to-date"])
+        .ok();
     user.sandbox.run(&["down", "--yes", &mine[2]]).ok();
     let left = ray(&user, json!([["list"]]))[0].take();
     assert_eq!((left.as_object().unwrap().len(), &left), (2, &ours(&user)));
     user.sandbox.run(&["down", "--yes"]).ok();
-    assert_eq!((MOTO.living("shared").len(), MOTO.living("neighbour").len()), (0, 2));
+    assert_eq!(
+        (MOTO.living("shared").len(), MOTO.living("neighbour").len()),
+        (0, 2)
+    );
 }
 
 #[test]
@@ -73,8 +93,15 @@ fn node_config_becomes_the_request_that_boto_makes_of_it() {
     // moto would want all of these to exist.
     let user = User::behind("flat", |action, request| {
         let plain = "Action=RunInstances&ImageId=ami-12c6146b&MinCount=1&MaxCount=1".to_owned();
-        let body = if action == "RunInstances" { plain } else { request.body.clone() };
-        MOTO.forward(&WebRequest { body, ..request.clone() })
+        let body = if action == "RunInstances" {
+            plain
+        } else {
+            request.body.clone()
+        };
+        MOTO.forward(&WebRequest {
+            body,
+            ..request.clone()
+        })
     });
     let addresses = json!([{"Ipv6Address": "2001:db8::1"}]);
     let private = json!([{"PrivateIpAddress": "10.0.0.7", "Primary": true}]);
@@ -102,9 +129,18 @@ fn node_config_becomes_the_request_that_boto_makes_of_it() {
     }));
     user.sandbox.run(&["up", "worker=1", "--no-wait"]).ok();
     let node_config = &user.config["node_types"]["worker"]["config"];
-    ray(&user, json!([["create_node", node_config, {"nodeferry-node-type": "worker"}, 1]]));
-    let forms = user.proxy.take_requests().into_iter().map(|request| form(&request));
-    let mut forms: Vec<_> = forms.filter(|form| form["Action"] == "RunInstances").collect();
+    ray(
+        &user,
+        json!([["create_node", node_config, {"nodeferry-node-type": "worker"}, 1]]),
+    );
+    let forms = user
+        .proxy
+        .take_requests()
+        .into_iter()
+        .map(|request| form(&request));
+    let mut forms: Vec<_> = forms
+        .filter(|form| form["Action"] == "RunInstances")
+        .collect();
     for form in &mut forms {
         assert!(form.remove("ClientToken").is_some());
     }

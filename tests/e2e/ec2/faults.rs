@@ -17,21 +17,36 @@ fn counter() -> impl Fn() -> usize {
 }
 
 fn no_instances() -> Option<String> {
-    web_response(200, "", "<DescribeInstancesResponse><reservationSet/></DescribeInstancesResponse>")
+    web_response(
+        200,
+        "",
+        "<DescribeInstancesResponse><reservationSet/></DescribeInstancesResponse>",
+    )
 }
 
 fn no_capacity() -> Option<String> {
-    refusal(500, "InsufficientInstanceCapacity", "We do not have sufficient capacity.")
+    refusal(
+        500,
+        "InsufficientInstanceCapacity",
+        "We do not have sufficient capacity.",
+    )
 }
 
 fn launches(user: &User, parameter: &str) -> Vec<String> {
-    user.proxy.take_requests().iter().filter_map(|request| form(request).remove(parameter)).collect()
+    user.proxy
+        .take_requests()
+        .iter()
+        .filter_map(|request| form(request).remove(parameter))
+        .collect()
 }
 
 #[test]
 #[ignore = "needs moto"]
 fn list_follows_pages_through_throttling_and_is_never_partial() {
-    let (is_broken, asked) = (Arc::new(AtomicBool::new(false)), Mutex::new(BTreeSet::new()));
+    let (is_broken, asked) = (
+        Arc::new(AtomicBool::new(false)),
+        Mutex::new(BTreeSet::new()),
+    );
     let breaks = is_broken.clone();
     let user = User::behind("paged", move |_, request| {
         if request.body.contains("NextToken") && breaks.load(Ordering::SeqCst) {
@@ -53,17 +68,28 @@ fn list_follows_pages_through_throttling_and_is_never_partial() {
     std::fs::remove_dir_all(&user.sandbox.cluster_folders()[0]).unwrap();
     assert_eq!((user.ids().len(), user.ids()), (4, MOTO.living("paged")));
     is_broken.store(true, Ordering::SeqCst);
-    let output = user.sandbox.run(&["nodes"]).exits(1).says("did not answer DescribeInstances as EC2 does");
+    let output = user
+        .sandbox
+        .run(&["nodes"])
+        .exits(1)
+        .says("did not answer DescribeInstances as EC2 does");
     assert!(output.stdout.is_empty());
 }
 
 #[test]
 #[ignore = "needs moto"]
 fn launch_whose_answer_is_lost_is_found_and_not_repeated() {
-    let user =
-        User::behind("lost", |action, request| MOTO.forward(request).filter(|_| action != "RunInstances"));
-    user.sandbox.run(&["up", "--no-wait"]).ok().says("created 2 nodes");
-    assert_eq!(user.actions(), ["DescribeInstances", "RunInstances", "DescribeInstances"]);
+    let user = User::behind("lost", |action, request| {
+        MOTO.forward(request).filter(|_| action != "RunInstances")
+    });
+    user.sandbox
+        .run(&["up", "--no-wait"])
+        .ok()
+        .says("created 2 nodes");
+    assert_eq!(
+        user.actions(),
+        ["DescribeInstances", "RunInstances", "DescribeInstances"]
+    );
     assert_eq!(MOTO.living("lost").len(), 2);
 }
 
@@ -89,9 +115,14 @@ fn lost_launch_that_is_not_listed_yet_is_repeated_with_its_token_in_its_subnet()
         }
     });
     let subnets = MOTO.subnets();
-    let user = user.launching(json!({"SubnetIds": subnets})).with("", json!({"limits": {"max_nodes": 2}}));
+    let user = user
+        .launching(json!({"SubnetIds": subnets}))
+        .with("", json!({"limits": {"max_nodes": 2}}));
     user.sandbox.run(&["up", "--no-wait"]).ok();
-    assert_eq!(launches(&user, "SubnetId"), [&*subnets[0], &subnets[1], &subnets[1]]);
+    assert_eq!(
+        launches(&user, "SubnetId"),
+        [&*subnets[0], &subnets[1], &subnets[1]]
+    );
     assert_eq!(MOTO.living("unlisted").len(), 2);
 }
 
@@ -109,15 +140,23 @@ fn lost_launch_that_is_listed_in_part_is_repeated_whole() {
             }
             ("RunInstances", Some((body, answer))) if body == request.body => Some(answer),
             ("DescribeInstances", Some((_, answer))) => {
-                let body =
-                    format!("Action=DescribeInstances&InstanceId.1={}", texts(&answer, "instanceId")[0]);
-                MOTO.forward(&WebRequest { body, ..request.clone() })
+                let body = format!(
+                    "Action=DescribeInstances&InstanceId.1={}",
+                    texts(&answer, "instanceId")[0]
+                );
+                MOTO.forward(&WebRequest {
+                    body,
+                    ..request.clone()
+                })
             }
             _ => MOTO.forward(request),
         }
     });
     let user = user.launching(json!({"SubnetIds": ["subnet-full", MOTO.subnets()[0]]}));
-    user.sandbox.run(&["up", "worker=3", "--no-wait"]).ok().says("created 3 nodes");
+    user.sandbox
+        .run(&["up", "worker=3", "--no-wait"])
+        .ok()
+        .says("created 3 nodes");
     assert_eq!(launches(&user, "MaxCount"), ["3", "3", "3"]);
     assert_eq!(MOTO.living("partial").len(), 3);
 }
@@ -127,9 +166,11 @@ fn lost_launch_that_is_listed_in_part_is_repeated_whole() {
 fn instance_that_another_machine_just_launched_is_terminated_though_ec2_lags() {
     let turn = counter();
     let user = User::behind("young", move |action, request| match action {
-        "TerminateInstances" if turn() == 0 => {
-            refusal(400, "InvalidInstanceID.NotFound", "The instance ID does not exist")
-        }
+        "TerminateInstances" if turn() == 0 => refusal(
+            400,
+            "InvalidInstanceID.NotFound",
+            "The instance ID does not exist",
+        ),
         _ => MOTO.forward(request),
     });
     user.sandbox.run(&["up", "worker=1", "--no-wait"]).ok();
@@ -144,15 +185,26 @@ fn instance_that_another_machine_just_launched_is_terminated_though_ec2_lags() {
 fn lack_of_capacity_is_reported_after_every_subnet_and_a_quota_at_once() {
     let user = User::behind("full", |action, request| match action {
         "RunInstances" if request.body.contains("MaxCount=2") => no_capacity(),
-        "RunInstances" => {
-            refusal(400, "VcpuLimitExceeded", "You have requested more vCPU capacity than allowed.")
-        }
+        "RunInstances" => refusal(
+            400,
+            "VcpuLimitExceeded",
+            "You have requested more vCPU capacity than allowed.",
+        ),
         _ => MOTO.forward(request),
     });
     let user = user.launching(json!({"SubnetIds": ["subnet-a", "subnet-b", "subnet-c"]}));
-    user.sandbox.run(&["up"]).exits(1).says("(InsufficientInstanceCapacity)");
-    assert_eq!(launches(&user, "SubnetId"), ["subnet-a", "subnet-b", "subnet-c"]);
-    user.sandbox.run(&["up", "worker=3"]).exits(1).says("(VcpuLimitExceeded)");
+    user.sandbox
+        .run(&["up"])
+        .exits(1)
+        .says("(InsufficientInstanceCapacity)");
+    assert_eq!(
+        launches(&user, "SubnetId"),
+        ["subnet-a", "subnet-b", "subnet-c"]
+    );
+    user.sandbox
+        .run(&["up", "worker=3"])
+        .exits(1)
+        .says("(VcpuLimitExceeded)");
     assert_eq!(launches(&user, "SubnetId"), ["subnet-a"]);
 }
 
@@ -162,18 +214,32 @@ fn changes_show_at_once_though_ec2_lags() {
     let turn = counter();
     let user = User::behind("lagging", move |action, request| match action {
         "DescribeInstances" => no_instances(),
-        "CreateTags" | "TerminateInstances" if turn().is_multiple_of(2) => {
-            refusal(400, "InvalidInstanceID.NotFound", "The instance ID does not exist")
-        }
+        "CreateTags" | "TerminateInstances" if turn().is_multiple_of(2) => refusal(
+            400,
+            "InvalidInstanceID.NotFound",
+            "The instance ID does not exist",
+        ),
         _ => MOTO.forward(request),
     });
     user.sandbox.run(&["up", "worker=1", "--no-wait"]).ok();
-    user.sandbox.run(&["up", "worker=1", "--no-wait"]).ok().says("1 node already");
-    let [id] = &MOTO.living("lagging")[..] else { panic!("not one instance") };
+    user.sandbox
+        .run(&["up", "worker=1", "--no-wait"])
+        .ok()
+        .says("1 node already");
+    let [id] = &MOTO.living("lagging")[..] else {
+        panic!("not one instance")
+    };
     user.sandbox.run(&["tag", id, "stage=two"]).ok();
     assert!(texts(&MOTO.describe("lagging"), "value").contains(&"two".to_owned()));
-    let nodes = user.sandbox.run(&["nodes", "--json", "--tag", "stage=two"]).ok().json();
-    assert_eq!((&nodes[0]["id"], &nodes[0]["state"]), (&json!(id), &json!("pending")));
+    let nodes = user
+        .sandbox
+        .run(&["nodes", "--json", "--tag", "stage=two"])
+        .ok()
+        .json();
+    assert_eq!(
+        (&nodes[0]["id"], &nodes[0]["state"]),
+        (&json!(id), &json!("pending"))
+    );
     user.sandbox.run(&["down", "--yes"]).ok();
     assert!(user.ids().is_empty() && MOTO.living("lagging").is_empty());
 }
@@ -193,8 +259,9 @@ fn terminating_goes_in_thousands_and_one_bad_instance_stops_no_other() {
             let items: String = (0..1500)
                 .map(|number| format!("<item><instanceId>i-{number:08}</instanceId>{rest}</item>"))
                 .collect();
-            let set =
-                format!("<reservationSet><item><instancesSet>{items}</instancesSet></item></reservationSet>");
+            let set = format!(
+                "<reservationSet><item><instancesSet>{items}</instancesSet></item></reservationSet>"
+            );
             return web_response(
                 200,
                 "",
@@ -202,7 +269,11 @@ fn terminating_goes_in_thousands_and_one_bad_instance_stops_no_other() {
             );
         }
         if request.body.contains(PROTECTED) {
-            return refusal(400, "OperationNotPermitted", "The instance may not be terminated.");
+            return refusal(
+                400,
+                "OperationNotPermitted",
+                "The instance may not be terminated.",
+            );
         }
         if request.body.contains(GONE) {
             return refusal(
@@ -211,10 +282,18 @@ fn terminating_goes_in_thousands_and_one_bad_instance_stops_no_other() {
                 &format!("The instance ID '{GONE}' does not exist"),
             );
         }
-        ending.lock().unwrap().extend(form(request).into_values().filter(|value| value.starts_with("i-")));
+        ending.lock().unwrap().extend(
+            form(request)
+                .into_values()
+                .filter(|value| value.starts_with("i-")),
+        );
         web_response(200, "", "<TerminateInstancesResponse/>")
     });
-    let fates = user.sandbox.run(&["down", "--yes", "--json"]).exits(1).json();
+    let fates = user
+        .sandbox
+        .run(&["down", "--yes", "--json"])
+        .exits(1)
+        .json();
     let spared: Vec<_> = fates
         .as_array()
         .unwrap()
@@ -222,7 +301,10 @@ fn terminating_goes_in_thousands_and_one_bad_instance_stops_no_other() {
         .filter(|fate| fate["terminated"] == false)
         .map(|fate| &fate["id"])
         .collect();
-    assert_eq!((spared, ended.lock().unwrap().len()), (vec![&json!(PROTECTED)], 1498));
+    assert_eq!(
+        (spared, ended.lock().unwrap().len()),
+        (vec![&json!(PROTECTED)], 1498)
+    );
     let sizes: Vec<_> = user
         .proxy
         .take_requests()

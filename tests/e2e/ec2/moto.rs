@@ -20,12 +20,20 @@ pub(super) static MOTO: LazyLock<Moto> = LazyLock::new(Moto::start);
 pub(super) fn tool(name: &str) -> PathBuf {
     let routes = fs::read_to_string("/proc/self/net/route").unwrap();
     assert!(
-        !routes.lines().any(|route| route.split('\t').nth(1) == Some("00000000")),
+        !routes
+            .lines()
+            .any(|route| route.split('\t').nth(1) == Some("00000000")),
         "cloud clients run only where there is no route out: use tests/run"
     );
-    let default = || PathBuf::from(env::var_os("HOME").unwrap()).join(".cache/nodeferry-dev/clouds/bin");
-    let tool = env::var_os("NODEFERRY_CLOUD_TOOLS").map_or_else(default, PathBuf::from).join(name);
-    assert!(tool.exists(), "Ray and moto are not installed: use tests/run");
+    let default =
+        || PathBuf::from(env::var_os("HOME").unwrap()).join(".cache/nodeferry-dev/clouds/bin");
+    let tool = env::var_os("NODEFERRY_CLOUD_TOOLS")
+        .map_or_else(default, PathBuf::from)
+        .join(name);
+    assert!(
+        tool.exists(),
+        "Ray and moto are not installed: use tests/run"
+    );
     tool
 }
 
@@ -49,11 +57,21 @@ impl Moto {
             .stderr(log.reopen().unwrap())
             .spawn()
             .unwrap();
-        let moto = Self { address: Mutex::default(), keeper };
+        let moto = Self {
+            address: Mutex::default(),
+            keeper,
+        };
         let address = || {
             let printed = fs::read_to_string(log.path()).unwrap();
             assert!(!printed.contains("Traceback"), "{printed}");
-            Some(printed.split_once("Running on http://")?.1.split_once('\n')?.0.to_owned())
+            Some(
+                printed
+                    .split_once("Running on http://")?
+                    .1
+                    .split_once('\n')?
+                    .0
+                    .to_owned(),
+            )
         };
         wait_until("moto listens", || address().is_some());
         *moto.address.lock().unwrap() = address().unwrap();
@@ -64,11 +82,18 @@ impl Moto {
     fn exchange(&self, head: &str, body: &str) -> (u16, String) {
         let address = self.address.lock().unwrap();
         let mut connection = TcpStream::connect(&*address).unwrap();
-        write!(connection, "{head}content-length: {}\r\nconnection: close\r\n\r\n{body}", body.len())
-            .unwrap();
+        write!(
+            connection,
+            "{head}content-length: {}\r\nconnection: close\r\n\r\n{body}",
+            body.len()
+        )
+        .unwrap();
         let mut answer = String::new();
         connection.read_to_string(&mut answer).unwrap();
-        (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.to_owned())
+        (
+            answer[9..12].parse().unwrap(),
+            answer.split_once("\r\n\r\n").unwrap().1.to_owned(),
+        )
     }
 
     pub(super) fn forward(&self, request: &WebRequest) -> Option<String> {
@@ -76,8 +101,10 @@ impl Moto {
             .head
             .lines()
             .filter(|line| !line.is_empty() && !line.to_lowercase().starts_with("content-length"));
-        let (status, body) =
-            self.exchange(&kept.map(|line| format!("{line}\r\n")).collect::<String>(), &request.body);
+        let (status, body) = self.exchange(
+            &kept.map(|line| format!("{line}\r\n")).collect::<String>(),
+            &request.body,
+        );
         web_response(status, "", &body)
     }
 
@@ -95,7 +122,8 @@ impl Moto {
 
     /// From now on, only a valid signature of an IAM user will do.
     pub(super) fn check_signatures(&self) {
-        let head = "POST /moto-api/reset-auth HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: text/plain\r\n";
+        let head =
+            "POST /moto-api/reset-auth HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: text/plain\r\n";
         assert_eq!(self.exchange(head, "0").0, 200);
     }
 
@@ -105,9 +133,11 @@ impl Moto {
 
     /// What moto itself says of a cluster's living instances.
     pub(super) fn describe(&self, cluster: &str) -> String {
-        let filters =
-            "Filter.1.Name=instance-state-name&Filter.1.Value.1=running&Filter.2.Name=tag:ray-cluster-name";
-        self.ask("ec2", &format!("Action=DescribeInstances&{filters}&Filter.2.Value.1={cluster}"))
+        let filters = "Filter.1.Name=instance-state-name&Filter.1.Value.1=running&Filter.2.Name=tag:ray-cluster-name";
+        self.ask(
+            "ec2",
+            &format!("Action=DescribeInstances&{filters}&Filter.2.Value.1={cluster}"),
+        )
     }
 
     pub(super) fn living(&self, cluster: &str) -> Vec<String> {
@@ -127,14 +157,23 @@ impl Drop for Moto {
 
 /// The text of each element of this name.
 pub(super) fn texts(xml: &str, name: &str) -> Vec<String> {
-    xml.split(&format!("<{name}>")).skip(1).map(|rest| rest.split('<').next().unwrap().to_owned()).collect()
+    xml.split(&format!("<{name}>"))
+        .skip(1)
+        .map(|rest| rest.split('<').next().unwrap().to_owned())
+        .collect()
 }
 
 pub(super) fn form(request: &WebRequest) -> BTreeMap<String, String> {
-    url::form_urlencoded::parse(request.body.as_bytes()).into_owned().collect()
+    url::form_urlencoded::parse(request.body.as_bytes())
+        .into_owned()
+        .collect()
 }
 
 pub(super) fn refusal(status: u16, code: &str, message: &str) -> Option<String> {
     let error = format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>");
-    web_response(status, "", &format!("<Response><Errors>{error}</Errors></Response>"))
+    web_response(
+        status,
+        "",
+        &format!("<Response><Errors>{error}</Errors></Response>"),
+    )
 }

@@ -33,16 +33,33 @@ impl Browser {
     pub(crate) fn start() -> Self {
         let profile = tempfile::tempdir().unwrap();
         let mut command = Command::new("sh");
-        command.args(["-c", r#"exec chromium "$@" 3<&0 4>&1 >/dev/null"#, "sh"]).args(FLAGS);
+        command
+            .args(["-c", r#"exec chromium "$@" 3<&0 4>&1 >/dev/null"#, "sh"])
+            .args(FLAGS);
         command.arg(format!("--user-data-dir={}", profile.path().display()));
-        command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-        let mut process =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        command.args(
+            rustix::process::geteuid()
+                .is_root()
+                .then_some("--no-sandbox"),
+        );
+        let mut process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         let replies = BufReader::new(process.stdout.take().unwrap());
-        let mut browser = Self { process, replies, session: None, _profile: profile };
+        let mut browser = Self {
+            process,
+            replies,
+            session: None,
+            _profile: profile,
+        };
         let tab = browser.call("Target.createTarget", json!({"url": "about:blank"}));
-        let attached =
-            browser.call("Target.attachToTarget", json!({"targetId": tab["targetId"], "flatten": true}));
+        let attached = browser.call(
+            "Target.attachToTarget",
+            json!({"targetId": tab["targetId"], "flatten": true}),
+        );
         browser.session = Some(attached["sessionId"].clone());
         browser
     }
@@ -51,12 +68,17 @@ impl Browser {
     #[track_caller]
     pub(crate) fn call(&mut self, method: &str, params: Value) -> Value {
         let mut request = json!({"id": 1, "method": method, "params": params});
-        self.session.iter().for_each(|session| request["sessionId"] = session.clone());
+        self.session
+            .iter()
+            .for_each(|session| request["sessionId"] = session.clone());
         _ = write!(self.process.stdin.as_mut().unwrap(), "{request}\0");
         loop {
             let mut message = Vec::new();
             self.replies.read_until(0, &mut message).unwrap();
-            assert!(message.pop().is_some(), "chromium has ended, or is not on PATH");
+            assert!(
+                message.pop().is_some(),
+                "chromium has ended, or is not on PATH"
+            );
             let message: Value = serde_json::from_slice(&message).unwrap();
             if message["id"] == 1 {
                 assert!(message["error"].is_null(), "{method}: {message}");
@@ -69,13 +91,18 @@ impl Browser {
     pub(crate) fn open(&mut self, url: &str) {
         let opened = self.call("Page.navigate", json!({"url": url}));
         assert!(opened["errorText"].is_null(), "{opened}");
-        wait_until("the page has loaded", || self.evaluate("document.readyState") == "complete");
+        wait_until("the page has loaded", || {
+            self.evaluate("document.readyState") == "complete"
+        });
     }
 
     /// The value of some JavaScript, which the page's own policy does not restrain.
     #[track_caller]
     pub(crate) fn evaluate(&mut self, script: &str) -> Value {
-        let outcome = self.call("Runtime.evaluate", json!({"expression": script, "returnByValue": true}));
+        let outcome = self.call(
+            "Runtime.evaluate",
+            json!({"expression": script, "returnByValue": true}),
+        );
         assert!(outcome["exceptionDetails"].is_null(), "{script}: {outcome}");
         outcome["result"]["value"].clone()
     }

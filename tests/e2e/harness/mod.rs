@@ -32,12 +32,18 @@ const PATIENCE: Duration = Duration::from_secs(180);
 
 /// A path in the checkout.
 pub(crate) fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join(path)
 }
 
 /// A page's examples in one language.
 pub(crate) fn code_blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
-    page.split("```").filter_map(|part| part.strip_prefix(language)?.strip_prefix('\n')).collect()
+    page.split("```")
+        .filter_map(|part| part.strip_prefix(language)?.strip_prefix('\n'))
+        .collect()
 }
 
 #[track_caller]

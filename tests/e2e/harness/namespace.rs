@@ -15,11 +15,20 @@ pub(crate) struct Namespace {
 impl Namespace {
     pub(crate) fn new() -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
-        let name = format!("e2e-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
+        let name = format!(
+            "e2e-{}-{}",
+            std::process::id(),
+            MADE.fetch_add(1, Ordering::Relaxed)
+        );
         let namespace = Self { name };
-        namespace.kubectl(&["create", "namespace", &namespace.name]).run().ok();
+        namespace
+            .kubectl(&["create", "namespace", &namespace.name])
+            .run()
+            .ok();
         // No pod can be made before this account, and the controller may have made it already.
-        namespace.kubectl(&["create", "serviceaccount", "default"]).run();
+        namespace
+            .kubectl(&["create", "serviceaccount", "default"])
+            .run();
         namespace
     }
 
@@ -42,12 +51,18 @@ impl Namespace {
         config["users"][0]["user"] = user;
         config["contexts"][0]["context"]["namespace"] = json!(self.name);
         let mut sandbox = Sandbox::new();
-        sandbox.set("KUBECONFIG", sandbox.write("../kubeconfig", config.to_string()));
+        sandbox.set(
+            "KUBECONFIG",
+            sandbox.write("../kubeconfig", config.to_string()),
+        );
         sandbox
     }
 
     fn view(&self) -> Value {
-        self.kubectl(&["config", "view", "--raw", "-o", "json"]).run().ok().json()
+        self.kubectl(&["config", "view", "--raw", "-o", "json"])
+            .run()
+            .ok()
+            .json()
     }
 
     pub(crate) fn kubectl(&self, arguments: &[&str]) -> Command {
@@ -61,12 +76,17 @@ impl Namespace {
 
     #[track_caller]
     pub(crate) fn create(&self, object: &Value) {
-        self.kubectl(&["create", "-f", "-"]).run_with(object.to_string().as_bytes()).ok();
+        self.kubectl(&["create", "-f", "-"])
+            .run_with(object.to_string().as_bytes())
+            .ok();
     }
 
     #[track_caller]
     pub(crate) fn get(&self, pod: &str) -> Value {
-        self.kubectl(&["get", "pod", pod, "-o", "json"]).run().ok().json()
+        self.kubectl(&["get", "pod", pod, "-o", "json"])
+            .run()
+            .ok()
+            .json()
     }
 
     /// Creates pods, and waits until they run.
@@ -81,7 +101,9 @@ impl Namespace {
 
     #[track_caller]
     pub(crate) fn wait_for_phase(&self, pod: &str, phase: &str) {
-        wait_until(&format!("pod {pod} is {phase}"), || self.get(pod)["status"]["phase"] == phase);
+        wait_until(&format!("pod {pod} is {phase}"), || {
+            self.get(pod)["status"]["phase"] == phase
+        });
     }
 
     /// Runs a script in a pod, through kubectl.
@@ -93,9 +115,16 @@ impl Namespace {
     /// A pod's folder, fetched without nodeferry.
     #[track_caller]
     pub(crate) fn tree(&self, pod: &str, folder: &str) -> Tree {
-        let archive = self.kubectl(&["exec", pod, "--", "tar", "-c", "-C", folder, "."]).run().ok();
+        let archive = self
+            .kubectl(&["exec", pod, "--", "tar", "-c", "-C", folder, "."])
+            .run()
+            .ok();
         let copy = tempfile::tempdir().unwrap();
-        Command::new("tar").args(["-xp", "-C"]).arg(copy.path()).run_with(&archive.stdout).ok();
+        Command::new("tar")
+            .args(["-xp", "-C"])
+            .arg(copy.path())
+            .run_with(&archive.stdout)
+            .ok();
         Tree::read(copy.path())
     }
 
@@ -111,13 +140,20 @@ impl Namespace {
              "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
              "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": self.name}]},
         ]}));
-        self.kubectl(&["create", "token", name]).run().ok().text().trim().to_owned()
+        self.kubectl(&["create", "token", name])
+            .run()
+            .ok()
+            .text()
+            .trim()
+            .to_owned()
     }
 }
 
 impl Drop for Namespace {
     fn drop(&mut self) {
-        let _ = self.kubectl(&["delete", "namespace", &self.name, "--wait=false"]).output();
+        let _ = self
+            .kubectl(&["delete", "namespace", &self.name, "--wait=false"])
+            .output();
     }
 }
 
@@ -142,8 +178,12 @@ impl Pod {
 
     /// With this machine's programs and libraries, such as GNU tar and Python.
     pub(crate) fn with_machine_programs(name: &str) -> Self {
-        let folders = ["/usr", "/lib", "/lib64"].into_iter().filter(|folder| Path::new(folder).exists());
-        folders.fold(Self::busybox(name), |pod, folder| pod.mount(Path::new(folder), folder))
+        let folders = ["/usr", "/lib", "/lib64"]
+            .into_iter()
+            .filter(|folder| Path::new(folder).exists());
+        folders.fold(Self::busybox(name), |pod, folder| {
+            pod.mount(Path::new(folder), folder)
+        })
     }
 
     /// Sets a field of the pod's spec.
@@ -165,15 +205,27 @@ impl Pod {
 
     /// Shows it a file or folder of this machine.
     pub(crate) fn mount(self, source: &Path, at: &str) -> Self {
-        self.volume(json!({"hostPath": {"path": source.canonicalize().unwrap()}}), at)
+        self.volume(
+            json!({"hostPath": {"path": source.canonicalize().unwrap()}}),
+            at,
+        )
     }
 
     pub(crate) fn volume(mut self, mut volume: Value, at: &str) -> Self {
         let push = |list: &mut Value, item| {
-            *list = list.as_array().into_iter().flatten().cloned().chain([item]).collect()
+            *list = list
+                .as_array()
+                .into_iter()
+                .flatten()
+                .cloned()
+                .chain([item])
+                .collect()
         };
         let spec = &mut self.0["spec"];
-        volume["name"] = json!(format!("volume-{}", spec["volumes"].as_array().map_or(0, Vec::len)));
+        volume["name"] = json!(format!(
+            "volume-{}",
+            spec["volumes"].as_array().map_or(0, Vec::len)
+        ));
         let read_only = ["/usr", "/lib", "/lib64"].contains(&at);
         let mount = json!({"name": volume["name"], "mountPath": at, "readOnly": read_only});
         push(&mut spec["containers"][0]["volumeMounts"], mount);

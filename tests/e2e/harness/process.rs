@@ -35,10 +35,21 @@ impl Run for Command {
         let path = |name| streams.path().join(name);
         fs::write(path("stdin"), input).unwrap();
         self.stdin(File::open(path("stdin")).unwrap());
-        self.stdout(File::create(path("stdout")).unwrap()).stderr(File::create(path("stderr")).unwrap());
-        let command = format!("{:?} {:?}", self.get_program(), self.get_args().collect::<Vec<_>>());
-        let child = self.spawn().unwrap_or_else(|error| panic!("cannot start {command}: {error}"));
-        Running { command, child, streams }
+        self.stdout(File::create(path("stdout")).unwrap())
+            .stderr(File::create(path("stderr")).unwrap());
+        let command = format!(
+            "{:?} {:?}",
+            self.get_program(),
+            self.get_args().collect::<Vec<_>>()
+        );
+        let child = self
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot start {command}: {error}"));
+        Running {
+            command,
+            child,
+            streams,
+        }
     }
 }
 
@@ -64,7 +75,10 @@ impl Running {
         wait_until(&format!("it prints {text:?}"), || {
             let output = self.output();
             let printed = output.text().contains(text) || output.stderr.contains(text);
-            assert!(printed || output.code.is_none(), "it ended without printing {text:?}: {output}");
+            assert!(
+                printed || output.code.is_none(),
+                "it ended without printing {text:?}: {output}"
+            );
             printed
         });
     }
@@ -81,7 +95,8 @@ impl Running {
         let read = |name| fs::read(self.streams.path().join(name)).unwrap();
         Output {
             command: self.command.clone(),
-            code: status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))),
+            code: status
+                .and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))),
             stdout: read("stdout"),
             stderr: String::from_utf8_lossy(&read("stderr")).into_owned(),
         }
@@ -138,7 +153,12 @@ impl Output {
 
 impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { command, code, stderr, .. } = self;
+        let Self {
+            command,
+            code,
+            stderr,
+            ..
+        } = self;
         write!(
             f,
             "{command} exited with {code:?}\n-- stdout\n{:.4000}\n-- stderr\n{stderr:.8000}",

@@ -21,16 +21,26 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut config: Value = serde_json::from_str(&sandbox.read("../kubeconfig")).unwrap();
         let server = &mut config["clusters"][0]["cluster"]["server"];
-        let address = server.as_str().unwrap().trim_start_matches("https://").to_owned();
+        let address = server
+            .as_str()
+            .unwrap()
+            .trim_start_matches("https://")
+            .to_owned();
         *server = json!(format!("https://{}", listener.local_addr().unwrap()));
         sandbox.write("../kubeconfig", config.to_string());
 
-        let proxy = Self { open: Arc::default() };
+        let proxy = Self {
+            open: Arc::default(),
+        };
         let open = Arc::clone(&proxy.open);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let server = TcpStream::connect(&address).unwrap();
-                forward(client.try_clone().unwrap(), server.try_clone().unwrap(), idle);
+                forward(
+                    client.try_clone().unwrap(),
+                    server.try_clone().unwrap(),
+                    idle,
+                );
                 forward(server, client.try_clone().unwrap(), idle);
                 open.lock().unwrap().push(client);
             }

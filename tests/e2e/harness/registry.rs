@@ -47,7 +47,11 @@ impl Registry {
         });
         adjust(&machine, &mut config);
         machine.write("config.yml", config.to_string());
-        let mut registry = Self { address, server: None, machine };
+        let mut registry = Self {
+            address,
+            server: None,
+            machine,
+        };
         registry.restart();
         registry
     }
@@ -60,8 +64,9 @@ impl Registry {
     /// Ends an outage, with the same contents at the same address.
     pub(crate) fn restart(&mut self) {
         self.stop();
-        let mut server =
-            tool(&self.machine, "debian/usr/bin/docker-registry").args(["serve", "config.yml"]).start();
+        let mut server = tool(&self.machine, "debian/usr/bin/docker-registry")
+            .args(["serve", "config.yml"])
+            .start();
         wait_until("the registry listens", || {
             let output = server.output();
             assert!(output.code.is_none(), "{output}");
@@ -88,14 +93,19 @@ impl Registry {
     /// Where it keeps a blob or a manifest.
     pub(crate) fn file(&self, digest: &str) -> PathBuf {
         let hex = digest.strip_prefix("sha256:").unwrap();
-        self.machine.path(format!("data/docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2]))
+        self.machine.path(format!(
+            "data/docker/registry/v2/blobs/sha256/{}/{hex}/data",
+            &hex[..2]
+        ))
     }
 
     /// `cosign` or `oras`, in a user's sandbox.
     pub(crate) fn client(sandbox: &Sandbox, program: &str) -> Command {
         let routes = fs::read_to_string("/proc/self/net/route").unwrap();
         assert!(
-            !routes.lines().any(|route| route.split('\t').nth(1) == Some("00000000")),
+            !routes
+                .lines()
+                .any(|route| route.split('\t').nth(1) == Some("00000000")),
             "{program} runs only where there is no route out: use tests/run"
         );
         let mut command = tool(sandbox, &format!("bin/{program}"));
@@ -105,8 +115,15 @@ impl Registry {
 }
 
 fn tool(sandbox: &Sandbox, path: &str) -> Command {
-    let usual = || PathBuf::from(env::var_os("HOME").unwrap()).join(".cache/nodeferry-dev/registry");
-    let path = env::var_os("NODEFERRY_REGISTRY_TOOLS").map_or_else(usual, PathBuf::from).join(path);
-    assert!(path.exists(), "there is no {}: use tests/run", path.display());
+    let usual =
+        || PathBuf::from(env::var_os("HOME").unwrap()).join(".cache/nodeferry-dev/registry");
+    let path = env::var_os("NODEFERRY_REGISTRY_TOOLS")
+        .map_or_else(usual, PathBuf::from)
+        .join(path);
+    assert!(
+        path.exists(),
+        "there is no {}: use tests/run",
+        path.display()
+    );
     sandbox.program(path.to_str().unwrap())
 }

@@ -20,7 +20,10 @@ pub(crate) struct Sandbox {
 fn undo_nohup() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_io()
+            .build()
+            .unwrap();
         let entered = runtime.enter();
         drop(signal(SignalKind::hangup()).unwrap());
         drop(entered);
@@ -35,7 +38,10 @@ impl Sandbox {
     /// It has no config file, and knows of no Kubernetes cluster.
     pub(crate) fn new() -> Self {
         undo_nohup();
-        let mut sandbox = Self { root: tempfile::tempdir().unwrap(), variables: Vec::new() };
+        let mut sandbox = Self {
+            root: tempfile::tempdir().unwrap(),
+            variables: Vec::new(),
+        };
         for folder in ["work", "home"] {
             fs::create_dir(sandbox.root.path().join(folder)).unwrap();
         }
@@ -65,7 +71,8 @@ impl Sandbox {
 
     /// Sets a variable for every later command.
     pub(crate) fn set(&mut self, name: &str, value: impl AsRef<OsStr>) {
-        self.variables.push((name.to_owned(), value.as_ref().to_owned()));
+        self.variables
+            .push((name.to_owned(), value.as_ref().to_owned()));
     }
 
     /// A path in the working folder.
@@ -89,7 +96,10 @@ impl Sandbox {
     /// Any program, in the working folder and with the sandbox's variables.
     pub(crate) fn program(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(self.path("")).env_clear().envs(self.variables.iter().cloned());
+        command
+            .current_dir(self.path(""))
+            .env_clear()
+            .envs(self.variables.iter().cloned());
         command
     }
 
@@ -109,31 +119,64 @@ impl Sandbox {
     #[track_caller]
     pub(crate) fn node_ids(&self) -> Vec<String> {
         let nodes = self.run(&["nodes", "--json"]).ok().json();
-        nodes.as_array().unwrap().iter().map(|node| node["id"].as_str().unwrap().to_owned()).collect()
+        nodes
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|node| node["id"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     /// The folder that serves as a local node's home.
     #[track_caller]
     pub(crate) fn node_home(&self, id: &str) -> PathBuf {
-        let mut homes =
-            self.cluster_folders().into_iter().map(|cluster| cluster.join(format!("local-nodes/{id}/home")));
-        homes.find(|home| home.exists()).unwrap_or_else(|| panic!("there is no local node {id}"))
+        let mut homes = self
+            .cluster_folders()
+            .into_iter()
+            .map(|cluster| cluster.join(format!("local-nodes/{id}/home")));
+        homes
+            .find(|home| home.exists())
+            .unwrap_or_else(|| panic!("there is no local node {id}"))
     }
 
     /// The state folders of the clusters that have been used.
     pub(crate) fn cluster_folders(&self) -> Vec<PathBuf> {
-        let clusters = fs::read_dir(self.root.path().join("home/.local/state/nodeferry/clusters"));
-        clusters.into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+        let clusters = fs::read_dir(
+            self.root
+                .path()
+                .join("home/.local/state/nodeferry/clusters"),
+        );
+        clusters
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.unwrap().path())
+            .collect()
     }
 }
 
 impl Drop for Sandbox {
     /// A local node's command would outlive the test.
     fn drop(&mut self) {
-        for cluster in self.cluster_folders().iter().filter(|cluster| cluster.join("local-nodes").exists()) {
-            let name = cluster.file_name().unwrap().to_str().unwrap().rsplit_once('-').unwrap().0;
-            self.write("down.yaml", format!("{{cluster: {name}, provider: {{plugin: local}}}}"));
-            let _ = self.command(&["down", "-f", "down.yaml", "--yes", "--force"]).output();
+        for cluster in self
+            .cluster_folders()
+            .iter()
+            .filter(|cluster| cluster.join("local-nodes").exists())
+        {
+            let name = cluster
+                .file_name()
+                .unwrap()
+                .to_str()
+                .unwrap()
+                .rsplit_once('-')
+                .unwrap()
+                .0;
+            self.write(
+                "down.yaml",
+                format!("{{cluster: {name}, provider: {{plugin: local}}}}"),
+            );
+            let _ = self
+                .command(&["down", "-f", "down.yaml", "--yes", "--force"])
+                .output();
         }
     }
 }

@@ -46,7 +46,10 @@ impl SharedPod {
 /// Bytes that do not compress, the same for the same seed.
 pub(crate) fn noise(seed: &str, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
-    blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);
+    blake3::Hasher::new()
+        .update(seed.as_bytes())
+        .finalize_xof()
+        .fill(&mut bytes);
     bytes
 }
 
@@ -56,15 +59,23 @@ pub(crate) fn wait_until_midway(destination: &Path, content: &[u8]) {
     fn found_in(path: &Path, offset: usize, expected: &[u8]) -> bool {
         let mut found = vec![0; expected.len()];
         match fs::read_dir(path) {
-            Ok(entries) => entries.flatten().any(|entry| found_in(&entry.path(), offset, expected)),
+            Ok(entries) => entries
+                .flatten()
+                .any(|entry| found_in(&entry.path(), offset, expected)),
             Err(_) => {
-                File::open(path).and_then(|file| file.read_exact_at(&mut found, offset as u64)).is_ok()
+                File::open(path)
+                    .and_then(|file| file.read_exact_at(&mut found, offset as u64))
+                    .is_ok()
                     && found == expected
             }
         }
     }
     let offset = content.len() / 4;
     wait_until("the transfer is midway", || {
-        found_in(&destination.join(".nodeferry"), offset, &content[offset..][..16])
+        found_in(
+            &destination.join(".nodeferry"),
+            offset,
+            &content[offset..][..16],
+        )
     });
 }

@@ -22,14 +22,22 @@ impl Site {
         let outer_network = File::open("/proc/thread-self/ns/net").unwrap();
         // SAFETY: only the table of file descriptors is unsafe to unshare.
         #[allow(unsafe_code)]
-        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("this test needs root: use tests/run");
-        let site = Self { outer_network, keys: tempfile::tempdir().unwrap() };
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }
+            .expect("this test needs root: use tests/run");
+        let site = Self {
+            outer_network,
+            keys: tempfile::tempdir().unwrap(),
+        };
         Self::make_key(&site.key(), "ed25519");
         site
     }
 
     pub(crate) fn make_key(file: &Path, kind: &str) {
-        Command::new("ssh-keygen").args(["-q", "-N", "", "-t", kind, "-f"]).arg(file).run().ok();
+        Command::new("ssh-keygen")
+            .args(["-q", "-N", "", "-t", kind, "-f"])
+            .arg(file)
+            .run()
+            .ok();
     }
 
     /// What every machine accepts. Its name tries ssh's quoting.
@@ -40,8 +48,16 @@ impl Site {
     /// It is at 10.214.`number`.2 and 10.215.`number`.2, and its user is `worker`.
     pub(crate) fn machine(&self, number: u8) -> Machine {
         let folder = tempfile::tempdir().unwrap();
-        fs::copy(self.key().with_extension("pub"), folder.path().join("authorized_keys")).unwrap();
-        Machine { server: Some(Machine::boot(folder.path(), number)), folder, number }
+        fs::copy(
+            self.key().with_extension("pub"),
+            folder.path().join("authorized_keys"),
+        )
+        .unwrap();
+        Machine {
+            server: Some(Machine::boot(folder.path(), number)),
+            folder,
+            number,
+        }
     }
 
     /// A user's machine, whose SSH config is the file `ssh_config` in its working folder.
@@ -49,8 +65,14 @@ impl Site {
         let mut sandbox = Sandbox::new();
         // ssh finds its config by the account and not by HOME, and would read the developer's.
         let config = sandbox.write("ssh_config", "");
-        install(&sandbox.path("bin/ssh"), &format!("exec /usr/bin/ssh -F '{}' \"$@\"", config.display()));
-        sandbox.set("PATH", format!("{}:/usr/bin:/bin", sandbox.path("bin").display()));
+        install(
+            &sandbox.path("bin/ssh"),
+            &format!("exec /usr/bin/ssh -F '{}' \"$@\"", config.display()),
+        );
+        sandbox.set(
+            "PATH",
+            format!("{}:/usr/bin:/bin", sandbox.path("bin").display()),
+        );
         sandbox
     }
 }
@@ -70,7 +92,11 @@ pub(crate) struct Machine {
 impl Machine {
     fn boot(folder: &Path, number: u8) -> Running {
         let testbed = repository("tests/ssh-testbed");
-        let mut server = Command::new(testbed).arg("machine").arg(folder).arg(number.to_string()).start();
+        let mut server = Command::new(testbed)
+            .arg("machine")
+            .arg(folder)
+            .arg(number.to_string())
+            .start();
         server.wait_for("Server listening on 0.0.0.0");
         server
     }
@@ -101,11 +127,17 @@ impl Machine {
     /// What its server has logged of connections since it started.
     pub(crate) fn log(&mut self) -> Vec<String> {
         let log = self.server.as_mut().unwrap().output().stderr;
-        log.lines().filter(|line| !line.starts_with("Server listening")).map(str::to_owned).collect()
+        log.lines()
+            .filter(|line| !line.starts_with("Server listening"))
+            .map(str::to_owned)
+            .collect()
     }
 
     pub(crate) fn logins(&mut self) -> usize {
-        self.log().iter().filter(|line| line.starts_with("Accepted ")).count()
+        self.log()
+            .iter()
+            .filter(|line| line.starts_with("Accepted "))
+            .count()
     }
 
     /// Kills every process on it.
@@ -125,6 +157,9 @@ impl Machine {
 fn install(file: &Path, script: &str) {
     fs::create_dir_all(file.parent().unwrap()).unwrap();
     // Written by another process: a file that a child of ours inherits open cannot be run.
-    Command::new("tee").arg(file).run_with(format!("#!/bin/sh\n{script}\n").as_bytes()).ok();
+    Command::new("tee")
+        .arg(file)
+        .run_with(format!("#!/bin/sh\n{script}\n").as_bytes())
+        .ok();
     fs::set_permissions(file, Permissions::from_mode(0o755)).unwrap();
 }

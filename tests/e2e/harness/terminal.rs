@@ -20,16 +20,32 @@ pub(crate) struct Terminal {
 
 impl Terminal {
     pub(crate) fn start(mut command: Command, rows: u16, columns: u16) -> Self {
-        let keyboard = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        let keyboard =
+            pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         pty::unlockpt(&keyboard).unwrap();
         rustix::fs::fcntl_setfl(&keyboard, OFlags::NONBLOCK).unwrap();
         tcsetwinsize(&keyboard, size(rows, columns)).unwrap();
         let name = pty::ptsname(&keyboard, []).unwrap();
         let open = || {
-            rustix::fs::open(&name, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).unwrap()
+            rustix::fs::open(
+                &name,
+                OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+            .unwrap()
         };
-        let child = command.env("TERM", "vt220").stdin(open()).stdout(open()).stderr(open()).spawn().unwrap();
-        Self { keyboard: keyboard.into(), child, shown: Vec::new() }
+        let child = command
+            .env("TERM", "vt220")
+            .stdin(open())
+            .stdout(open())
+            .stderr(open())
+            .spawn()
+            .unwrap();
+        Self {
+            keyboard: keyboard.into(),
+            child,
+            shown: Vec::new(),
+        }
     }
 
     pub(crate) fn press(&mut self, keys: &str) {
@@ -49,7 +65,10 @@ impl Terminal {
     }
 
     pub(crate) fn is_raw(&self) -> bool {
-        !tcgetattr(&self.keyboard).unwrap().local_modes.contains(LocalModes::ICANON)
+        !tcgetattr(&self.keyboard)
+            .unwrap()
+            .local_modes
+            .contains(LocalModes::ICANON)
     }
 
     #[track_caller]
@@ -59,7 +78,10 @@ impl Terminal {
             // It always ends with an error: there is nothing more yet, or the program has gone.
             let _ = self.keyboard.read_to_end(&mut self.shown);
             let shown = String::from_utf8_lossy(&self.shown);
-            assert!(shown.contains(text) || !ended, "it ended without showing {text:?}: {shown:?}");
+            assert!(
+                shown.contains(text) || !ended,
+                "it ended without showing {text:?}: {shown:?}"
+            );
             shown.contains(text)
         });
     }
@@ -79,5 +101,10 @@ impl Drop for Terminal {
 }
 
 fn size(rows: u16, columns: u16) -> Winsize {
-    Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }
+    Winsize {
+        ws_row: rows,
+        ws_col: columns,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    }
 }

@@ -46,15 +46,24 @@ impl Tree {
     /// Fails with the first differences. Two empty trees prove nothing, and fail too.
     #[track_caller]
     pub(crate) fn assert_same(&self, other: &Self) {
-        assert!(!self.0.is_empty() || !other.0.is_empty(), "both trees are empty");
+        assert!(
+            !self.0.is_empty() || !other.0.is_empty(),
+            "both trees are empty"
+        );
         let paths: BTreeSet<&PathBuf> = self.0.keys().chain(other.0.keys()).collect();
-        let differences: Vec<String> =
-            (paths.into_iter().map(|path| (path, self.0.get(path), other.0.get(path))))
-                .filter(|(_, left, right)| left != right)
-                .map(|(path, left, right)| format!("{path:?}\n   left: {left:?}\n  right: {right:?}"))
-                .collect();
+        let differences: Vec<String> = (paths
+            .into_iter()
+            .map(|path| (path, self.0.get(path), other.0.get(path))))
+        .filter(|(_, left, right)| left != right)
+        .map(|(path, left, right)| format!("{path:?}\n   left: {left:?}\n  right: {right:?}"))
+        .collect();
         let first = &differences[..differences.len().min(10)];
-        assert!(differences.is_empty(), "{} paths differ:\n{}", differences.len(), first.join("\n"));
+        assert!(
+            differences.is_empty(),
+            "{} paths differ:\n{}",
+            differences.len(),
+            first.join("\n")
+        );
     }
 }
 
@@ -63,8 +72,16 @@ impl Item {
         let metadata = fs::symlink_metadata(path).unwrap();
         let mode = metadata.mode() & 0o7777;
         if metadata.is_file() {
-            let hash = blake3::Hasher::new().update_reader(File::open(path).unwrap()).unwrap().finalize();
-            Self::File { size: metadata.len(), hash, mode, modified: metadata.mtime() }
+            let hash = blake3::Hasher::new()
+                .update_reader(File::open(path).unwrap())
+                .unwrap()
+                .finalize();
+            Self::File {
+                size: metadata.len(),
+                hash,
+                mode,
+                modified: metadata.mtime(),
+            }
         } else if metadata.is_dir() {
             Self::Folder { mode }
         } else if metadata.is_symlink() {

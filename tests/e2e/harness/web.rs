@@ -18,13 +18,18 @@ pub(crate) struct WebRequest {
 impl WebRequest {
     pub(crate) fn header(&self, name: &str) -> Option<&str> {
         let mut headers = self.head.lines().filter_map(|line| line.split_once(": "));
-        headers.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        headers
+            .find(|(key, _)| key.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value)
     }
 }
 
 /// `headers` is whole lines.
 pub(crate) fn web_response(status: u16, headers: &str, body: &str) -> Option<String> {
-    Some(format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n{body}", body.len()))
+    Some(format!(
+        "HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n{body}",
+        body.len()
+    ))
 }
 
 pub(crate) struct WebServer {
@@ -49,18 +54,27 @@ impl WebServer {
         Self::start_with(address, None, Arc::new(answer))
     }
 
-    pub(crate) fn start_with(address: &str, tls: Option<Arc<ServerConfig>>, answer: Arc<Answer>) -> Self {
+    pub(crate) fn start_with(
+        address: &str,
+        tls: Option<Arc<ServerConfig>>,
+        answer: Arc<Answer>,
+    ) -> Self {
         let listener = TcpListener::bind(address).unwrap();
-        let server = Self { address: listener.local_addr().unwrap(), seen: Arc::default() };
+        let server = Self {
+            address: listener.local_addr().unwrap(),
+            seen: Arc::default(),
+        };
         let seen = server.seen.clone();
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 seen.connections.fetch_add(1, Ordering::SeqCst);
                 let (seen, answer, tls) = (seen.clone(), answer.clone(), tls.clone());
                 thread::spawn(move || match tls {
-                    Some(tls) => {
-                        serve(StreamOwned::new(ServerConnection::new(tls).unwrap(), stream), &seen, &*answer)
-                    }
+                    Some(tls) => serve(
+                        StreamOwned::new(ServerConnection::new(tls).unwrap(), stream),
+                        &seen,
+                        &*answer,
+                    ),
                     None => serve(stream, &seen, &*answer),
                 });
             }
@@ -85,18 +99,25 @@ impl WebServer {
 fn serve(stream: impl Read + Write, seen: &Seen, answer: &Answer) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     loop {
-        let mut request = WebRequest { head: String::new(), body: String::new() };
+        let mut request = WebRequest {
+            head: String::new(),
+            body: String::new(),
+        };
         while !request.head.ends_with("\r\n\r\n") {
             if stream.read_line(&mut request.head)? == 0 {
                 return Ok(());
             }
         }
-        let length = request.header("content-length").map_or(0, |length| length.parse().unwrap());
+        let length = request
+            .header("content-length")
+            .map_or(0, |length| length.parse().unwrap());
         let mut body = Vec::new();
         stream.by_ref().take(length).read_to_end(&mut body)?;
         request.body = String::from_utf8_lossy(&body).into_owned();
         seen.requests.lock().unwrap().push(request.clone());
-        let Some(response) = answer(&request) else { return Ok(()) };
+        let Some(response) = answer(&request) else {
+            return Ok(());
+        };
         stream.get_mut().write_all(response.as_bytes())?;
         stream.get_mut().flush()?;
     }

@@ -27,10 +27,15 @@ const HOSTS: &str = "\
 fn in_a_network_of_its_own(test: impl FnOnce() + Send) {
     let script = "ip link set lo up && for address in 203.0.113.7 10.9.9.9 169.254.7.7 fd12::7; do \
                   ip address add $address dev lo || exit; done && echo $$ ready && exec sleep 1000";
-    let mut holder = Command::new("unshare").args(["--net", "sh", "-c", script]).start();
+    let mut holder = Command::new("unshare")
+        .args(["--net", "sh", "-c", script])
+        .start();
     holder.wait_for("ready");
-    let network =
-        File::open(format!("/proc/{}/ns/net", holder.output().text().split(' ').next().unwrap())).unwrap();
+    let network = File::open(format!(
+        "/proc/{}/ns/net",
+        holder.output().text().split(' ').next().unwrap()
+    ))
+    .unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {
             move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
@@ -43,7 +48,10 @@ fn send(sandbox: &Sandbox, grants: Value, request: Value) -> Output {
     configure(sandbox, &grants, &request, json!({}));
     sandbox.write("hosts", HOSTS);
     let script = r#"mount --bind hosts /etc/hosts && exec "$0" nodes --json"#;
-    sandbox.program("unshare").args(["--mount", "sh", "-c", script, Sandbox::BINARY]).run()
+    sandbox
+        .program("unshare")
+        .args(["--mount", "sh", "-c", script, Sandbox::BINARY])
+        .run()
 }
 
 #[test]
@@ -60,17 +68,37 @@ fn name_that_resolves_outside_the_grant_is_refused_before_any_connection() {
             ("mapped", "127.0.0.1"),
         ] {
             let (url, before) = (format!("http://{name}.cloud.test"), server.connections());
-            let denial = send(&sandbox, json!(["http://*.cloud.test", url]), json!({"url": url}));
-            denial.exits(1).says("has no grant").says(&format!("{address}\"]}}]"));
+            let denial = send(
+                &sandbox,
+                json!(["http://*.cloud.test", url]),
+                json!({"url": url}),
+            );
+            denial
+                .exits(1)
+                .says("has no grant")
+                .says(&format!("{address}\"]}}]"));
             assert_eq!(server.connections(), before, "{name}");
-            let answer =
-                seen(send(&sandbox, json!([{"url": url, "addresses": [address]}]), json!({"url": url})));
-            assert_eq!((&answer["body"], server.connections()), (&json!("hello"), before + 1), "{name}");
+            let answer = seen(send(
+                &sandbox,
+                json!([{"url": url, "addresses": [address]}]),
+                json!({"url": url}),
+            ));
+            assert_eq!(
+                (&answer["body"], server.connections()),
+                (&json!("hello"), before + 1),
+                "{name}"
+            );
         }
         let link_local = json!({"url": "http://link-local.cloud.test"});
         let wide = json!([{"url": "http://*.cloud.test", "addresses": ["public", "private"]}]);
-        send(&sandbox, wide, link_local).exits(1).says("has no grant");
-        seen(send(&sandbox, json!(["http://localhost"]), json!({"url": "http://localhost"})));
+        send(&sandbox, wide, link_local)
+            .exits(1)
+            .says("has no grant");
+        seen(send(
+            &sandbox,
+            json!(["http://localhost"]),
+            json!({"url": "http://localhost"}),
+        ));
     });
 }
 
@@ -78,12 +106,18 @@ fn name_that_resolves_outside_the_grant_is_refused_before_any_connection() {
 #[ignore = "needs root, for namespaces"]
 fn of_a_names_addresses_only_the_granted_one_is_dialled() {
     in_a_network_of_its_own(|| {
-        let (inside, outside) =
-            (WebServer::start("127.0.0.1:80", greet), WebServer::start("203.0.113.7:80", greet));
+        let (inside, outside) = (
+            WebServer::start("127.0.0.1:80", greet),
+            WebServer::start("203.0.113.7:80", greet),
+        );
         let (sandbox, url) = (Sandbox::new(), "http://both.cloud.test");
         seen(send(&sandbox, json!([url]), json!({"url": url})));
         assert_eq!((inside.connections(), outside.connections()), (0, 1));
-        seen(send(&sandbox, json!([{"url": url, "addresses": ["127.0.0.0/8"]}]), json!({"url": url})));
+        seen(send(
+            &sandbox,
+            json!([{"url": url, "addresses": ["127.0.0.0/8"]}]),
+            json!({"url": url}),
+        ));
         assert_eq!((inside.connections(), outside.connections()), (1, 1));
     });
 }
@@ -92,8 +126,10 @@ fn of_a_names_addresses_only_the_granted_one_is_dialled() {
 #[ignore = "needs root, for namespaces"]
 fn another_port_scheme_or_name_is_refused_before_any_connection() {
     in_a_network_of_its_own(|| {
-        let (granted, other) =
-            (WebServer::start("203.0.113.7:80", greet), WebServer::start("203.0.113.7:81", greet));
+        let (granted, other) = (
+            WebServer::start("203.0.113.7:80", greet),
+            WebServer::start("203.0.113.7:81", greet),
+        );
         let (sandbox, grants) = (Sandbox::new(), json!(["http://api.*.cloud.test/"]));
         for url in [
             "http://api.eu.cloud.test:81",
@@ -106,8 +142,15 @@ fn another_port_scheme_or_name_is_refused_before_any_connection() {
                 .says(&format!("http: [{{url: {url:?}}}]"));
         }
         assert_eq!((granted.connections(), other.connections()), (0, 0));
-        seen(send(&sandbox, grants, json!({"url": "http://api.eu.cloud.test/nodes"})));
-        assert_eq!(granted.take_requests()[0].header("host"), Some("api.eu.cloud.test"));
+        seen(send(
+            &sandbox,
+            grants,
+            json!({"url": "http://api.eu.cloud.test/nodes"}),
+        ));
+        assert_eq!(
+            granted.take_requests()[0].header("host"),
+            Some("api.eu.cloud.test")
+        );
         seen(send(
             &sandbox,
             json!(["http://api.*.cloud.test:81"]),
@@ -123,13 +166,24 @@ fn redirect_is_not_followed_and_the_plugin_can_follow_it_only_within_its_grant()
     in_a_network_of_its_own(|| {
         let (sandbox, target) = (Sandbox::new(), greeter());
         let location = format!("location: {}\r\n", target.url());
-        let url = WebServer::start("203.0.113.7:0", move |_| web_response(307, &location, "")).url();
-        assert_eq!(seen(send(&sandbox, json!([url, target.url()]), json!({"url": url})))["status"], 307);
+        let url =
+            WebServer::start("203.0.113.7:0", move |_| web_response(307, &location, "")).url();
+        assert_eq!(
+            seen(send(
+                &sandbox,
+                json!([url, target.url()]),
+                json!({"url": url})
+            ))["status"],
+            307
+        );
         let follow = json!({"url": url, "follow": true});
         send(&sandbox, json!([url]), follow.clone())
             .exits(1)
             .says(&format!("no grant to send requests to {}", target.url()));
         assert_eq!(target.connections(), 0);
-        assert_eq!(seen(send(&sandbox, json!([url, target.url()]), follow))["body"], "hello");
+        assert_eq!(
+            seen(send(&sandbox, json!([url, target.url()]), follow))["body"],
+            "hello"
+        );
     });
 }

@@ -37,7 +37,10 @@ fn send_with(sandbox: &Sandbox, url: &str, credential: Value, mut request: Value
     let grants = json!([{"url": url, "credentials": ["vendor"]}]);
     let more = json!({"credentials": {"vendor": credential}, "limits": {"max_nodes": 5}});
     let output = send(sandbox, &grants, &request, more);
-    assert!(!output.text().contains("hunter2") && !output.stderr.contains("hunter2"), "{output}");
+    assert!(
+        !output.text().contains("hunter2") && !output.stderr.contains("hunter2"),
+        "{output}"
+    );
     output
 }
 
@@ -62,17 +65,39 @@ fn token_reaches_the_server_and_its_echo_does_not_reach_the_plugin() {
     sandbox.write("key", format!("{SECRET}\n"));
     for (credential, header, prefix) in [
         (json!({"env": "VENDOR_KEY"}), "authorization", "Bearer "),
-        (json!({"file": "key", "header": "X-Api-Key"}), "x-api-key", ""),
-        (json!({"aws": {"actions": ["demo:*"]}}), "x-amz-security-token", ""),
+        (
+            json!({"file": "key", "header": "X-Api-Key"}),
+            "x-api-key",
+            "",
+        ),
+        (
+            json!({"aws": {"actions": ["demo:*"]}}),
+            "x-amz-security-token",
+            "",
+        ),
     ] {
-        let answer = seen(send_with(&sandbox, &server.url(), bound(credential), json!({})));
-        assert_eq!(server.take_requests()[0].header(header).unwrap(), format!("{prefix}{SECRET}"));
+        let answer = seen(send_with(
+            &sandbox,
+            &server.url(),
+            bound(credential),
+            json!({}),
+        ));
+        assert_eq!(
+            server.take_requests()[0].header(header).unwrap(),
+            format!("{prefix}{SECRET}")
+        );
         assert!(
-            answer["body"].as_str().unwrap().contains(&format!("{header}: {prefix}[redacted]")),
+            answer["body"]
+                .as_str()
+                .unwrap()
+                .contains(&format!("{header}: {prefix}[redacted]")),
             "{answer}"
         );
         let echoed = json!([format!("echo-{header}"), format!("{prefix}[redacted]")]);
-        assert!(answer["headers"].as_array().unwrap().contains(&echoed), "{answer}");
+        assert!(
+            answer["headers"].as_array().unwrap().contains(&echoed),
+            "{answer}"
+        );
     }
 }
 
@@ -81,30 +106,70 @@ fn credential_is_refused_unless_grant_and_binding_both_allow_it() {
     let (sandbox, server) = (with_secrets(), greeter());
     let (url, token) = (server.url(), bound(json!({"env": "VENDOR_KEY"})));
     let request = json!({"url": url, "credential": "vendor"});
-    let unlisted = send(&sandbox, &json!([url]), &request, json!({"credentials": {"vendor": token}}));
-    unlisted.exits(1).says(&format!("http: [{{url: {url:?}, credentials: [vendor]}}]"));
-    let undefined = send(&sandbox, &json!([{"url": url, "credentials": ["vendor"]}]), &request, json!({}));
-    undefined.exits(1).says("the config has no credential vendor");
+    let unlisted = send(
+        &sandbox,
+        &json!([url]),
+        &request,
+        json!({"credentials": {"vendor": token}}),
+    );
+    unlisted
+        .exits(1)
+        .says(&format!("http: [{{url: {url:?}, credentials: [vendor]}}]"));
+    let undefined = send(
+        &sandbox,
+        &json!([{"url": url, "credentials": ["vendor"]}]),
+        &request,
+        json!({}),
+    );
+    undefined
+        .exits(1)
+        .says("the config has no credential vendor");
     for (credential, request, cause) in [
         (
             json!({"env": "VENDOR_KEY", "hosts": ["a.test", "public"], "allow_http": true}),
             json!({}),
             "is not for 127.0.0.1",
         ),
-        (json!({"env": "VENDOR_KEY", "hosts": ["127.0.0.1"]}), json!({}), "allow_http: true"),
+        (
+            json!({"env": "VENDOR_KEY", "hosts": ["127.0.0.1"]}),
+            json!({}),
+            "allow_http: true",
+        ),
         (bound(json!({"ssh_key": "key"})), json!({}), "is an SSH key"),
-        (token.clone(), json!({"method": "TRACE"}), "may not use the method"),
-        (token.clone(), json!({"headers": [["Range", "bytes=0-3"]]}), "may not set the header"),
-        (token.clone(), json!({"headers": [["Accept-Encoding", "gzip"]]}), "may not set the header"),
+        (
+            token.clone(),
+            json!({"method": "TRACE"}),
+            "may not use the method",
+        ),
+        (
+            token.clone(),
+            json!({"headers": [["Range", "bytes=0-3"]]}),
+            "may not set the header",
+        ),
+        (
+            token.clone(),
+            json!({"headers": [["Accept-Encoding", "gzip"]]}),
+            "may not set the header",
+        ),
     ] {
-        send_with(&sandbox, &url, credential, request).exits(1).says(cause);
+        send_with(&sandbox, &url, credential, request)
+            .exits(1)
+            .says(cause);
     }
     assert_eq!(server.connections(), 0);
 
     let grants = json!([{"url": url, "credentials": ["vendor"]}]);
-    seen(send(&sandbox, &grants, &json!([request, {"url": url}]), json!({"credentials": {"vendor": token}})));
-    let sent: Vec<_> =
-        server.take_requests().iter().map(|request| request.header("authorization").is_some()).collect();
+    seen(send(
+        &sandbox,
+        &grants,
+        &json!([request, {"url": url}]),
+        json!({"credentials": {"vendor": token}}),
+    ));
+    let sent: Vec<_> = server
+        .take_requests()
+        .iter()
+        .map(|request| request.header("authorization").is_some())
+        .collect();
     assert_eq!(sent, [true, false]);
 }
 
@@ -113,15 +178,38 @@ fn why_a_secret_is_missing_is_told_to_the_user_and_not_to_the_plugin() {
     let (sandbox, server) = (with_secrets(), greeter());
     sandbox.write("two-lines", "hunter2\nhunter2");
     for (credential, cause) in [
-        (json!({"env": "hunter2"}), "the variable that its `env` names is not set"),
+        (
+            json!({"env": "hunter2"}),
+            "the variable that its `env` names is not set",
+        ),
         (json!({"file": "absent"}), "its `file` cannot be read"),
         (json!({"file": "two-lines"}), "must be one line"),
-        (json!({"aws": {"profile": "absent", "actions": ["demo:*"]}}), "there are no AWS keys"),
+        (
+            json!({"aws": {"profile": "absent", "actions": ["demo:*"]}}),
+            "there are no AWS keys",
+        ),
     ] {
-        let output = send_with(&sandbox, &server.url(), bound(credential.clone()), json!({})).exits(1);
-        assert!(output.stderr.lines().last().unwrap().contains(cause), "{output}");
-        let told = seen(send_with(&sandbox, &server.url(), bound(credential), json!({"catch": true})));
-        assert_eq!(told["error"], "the host cannot use the credential (--verbose says why)");
+        let output = send_with(
+            &sandbox,
+            &server.url(),
+            bound(credential.clone()),
+            json!({}),
+        )
+        .exits(1);
+        assert!(
+            output.stderr.lines().last().unwrap().contains(cause),
+            "{output}"
+        );
+        let told = seen(send_with(
+            &sandbox,
+            &server.url(),
+            bound(credential),
+            json!({"catch": true}),
+        ));
+        assert_eq!(
+            told["error"],
+            "the host cannot use the credential (--verbose says why)"
+        );
     }
     assert_eq!(server.connections(), 0);
 }
@@ -132,22 +220,38 @@ fn token_goes_over_tls_only_to_a_server_that_is_trusted() {
     let mut sandbox = with_secrets();
     let make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=vendor -keyout key \
                 -out certificate -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";
-    sandbox.program("openssl").args(make.split_whitespace()).run().ok();
+    sandbox
+        .program("openssl")
+        .args(make.split_whitespace())
+        .run()
+        .ok();
     #[allow(deprecated, reason = "ring is the one provider of the workspace")]
-    let builder = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let builder =
+        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     let certificate = CertificateDer::from_pem_file(sandbox.path("certificate")).unwrap();
     let key = PrivateKeyDer::from_pem_file(sandbox.path("key")).unwrap();
-    let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let builder = builder
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth();
     let tls = builder.with_single_cert(vec![certificate], key).unwrap();
     let server = WebServer::start_with("127.0.0.1:0", Some(tls.into()), Arc::new(echo));
     let url = format!("https://localhost:{}", server.address.port());
     let credential = json!({"env": "VENDOR_KEY", "hosts": ["localhost"]});
 
-    send_with(&sandbox, &url, credential.clone(), json!({})).exits(1).says("certificate");
+    send_with(&sandbox, &url, credential.clone(), json!({}))
+        .exits(1)
+        .says("certificate");
     assert!(server.take_requests().is_empty());
     sandbox.set("SSL_CERT_FILE", sandbox.path("certificate"));
-    assert_eq!(seen(send_with(&sandbox, &url, credential, json!({})))["status"], 401);
-    assert_eq!(server.take_requests()[0].header("authorization").unwrap(), format!("Bearer {SECRET}"));
+    assert_eq!(
+        seen(send_with(&sandbox, &url, credential, json!({})))["status"],
+        401
+    );
+    assert_eq!(
+        server.take_requests()[0].header("authorization").unwrap(),
+        format!("Bearer {SECRET}")
+    );
 }
 
 #[test]
@@ -159,14 +263,27 @@ fn aws_credential_signs_only_its_actions_and_with_its_own_profile() {
     );
     let credential = bound(json!({"aws": {"profile": "lab", "actions": ["ec2:Describe*"]}}));
     for (form, remedy) in [
-        ("Action=TerminateInstances", r#"`credentials.vendor.aws.actions`: "ec2:TerminateInstances""#),
-        ("Action=DescribeInstances&Action=TerminateInstances", "not plainly one action"),
+        (
+            "Action=TerminateInstances",
+            r#"`credentials.vendor.aws.actions`: "ec2:TerminateInstances""#,
+        ),
+        (
+            "Action=DescribeInstances&Action=TerminateInstances",
+            "not plainly one action",
+        ),
     ] {
-        send_with(&sandbox, &server.url(), credential.clone(), action(form)).exits(1).says(remedy);
+        send_with(&sandbox, &server.url(), credential.clone(), action(form))
+            .exits(1)
+            .says(remedy);
     }
     assert_eq!(server.connections(), 0);
 
-    seen(send_with(&sandbox, &server.url(), credential, action("Action=DescribeInstances")));
+    seen(send_with(
+        &sandbox,
+        &server.url(),
+        credential,
+        action("Action=DescribeInstances"),
+    ));
     let sent = server.take_requests().remove(0);
     let signature = sent.header("authorization").unwrap();
     assert!(
@@ -179,9 +296,11 @@ fn aws_credential_signs_only_its_actions_and_with_its_own_profile() {
 fn max_nodes_refuses_instances_that_the_host_did_not_ask_for() {
     let (sandbox, server) = (with_secrets(), greeter());
     let credential = bound(json!({"aws": {"actions": ["ec2:*"]}}));
-    for form in
-        ["Action=RunInstances&MaxCount=1", "Action=RunInstances&MaxCount=0&MaxCount=9", "Action=CreateFleet"]
-    {
+    for form in [
+        "Action=RunInstances&MaxCount=1",
+        "Action=RunInstances&MaxCount=0&MaxCount=9",
+        "Action=CreateFleet",
+    ] {
         send_with(&sandbox, &server.url(), credential.clone(), action(form))
             .exits(1)
             .says("`limits.max_nodes`");
@@ -191,5 +310,10 @@ fn max_nodes_refuses_instances_that_the_host_did_not_ask_for() {
     let mut request = action("Action=RunInstances&MaxCount=1");
     (request["url"], request["credential"]) = (json!(server.url()), json!("vendor"));
     let grants = json!([{"url": server.url(), "credentials": ["vendor"]}]);
-    seen(send(&sandbox, &grants, &request, json!({"credentials": {"vendor": credential}})));
+    seen(send(
+        &sandbox,
+        &grants,
+        &request,
+        json!({"credentials": {"vendor": credential}}),
+    ));
 }

@@ -11,7 +11,11 @@ use crate::harness::{Output, Sandbox, WebRequest, WebServer, repository, web_res
 /// Makes the provider send these requests whenever it lists nodes. `more` has other keys of the config.
 fn configure(sandbox: &Sandbox, grants: &Value, requests: &Value, mut more: Value) {
     let plugin = repository("tests/plugins/components/rogue-provider.wasm");
-    let requests = if requests.is_array() { requests.clone() } else { json!([requests]) };
+    let requests = if requests.is_array() {
+        requests.clone()
+    } else {
+        json!([requests])
+    };
     more["cluster"] = json!("mine");
     more["provider"] =
         json!({"plugin": plugin, "config": {"do": {"http": requests}}, "grants": {"http": grants}});

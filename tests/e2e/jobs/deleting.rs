@@ -57,7 +57,10 @@ fn folder_that_is_made_anew_is_a_new_source() {
 
 #[test]
 fn code_job_deletes_its_own_files_and_not_what_the_trainer_wrote() {
-    let rig = Rig::local(1, json!({"from": "./src", "to": "*:out", "delete": true, "policy": live()}));
+    let rig = Rig::local(
+        1,
+        json!({"from": "./src", "to": "*:out", "delete": true, "policy": live()}),
+    );
     for path in ["train.py", "old.py", "edited.py", "lib/old.py"] {
         rig.sandbox.write(format!("src/{path}"), "code");
     }
@@ -70,7 +73,10 @@ fn code_job_deletes_its_own_files_and_not_what_the_trainer_wrote() {
         .iter()
         .for_each(|name| fs::remove_file(rig.sandbox.path("src").join(name)).unwrap());
     rig.flush();
-    assert_eq!(names(&rig.out(0)), ["edited.py", "lib", "model.pt", "train.py"]);
+    assert_eq!(
+        names(&rig.out(0)),
+        ["edited.py", "lib", "model.pt", "train.py"]
+    );
     assert_eq!(names(&rig.out(0).join("lib")), ["cache"]);
     assert_eq!(rig.hop(0)["outstanding"]["files"], 0);
 }
@@ -86,7 +92,10 @@ fn damaged_ledger_deletes_no_copy_that_was_pruned_from_its_node() {
     ];
     for damage in damages {
         let keep_one = policy("checkpoints", json!({"marker": ".done", "keep": 1}));
-        let rig = Rig::local(1, json!({"delete": true, "prune": ["node"], "policy": keep_one}));
+        let rig = Rig::local(
+            1,
+            json!({"delete": true, "prune": ["node"], "policy": keep_one}),
+        );
         (1..=4).for_each(|step| rig.checkpoint(0, &format!("ckpt_{step}"), "w.pt"));
         rig.flush();
         assert_eq!(names(&rig.out(0)), ["ckpt_4"]);
@@ -99,7 +108,9 @@ fn damaged_ledger_deletes_no_copy_that_was_pruned_from_its_node() {
         }
         rig.flush();
         rig.flush();
-        (1..=4).for_each(|step| rig.assert_holds(&format!("ckpt_{step}/w.pt"), &format!("ckpt_{step} w.pt")));
+        (1..=4).for_each(|step| {
+            rig.assert_holds(&format!("ckpt_{step}/w.pt"), &format!("ckpt_{step} w.pt"))
+        });
     }
 }
 
@@ -111,9 +122,14 @@ fn log_that_went_to_conflicts_is_not_outstanding_and_holds_up_no_deletion() {
     rig.wait_for("train.log", "first");
     rig.append(1, "train.log", "the second");
     rig.write(1, "old.pt", "old");
-    rig.wait_for(&format!(".nodeferry/conflicts/{}/train.log", rig.nodes[1]), "the second");
+    rig.wait_for(
+        &format!(".nodeferry/conflicts/{}/train.log", rig.nodes[1]),
+        "the second",
+    );
     rig.wait_for("old.pt", "old");
-    wait_until("nothing is outstanding", || rig.hop(1)["outstanding"]["files"] == 0);
+    wait_until("nothing is outstanding", || {
+        rig.hop(1)["outstanding"]["files"] == 0
+    });
 
     fs::rename(rig.out(1).join("old.pt"), rig.out(1).join("new.pt")).unwrap();
     wait_until("the rotation follows", || {

@@ -8,25 +8,49 @@ use crate::minio::Minio;
 fn demo_swaps_policies_and_leaves_only_its_results() {
     let mut sandbox = Sandbox::new();
     sandbox.set("TMPDIR", sandbox.path(""));
-    let demo = sandbox.run(&["demo", "--json"]).ok().says("checkpoints").says("terminated");
+    let demo = sandbox
+        .run(&["demo", "--json"])
+        .ok()
+        .says("checkpoints")
+        .says("terminated");
     assert!(!demo.stderr.contains("error"), "{demo}");
     let results = PathBuf::from(demo.json()["results"].as_str().unwrap());
-    assert_eq!(names(results.parent().unwrap()), ["nodeferry.yaml", "results", "train.sh"]);
+    assert_eq!(
+        names(results.parent().unwrap()),
+        ["nodeferry.yaml", "results", "train.sh"]
+    );
     assert_eq!(names(&results).len(), 3);
     for node in names(&results) {
-        assert_eq!(names(&results.join(&node)), ["checkpoint_50", "checkpoint_60", "train.log"]);
-        assert!(fs::read_to_string(results.join(node).join("train.log")).unwrap().ends_with("finished\n"));
+        assert_eq!(
+            names(&results.join(&node)),
+            ["checkpoint_50", "checkpoint_60", "train.log"]
+        );
+        assert!(
+            fs::read_to_string(results.join(node).join("train.log"))
+                .unwrap()
+                .ends_with("finished\n")
+        );
     }
     let works_there = |process: &String| {
-        fs::read_link(format!("/proc/{process}/cwd")).is_ok_and(|cwd| cwd.starts_with(sandbox.path("")))
+        fs::read_link(format!("/proc/{process}/cwd"))
+            .is_ok_and(|cwd| cwd.starts_with(sandbox.path("")))
     };
-    wait_until("no process is left", || !names(Path::new("/proc")).iter().any(works_there));
+    wait_until("no process is left", || {
+        !names(Path::new("/proc")).iter().any(works_there)
+    });
 }
 
 fn example(sandbox: Sandbox, file: &str, edit: impl Fn(String) -> String) -> Rig {
-    sandbox.write("nodeferry.yaml", edit(fs::read_to_string(repository(file)).unwrap()));
+    sandbox.write(
+        "nodeferry.yaml",
+        edit(fs::read_to_string(repository(file)).unwrap()),
+    );
     sandbox.run(&["up"]).ok();
-    Rig { nodes: sandbox.node_ids(), sandbox, config: Value::Null }
+    Rig {
+        nodes: sandbox.node_ids(),
+        sandbox,
+        config: Value::Null,
+    }
 }
 
 #[test]
@@ -52,7 +76,9 @@ fn outsiders_policy_copies_once_its_budget_is_spent() {
     let rig = example(sandbox, "examples/budget/nodeferry.yaml", |text| text);
     let _watch = rig.watch();
     rig.append(0, "small", "x");
-    wait_until("it is outstanding", || rig.hop(0)["outstanding"]["files"] == 1);
+    wait_until("it is outstanding", || {
+        rig.hop(0)["outstanding"]["files"] == 1
+    });
     assert!(!rig.result("small").exists());
     rig.append(0, "large", noise("weights", 1_000_000));
     rig.wait_for("small", "x");
@@ -63,9 +89,13 @@ fn outsiders_policy_copies_once_its_budget_is_spent() {
 fn checkpoints_example_carries_a_checkpoint_from_a_pod_to_the_bucket() {
     let (namespace, minio) = (Namespace::new(), Minio::start());
     let mut sandbox = namespace.sandbox();
-    minio.env().iter().for_each(|(name, value)| sandbox.set(name, value));
+    minio
+        .env()
+        .iter()
+        .for_each(|(name, value)| sandbox.set(name, value));
     let here = |text: String| {
-        text.replace("busybox:1", Pod::IMAGE).replace("s3://experiments/tuning", &minio.url("run"))
+        text.replace("busybox:1", Pod::IMAGE)
+            .replace("s3://experiments/tuning", &minio.url("run"))
     };
     let rig = example(sandbox, "examples/checkpoints.yaml", here);
     let _watch = rig.watch();

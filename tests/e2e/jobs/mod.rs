@@ -19,7 +19,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Namespace, Output, Pod, Run, Running, Sandbox, noise, repository, wait_until};
+use crate::harness::{
+    Namespace, Output, Pod, Run, Running, Sandbox, noise, repository, wait_until,
+};
 
 fn policy(plugin: &str, config: Value) -> Value {
     json!({"plugin": plugin, "config": config})
@@ -41,24 +43,37 @@ fn checkpoints() -> Value {
 
 fn rogue(misdeed: &str, on: &str) -> Value {
     let file = repository("tests/plugins/components/rogue-policy.wasm");
-    policy(file.to_str().unwrap(), json!({"misdeed": misdeed, "on": on, "idle": true}))
+    policy(
+        file.to_str().unwrap(),
+        json!({"misdeed": misdeed, "on": on, "idle": true}),
+    )
 }
 
 fn append(path: &Path, bytes: impl AsRef<[u8]>) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::File::options().create(true).append(true).open(path).unwrap().write_all(bytes.as_ref()).unwrap();
+    fs::File::options()
+        .create(true)
+        .append(true)
+        .open(path)
+        .unwrap()
+        .write_all(bytes.as_ref())
+        .unwrap();
 }
 
 fn names(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten();
-    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
 
 fn events(watch: &mut Running, kind: &str) -> Vec<Value> {
     let text = watch.output().text();
-    let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    let whole_lines = text
+        .split_inclusive('\n')
+        .filter(|line| line.ends_with('\n'));
     whole_lines
         .map(|line| serde_json::from_str::<Value>(line).unwrap())
         .filter(|event| event["event"] == kind)
@@ -85,14 +100,21 @@ impl Rig {
 
     fn up(sandbox: Sandbox, provider: &str, worker: Value, job: Value) -> Self {
         let mut whole = json!({"from": "*:out", "to": "./results"});
-        whole.as_object_mut().unwrap().extend(job.as_object().unwrap().clone());
+        whole
+            .as_object_mut()
+            .unwrap()
+            .extend(job.as_object().unwrap().clone());
         let config = json!({
             "cluster": "test",
             "provider": {"plugin": provider},
             "node_types": {"worker": worker},
             "sync": {"job": whole},
         });
-        let mut rig = Self { sandbox, config, nodes: Vec::new() };
+        let mut rig = Self {
+            sandbox,
+            config,
+            nodes: Vec::new(),
+        };
         rig.save();
         rig.sandbox.run(&["up"]).ok();
         rig.nodes = rig.sandbox.node_ids();
@@ -144,13 +166,20 @@ impl Rig {
 
     /// Saves a checkpoint of one file, and then its marker.
     fn checkpoint(&self, node: usize, folder: &str, file: &str) {
-        self.write(node, &format!("{folder}/{file}"), format!("{folder} {file}"));
+        self.write(
+            node,
+            &format!("{folder}/{file}"),
+            format!("{folder} {file}"),
+        );
         self.write(node, &format!("{folder}/.done"), "");
     }
 
     /// The names on the driver, apart from the private folder.
     fn visible(&self) -> Vec<String> {
-        names(&self.result("")).into_iter().filter(|name| name != ".nodeferry").collect()
+        names(&self.result(""))
+            .into_iter()
+            .filter(|name| name != ".nodeferry")
+            .collect()
     }
 
     #[track_caller]
@@ -164,7 +193,11 @@ impl Rig {
 
     #[track_caller]
     fn assert_holds(&self, path: &str, text: &str) {
-        assert_eq!(fs::read_to_string(self.result(path)).ok().as_deref(), Some(text), "{path}");
+        assert_eq!(
+            fs::read_to_string(self.result(path)).ok().as_deref(),
+            Some(text),
+            "{path}"
+        );
     }
 
     #[track_caller]
@@ -177,9 +210,15 @@ impl Rig {
     /// Starts a pass that takes some seconds under `bandwidth: 1M`, and returns what it carries.
     fn start_slow_pass(&self, ask: impl FnOnce()) -> Vec<u8> {
         let weights = noise("weights", 8 << 20);
-        fs::rename(self.sandbox.write("weights", &weights), self.out(0).join("weights")).unwrap();
+        fs::rename(
+            self.sandbox.write("weights", &weights),
+            self.out(0).join("weights"),
+        )
+        .unwrap();
         ask();
-        wait_until("the pass is under way", || self.result(".nodeferry").exists());
+        wait_until("the pass is under way", || {
+            self.result(".nodeferry").exists()
+        });
         weights
     }
 
@@ -204,8 +243,13 @@ impl Rig {
     fn wait_until_recorded(&self, text: &str) {
         let folder = self.sandbox.cluster_folders().remove(0).join("jobs");
         let holds = |name: &String| {
-            name.ends_with(".json") && fs::read_to_string(folder.join(name)).unwrap().contains(text)
+            name.ends_with(".json")
+                && fs::read_to_string(folder.join(name))
+                    .unwrap()
+                    .contains(text)
         };
-        wait_until(&format!("{text} is on record"), || names(&folder).iter().any(holds));
+        wait_until(&format!("{text} is on record"), || {
+            names(&folder).iter().any(holds)
+        });
     }
 }

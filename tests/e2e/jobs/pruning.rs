@@ -6,14 +6,20 @@ use super::*;
 use crate::minio::Minio;
 
 fn keeping(nodes: u32, config: Value) -> Rig {
-    Rig::local(nodes, json!({"prune": ["node", "driver"], "policy": policy("checkpoints", config)}))
+    Rig::local(
+        nodes,
+        json!({"prune": ["node", "driver"], "policy": policy("checkpoints", config)}),
+    )
 }
 
 /// Sets the time of a folder and of its files.
 fn set_time(rig: &Rig, folder: &str, time: SystemTime) {
     let folder = rig.out(0).join(folder);
     for name in names(&folder).into_iter().chain([String::new()]) {
-        fs::File::open(folder.join(name)).unwrap().set_modified(time).unwrap();
+        fs::File::open(folder.join(name))
+            .unwrap()
+            .set_modified(time)
+            .unwrap();
     }
 }
 
@@ -22,11 +28,18 @@ fn keep_goes_by_step_whatever_the_times_say_and_spares_a_name_with_none() {
     let rig = keeping(1, json!({"marker": ".done", "keep": 2}));
     for (name, hours) in [("best", 1), ("11", 2), ("10", 3), ("9", 4), ("8", 5)] {
         rig.checkpoint(0, &format!("checkpoint-{name}"), "w.pt");
-        set_time(&rig, &format!("checkpoint-{name}"), UNIX_EPOCH + Duration::from_secs(3600 * hours));
+        set_time(
+            &rig,
+            &format!("checkpoint-{name}"),
+            UNIX_EPOCH + Duration::from_secs(3600 * hours),
+        );
     }
     rig.write(0, "checkpoint-8/eval.json", "an evaluator's");
     rig.flush();
-    assert_eq!(rig.visible(), ["checkpoint-10", "checkpoint-11", "checkpoint-best"]);
+    assert_eq!(
+        rig.visible(),
+        ["checkpoint-10", "checkpoint-11", "checkpoint-best"]
+    );
     assert_eq!(names(&rig.out(0)), rig.visible());
 }
 
@@ -77,7 +90,9 @@ fn checkpoint_that_lacks_a_lost_nodes_shard_never_takes_the_place_of_a_whole_one
     let rig = keeping(2, json!({"marker": ".done", "keep": 1}));
     (0..2).for_each(|node| rig.checkpoint(node, "ckpt_1", &format!("shard{node}")));
     rig.flush();
-    rig.sandbox.run(&["down", "--yes", "--force", &rig.nodes[1]]).ok();
+    rig.sandbox
+        .run(&["down", "--yes", "--force", &rig.nodes[1]])
+        .ok();
     for step in [2, 3] {
         rig.checkpoint(0, &format!("ckpt_{step}"), "shard0");
         rig.flush();
@@ -99,9 +114,15 @@ fn large_shard_does_not_stand_for_that_of_a_node_that_was_lost_before_it_began()
     let rig = keeping(2, json!({"marker": ".done", "keep": 1}));
     (0..2).for_each(|node| rig.checkpoint(node, "ckpt_1", &format!("shard{node}")));
     rig.flush();
-    rig.write(0, "ckpt_2/optimizer", "larger than both shards of the first");
+    rig.write(
+        0,
+        "ckpt_2/optimizer",
+        "larger than both shards of the first",
+    );
     rig.checkpoint(0, "ckpt_2", "shard0");
-    rig.sandbox.run(&["down", "--yes", "--force", &rig.nodes[1]]).ok();
+    rig.sandbox
+        .run(&["down", "--yes", "--force", &rig.nodes[1]])
+        .ok();
     rig.flush();
     assert_eq!(names(&rig.result("ckpt_1")), [".done", "shard0", "shard1"]);
 }
@@ -109,7 +130,10 @@ fn large_shard_does_not_stand_for_that_of_a_node_that_was_lost_before_it_began()
 #[test]
 fn checkpoints_of_nodes_that_are_kept_apart_keep_a_step_in_common() {
     let keep_one = policy("checkpoints", json!({"marker": ".done", "keep": 1}));
-    let rig = Rig::local(2, json!({"to": "./results/{node}", "prune": ["driver"], "policy": keep_one}));
+    let rig = Rig::local(
+        2,
+        json!({"to": "./results/{node}", "prune": ["driver"], "policy": keep_one}),
+    );
     let on_driver = |node: usize| names(&rig.result(&rig.nodes[node]));
     (0..2).for_each(|node| rig.checkpoint(node, "ckpt_1", "shard"));
     rig.checkpoint(0, "ckpt_2", "shard");
@@ -126,19 +150,29 @@ fn bucket_gets_no_marker_and_prunes_nothing_until_every_shard_has_come() {
     let minio = Minio::start();
     let config = json!({"marker": ".done", "keep": 1, "upload_debounce": "50ms"});
     let everywhere = ["node", "driver", "bucket"];
-    let job =
-        json!({"upload": minio.url("run"), "prune": everywhere, "policy": policy("checkpoints", config)});
+    let job = json!({"upload": minio.url("run"), "prune": everywhere, "policy": policy("checkpoints", config)});
     let mut rig = Rig::local(2, job);
-    minio.env().iter().for_each(|(name, value)| rig.sandbox.set(name, value));
-    let visible =
-        || minio.names("run").into_iter().filter(|name| !name.contains(".nodeferry")).collect::<Vec<_>>();
+    minio
+        .env()
+        .iter()
+        .for_each(|(name, value)| rig.sandbox.set(name, value));
+    let visible = || {
+        minio
+            .names("run")
+            .into_iter()
+            .filter(|name| !name.contains(".nodeferry"))
+            .collect::<Vec<_>>()
+    };
     (0..2).for_each(|node| rig.checkpoint(node, "ckpt_1", &format!("shard{node}")));
     rig.flush();
 
     let _watch = rig.watch();
     rig.checkpoint(0, "ckpt_2", "shard0");
     rig.flush().says("kept in .nodeferry/incomplete/: ckpt_2");
-    assert_eq!(visible(), ["ckpt_1/.done", "ckpt_1/shard0", "ckpt_1/shard1"]);
+    assert_eq!(
+        visible(),
+        ["ckpt_1/.done", "ckpt_1/shard0", "ckpt_1/shard1"]
+    );
 
     rig.checkpoint(1, "ckpt_2", "shard1");
     wait_until("the new one takes its place", || {
@@ -152,29 +186,37 @@ fn run_that_starts_over_keeps_its_own_checkpoints_and_the_old_runs() {
         let rig = keeping(2, json!({"marker": ".done", "keep": 2}));
         let _watch = is_watched.then(|| rig.watch());
         let save = |node: usize, steps: &[u32]| {
-            steps.iter().for_each(|step| rig.checkpoint(node, &format!("ckpt_{step}"), "w.pt"));
+            steps
+                .iter()
+                .for_each(|step| rig.checkpoint(node, &format!("ckpt_{step}"), "w.pt"));
             rig.flush();
         };
         save(0, &[70, 80, 90]);
         rig.sandbox.run(&["down", "--yes", &rig.nodes[0]]).ok();
         save(1, &[10]);
         save(1, &[20, 30]);
-        wait_until("each run has two", || rig.visible() == ["ckpt_20", "ckpt_30", "ckpt_80", "ckpt_90"]);
+        wait_until("each run has two", || {
+            rig.visible() == ["ckpt_20", "ckpt_30", "ckpt_80", "ckpt_90"]
+        });
         assert_eq!(names(&rig.out(1)), ["ckpt_20", "ckpt_30"]);
 
         for step in [80, 90, 91, 92] {
             save(1, &[step]);
             assert!(rig.result(&format!("ckpt_{step}")).exists());
         }
-        wait_until("the new run has passed the old", || rig.visible() == ["ckpt_91", "ckpt_92"]);
+        wait_until("the new run has passed the old", || {
+            rig.visible() == ["ckpt_91", "ckpt_92"]
+        });
     }
 }
 
 #[test]
 fn node_that_has_finished_does_not_keep_the_others_from_pruning() {
     let keep_one = policy("checkpoints", json!({"marker": ".done", "keep": 1}));
-    let rig =
-        Rig::local(2, json!({"to": "./results/{node}", "prune": ["node", "driver"], "policy": keep_one}));
+    let rig = Rig::local(
+        2,
+        json!({"to": "./results/{node}", "prune": ["node", "driver"], "policy": keep_one}),
+    );
     rig.checkpoint(1, "ckpt_1", "w.pt");
     (1..=4).for_each(|step| rig.checkpoint(0, &format!("ckpt_{step}"), "w.pt"));
     rig.flush();
@@ -184,7 +226,9 @@ fn node_that_has_finished_does_not_keep_the_others_from_pruning() {
 #[test]
 fn rollback_on_one_node_keeps_the_new_checkpoints_and_a_link_keeps_its_own() {
     let rig = keeping(1, json!({"marker": ".done", "keep": 1}));
-    [50, 60, 90].iter().for_each(|step| rig.checkpoint(0, &format!("ckpt_{step}"), "w.pt"));
+    [50, 60, 90]
+        .iter()
+        .for_each(|step| rig.checkpoint(0, &format!("ckpt_{step}"), "w.pt"));
     std::os::unix::fs::symlink("ckpt_50", rig.out(0).join("best")).unwrap();
     rig.flush();
     fs::remove_dir_all(rig.out(0).join("ckpt_90")).unwrap();

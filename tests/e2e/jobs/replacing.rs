@@ -7,7 +7,9 @@ use super::*;
 use crate::minio::files;
 
 fn kept(rig: &Rig) -> BTreeSet<Vec<u8>> {
-    files(&rig.result(".nodeferry/replaced")).into_values().collect()
+    files(&rig.result(".nodeferry/replaced"))
+        .into_values()
+        .collect()
 }
 
 #[test]
@@ -18,7 +20,8 @@ fn file_that_gives_way_to_a_shorter_one_is_kept_with_a_notice() {
     rig.flush();
     rig.write(0, "run/last.pt", "a half");
     rig.write(0, "grows", "bc");
-    rig.flush().says("the earlier version of \"run/last.pt\" is kept in .nodeferry/replaced/");
+    rig.flush()
+        .says("the earlier version of \"run/last.pt\" is kept in .nodeferry/replaced/");
     rig.assert_holds("run/last.pt", "a half");
     rig.assert_holds(".nodeferry/replaced/run/last.pt", "the whole save");
     assert_eq!(kept(&rig).len(), 1);
@@ -33,7 +36,10 @@ fn of_many_versions_the_first_the_largest_and_the_three_newest_stay() {
             rig.flush();
         }
     }
-    assert_eq!(kept(&rig).iter().map(Vec::len).collect::<Vec<_>>(), [5, 6, 7, 10, 90]);
+    assert_eq!(
+        kept(&rig).iter().map(Vec::len).collect::<Vec<_>>(),
+        [5, 6, 7, 10, 90]
+    );
 }
 
 #[test]
@@ -45,13 +51,20 @@ fn file_or_folder_that_gives_way_to_another_kind_is_kept() {
     rig.flush();
     let out = rig.out(0);
     fs::remove_dir_all(out.join("to-file")).unwrap();
-    ["to-link", "to-folder", "to-twin"].iter().for_each(|path| fs::remove_file(out.join(path)).unwrap());
+    ["to-link", "to-folder", "to-twin"]
+        .iter()
+        .for_each(|path| fs::remove_file(out.join(path)).unwrap());
     symlink("to-file", out.join("to-link")).unwrap();
     rig.write(0, "to-folder/x", "longer than the file that was here");
     rig.write(0, "to-file", "x");
     fs::hard_link(out.join("to-file"), out.join("to-twin")).unwrap();
     rig.flush();
-    assert_eq!(kept(&rig), ["to-link", "to-folder", "to-file/inner", "to-twin"].map(Vec::from).into());
+    assert_eq!(
+        kept(&rig),
+        ["to-link", "to-folder", "to-file/inner", "to-twin"]
+            .map(Vec::from)
+            .into()
+    );
 
     // The kept file now has the name that this one's folder needs.
     rig.write(0, "to-folder/x", "less");
@@ -110,10 +123,16 @@ fn log_that_is_truncated_while_it_is_open_flows_on() {
 fn folder_whose_writer_has_only_paused_is_not_taken_for_quiet() {
     let rig = Rig::local(1, json!({"policy": policy("checkpoints", json!({}))}));
     rig.write(0, "ckpt_1/w.pt", "half");
-    let saving = fs::File::options().append(true).open(rig.out(0).join("ckpt_1/w.pt")).unwrap();
+    let saving = fs::File::options()
+        .append(true)
+        .open(rig.out(0).join("ckpt_1/w.pt"))
+        .unwrap();
     // As on a node whose clock is behind.
     saving.set_modified(std::time::UNIX_EPOCH).unwrap();
-    fs::File::open(rig.out(0).join("ckpt_1")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::File::open(rig.out(0).join("ckpt_1"))
+        .unwrap()
+        .set_modified(std::time::UNIX_EPOCH)
+        .unwrap();
     rig.flush().says("kept in .nodeferry/incomplete/: ckpt_1");
     assert_eq!(rig.visible(), [""; 0]);
     drop(saving);
@@ -134,7 +153,12 @@ fn every_nodes_half_saved_or_shortened_conflict_is_kept() {
     drop(saving);
     rig.flush();
     let everywhere: BTreeSet<_> = files(&rig.result("")).into_values().collect();
-    assert_eq!(everywhere, ["the owner's", "the other's whole save", "half"].map(Vec::from).into());
+    assert_eq!(
+        everywhere,
+        ["the owner's", "the other's whole save", "half"]
+            .map(Vec::from)
+            .into()
+    );
 }
 
 #[test]
@@ -146,6 +170,9 @@ fn unfinished_folder_of_another_attempt_outlives_the_one_that_finishes() {
     rig.write(0, "ckpt_1/config", "the start, and the end");
     rig.checkpoint(0, "ckpt_1", "weights");
     rig.flush();
-    assert_eq!(names(&rig.result(".nodeferry/incomplete/ckpt_1")), ["weights"]);
+    assert_eq!(
+        names(&rig.result(".nodeferry/incomplete/ckpt_1")),
+        ["weights"]
+    );
     rig.assert_holds(".nodeferry/incomplete/ckpt_1/weights", "the first attempt");
 }

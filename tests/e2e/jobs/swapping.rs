@@ -13,14 +13,19 @@ fn new_policy_hears_of_what_the_old_one_left_outstanding() {
     rig.append(0, "before", "x");
     rig.set_policy(live());
     let swaps = rig.sandbox.run(&["reload", "--json"]).ok().json();
-    assert_eq!((swaps.as_array().unwrap().len(), &swaps[0]["plugin"]), (1, &json!("live")));
+    assert_eq!(
+        (swaps.as_array().unwrap().len(), &swaps[0]["plugin"]),
+        (1, &json!("live"))
+    );
     assert!(swaps[0]["swap_seconds"].as_f64().unwrap() > 0.0);
     rig.wait_for("before", "x");
 
     rig.set_policy(policy("live", json!({"debounce": "1h"})));
     rig.sandbox.run(&["reload"]).ok();
     rig.append(0, "between", "x");
-    wait_until("the slow policy has heard", || rig.hop(0)["outstanding"]["paths"] == json!(["between"]));
+    wait_until("the slow policy has heard", || {
+        rig.hop(0)["outstanding"]["paths"] == json!(["between"])
+    });
     rig.set_policy(live());
     rig.wait_for("between", "x");
 }
@@ -32,19 +37,31 @@ fn overwritten_component_is_swapped_in_unasked_and_can_be_rolled_back() {
     let mut watch = rig.watch_past_first_pass();
     let digest = || rig.sandbox.run(&["reload", "--json"]).ok().json()[0]["digest"].take();
     let first = digest();
-    rig.sandbox.run(&["plugin", "rollback"]).exits(1).says("no such swap");
+    rig.sandbox
+        .run(&["plugin", "rollback"])
+        .exits(1)
+        .says("no such swap");
 
     rig.append(0, "x", "x");
     rig.sandbox.write("mine.wasm", component("live"));
     rig.wait_for("x", "x");
-    assert_eq!(rig.sandbox.run(&["plugin", "rollback", "job", "--json"]).ok().json()[0]["digest"], first);
+    assert_eq!(
+        rig.sandbox
+            .run(&["plugin", "rollback", "job", "--json"])
+            .ok()
+            .json()[0]["digest"],
+        first
+    );
 
     // An edit elsewhere in the config does not bring back what was rolled back. A reload does.
     rig.config["sync"]["other"] = json!({"from": "*:other", "to": "./other"});
     rig.save();
     watch.wait_for("\"started\"");
     let swaps = rig.sandbox.run(&["reload", "--json"]).ok().json();
-    assert_eq!((&swaps[0]["outcome"], &swaps[1]["outcome"]), (&json!("swapped"), &json!("unchanged")));
+    assert_eq!(
+        (&swaps[0]["outcome"], &swaps[1]["outcome"]),
+        (&json!("swapped"), &json!("unchanged"))
+    );
 }
 
 #[test]
@@ -60,7 +77,11 @@ fn broken_policy_is_refused_and_the_old_one_stays() {
         (rogue("spin", "start"), "rogue-policy"),
     ] {
         rig.set_policy(broken);
-        rig.sandbox.run(&["reload"]).exits(2).says("refused").says(cause);
+        rig.sandbox
+            .run(&["reload"])
+            .exits(2)
+            .says("refused")
+            .says(cause);
         let status = rig.status();
         assert!(
             status["policy"] == "live" && status["refused"].as_str().unwrap().contains(cause),
@@ -77,13 +98,20 @@ fn watch_outlives_a_broken_config_and_can_still_be_reached() {
     let _watch = rig.watch_past_first_pass();
     rig.sandbox.write("nodeferry.yaml", "cluster: [");
     rig.sandbox.run(&["reload"]).exits(2).says("nodeferry.yaml");
-    assert!(rig.status()["refused"].as_str().unwrap().contains("nodeferry.yaml"));
+    assert!(
+        rig.status()["refused"]
+            .as_str()
+            .unwrap()
+            .contains("nodeferry.yaml")
+    );
     rig.append(0, "x", "x");
     rig.sandbox.run(&["flush"]).ok();
     rig.assert_holds("x", "x");
 
     rig.save();
-    wait_until("the mended config is taken", || rig.status()["refused"].is_null());
+    wait_until("the mended config is taken", || {
+        rig.status()["refused"].is_null()
+    });
 }
 
 #[test]
@@ -91,11 +119,19 @@ fn rollback_ends_a_policys_failing() {
     let mut rig = Rig::local(1, json!({"policy": live()}));
     let _watch = rig.watch();
     rig.set_policy(rogue("spin", "later"));
-    wait_until("the policy fails", || rig.status()["policy_error"].is_string());
-    rig.sandbox.run(&["hint", "anything"]).exits(1).says("is failing");
+    wait_until("the policy fails", || {
+        rig.status()["policy_error"].is_string()
+    });
+    rig.sandbox
+        .run(&["hint", "anything"])
+        .exits(1)
+        .says("is failing");
     rig.sandbox.run(&["plugin", "rollback"]).ok();
     let status = rig.status();
-    assert_eq!((&status["policy"], &status["policy_error"]), (&json!("live"), &Value::Null));
+    assert_eq!(
+        (&status["policy"], &status["policy_error"]),
+        (&json!("live"), &Value::Null)
+    );
 }
 
 #[test]
@@ -106,21 +142,29 @@ fn provider_is_checked_swapped_and_rolled_back_under_a_running_job() {
     // Only a built-in gets grants unasked, so this one's trial list is denied.
     rig.config["provider"] = json!({"plugin": "./mine.wasm"});
     rig.save();
-    rig.sandbox.run(&["reload"]).exits(2).says("provider: refused");
+    rig.sandbox
+        .run(&["reload"])
+        .exits(2)
+        .says("provider: refused");
     rig.append(0, "a", "x");
     rig.wait_for("a", "x");
 
     rig.config["provider"]["grants"] = json!({"connect": {"local": true}});
     rig.save();
     wait_until("it is swapped", || {
-        events(&mut watch, "swap").iter().any(|swap| swap["outcome"] == "swapped")
+        events(&mut watch, "swap")
+            .iter()
+            .any(|swap| swap["outcome"] == "swapped")
     });
     rig.sandbox.run(&["up", "worker=2"]).ok();
     rig.nodes = rig.sandbox.node_ids();
     rig.append(1, "b", "x");
     rig.wait_for("b", "x");
     assert_eq!(
-        rig.sandbox.run(&["plugin", "rollback", "--provider", "--json"]).ok().json()[0]["plugin"],
+        rig.sandbox
+            .run(&["plugin", "rollback", "--provider", "--json"])
+            .ok()
+            .json()[0]["plugin"],
         "local"
     );
     assert_eq!(events(&mut watch, "node-joined").len(), 2);
@@ -155,7 +199,10 @@ fn provider_is_swapped_when_only_a_credential_is_narrowed_or_deleted() {
         rig.save();
         wait_until("the provider is swapped", || {
             let all = events(&mut watch, "swap");
-            all.iter().filter(|swap| swap["job"].is_null() && swap["outcome"] == "swapped").count() == swaps
+            all.iter()
+                .filter(|swap| swap["job"].is_null() && swap["outcome"] == "swapped")
+                .count()
+                == swaps
         });
     }
 }

@@ -9,7 +9,9 @@ use crate::harness::assert_same_tree;
 fn watch_follows_nodes_as_they_come_and_go() {
     let mut rig = Rig::local(1, json!({"policy": live()}));
     let mut watch = rig.watch();
-    wait_until("the missing folder is seen as normal", || rig.hop(0)["state"] == "waiting");
+    wait_until("the missing folder is seen as normal", || {
+        rig.hop(0)["state"] == "waiting"
+    });
     rig.append(0, "a/first.log", "1\n");
     rig.wait_for("a/first.log", "1\n");
 
@@ -22,13 +24,19 @@ fn watch_follows_nodes_as_they_come_and_go() {
     watch.wait_for("node-left");
     rig.append(1, "b/second.log", "3\n");
     rig.wait_for("b/second.log", "2\n3\n");
-    assert_eq!((rig.hop(0)["state"].as_str(), rig.hop(1)["state"].as_str()), (Some("left"), Some("ok")));
+    assert_eq!(
+        (rig.hop(0)["state"].as_str(), rig.hop(1)["state"].as_str()),
+        (Some("left"), Some("ok"))
+    );
     assert_eq!(events(&mut watch, "pass-failed"), [] as [Value; 0]);
 }
 
 #[test]
 fn periodic_copies_again_on_its_timer() {
-    let rig = Rig::local(1, json!({"policy": policy("periodic", json!({"every": "200ms"}))}));
+    let rig = Rig::local(
+        1,
+        json!({"policy": policy("periodic", json!({"every": "200ms"}))}),
+    );
     let _watch = rig.watch_past_first_pass();
     rig.append(0, "later", "x");
     rig.wait_for("later", "x");
@@ -36,13 +44,20 @@ fn periodic_copies_again_on_its_timer() {
 
 #[test]
 fn job_can_feed_every_node_from_the_driver() {
-    let rig = Rig::local(2, json!({"from": "./results", "to": "*:out", "delete": true, "policy": live()}));
+    let rig = Rig::local(
+        2,
+        json!({"from": "./results", "to": "*:out", "delete": true, "policy": live()}),
+    );
     append(&rig.result("old.py"), "old");
     append(&rig.result("lib/kept.py"), "kept");
     let _watch = rig.watch();
-    wait_until("both nodes have it", || (0..2).all(|node| rig.out(node).join("old.py").exists()));
+    wait_until("both nodes have it", || {
+        (0..2).all(|node| rig.out(node).join("old.py").exists())
+    });
     fs::rename(rig.result("old.py"), rig.result("new.py")).unwrap();
-    wait_until("both nodes follow", || (0..2).all(|node| names(&rig.out(node)) == ["lib", "new.py"]));
+    wait_until("both nodes follow", || {
+        (0..2).all(|node| names(&rig.out(node)) == ["lib", "new.py"])
+    });
     assert_same_tree(rig.result(""), rig.out(1));
 }
 
@@ -64,7 +79,9 @@ fn request_during_a_pass_queues_one_more_and_logs_overtake_both() {
 
     rig.wait_for("weights", &weights);
     wait_until("one pass brings all three", || {
-        events(&mut watch, "pass-finished").iter().any(|pass| pass["files"] == 3)
+        events(&mut watch, "pass-finished")
+            .iter()
+            .any(|pass| pass["files"] == 3)
     });
 }
 
@@ -76,19 +93,32 @@ fn two_nodes_with_one_path_lose_neither_version() {
     rig.wait_for("params.json", "first");
     rig.append(1, "params.json", "second");
     watch.wait_for("conflict");
-    rig.wait_for(&format!(".nodeferry/conflicts/{}/params.json", rig.nodes[1]), "second");
+    rig.wait_for(
+        &format!(".nodeferry/conflicts/{}/params.json", rig.nodes[1]),
+        "second",
+    );
     rig.assert_holds("params.json", "first");
 }
 
 #[test]
 fn failing_node_holds_up_no_other_and_recovers_by_itself() {
-    let rig = Rig::local(2, json!({"to": "./results/{node}/out", "policy": dormant()}));
+    let rig = Rig::local(
+        2,
+        json!({"to": "./results/{node}/out", "policy": dormant()}),
+    );
     (0..2).for_each(|node| rig.append(node, "x.log", "x"));
     append(&rig.result(&rig.nodes[0]), "a file where a folder must go");
     let _watch = rig.watch();
     rig.wait_for(&format!("{}/out/x.log", rig.nodes[1]), "x");
-    wait_until("status shows the failure", || rig.hop(0)["state"] == "failing");
-    assert!(rig.hop(0)["last_error"].as_str().unwrap().contains(&rig.nodes[0]));
+    wait_until("status shows the failure", || {
+        rig.hop(0)["state"] == "failing"
+    });
+    assert!(
+        rig.hop(0)["last_error"]
+            .as_str()
+            .unwrap()
+            .contains(&rig.nodes[0])
+    );
 
     fs::remove_file(rig.result(&rig.nodes[0])).unwrap();
     rig.wait_for(&format!("{}/out/x.log", rig.nodes[0]), "x");
@@ -108,22 +138,41 @@ fn one_watch_runs_at_a_time_and_a_killed_one_blocks_no_other() {
     watch.signal(Signal::KILL);
     watch.wait();
     assert_eq!(rig.status()["watching"], false);
-    rig.sandbox.run(&["reload"]).exits(1).says("no watch is running");
+    rig.sandbox
+        .run(&["reload"])
+        .exits(1)
+        .says("no watch is running");
     let _watch = rig.watch();
     assert_eq!(rig.status()["watching"], true);
 }
 
 #[test]
 fn watch_refuses_a_config_that_it_cannot_run() {
-    Sandbox::with_local_nodes(0, "").run(&["watch"]).exits(2).says("there is no job to run");
+    Sandbox::with_local_nodes(0, "")
+        .run(&["watch"])
+        .exits(2)
+        .says("there is no job to run");
     for (job, cause) in [
         (json!({"to": "s3://bucket"}), "job job: exactly one end"),
         (json!({"policy": policy("nonesuch", json!({}))}), "nonesuch"),
-        (json!({"policy": policy("periodic", json!({"evry": 1}))}), "evry"),
-        (json!({"policy": policy("periodic", json!({"every": "soon"}))}), "such as 250ms"),
-        (json!({"policy": policy("checkpoints", json!({"keep": 1}))}), "prune: [driver]"),
+        (
+            json!({"policy": policy("periodic", json!({"evry": 1}))}),
+            "evry",
+        ),
+        (
+            json!({"policy": policy("periodic", json!({"every": "soon"}))}),
+            "such as 250ms",
+        ),
+        (
+            json!({"policy": policy("checkpoints", json!({"keep": 1}))}),
+            "prune: [driver]",
+        ),
     ] {
-        Rig::local(0, job).sandbox.run(&["watch"]).exits(2).says(cause);
+        Rig::local(0, job)
+            .sandbox
+            .run(&["watch"])
+            .exits(2)
+            .says(cause);
     }
 }
 
@@ -156,19 +205,41 @@ fn status_remembers_what_a_lost_node_had_not_sent() {
     rig.wait_until_recorded("ckpt_1/weights");
     drop(watch);
     rig.sandbox.run(&["down", "--yes", "--force"]).ok();
-    assert_eq!((&rig.hop(0)["state"], &rig.hop(0)["outstanding"]["bytes"]), (&json!("lost"), &json!(4)));
+    assert_eq!(
+        (&rig.hop(0)["state"], &rig.hop(0)["outstanding"]["bytes"]),
+        (&json!("lost"), &json!(4))
+    );
     let text = rig.sandbox.run(&["status"]).ok().text();
-    assert!(text.contains(&format!("{} had not sent: ckpt_1/weights", rig.nodes[0])), "{text}");
+    assert!(
+        text.contains(&format!("{} had not sent: ckpt_1/weights", rig.nodes[0])),
+        "{text}"
+    );
 }
 
 #[test]
 fn sync_watch_runs_a_job_that_status_and_down_can_reach() {
     let sandbox = Sandbox::with_local_nodes(1, "");
-    sandbox.run(&["sync", "--watch", "nonesuch:out", "./results"]).exits(1).says("no node nonesuch");
-    let rig = Rig { nodes: sandbox.node_ids(), sandbox, config: Value::Null };
+    sandbox
+        .run(&["sync", "--watch", "nonesuch:out", "./results"])
+        .exits(1)
+        .says("no node nonesuch");
+    let rig = Rig {
+        nodes: sandbox.node_ids(),
+        sandbox,
+        config: Value::Null,
+    };
     let source = format!("{}:out", rig.nodes[0]);
-    let mut watch =
-        rig.sandbox.command(&["sync", &source, "./results", "--watch", "--policy", "checkpoints"]).start();
+    let mut watch = rig
+        .sandbox
+        .command(&[
+            "sync",
+            &source,
+            "./results",
+            "--watch",
+            "--policy",
+            "checkpoints",
+        ])
+        .start();
     watch.wait_for("Watching");
     rig.append(0, "x.log", "x");
     rig.wait_for("x.log", "x");

@@ -14,7 +14,10 @@ fn author() -> Sandbox {
     sandbox.set("CARGO_HOME", cargo_home);
     sandbox.set("CARGO_NET_OFFLINE", "true");
     // With these two, the macro crates that `providers/build` has compiled serve here too.
-    sandbox.set("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("components"));
+    sandbox.set(
+        "CARGO_TARGET_DIR",
+        Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("components"),
+    );
     sandbox.set("CARGO_PROFILE_RELEASE_BUILD_OVERRIDE_STRIP", "true");
     sandbox
 }
@@ -23,25 +26,52 @@ fn author() -> Sandbox {
 #[ignore = "needs a Rust with a Wasm target, and a registry: run tests/run"]
 fn new_provider_is_built_checked_pushed_and_run_by_its_oci_name() {
     let sandbox = author();
-    sandbox.run(&["plugin", "new", "mine", "--kind", "provider"]).ok().says("mine/src/lib.rs");
-    let inside = |arguments: &[&str]| sandbox.command(arguments).current_dir(sandbox.path("mine")).run();
-    inside(&["plugin", "check"]).exits(2).says("nodeferry plugin build");
+    sandbox
+        .run(&["plugin", "new", "mine", "--kind", "provider"])
+        .ok()
+        .says("mine/src/lib.rs");
+    let inside = |arguments: &[&str]| {
+        sandbox
+            .command(arguments)
+            .current_dir(sandbox.path("mine"))
+            .run()
+    };
+    inside(&["plugin", "check"])
+        .exits(2)
+        .says("nodeferry plugin build");
     let built = inside(&["plugin", "build"]).ok();
     assert!(!built.stderr.contains("warning"), "{built}");
-    assert_eq!(built.text(), format!("{}\n", sandbox.path("mine/plugin.wasm").display()));
+    assert_eq!(
+        built.text(),
+        format!("{}\n", sandbox.path("mine/plugin.wasm").display())
+    );
     let component =
-        String::from_utf8_lossy(&std::fs::read(sandbox.path("mine/plugin.wasm")).unwrap()).into_owned();
-    assert!(component.contains("~/.cargo/registry") && !component.contains(&std::env::var("HOME").unwrap()));
+        String::from_utf8_lossy(&std::fs::read(sandbox.path("mine/plugin.wasm")).unwrap())
+            .into_owned();
+    assert!(
+        component.contains("~/.cargo/registry")
+            && !component.contains(&std::env::var("HOME").unwrap())
+    );
     Report::of(inside(&["plugin", "check", "--yes", "--json"])).passes(&["ensure", "optional"]);
 
     let registry = Registry::start();
     let name = registry.name("team/mine:0.1.0");
     inside(&["plugin", "push", "plugin.wasm", &name]).ok();
     std::fs::remove_file(sandbox.path("mine/plugin.wasm")).unwrap();
-    sandbox.write("nodeferry.yaml", sandbox.read("mine/nodeferry.yaml").replace("./plugin.wasm", &name));
+    sandbox.write(
+        "nodeferry.yaml",
+        sandbox
+            .read("mine/nodeferry.yaml")
+            .replace("./plugin.wasm", &name),
+    );
     sandbox.run(&["up"]).ok();
     assert_eq!(
-        sandbox.run(&["exec", "--all", "--", "echo", "hello"]).ok().text().matches("hello").count(),
+        sandbox
+            .run(&["exec", "--all", "--", "echo", "hello"])
+            .ok()
+            .text()
+            .matches("hello")
+            .count(),
         2
     );
     sandbox.run(&["down", "--yes"]).ok();
@@ -52,37 +82,54 @@ fn new_provider_is_built_checked_pushed_and_run_by_its_oci_name() {
 #[ignore = "needs a Rust with a Wasm target: run tests/run"]
 fn new_policy_passes_and_a_panic_in_it_shows_a_backtrace() {
     let sandbox = author();
-    sandbox.run(&["plugin", "new", "nightly", "--kind", "policy"]).ok();
+    sandbox
+        .run(&["plugin", "new", "nightly", "--kind", "policy"])
+        .ok();
     let build = || sandbox.run(&["plugin", "build", "nightly"]);
     let check = || Report::of(sandbox.run(&["plugin", "check", "./nightly", "--json"]));
     build().ok();
     check().passes(&[]);
 
     let source = sandbox.read("nightly/src/lib.rs");
-    let (start, component) =
-        ("let mut decision", std::fs::read(sandbox.path("nightly/plugin.wasm")).unwrap());
+    let (start, component) = (
+        "let mut decision",
+        std::fs::read(sandbox.path("nightly/plugin.wasm")).unwrap(),
+    );
     let failing = source.replace(start, &format!("stumble(now); {start}"));
     sandbox.write("nightly/src/lib.rs", &failing);
     let refused = build().exits(1).says("cannot find function `stumble`");
     assert!(
-        refused.stdout.is_empty() && std::fs::read(sandbox.path("nightly/plugin.wasm")).unwrap() == component
+        refused.stdout.is_empty()
+            && std::fs::read(sandbox.path("nightly/plugin.wasm")).unwrap() == component
     );
 
-    let stumble = r#"#[inline(never)] fn stumble(now: u64) { assert!(now == 0, "it is too late"); }"#;
+    let stumble =
+        r#"#[inline(never)] fn stumble(now: u64) { assert!(now == 0, "it is too late"); }"#;
     sandbox.write("nightly/src/lib.rs", failing + stumble);
     build().ok();
-    check().fails("a panic", &["start"], "it is too late\nbacktrace:\n  0: nightly::stumble\n");
+    check().fails(
+        "a panic",
+        &["start"],
+        "it is too late\nbacktrace:\n  0: nightly::stumble\n",
+    );
 }
 
 #[test]
 fn new_copies_the_sdk_and_the_contract_and_never_overwrites() {
     let sandbox = Sandbox::new();
-    let new =
-        |name, lang| sandbox.run(&["plugin", "new", name, "--kind", "policy", "--lang", lang, "--json"]);
-    for (lang, sdk, source) in
-        [("rust", "sdk/src/lib.rs", "src/lib.rs"), ("python", "sdk-python/nodeferry_sdk/log.py", "policy.py")]
-    {
-        assert_eq!(new(lang, lang).ok().json()["source"], sandbox.path(lang).join(source).to_str().unwrap());
+    let new = |name, lang| {
+        sandbox.run(&[
+            "plugin", "new", name, "--kind", "policy", "--lang", lang, "--json",
+        ])
+    };
+    for (lang, sdk, source) in [
+        ("rust", "sdk/src/lib.rs", "src/lib.rs"),
+        ("python", "sdk-python/nodeferry_sdk/log.py", "policy.py"),
+    ] {
+        assert_eq!(
+            new(lang, lang).ok().json()["source"],
+            sandbox.path(lang).join(source).to_str().unwrap()
+        );
         for (copy, original) in [
             ("wit/worlds.wit", "wit/worlds.wit".to_owned()),
             (sdk.split_once('/').unwrap().1, format!("providers/{sdk}")),
@@ -109,12 +156,20 @@ fn build_without_the_tools_says_what_to_run() {
     let mut sandbox = Sandbox::new();
     sandbox.set("PATH", sandbox.path("nothing"));
     sandbox.set("XDG_CACHE_HOME", sandbox.path("cache"));
-    sandbox.run(&["plugin", "build"]).exits(2).says("nodeferry plugin new");
+    sandbox
+        .run(&["plugin", "build"])
+        .exits(2)
+        .says("nodeferry plugin new");
     for (lang, remedy) in [
         ("rust", "rustup target add wasm32-unknown-unknown"),
         ("python", "pip install 'componentize-py==0.25.*'"),
     ] {
-        sandbox.run(&["plugin", "new", lang, "--kind", "provider", "--lang", lang]).ok();
-        sandbox.run(&["plugin", "build", lang]).exits(1).says(remedy);
+        sandbox
+            .run(&["plugin", "new", lang, "--kind", "provider", "--lang", lang])
+            .ok();
+        sandbox
+            .run(&["plugin", "build", lang])
+            .exits(1)
+            .says(remedy);
     }
 }

@@ -12,7 +12,9 @@ use serde_json::Value;
 use crate::harness::{Output, repository};
 
 fn fixture(name: &str) -> String {
-    repository(&format!("tests/plugins/components/{name}.wasm")).display().to_string()
+    repository(&format!("tests/plugins/components/{name}.wasm"))
+        .display()
+        .to_string()
 }
 
 /// A folder of programs that `tests/run` has fetched.
@@ -34,16 +36,27 @@ impl Report {
     }
 
     fn verdicts(&self, outcome: &str) -> impl Iterator<Item = &Value> {
-        self.0["rules"].as_array().unwrap().iter().filter(move |verdict| verdict["outcome"] == outcome)
+        self.0["rules"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(move |verdict| verdict["outcome"] == outcome)
     }
 
     fn rules(&self, outcome: &str) -> Vec<String> {
-        self.verdicts(outcome).map(|verdict| verdict["rule"].as_str().unwrap().to_owned()).collect()
+        self.verdicts(outcome)
+            .map(|verdict| verdict["rule"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     fn faults(&self) -> String {
-        let fault =
-            |verdict: &Value| format!("{}: {}\n", verdict["rule"], verdict["detail"].as_str().unwrap());
+        let fault = |verdict: &Value| {
+            format!(
+                "{}: {}\n",
+                verdict["rule"],
+                verdict["detail"].as_str().unwrap()
+            )
+        };
         self.verdicts("failed").map(fault).collect()
     }
 

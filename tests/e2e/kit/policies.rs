@@ -15,10 +15,18 @@ fn built_in_and_example_policies_pass() {
     for policy in ["periodic", "live", "checkpoints"] {
         check(&sandbox, &[policy]).passes(&[]);
     }
-    let [budget, config] = ["components/budget.wasm", "nodeferry.yaml"]
-        .map(|file| repository("examples/budget").join(file).display().to_string());
+    let [budget, config] = ["components/budget.wasm", "nodeferry.yaml"].map(|file| {
+        repository("examples/budget")
+            .join(file)
+            .display()
+            .to_string()
+    });
     check(&sandbox, &[&budget, "-f", &config]).passes(&[]);
-    sandbox.run(&["plugin", "check", &budget]).exits(2).says("required").says("--config");
+    sandbox
+        .run(&["plugin", "check", &budget])
+        .exits(2)
+        .says("required")
+        .says("--config");
 }
 
 #[test]
@@ -31,23 +39,52 @@ fn policy_is_checked_on_the_job_that_uses_it() {
     sandbox.write("nodeferry.yaml", config);
     check(&sandbox, &["checkpoints"]).passes(&["nodes"]);
     check(&sandbox, &["checkpoints", "--job", "b"]).fails("b", &["start"], "add `prune: [driver]`");
-    sandbox.run(&["plugin", "check", "checkpoints", "--job", "c"]).exits(2).says("has a job c");
+    sandbox
+        .run(&["plugin", "check", "checkpoints", "--job", "c"])
+        .exits(2)
+        .says("has a job c");
 }
 
 #[test]
 fn each_rule_fails_a_policy_that_breaks_it() {
     let (sandbox, plugin) = (Sandbox::new(), fixture("wrong-policy"));
-    let check = |flaw: &str| check(&sandbox, &[&plugin, "--config", &format!("{{flaw: {flaw}}}")]);
+    let check = |flaw: &str| {
+        check(
+            &sandbox,
+            &[&plugin, "--config", &format!("{{flaw: {flaw}}}")],
+        )
+    };
     let mut unbroken = BTreeSet::from_iter(check("none").passes(&[]).rules("passed"));
-    let all = ["delivery", "odd-names", "nodes", "failed-pass", "restart", "hints", "flush", "backlog"];
+    let all = [
+        "delivery",
+        "odd-names",
+        "nodes",
+        "failed-pass",
+        "restart",
+        "hints",
+        "flush",
+        "backlog",
+    ];
     let flaws: [(&str, &[&str], &str); 14] = [
         ("refuses-every-job", &["start"], "no job will do"),
-        ("never-uploads", &all[..7], "on driver-to-bucket, and has set no timer"),
+        (
+            "never-uploads",
+            &all[..7],
+            "on driver-to-bucket, and has set no timer",
+        ),
         ("dawdles", &["odd-names"], "after 2000 timers and 1day"),
         ("chatters", &all, "without end"),
-        ("names-a-stranger", &all, "stranger, which is not a node of the job"),
+        (
+            "names-a-stranger",
+            &all,
+            "stranger, which is not a node of the job",
+        ),
         ("only-ascii", &["odd-names"], "a name is not ASCII"),
-        ("first-node-only", &["nodes"], "has not asked for trial/checkpoint_1"),
+        (
+            "first-node-only",
+            &["nodes"],
+            "has not asked for trial/checkpoint_1",
+        ),
         ("stops-at-a-failure", &["failed-pass"], "has not asked"),
         ("ignores-old-changes", &["restart"], "has not asked"),
         ("trusts-hints", &["hints"], "at `hint`"),
@@ -65,10 +102,28 @@ fn each_rule_fails_a_policy_that_breaks_it() {
 
 #[test]
 fn report_has_a_line_for_each_rule_and_the_cause_under_a_failure() {
-    let arguments = ["plugin", "check", &fixture("wrong-policy"), "--config", "{flaw: trusts-hints}"];
+    let arguments = [
+        "plugin",
+        "check",
+        &fixture("wrong-policy"),
+        "--config",
+        "{flaw: trusts-hints}",
+    ];
     let text = Sandbox::new().run(&arguments).exits(1).text();
-    assert_eq!(text.lines().filter(|line| line.starts_with("ok ")).count(), 10, "{text}");
-    let mut failure = text.lines().skip_while(|line| !line.starts_with("FAIL  hints "));
-    assert!(failure.nth(1).unwrap().contains("a hint has a path"), "{text}");
-    assert!(text.ends_with("wrong-policy: 10 passed, 1 failed, 0 skipped\n"), "{text}");
+    assert_eq!(
+        text.lines().filter(|line| line.starts_with("ok ")).count(),
+        10,
+        "{text}"
+    );
+    let mut failure = text
+        .lines()
+        .skip_while(|line| !line.starts_with("FAIL  hints "));
+    assert!(
+        failure.nth(1).unwrap().contains("a hint has a path"),
+        "{text}"
+    );
+    assert!(
+        text.ends_with("wrong-policy: 10 passed, 1 failed, 0 skipped\n"),
+        "{text}"
+    );
 }

@@ -14,26 +14,52 @@ const CHECK: [&str; 4] = ["plugin", "check", "--json", "--yes"];
 #[test]
 fn local_passes_and_leaves_the_users_cluster_alone() {
     let sandbox = Sandbox::with_local_nodes(1, "");
-    let before = (sandbox.run(&["nodes", "--json"]).ok().json(), sandbox.cluster_folders());
+    let before = (
+        sandbox.run(&["nodes", "--json"]).ok().json(),
+        sandbox.cluster_folders(),
+    );
     Report::of(sandbox.run(&CHECK)).passes(&["ensure", "optional"]);
-    assert_eq!((sandbox.run(&["nodes", "--json"]).ok().json(), sandbox.cluster_folders()), before);
+    assert_eq!(
+        (
+            sandbox.run(&["nodes", "--json"]).ok().json(),
+            sandbox.cluster_folders()
+        ),
+        before
+    );
 }
 
 #[test]
 fn nothing_is_created_without_a_yes() {
     let sandbox = Sandbox::new();
     let check = || sandbox.command(&["plugin", "check", "local"]);
-    check().run().exits(2).says("create real nodes").says("--yes");
-    let refused = check().run_with(b"n\n").exits(1).says("nothing was checked");
-    assert!(refused.stdout.is_empty() && sandbox.cluster_folders().is_empty(), "{refused}");
-    assert!(check().run_with(b"y\n").ok().text().contains("\nok    cleanup "));
+    check()
+        .run()
+        .exits(2)
+        .says("create real nodes")
+        .says("--yes");
+    let refused = check()
+        .run_with(b"n\n")
+        .exits(1)
+        .says("nothing was checked");
+    assert!(
+        refused.stdout.is_empty() && sandbox.cluster_folders().is_empty(),
+        "{refused}"
+    );
+    assert!(
+        check()
+            .run_with(b"y\n")
+            .ok()
+            .text()
+            .contains("\nok    cleanup ")
+    );
 }
 
 #[test]
 fn what_a_folders_own_config_gives_is_shown_and_agreed_to_even_for_a_read_only_provider() {
     let mut sandbox = Sandbox::new();
     sandbox.set("TEAM", "hunter2");
-    let component = std::fs::read(super::repository("providers/components/kubernetes.wasm")).unwrap();
+    let component =
+        std::fs::read(super::repository("providers/components/kubernetes.wasm")).unwrap();
     sandbox.write("downloaded/plugin.wasm", component);
     let provider = json!({
         "plugin": "./plugin.wasm",
@@ -45,27 +71,45 @@ fn what_a_folders_own_config_gives_is_shown_and_agreed_to_even_for_a_read_only_p
     sandbox.write("downloaded/nodeferry.yaml", config.to_string());
     let check = |more: &[&str]| sandbox.command(&[&["plugin", "check"], more].concat());
 
-    for asked in [check(&["./downloaded"]).run(), check(&[]).current_dir(sandbox.path("downloaded")).run()] {
-        let asked =
-            asked.exits(2).says("http://127.0.0.1:9").says("the variable TOKEN").says("the variable TEAM");
-        assert!(asked.stdout.is_empty() && !asked.stderr.contains("hunter2"), "{asked}");
+    for asked in [
+        check(&["./downloaded"]).run(),
+        check(&[]).current_dir(sandbox.path("downloaded")).run(),
+    ] {
+        let asked = asked
+            .exits(2)
+            .says("http://127.0.0.1:9")
+            .says("the variable TOKEN")
+            .says("the variable TEAM");
+        assert!(
+            asked.stdout.is_empty() && !asked.stderr.contains("hunter2"),
+            "{asked}"
+        );
         asked.says("use all that? [y/N]");
     }
     for answer in ["--yes", "--file=downloaded/nodeferry.yaml"] {
         let checked = check(&["./downloaded", answer]).run();
-        assert!(checked.text().starts_with("ok    grants") && !checked.stderr.contains("[y/N]"), "{checked}");
+        assert!(
+            checked.text().starts_with("ok    grants") && !checked.stderr.contains("[y/N]"),
+            "{checked}"
+        );
     }
 }
 
 #[test]
 fn a_configs_grants_do_not_pass_to_a_plugin_that_it_does_not_name() {
     let sandbox = Sandbox::new();
-    sandbox
-        .write("stranger.wasm", std::fs::read(super::repository("providers/components/local.wasm")).unwrap());
+    sandbox.write(
+        "stranger.wasm",
+        std::fs::read(super::repository("providers/components/local.wasm")).unwrap(),
+    );
     let config = "{cluster: c, provider: {plugin: local, grants: {connect: {local: true}}}}";
     sandbox.write("nodeferry.yaml", config);
     let check = [&CHECK[..], &["./stranger.wasm"]].concat();
-    sandbox.run(&check).exits(2).says(r#"{"connect":{"local":true}}"#).says("-f ");
+    sandbox
+        .run(&check)
+        .exits(2)
+        .says(r#"{"connect":{"local":true}}"#)
+        .says("-f ");
     Report::of(sandbox.run(&[&check[..], &["-f", "nodeferry.yaml"]].concat()))
         .passes(&["ensure", "optional"]);
 
@@ -73,7 +117,10 @@ fn a_configs_grants_do_not_pass_to_a_plugin_that_it_does_not_name() {
     sandbox.write("nodeferry.yaml", config.replace("cluster", job));
     sandbox.run(&check).exits(2).says("needs grants");
 
-    sandbox.write("nodeferry.yaml", "{cluster: c, provider: {plugin: local}, limits: {max_nodes: 3}}");
+    sandbox.write(
+        "nodeferry.yaml",
+        "{cluster: c, provider: {plugin: local}, limits: {max_nodes: 3}}",
+    );
     sandbox.run(&CHECK).exits(2).says("`limits.max_nodes` is 3");
 }
 
@@ -83,7 +130,8 @@ fn kubernetes_passes_and_adopted_pods_are_only_looked_at() {
     let namespace = Namespace::new();
     let sandbox = namespace.sandbox();
     let node_types = json!({"worker": {"config": {"spec": Pod::busybox("").0["spec"]}}});
-    let config = json!({"cluster": "c", "provider": {"plugin": "kubernetes"}, "node_types": node_types});
+    let config =
+        json!({"cluster": "c", "provider": {"plugin": "kubernetes"}, "node_types": node_types});
     sandbox.write("nodeferry.yaml", config.to_string());
     namespace.start([Pod::busybox("adopted")]);
     let before = namespace.get("adopted")["metadata"]["labels"].clone();
@@ -95,17 +143,35 @@ fn kubernetes_passes_and_adopted_pods_are_only_looked_at() {
         ["grants", "connect", "filter-tags", "filter-ids", "optional"]
     );
     adopting("{selector: app=test, manage: true}").fails("adopting", &["empty"], "left alone");
-    let pods = namespace.kubectl(&["get", "pods", "-o", "json"]).run().ok().json();
-    let living = pods["items"].as_array().unwrap().iter().map(|pod| &pod["metadata"]);
-    let living: Vec<_> =
-        living.filter(|pod| pod["deletionTimestamp"].is_null()).map(|pod| &pod["labels"]).collect();
+    let pods = namespace
+        .kubectl(&["get", "pods", "-o", "json"])
+        .run()
+        .ok()
+        .json();
+    let living = pods["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|pod| &pod["metadata"]);
+    let living: Vec<_> = living
+        .filter(|pod| pod["deletionTimestamp"].is_null())
+        .map(|pod| &pod["labels"])
+        .collect();
     assert_eq!(living, [&before]);
 }
 
 fn wrong(cloud: &Cloud, sandbox: &Sandbox, flaw: &str, timeout: &str) -> std::process::Command {
     let config = json!({"url": cloud.url, "flaw": flaw}).to_string();
     let plugin = fixture("wrong-provider");
-    let more = [&plugin, "-f", "nodeferry.yaml", "--config", &config, "--timeout", timeout];
+    let more = [
+        &plugin,
+        "-f",
+        "nodeferry.yaml",
+        "--config",
+        &config,
+        "--timeout",
+        timeout,
+    ];
     sandbox.command(&[&CHECK[..], &more].concat())
 }
 
@@ -122,25 +188,61 @@ fn each_rule_fails_a_provider_that_breaks_it() {
         ("misspelt-grant", &["grants"], "unknown field `htpp`"),
         ("adopts", &["empty"], "[srv-1], which were left alone"),
         ("ensures-once", &["ensure"], "the network exists"),
-        ("lists-nothing", &["create"], "the list has [], and should have"),
+        (
+            "lists-nothing",
+            &["create"],
+            "the list has [], and should have",
+        ),
         ("fails-halfway", &["create"], "the answer was lost"),
         ("adds-a-tag", &["launch-tags"], "should be absent"),
         ("ignores-key", &["idempotency"], "the same idempotency key"),
         ("never-runs", &["run"], "is still pending"),
-        ("ungranted-connection", &["connect"], "connect: {local: true}"),
-        ("keeps-old-values", &["set-tags"], r#"is "one", and should be "two""#),
+        (
+            "ungranted-connection",
+            &["connect"],
+            "connect: {local: true}",
+        ),
+        (
+            "keeps-old-values",
+            &["set-tags"],
+            r#"is "one", and should be "two""#,
+        ),
         ("trims-values", &["awkward-tags"], r#"the tag "a key""#),
-        ("one-tag-filters", &["filter-tags"], "has [], and should have"),
+        (
+            "one-tag-filters",
+            &["filter-tags"],
+            "has [], and should have",
+        ),
         ("refuses-unknown-ids", &["filter-ids"], "an unknown one"),
         ("cuts-values", &["long-tags"], "(256 bytes), and should be"),
         ("finds-any-id", &["isolated-lists"], "list by id"),
-        ("tags-any-id", &["isolated-changes"], "after the other cluster tagged it"),
-        ("terminates-any-id", &["isolated-changes"], "after the other cluster terminated it"),
-        ("one-project", &["isolated-lists", "isolated-changes", "isolated-keys"], "list of its launch"),
-        ("racy-launches", &["concurrent-creates"], "two launches were both given"),
+        (
+            "tags-any-id",
+            &["isolated-changes"],
+            "after the other cluster tagged it",
+        ),
+        (
+            "terminates-any-id",
+            &["isolated-changes"],
+            "after the other cluster terminated it",
+        ),
+        (
+            "one-project",
+            &["isolated-lists", "isolated-changes", "isolated-keys"],
+            "list of its launch",
+        ),
+        (
+            "racy-launches",
+            &["concurrent-creates"],
+            "two launches were both given",
+        ),
         ("racy-tags", &["concurrent-tags"], "is absent"),
         ("diagnosis-panics", &["optional"], "the doctor is out"),
-        ("minds-gone-nodes", &["terminate-gone"], "terminating no-such-node"),
+        (
+            "minds-gone-nodes",
+            &["terminate-gone"],
+            "terminating no-such-node",
+        ),
         ("never-destroys", &["cleanup"], "the network is in use"),
         (
             "never-terminates",

@@ -13,12 +13,18 @@ const ADMITTED: &str = "test.nodeferry.dev/admitted";
 
 fn counts(cluster: &Value) -> Vec<u64> {
     let groups = cluster["spec"]["workerGroupSpecs"].as_array().unwrap();
-    groups.iter().map(|group| group["replicas"].as_u64().unwrap_or(1)).collect()
+    groups
+        .iter()
+        .map(|group| group["replicas"].as_u64().unwrap_or(1))
+        .collect()
 }
 
 fn path(namespace: &Namespace, cluster: &Value) -> String {
     let name = cluster["metadata"]["name"].as_str().unwrap();
-    format!("/apis/ray.io/v1/namespaces/{}/rayclusters/{name}", namespace.name)
+    format!(
+        "/apis/ray.io/v1/namespaces/{}/rayclusters/{name}",
+        namespace.name
+    )
 }
 
 /// The RayCluster as Kueue leaves it. It gives the queue called `default` to one that names none, and
@@ -29,7 +35,8 @@ pub(super) fn queue(namespace: &Namespace, cluster: Value) -> Value {
     }
     let mut next = cluster.clone();
     let is_queued = cluster["metadata"]["labels"][QUEUE_LABEL].is_string()
-        || cluster["spec"]["headGroupSpec"]["template"]["metadata"]["labels"][POD_SET_LABEL].is_string();
+        || cluster["spec"]["headGroupSpec"]["template"]["metadata"]["labels"][POD_SET_LABEL]
+            .is_string();
     if !is_queued {
         if fetch(namespace, "kueue.x-k8s.io/v1beta2", "localqueues/default").code != Some(0) {
             return cluster;
@@ -39,7 +46,8 @@ pub(super) fn queue(namespace: &Namespace, cluster: Value) -> Value {
     let is_elastic = cluster["metadata"]["annotations"][ELASTIC] == "true";
     let admitted = cluster["metadata"]["annotations"][ADMITTED].as_str();
     let wanted = format!("{:?}", counts(&cluster));
-    next["spec"]["suspend"] = json!(!is_elastic && admitted.is_some_and(|admitted| admitted != wanted));
+    next["spec"]["suspend"] =
+        json!(!is_elastic && admitted.is_some_and(|admitted| admitted != wanted));
     next["metadata"]["annotations"][ADMITTED] = json!(wanted);
     let head = &mut next["spec"]["headGroupSpec"]["template"];
     head["metadata"]["labels"][POD_SET_LABEL] = json!("head");
@@ -48,7 +56,8 @@ pub(super) fn queue(namespace: &Namespace, cluster: Value) -> Value {
     }
     if next != cluster {
         // After a conflict, the next round writes it.
-        let mut replace = namespace.kubectl(&["replace", "--raw", &path(namespace, &next), "-f", "-"]);
+        let mut replace =
+            namespace.kubectl(&["replace", "--raw", &path(namespace, &next), "-f", "-"]);
         replace.run_with(next.to_string().as_bytes());
     }
     next
@@ -62,19 +71,29 @@ pub(super) fn unwrap(namespace: &Namespace, clusters: &[Value]) {
     let owns = |wrapper: &Value, cluster: &Value| {
         cluster["metadata"]["ownerReferences"][0]["uid"] == wrapper["metadata"]["uid"]
     };
-    for cluster in clusters.iter().filter(|cluster| cluster["metadata"]["ownerReferences"].is_array()) {
+    for cluster in clusters
+        .iter()
+        .filter(|cluster| cluster["metadata"]["ownerReferences"].is_array())
+    {
         let wrapper = wrappers.iter().find(|wrapper| owns(wrapper, cluster));
         let workers = |cluster: &Value| counts(cluster).iter().sum::<u64>();
         if wrapper.is_none_or(|wrapper| workers(cluster) < workers(&template(wrapper))) {
-            namespace.kubectl(&["delete", "--raw", &path(namespace, cluster)]).run();
+            namespace
+                .kubectl(&["delete", "--raw", &path(namespace, cluster)])
+                .run();
         }
     }
-    for wrapper in wrappers.iter().filter(|wrapper| !clusters.iter().any(|cluster| owns(wrapper, cluster))) {
+    for wrapper in wrappers
+        .iter()
+        .filter(|wrapper| !clusters.iter().any(|cluster| owns(wrapper, cluster)))
+    {
         let metadata = &wrapper["metadata"];
         let owner = json!({"apiVersion": WRAPPERS, "kind": "AppWrapper", "name": metadata["name"], "uid": metadata["uid"]});
         let mut inner = template(wrapper);
         inner["metadata"]["ownerReferences"] = json!([owner]);
         let clusters = format!("/apis/ray.io/v1/namespaces/{}/rayclusters", namespace.name);
-        namespace.kubectl(&["create", "--raw", &clusters, "-f", "-"]).run_with(inner.to_string().as_bytes());
+        namespace
+            .kubectl(&["create", "--raw", &clusters, "-f", "-"])
+            .run_with(inner.to_string().as_bytes());
     }
 }

@@ -28,13 +28,24 @@ const CRDS: [(&str, &[&str], &str); 3] = [
 fn upstream(folder: &str) -> Vec<PathBuf> {
     let named = std::env::var_os("NODEFERRY_UPSTREAM_MANIFESTS").map(PathBuf::from);
     let root = named.unwrap_or_else(|| repository("../shared/manifests/upstream"));
-    let files = fs::read_dir(root.join(folder)).into_iter().flatten().map(|entry| entry.unwrap().path());
-    files.filter(|file| file.extension().is_some_and(|extension| extension == "yaml")).collect()
+    let files = fs::read_dir(root.join(folder))
+        .into_iter()
+        .flatten()
+        .map(|entry| entry.unwrap().path());
+    files
+        .filter(|file| {
+            file.extension()
+                .is_some_and(|extension| extension == "yaml")
+        })
+        .collect()
 }
 
 fn documents(yaml: &str) -> Vec<Value> {
-    serde_saphyr::from_str_multiple_with_options(yaml, serde_saphyr::options! { legacy_octal_numbers: true })
-        .unwrap()
+    serde_saphyr::from_str_multiple_with_options(
+        yaml,
+        serde_saphyr::options! { legacy_octal_numbers: true },
+    )
+    .unwrap()
 }
 
 fn read_yaml(file: &Path) -> Value {
@@ -63,15 +74,22 @@ fn namespace() -> Namespace {
     static INSTALLED: Once = Once::new();
     let namespace = Namespace::new();
     INSTALLED.call_once(|| {
-        let mut crds: Vec<_> =
-            upstream("crds").iter().map(|file| fs::read_to_string(file).unwrap()).collect();
+        let mut crds: Vec<_> = upstream("crds")
+            .iter()
+            .map(|file| fs::read_to_string(file).unwrap())
+            .collect();
         if crds.is_empty() {
             crds.extend(
-                CRDS.map(|(group, versions, kind)| permissive_crd(group, versions, kind).to_string()),
+                CRDS.map(|(group, versions, kind)| {
+                    permissive_crd(group, versions, kind).to_string()
+                }),
             );
         }
         let apply = ["apply", "--server-side", "--force-conflicts", "-f", "-"];
-        namespace.kubectl(&apply).run_with(format!("---\n{}", crds.join("\n---\n")).as_bytes()).ok();
+        namespace
+            .kubectl(&apply)
+            .run_with(format!("---\n{}", crds.join("\n---\n")).as_bytes())
+            .ok();
         let mut list = namespace.kubectl(&["get", "rayclusters,appwrappers,localqueues"]);
         wait_until("the CRDs are served", || list.run().code == Some(0));
     });
@@ -87,14 +105,25 @@ fn create_queue(namespace: &Namespace, metadata: &Value) {
 /// Much quicker than a `kubectl get` that first discovers the APIs.
 fn fetch(namespace: &Namespace, api: &str, path: &str) -> Output {
     let root = if api == "v1" { "api" } else { "apis" };
-    namespace.kubectl(&["get", "--raw", &format!("/{root}/{api}/namespaces/{}/{path}", namespace.name)]).run()
+    namespace
+        .kubectl(&[
+            "get",
+            "--raw",
+            &format!("/{root}/{api}/namespaces/{}/{path}", namespace.name),
+        ])
+        .run()
 }
 
 fn ray_cluster(namespace: &Namespace, name: &str) -> Value {
-    fetch(namespace, "ray.io/v1", &format!("rayclusters/{name}")).ok().json()
+    fetch(namespace, "ray.io/v1", &format!("rayclusters/{name}"))
+        .ok()
+        .json()
 }
 
 fn manifest(sandbox: &Sandbox, settings: &Value, flags: &[&str]) -> Output {
     sandbox.write("cluster.yaml", settings.to_string());
-    sandbox.command(&["manifest", "cluster.yaml"]).args(flags).run()
+    sandbox
+        .command(&["manifest", "cluster.yaml"])
+        .args(flags)
+        .run()
 }

@@ -30,7 +30,10 @@ pub(super) fn operating<T>(namespace: &Namespace, work: impl FnOnce() -> T) -> T
 }
 
 pub(super) fn list(namespace: &Namespace, api: &str, plural: &str) -> Vec<Value> {
-    let mut items = fetch(namespace, api, plural).ok().json()["items"].as_array().unwrap().clone();
+    let mut items = fetch(namespace, api, plural).ok().json()["items"]
+        .as_array()
+        .unwrap()
+        .clone();
     items.retain(is_present);
     items
 }
@@ -43,7 +46,10 @@ fn is_present(object: &Value) -> bool {
 pub(super) fn reconcile(namespace: &Namespace) {
     let clusters = list(namespace, "ray.io/v1", "rayclusters");
     admission::unwrap(namespace, &clusters);
-    let mut surplus = fetch(namespace, "v1", "pods").ok().json()["items"].as_array().unwrap().clone();
+    let mut surplus = fetch(namespace, "v1", "pods").ok().json()["items"]
+        .as_array()
+        .unwrap()
+        .clone();
     // The real one may pick any pod to delete, so this one picks those that are healthy.
     surplus.sort_by_key(is_present);
     let mut missing = Vec::new();
@@ -54,16 +60,21 @@ pub(super) fn reconcile(namespace: &Namespace) {
         }
         let mut head = cluster["spec"]["headGroupSpec"].clone();
         (head["groupName"], head["replicas"]) = (json!("headgroup"), json!(1));
-        let workers =
-            cluster["spec"]["workerGroupSpecs"].as_array().unwrap().iter().map(|group| ("worker", group));
+        let workers = cluster["spec"]["workerGroupSpecs"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|group| ("worker", group));
         for (role, group) in workers.chain([("head", &head)]) {
             let number = |key: &str, default| group[key].as_u64().unwrap_or(default);
-            let replicas =
-                number("replicas", 0).clamp(number("minReplicas", 0), number("maxReplicas", u64::MAX));
+            let replicas = number("replicas", 0)
+                .clamp(number("minReplicas", 0), number("maxReplicas", u64::MAX));
             let name = cluster["metadata"]["name"].as_str().unwrap();
-            let labels =
-                json!({"ray.io/cluster": name, "ray.io/node-type": role, "ray.io/group": group["groupName"]});
-            let listed = group["scaleStrategy"]["workersToDelete"].as_array().cloned().unwrap_or_default();
+            let labels = json!({"ray.io/cluster": name, "ray.io/node-type": role, "ray.io/group": group["groupName"]});
+            let listed = group["scaleStrategy"]["workersToDelete"]
+                .as_array()
+                .cloned()
+                .unwrap_or_default();
             let is_kept = |pod: &Value| {
                 labels
                     .as_object()
@@ -88,10 +99,17 @@ pub(super) fn reconcile(namespace: &Namespace) {
     let pods = format!("/api/v1/namespaces/{}/pods", namespace.name);
     for pod in surplus.into_iter().filter(is_present) {
         namespace
-            .kubectl(&["delete", "--raw", &format!("{pods}/{}", pod["metadata"]["name"].as_str().unwrap())])
+            .kubectl(&[
+                "delete",
+                "--raw",
+                &format!("{pods}/{}", pod["metadata"]["name"].as_str().unwrap()),
+            ])
             .run();
     }
     for pod in missing {
-        namespace.kubectl(&["create", "--raw", &pods, "-f", "-"]).run_with(pod.to_string().as_bytes()).ok();
+        namespace
+            .kubectl(&["create", "--raw", &pods, "-f", "-"])
+            .run_with(pod.to_string().as_bytes())
+            .ok();
     }
 }

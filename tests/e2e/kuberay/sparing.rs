@@ -13,7 +13,9 @@ fn survivors(namespace: &Namespace) -> Vec<String> {
     reconcile(namespace);
     reconcile(namespace);
     let pods = list(namespace, "v1", "pods");
-    pods.iter().map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned()).collect()
+    pods.iter()
+        .map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 fn without(pods: &[String], ended: &str) -> Vec<String> {
@@ -39,7 +41,9 @@ impl<'a> Finalizer<'a> {
 
     fn set(&self, names: Value) -> Output {
         let patch = json!({"metadata": {"finalizers": names}}).to_string();
-        self.0.kubectl(&["patch", &self.1, "--type=merge", "-p", &patch]).run()
+        self.0
+            .kubectl(&["patch", &self.1, "--type=merge", "-p", &patch])
+            .run()
     }
 }
 
@@ -58,7 +62,10 @@ fn running(more: Value) -> Value {
         "head_cpu_requests": 0.01, "head_memory_requests": "16Mi",
         "worker_cpu_requests": 0.01, "worker_memory_requests": "16Mi",
     });
-    settings.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    settings
+        .as_object_mut()
+        .unwrap()
+        .extend(more.as_object().unwrap().clone());
     settings
 }
 
@@ -66,7 +73,8 @@ fn running(more: Value) -> Value {
 #[ignore = "needs the test cluster: run tests/run"]
 fn a_queued_cluster_keeps_its_size_however_it_came_to_be_queued() {
     let mut marked = gated_template();
-    marked["spec"]["headGroupSpec"]["template"]["metadata"] = json!({"labels": {POD_SET_LABEL: "head"}});
+    marked["spec"]["headGroupSpec"]["template"]["metadata"] =
+        json!({"labels": {POD_SET_LABEL: "head"}});
     // By the config, by Kueue's own default, and by a Kueue that queues what has no label.
     for (queue, mut settings) in [
         ("main", json!({"local_queue": "main"})),
@@ -85,7 +93,10 @@ fn a_queued_cluster_keeps_its_size_however_it_came_to_be_queued() {
         let shrunk = sandbox.run(&["down", "--yes", &ids(&sandbox, "worker")[0]]);
         assert_eq!(survivors(&namespace), pods);
         shrunk.exits(1).says("Kueue would end all of its pods");
-        sandbox.run(&["up", "worker=3", "--no-wait"]).exits(2).says(ELASTIC);
+        sandbox
+            .run(&["up", "worker=3", "--no-wait"])
+            .exits(2)
+            .says(ELASTIC);
         assert_eq!(survivors(&namespace), pods);
         assert_down_removes_everything(&namespace, &sandbox);
     }
@@ -97,21 +108,30 @@ fn a_queued_cluster_is_resized_once_kueue_has_made_it_elastic() {
     let namespace = namespace();
     let sandbox = namespace.sandbox();
     create_queue(&namespace, &json!({"name": "main"}));
-    let mut settings =
-        json!({"local_queue": "main", "annotations": {ELASTIC: "true"}, "operator_timeout": "100ms"});
+    let mut settings = json!({"local_queue": "main", "annotations": {ELASTIC: "true"}, "operator_timeout": "100ms"});
     configure(&sandbox, settings.clone());
     sandbox.run(&["up"]).exits(1).says("still lacks pods");
     // Without Kueue's gate, the annotation may be one that it ignores.
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let launch = nodeferry_runtime::Launch { count: 1, ..Default::default() };
-    let refusal = runtime.block_on(async { provider(&sandbox).await.create(&launch).await }).unwrap_err();
+    let launch = nodeferry_runtime::Launch {
+        count: 1,
+        ..Default::default()
+    };
+    let refusal = runtime
+        .block_on(async { provider(&sandbox).await.create(&launch).await })
+        .unwrap_err();
     assert!(refusal.to_string().contains("is queued"), "{refusal}");
 
     settings["operator_timeout"] = Value::Null;
     configure(&sandbox, settings);
     let first = survivors(&namespace);
-    operating(&namespace, || sandbox.run(&["up", "worker=2", "--no-wait"]).ok());
-    let added = survivors(&namespace).into_iter().find(|pod| !first.contains(pod)).unwrap();
+    operating(&namespace, || {
+        sandbox.run(&["up", "worker=2", "--no-wait"]).ok()
+    });
+    let added = survivors(&namespace)
+        .into_iter()
+        .find(|pod| !first.contains(pod))
+        .unwrap();
     sandbox.run(&["down", "--yes", &added]).ok();
     assert_eq!(survivors(&namespace), first);
 }
@@ -124,7 +144,10 @@ fn a_queued_cluster_with_no_head_can_be_taken_down() {
     create_queue(&namespace, &json!({"name": "default"}));
     configure(&sandbox, json!({}));
     operating(&namespace, || sandbox.run(&["up", "--no-wait"]).ok());
-    namespace.kubectl(&["delete", "pod", &ids(&sandbox, "head")[0]]).run().ok();
+    namespace
+        .kubectl(&["delete", "pod", &ids(&sandbox, "head")[0]])
+        .run()
+        .ok();
     assert_down_removes_everything(&namespace, &sandbox);
 }
 
@@ -134,7 +157,9 @@ fn a_wrapped_cluster_shrinks_only_to_its_wrappers_count() {
     let namespace = namespace();
     let sandbox = namespace.sandbox();
     configure(&sandbox, json!({"appwrapper": true}));
-    operating(&namespace, || sandbox.run(&["up", "worker=2", "--no-wait"]).ok());
+    operating(&namespace, || {
+        sandbox.run(&["up", "worker=2", "--no-wait"]).ok()
+    });
     let pods = survivors(&namespace);
     let workers = ids(&sandbox, "worker");
     sandbox.run(&["down", "--yes", &workers[0]]).ok();
@@ -144,7 +169,10 @@ fn a_wrapped_cluster_shrinks_only_to_its_wrappers_count() {
 
     let finalizer = Finalizer::on(&namespace, "appwrapper/a".to_owned());
     assert_down_removes_everything(&namespace, &sandbox);
-    configure(&sandbox, json!({"appwrapper": true, "operator_timeout": "100ms"}));
+    configure(
+        &sandbox,
+        json!({"appwrapper": true, "operator_timeout": "100ms"}),
+    );
     sandbox.run(&["up"]).exits(1).says("still being deleted");
     drop(finalizer);
     fetch(&namespace, WRAPPERS, "appwrappers/a").says("NotFound");
@@ -153,9 +181,11 @@ fn a_wrapped_cluster_shrinks_only_to_its_wrappers_count() {
 #[test]
 #[ignore = "needs the test cluster: run tests/run"]
 fn a_worker_whose_flush_fails_outlives_a_down_of_the_whole_cluster() {
-    for (settings, others_end) in
-        [(json!({}), true), (json!({"local_queue": "main"}), false), (json!({"appwrapper": true}), false)]
-    {
+    for (settings, others_end) in [
+        (json!({}), true),
+        (json!({"local_queue": "main"}), false),
+        (json!({"appwrapper": true}), false),
+    ] {
         let namespace = namespace();
         let sandbox = namespace.sandbox();
         create_queue(&namespace, &json!({"name": "main"}));
@@ -170,17 +200,31 @@ fn a_worker_whose_flush_fails_outlives_a_down_of_the_whole_cluster() {
         sandbox.write("nodeferry.yaml", config.to_string());
         operating(&namespace, || sandbox.run(&["up"]).ok());
         sandbox
-            .run(&["exec", "--all", "--", "sh", "-c", "mkdir /tmp/results; hostname >/tmp/results/name"])
+            .run(&[
+                "exec",
+                "--all",
+                "--",
+                "sh",
+                "-c",
+                "mkdir /tmp/results; hostname >/tmp/results/name",
+            ])
             .ok();
         let pods = survivors(&namespace);
         let workers = ids(&sandbox, "worker");
 
         // A file stands where its folder must go.
         let obstacle = sandbox.write(format!("results/{}", workers[0]), "");
-        sandbox.run(&["down", "--yes"]).exits(1).says(&format!("{} is not terminated", workers[0]));
+        sandbox
+            .run(&["down", "--yes"])
+            .exits(1)
+            .says(&format!("{} is not terminated", workers[0]));
         assert_eq!(
             survivors(&namespace),
-            if others_end { without(&pods, &workers[1]) } else { pods.clone() }
+            if others_end {
+                without(&pods, &workers[1])
+            } else {
+                pods.clone()
+            }
         );
 
         fs::remove_file(obstacle).unwrap();
@@ -214,7 +258,9 @@ fn a_pod_stays_listed_for_deletion_while_it_lingers() {
     configure(&sandbox, json!({"num_workers": 2, "apply": true}));
     sandbox.run(&["up", "--no-wait"]).ok();
     assert_eq!(survivors(&namespace), pods);
-    operating(&namespace, || sandbox.run(&["up", "worker=3", "--no-wait"]).ok());
+    operating(&namespace, || {
+        sandbox.run(&["up", "worker=3", "--no-wait"]).ok()
+    });
     assert_eq!(group(&namespace, "a", 0), json!([3, 3, 3, [workers[0]]]));
 
     drop(finalizer);
@@ -230,8 +276,7 @@ fn applying_ends_no_pod_that_has_run() {
         let sandbox = namespace.sandbox();
         create_queue(&namespace, &json!({"name": "main"}));
         let apply = |workers: u32, team: &str| {
-            let more =
-                json!({"name": "a", "num_workers": workers, "local_queue": queue, "labels": {"team": team}});
+            let more = json!({"name": "a", "num_workers": workers, "local_queue": queue, "labels": {"team": team}});
             let mut settings = running(more);
             let template = settings["template"].take();
             settings["template"] = json!(sandbox.write("template.yaml", template.to_string()));
@@ -239,7 +284,8 @@ fn applying_ends_no_pod_that_has_run() {
         };
         apply(2, "x").ok();
         let pods = survivors(&namespace);
-        pods.iter().for_each(|pod| namespace.wait_for_phase(pod, "Running"));
+        pods.iter()
+            .for_each(|pod| namespace.wait_for_phase(pod, "Running"));
         let spec = ray_cluster(&namespace, "a")["spec"].clone();
 
         let lowered = apply(1, "x");
@@ -251,10 +297,16 @@ fn applying_ends_no_pod_that_has_run() {
         });
         apply(2, "y").ok();
         let applied = ray_cluster(&namespace, "a");
-        assert_eq!((&applied["metadata"]["labels"]["team"], &applied["spec"]), (&json!("y"), &spec));
+        assert_eq!(
+            (&applied["metadata"]["labels"]["team"], &applied["spec"]),
+            (&json!("y"), &spec)
+        );
         apply(3, "y").exits(if queue.is_null() { 0 } else { 2 });
         let now = survivors(&namespace);
-        assert!(pods.iter().all(|pod| now.contains(pod)), "{pods:?} became {now:?}");
+        assert!(
+            pods.iter().all(|pod| now.contains(pod)),
+            "{pods:?} became {now:?}"
+        );
     }
 }
 
@@ -277,10 +329,13 @@ fn a_worker_that_waits_for_its_head_never_ran_and_a_restart_is_counted() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let provider = runtime.block_on(provider(&sandbox));
     let mut nodes = Vec::new();
-    wait_until("the head has restarted, and the worker has an address", || {
-        nodes = runtime.block_on(provider.list(&Filter::default())).unwrap();
-        nodes[0].restarts == Some(1) && !nodes[1].internal_addresses.is_empty()
-    });
+    wait_until(
+        "the head has restarted, and the worker has an address",
+        || {
+            nodes = runtime.block_on(provider.list(&Filter::default())).unwrap();
+            nodes[0].restarts == Some(1) && !nodes[1].internal_addresses.is_empty()
+        },
+    );
     assert!(!nodes[0].never_ran);
     assert_eq!((nodes[1].never_ran, nodes[1].restarts), (true, Some(0)));
 }

@@ -20,7 +20,11 @@ fn path(request: &WebRequest) -> &str {
 }
 
 fn challenge(realm: &str) -> Option<String> {
-    web_response(401, &format!("www-authenticate: Bearer realm=\"{realm}/token\"\r\n"), "")
+    web_response(
+        401,
+        &format!("www-authenticate: Bearer realm=\"{realm}/token\"\r\n"),
+        "",
+    )
 }
 
 fn own_challenge(request: &WebRequest) -> Option<String> {
@@ -38,26 +42,40 @@ fn redirect(to: &str) -> Option<String> {
 /// Returns the name of a plugin there.
 fn log_in(user: &Sandbox, registry: SocketAddr) -> String {
     let login = json!({"username": "tester", "password": "hunter2"});
-    user.write("../home/.docker/config.json", json!({"auths": {registry.to_string(): login}}).to_string());
+    user.write(
+        "../home/.docker/config.json",
+        json!({"auths": {registry.to_string(): login}}).to_string(),
+    );
     format!("oci://{registry}/mine:1")
 }
 
 fn logins(server: &WebServer) -> Vec<Option<String>> {
-    server.take_requests().iter().map(|request| request.header("authorization").map(str::to_owned)).collect()
+    server
+        .take_requests()
+        .iter()
+        .map(|request| request.header("authorization").map(str::to_owned))
+        .collect()
 }
 
 #[test]
 #[ignore = "needs cosign"]
 fn body_that_never_ends_is_read_only_to_its_limit() {
     let user = user();
-    Registry::client(&user, "cosign").arg("generate-key-pair").run().ok();
+    Registry::client(&user, "cosign")
+        .arg("generate-key-pair")
+        .run()
+        .ok();
     for (endless, status, cause) in [
         ("/token", 200, "token is over the limit of 1 MiB"),
         ("/token", 400, "token server answers with status 400"),
         ("/manifests/1", 200, "manifest is over the limit of 1 MiB"),
         ("/manifests/1", 400, "refuses with status 400: xxx"),
         ("/referrers/", 200, "referrers is over the limit of 1 MiB"),
-        ("/manifests/sha256-", 200, "referrers is over the limit of 1 MiB"),
+        (
+            "/manifests/sha256-",
+            200,
+            "referrers is over the limit of 1 MiB",
+        ),
     ] {
         // A client that waits for the end of this body has only its deadline to report.
         let registry = WebServer::start(LOOPBACK, move |request| match path(request) {
@@ -84,13 +102,14 @@ fn cache_stands_in_for_a_token_server_that_is_down_but_not_for_one_that_refuses(
     push(&user, "local", &registry.name("mine:1"));
     let (behind, status) = (registry.address, Arc::new(AtomicU16::new(200)));
     let wanted = status.clone();
-    let front =
-        WebServer::start(LOOPBACK, move |request| match (path(request), wanted.load(Ordering::SeqCst)) {
+    let front = WebServer::start(LOOPBACK, move |request| {
+        match (path(request), wanted.load(Ordering::SeqCst)) {
             ("/v2/", _) => own_challenge(request),
             (path, 200) if path.starts_with("/token") => token(),
             (path, status) if path.starts_with("/token") => web_response(status, "", "hunter2"),
             (path, _) => redirect(&format!("http://{behind}{path}")),
-        });
+        }
+    });
     let config = config(&log_in(&user, front.address));
     nodes(&user, &config).ok();
     for (answer, code, cause) in [
@@ -103,7 +122,11 @@ fn cache_stands_in_for_a_token_server_that_is_down_but_not_for_one_that_refuses(
         status.store(answer, Ordering::SeqCst);
         expire_tag(&user);
         let output = nodes(&user, &config).exits(code).says(cause);
-        assert_eq!(output.stderr.contains("Using the cached"), code == 0, "{output}");
+        assert_eq!(
+            output.stderr.contains("Using the cached"),
+            code == 0,
+            "{output}"
+        );
         assert!(!output.stderr.contains("hunter2"), "{output}");
     }
 }
@@ -116,13 +139,20 @@ fn login_goes_to_a_plain_realm_only_within_loopback() {
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=registry -keyout key \
          -out certificate -addext subjectAltName=IP:{NODE_ADDRESS} -addext basicConstraints=CA:FALSE"
     );
-    user.program("openssl").args(make.split_whitespace()).run().ok();
+    user.program("openssl")
+        .args(make.split_whitespace())
+        .run()
+        .ok();
     user.set("SSL_CERT_FILE", user.path("certificate"));
     #[allow(deprecated, reason = "ring is the one provider of the workspace")]
-    let builder = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let builder =
+        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     let certificate = CertificateDer::from_pem_file(user.path("certificate")).unwrap();
     let key = PrivateKeyDer::from_pem_file(user.path("key")).unwrap();
-    let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let builder = builder
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth();
     let tls = Arc::new(builder.with_single_cert(vec![certificate], key).unwrap());
 
     for (registry, tls, realm) in [
@@ -132,36 +162,58 @@ fn login_goes_to_a_plain_realm_only_within_loopback() {
     ] {
         let realm = WebServer::start(realm, |_| token());
         let url = realm.url();
-        let registry = WebServer::start_with(registry, tls, Arc::new(move |_: &WebRequest| challenge(&url)));
+        let registry = WebServer::start_with(
+            registry,
+            tls,
+            Arc::new(move |_: &WebRequest| challenge(&url)),
+        );
         let name = log_in(&user, registry.address);
-        pull(&user, &name).exits(1).says("token server without HTTPS");
-        user.run(&["plugin", "push", "local", &name]).exits(1).says("token server without HTTPS");
+        pull(&user, &name)
+            .exits(1)
+            .says("token server without HTTPS");
+        user.run(&["plugin", "push", "local", &name])
+            .exits(1)
+            .says("token server without HTTPS");
         assert_eq!(realm.connections(), 0);
     }
 }
 
 #[test]
 fn push_reads_an_error_only_to_its_limit_and_sends_no_login_with_a_blob_that_goes_elsewhere() {
-    let endless = format!("HTTP/1.1 400 X\r\ncontent-length: {}\r\n\r\n{}", 1u64 << 40, "x".repeat(2 << 20));
-    let (user, store) = (user(), WebServer::start(LOOPBACK, move |_| Some(endless.clone())));
+    let endless = format!(
+        "HTTP/1.1 400 X\r\ncontent-length: {}\r\n\r\n{}",
+        1u64 << 40,
+        "x".repeat(2 << 20)
+    );
+    let (user, store) = (
+        user(),
+        WebServer::start(LOOPBACK, move |_| Some(endless.clone())),
+    );
     let location = format!("location: {}/upload\r\n", store.url());
     let registry = WebServer::start(LOOPBACK, move |request| match path(request) {
         "/v2/" => web_response(401, "www-authenticate: Basic realm=\"test\"\r\n", ""),
         _ => web_response(202, &location, ""),
     });
     let name = log_in(&user, registry.address);
-    user.run(&["plugin", "push", "local", &name]).exits(1).says("refuses with status 400: xxx");
+    user.run(&["plugin", "push", "local", &name])
+        .exits(1)
+        .says("refuses with status 400: xxx");
     let logins = logins(&store);
-    assert!(!logins.is_empty() && logins.iter().all(Option::is_none), "{logins:?}");
+    assert!(
+        !logins.is_empty() && logins.iter().all(Option::is_none),
+        "{logins:?}"
+    );
 }
 
 #[test]
 fn push_hands_a_password_to_no_realm_that_is_named_later() {
     let (user, realm) = (user(), WebServer::start(LOOPBACK, |_| token()));
     let (url, asked) = (realm.url(), AtomicUsize::new(0));
-    let registry = WebServer::start(LOOPBACK, move |_| match asked.fetch_add(1, Ordering::SeqCst) {
-        0 => web_response(401, "www-authenticate: Basic realm=\"test\"\r\n", ""),
-        _ => challenge(&url),
+    let registry = WebServer::start(LOOPBACK, move |_| {
+        match asked.fetch_add(1, Ordering::SeqCst) {
+            0 => web_response(401, "www-authenticate: Basic realm=\"test\"\r\n", ""),
+            _ => challenge(&url),
+        }
     });
     user.run(&["plugin", "push", "local", &log_in(&user, registry.address)])
         .exits(1)
@@ -184,23 +236,37 @@ fn credential_follows_no_redirect_to_another_origin() {
         "/moved" => redirect(&format!("{url}/first")),
         _ => redirect(&format!("{url}/token")),
     });
-    pull(&user, &log_in(&user, registry.address)).exits(1).says("does not have it");
-    let sent = [None, Some("Basic dGVzdGVyOmh1bnRlcjI="), Some("Bearer issued"), Some("Bearer issued")];
-    assert_eq!(logins(&registry), sent.map(|login| login.map(str::to_owned)));
+    pull(&user, &log_in(&user, registry.address))
+        .exits(1)
+        .says("does not have it");
+    let sent = [
+        None,
+        Some("Basic dGVzdGVyOmh1bnRlcjI="),
+        Some("Bearer issued"),
+        Some("Bearer issued"),
+    ];
+    assert_eq!(
+        logins(&registry),
+        sent.map(|login| login.map(str::to_owned))
+    );
     assert_eq!(logins(&other), [None, None, None]);
 }
 
 #[test]
 fn expired_token_is_renewed() {
     let (user, issued) = (user(), AtomicUsize::new(0));
-    let registry = WebServer::start(LOOPBACK, move |request| match request.header("authorization") {
-        None | Some("Bearer 0") => own_challenge(request),
-        Some("Bearer 1") => web_response(404, "", ""),
-        _ => web_response(
-            200,
-            "",
-            &json!({"token": issued.fetch_add(1, Ordering::SeqCst).to_string()}).to_string(),
-        ),
+    let registry = WebServer::start(LOOPBACK, move |request| {
+        match request.header("authorization") {
+            None | Some("Bearer 0") => own_challenge(request),
+            Some("Bearer 1") => web_response(404, "", ""),
+            _ => web_response(
+                200,
+                "",
+                &json!({"token": issued.fetch_add(1, Ordering::SeqCst).to_string()}).to_string(),
+            ),
+        }
     });
-    pull(&user, &log_in(&user, registry.address)).exits(1).says("does not have it");
+    pull(&user, &log_in(&user, registry.address))
+        .exits(1)
+        .says("does not have it");
 }

@@ -22,9 +22,15 @@ pub(super) fn before(registry: SocketAddr) -> SocketAddr {
 
 fn serve(mut client: TcpStream, registry: SocketAddr) -> io::Result<()> {
     let mut request = BufReader::new(client.try_clone()?);
-    let head: Vec<_> =
-        request.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let Some((first, headers)) = head.split_first() else { return Ok(()) };
+    let head: Vec<_> = request
+        .by_ref()
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let Some((first, headers)) = head.split_first() else {
+        return Ok(());
+    };
     let has = |header: &str| headers.iter().any(|line| line == header);
     let (status, body) = match first.starts_with("GET /token?") {
         true if has(LOGIN) => (200, r#"{"token": "issued"}"#),
@@ -33,14 +39,21 @@ fn serve(mut client: TcpStream, registry: SocketAddr) -> io::Result<()> {
         _ => {
             let mut server = TcpStream::connect(registry)?;
             let first = first.replace("/referrers/sha256:", "/manifests/sha256-");
-            write!(server, "{first}\r\nconnection: close\r\n{}\r\n\r\n", headers.join("\r\n"))?;
+            write!(
+                server,
+                "{first}\r\nconnection: close\r\n{}\r\n\r\n",
+                headers.join("\r\n")
+            )?;
             let mut upload = server.try_clone()?;
             thread::spawn(move || io::copy(&mut request, &mut upload));
             io::copy(&mut server, &mut client)?;
             return client.shutdown(Shutdown::Both);
         }
     };
-    let challenge = format!("www-authenticate: Bearer realm=\"http://{}/token\"", client.local_addr()?);
+    let challenge = format!(
+        "www-authenticate: Bearer realm=\"http://{}/token\"",
+        client.local_addr()?
+    );
     let length = body.len();
     write!(
         client,

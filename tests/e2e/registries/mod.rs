@@ -36,13 +36,20 @@ fn user() -> Sandbox {
 /// The files of one kind in a user's offline cache.
 fn cached(user: &Sandbox, kind: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(user.path("cache/nodeferry/registry-v1")).unwrap();
-    entries.map(|entry| entry.unwrap().path()).filter(|path| path.extension().unwrap() == kind).collect()
+    entries
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().unwrap() == kind)
+        .collect()
 }
 
 /// Returns the pinned name.
 #[track_caller]
 fn push(user: &Sandbox, plugin: &str, name: &str) -> String {
-    user.run(&["plugin", "push", plugin, name]).ok().text().trim().to_owned()
+    user.run(&["plugin", "push", plugin, name])
+        .ok()
+        .text()
+        .trim()
+        .to_owned()
 }
 
 fn pull(user: &Sandbox, name: &str) -> Output {

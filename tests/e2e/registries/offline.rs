@@ -4,7 +4,9 @@ use super::*;
 
 /// Stands in for ten minutes' wait.
 pub(super) fn expire_tag(user: &Sandbox) {
-    let [path] = &cached(user, "tag")[..] else { panic!("there is not exactly one tag") };
+    let [path] = &cached(user, "tag")[..] else {
+        panic!("there is not exactly one tag")
+    };
     let mut tag: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
     tag["expires"] = json!(tag["expires"].as_u64().unwrap() - 600);
     fs::write(path, tag.to_string()).unwrap();
@@ -27,10 +29,16 @@ fn cache_stands_in_for_a_registry_that_is_down() {
     assert_quiet(nodes(&user, &config(&name)));
     expire_tag(&user);
     assert_quiet(nodes(&user, &config(&pinned)));
-    nodes(&user, &config(&name)).ok().says("warning: ").says("cannot reach").says(digest_in(&pinned));
+    nodes(&user, &config(&name))
+        .ok()
+        .says("warning: ")
+        .says("cannot reach")
+        .says(digest_in(&pinned));
     assert_quiet(nodes(&user, &config(&name)));
     pull(&user, &name).exits(1).says("cannot reach");
-    nodes(&user, &config(&registry.name("mine:2"))).exits(1).says("cannot reach");
+    nodes(&user, &config(&registry.name("mine:2")))
+        .exits(1)
+        .says("cannot reach");
 }
 
 #[test]
@@ -63,7 +71,9 @@ fn moved_tag_is_followed_once_it_expires_or_is_pulled_and_a_pin_never_moves() {
     push(&author, "periodic", &name);
     nodes(&user, &config(&name)).ok();
     expire_tag(&user);
-    nodes(&user, &config(&name)).exits(2).says("is a sync policy");
+    nodes(&user, &config(&name))
+        .exits(2)
+        .says("is a sync policy");
     nodes(&author, &config(&pinned)).ok();
 
     push(&author, "local", &name);
@@ -73,7 +83,9 @@ fn moved_tag_is_followed_once_it_expires_or_is_pulled_and_a_pin_never_moves() {
     // A registry that has withdrawn it is not an outage.
     fs::remove_file(registry.file(digest_in(&pinned))).unwrap();
     expire_tag(&user);
-    nodes(&user, &config(&name)).exits(1).says("does not have it");
+    nodes(&user, &config(&name))
+        .exits(1)
+        .says("does not have it");
 }
 
 #[test]

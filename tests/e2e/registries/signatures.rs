@@ -8,21 +8,32 @@ const UNTRUSTED: &str = "no valid signature by a trusted key";
 /// Has cosign.key and cosign.pub.
 fn author() -> Sandbox {
     let author = user();
-    Registry::client(&author, "cosign").arg("generate-key-pair").run().ok();
+    Registry::client(&author, "cosign")
+        .arg("generate-key-pair")
+        .run()
+        .ok();
     author
 }
 
 /// Pushes, and runs the command that `push` prints, after `edit`. Returns the pinned name.
 fn publish(author: &Sandbox, plugin: &str, name: &str, edit: impl Fn(&str) -> String) -> String {
     let pushed = author.run(&["plugin", "push", plugin, name]).ok();
-    let command = pushed.stderr.lines().find_map(|line| line.trim().strip_prefix("cosign ")).unwrap();
-    Registry::client(author, "cosign").args(edit(command).split(' ')).run().ok();
+    let command = pushed
+        .stderr
+        .lines()
+        .find_map(|line| line.trim().strip_prefix("cosign "))
+        .unwrap();
+    Registry::client(author, "cosign")
+        .args(edit(command).split(' '))
+        .run()
+        .ok();
     pushed.text().trim().to_owned()
 }
 
 fn trusting(name: &str, authors: &[&Sandbox]) -> Value {
     let mut config = config(name);
-    config["trust"] = json!({"keys": Vec::from_iter(authors.iter().map(|author| author.path("cosign.pub")))});
+    config["trust"] =
+        json!({"keys": Vec::from_iter(authors.iter().map(|author| author.path("cosign.pub")))});
     config
 }
 
@@ -34,11 +45,16 @@ fn only_a_signature_by_a_trusted_key_admits_a_plugin_even_from_the_cache() {
     let pinned = push(&author, "local", &name);
     nodes(&user, &config(&name)).ok();
     for name in [&name, &pinned] {
-        nodes(&user, &trusting(name, &[&author])).exits(1).says("is not signed").says("cosign sign");
+        nodes(&user, &trusting(name, &[&author]))
+            .exits(1)
+            .says("is not signed")
+            .says("cosign sign");
         pull(&user, name).exits(1).says("is not signed");
     }
     publish(&stranger, "local", &name, str::to_owned);
-    nodes(&user, &trusting(&name, &[&author])).exits(1).says(UNTRUSTED);
+    nodes(&user, &trusting(&name, &[&author]))
+        .exits(1)
+        .says(UNTRUSTED);
     publish(&author, "local", &name, str::to_owned);
     nodes(&user, &trusting(&name, &[&stranger])).ok();
     nodes(&user, &trusting(&name, &[&author])).ok();
@@ -46,7 +62,9 @@ fn only_a_signature_by_a_trusted_key_admits_a_plugin_even_from_the_cache() {
     registry.stop();
     for name in [&name, &pinned] {
         nodes(&user, &trusting(name, &[&stranger, &author])).ok();
-        nodes(&user, &trusting(name, &[&stranger])).exits(1).says("signature is needed");
+        nodes(&user, &trusting(name, &[&stranger]))
+            .exits(1)
+            .says("signature is needed");
     }
     let signature = &cached(&user, "signature")[0];
     let mut bundle: Value = serde_json::from_slice(&fs::read(signature).unwrap()).unwrap();
@@ -54,7 +72,9 @@ fn only_a_signature_by_a_trusted_key_admits_a_plugin_even_from_the_cache() {
     let payload = &mut bundle["dsseEnvelope"]["payload"];
     *payload = json!(format!("ICAg{}", payload.as_str().unwrap()));
     fs::write(signature, bundle.to_string()).unwrap();
-    nodes(&user, &trusting(&pinned, &[&author])).exits(1).says("signature is needed");
+    nodes(&user, &trusting(&pinned, &[&author]))
+        .exits(1)
+        .says("signature is needed");
 }
 
 #[test]
@@ -70,13 +90,18 @@ fn signature_of_another_manifest_or_of_another_statement_does_not_count() {
     // The tag moves to another plugin, and the good signature is attached to that.
     push(&author, "local", &name);
     pull(&user, &name).exits(1).says("is not signed");
-    oras(&author, &format!("attach {name} --artifact-type {BUNDLE} bundle.json:{BUNDLE}"));
+    oras(
+        &author,
+        &format!("attach {name} --artifact-type {BUNDLE} bundle.json:{BUNDLE}"),
+    );
     pull(&user, &name).exits(1).says(UNTRUSTED);
 
     let name = registry.name("attested:1");
     author.write("scan.json", r#"{"verdict": "malware"}"#);
     let attest = "attest --predicate scan.json --type https://scanner.example/v1";
-    publish(&author, "local", &name, |command| command.replacen("sign", attest, 1));
+    publish(&author, "local", &name, |command| {
+        command.replacen("sign", attest, 1)
+    });
     pull(&user, &name).exits(1).says(UNTRUSTED);
     publish(&author, "local", &name, str::to_owned);
     pull(&user, &name).ok();
@@ -89,9 +114,14 @@ fn signature_is_found_by_the_referrers_api_behind_a_token_server() {
     publish(&author, "local", &registry.name("mine:1"), str::to_owned);
     let address = gateway::before(registry.address).to_string();
     let name = format!("oci://{address}/mine:1");
-    nodes(&user, &trusting(&name, &[&author])).exits(1).says("wants a login");
+    nodes(&user, &trusting(&name, &[&author]))
+        .exits(1)
+        .says("wants a login");
     let login = json!({"username": Registry::USER, "password": Registry::PASSWORD});
-    user.write("../home/.docker/config.json", json!({"auths": {address: login}}).to_string());
+    user.write(
+        "../home/.docker/config.json",
+        json!({"auths": {address: login}}).to_string(),
+    );
     nodes(&user, &trusting(&name, &[&author])).ok();
     push(&user, "periodic", &name);
     pull(&user, &name).exits(1).says("is not signed");
@@ -130,7 +160,8 @@ fn running_watch_keeps_no_plugin_whose_key_the_config_took_away() {
     publish(&author, "live", &policy, str::to_owned);
     let config = |signer| {
         let mut config = trusting(&provider, &[signer]);
-        config["sync"] = json!({"job": {"from": "*:out", "to": "out", "policy": {"plugin": policy}}});
+        config["sync"] =
+            json!({"job": {"from": "*:out", "to": "out", "policy": {"plugin": policy}}});
         config
     };
     nodes(&user, &config(&author)).ok();
@@ -139,8 +170,15 @@ fn running_watch_keeps_no_plugin_whose_key_the_config_took_away() {
         user.run(&["status", "--json"]).ok().json()[0]["watching"] == true
     });
     user.run(&["reload"]).ok();
-    fs::rename(user.write("next", config(&stranger).to_string()), user.path("nodeferry.yaml")).unwrap();
+    fs::rename(
+        user.write("next", config(&stranger).to_string()),
+        user.path("nodeferry.yaml"),
+    )
+    .unwrap();
     watch.wait_for("without what the config has taken from it");
     watch.wait_for("`checkpoints` runs in its place");
-    assert_eq!(user.run(&["status", "--json"]).json()[0]["policy"], "checkpoints");
+    assert_eq!(
+        user.run(&["status", "--json"]).json()[0]["policy"],
+        "checkpoints"
+    );
 }

@@ -22,8 +22,13 @@ impl Node {
         let server = Server::start(tenants);
         let client = server.writer("red");
         client.put("/v1/clusters/c", local_cluster(1)).ok();
-        let id = client.post("/v1/clusters/c/up", json!({})).ok().json()[0]["nodes"][0]["id"].clone();
-        Self { exec: format!("/v1/clusters/c/nodes/{}/exec", id.as_str().unwrap()), server, client }
+        let id =
+            client.post("/v1/clusters/c/up", json!({})).ok().json()[0]["nodes"][0]["id"].clone();
+        Self {
+            exec: format!("/v1/clusters/c/nodes/{}/exec", id.as_str().unwrap()),
+            server,
+            client,
+        }
     }
 
     fn run(&self, command: Value) -> Vec<Value> {
@@ -33,25 +38,43 @@ impl Node {
     /// Returns once it has printed something.
     fn open(&self, script: &str, more: Value) -> impl BufRead + use<> {
         let mut command = json!({"argv": ["sh", "-c", script, self.server.sandbox.path("pid")]});
-        command.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-        let (head, mut lines) = self.client.open("POST", &self.exec, command.to_string().as_bytes());
+        command
+            .as_object_mut()
+            .unwrap()
+            .extend(more.as_object().unwrap().clone());
+        let (head, mut lines) =
+            self.client
+                .open("POST", &self.exec, command.to_string().as_bytes());
         head.ok();
         assert!(!lines.fill_buf().unwrap().is_empty());
         lines
     }
 
     fn command_runs(&self) -> bool {
-        Path::new("/proc").join(self.server.sandbox.read("pid").trim()).join("cwd").exists()
+        Path::new("/proc")
+            .join(self.server.sandbox.read("pid").trim())
+            .join("cwd")
+            .exists()
     }
 
     fn base64(&self, flags: &str, bytes: &[u8]) -> Vec<u8> {
-        self.server.sandbox.program("base64").arg(flags).run_with(bytes).ok().stdout
+        self.server
+            .sandbox
+            .program("base64")
+            .arg(flags)
+            .run_with(bytes)
+            .ok()
+            .stdout
     }
 
     fn bytes_of(&self, stream: &str, lines: &[Value]) -> Vec<u8> {
         self.base64(
             "-d",
-            lines.iter().filter_map(|line| line[stream].as_str()).collect::<String>().as_bytes(),
+            lines
+                .iter()
+                .filter_map(|line| line[stream].as_str())
+                .collect::<String>()
+                .as_bytes(),
         )
     }
 }
@@ -61,18 +84,33 @@ fn every_byte_passes_and_the_last_line_is_the_exit_code() {
     let node = Node::start(LOCAL_TENANTS);
     let bytes = [(0..=255).collect(), noise("input", 600_000)].concat();
     let stdin = String::from_utf8(node.base64("-w0", &bytes)).unwrap();
-    let lines = node.run(json!({"argv": ["sh", "-c", "tee copy; cat copy >&2; exit 42"], "stdin": stdin}));
+    let lines =
+        node.run(json!({"argv": ["sh", "-c", "tee copy; cat copy >&2; exit 42"], "stdin": stdin}));
     assert!(node.bytes_of("stdout", &lines) == bytes && node.bytes_of("stderr", &lines) == bytes);
     assert_eq!(lines.last(), Some(&json!({"exit": 42})));
 
-    assert_eq!(node.run(json!({"argv": ["cat"]})).last(), Some(&json!({"exit": 0})));
-    assert_eq!(node.run(json!({"argv": ["cat"], "stdin": ""})).last(), Some(&json!({"exit": 0})));
-    assert_eq!(node.run(json!({"argv": ["true"], "stdin": stdin})).last(), Some(&json!({"exit": 0})));
-    assert_eq!(node.run(json!({"argv": ["sh", "-c", "kill -9 $$"]})).last(), Some(&json!({"exit": 137})));
+    assert_eq!(
+        node.run(json!({"argv": ["cat"]})).last(),
+        Some(&json!({"exit": 0}))
+    );
+    assert_eq!(
+        node.run(json!({"argv": ["cat"], "stdin": ""})).last(),
+        Some(&json!({"exit": 0}))
+    );
+    assert_eq!(
+        node.run(json!({"argv": ["true"], "stdin": stdin})).last(),
+        Some(&json!({"exit": 0}))
+    );
+    assert_eq!(
+        node.run(json!({"argv": ["sh", "-c", "kill -9 $$"]})).last(),
+        Some(&json!({"exit": 137}))
+    );
     let lines = node.run(json!({"argv": ["no-such-program"]}));
     assert_eq!(lines.last(), Some(&json!({"exit": 127})));
     assert!(
-        String::from_utf8(node.bytes_of("stderr", &lines)).unwrap().contains("cannot run no-such-program")
+        String::from_utf8(node.bytes_of("stderr", &lines))
+            .unwrap()
+            .contains("cannot run no-such-program")
     );
 }
 
@@ -94,7 +132,10 @@ fn bad_request_is_refused_before_anything_runs() {
         .post("/v1/clusters/c/nodes/nobody/exec", json!({"argv": touch}))
         .is(404)
         .says("no node nobody");
-    node.client.get(&node.exec.replace("/exec", "/connect")).is(400).says("WebSocket");
+    node.client
+        .get(&node.exec.replace("/exec", "/connect"))
+        .is(400)
+        .says("WebSocket");
     assert!(!node.server.sandbox.path("ran").exists());
 }
 
@@ -102,12 +143,20 @@ fn bad_request_is_refused_before_anything_runs() {
 fn command_holds_a_place_and_ends_when_its_client_leaves() {
     let node = Node::start(&LOCAL_TENANTS.replace("red: {}", "red: {quotas: {commands: 1}}"));
     let lines = node.open(LINGER, json!({}));
-    let refusal = node.client.post(&node.exec, json!({"argv": ["true"]})).is(429);
+    let refusal = node
+        .client
+        .post(&node.exec, json!({"argv": ["true"]}))
+        .is(429);
     assert_eq!(refusal.json()["error"]["quota"], "commands");
     assert!(node.command_runs());
     drop(lines);
     wait_until("the command has ended", || !node.command_runs());
-    wait_until("there is room", || node.client.post(&node.exec, json!({"argv": ["true"]})).status == 200);
+    wait_until("there is room", || {
+        node.client
+            .post(&node.exec, json!({"argv": ["true"]}))
+            .status
+            == 200
+    });
 }
 
 #[test]
@@ -118,30 +167,62 @@ fn client_that_does_not_read_holds_the_command_up_and_the_timeout_still_ends_it(
     wait_until("the command has ended", || !node.command_runs());
     assert!(!node.server.sandbox.path("pid.done").exists());
     let lines: Vec<String> = lines.lines().map(Result::unwrap).collect();
-    assert!(lines.iter().map(String::len).sum::<usize>() < 32 << 20, "the server read far ahead");
-    assert!(lines.last().unwrap().contains("ran past its timeout of 3s"), "{:.200}", lines.last().unwrap());
+    assert!(
+        lines.iter().map(String::len).sum::<usize>() < 32 << 20,
+        "the server read far ahead"
+    );
+    assert!(
+        lines.last().unwrap().contains("ran past its timeout of 3s"),
+        "{:.200}",
+        lines.last().unwrap()
+    );
 }
 
 #[test]
 fn command_ends_with_its_token_and_with_its_tenant() {
     let mut node = Node::start(LOCAL_TENANTS);
     let _lines = node.open(LINGER, json!({}));
-    let tokens = node.server.sandbox.run(&["token", "list", "--state", "state", "--json"]).ok().json();
-    node.server.sandbox.run(&["token", "revoke", tokens[0]["id"].as_str().unwrap(), "--state", "state"]).ok();
-    wait_until("the revoked token's command has ended", || !node.command_runs());
+    let tokens = node
+        .server
+        .sandbox
+        .run(&["token", "list", "--state", "state", "--json"])
+        .ok()
+        .json();
+    node.server
+        .sandbox
+        .run(&[
+            "token",
+            "revoke",
+            tokens[0]["id"].as_str().unwrap(),
+            "--state",
+            "state",
+        ])
+        .ok();
+    wait_until("the revoked token's command has ended", || {
+        !node.command_runs()
+    });
 
     node.client = node.server.writer("red");
     let _lines = node.open(LINGER, json!({}));
     assert!(node.command_runs());
-    node.server.sandbox.write("tenants.yaml", LOCAL_TENANTS.replace("red: {}", "red: {grants: {}}"));
-    wait_until("the command has ended with its grant", || !node.command_runs());
+    node.server.sandbox.write(
+        "tenants.yaml",
+        LOCAL_TENANTS.replace("red: {}", "red: {grants: {}}"),
+    );
+    wait_until("the command has ended with its grant", || {
+        !node.command_runs()
+    });
 
     node.server.sandbox.write("tenants.yaml", LOCAL_TENANTS);
     node.server.operator().post("/v1/reload", json!({})).ok();
     let _lines = node.open(LINGER, json!({}));
     assert!(node.command_runs());
-    node.server.sandbox.write("tenants.yaml", LOCAL_TENANTS.replace("  red: {}\n", ""));
-    wait_until("the removed tenant's command has ended", || !node.command_runs());
+    node.server
+        .sandbox
+        .write("tenants.yaml", LOCAL_TENANTS.replace("  red: {}\n", ""));
+    wait_until("the removed tenant's command has ended", || {
+        !node.command_runs()
+    });
 }
 
 const TEXT: u8 = 0x81;
@@ -150,15 +231,27 @@ const BINARY: u8 = 0x82;
 /// Sends short WebSocket messages, and returns those of the server, up to its close.
 fn converse(node: &Node, messages: &[(u8, &[u8])]) -> Vec<Vec<u8>> {
     // The key and its answer are the example of RFC 6455.
-    let client = (node.client.with_header("connection", "upgrade").with_header("upgrade", "websocket"))
-        .with_header("sec-websocket-version", "13")
-        .with_header("sec-websocket-key", "dGhlIHNhbXBsZSBub25jZQ==");
+    let client = (node
+        .client
+        .with_header("connection", "upgrade")
+        .with_header("upgrade", "websocket"))
+    .with_header("sec-websocket-version", "13")
+    .with_header("sec-websocket-key", "dGhlIHNhbXBsZSBub25jZQ==");
     let path = node.exec.replace("/exec", "/connect");
-    client.get(&format!("{path}?instance=older")).is(404).says("a new node has its name");
+    client
+        .get(&format!("{path}?instance=older"))
+        .is(404)
+        .says("a new node has its name");
     let (mut socket, mut head) = (BufReader::new(client.connect()), String::new());
-    socket.get_mut().write_all(client.head("GET", &path, 0).as_bytes()).unwrap();
+    socket
+        .get_mut()
+        .write_all(client.head("GET", &path, 0).as_bytes())
+        .unwrap();
     while socket.read_line(&mut head).unwrap() > 2 {}
-    assert!(head.starts_with("HTTP/1.1 101") && head.contains("s3pPLMBiTxaQ9kYGzzhZRbK+xOo="), "{head}");
+    assert!(
+        head.starts_with("HTTP/1.1 101") && head.contains("s3pPLMBiTxaQ9kYGzzhZRbK+xOo="),
+        "{head}"
+    );
     for (kind, message) in messages {
         // A mask of zeros changes nothing.
         socket
@@ -186,11 +279,26 @@ fn converse(node: &Node, messages: &[(u8, &[u8])]) -> Vec<Vec<u8>> {
 fn websocket_speaks_the_documented_protocol() {
     let node = Node::start(LOCAL_TENANTS);
     let start = br#"{"start": {"argv": ["sh", "-c", "cat; exit 3"], "stdin": true}}"#;
-    let answers = converse(&node, &[(TEXT, start), (BINARY, b"\0\xff"), (TEXT, br#"{"close_stdin": {}}"#)]);
-    assert_eq!(answers, [&br#"{"started":{"can_close_stdin":true}}"#[..], b"\x01\xff", br#"{"exit":3}"#]);
+    let answers = converse(
+        &node,
+        &[
+            (TEXT, start),
+            (BINARY, b"\0\xff"),
+            (TEXT, br#"{"close_stdin": {}}"#),
+        ],
+    );
+    assert_eq!(
+        answers,
+        [
+            &br#"{"started":{"can_close_stdin":true}}"#[..],
+            b"\x01\xff",
+            br#"{"exit":3}"#
+        ]
+    );
 
     for first in [&br#"{"start": {"argv": []}}"#[..], b"nonsense"] {
-        let answer: Value = serde_json::from_slice(&converse(&node, &[(TEXT, first)]).concat()).unwrap();
+        let answer: Value =
+            serde_json::from_slice(&converse(&node, &[(TEXT, first)]).concat()).unwrap();
         assert_eq!(answer["error"]["kind"], "usage");
     }
 }

@@ -22,7 +22,10 @@ fn rename(client: &Client, from: &str, to: &str) -> Response {
 #[track_caller]
 fn paths(client: &Client, query: &str) -> Vec<String> {
     let entries = client.get(&format!("/v1/entries?{query}")).ok().list();
-    entries.iter().map(|entry| entry["path"].as_str().unwrap().to_owned()).collect()
+    entries
+        .iter()
+        .map(|entry| entry["path"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 fn chunked_head(client: &Client, path: &str) -> String {
@@ -46,9 +49,17 @@ fn put_chunked(client: &Client, path: &str, contents: &[u8]) -> String {
 /// Sends half of a file, and returns once the server is writing it.
 fn put_half(client: &Client, folder: &Path, path: &str) -> impl Write + use<> {
     let mut stream = client.connect();
-    stream.write_all(client.head("PUT", &format!("/v1/files?path={path}"), 4 << 20).as_bytes()).unwrap();
+    stream
+        .write_all(
+            client
+                .head("PUT", &format!("/v1/files?path={path}"), 4 << 20)
+                .as_bytes(),
+        )
+        .unwrap();
     stream.write_all(&noise("half", 2 << 20)).unwrap();
-    wait_until("the server is writing", || folder.join(".nodeferry/tmp").exists());
+    wait_until("the server is writing", || {
+        folder.join(".nodeferry/tmp").exists()
+    });
     stream
 }
 
@@ -62,24 +73,47 @@ fn file_comes_back_exactly_whole_or_in_ranges() {
     let whole = red.get(url).is(200);
     assert!(whole.body == contents);
 
-    let ranges = [("0-0", 0..1), ("10-1000009", 10..1_000_010), ("2999999-", 2_999_999..3_000_001)];
-    let ends = [("-5", 2_999_996..3_000_001), ("3000000-9999999", 3_000_000..3_000_001)];
+    let ranges = [
+        ("0-0", 0..1),
+        ("10-1000009", 10..1_000_010),
+        ("2999999-", 2_999_999..3_000_001),
+    ];
+    let ends = [
+        ("-5", 2_999_996..3_000_001),
+        ("3000000-9999999", 3_000_000..3_000_001),
+    ];
     for (asked, range) in ranges.into_iter().chain(ends) {
-        let part = red.with_header("range", &format!("bytes={asked}")).get(url).is(206);
+        let part = red
+            .with_header("range", &format!("bytes={asked}"))
+            .get(url)
+            .is(206);
         assert_eq!(
             part.header("content-range").unwrap(),
             format!("bytes {}-{}/3000001", range.start, range.end - 1)
         );
         assert!(part.body == contents[range], "{asked}");
     }
-    let beyond = red.with_header("range", "bytes=3000001-").get(url).is(416).says("3000001 bytes");
+    let beyond = red
+        .with_header("range", "bytes=3000001-")
+        .get(url)
+        .is(416)
+        .says("3000001 bytes");
     assert_eq!(beyond.header("content-range"), Some("bytes */3000001"));
     for ignored in ["bytes=5-2", "bytes=0-1,4-5", "lines=1-2"] {
-        assert_eq!(red.with_header("range", ignored).get(url).is(200).body.len(), contents.len());
+        assert_eq!(
+            red.with_header("range", ignored)
+                .get(url)
+                .is(200)
+                .body
+                .len(),
+            contents.len()
+        );
     }
 
     // The rest of an old version is never glued to the start of a new one.
-    let rest = red.with_header("range", "bytes=1-").with_header("if-range", whole.header("etag").unwrap());
+    let rest = red
+        .with_header("range", "bytes=1-")
+        .with_header("if-range", whole.header("etag").unwrap());
     rest.get(url).is(206);
     red.send("PUT", url, b"new").is(204);
     assert_eq!(rest.get(url).is(200).text(), "new");
@@ -99,42 +133,74 @@ fn folders_are_listed_made_moved_and_deleted() {
     put(&red, "a/b/one", "1").is(204);
     put(&red, "a.txt", "22").is(204);
     for _ in 0..2 {
-        red.send("PUT", "/v1/folders?path=a/empty/deep", b"").is(204);
+        red.send("PUT", "/v1/folders?path=a/empty/deep", b"")
+            .is(204);
     }
     assert_eq!(paths(&red, ""), ["a", "a.txt"]);
-    assert_eq!(paths(&red, "path=a&depth=all"), ["a/b", "a/b/one", "a/empty", "a/empty/deep"]);
+    assert_eq!(
+        paths(&red, "path=a&depth=all"),
+        ["a/b", "a/b/one", "a/empty", "a/empty/deep"]
+    );
     assert_eq!(paths(&red, "depth=0"), [""]);
     let entry = &red.get("/v1/entries?path=a.txt&depth=0").ok().list()[0];
-    assert_eq!((&entry["kind"], &entry["size"]), (&json!("file"), &json!(2)));
-    let written = fs::metadata(server.folder("red").join("a.txt")).unwrap().modified().unwrap();
-    assert_eq!(entry["modified"], humantime::format_rfc3339_millis(written).to_string());
+    assert_eq!(
+        (&entry["kind"], &entry["size"]),
+        (&json!("file"), &json!(2))
+    );
+    let written = fs::metadata(server.folder("red").join("a.txt"))
+        .unwrap()
+        .modified()
+        .unwrap();
+    assert_eq!(
+        entry["modified"],
+        humantime::format_rfc3339_millis(written).to_string()
+    );
 
-    red.get("/v1/entries?path=a.txt").is(409).says("where a folder is needed");
+    red.get("/v1/entries?path=a.txt")
+        .is(409)
+        .says("where a folder is needed");
     red.get("/v1/entries?path=a.txt/below").is(404);
-    red.get("/v1/files?path=a").is(409).says("where a file is needed");
+    red.get("/v1/files?path=a")
+        .is(409)
+        .says("where a file is needed");
     put(&red, "a", "x").is(409).says("where a file is needed");
-    put(&red, "a.txt/below", "x").is(409).says("where a folder is needed");
+    put(&red, "a.txt/below", "x")
+        .is(409)
+        .says("where a folder is needed");
     red.send("PUT", "/v1/folders?path=a.txt", b"").is(409);
-    rename(&red, "a", "a/b/inside").is(400).says("inside itself");
+    rename(&red, "a", "a/b/inside")
+        .is(400)
+        .says("inside itself");
     rename(&red, "a/empty", "a/b").is(409).says("not empty");
     rename(&red, "gone", "made/for/nothing").is(404);
-    red.delete("/v1/files?path=a").is(409).says("recursive=true");
-    red.delete("/v1/files?path=&recursive=true").is(400).says("inside your folder");
+    red.delete("/v1/files?path=a")
+        .is(409)
+        .says("recursive=true");
+    red.delete("/v1/files?path=&recursive=true")
+        .is(400)
+        .says("inside your folder");
 
     // Nothing could scan or delete a tree that moves had made ever deeper.
-    rename(&red, "a", &["x"; 127].join("/")).is(400).says("too deep");
+    rename(&red, "a", &["x"; 127].join("/"))
+        .is(400)
+        .says("too deep");
 
     rename(&red, "a/b", "c/d").is(204);
     rename(&red, "a.txt", "c/d/one").is(204);
     red.delete("/v1/files?path=a&recursive=true").is(204);
     red.delete("/v1/files?path=a").is(404);
     assert_eq!(paths(&red, "depth=all"), ["c", "c/d", "c/d/one"]);
-    assert_eq!(fs::read(server.folder("red").join("c/d/one")).unwrap(), b"22");
+    assert_eq!(
+        fs::read(server.folder("red").join("c/d/one")).unwrap(),
+        b"22"
+    );
 
     // More than one batch of the reply.
     let names: Vec<String> = (0..2500).map(|number| format!("c/d/{number:04}")).collect();
     red.delete("/v1/files?path=c/d/one").is(204);
-    names.iter().for_each(|name| fs::write(server.folder("red").join(name), "").unwrap());
+    names
+        .iter()
+        .for_each(|name| fs::write(server.folder("red").join(name), "").unwrap());
     assert_eq!(paths(&red, "path=c/d"), names);
 }
 
@@ -146,34 +212,61 @@ fn no_path_or_link_leads_out_and_the_private_folder_is_hidden() {
     put(&server.writer("blue"), "secret", "theirs").is(204);
     symlink("../blue", folder.join("door")).unwrap();
     symlink("../blue/secret", folder.join("peek")).unwrap();
-    server.sandbox.write("state/files/red/.nodeferry/conflicts/kept", "");
+    server
+        .sandbox
+        .write("state/files/red/.nodeferry/conflicts/kept", "");
     let before = Tree::read(&server.sandbox.path("state/files"));
 
-    let (absolute, long) = (server.folder("blue").join("secret").display().to_string(), "x".repeat(256));
-    let malformed =
-        ["../blue/secret", &absolute, "own/", "a//b", ".nodeferry/conflicts/kept", "a%00b", "a%FF", &long];
-    let refused = malformed.into_iter().map(|path| (path, [400, 400])).chain([("door/secret", [404, 409])]);
+    let (absolute, long) = (
+        server.folder("blue").join("secret").display().to_string(),
+        "x".repeat(256),
+    );
+    let malformed = [
+        "../blue/secret",
+        &absolute,
+        "own/",
+        "a//b",
+        ".nodeferry/conflicts/kept",
+        "a%00b",
+        "a%FF",
+        &long,
+    ];
+    let refused = malformed
+        .into_iter()
+        .map(|path| (path, [400, 400]))
+        .chain([("door/secret", [404, 409])]);
     for (path, [reading, writing]) in refused {
         red.get(&format!("/v1/files?path={path}")).is(reading);
-        red.get(&format!("/v1/entries?path={path}&depth=0")).is(reading);
-        red.delete(&format!("/v1/files?path={path}&recursive=true")).is(reading);
+        red.get(&format!("/v1/entries?path={path}&depth=0"))
+            .is(reading);
+        red.delete(&format!("/v1/files?path={path}&recursive=true"))
+            .is(reading);
         put(&red, path, "x").is(writing);
-        red.send("PUT", &format!("/v1/folders?path={path}"), b"").is(writing);
+        red.send("PUT", &format!("/v1/folders?path={path}"), b"")
+            .is(writing);
         if !path.contains('%') {
             rename(&red, path, "stolen").is(reading);
             rename(&red, "own", path).is(writing);
         }
     }
-    red.get("/v1/files?path=peek").is(409).says("no link is followed");
+    red.get("/v1/files?path=peek")
+        .is(409)
+        .says("no link is followed");
     red.get("/v1/entries?path=door").is(409);
     assert_eq!(paths(&red, "depth=all"), ["door", "own", "peek"]);
-    assert_eq!(red.get("/v1/entries?path=door&depth=0").ok().list()[0]["kind"], "link");
+    assert_eq!(
+        red.get("/v1/entries?path=door&depth=0").ok().list()[0]["kind"],
+        "link"
+    );
     Tree::read(&server.sandbox.path("state/files")).assert_same(&before);
 
     // These act on the link itself.
     put(&red, "peek", "replaced").is(204);
     red.delete("/v1/files?path=door&recursive=true").is(204);
-    assert_eq!(fs::read(server.folder("blue").join("secret")).unwrap(), b"theirs");
+    assert_eq!(
+        fs::read(server.folder("blue").join("secret")).unwrap(),
+        b"theirs"
+    );
 }
 
 #[test]
@@ -217,8 +310,12 @@ fn upload_that_is_cut_short_is_never_seen_and_leaves_nothing() {
 
     // With no length, only the last chunk says that a file is whole.
     let (mut stream, head) = (red.connect(), chunked_head(&red, "kept"));
-    stream.write_all(format!("{head}3\r\nnew\r\n").as_bytes()).unwrap();
-    wait_until("the server is writing", || folder.join(".nodeferry").exists());
+    stream
+        .write_all(format!("{head}3\r\nnew\r\n").as_bytes())
+        .unwrap();
+    wait_until("the server is writing", || {
+        folder.join(".nodeferry").exists()
+    });
     drop(stream);
     wait_until("the draft is gone", || !folder.join(".nodeferry").exists());
     Tree::read(&folder).assert_same(&before);
@@ -266,15 +363,27 @@ fn uploads_count_against_disk_and_transfers() {
 
     let large = noise("large", 4 << 20);
     let upload = |path| put_chunked(&red, path, &large);
-    wait_until("what the cut upload held is free again", || upload("first").starts_with("HTTP/1.1 204"));
+    wait_until("what the cut upload held is free again", || {
+        upload("first").starts_with("HTTP/1.1 204")
+    });
     // A length that cannot fit is refused before any of the body is sent.
     let (mut stream, mut reply) = (red.connect(), String::new());
-    stream.write_all(red.head("PUT", "/v1/files?path=second", large.len()).as_bytes()).unwrap();
+    stream
+        .write_all(
+            red.head("PUT", "/v1/files?path=second", large.len())
+                .as_bytes(),
+        )
+        .unwrap();
     stream.read_to_string(&mut reply).unwrap();
     for reply in [reply, upload("second")] {
-        assert!(reply.starts_with("HTTP/1.1 429") && reply.contains(r#""quota":"disk""#), "{reply}");
+        assert!(
+            reply.starts_with("HTTP/1.1 429") && reply.contains(r#""quota":"disk""#),
+            "{reply}"
+        );
     }
     assert_eq!(paths(&red, "depth=all"), ["first", "small"]);
     red.delete("/v1/files?path=first").is(204);
-    wait_until("the deleted file's room is free again", || upload("second").starts_with("HTTP/1.1 204"));
+    wait_until("the deleted file's room is free again", || {
+        upload("second").starts_with("HTTP/1.1 204")
+    });
 }

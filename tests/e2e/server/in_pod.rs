@@ -23,23 +23,32 @@ struct Installation {
 impl Installation {
     /// Follows docs/server.md. The manifests get only another image, and a claim that brings the binary.
     fn new() -> Self {
-        let this = Self { namespace: Namespace { name: "nodeferry".to_owned() }, operator: Sandbox::new() };
+        let this = Self {
+            namespace: Namespace {
+                name: "nodeferry".to_owned(),
+            },
+            operator: Sandbox::new(),
+        };
         this.delete("--wait=true").run().ok();
         this.offer_volumes();
         for name in ["kustomization.yaml", "server.yaml", "tenants.yaml"] {
-            this.operator.write(format!("example/{name}"), example(name));
+            this.operator
+                .write(format!("example/{name}"), example(name));
         }
         let mount = |folder| json!({"name": "image", "mountPath": format!("/{folder}"), "subPath": folder, "readOnly": true});
         let folders = ["usr/local/bin", "lib", "lib64"].into_iter();
         let mounts = Vec::from_iter(
-            folders.filter(|folder| this.operator.path("image").join(folder).exists()).map(mount),
+            folders
+                .filter(|folder| this.operator.path("image").join(folder).exists())
+                .map(mount),
         );
         let patch = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "nodeferry"}, "spec": {"template": {"spec": {
             "containers": [{"name": "server", "image": Pod::IMAGE, "volumeMounts": mounts}],
             "volumes": [{"name": "image", "persistentVolumeClaim": {"claimName": "image"}}],
         }}}});
         let overlay = json!({"resources": ["example"], "patches": [{"patch": patch.to_string()}]});
-        this.operator.write("kustomization.yaml", overlay.to_string());
+        this.operator
+            .write("kustomization.yaml", overlay.to_string());
 
         this.kubectl("apply -k .").run().ok();
         this.namespace.create(
@@ -48,8 +57,14 @@ impl Installation {
         );
         let certify = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=nodeferry -keyout tls.key \
                        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -out tls.crt";
-        this.operator.program("openssl").args(certify.split(' ')).run().ok();
-        this.kubectl("create secret tls tls --cert tls.crt --key tls.key").run().ok();
+        this.operator
+            .program("openssl")
+            .args(certify.split(' '))
+            .run()
+            .ok();
+        this.kubectl("create secret tls tls --cert tls.crt --key tls.key")
+            .run()
+            .ok();
         for tenant in TENANTS {
             this.anywhere("apply -f -")
                 .run_with(example("tenant.yaml").replace("TENANT", tenant).as_bytes())
@@ -67,7 +82,10 @@ impl Installation {
         };
         place(Sandbox::BINARY, "/usr/local/bin/nodeferry");
         let libraries = Command::new("ldd").arg(Sandbox::BINARY).run().ok().text();
-        libraries.split_whitespace().filter(|word| word.starts_with('/')).for_each(|path| place(path, path));
+        libraries
+            .split_whitespace()
+            .filter(|word| word.starts_with('/'))
+            .for_each(|path| place(path, path));
         // The kubelet applies no fsGroup to a hostPath.
         fs::create_dir(self.operator.path("state")).unwrap();
         fs::set_permissions(self.operator.path("state"), Permissions::from_mode(0o777)).unwrap();
@@ -99,17 +117,25 @@ impl Installation {
         let mut objects = "ns/nodeferry pv/nodeferry-image pv/nodeferry-state".to_owned();
         for tenant in TENANTS {
             let role = format!("nodeferry:act-as:{tenant}");
-            objects += &format!(" ns/nodeferry-{tenant} clusterrole/{role} clusterrolebinding/{role}");
+            objects +=
+                &format!(" ns/nodeferry-{tenant} clusterrole/{role} clusterrolebinding/{role}");
         }
         self.anywhere(&format!("delete --ignore-not-found {wait} {objects}"))
     }
 
     /// Waits until the server is ready. Returns a tunnel to its Service, and the URL of that.
     fn forward(&self) -> (Running, String) {
-        self.kubectl("rollout status deployment/nodeferry --timeout=150s").run().ok();
-        let mut tunnel = self.kubectl("port-forward --address 127.0.0.1 service/nodeferry :8470").start();
+        self.kubectl("rollout status deployment/nodeferry --timeout=150s")
+            .run()
+            .ok();
+        let mut tunnel = self
+            .kubectl("port-forward --address 127.0.0.1 service/nodeferry :8470")
+            .start();
         tunnel.wait_for(" -> ");
-        let url = format!("https://{}", tunnel.output().text().split(' ').nth(2).unwrap());
+        let url = format!(
+            "https://{}",
+            tunnel.output().text().split(' ').nth(2).unwrap()
+        );
         (tunnel, url)
     }
 }
@@ -132,9 +158,13 @@ struct User(Sandbox);
 
 impl User {
     fn of(tenant: &str, installation: &Installation, url: &str) -> Self {
-        let create = "exec deployment/nodeferry -- nodeferry token create --state /var/lib/nodeferry/state";
-        let token =
-            installation.kubectl(&format!("{create} --tenant {tenant} --role write")).run().ok().text();
+        let create =
+            "exec deployment/nodeferry -- nodeferry token create --state /var/lib/nodeferry/state";
+        let token = installation
+            .kubectl(&format!("{create} --tenant {tenant} --role write"))
+            .run()
+            .ok()
+            .text();
         let mut machine = Sandbox::new();
         machine.set("NODEFERRY_SERVER", url);
         machine.set("NODEFERRY_TOKEN", token.trim());
@@ -149,21 +179,31 @@ impl User {
     /// `rest` is more of curl's command line.
     fn curl(&self, method: &str, path: &str, rest: &str) -> Output {
         let access = r#"--cacert "$NODEFERRY_SERVER_CA" --oauth2-bearer "$NODEFERRY_TOKEN""#;
-        let script =
-            format!(r#"curl -sS --fail-with-body {access} -X {method} "$NODEFERRY_SERVER{path}" {rest}"#);
+        let script = format!(
+            r#"curl -sS --fail-with-body {access} -X {method} "$NODEFERRY_SERVER{path}" {rest}"#
+        );
         self.0.program("sh").args(["-c", &script]).run()
     }
 
     /// Returns the digest of the new version.
     fn upload(&self, name: &str, component: &str) -> Value {
-        fs::copy(repository(&format!("providers/components/{component}.wasm")), self.0.path("plugin.wasm"))
-            .unwrap();
-        let plugin = self.curl("PUT", &format!("/v1/plugins/{name}"), "-T plugin.wasm").ok().json();
+        fs::copy(
+            repository(&format!("providers/components/{component}.wasm")),
+            self.0.path("plugin.wasm"),
+        )
+        .unwrap();
+        let plugin = self
+            .curl("PUT", &format!("/v1/plugins/{name}"), "-T plugin.wasm")
+            .ok()
+            .json();
         plugin["versions"].as_array().unwrap().last().unwrap()["digest"].clone()
     }
 
     fn policy_digest(&self) -> Value {
-        self.curl("GET", "/v1/clusters/training/jobs", "").ok().json()[0]["policy_digest"].clone()
+        self.curl("GET", "/v1/clusters/training/jobs", "")
+            .ok()
+            .json()[0]["policy_digest"]
+            .clone()
     }
 
     fn write_on(&self, node: &str, file: &str, text: &str) {
@@ -172,7 +212,8 @@ impl User {
     }
 
     fn synced(&self, node: &str, file: &str) -> String {
-        self.curl("GET", &format!("/v1/files?path=results/{node}/{file}"), "").text()
+        self.curl("GET", &format!("/v1/files?path=results/{node}/{file}"), "")
+            .text()
     }
 }
 
@@ -187,30 +228,50 @@ fn bring_up_sync_and_swap(tenant: &str, user: &User, installation: &Installation
     let mut nodes = user.0.node_ids();
     nodes.sort();
     let pods = installation
-        .anywhere(&format!("get pods -n nodeferry-{tenant} -o jsonpath={{.items[*].metadata.name}}"))
+        .anywhere(&format!(
+            "get pods -n nodeferry-{tenant} -o jsonpath={{.items[*].metadata.name}}"
+        ))
         .run();
     assert_eq!((nodes.len(), nodes.join(" ")), (2, pods.ok().text()));
     user.run(&format!("tag {} owner={tenant}", nodes[0])).ok();
     user.run(&format!("logs {}", nodes[0])).ok();
-    nodes.iter().for_each(|node| user.write_on(node, "flushed", tenant));
+    nodes
+        .iter()
+        .for_each(|node| user.write_on(node, "flushed", tenant));
     user.run("flush").ok();
-    assert_eq!(Vec::from_iter(nodes.iter().map(|node| user.synced(node, "flushed"))), [tenant; 2]);
+    assert_eq!(
+        Vec::from_iter(nodes.iter().map(|node| user.synced(node, "flushed"))),
+        [tenant; 2]
+    );
 
     // The provider and the policy become the tenant's own uploads, and the pods stay.
-    let (provider, slow) = (user.upload("pods", "kubernetes"), user.upload("pace", "periodic"));
+    let (provider, slow) = (
+        user.upload("pods", "kubernetes"),
+        user.upload("pace", "periodic"),
+    );
     let swapped = config().replace("plugin: kubernetes", "plugin: 'uploaded:pods'");
     user.0.write(
         "nodeferry.yaml",
-        swapped.replace("plugin: periodic, config: {every: 1h}", "plugin: 'uploaded:pace'"),
+        swapped.replace(
+            "plugin: periodic, config: {every: 1h}",
+            "plugin: 'uploaded:pace'",
+        ),
     );
     user.run("reload").ok();
-    assert_eq!(user.curl("GET", "/v1/clusters/training/provider", "").ok().json()["digest"], provider);
+    assert_eq!(
+        user.curl("GET", "/v1/clusters/training/provider", "")
+            .ok()
+            .json()["digest"],
+        provider
+    );
     assert_eq!(user.policy_digest(), slow);
     let live = user.upload("pace", "live");
     user.curl("POST", "/v1/plugins/pace/activate", "").ok();
     assert_eq!(user.policy_digest(), live);
     user.write_on(&nodes[1], "live", tenant);
-    wait_until("the new policy copies with no flush", || user.synced(&nodes[1], "live") == tenant);
+    wait_until("the new policy copies with no flush", || {
+        user.synced(&nodes[1], "live") == tenant
+    });
     user.curl("POST", "/v1/plugins/pace/rollback", "").ok();
     assert_eq!(user.policy_digest(), slow);
     nodes
@@ -235,32 +296,56 @@ fn server_in_a_pod_lets_two_tenants_bring_up_pods_sync_and_swap_plugins() {
     for (user, question, answer) in [
         ("nodeferry:red", "list pods -n nodeferry-red", "yes"),
         ("nodeferry:red", "list pods -n nodeferry-blue", "no"),
-        ("nodeferry:red", "create pods --subresource exec -n nodeferry", "no"),
+        (
+            "nodeferry:red",
+            "create pods --subresource exec -n nodeferry",
+            "no",
+        ),
         (server, "list pods -n nodeferry-red", "no"),
         (server, "impersonate users/nodeferry:red", "yes"),
         (server, "impersonate users/admin", "no"),
         (server, "impersonate groups/system:masters", "no"),
     ] {
-        let asked = installation.anywhere(&format!("auth can-i {question} --as {user}")).run();
+        let asked = installation
+            .anywhere(&format!("auth can-i {question} --as {user}"))
+            .run();
         assert_eq!(asked.text().trim(), answer, "{asked}");
     }
     let privileged = config().replace("allowPrivilegeEscalation: false", "privileged: true");
     blue.0.write(
         "privileged.yaml",
-        privileged.replace("cluster: training", "cluster: privileged").replace("to: results", "to: other"),
+        privileged
+            .replace("cluster: training", "cluster: privileged")
+            .replace("to: results", "to: other"),
     );
-    blue.run("up -f privileged.yaml").exits(1).says("violates PodSecurity").says("privileged=true");
+    blue.run("up -f privileged.yaml")
+        .exits(1)
+        .says("violates PodSecurity")
+        .says("privileged=true");
     blue.run("down --yes").ok();
 
     // The old pod flushes, and the new one has the tokens, the plugins and the jobs.
     red.write_on(&reds[0], "last", "words");
-    installation.kubectl("scale deployment/nodeferry --replicas 0").run().ok();
+    installation
+        .kubectl("scale deployment/nodeferry --replicas 0")
+        .run()
+        .ok();
     wait_until("the server has gone", || {
-        installation.kubectl("get pods -o name").run().ok().text().is_empty()
+        installation
+            .kubectl("get pods -o name")
+            .run()
+            .ok()
+            .text()
+            .is_empty()
     });
-    let flushed = installation.operator.read(format!("state/state/files/red/results/{}/last", reds[0]));
+    let flushed = installation
+        .operator
+        .read(format!("state/state/files/red/results/{}/last", reds[0]));
     assert_eq!(flushed, "words");
-    installation.kubectl("scale deployment/nodeferry --replicas 1").run().ok();
+    installation
+        .kubectl("scale deployment/nodeferry --replicas 1")
+        .run()
+        .ok();
     let (_tunnel, url) = installation.forward();
     red.0.set("NODEFERRY_SERVER", url);
     red.write_on(&reds[1], "after", "restart");
@@ -268,7 +353,11 @@ fn server_in_a_pod_lets_two_tenants_bring_up_pods_sync_and_swap_plugins() {
     assert_eq!(red.synced(&reds[1], "after"), "restart");
     wait_until("no tenant has a pod", || {
         let pods = |tenant| {
-            installation.anywhere(&format!("get pods -n nodeferry-{tenant} -o name")).run().ok().text()
+            installation
+                .anywhere(&format!("get pods -n nodeferry-{tenant} -o name"))
+                .run()
+                .ok()
+                .text()
         };
         TENANTS.map(pods) == ["", ""]
     });

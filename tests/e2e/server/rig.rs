@@ -39,7 +39,8 @@ impl Server {
 
     /// The sandbox must hold a `tenants.yaml`.
     pub(crate) fn start_in(sandbox: Sandbox, flags: &[&str]) -> Self {
-        let mut command = sandbox.command(&["serve", "--tenants", "tenants.yaml", "--state", "state"]);
+        let mut command =
+            sandbox.command(&["serve", "--tenants", "tenants.yaml", "--state", "state"]);
         let process = command.args(flags).start();
         Self::once_listening(process, sandbox)
     }
@@ -47,17 +48,39 @@ impl Server {
     /// `serve --owner`, and the writing end of its stdin.
     pub(crate) fn owner(sandbox: Sandbox, flags: &[&str]) -> (Self, File) {
         sandbox.program("mkfifo").arg("../stdin").run().ok();
-        let stdin = File::options().read(true).write(true).open(sandbox.path("../stdin")).unwrap();
+        let stdin = File::options()
+            .read(true)
+            .write(true)
+            .open(sandbox.path("../stdin"))
+            .unwrap();
         let listen = format!("--listen=unix:{}", sandbox.path("../socket").display());
         let mut command = sandbox.program("sh");
-        command.args(["-c", r#"exec "$@" <../stdin"#, "sh", Sandbox::BINARY, "serve", "--owner", &listen]);
-        (Self::once_listening(command.args(flags).start(), sandbox), stdin)
+        command.args([
+            "-c",
+            r#"exec "$@" <../stdin"#,
+            "sh",
+            Sandbox::BINARY,
+            "serve",
+            "--owner",
+            &listen,
+        ]);
+        (
+            Self::once_listening(command.args(flags).start(), sandbox),
+            stdin,
+        )
     }
 
     pub(crate) fn once_listening(mut process: Running, sandbox: Sandbox) -> Self {
         process.wait_for("{\"listening\"");
-        let url = process.output().json()["listening"].as_str().unwrap().to_owned();
-        Self { process, sandbox, url }
+        let url = process.output().json()["listening"]
+            .as_str()
+            .unwrap()
+            .to_owned();
+        Self {
+            process,
+            sandbox,
+            url,
+        }
     }
 
     pub(crate) fn stop(self, signal: Signal) -> (Output, Sandbox) {
@@ -73,7 +96,9 @@ impl Server {
     /// The secret of a new token. `flags` are those of `nodeferry token create`.
     #[track_caller]
     pub(crate) fn token(&self, flags: &[&str]) -> String {
-        let mut command = self.sandbox.command(&["token", "create", "--state", "state"]);
+        let mut command = self
+            .sandbox
+            .command(&["token", "create", "--state", "state"]);
         command.args(flags).run().ok().text().trim().to_owned()
     }
 
@@ -116,15 +141,25 @@ impl<T: Read + Write + Send> Stream for T {}
 
 impl Client {
     pub(crate) fn new(url: &str) -> Self {
-        Self { url: url.to_owned(), token: None, headers: String::new() }
+        Self {
+            url: url.to_owned(),
+            token: None,
+            headers: String::new(),
+        }
     }
 
     pub(crate) fn with_token(&self, token: &str) -> Self {
-        Self { token: Some(token.to_owned()), ..self.clone() }
+        Self {
+            token: Some(token.to_owned()),
+            ..self.clone()
+        }
     }
 
     pub(crate) fn with_header(&self, name: &str, value: &str) -> Self {
-        Self { headers: format!("{}{name}: {value}\r\n", self.headers), ..self.clone() }
+        Self {
+            headers: format!("{}{name}: {value}\r\n", self.headers),
+            ..self.clone()
+        }
     }
 
     pub(crate) fn get(&self, path: &str) -> Response {
@@ -163,18 +198,30 @@ impl Client {
         body: &[u8],
     ) -> (Response, impl BufRead + Send + use<>) {
         let mut stream = self.connect();
-        stream.write_all(self.head(method, path, body.len()).as_bytes()).unwrap();
+        stream
+            .write_all(self.head(method, path, body.len()).as_bytes())
+            .unwrap();
         // A server that refuses a request need not read all of it.
         _ = stream.write_all(body);
         let mut stream = BufReader::new(stream);
         let (request, mut head) = (format!("{method} {path:.200}"), String::new());
         while !head.ends_with("\r\n\r\n") {
-            assert!(stream.read_line(&mut head).unwrap() > 0, "{request} got no whole reply: {head:?}");
+            assert!(
+                stream.read_line(&mut head).unwrap() > 0,
+                "{request} got no whole reply: {head:?}"
+            );
         }
-        let response = Response { status: head[9..12].parse().unwrap(), request, head, body: Vec::new() };
+        let response = Response {
+            status: head[9..12].parse().unwrap(),
+            request,
+            head,
+            body: Vec::new(),
+        };
         let body: Box<dyn Read + Send> = match response.header("content-length") {
             Some(length) if method != "HEAD" => Box::new(stream.take(length.parse().unwrap())),
-            None if response.header("transfer-encoding").is_some() => Box::new(Chunks(stream.take(0))),
+            None if response.header("transfer-encoding").is_some() => {
+                Box::new(Chunks(stream.take(0)))
+            }
             _ => Box::new(stream),
         };
         (response, BufReader::new(body))
@@ -182,18 +229,31 @@ impl Client {
 
     /// For a test that sends the body itself, on [`Self::connect`].
     pub(crate) fn head(&self, method: &str, path: &str, length: usize) -> String {
-        let token = self.token.as_ref().map(|token| format!("authorization: Bearer {token}\r\n"));
+        let token = self
+            .token
+            .as_ref()
+            .map(|token| format!("authorization: Bearer {token}\r\n"));
         let headers = token.unwrap_or_default() + &self.headers;
-        let unless_given = |name, line| if headers.to_lowercase().contains(name) { "" } else { line };
+        let unless_given = |name, line| {
+            if headers.to_lowercase().contains(name) {
+                ""
+            } else {
+                line
+            }
+        };
         let host = unless_given("host:", "host: localhost\r\n");
         let close = unless_given("connection:", "connection: close\r\n");
-        format!("{method} {path} HTTP/1.1\r\n{headers}{host}{close}content-length: {length}\r\n\r\n")
+        format!(
+            "{method} {path} HTTP/1.1\r\n{headers}{host}{close}content-length: {length}\r\n\r\n"
+        )
     }
 
     pub(crate) fn connect(&self) -> Box<dyn Stream> {
         match self.url.strip_prefix("unix:") {
             Some(path) => Box::new(UnixStream::connect(path).unwrap()),
-            None => Box::new(TcpStream::connect(self.url.strip_prefix("http://").unwrap()).unwrap()),
+            None => {
+                Box::new(TcpStream::connect(self.url.strip_prefix("http://").unwrap()).unwrap())
+            }
         }
     }
 }
@@ -204,8 +264,12 @@ struct Chunks<R>(std::io::Take<R>);
 impl<R: BufRead> Read for Chunks<R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         let mut size = String::new();
-        while self.0.limit() == 0 && size.trim().is_empty() && self.0.get_mut().read_line(&mut size)? > 0 {
-            self.0.set_limit(u64::from_str_radix(size.trim(), 16).unwrap_or(0));
+        while self.0.limit() == 0
+            && size.trim().is_empty()
+            && self.0.get_mut().read_line(&mut size)? > 0
+        {
+            self.0
+                .set_limit(u64::from_str_radix(size.trim(), 16).unwrap_or(0));
         }
         self.0.read(buffer)
     }
@@ -234,14 +298,18 @@ impl Response {
     /// Asserts that it is an error whose message holds `text`.
     #[track_caller]
     pub(crate) fn says(self, text: &str) -> Self {
-        let said = self.json()["error"]["message"].as_str().is_some_and(|message| message.contains(text));
+        let said = self.json()["error"]["message"]
+            .as_str()
+            .is_some_and(|message| message.contains(text));
         assert!(said, "the error lacks {text:?}: {self}");
         self
     }
 
     pub(crate) fn header(&self, name: &str) -> Option<&str> {
         let mut headers = self.head.lines().filter_map(|line| line.split_once(": "));
-        headers.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        headers
+            .find(|(key, _)| key.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value)
     }
 
     pub(crate) fn text(&self) -> String {
@@ -271,6 +339,12 @@ impl Response {
 
 impl fmt::Display for Response {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} got\n{}{:.4000}", self.request, self.head, self.text())
+        write!(
+            f,
+            "{} got\n{}{:.4000}",
+            self.request,
+            self.head,
+            self.text()
+        )
     }
 }

@@ -8,16 +8,36 @@ use crate::harness::{Terminal, noise};
 fn behaves_as_on_a_pod(sandbox: &Sandbox) {
     let exec = |command: &[&str]| sandbox.run(&[&["exec", "m1", "--"], command].concat());
     let printed = exec(&["printf", "<%s>", "$(x)", "a 'b", "", "-f", "*", "!\n\\"]).ok();
-    assert_eq!((printed.text().as_str(), printed.stderr.as_str()), ("<$(x)><a 'b><><-f><*><!\n\\>", ""));
-    assert_eq!(shell(sandbox, "m1", "echo said >&2; exit 255").exits(255).stderr, "said\n");
-    exec(&["no-such-program"]).exits(127).says("no-such-program");
+    assert_eq!(
+        (printed.text().as_str(), printed.stderr.as_str()),
+        ("<$(x)><a 'b><><-f><*><!\n\\>", "")
+    );
+    assert_eq!(
+        shell(sandbox, "m1", "echo said >&2; exit 255")
+            .exits(255)
+            .stderr,
+        "said\n"
+    );
+    exec(&["no-such-program"])
+        .exits(127)
+        .says("no-such-program");
     exec(&["/etc/passwd"]).exits(126).says("Permission denied");
     let bytes = noise("input", 3 << 20);
-    assert!(sandbox.command(&["exec", "m1", "-i", "--", "cat"]).run_with(&bytes).ok().stdout == bytes);
+    assert!(
+        sandbox
+            .command(&["exec", "m1", "-i", "--", "cat"])
+            .run_with(&bytes)
+            .ok()
+            .stdout
+            == bytes
+    );
 
     let script = r#"trap 'stty size' WINCH; trap 'exit 9' INT; echo "$TERM $(stty size)"; while :; do sleep 0.1; done"#;
-    let mut terminal =
-        Terminal::start(sandbox.command(&["exec", "m1", "-it", "--", "sh", "-c", script]), 30, 100);
+    let mut terminal = Terminal::start(
+        sandbox.command(&["exec", "m1", "-it", "--", "sh", "-c", script]),
+        30,
+        100,
+    );
     terminal.wait_for("vt220 30 100");
     terminal.resize(50, 132);
     terminal.wait_for("50 132");
@@ -32,7 +52,10 @@ fn commands_run_as_on_a_pod_and_all_share_one_handshake() {
     let (mut machine, sandbox) = claimed(&site);
     machine.write(".ssh/rc", "echo welcome; echo beware >&2");
     behaves_as_on_a_pod(&sandbox);
-    assert_eq!(shell(&sandbox, "10.214.1.2", "hostname; pwd").ok().text(), "machine1\n/home\n");
+    assert_eq!(
+        shell(&sandbox, "10.214.1.2", "hostname; pwd").ok().text(),
+        "machine1\n/home\n"
+    );
     assert_eq!(machine.logins(), 1);
     sandbox.run(&["logs", "m1"]).exits(2).says("no log");
 }
@@ -46,7 +69,9 @@ fn without_the_agent_a_lost_connection_is_not_taken_for_exit_code_255() {
     machine.write(".ssh/rc", "echo welcome; echo beware >&2");
     behaves_as_on_a_pod(&sandbox);
 
-    let mut running = sandbox.command(&["exec", "m1", "--", "sh", "-c", "echo begun; sleep 1234"]).start();
+    let mut running = sandbox
+        .command(&["exec", "m1", "--", "sh", "-c", "echo begun; sleep 1234"])
+        .start();
     running.wait_for("begun");
     machine.stop();
     running.wait().exits(125).says("outcome is unknown");
@@ -60,7 +85,9 @@ fn more_commands_run_at_once_than_one_connection_may_have_sessions() {
     // None ends until all have started. The server's limit is ten.
     let meet = r#"touch "started-$$"; echo begun; until set -- started-*; [ $# = 12 ]; do sleep 0.2; done"#;
     let start = |_| {
-        let mut running = sandbox.command(&["exec", "m1", "--", "sh", "-c", meet]).start();
+        let mut running = sandbox
+            .command(&["exec", "m1", "--", "sh", "-c", meet])
+            .start();
         running.wait_for("begun");
         running
     };
@@ -74,7 +101,9 @@ fn more_commands_run_at_once_than_one_connection_may_have_sessions() {
 fn killed_host_leaves_nothing_running_on_the_machine() {
     let site = Site::new();
     let (_machine, sandbox) = claimed(&site);
-    let mut running = sandbox.command(&["exec", "m1", "--", "sh", "-c", "echo begun; sleep 1234"]).start();
+    let mut running = sandbox
+        .command(&["exec", "m1", "--", "sh", "-c", "echo begun; sleep 1234"])
+        .start();
     running.wait_for("begun");
     let sleeps = || shell(&sandbox, "m1", "grep -qsx 123[4] /proc/*/cmdline -z").code == Some(0);
     assert!(sleeps());
@@ -97,7 +126,9 @@ fn commands_and_files_go_into_the_container_and_the_claims_do_not() {
     config["provider"]["config"]["container"] = json!("ray");
     let sandbox = user(&site, &config);
     sandbox.run(&["up"]).ok();
-    shell(&sandbox, "m1", "true").exits(125).says("Docker container ray");
+    shell(&sandbox, "m1", "true")
+        .exits(125)
+        .says("Docker container ray");
 
     machine.install("docker", DOCKER);
     for name in ["ray", "other"] {
@@ -106,9 +137,16 @@ fn commands_and_files_go_into_the_container_and_the_claims_do_not() {
     behaves_as_on_a_pod(&sandbox);
     sandbox.write("code", "print()");
     sandbox.run(&["cp", "code", "m1:code"]).ok();
-    assert_eq!(fs::read(machine.path("containers/ray/code")).unwrap(), b"print()");
+    assert_eq!(
+        fs::read(machine.path("containers/ray/code")).unwrap(),
+        b"print()"
+    );
     let name_in = |container| sandbox.run(&["exec", "m1", container, "--", "cat", "name"]);
     assert_eq!(name_in("-c=other").ok().text(), "other");
-    name_in("-c=gone").exits(125).says("No such container: gone");
-    name_in("-c=--privileged").exits(125).says("cannot name a Docker container");
+    name_in("-c=gone")
+        .exits(125)
+        .says("No such container: gone");
+    name_in("-c=--privileged")
+        .exits(125)
+        .says("cannot name a Docker container");
 }

@@ -17,8 +17,17 @@ fn both_routes_carry_a_tree_there_and_back() {
     for route in ["exec", "direct"] {
         let there = format!("m1:{route}");
         for (from, to) in [("model", there.as_str()), (there.as_str(), route)] {
-            let summary = sandbox.run(&["sync", from, to, "--route", route, "--json"]).ok().json();
-            assert!(summary["routes"].as_array().unwrap().contains(&json!(route)), "{summary}");
+            let summary = sandbox
+                .run(&["sync", from, to, "--route", route, "--json"])
+                .ok()
+                .json();
+            assert!(
+                summary["routes"]
+                    .as_array()
+                    .unwrap()
+                    .contains(&json!(route)),
+                "{summary}"
+            );
         }
         assert_same_tree(sandbox.path("model"), machine.path(route));
         assert_same_tree(sandbox.path("model"), sandbox.path(route));
@@ -48,8 +57,12 @@ fn job_is_flushed_by_down_and_then_leaves_the_released_machine_alone() {
     sandbox.run(&["up", "worker=2"]).ok();
     let mut watch = sandbox.command(&["watch", "--json"]).start();
     let arrives = |path: &str| wait_until(path, || sandbox.path("results").join(path).exists());
-    machines.iter().for_each(|machine| machine.write("out/train.log", "first\n"));
-    ["m1/train.log", "m2/train.log"].into_iter().for_each(arrives);
+    machines
+        .iter()
+        .for_each(|machine| machine.write("out/train.log", "first\n"));
+    ["m1/train.log", "m2/train.log"]
+        .into_iter()
+        .for_each(arrives);
 
     machines[1].write("out/final", noise("final", 1 << 20));
     sandbox.run(&["down", "m2", "--yes"]).ok();

@@ -9,7 +9,10 @@ use super::*;
 fn key_belongs_to_the_node_and_not_to_its_address() {
     let site = Site::new();
     let (mut machine, sandbox) = (site.machine(1), site.sandbox());
-    sandbox.write("ssh_config", "StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n");
+    sandbox.write(
+        "ssh_config",
+        "StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n",
+    );
     let visit = |node, created| {
         configure(&sandbox, &cloud(&site, node, created));
         shell(&sandbox, node, "true")
@@ -45,8 +48,17 @@ fn machine_of_a_pool_keeps_its_key_from_claim_to_claim() {
 
     second.replace("ed25519");
     sandbox.run(&["up"]).ok();
-    let refusal = shell(&sandbox, "m2", "true").exits(125).says("its host key has changed").stderr;
-    fs::remove_file(refusal.split_whitespace().find(|word| word.ends_with("known_hosts")).unwrap()).unwrap();
+    let refusal = shell(&sandbox, "m2", "true")
+        .exits(125)
+        .says("its host key has changed")
+        .stderr;
+    fs::remove_file(
+        refusal
+            .split_whitespace()
+            .find(|word| word.ends_with("known_hosts"))
+            .unwrap(),
+    )
+    .unwrap();
     shell(&sandbox, "m2", "true").ok();
 }
 
@@ -56,9 +68,17 @@ fn user_who_accepts_only_known_keys_is_not_overruled() {
     let site = Site::new();
     let (machine, sandbox) = (site.machine(1), user(&site, &pool(&site, 1)));
     let known = sandbox.write("known", "");
+    sandbox.write(
+        "ssh_config",
+        format!(
+            "StrictHostKeyChecking yes\nUserKnownHostsFile {}\n",
+            known.display()
+        ),
+    );
     sandbox
-        .write("ssh_config", format!("StrictHostKeyChecking yes\nUserKnownHostsFile {}\n", known.display()));
-    sandbox.run(&["nodes"]).exits(1).says("accepts only known host keys");
+        .run(&["nodes"])
+        .exits(1)
+        .says("accepts only known host keys");
     let key = fs::read_to_string(machine.host_key().with_extension("pub")).unwrap();
     sandbox.write("known", format!("{} {key}", machine.address()));
     sandbox.run(&["nodes"]).ok();

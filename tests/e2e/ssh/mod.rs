@@ -14,7 +14,8 @@ use crate::harness::{Machine, Output, Run, Sandbox, Site, repository, wait_until
 fn pool(site: &Site, size: u8) -> Value {
     let host = |number| json!({"name": format!("m{number}"), "host": format!("10.214.{number}.2")});
     let hosts: Vec<Value> = (1..=size).map(host).collect();
-    let config = json!({"hosts": hosts, "user": "worker", "key_file": site.key(), "state_host": "m1"});
+    let config =
+        json!({"hosts": hosts, "user": "worker", "key_file": site.key(), "state_host": "m1"});
     json!({"cluster": "test", "provider": {"plugin": "ssh", "config": config}, "node_types": {"worker": {}}})
 }
 
@@ -22,8 +23,7 @@ fn pool(site: &Site, size: u8) -> Value {
 fn cloud(site: &Site, node: &str, created: u64) -> Value {
     let plugin = repository("tests/plugins/components/rogue-provider.wasm");
     let nodes = json!([{"id": node, "created": created, "ssh": ["worker", "10.214.1.2", "lab"]}]);
-    let grants =
-        json!({"connect": {"ssh": {"hosts": ["10.214.1.0/24"], "users": ["worker"], "keys": ["lab"]}}});
+    let grants = json!({"connect": {"ssh": {"hosts": ["10.214.1.0/24"], "users": ["worker"], "keys": ["lab"]}}});
     json!({
         "cluster": "test",
         "provider": {"plugin": plugin, "config": {"do": {"nodes": nodes}}, "grants": grants},
@@ -55,5 +55,8 @@ fn shell(sandbox: &Sandbox, node: &str, script: &str) -> Output {
 
 /// The machine then claims a processor that the agent is not built for.
 fn bar_agent(machine: &Machine) {
-    machine.install("uname", r#"if [ "$1" = -m ]; then echo vax; else echo Linux; fi"#);
+    machine.install(
+        "uname",
+        r#"if [ "$1" = -m ]; then echo vax; else echo Linux; fi"#,
+    );
 }

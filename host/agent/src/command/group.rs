@@ -26,8 +26,15 @@ pub(super) struct Group {
 impl Group {
     /// Waits for the group in the background. The pipe yields the leader's exit code.
     pub(super) fn watch(leader: Pid, farewell: Signal) -> io::Result<(Arc<Self>, PipeReader)> {
-        let (released, empty) = (Mutex::new(false), Mutex::new(false));
-        let group = Arc::new(Self { leader, farewell, released, empty, emptied: Condvar::new() });
+        let released = Mutex::new(false);
+        let empty = Mutex::new(false);
+        let group = Arc::new(Self {
+            leader,
+            farewell,
+            released,
+            empty,
+            emptied: Condvar::new(),
+        });
         let (exit, report) = io::pipe()?;
         let watched = Arc::clone(&group);
         thread::Builder::new().spawn(move || watched.reap(report))?;
@@ -40,7 +47,8 @@ impl Group {
         for signal in [self.farewell, Signal::KILL] {
             let mut empty = self.empty.lock();
             if !*released && !*empty && kill_process_group(self.leader, signal).is_ok() {
-                self.emptied.wait_while_for(&mut empty, |empty| !*empty, GRACE);
+                self.emptied
+                    .wait_while_for(&mut empty, |empty| !*empty, GRACE);
             }
         }
         *released = true;
@@ -52,8 +60,12 @@ impl Group {
     }
 
     fn reap(&self, mut report: PipeWriter) {
-        while let Ok(Some((pid, status))) = retry_on_intr(|| waitpgid(self.leader, WaitOptions::empty())) {
-            let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+        while let Ok(Some((pid, status))) =
+            retry_on_intr(|| waitpgid(self.leader, WaitOptions::empty()))
+        {
+            let code = status
+                .exit_status()
+                .or(status.terminating_signal().map(|signal| 128 + signal));
             if let Some(code) = code.filter(|_| pid == self.leader) {
                 // Nobody reads it if the connection is lost.
                 let _ = report.write_all(&[u8::try_from(code).unwrap_or(u8::MAX)]);

@@ -42,33 +42,72 @@ pub(super) fn launch(start: &Start) -> io::Result<Launched> {
     command.args(argv).env_remove(WORKDIR);
     if let Some(folder) = std::env::var_os(WORKDIR) {
         // A container may start in a folder that its user cannot enter again.
-        let folder = if Path::new(&folder).join(".").is_dir() { folder } else { "/".into() };
+        let folder = if Path::new(&folder).join(".").is_dir() {
+            folder
+        } else {
+            "/".into()
+        };
         command.current_dir(&folder).env("PWD", folder);
     }
-    let terminal = start.terminal.as_ref().map(|terminal| attach(&mut command, terminal)).transpose()?;
+    let terminal = start
+        .terminal
+        .as_ref()
+        .map(|terminal| attach(&mut command, terminal))
+        .transpose()?;
     if terminal.is_none() {
-        let stdin = if start.stdin { Stdio::piped() } else { Stdio::null() };
-        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let stdin = if start.stdin {
+            Stdio::piped()
+        } else {
+            Stdio::null()
+        };
+        command
+            .stdin(stdin)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
     }
     lead_session(&mut command, terminal.is_some());
 
     // So that the agent can wait for the command's orphans too. A pod's first process rarely does.
     let _ = process::set_child_subreaper(Some(process::getpid()));
     let mut child = command.spawn()?;
-    let farewell = if terminal.is_some() { Signal::HUP } else { Signal::TERM };
+    let farewell = if terminal.is_some() {
+        Signal::HUP
+    } else {
+        Signal::TERM
+    };
     let (group, exit) = Group::watch(Pid::from_child(&child), farewell)?;
 
     let (stdin, stdout) = match &terminal {
         Some(terminal) => (Some(terminal.try_clone()?), Some(terminal.try_clone()?)),
         None => (child.stdin.take().map(file), child.stdout.take().map(file)),
     };
-    let stdout = stdout.map(|file| Stream { file, message: Output::Stdout });
-    let stderr = child.stderr.take().map(|pipe| Stream { file: file(pipe), message: Output::Stderr });
-    Ok(Launched { group, exit, stdin, outputs: stdout.into_iter().chain(stderr).collect(), terminal })
+    let stdout = stdout.map(|file| Stream {
+        file,
+        message: Output::Stdout,
+    });
+    let stderr = child.stderr.take().map(|pipe| Stream {
+        file: file(pipe),
+        message: Output::Stderr,
+    });
+    Ok(Launched {
+        group,
+        exit,
+        stdin,
+        outputs: stdout.into_iter().chain(stderr).collect(),
+        terminal,
+    })
 }
 
 pub(super) fn resize(terminal: &File, rows: u16, columns: u16) -> io::Result<()> {
-    Ok(tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
+    Ok(tcsetwinsize(
+        terminal,
+        Winsize {
+            ws_row: rows,
+            ws_col: columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
+    )?)
 }
 
 fn file(pipe: impl Into<OwnedFd>) -> File {
@@ -87,11 +126,18 @@ fn attach(command: &mut Command, wanted: &Terminal) -> io::Result<File> {
     let (ours, theirs) =
         open().map_err(|error| io::Error::other(format!("cannot open a terminal: {error}")))?;
     resize(&ours, wanted.rows, wanted.columns)?;
-    command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs).env("TERM", &wanted.kind);
+    command
+        .stdin(theirs.try_clone()?)
+        .stdout(theirs.try_clone()?)
+        .stderr(theirs)
+        .env("TERM", &wanted.kind);
     Ok(ours)
 }
 
-#[expect(unsafe_code, reason = "std has no safe way to start a child in a new session")]
+#[expect(
+    unsafe_code,
+    reason = "std has no safe way to start a child in a new session"
+)]
 fn lead_session(command: &mut Command, on_terminal: bool) {
     let prepare = move || {
         process::setsid()?;

@@ -3,7 +3,7 @@ use std::process::ExitCode;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
-use nodeferry_engine::Result;
+use nodeferry_base::Result;
 
 use crate::output;
 
@@ -23,7 +23,12 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut crate::Cli::command(), "nodeferry", &mut script);
+    clap_complete::generate(
+        args.shell,
+        &mut crate::Cli::command(),
+        "nodeferry",
+        &mut script,
+    );
     output::written(io::stdout().write_all(&script))?;
     Ok(ExitCode::SUCCESS)
 }

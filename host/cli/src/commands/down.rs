@@ -1,13 +1,12 @@
 use std::process::ExitCode;
 
-use nodeferry_engine::cluster::{Fate, Filter, Fleet, Node, NodeState};
-use nodeferry_engine::job::{Flushed, Hop, HopState, HopStatus, JobStatus};
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::{Filter, Fleet, Node, NodeState};
+use nodeferry_jobs::{Down, Downed, Fate, Hop, HopState, HopStatus, JobStatus};
 
 use super::flush;
 use crate::output;
 use crate::session::Session;
-use crate::site::{Down, Downed};
 
 /// Flush the sync jobs of nodes, then terminate the nodes
 #[derive(clap::Args)]
@@ -30,29 +29,51 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let nodes = choose(&*cluster, &args.nodes).await?;
     if !args.force && nodes.iter().any(|node| node.state == NodeState::Running) {
         // If this fails, so does the flush, which says why.
-        site.status().await.iter().flatten().for_each(warn_if_never_found);
+        site.status()
+            .await
+            .iter()
+            .flatten()
+            .for_each(warn_if_never_found);
     }
     if !args.yes && !nodes.is_empty() {
         confirm(&*cluster, &nodes, args.force)?;
     }
-    let mut flush_code = ExitCode::SUCCESS;
-    let mut tell = |flushed: &[Flushed]| {
-        for hop in flushed.iter().filter(|hop| hop.files > 0) {
-            output::note(format_args!("{hop}: {}", output::amount(hop.files, hop.bytes)));
-        }
-        flush_code = flush::conclude(flushed);
+    let down = Down {
+        nodes,
+        gone: Vec::new(),
+        is_whole: args.nodes.is_empty(),
+        force: args.force,
     };
-    let down = Down { nodes, is_whole: args.nodes.is_empty(), force: args.force };
-    let Downed { fates, rest } = site.down(down, &mut tell).await?;
+    let Downed {
+        flushed,
+        fates,
+        rest,
+    } = site.down(down).await?;
+    for hop in flushed.iter().filter(|hop| hop.files > 0) {
+        output::note(format_args!(
+            "{hop}: {}",
+            output::amount(hop.files, hop.bytes)
+        ));
+    }
+    let flush_code = flush::conclude(&flushed);
     report(&fates, session)?;
     rest?;
-    Ok(if fates.iter().all(|fate| fate.terminated) { flush_code } else { ExitCode::FAILURE })
+    Ok(if fates.iter().all(|fate| fate.terminated) {
+        flush_code
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 /// Nodes that ended by themselves are included, so that nothing of them is left behind.
 async fn choose(cluster: &dyn Fleet, words: &[String]) -> Result<Vec<Node>> {
     if words.is_empty() {
-        return cluster.nodes(Filter { include_terminated: true, ..Filter::default() }).await;
+        return cluster
+            .nodes(Filter {
+                include_terminated: true,
+                ..Filter::default()
+            })
+            .await;
     }
     let mut nodes: Vec<Node> = Vec::new();
     for word in words {
@@ -66,7 +87,8 @@ async fn choose(cluster: &dyn Fleet, words: &[String]) -> Result<Vec<Node>> {
 
 /// Before the question, since a mistyped `from` would let every result go down with its node.
 fn warn_if_never_found(job: &JobStatus) {
-    let is_waiting = |hop: &HopStatus| hop.lane.hop == Hop::NodeToDriver && hop.state == HopState::Waiting;
+    let is_waiting =
+        |hop: &HopStatus| hop.lane.hop == Hop::NodeToDriver && hop.state == HopState::Waiting;
     if !job.source_found && job.hops.iter().any(is_waiting) {
         tracing::warn!(
             "job {}: its source has never existed on any node, so it has brought nothing home. If the nodes \
@@ -78,7 +100,11 @@ fn warn_if_never_found(job: &JobStatus) {
 
 fn confirm(cluster: &dyn Fleet, nodes: &[Node], force: bool) -> Result<()> {
     const NAMED: usize = 10;
-    let mut names: Vec<&str> = nodes.iter().take(NAMED).map(|node| node.id.as_str()).collect();
+    let mut names: Vec<&str> = nodes
+        .iter()
+        .take(NAMED)
+        .map(|node| node.id.as_str())
+        .collect();
     if nodes.len() > NAMED {
         names.push("…");
     }

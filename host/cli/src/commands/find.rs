@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use nodeferry_engine::Result;
+use nodeferry_base::Result;
 use nodeferry_server::client::NodeRecord;
 
 use crate::output;

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
-use nodeferry_engine::Result;
-use nodeferry_engine::job::{Flushed, Hop};
+use nodeferry_base::Result;
+use nodeferry_jobs::{Flushed, Hop};
 
 use crate::output;
 use crate::session::Session;
@@ -29,7 +29,10 @@ pub(super) fn print(flushed: &[Flushed]) -> Result<()> {
     }
     let mut done = flushed.iter().filter(|hop| hop.error.is_none());
     done.try_for_each(|hop| {
-        output::line(format_args!("{hop}: flushed, {}", output::amount(hop.files, hop.bytes)))
+        output::line(format_args!(
+            "{hop}: flushed, {}",
+            output::amount(hop.files, hop.bytes)
+        ))
     })
 }
 
@@ -39,12 +42,16 @@ pub(super) fn conclude(flushed: &[Flushed]) -> ExitCode {
         if let Some(error) = &hop.error {
             output::error(&format_args!("{hop}: not flushed: {error}"));
         }
-        hop.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        hop.warnings
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         // An upload's source is missing only because its nodes' are.
-        let follows_nodes =
-            hop.lane.hop == Hop::DriverToBucket && flushed.iter().any(|other| other.lane.node.is_some());
+        let follows_nodes = hop.lane.hop == Hop::DriverToBucket
+            && flushed.iter().any(|other| other.lane.node.is_some());
         if hop.source_missing && !follows_nodes {
-            tracing::warn!("{hop}: the source does not exist. If it should, check the job's `from`");
+            tracing::warn!(
+                "{hop}: the source does not exist. If it should, check the job's `from`"
+            );
         }
         if !hop.incomplete.is_empty() {
             tracing::warn!(
@@ -54,5 +61,9 @@ pub(super) fn conclude(flushed: &[Flushed]) -> ExitCode {
             );
         }
     }
-    if flushed.iter().any(|hop| hop.error.is_some()) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    if flushed.iter().any(|hop| hop.error.is_some()) {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    }
 }

@@ -26,7 +26,7 @@ mod watch;
 
 use std::process::ExitCode;
 
-use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_base::{Error, ErrorKind, Result};
 
 use crate::session::{Session, refuse};
 
@@ -97,11 +97,18 @@ impl Command {
     fn refuse_idle_flags(&self, session: &Session) -> Result<()> {
         const WHY: &str = "this command works only on this machine";
         match self {
-            Self::Up(_) | Self::Down(_) | Self::Nodes(_) | Self::Tag(_) | Self::Logs(_) | Self::Find(_) => {
+            Self::Up(_)
+            | Self::Down(_)
+            | Self::Nodes(_)
+            | Self::Tag(_)
+            | Self::Logs(_)
+            | Self::Find(_) => Ok(()),
+            Self::Exec(_) | Self::Cp(_) | Self::Sync(_) | Self::Doctor(_) | Self::Trust(_) => {
                 Ok(())
             }
-            Self::Exec(_) | Self::Cp(_) | Self::Sync(_) | Self::Doctor(_) | Self::Trust(_) => Ok(()),
-            Self::Watch(_) | Self::Status(_) | Self::Flush(_) | Self::Reload(_) | Self::Hint(_) => Ok(()),
+            Self::Watch(_) | Self::Status(_) | Self::Flush(_) | Self::Reload(_) | Self::Hint(_) => {
+                Ok(())
+            }
             Self::Plugin(args) if args.can_use_server() => Ok(()),
             // `token create` has a `--cluster` of its own.
             Self::Token(_) => refuse(session.server_flag(), WHY),
@@ -113,7 +120,13 @@ impl Command {
     pub(crate) fn failure_code(&self) -> fn(&Error) -> ExitCode {
         match self {
             Self::Exec(_) => |_| exec::OWN_FAILURE.into(),
-            _ => |error| ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 }),
+            _ => |error| {
+                ExitCode::from(if error.kind() == ErrorKind::Usage {
+                    2
+                } else {
+                    1
+                })
+            },
         }
     }
 }

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
-use nodeferry_engine::Result;
-use nodeferry_engine::config::SCHEMA;
+use nodeferry_base::Result;
+use nodeferry_cluster::config::SCHEMA;
 
 use crate::output;
 

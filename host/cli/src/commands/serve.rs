@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
 use nodeferry_runtime::Runtime;
 use nodeferry_server::{Address, Protection, Server, Settings};
 use serde_json::json;
@@ -64,7 +64,10 @@ impl Args {
         let protection = match (self.tls_cert, self.behind_proxy) {
             (None, false) => Protection::Local,
             (None, true) => Protection::Proxy,
-            (certificate, _) => Protection::Tls { certificate: path(certificate), key: path(self.tls_key) },
+            (certificate, _) => Protection::Tls {
+                certificate: path(certificate),
+                key: path(self.tls_key),
+            },
         };
         Settings {
             tenants: path(self.tenants),
@@ -81,14 +84,20 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     if args.owner {
         return for_owner(args.listen, session).await;
     }
-    if let Some(flag) = session.kubernetes_flag().or(session.names_file().then_some("-f")) {
+    if let Some(flag) = session
+        .kubernetes_flag()
+        .or(session.names_file().then_some("-f"))
+    {
         return Err(Error::usage(format!(
             "{flag} is only for --owner. Each tenant's is set in the tenants file"
         )));
     }
     if let (Some(state), Some(file)) = (&args.state, &args.backup) {
         nodeferry_server::back_up(state, file).await?;
-        output::note(format_args!("Wrote {}. The tenants' files are not in it.", file.display()));
+        output::note(format_args!(
+            "Wrote {}. The tenants' files are not in it.",
+            file.display()
+        ));
         return Ok(ExitCode::SUCCESS);
     }
     if args.check {
@@ -102,16 +111,23 @@ fn check(settings: &Settings, session: &Session) -> Result<ExitCode> {
     if session.json {
         output::json(&json!({"tenants": tenants}))?;
     } else {
-        output::line(format_args!("ok: {}", output::count(tenants.len(), "tenant")))?;
+        output::line(format_args!(
+            "ok: {}",
+            output::count(tenants.len(), "tenant")
+        ))?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
 async fn for_tenants(settings: Settings, session: &Session) -> Result<ExitCode> {
     let stop = CancellationToken::new();
-    let (signalled, mut hangup) = (stop.clone(), listen(SignalKind::hangup())?);
+    let signalled = stop.clone();
+    let mut hangup = listen(SignalKind::hangup())?;
     Interrupt::on_signal_but_hangup(move || signalled.cancel())?;
-    let cache = session.environment.cache_home().unwrap_or_else(|| settings.state.join("cache"));
+    let cache = session
+        .environment
+        .cache_home()
+        .unwrap_or_else(|| settings.state.join("cache"));
     let runtime = Runtime::for_tenants(Some(cache.join("plugins")), compiler())?;
     let server = Server::for_tenants(settings, runtime).await?;
     let reloading = Arc::clone(&server);
@@ -126,7 +142,8 @@ async fn for_owner(address: Address, session: &Session) -> Result<ExitCode> {
         ));
     };
     let stop = CancellationToken::new();
-    let (signalled, orphaned) = (stop.clone(), stop.clone());
+    let signalled = stop.clone();
+    let orphaned = stop.clone();
     Interrupt::on_signal(move || signalled.cancel())?;
     // However the parent ends, its end of the pipe closes.
     tokio::task::spawn_blocking(move || {
@@ -134,8 +151,16 @@ async fn for_owner(address: Address, session: &Session) -> Result<ExitCode> {
         orphaned.cancel();
     });
     // A file that only happens to lie here must not stop a client that brings its own config.
-    let config = if session.names_file() { Ok(session.config()?) } else { session.config() };
-    serve(&*Server::for_owner(session.host()?, config, &socket).await?, stop).await
+    let config = if session.names_file() {
+        Ok(session.config()?)
+    } else {
+        session.config()
+    };
+    serve(
+        &*Server::for_owner(session.host()?, config, &socket).await?,
+        stop,
+    )
+    .await
 }
 
 async fn serve(server: &Server, stop: CancellationToken) -> Result<ExitCode> {
@@ -143,11 +168,19 @@ async fn serve(server: &Server, stop: CancellationToken) -> Result<ExitCode> {
     if let Some(cluster) = server.default_cluster() {
         greeting["cluster"] = cluster.into();
     } else {
-        tracing::info!(url = server.url(), version = env!("CARGO_PKG_VERSION"), "listening");
+        tracing::info!(
+            url = server.url(),
+            version = env!("CARGO_PKG_VERSION"),
+            "listening"
+        );
     }
     // Jobs are running by now, and a reader that has gone is no reason to drop them.
     _ = output::line(output::printable_json(&greeting.to_string()));
     stop.cancelled().await;
     let all_flushed = server.stop().await.iter().all(|hop| hop.error.is_none());
-    Ok(if all_flushed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if all_flushed {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }

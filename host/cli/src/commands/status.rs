@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
-use nodeferry_engine::Result;
-use nodeferry_engine::job::{Backlog, HopState, HopStatus, JobStatus, Time};
+use nodeferry_base::Result;
+use nodeferry_jobs::{Backlog, HopState, HopStatus, JobStatus, Time};
 
 use crate::output;
 use crate::session::Session;
@@ -31,28 +31,61 @@ pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn print(JobStatus { job, watching, policy, policy_error, refused, hops, .. }: &JobStatus) -> Result<()> {
+fn print(
+    JobStatus {
+        job,
+        watching,
+        policy,
+        policy_error,
+        refused,
+        hops,
+        ..
+    }: &JobStatus,
+) -> Result<()> {
     output::line(format_args!(
         "{job}: policy {policy}{}",
-        if *watching { "" } else { ", but no watch is running it" }
+        if *watching {
+            ""
+        } else {
+            ", but no watch is running it"
+        }
     ))?;
     if let Some(error) = policy_error {
         output::line(format_args!("The policy is failing: {}", one_line(error)))?;
         output::line(SLOW_TIMER)?;
     }
     if let Some(error) = refused {
-        output::line(format_args!("The config's last change was refused: {}", one_line(error)))?;
+        output::line(format_args!(
+            "The config's last change was refused: {}",
+            one_line(error)
+        ))?;
     }
     if hops.is_empty() {
         return output::line("None of its nodes is running.");
     }
-    output::table(["HOP", "STATE", "LAST SUCCESS", "OUTSTANDING", "LAST ERROR"], hops.iter().map(row))?;
+    output::table(
+        ["HOP", "STATE", "LAST SUCCESS", "OUTSTANDING", "LAST ERROR"],
+        hops.iter().map(row),
+    )?;
     for hop in hops.iter().filter(|hop| hop.state == HopState::Lost) {
-        if let Some((node, Backlog { files: files @ 1.., paths, .. })) =
-            hop.lane.node.as_ref().zip(hop.outstanding.as_ref())
+        if let Some((
+            node,
+            Backlog {
+                files: files @ 1..,
+                paths,
+                ..
+            },
+        )) = hop.lane.node.as_ref().zip(hop.outstanding.as_ref())
         {
-            let more = if *files > paths.len() as u64 { ", …" } else { "" };
-            output::line(format_args!("{node} had not sent: {}{more}", paths.join(", ")))?;
+            let more = if *files > paths.len() as u64 {
+                ", …"
+            } else {
+                ""
+            };
+            output::line(format_args!(
+                "{node} had not sent: {}{more}",
+                paths.join(", ")
+            ))?;
         }
     }
     Ok(())
@@ -65,7 +98,9 @@ fn row(hop: &HopStatus) -> [String; 5] {
         hop.state.to_string(),
         hop.last_success.map_or_else(|| "never".to_owned(), ago),
         backlog(hop.outstanding.as_ref()),
-        error.map(|(time, error)| format!("{}: {}", ago(time), one_line(error))).unwrap_or_default(),
+        error
+            .map(|(time, error)| format!("{}: {}", ago(time), one_line(error)))
+            .unwrap_or_default(),
     ]
 }
 
@@ -78,7 +113,10 @@ pub(super) fn backlog(backlog: Option<&Backlog>) -> String {
 }
 
 fn ago(Time(time): Time) -> String {
-    format!("{:#} ago", indicatif::HumanDuration(time.elapsed().unwrap_or_default()))
+    format!(
+        "{:#} ago",
+        indicatif::HumanDuration(time.elapsed().unwrap_or_default())
+    )
 }
 
 fn one_line(text: &str) -> String {

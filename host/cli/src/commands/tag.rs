@@ -1,9 +1,10 @@
 use std::process::ExitCode;
 
-use nodeferry_engine::Result;
+use nodeferry_base::Result;
 use nodeferry_server::client::NodeRecord;
 
 use super::nodes;
+use super::nodes::parse_tag;
 use crate::output;
 use crate::session::Session;
 
@@ -30,9 +31,4 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         nodes::print(&[node], session)?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-pub(super) fn parse_tag(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write KEY=VALUE")?;
-    Ok((key.to_owned(), value.to_owned()))
 }

@@ -2,8 +2,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use nodeferry_engine::Result;
-use nodeferry_engine::job::Time;
+use nodeferry_base::Result;
+use nodeferry_jobs::Time;
 use nodeferry_server::token::{self, Role, Token};
 use serde::Serialize;
 
@@ -109,16 +109,33 @@ struct Created {
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     match args.command {
-        Command::Create(Create { state, tenant, role, cluster, folder, expires, name }) => {
+        Command::Create(Create {
+            state,
+            tenant,
+            role,
+            cluster,
+            folder,
+            expires,
+            name,
+        }) => {
             let folder = folder.map(|path| path.trim_end_matches('/').to_owned());
             let expires = expires.map(|life| Time(SystemTime::now() + life));
-            let token = Token { name, cluster, folder, expires, ..Token::new(tenant, role)? };
+            let token = Token {
+                name,
+                cluster,
+                folder,
+                expires,
+                ..Token::new(tenant, role)?
+            };
             let secret = token::create(&state.path, &token).await?;
             if session.json {
                 output::json(&Created { token, secret })?;
             } else {
                 output::line(secret)?;
-                output::note(format_args!("Created token {}. Its secret is shown only now.", token.id));
+                output::note(format_args!(
+                    "Created token {}. Its secret is shown only now.",
+                    token.id
+                ));
             }
         }
         Command::List { state, tenant } => {
@@ -129,7 +146,9 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
             } else if tokens.is_empty() {
                 output::note("No tokens.");
             } else {
-                let header = ["ID", "TENANT", "ROLE", "CLUSTER", "FOLDER", "EXPIRES", "NAME"];
+                let header = [
+                    "ID", "TENANT", "ROLE", "CLUSTER", "FOLDER", "EXPIRES", "NAME",
+                ];
                 output::table(header, tokens.into_iter().map(row))?;
             }
         }
@@ -138,7 +157,10 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
             if session.json {
                 output::json(&tokens)?;
             } else {
-                output::note(format_args!("Resumed {}.", output::count(tokens.len(), "token")));
+                output::note(format_args!(
+                    "Resumed {}.",
+                    output::count(tokens.len(), "token")
+                ));
             }
         }
         Command::Revoke { state, token } => {
@@ -160,7 +182,16 @@ fn row(token: Token) -> [String; 7] {
         Some(_) if token.has_expired() => "expired".to_owned(),
         Some(Time(end)) => humantime::format_rfc3339_seconds(end).to_string(),
     };
-    let Token { id, tenant, role, cluster, folder, name, .. } = token;
-    let [tenant, cluster, folder, name] = [tenant, cluster, folder, name].map(Option::unwrap_or_default);
+    let Token {
+        id,
+        tenant,
+        role,
+        cluster,
+        folder,
+        name,
+        ..
+    } = token;
+    let [tenant, cluster, folder, name] =
+        [tenant, cluster, folder, name].map(Option::unwrap_or_default);
     [id, tenant, role.to_string(), cluster, folder, expires, name]
 }

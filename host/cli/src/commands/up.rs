@@ -3,8 +3,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
-use nodeferry_engine::Result;
-use nodeferry_engine::cluster::{Filter, Fleet, Growth, Node, NodeId, NodeState};
+use nodeferry_base::Result;
+use nodeferry_cluster::{Filter, Fleet, Growth, Node, NodeId, NodeState};
 
 use super::nodes;
 use crate::output;
@@ -29,7 +29,11 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let cluster = session.site()?.cluster_to_grow().await?;
     let growths = cluster.up(&args.targets.into_iter().collect()).await?;
     // With no node type, the nodes are those that came with the cluster, as a RayCluster's do.
-    let mut nodes = if growths.is_empty() { cluster.nodes(Filter::default()).await? } else { Vec::new() };
+    let mut nodes = if growths.is_empty() {
+        cluster.nodes(Filter::default()).await?
+    } else {
+        Vec::new()
+    };
     for growth in growths {
         report(&growth);
         nodes.extend(growth.nodes);
@@ -41,14 +45,26 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn report(Growth { node_type, target, created, nodes }: &Growth) {
+fn report(
+    Growth {
+        node_type,
+        target,
+        created,
+        nodes,
+    }: &Growth,
+) {
     let living = output::count(nodes.len(), "node");
     output::note(match created {
         0 if nodes.len() > *target as usize => {
-            format!("{node_type}: {living} already, more than {target}. `nodeferry down NODE` removes one")
+            format!(
+                "{node_type}: {living} already, more than {target}. `nodeferry down NODE` removes one"
+            )
         }
         0 => format!("{node_type}: {living} already"),
-        _ => format!("{node_type}: created {}", output::count(*created as usize, "node")),
+        _ => format!(
+            "{node_type}: created {}",
+            output::count(*created as usize, "node")
+        ),
     });
 }
 
@@ -58,7 +74,10 @@ async fn wait(cluster: &dyn Fleet, nodes: &[Node], patience: Duration) -> Result
     spinner.enable_steady_tick(Duration::from_millis(100));
     let mut told = HashSet::new();
     let observe = |nodes: &[Node]| {
-        let running = nodes.iter().filter(|node| node.state == NodeState::Running).count();
+        let running = nodes
+            .iter()
+            .filter(|node| node.state == NodeState::Running)
+            .count();
         spinner.set_message(format!("{running} of {} running", nodes.len()));
         for node in nodes.iter().filter(|node| node.state == NodeState::Pending) {
             if let Some(reason) = &node.reason
@@ -74,11 +93,15 @@ async fn wait(cluster: &dyn Fleet, nodes: &[Node], patience: Duration) -> Result
 }
 
 fn parse_target(text: &str) -> Result<(String, u32), &'static str> {
-    let target = text.split_once('=').and_then(|(name, count)| Some((name.to_owned(), count.parse().ok()?)));
+    let target = text
+        .split_once('=')
+        .and_then(|(name, count)| Some((name.to_owned(), count.parse().ok()?)));
     target.ok_or("write TYPE=COUNT, as in worker=3")
 }
 
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().map(Duration::from_secs);
-    seconds.or_else(|| humantime::parse_duration(text).ok()).ok_or("write a time such as 300, 300s or 5m")
+    seconds
+        .or_else(|| humantime::parse_duration(text).ok())
+        .ok_or("write a time such as 300, 300s or 5m")
 }

@@ -3,9 +3,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeferry_engine::Result;
-use nodeferry_engine::config::JobConfig;
-use nodeferry_engine::job::{Event, LaneId};
+use nodeferry_base::Result;
+use nodeferry_cluster::config::JobConfig;
+use nodeferry_jobs::{Event, LaneId};
 use serde_json::json;
 use tokio::sync::{Notify, broadcast};
 
@@ -37,7 +37,11 @@ pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Resu
         Some(client) if only.is_none() => client.may_write().await?,
         _ => true,
     };
-    let (flush, quit) = if may_flush { (stop, Arc::default()) } else { (Arc::default(), stop) };
+    let (flush, quit) = if may_flush {
+        (stop, Arc::default())
+    } else {
+        (Arc::default(), stop)
+    };
     let stop = Box::pin(async move {
         flush.notified().await;
         output::note("Flushing. A second Ctrl-C stops at once.");
@@ -46,11 +50,21 @@ pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Resu
     if session.json {
         output::json(&json!({"event": "watching", "jobs": jobs}))?;
     } else {
-        let ending = if may_flush { "flushes and stops" } else { "stops" };
-        output::note(format_args!("Watching {}. Ctrl-C {ending}.", jobs.join(", ")));
+        let ending = if may_flush {
+            "flushes and stops"
+        } else {
+            "stops"
+        };
+        output::note(format_args!(
+            "Watching {}. Ctrl-C {ending}.",
+            jobs.join(", ")
+        ));
     }
 
-    let mut printer = Printer { json: session.json, moved: BTreeMap::new() };
+    let mut printer = Printer {
+        json: session.json,
+        moved: BTreeMap::new(),
+    };
     let mut second = tokio::time::interval(Duration::from_secs(1));
     let flushed = loop {
         tokio::select! {
@@ -62,7 +76,9 @@ pub(super) async fn run_jobs(only: Option<JobConfig>, session: &Session) -> Resu
         }
     };
     printer.sum_up();
-    let Some(flushed) = flushed.transpose()? else { return Ok(ExitCode::SUCCESS) };
+    let Some(flushed) = flushed.transpose()? else {
+        return Ok(ExitCode::SUCCESS);
+    };
     if session.json {
         output::json(&json!({"event": "flushed", "hops": flushed}))?;
     } else {
@@ -85,31 +101,59 @@ impl Printer {
             return;
         }
         match event {
-            Event::PassFinished { job, lane, files, bytes, deleted, groups, .. } => {
-                groups
-                    .iter()
-                    .for_each(|folder| output::note(format_args!("{job}: {lane}: {folder} is whole")));
+            Event::PassFinished {
+                job,
+                lane,
+                files,
+                bytes,
+                deleted,
+                groups,
+                ..
+            } => {
+                groups.iter().for_each(|folder| {
+                    output::note(format_args!("{job}: {lane}: {folder} is whole"))
+                });
                 let sum = self.moved.entry((job, lane)).or_default();
-                *sum = [sum[0] + files, sum[1].saturating_add(bytes), sum[2] + deleted];
+                *sum = [
+                    sum[0] + files,
+                    sum[1].saturating_add(bytes),
+                    sum[2] + deleted,
+                ];
             }
             Event::NodeJoined { job, node } => output::note(format_args!("{job}: {node} joined")),
             Event::NodeLeft { job, node } => output::note(format_args!("{job}: {node} left")),
-            Event::NodeLost { job, node, outstanding } => {
-                tracing::warn!("{job}: {node} was lost; not sent: {}", status::backlog(outstanding.as_ref()));
+            Event::NodeLost {
+                job,
+                node,
+                outstanding,
+            } => {
+                tracing::warn!(
+                    "{job}: {node} was lost; not sent: {}",
+                    status::backlog(outstanding.as_ref())
+                );
             }
             Event::PassFailed { job, lane, error } => tracing::warn!("{job}: {lane}: {error}"),
             Event::Pruned { job, paths, .. } => {
                 output::note(format_args!("{job}: pruned {}", paths.join(", ")))
             }
-            Event::PolicyFailed { job, error } => tracing::warn!("{job}: {error}\n{}", status::SLOW_TIMER),
+            Event::PolicyFailed { job, error } => {
+                tracing::warn!("{job}: {error}\n{}", status::SLOW_TIMER)
+            }
             Event::Swap(swap) => output::note(reload::describe(&swap)),
         }
     }
 
     fn sum_up(&mut self) {
         for ((job, lane), [files, bytes, deleted]) in std::mem::take(&mut self.moved) {
-            let deleted = if deleted > 0 { format!(", {deleted} deleted") } else { String::new() };
-            output::note(format_args!("{job}: {lane}: {}{deleted}", output::amount(files, bytes)));
+            let deleted = if deleted > 0 {
+                format!(", {deleted} deleted")
+            } else {
+                String::new()
+            };
+            output::note(format_args!(
+                "{job}: {lane}: {}{deleted}",
+                output::amount(files, bytes)
+            ));
         }
     }
 }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
-use nodeferry_engine::cluster::Fleet;
-use nodeferry_engine::config::{JobConfig, ProviderConfig};
-use nodeferry_engine::job::{Control, Event, Flush, Flushed, Hint, JobStatus, Rollback, Swap, Watch};
-use nodeferry_engine::place::Place;
-use nodeferry_engine::{Cluster, Error, Result};
+use nodeferry_base::Result;
+use nodeferry_cluster::config::{JobConfig, ProviderConfig};
+use nodeferry_cluster::place::Place;
+use nodeferry_cluster::{Cluster, Fleet};
+use nodeferry_jobs::{Control, Event, Flush, Flushed, Hint, JobStatus, Rollback, Swap, Watch};
+use nodeferry_runtime::PluginSource;
 use serde_json::json;
 use tokio::sync::{OnceCell, broadcast};
 
@@ -23,11 +24,17 @@ pub(crate) struct Here<'a> {
 
 impl<'a> Here<'a> {
     pub(crate) fn new(session: &'a Session) -> Self {
-        Self { session, cluster: OnceCell::new() }
+        Self {
+            session,
+            cluster: OnceCell::new(),
+        }
     }
 
     async fn open(&self) -> Result<Arc<Cluster>> {
-        self.cluster.get_or_try_init(|| self.session.cluster()).await.cloned()
+        self.cluster
+            .get_or_try_init(|| self.session.cluster())
+            .await
+            .cloned()
     }
 
     /// The way to the running jobs. A watch outlives a broken config, so with one running there may
@@ -37,7 +44,8 @@ impl<'a> Here<'a> {
             (Ok(cluster), _) => Ok((Control::of(&cluster)?, Some(cluster))),
             (Err(error), Some(file)) => {
                 let namespace = self.session.selection().namespace;
-                let control = Control::of_file(&*self.session.host()?, file, namespace.as_deref()).await;
+                let control =
+                    Control::of_file(&*self.session.host()?, file, namespace.as_deref()).await;
                 Ok((control.ok_or(error)?, None))
             }
             (Err(error), None) => Err(error),
@@ -47,11 +55,19 @@ impl<'a> Here<'a> {
     /// A job between the driver and a bucket needs no Kubernetes, which is the default without a config.
     async fn cluster_for(&self, only: Option<&JobConfig>) -> Result<Arc<Cluster>> {
         let mut config = self.session.config()?;
-        let has_no_nodes =
-            |job: &JobConfig| ![&job.from, &job.to].iter().any(|place| matches!(place, Place::Node { .. }));
+        let has_no_nodes = |job: &JobConfig| {
+            ![&job.from, &job.to]
+                .iter()
+                .any(|place| matches!(place, Place::Node { .. }))
+        };
         if config.file.is_none() && only.is_some_and(has_no_nodes) {
-            let plugin = self.session.environment.plugin("local");
-            config.provider = ProviderConfig { plugin, config: json!({}), grants: None, state_name: None };
+            let plugin = PluginSource::typed("local", &self.session.environment);
+            config.provider = ProviderConfig {
+                plugin,
+                config: json!({}),
+                grants: None,
+                state_name: None,
+            };
         }
         Cluster::open(self.session.host()?, config).await
     }
@@ -68,19 +84,12 @@ impl Site for Here<'_> {
         self.cluster().await
     }
 
-    async fn down(&self, down: Down, flushed: &mut dyn for<'a> FnMut(&'a [Flushed])) -> Result<Downed> {
-        let cluster = self.open().await?;
-        let mut hops = Vec::new();
-        if !down.force {
-            let (control, flush) = (Control::of(&cluster)?, Flush::before_down(&down.nodes, down.is_whole));
-            hops = control.flush(Some(&cluster), &flush).await.map_err(Error::stopped_down)?;
-            flushed(&hops);
-        }
-        let fates = cluster.down(down.nodes, (!down.force).then_some(&hops)).await?;
-        let is_clean = hops.iter().all(|hop| hop.error.is_none()) && fates.iter().all(|fate| fate.terminated);
-        let is_whole = down.is_whole && cluster.config().selection.selector.is_none();
-        let rest = if is_clean && is_whole { cluster.destroy().await } else { Ok(()) };
-        Ok(Downed { fates, rest })
+    async fn down(&self, down: Down) -> Result<Downed> {
+        let cluster = &self.open().await?;
+        down.run(cluster, |flush| async move {
+            Control::of(cluster)?.flush(Some(cluster), &flush).await
+        })
+        .await
     }
 
     async fn watch(

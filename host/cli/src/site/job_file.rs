@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use nodeferry_engine::config::JobConfig;
-use nodeferry_engine::config::document::Fault;
-use nodeferry_engine::job::Flushed;
-use nodeferry_engine::{Environment, Error, Result};
+use nodeferry_base::{Environment, Error, Result};
+use nodeferry_cluster::config::JobConfig;
+use nodeferry_cluster::config::document::Fault;
+use nodeferry_jobs::Flushed;
 use nodeferry_server::SECRET_KEY;
 use nodeferry_server::client::RemoteCluster;
 use serde_json::Value;
@@ -24,16 +24,25 @@ pub(super) struct JobFile {
 impl JobFile {
     pub(super) fn new(file: &Path, finder: Finder) -> Self {
         let beside = finder.environment.within(file.parent().unwrap_or(file));
-        Self { shown: file.to_owned(), finder, beside }
+        Self {
+            shown: file.to_owned(),
+            finder,
+            beside,
+        }
     }
 
     /// Expands only `sync`, so that a flush needs none of the variables that the rest includes.
     fn jobs(&self) -> Result<BTreeMap<String, Value>> {
         let document = self.finder.document(&self.shown)?;
         let read = || {
-            let Some(jobs) = document.get("sync") else { return Ok(BTreeMap::new()) };
+            let Some(jobs) = document.get("sync") else {
+                return Ok(BTreeMap::new());
+            };
             // Only here are the lines known.
-            jobs.clone().expanded(&self.beside)?.0.decode::<BTreeMap<String, JobConfig>>()?;
+            jobs.clone()
+                .expanded(&self.beside)?
+                .0
+                .decode::<BTreeMap<String, JobConfig>>()?;
             jobs.expanded_and_marked(&self.beside, SECRET_KEY)?.decode()
         };
         read().map_err(|fault: Fault| fault.in_file(&self.shown))
@@ -45,9 +54,10 @@ impl JobFile {
         for (name, job) in self.jobs()? {
             match cluster.ensure_job(&name, &job).await {
                 Ok(swaps) if swaps.is_empty() => {}
-                Ok(_) => {
-                    output::note(format_args!("{name}: started on the server, from {}", self.shown.display()))
-                }
+                Ok(_) => output::note(format_args!(
+                    "{name}: started on the server, from {}",
+                    self.shown.display()
+                )),
                 Err(error) => refused.push((name, error)),
             }
         }
@@ -57,7 +67,9 @@ impl JobFile {
     /// Fails unless the server now has every job.
     pub(super) async fn require_on(&self, cluster: &RemoteCluster) -> Result<()> {
         match self.start_missing(cluster).await?.into_iter().next() {
-            Some((name, error)) => Err(error.context(format_args!("job {name} of {}", self.shown.display()))),
+            Some((name, error)) => {
+                Err(error.context(format_args!("job {name} of {}", self.shown.display())))
+            }
             None => Ok(()),
         }
     }
@@ -70,6 +82,10 @@ pub(super) async fn flush(cluster: &RemoteCluster, file: Option<&JobFile>) -> Re
         refused = file.start_missing(cluster).await?;
     }
     let mut flushed = cluster.flush().await?;
-    flushed.extend(refused.iter().map(|(job, error)| Flushed::unstarted(job, None, error)));
+    flushed.extend(
+        refused
+            .iter()
+            .map(|(job, error)| Flushed::unstarted(job, None, error)),
+    );
     Ok(flushed)
 }

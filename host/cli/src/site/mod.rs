@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
-use nodeferry_engine::Result;
-use nodeferry_engine::cluster::{Fate, Fleet, Node};
-use nodeferry_engine::config::JobConfig;
-use nodeferry_engine::job::{Event, Flushed, Hint, JobStatus, Rollback, Swap};
+use nodeferry_base::Result;
+use nodeferry_cluster::Fleet;
+use nodeferry_cluster::config::JobConfig;
+use nodeferry_jobs::{Down, Downed, Event, Flushed, Hint, JobStatus, Rollback, Swap};
 use tokio::sync::broadcast;
 
 pub(crate) use self::here::Here;
@@ -39,8 +39,8 @@ pub(crate) trait Site {
         self.cluster().await
     }
 
-    /// Terminates the nodes that are safe after a flush, whose result it shows to `flushed`.
-    async fn down(&self, down: Down, flushed: &mut dyn for<'a> FnMut(&'a [Flushed])) -> Result<Downed>;
+    /// Terminates the nodes that are safe after a flush.
+    async fn down(&self, down: Down) -> Result<Downed>;
 
     /// Runs the config's jobs or else `only` this one, or follows those that a server runs.
     async fn watch(
@@ -63,20 +63,6 @@ pub(crate) trait Site {
 
     /// One that cannot be loaded hides no other.
     async fn plugins(&self) -> Result<Vec<Result<PluginSummary>>>;
-}
-
-pub(crate) struct Down {
-    pub(crate) nodes: Vec<Node>,
-    /// Whether what belongs to the cluster as a whole goes too.
-    pub(crate) is_whole: bool,
-    /// With no flush.
-    pub(crate) force: bool,
-}
-
-pub(crate) struct Downed {
-    pub(crate) fates: Vec<Fate>,
-    /// How the removal of the rest of the cluster went.
-    pub(crate) rest: Result<()>,
 }
 
 pub(crate) struct Watching {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
-use nodeferry_engine::cluster::Fleet;
-use nodeferry_engine::config::document::Fault;
-use nodeferry_engine::config::{JobConfig, Selection};
-use nodeferry_engine::job::{Event, Flushed, Hint, JobStatus, Outcome, Rollback, Swap};
-use nodeferry_engine::{Config, Environment, Error, ErrorKind, Result};
+use nodeferry_base::{Environment, Error, ErrorKind, Result};
+use nodeferry_cluster::config::document::Fault;
+use nodeferry_cluster::config::{JobConfig, Selection};
+use nodeferry_cluster::{Config, Fleet};
+use nodeferry_jobs::{Event, Flushed, Hint, JobStatus, Rollback, Swap, SwapOutcome};
 use nodeferry_server::SECRET_KEY;
 use nodeferry_server::client::{Client, RemoteCluster};
 use serde_json::Value;
@@ -29,7 +29,11 @@ pub(crate) struct OnServer<'a> {
 
 impl<'a> OnServer<'a> {
     pub(crate) fn new(session: &'a Session, client: Client) -> Self {
-        Self { session, client, cluster: OnceCell::new() }
+        Self {
+            session,
+            client,
+            cluster: OnceCell::new(),
+        }
     }
 
     /// That of `--cluster`, or else of the config file, or else the only one.
@@ -61,18 +65,26 @@ impl<'a> OnServer<'a> {
     }
 
     fn beside(&self, file: &Path) -> Environment {
-        self.session.environment.within(file.parent().unwrap_or(file))
+        self.session
+            .environment
+            .within(file.parent().unwrap_or(file))
     }
 
     /// None if no file here describes the cluster.
     async fn config_to_send(&self) -> Result<Option<Value>> {
-        let (cluster, Some(file)) = (self.remote().await?, self.session.file()) else { return Ok(None) };
+        let (cluster, Some(file)) = (self.remote().await?, self.session.file()) else {
+            return Ok(None);
+        };
         let name = self.name_in(file)?;
         if name != cluster.name() {
-            output::note(format_args!("{} describes cluster {name}, so it is not sent.", file.display()));
+            output::note(format_args!(
+                "{} describes cluster {name}, so it is not sent.",
+                file.display()
+            ));
             return Ok(None);
         }
-        let (document, beside) = (self.session.finder().document(file)?, self.beside(file));
+        let document = self.session.finder().document(file)?;
+        let beside = self.beside(file);
         let read = || {
             // Only here are the lines known.
             Config::decode(&document.clone().expanded(&beside)?.0)?;
@@ -83,21 +95,32 @@ impl<'a> OnServer<'a> {
 
     /// None if no file here describes the cluster.
     async fn job_file(&self) -> Result<Option<JobFile>> {
-        let Some(file) = self.session.file() else { return Ok(None) };
+        let Some(file) = self.session.file() else {
+            return Ok(None);
+        };
         let is_its_own = self.name_in(file)? == self.remote().await?.name();
         Ok(is_its_own.then(|| JobFile::new(file, self.session.finder())))
     }
 
     /// Replaces the cluster's config by the file's. None if no file here describes the cluster.
     async fn replace_config(&self) -> Result<Option<Vec<Swap>>> {
-        let Some(config) = self.config_to_send().await? else { return Ok(None) };
+        let Some(config) = self.config_to_send().await? else {
+            return Ok(None);
+        };
         let cluster = self.remote().await?;
         // A new cluster has none, and any other failure shows in the next request.
         let before = cluster.job_names().await.unwrap_or_default();
         let swaps = cluster.configure(&config).await?;
-        let started = swaps.iter().filter(|swap| swap.outcome == Outcome::Started);
-        for job in started.filter_map(|swap| swap.job.as_ref()).filter(|job| before.contains(job)) {
-            output::note(format_args!("{job}: stopped as it was, and replaced by the file's"));
+        let started = swaps
+            .iter()
+            .filter(|swap| swap.outcome == SwapOutcome::Started);
+        for job in started
+            .filter_map(|swap| swap.job.as_ref())
+            .filter(|job| before.contains(job))
+        {
+            output::note(format_args!(
+                "{job}: stopped as it was, and replaced by the file's"
+            ));
         }
         Ok(Some(swaps))
     }
@@ -126,16 +149,15 @@ impl Site for OnServer<'_> {
         self.cluster().await
     }
 
-    async fn down(&self, down: Down, flushed: &mut dyn for<'a> FnMut(&'a [Flushed])) -> Result<Downed> {
+    async fn down(&self, down: Down) -> Result<Downed> {
         if !down.force
             && let Some(file) = self.job_file().await?
         {
-            file.require_on(self.remote().await?).await.map_err(Error::stopped_down)?;
+            file.require_on(self.remote().await?)
+                .await
+                .map_err(Down::stopped_by)?;
         }
-        let nodes = (!down.is_whole).then_some(&down.nodes[..]);
-        let (hops, fates) = self.remote().await?.down(nodes, down.force).await?;
-        flushed(&hops);
-        Ok(Downed { fates, rest: Ok(()) })
+        self.remote().await?.down(&down).await
     }
 
     async fn watch(
@@ -158,7 +180,11 @@ impl Site for OnServer<'_> {
         {
             file.require_on(&cluster).await?;
         }
-        let running = cluster.status().await?.into_iter().filter(|status| status.watching);
+        let running = cluster
+            .status()
+            .await?
+            .into_iter()
+            .filter(|status| status.watching);
         let jobs: Vec<_> = running.map(|status| status.job).collect();
         if jobs.is_empty() {
             return Err(Error::usage(format!(
@@ -188,12 +214,17 @@ impl Site for OnServer<'_> {
     }
 
     async fn reload(&self) -> Result<Vec<Swap>> {
-        let swaps = self.replace_config().await.map_err(|error| match error.kind() {
-            ErrorKind::Usage | ErrorKind::Unavailable => error,
-            _ => Error::usage(format!("refused, and left as it was: {error}")),
-        });
+        let swaps = self
+            .replace_config()
+            .await
+            .map_err(|error| match error.kind() {
+                ErrorKind::Usage | ErrorKind::Unavailable => error,
+                _ => Error::usage(format!("refused, and left as it was: {error}")),
+            });
         swaps?.ok_or_else(|| {
-            Error::usage("with a server, `reload` sends it the cluster's config file. Name that with -f")
+            Error::usage(
+                "with a server, `reload` sends it the cluster's config file. Name that with -f",
+            )
         })
     }
 
@@ -206,10 +237,19 @@ impl Site for OnServer<'_> {
     }
 
     async fn plugins(&self) -> Result<Vec<Result<PluginSummary>>> {
-        self.session.refuse_choice_of_cluster("all of a tenant's clusters share its plugins")?;
-        let uploads = self.client.plugins().await?.into_iter().filter_map(PluginSummary::of_upload);
-        let mut plugins =
-            with_built_ins(&*self.session.host()?, &Config::without_file(Selection::default())).await;
+        self.session
+            .refuse_choice_of_cluster("all of a tenant's clusters share its plugins")?;
+        let uploads = self
+            .client
+            .plugins()
+            .await?
+            .into_iter()
+            .filter_map(PluginSummary::of_upload);
+        let mut plugins = with_built_ins(
+            &*self.session.host()?,
+            &Config::without_file(Selection::default()),
+        )
+        .await;
         plugins.extend(uploads.map(Ok));
         Ok(plugins)
     }

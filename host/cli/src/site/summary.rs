@@ -1,4 +1,5 @@
-use nodeferry_engine::{Config, Host, Result};
+use nodeferry_base::Result;
+use nodeferry_cluster::{Config, Host};
 use nodeferry_runtime::{Plugin, PluginSource, built_in_names};
 use nodeferry_server::client::PluginRecord;
 use serde::Serialize;
@@ -16,7 +17,9 @@ pub(crate) struct PluginSummary {
 
 /// The built-in plugins, and then those that `config` names.
 pub(super) async fn with_built_ins(host: &Host, config: &Config) -> Vec<Result<PluginSummary>> {
-    let mut sources: Vec<_> = built_in_names().map(|name| PluginSource::BuiltIn(name.to_owned())).collect();
+    let mut sources: Vec<_> = built_in_names()
+        .map(|name| PluginSource::BuiltIn(name.to_owned()))
+        .collect();
     for source in config.plugins() {
         if !sources.contains(source) {
             sources.push(source.clone());
@@ -24,7 +27,11 @@ pub(super) async fn with_built_ins(host: &Host, config: &Config) -> Vec<Result<P
     }
     let mut plugins = Vec::new();
     for source in &sources {
-        plugins.push(host.load_plugin(source, config).await.map(|plugin| PluginSummary::of(&plugin)));
+        plugins.push(
+            host.load_plugin(source, config)
+                .await
+                .map(|plugin| PluginSummary::of(&plugin)),
+        );
     }
     plugins
 }
@@ -35,7 +42,12 @@ impl PluginSummary {
         Self {
             name: plugin.name().to_owned(),
             version: description.version.clone(),
-            kind: if plugin.is_provider() { "provider" } else { "policy" }.to_owned(),
+            kind: if plugin.is_provider() {
+                "provider"
+            } else {
+                "policy"
+            }
+            .to_owned(),
             summary: description.summary.clone(),
             source: match plugin.source() {
                 PluginSource::BuiltIn(_) => "built-in".to_owned(),
@@ -46,8 +58,17 @@ impl PluginSummary {
     }
 
     /// The version that is in force.
-    pub(super) fn of_upload(PluginRecord { name, active, versions, .. }: PluginRecord) -> Option<Self> {
-        let active = versions.into_iter().find(|version| version.digest == active)?;
+    pub(super) fn of_upload(
+        PluginRecord {
+            name,
+            active,
+            versions,
+            ..
+        }: PluginRecord,
+    ) -> Option<Self> {
+        let active = versions
+            .into_iter()
+            .find(|version| version.digest == active)?;
         Some(Self {
             source: PluginSource::Uploaded(name.clone()).to_string(),
             name,

@@ -192,7 +192,7 @@ class NodeProvider(node_provider.NodeProvider):
         failures = []
         fates = self._call("POST", "/down", {"nodes": list(node_ids)})
         for fate in fates:
-            if fate["terminated"]:
+            if fate["terminated"] or not fate["found"]:
                 self._snapshot.end(fate["id"])
                 self._torn_down.add(fate["id"])
             else:

@@ -35,13 +35,28 @@ impl Host for Call {
         }
         let nodes = &access.backends.local_nodes;
         if access.max_nodes.is_some() {
-            access.check_room(nodes.list().await?.iter().filter(|node| node.key != spec.key).count(), 1)?;
+            access.check_room(
+                nodes
+                    .list()
+                    .await?
+                    .iter()
+                    .filter(|node| node.key != spec.key)
+                    .count(),
+                1,
+            )?;
         }
         Ok(record(nodes.create(&spec.key, &spec.command).await?))
     }
 
     async fn list_all(&mut self) -> Result<Vec<LocalNode>, Error> {
-        Ok(granted(self)?.backends.local_nodes.list().await?.into_iter().map(record).collect())
+        Ok(granted(self)?
+            .backends
+            .local_nodes
+            .list()
+            .await?
+            .into_iter()
+            .map(record)
+            .collect())
     }
 
     async fn remove(&mut self, id: String) -> Result<(), Error> {

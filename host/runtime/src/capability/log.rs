@@ -20,7 +20,11 @@ pub(crate) struct Log {
 
 impl Log {
     pub(super) fn new(plugin: Arc<str>) -> Self {
-        Self { plugin, written: 0, last_error: Arc::default() }
+        Self {
+            plugin,
+            written: 0,
+            last_error: Arc::default(),
+        }
     }
 
     /// Outlives the call, to explain its trap: this is how a panic's message gets out.
@@ -31,9 +35,17 @@ impl Log {
 
 impl Host for Call {
     fn write(&mut self, level: Level, message: String) {
-        let Log { plugin, written, last_error } = &mut self.log;
+        let Log {
+            plugin,
+            written,
+            last_error,
+        } = &mut self.log;
         let is_panic = level == Level::Error && message.starts_with("panicked");
-        let message = if is_panic { paragraph(&message) } else { sentence(&message) };
+        let message = if is_panic {
+            paragraph(&message)
+        } else {
+            sentence(&message)
+        };
         if level == Level::Error {
             *last_error.lock() = Some(message.clone());
         }

@@ -23,7 +23,8 @@ use crate::bindings::wit;
 use crate::credentials::Credentials;
 use crate::error::{ErrorKind, Failure};
 use crate::grants::{Grants, Selector};
-use crate::sandbox::{MOST_HANDLES, MemoryBudget};
+use crate::limits::MOST_HANDLES;
+use crate::memory::MemoryBudget;
 use crate::share::Share;
 
 /// What one configured provider may reach.
@@ -77,11 +78,20 @@ pub(crate) struct Call {
 
 impl Call {
     pub(crate) fn new(plugin: Arc<str>, memory: MemoryBudget, access: Option<Arc<Access>>) -> Self {
-        Self { log: Log::new(plugin), memory, access, pods: None, implied_pods: 0, wasi: None }
+        Self {
+            log: Log::new(plugin),
+            memory,
+            access,
+            pods: None,
+            implied_pods: 0,
+            wasi: None,
+        }
     }
 
     fn access(&self) -> Result<Arc<Access>, Failure> {
-        self.access.clone().ok_or_else(|| ErrorKind::Denied.because("this call may reach no backend"))
+        self.access
+            .clone()
+            .ok_or_else(|| ErrorKind::Denied.because("this call may reach no backend"))
     }
 }
 
@@ -91,7 +101,11 @@ impl WasiView for Call {
             let mut table = ResourceTable::new();
             table.set_max_capacity(MOST_HANDLES);
             let mut empty = WasiCtx::builder();
-            empty.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false).max_random_size(64 << 10);
+            empty
+                .allow_tcp(false)
+                .allow_udp(false)
+                .allow_ip_name_lookup(false)
+                .max_random_size(64 << 10);
             Box::new((empty.build(), table))
         });
         WasiCtxView { ctx, table }

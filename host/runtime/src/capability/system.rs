@@ -7,8 +7,9 @@ use crate::bindings::{instant, wit};
 use crate::error::{ErrorKind, Failure};
 
 pub(crate) fn random() -> Result<u64, Failure> {
-    getrandom::u64()
-        .map_err(|error| ErrorKind::Other.because(format!("the system gives no random bytes: {error}")))
+    getrandom::u64().map_err(|error| {
+        ErrorKind::Other.because(format!("the system gives no random bytes: {error}"))
+    })
 }
 
 impl wit::system::Host for Call {

@@ -29,11 +29,19 @@ impl<'a> Bill<'a> {
     pub(crate) async fn open(share: &'a Share) -> Result<Self, Failure> {
         let turn = share.compiling.lock().await;
         share.pay_cpu_debt().await?;
-        Ok(Self { share, owed: Mutex::default(), _turn: turn })
+        Ok(Self {
+            share,
+            owed: Mutex::default(),
+            _turn: turn,
+        })
     }
 
     pub(super) fn time(&self, child: u32) -> Clock<'_> {
-        Clock { owed: &self.owed, child, started: Instant::now() }
+        Clock {
+            owed: &self.owed,
+            child,
+            started: Instant::now(),
+        }
     }
 }
 
@@ -52,5 +60,9 @@ impl Drop for Clock<'_> {
 fn processor_time(process: u32) -> Option<Duration> {
     let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
     let user_and_system = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2);
-    CLOCK_TICK.checked_mul(user_and_system.map(|ticks| ticks.parse::<u32>().ok()).sum::<Option<u32>>()?)
+    CLOCK_TICK.checked_mul(
+        user_and_system
+            .map(|ticks| ticks.parse::<u32>().ok())
+            .sum::<Option<u32>>()?,
+    )
 }

@@ -44,7 +44,11 @@ fn compile() -> wasmtime::Result<wasmtime::Result<()>> {
 
 fn confine(order: &Order) -> io::Result<()> {
     // The signal at the soft limit tells the parent which limit it was. The hard one kills.
-    lower(Resource::Cpu, order.cpu_seconds, order.cpu_seconds.saturating_add(1))?;
+    lower(
+        Resource::Cpu,
+        order.cpu_seconds,
+        order.cpu_seconds.saturating_add(1),
+    )?;
     lower(Resource::Data, order.memory, order.memory)?;
     for unneeded in [Resource::Core, Resource::Fsize, Resource::Nofile] {
         lower(unneeded, 0, 0)?;
@@ -56,5 +60,11 @@ fn confine(order: &Order) -> io::Result<()> {
 fn lower(resource: Resource, soft: u64, hard: u64) -> io::Result<()> {
     let Rlimit { current, maximum } = getrlimit(resource);
     let least = |old: Option<u64>, new: u64| Some(old.map_or(new, |old| old.min(new)));
-    Ok(setrlimit(resource, Rlimit { current: least(current, soft), maximum: least(maximum, hard) })?)
+    Ok(setrlimit(
+        resource,
+        Rlimit {
+            current: least(current, soft),
+            maximum: least(maximum, hard),
+        },
+    )?)
 }

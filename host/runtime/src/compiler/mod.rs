@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::process::{ExitCode, ExitStatus, Stdio};
 
 use humantime::format_duration;
+use nodeferry_base::size::spell_size;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -23,8 +24,8 @@ use tokio::sync::Semaphore;
 
 pub(crate) use self::bill::Bill;
 use crate::error::{ErrorKind, Failure};
-use crate::limits::{Limits, spell_size};
-use crate::sandbox::{Layout, MEMORY_QUOTA};
+use crate::limits::{Limits, MEMORY_QUOTA};
+use crate::sandbox::Layout;
 use crate::text::sentence;
 
 /// Further components wait their turn, which bounds the memory of all children together.
@@ -36,8 +37,12 @@ const MOST_COMPLAINT_BYTES: u64 = 16 << 10;
 /// The child's exit code for a component that is not valid.
 const REFUSED: u8 = 3;
 /// How the allocator, Wasmtime and the system each say that the memory limit was reached.
-const OUT_OF_MEMORY: [&str; 4] =
-    ["memory allocation of", "out of memory", "Cannot allocate memory", "Resource temporarily unavailable"];
+const OUT_OF_MEMORY: [&str; 4] = [
+    "memory allocation of",
+    "out of memory",
+    "Cannot allocate memory",
+    "Resource temporarily unavailable",
+];
 
 /// One line of JSON on the child's stdin, before the component.
 #[derive(Serialize, Deserialize)]
@@ -57,9 +62,16 @@ pub struct Compiler {
 
 impl Compiler {
     /// The program must be of the same build as the caller.
-    pub fn new<'a>(program: impl Into<PathBuf>, arguments: impl IntoIterator<Item = &'a str>) -> Self {
+    pub fn new<'a>(
+        program: impl Into<PathBuf>,
+        arguments: impl IntoIterator<Item = &'a str>,
+    ) -> Self {
         let arguments = arguments.into_iter().map(OsString::from).collect();
-        Self { program: program.into(), arguments, turns: Semaphore::new(MOST_CHILDREN) }
+        Self {
+            program: program.into(),
+            arguments,
+            turns: Semaphore::new(MOST_CHILDREN),
+        }
     }
 
     /// The whole of the child's `main`.
@@ -84,18 +96,29 @@ impl Compiler {
             memory: limits.compile_memory,
             length: component.len(),
         };
-        match tokio::time::timeout(limits.compile_wall_time, self.run(&order, component, bill)).await {
+        match tokio::time::timeout(limits.compile_wall_time, self.run(&order, component, bill))
+            .await
+        {
             Ok(Ok((status, code, _))) if status.success() => Ok(code),
-            Ok(Ok((status, _, complaint))) => {
-                Err(explain(status, &String::from_utf8_lossy(&complaint), limits, order.memory < asked))
-            }
+            Ok(Ok((status, _, complaint))) => Err(explain(
+                status,
+                &String::from_utf8_lossy(&complaint),
+                limits,
+                order.memory < asked,
+            )),
             Ok(Err(error)) if error.kind() == io::ErrorKind::FileTooLarge => {
                 let limit = spell_size(MOST_CODE_BYTES);
-                Err(ErrorKind::OverLimit.because(format!("compiles to more than the limit of {limit}")))
+                Err(ErrorKind::OverLimit
+                    .because(format!("compiles to more than the limit of {limit}")))
             }
-            Ok(Err(error)) => Err(ErrorKind::Other
-                .because(format!("cannot run {} to compile it: {error}", self.program.display()))),
-            Err(_) => Err(over(format_duration(limits.compile_wall_time), "compile_wall_time")),
+            Ok(Err(error)) => Err(ErrorKind::Other.because(format!(
+                "cannot run {} to compile it: {error}",
+                self.program.display()
+            ))),
+            Err(_) => Err(over(
+                format_duration(limits.compile_wall_time),
+                "compile_wall_time",
+            )),
         }
     }
 
@@ -106,7 +129,9 @@ impl Compiler {
         component: &[u8],
         bill: Option<&Bill<'_>>,
     ) -> io::Result<(ExitStatus, Vec<u8>, Vec<u8>)> {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let threads = std::thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(MOST_THREADS);
         let threads = bill.map_or(threads, |bill| bill.share.threads.most().min(threads));
         let mut child = Command::new(&self.program)
             .arg0("nodeferry")
@@ -128,7 +153,9 @@ impl Compiler {
         let line = serde_json::to_string(order)? + "\n";
         let send = async {
             // A child that stops reading has failed, and its status says why.
-            _ = stdin.write_all_buf(&mut bytes::Buf::chain(line.as_bytes(), component)).await;
+            _ = stdin
+                .write_all_buf(&mut bytes::Buf::chain(line.as_bytes(), component))
+                .await;
             Ok(())
         };
         let code = async {
@@ -141,7 +168,9 @@ impl Compiler {
         };
         let complaint = async {
             let complaint = first(&mut stderr, MOST_COMPLAINT_BYTES).await?;
-            tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await.map(|_| complaint)
+            tokio::io::copy(&mut stderr, &mut tokio::io::sink())
+                .await
+                .map(|_| complaint)
         };
         let ((), code, complaint) = tokio::try_join!(send, code, complaint)?;
         drop(clock);
@@ -156,22 +185,34 @@ async fn first(pipe: impl AsyncRead + Unpin, most: u64) -> io::Result<Vec<u8>> {
 }
 
 fn over(limit: impl std::fmt::Display, key: &str) -> Failure {
-    ErrorKind::OverLimit
-        .because(format!("compiling it took more than {limit}, and was stopped (see `limits.{key}`)"))
+    ErrorKind::OverLimit.because(format!(
+        "compiling it took more than {limit}, and was stopped (see `limits.{key}`)"
+    ))
 }
 
 fn explain(status: ExitStatus, complaint: &str, limits: &Limits, is_memory_quota: bool) -> Failure {
     let cause = sentence(complaint.trim());
     let lacked_memory = OUT_OF_MEMORY.iter().any(|words| complaint.contains(words));
     if status.signal() == Some(Signal::XCPU.as_raw()) {
-        over(format_args!("{} of CPU time", format_duration(limits.compile_cpu_time)), "compile_cpu_time")
+        over(
+            format_args!("{} of CPU time", format_duration(limits.compile_cpu_time)),
+            "compile_cpu_time",
+        )
     } else if lacked_memory && is_memory_quota {
-        let detail = format!("compiling it takes more than {}", spell_size(limits.compile_memory));
+        let detail = format!(
+            "compiling it takes more than {}",
+            spell_size(limits.compile_memory)
+        );
         Failure::over_quota(MEMORY_QUOTA, detail, None)
     } else if lacked_memory {
-        over(format_args!("{} of memory", spell_size(limits.compile_memory)), "compile_memory")
+        over(
+            format_args!("{} of memory", spell_size(limits.compile_memory)),
+            "compile_memory",
+        )
     } else if status.code() == Some(REFUSED.into()) {
-        ErrorKind::Unloadable.because(format!("is damaged, or uses what the sandbox does not offer: {cause}"))
+        ErrorKind::Unloadable.because(format!(
+            "is damaged, or uses what the sandbox does not offer: {cause}"
+        ))
     } else {
         ErrorKind::Other.because(format!("its compiler ended with {status}. {cause}").trim_end())
     }

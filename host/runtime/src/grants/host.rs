@@ -58,8 +58,12 @@ fn range(address: IpAddr) -> Range {
 /// `*` stands for any text, or none.
 pub(crate) fn matches_wildcard(pattern: &str, text: &str) -> bool {
     let mut parts = pattern.split('*');
-    let Some(rest) = parts.next().and_then(|first| text.strip_prefix(first)) else { return false };
-    let Some(last) = parts.next_back() else { return rest.is_empty() };
+    let Some(rest) = parts.next().and_then(|first| text.strip_prefix(first)) else {
+        return false;
+    };
+    let Some(last) = parts.next_back() else {
+        return rest.is_empty();
+    };
     let rest = parts.try_fold(rest, |rest, part| Some(rest.split_once(part)?.1));
     rest.is_some_and(|rest| rest.ends_with(last))
 }
@@ -67,7 +71,9 @@ pub(crate) fn matches_wildcard(pattern: &str, text: &str) -> bool {
 impl HostPattern {
     /// Whether it stands for this name, wherever the name leads.
     pub fn names(&self, host: &str) -> bool {
-        let Self::Name(pattern) = self else { return false };
+        let Self::Name(pattern) = self else {
+            return false;
+        };
         let host = host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase();
         host.parse::<IpAddr>().is_err()
             && pattern.split('.').count() == host.split('.').count()
@@ -99,10 +105,14 @@ impl HostPattern {
             _ if self == other => true,
             (Self::Name(name), _) => name != "localhost" && other.names(name),
             (Self::Network(inner), Self::Network(outer)) => outer.contains(inner),
-            (Self::Network(one), _) if one.prefix_len() == one.max_prefix_len() => other.holds(one.addr()),
+            (Self::Network(one), _) if one.prefix_len() == one.max_prefix_len() => {
+                other.holds(one.addr())
+            }
             // The other private ranges have a metadata service in their midst.
             (Self::Network(IpNet::V4(inner)), Self::Private) => {
-                [inner.network(), inner.broadcast()].iter().all(Ipv4Addr::is_private)
+                [inner.network(), inner.broadcast()]
+                    .iter()
+                    .all(Ipv4Addr::is_private)
             }
             _ => false,
         })
@@ -113,7 +123,10 @@ impl FromStr for HostPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let bare = text
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+            .unwrap_or(text);
         if let Ok(address) = bare.parse::<IpAddr>() {
             return Ok(Self::Network(address.to_canonical().into()));
         }
@@ -124,14 +137,18 @@ impl FromStr for HostPattern {
         let is_label = |label: &str| {
             (1..=63).contains(&label.len())
                 && !label.starts_with('-')
-                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_*".contains(&byte))
+                && label
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_*".contains(&byte))
         };
         // `10.0.*.*` and `127.1` are mistaken addresses, and `*` would not mean what it seems to.
         let has_letter = name.bytes().any(|byte| byte.is_ascii_alphabetic());
         match name.as_str() {
             "public" => Ok(Self::Public),
             "private" => Ok(Self::Private),
-            _ if name.len() <= 253 && has_letter && name.split('.').all(is_label) => Ok(Self::Name(name)),
+            _ if name.len() <= 253 && has_letter && name.split('.').all(is_label) => {
+                Ok(Self::Name(name))
+            }
             _ => Err(format!(
                 "{} is not a host. Write a name such as api.example.com or *.example.com, an address, a \
                  network such as 10.0.0.0/8, `public` or `private`, with no scheme or port",
@@ -174,18 +191,27 @@ mod tests {
     use super::*;
 
     fn reaches(pattern: &str, host: &str, address: &str) -> bool {
-        pattern.parse::<HostPattern>().unwrap().reaches(host, address.parse().unwrap())
+        pattern
+            .parse::<HostPattern>()
+            .unwrap()
+            .reaches(host, address.parse().unwrap())
     }
 
     #[test]
     fn an_address_is_in_the_same_range_however_it_is_written() {
         for (expected, addresses) in [
-            (Range::Public, "203.0.113.7 172.32.0.1 2001:db8::1 ::ffff:203.0.113.7 64:ff9b::cb00:7107"),
+            (
+                Range::Public,
+                "203.0.113.7 172.32.0.1 2001:db8::1 ::ffff:203.0.113.7 64:ff9b::cb00:7107",
+            ),
             (
                 Range::Private,
                 "10.1.2.3 172.16.0.1 192.168.0.1 100.64.0.1 fd12::1 ::ffff:10.0.0.1 2002:a00:1::",
             ),
-            (Range::Special, "127.9.9.9 0.0.0.0 169.254.169.254 224.0.0.1 255.255.255.255 100.100.100.200"),
+            (
+                Range::Special,
+                "127.9.9.9 0.0.0.0 169.254.169.254 224.0.0.1 255.255.255.255 100.100.100.200",
+            ),
             (
                 Range::Special,
                 ":: ::1 fe80::1 ff02::1 fd00:ec2::254 ::ffff:127.0.0.1 ::127.0.0.1 64:ff9b::a9fe:a9fe",
@@ -201,9 +227,12 @@ mod tests {
     fn a_wildcard_stays_within_one_label() {
         let pattern: HostPattern = "EC2.*.example.com".parse().unwrap();
         assert!(pattern.names("ec2.us-east-1.example.com") && pattern.names("ec2.a.Example.com."));
-        for other in
-            ["ec2.a.b.example.com", "ec2.example.com", "ec2.a.example.com.test", "xec2.a.example.com"]
-        {
+        for other in [
+            "ec2.a.b.example.com",
+            "ec2.example.com",
+            "ec2.a.example.com.test",
+            "xec2.a.example.com",
+        ] {
             assert!(!pattern.names(other), "{other}");
         }
         assert!(matches_wildcard("gpu-*-a*", "gpu-1-a") && !matches_wildcard("ab*ba", "aba"));
@@ -215,16 +244,28 @@ mod tests {
         assert!(!reaches("a.test", "b.test", "203.0.113.7"));
         assert!(!reaches("a.test", "a.test", "10.0.0.1") && !reaches("a.test", "a.test", "::1"));
         assert!(
-            reaches("10.0.0.0/8", "a.test", "::ffff:10.0.0.1") && reaches("localhost", "localhost", "::1")
+            reaches("10.0.0.0/8", "a.test", "::ffff:10.0.0.1")
+                && reaches("localhost", "localhost", "::1")
         );
-        assert!(!reaches("public", "a.test", "10.0.0.1") && !reaches("private", "a.test", "169.254.0.1"));
+        assert!(
+            !reaches("public", "a.test", "10.0.0.1")
+                && !reaches("private", "a.test", "169.254.0.1")
+        );
     }
 
     #[test]
     fn what_is_no_host_is_refused() {
-        for text in
-            ["", "*", "10.0.*.*", "127.1", "a.test:443", "https://a.test", "a..test", "-oa", "10.0.0.0/33"]
-        {
+        for text in [
+            "",
+            "*",
+            "10.0.*.*",
+            "127.1",
+            "a.test:443",
+            "https://a.test",
+            "a..test",
+            "-oa",
+            "10.0.0.0/33",
+        ] {
             assert!(text.parse::<HostPattern>().is_err(), "{text}");
         }
     }

@@ -40,20 +40,37 @@ fn default_port(encrypted: bool) -> u16 {
 impl Origin {
     /// Whether it is one of the EC2 endpoints that AWS itself runs. Others can have names under its domain.
     pub fn is_of_aws(&self) -> bool {
-        let HostPattern::Name(name) = &self.host else { return false };
+        let HostPattern::Name(name) = &self.host else {
+            return false;
+        };
         let own = ["ec2.*-*-*.amazonaws.com", "ec2.*-*-*.amazonaws.com.cn"];
         self.encrypted
             && !name.contains(".s3")
-            && own.iter().any(|pattern| HostPattern::Name((*pattern).to_owned()).names(name))
+            && own
+                .iter()
+                .any(|pattern| HostPattern::Name((*pattern).to_owned()).names(name))
     }
 
     fn parse(text: &str) -> Option<Self> {
-        let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
-        let rest = (url.username(), url.password(), url.path(), url.query(), url.fragment());
-        let host = url.host_str().filter(|_| rest == ("", None, "/", None, None))?.parse().ok();
+        let url = Url::parse(text)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"))?;
+        let rest = (
+            url.username(),
+            url.password(),
+            url.path(),
+            url.query(),
+            url.fragment(),
+        );
+        let host = url
+            .host_str()
+            .filter(|_| rest == ("", None, "/", None, None))?
+            .parse()
+            .ok();
         Some(Self {
             encrypted: url.scheme() == "https",
-            host: host.filter(|host| matches!(host, HostPattern::Name(_) | HostPattern::Network(_)))?,
+            host: host
+                .filter(|host| matches!(host, HostPattern::Name(_) | HostPattern::Network(_)))?,
             port: url.port_or_known_default()?,
         })
     }
@@ -61,8 +78,12 @@ impl Origin {
     fn covers(&self, url: &Url) -> bool {
         let is_host = match (url.host(), &self.host) {
             (Some(Host::Domain(name)), host) => host.names(name),
-            (Some(Host::Ipv4(address)), host @ HostPattern::Network(_)) => host.holds(address.into()),
-            (Some(Host::Ipv6(address)), host @ HostPattern::Network(_)) => host.holds(address.into()),
+            (Some(Host::Ipv4(address)), host @ HostPattern::Network(_)) => {
+                host.holds(address.into())
+            }
+            (Some(Host::Ipv6(address)), host @ HostPattern::Network(_)) => {
+                host.holds(address.into())
+            }
             _ => false,
         };
         is_host
@@ -85,10 +106,18 @@ impl TryFrom<String> for Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (scheme, host) = (if self.encrypted { "https" } else { "http" }, self.host.to_string());
-        let host = if host.contains(':') { format!("[{host}]") } else { host };
-        let port =
-            if self.port == default_port(self.encrypted) { String::new() } else { format!(":{}", self.port) };
+        let scheme = if self.encrypted { "https" } else { "http" };
+        let host = self.host.to_string();
+        let host = if host.contains(':') {
+            format!("[{host}]")
+        } else {
+            host
+        };
+        let port = if self.port == default_port(self.encrypted) {
+            String::new()
+        } else {
+            format!(":{}", self.port)
+        };
         write!(formatter, "{scheme}://{host}{port}")
     }
 }
@@ -102,10 +131,19 @@ impl From<Origin> for String {
 impl HttpGrant {
     pub(super) fn is_within(&self, other: &Self) -> bool {
         (self.url.encrypted, self.url.port) == (other.url.encrypted, other.url.port)
-            && self.url.host.is_within_any(std::slice::from_ref(&other.url.host))
-            && self.credentials.iter().all(|name| other.credentials.contains(name))
+            && self
+                .url
+                .host
+                .is_within_any(std::slice::from_ref(&other.url.host))
+            && self
+                .credentials
+                .iter()
+                .all(|name| other.credentials.contains(name))
             && self.addresses.is_empty() == other.addresses.is_empty()
-            && self.addresses.iter().all(|pattern| pattern.is_within_any(&other.addresses))
+            && self
+                .addresses
+                .iter()
+                .all(|pattern| pattern.is_within_any(&other.addresses))
     }
 
     fn reaches(&self, host: &str, address: IpAddr) -> bool {
@@ -135,7 +173,11 @@ impl<'de> Deserialize<'de> for HttpGrant {
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<HttpGrant, E> {
                 let url = text.to_owned().try_into().map_err(E::custom)?;
-                Ok(HttpGrant { url, credentials: Vec::new(), addresses: Vec::new() })
+                Ok(HttpGrant {
+                    url,
+                    credentials: Vec::new(),
+                    addresses: Vec::new(),
+                })
             }
 
             fn visit_map<Map: MapAccess<'de>>(self, map: Map) -> Result<HttpGrant, Map::Error> {
@@ -165,9 +207,21 @@ impl Grants {
         let lists_it = |grant: &HttpGrant| {
             credential.is_none_or(|name| grant.credentials.iter().any(|listed| listed == name))
         };
-        let grants = self.http.iter().filter(|grant| grant.url.covers(url) && lists_it(grant)).collect();
-        let covering = Covering { grants, url, credential };
-        if covering.grants.is_empty() { Err(covering.denial(None)) } else { Ok(covering) }
+        let grants = self
+            .http
+            .iter()
+            .filter(|grant| grant.url.covers(url) && lists_it(grant))
+            .collect();
+        let covering = Covering {
+            grants,
+            url,
+            credential,
+        };
+        if covering.grants.is_empty() {
+            Err(covering.denial(None))
+        } else {
+            Ok(covering)
+        }
     }
 }
 
@@ -176,13 +230,22 @@ impl Covering<'_> {
     pub(crate) fn addresses(&self, resolved: &[IpAddr]) -> Result<Vec<IpAddr>, Failure> {
         let host = self.url.host_str().unwrap_or_default();
         let mut allowed = resolved.to_vec();
-        allowed.retain(|address| self.grants.iter().any(|grant| grant.reaches(host, *address)));
-        if allowed.is_empty() { Err(self.denial(resolved.first())) } else { Ok(allowed) }
+        allowed.retain(|address| {
+            self.grants
+                .iter()
+                .any(|grant| grant.reaches(host, *address))
+        });
+        if allowed.is_empty() {
+            Err(self.denial(resolved.first()))
+        } else {
+            Ok(allowed)
+        }
     }
 
     fn denial(&self, address: Option<&IpAddr>) -> Failure {
         let origin = self.url.origin().ascii_serialization();
-        let (mut deed, mut grant) = (format!("send requests to {origin}"), format!("url: {origin:?}"));
+        let mut deed = format!("send requests to {origin}");
+        let mut grant = format!("url: {origin:?}");
         if let Some(name) = self.credential {
             deed += &format!(" with the credential {name}");
             grant += &format!(", credentials: [{name}]");
@@ -202,8 +265,12 @@ mod tests {
     use super::*;
 
     fn dialled(grant: Value, url: &str, resolved: &[&str]) -> Result<usize, Failure> {
-        let (grants, url) = (from_value::<Grants>(json!({"http": [grant]})).unwrap(), url.parse().unwrap());
-        let resolved: Vec<IpAddr> = resolved.iter().map(|address| address.parse().unwrap()).collect();
+        let grants = from_value::<Grants>(json!({"http": [grant]})).unwrap();
+        let url = url.parse().unwrap();
+        let resolved: Vec<IpAddr> = resolved
+            .iter()
+            .map(|address| address.parse().unwrap())
+            .collect();
         Ok(grants.for_http(&url, None)?.addresses(&resolved)?.len())
     }
 
@@ -223,23 +290,46 @@ mod tests {
 
     #[test]
     fn an_address_is_the_same_however_it_is_written() {
-        for url in ["http://127.0.0.1:81", "http://0x7f.1:81", "http://[::ffff:127.0.0.1]:81"] {
-            assert_eq!(dialled(json!("http://127.0.0.1:81"), url, &["127.0.0.1"]), Ok(1));
+        for url in [
+            "http://127.0.0.1:81",
+            "http://0x7f.1:81",
+            "http://[::ffff:127.0.0.1]:81",
+        ] {
+            assert_eq!(
+                dialled(json!("http://127.0.0.1:81"), url, &["127.0.0.1"]),
+                Ok(1)
+            );
             assert!(dialled(json!("http://*.*.*.a*:81"), url, &["127.0.0.1"]).is_err());
         }
     }
 
     #[test]
     fn only_the_granted_ones_of_a_names_addresses_are_dialled() {
-        let resolved = ["10.0.0.1", "fe80::1", "::ffff:127.0.0.1", "203.0.113.7", "203.0.113.8"];
-        assert_eq!(dialled(json!("https://a.test"), "https://a.test", &resolved), Ok(2));
+        let resolved = [
+            "10.0.0.1",
+            "fe80::1",
+            "::ffff:127.0.0.1",
+            "203.0.113.7",
+            "203.0.113.8",
+        ];
         assert_eq!(
-            dialled(json!({"url": "https://a.test", "addresses": ["private"]}), "https://a.test", &resolved),
+            dialled(json!("https://a.test"), "https://a.test", &resolved),
+            Ok(2)
+        );
+        assert_eq!(
+            dialled(
+                json!({"url": "https://a.test", "addresses": ["private"]}),
+                "https://a.test",
+                &resolved
+            ),
             Ok(1)
         );
-        let denial = dialled(json!("https://a.test"), "https://a.test", &resolved[..3]).unwrap_err();
+        let denial =
+            dialled(json!("https://a.test"), "https://a.test", &resolved[..3]).unwrap_err();
         assert!(
-            denial.message.ends_with(r#"http: [{url: "https://a.test", addresses: ["10.0.0.1"]}]"#),
+            denial
+                .message
+                .ends_with(r#"http: [{url: "https://a.test", addresses: ["10.0.0.1"]}]"#),
             "{denial}"
         );
     }
@@ -255,7 +345,10 @@ mod tests {
             "https://public",
         ] {
             let error = from_value::<HttpGrant>(json!(url)).unwrap_err().to_string();
-            assert!(error.contains("whole server") && !error.contains("hunter2"), "{url}: {error}");
+            assert!(
+                error.contains("whole server") && !error.contains("hunter2"),
+                "{url}: {error}"
+            );
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What a plugin may make the host do. The default is nothing.
 
-mod host;
+pub(crate) mod host;
 mod http;
 mod selector;
 mod ssh;
@@ -8,10 +8,10 @@ mod within;
 
 use std::fmt;
 
+use nodeferry_base::Remedy;
 use serde::{Deserialize, Serialize};
 
 pub use self::host::HostPattern;
-pub(crate) use self::host::matches_wildcard;
 pub use self::http::{HttpGrant, Origin};
 pub(crate) use self::selector::Labels;
 pub use self::selector::Selector;
@@ -91,12 +91,16 @@ pub struct ConnectGrant {
 }
 
 fn covers(names: &[String], name: &str) -> bool {
-    names.iter().any(|granted| granted == name || granted == "*")
+    names
+        .iter()
+        .any(|granted| granted == name || granted == "*")
 }
 
 fn denial(deed: impl fmt::Display, grant: impl fmt::Display) -> Failure {
-    ErrorKind::Denied
-        .because(format!("has no grant to {deed}. To allow it, add to `provider.grants`: {grant}"))
+    ErrorKind::Denied.because(format!(
+        "has no grant to {deed}. {}",
+        Remedy::Grant(grant.to_string())
+    ))
 }
 
 impl Grants {
@@ -108,10 +112,9 @@ impl Grants {
         resource: &str,
         namespace: &str,
     ) -> Result<&KubernetesGrant, Failure> {
-        let found = self
-            .kubernetes
-            .iter()
-            .find(|grant| grant.allows(verb, group, resource) && covers(&grant.namespaces, namespace));
+        let found = self.kubernetes.iter().find(|grant| {
+            grant.allows(verb, group, resource) && covers(&grant.namespaces, namespace)
+        });
         found.ok_or_else(|| {
             let group = if group.is_empty() { String::new() } else { format!("group: {group}, ") };
             let place =
@@ -124,7 +127,11 @@ impl Grants {
     }
 
     pub(crate) fn check_local(&self) -> Result<(), Failure> {
-        if self.connect.local { Ok(()) } else { Err(denial("use local nodes", "connect: {local: true}")) }
+        if self.connect.local {
+            Ok(())
+        } else {
+            Err(denial("use local nodes", "connect: {local: true}"))
+        }
     }
 
     pub(crate) fn check_connection(
@@ -138,10 +145,13 @@ impl Grants {
                 format!("connect to pod {} in namespace {}", pod.name, pod.namespace),
                 format!("connect: {{pods: [{:?}]}}", pod.namespace),
             )),
-            Connection::Ssh(ssh) => permit_ssh(self.connect.ssh.as_ref(), credentials, ssh).map(drop),
+            Connection::Ssh(ssh) => {
+                permit_ssh(self.connect.ssh.as_ref(), credentials, ssh).map(drop)
+            }
             Connection::Local(_) => self.check_local(),
-            Connection::Unsupported(way) => Err(ErrorKind::Denied
-                .because(format!("reaches its node by {way}, for which this nodeferry has no transport"))),
+            Connection::Unsupported(way) => Err(ErrorKind::Denied.because(format!(
+                "reaches its node by {way}, for which this nodeferry has no transport"
+            ))),
         }
     }
 }
@@ -168,7 +178,10 @@ mod tests {
             (Verb::List, "", "pods", ""),
         ] {
             assert_eq!(
-                grants.for_kubernetes(verb, group, resource, namespace).unwrap_err().kind,
+                grants
+                    .for_kubernetes(verb, group, resource, namespace)
+                    .unwrap_err()
+                    .kind,
                 ErrorKind::Denied
             );
         }
@@ -182,9 +195,10 @@ mod tests {
 
     #[test]
     fn a_denial_prints_the_grant_that_would_allow_the_request() {
-        let denial = Grants::default().for_kubernetes(Verb::Patch, "ray.io", "rayclusters", "a").unwrap_err();
-        let grant =
-            r#"kubernetes: [{group: ray.io, resources: [rayclusters], verbs: [patch], namespaces: ["a"]}]"#;
+        let denial = Grants::default()
+            .for_kubernetes(Verb::Patch, "ray.io", "rayclusters", "a")
+            .unwrap_err();
+        let grant = r#"kubernetes: [{group: ray.io, resources: [rayclusters], verbs: [patch], namespaces: ["a"]}]"#;
         assert!(denial.message.ends_with(grant), "{denial}");
     }
 }

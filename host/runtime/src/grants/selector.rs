@@ -37,33 +37,59 @@ impl Selector {
     }
 
     pub(crate) fn matches(&self, labels: &Labels) -> bool {
-        self.terms.iter().all(|Term { key, values, negated }| {
-            let has =
-                labels.get(key).is_some_and(|value| values.as_ref().is_none_or(|any| any.contains(value)));
-            has != *negated
-        })
+        self.terms.iter().all(
+            |Term {
+                 key,
+                 values,
+                 negated,
+             }| {
+                let has = labels
+                    .get(key)
+                    .is_some_and(|value| values.as_ref().is_none_or(|any| any.contains(value)));
+                has != *negated
+            },
+        )
     }
 }
 
 fn word(text: &str) -> Option<String> {
     let text = text.trim_matches(' ');
-    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte)).then(|| text.to_owned())
+    text.bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
+        .then(|| text.to_owned())
 }
 
 fn term(text: &str) -> Option<Term> {
     let text = text.trim_matches(' ');
     let (key, values, negated) = if let Some((head, set)) = text.split_once('(') {
         let (key, operator) = head.trim_end_matches(' ').rsplit_once(' ')?;
-        let negated = [("in", false), ("notin", true)].into_iter().find(|(name, _)| *name == operator)?.1;
-        (key, Some(set.strip_suffix(')')?.split(',').map(word).collect::<Option<_>>()?), negated)
+        let negated = [("in", false), ("notin", true)]
+            .into_iter()
+            .find(|(name, _)| *name == operator)?
+            .1;
+        (
+            key,
+            Some(
+                set.strip_suffix(')')?
+                    .split(',')
+                    .map(word)
+                    .collect::<Option<_>>()?,
+            ),
+            negated,
+        )
     } else if let Some((key, value)) = text.split_once("!=") {
         (key, Some(vec![word(value)?]), true)
     } else if let Some((key, value)) = text.split_once("==").or_else(|| text.split_once('=')) {
         (key, Some(vec![word(value)?]), false)
     } else {
-        text.strip_prefix('!').map_or((text, None, false), |key| (key, None, true))
+        text.strip_prefix('!')
+            .map_or((text, None, false), |key| (key, None, true))
     };
-    Some(Term { key: word(key).filter(|key| !key.is_empty())?, values, negated })
+    Some(Term {
+        key: word(key).filter(|key| !key.is_empty())?,
+        values,
+        negated,
+    })
 }
 
 impl FromStr for Selector {
@@ -76,12 +102,21 @@ impl FromStr for Selector {
             in_set = (in_set || character == '(') && character != ')';
             character == ',' && !in_set
         };
-        let terms =
-            if text.is_empty() { Some(Vec::new()) } else { text.split(between_terms).map(term).collect() };
+        let terms = if text.is_empty() {
+            Some(Vec::new())
+        } else {
+            text.split(between_terms).map(term).collect()
+        };
         let terms = terms.ok_or_else(|| {
-            format!("{} is not a label selector, such as `app=ray` or `tier in (a,b),!legacy`", quoted(text))
+            format!(
+                "{} is not a label selector, such as `app=ray` or `tier in (a,b),!legacy`",
+                quoted(text)
+            )
         })?;
-        Ok(Self { text: text.to_owned(), terms })
+        Ok(Self {
+            text: text.to_owned(),
+            terms,
+        })
     }
 }
 
@@ -111,7 +146,10 @@ mod tests {
 
     #[test]
     fn matches_as_kubernetes_does() {
-        let labels = Labels::from([("a.io/app".into(), "ray".into()), ("empty".into(), String::new())]);
+        let labels = Labels::from([
+            ("a.io/app".into(), "ray".into()),
+            ("empty".into(), String::new()),
+        ]);
         let matches = |text: &str| text.parse::<Selector>().unwrap().matches(&labels);
         for text in [
             "",
@@ -124,16 +162,24 @@ mod tests {
         ] {
             assert!(matches(text), "{text}");
         }
-        for text in
-            ["a.io/app=dask", "a.io/app!=ray", "x", "x=", "!empty", "x in (1)", "empty,a.io/app notin (ray)"]
-        {
+        for text in [
+            "a.io/app=dask",
+            "a.io/app!=ray",
+            "x",
+            "x=",
+            "!empty",
+            "x in (1)",
+            "empty,a.io/app notin (ray)",
+        ] {
             assert!(!matches(text), "{text}");
         }
     }
 
     #[test]
     fn a_selector_that_more_text_could_widen_is_refused() {
-        for text in ["a in (b", "a in (b,", "a in", "a=b,", ",", "=b", "a=b c", "a&b", "!a=b", "a of (b)"] {
+        for text in [
+            "a in (b", "a in (b,", "a in", "a=b,", ",", "=b", "a=b c", "a&b", "!a=b", "a of (b)",
+        ] {
             assert!(text.parse::<Selector>().is_err(), "{text}");
         }
     }

@@ -35,7 +35,9 @@ pub(crate) fn permit(
     credentials: &Credentials,
     connection: &SshConnection,
 ) -> Result<SshPermit, Failure> {
-    let SshConnection { host, user, key, .. } = connection;
+    let SshConnection {
+        host, user, key, ..
+    } = connection;
     // A look-up carries the plugin's text to a name server, so only a granted name gets one. A network,
     // `public` and `private` stand for no name.
     let grant = grant.filter(|grant| {
@@ -45,13 +47,21 @@ pub(crate) fn permit(
     });
     let grant = grant.ok_or_else(|| refusal(connection, None))?;
     let key = key.as_ref().map(|name| match credentials.get(name) {
-        Some(Credential { secret: Secret::SshKey(file), hosts, .. }) => Ok((file.clone(), hosts.clone())),
+        Some(Credential {
+            secret: Secret::SshKey(file),
+            hosts,
+            ..
+        }) => Ok((file.clone(), hosts.clone())),
         _ => Err(ErrorKind::InvalidConfig.because(format!(
             "names the key {name}, which is no SSH key in `credentials`. Add there: \
              {name}: {{ssh_key: PATH, hosts: [{host:?}]}}"
         ))),
     });
-    Ok(SshPermit { connection: connection.clone(), hosts: grant.hosts.clone(), key: key.transpose()? })
+    Ok(SshPermit {
+        connection: connection.clone(),
+        hosts: grant.hosts.clone(),
+        key: key.transpose()?,
+    })
 }
 
 impl SshPermit {
@@ -69,7 +79,10 @@ impl SshPermit {
     pub fn check_address(&self, address: Option<IpAddr>) -> Result<(), Failure> {
         let host = &self.connection.host;
         let reaches = |pattern: &HostPattern| {
-            address.map_or_else(|| stands_for(pattern, host), |address| pattern.reaches(host, address))
+            address.map_or_else(
+                || stands_for(pattern, host),
+                |address| pattern.reaches(host, address),
+            )
         };
         if !self.hosts.iter().any(reaches) {
             return Err(refusal(&self.connection, address));
@@ -87,14 +100,24 @@ impl SshPermit {
 }
 
 fn stands_for(pattern: &HostPattern, host: &str) -> bool {
-    host.parse().map_or_else(|_| pattern.names(host), |address| pattern.holds(address))
+    host.parse()
+        .map_or_else(|_| pattern.names(host), |address| pattern.holds(address))
 }
 
-fn refusal(SshConnection { host, user, key, .. }: &SshConnection, address: Option<IpAddr>) -> Failure {
+fn refusal(
+    SshConnection {
+        host, user, key, ..
+    }: &SshConnection,
+    address: Option<IpAddr>,
+) -> Failure {
     let address = address.filter(|address| host.parse() != Ok(*address));
-    let (at, also) =
-        address.map(|address| (format!(" at {address}"), format!(", \"{address}\""))).unwrap_or_default();
-    let keys = key.as_ref().map(|key| format!(", keys: [{key:?}]")).unwrap_or_default();
+    let (at, also) = address
+        .map(|address| (format!(" at {address}"), format!(", \"{address}\"")))
+        .unwrap_or_default();
+    let keys = key
+        .as_ref()
+        .map(|key| format!(", keys: [{key:?}]"))
+        .unwrap_or_default();
     denial(
         format!("connect to {user}@{host}{at}"),
         format!("connect: {{ssh: {{hosts: [{host:?}{also}], users: [{user:?}]{keys}}}}}"),
@@ -109,7 +132,8 @@ mod tests {
 
     fn check(hosts: &[&str], login: &str, key: Option<&str>, address: &str) -> Result<(), String> {
         let grant =
-            from_value(json!({"hosts": hosts, "users": ["ubuntu"], "keys": ["lab", "token"]})).unwrap();
+            from_value(json!({"hosts": hosts, "users": ["ubuntu"], "keys": ["lab", "token"]}))
+                .unwrap();
         let credentials = from_value(json!({
             "lab": {"ssh_key": "id", "hosts": ["10.0.0.0/24"]},
             "other": {"ssh_key": "id", "hosts": ["private"]},
@@ -131,26 +155,39 @@ mod tests {
 
     #[test]
     fn host_user_and_key_must_each_be_granted_and_the_key_bound() {
-        assert_eq!(check(&["private"], "ubuntu@10.0.0.7", Some("lab"), "10.0.0.7"), Ok(()));
+        assert_eq!(
+            check(&["private"], "ubuntu@10.0.0.7", Some("lab"), "10.0.0.7"),
+            Ok(())
+        );
         for (login, key, fault) in [
-            ("ubuntu@203.0.113.7", None, r#"{ssh: {hosts: ["203.0.113.7"], users: ["ubuntu"]}}"#),
+            (
+                "ubuntu@203.0.113.7",
+                None,
+                r#"{ssh: {hosts: ["203.0.113.7"], users: ["ubuntu"]}}"#,
+            ),
             ("root@10.0.0.7", None, r#"users: ["root"]"#),
             ("ubuntu@10.0.0.7", Some("other"), r#"keys: ["other"]"#),
             ("ubuntu@10.0.0.7", Some("token"), "no SSH key"),
             ("ubuntu@10.0.1.7", Some("lab"), "`credentials.lab.hosts`"),
         ] {
-            let error = check(&["private"], login, key, login.split_once('@').unwrap().1).unwrap_err();
+            let error =
+                check(&["private"], login, key, login.split_once('@').unwrap().1).unwrap_err();
             assert!(error.contains(fault), "{error}");
         }
     }
 
     #[test]
     fn a_name_that_is_not_granted_is_refused_before_its_address_is_known() {
-        for (hosts, address) in
-            [("10.0.0.0/8", "10.0.0.7"), ("private", "10.0.0.7"), ("public", "203.0.113.7")]
-        {
+        for (hosts, address) in [
+            ("10.0.0.0/8", "10.0.0.7"),
+            ("private", "10.0.0.7"),
+            ("public", "203.0.113.7"),
+        ] {
             let error = check(&[hosts], "ubuntu@secret.a.test", None, address).unwrap_err();
-            assert!(error.contains(r#"hosts: ["secret.a.test"]"#) && !error.contains(address), "{error}");
+            assert!(
+                error.contains(r#"hosts: ["secret.a.test"]"#) && !error.contains(address),
+                "{error}"
+            );
         }
     }
 

@@ -5,19 +5,53 @@ use std::collections::BTreeSet;
 use super::{Grants, HostPattern, KubernetesGrant, SshGrant, Verb, covers};
 use crate::text::quoted;
 
-const VERBS: [Verb; 5] = [Verb::Get, Verb::List, Verb::Create, Verb::Patch, Verb::Delete];
+const VERBS: [Verb; 5] = [
+    Verb::Get,
+    Verb::List,
+    Verb::Create,
+    Verb::Patch,
+    Verb::Delete,
+];
 
 impl Grants {
     /// The key of the first grant that goes beyond `most`, and what it would add.
     pub fn beyond(&self, most: &Self) -> Option<(&'static str, String)> {
-        let kubernetes = || self.kubernetes.iter().find_map(|grant| grant.beyond(&most.kubernetes));
-        let http = || self.http.iter().find(|grant| !most.http.iter().any(|most| grant.is_within(most)));
-        let pods = || self.connect.pods.iter().find(|namespace| !covers(&most.connect.pods, namespace));
+        let kubernetes = || {
+            self.kubernetes
+                .iter()
+                .find_map(|grant| grant.beyond(&most.kubernetes))
+        };
+        let http = || {
+            self.http
+                .iter()
+                .find(|grant| !most.http.iter().any(|most| grant.is_within(most)))
+        };
+        let pods = || {
+            self.connect
+                .pods
+                .iter()
+                .find(|namespace| !covers(&most.connect.pods, namespace))
+        };
         let local = (self.connect.local && !most.connect.local).then(|| "local nodes".to_owned());
-        let ssh = || self.connect.ssh.as_ref()?.beyond(&most.connect.ssh.clone().unwrap_or_default());
+        let ssh = || {
+            self.connect
+                .ssh
+                .as_ref()?
+                .beyond(&most.connect.ssh.clone().unwrap_or_default())
+        };
         (kubernetes().map(|deed| ("kubernetes", deed)))
-            .or_else(|| Some(("http", format!("{}, with these credentials and addresses", http()?.url))))
-            .or_else(|| Some(("connect.pods", format!("the pods of namespace {}", quoted(pods()?)))))
+            .or_else(|| {
+                Some((
+                    "http",
+                    format!("{}, with these credentials and addresses", http()?.url),
+                ))
+            })
+            .or_else(|| {
+                Some((
+                    "connect.pods",
+                    format!("the pods of namespace {}", quoted(pods()?)),
+                ))
+            })
             .or_else(|| Some(("connect.local", local?)))
             .or_else(|| Some(("connect.ssh", ssh()?)))
     }
@@ -29,12 +63,18 @@ impl KubernetesGrant {
         let namespaces = BTreeSet::from_iter(&self.namespaces);
         for resource in BTreeSet::from_iter(&self.resources) {
             for verb in VERBS.into_iter().filter(|verb| self.verbs.contains(verb)) {
-                let rules =
-                    Vec::from_iter(most.iter().filter(|rule| rule.allows(verb, &self.group, resource)));
-                let fault =
-                    |namespace: &&String| Some((self.fault_in(namespace, &rules)?, quoted(namespace)));
+                let rules = Vec::from_iter(
+                    most.iter()
+                        .filter(|rule| rule.allows(verb, &self.group, resource)),
+                );
+                let fault = |namespace: &&String| {
+                    Some((self.fault_in(namespace, &rules)?, quoted(namespace)))
+                };
                 if let Some((scope, namespace)) = namespaces.iter().find_map(fault) {
-                    return Some(format!("{verb} on {} in namespace {namespace}{scope}", quoted(resource)));
+                    return Some(format!(
+                        "{verb} on {} in namespace {namespace}{scope}",
+                        quoted(resource)
+                    ));
                 }
             }
         }
@@ -43,7 +83,10 @@ impl KubernetesGrant {
 
     /// The first rule that covers a namespace applies to it, so `*` must fit each one up to another `*`.
     fn fault_in(&self, namespace: &str, rules: &[&Self]) -> Option<&'static str> {
-        let Some(last) = rules.iter().position(|rule| covers(&rule.namespaces, namespace)) else {
+        let Some(last) = rules
+            .iter()
+            .position(|rule| covers(&rule.namespaces, namespace))
+        else {
             return Some("");
         };
         let first = if namespace == "*" { 0 } else { last };
@@ -61,17 +104,25 @@ impl SshGrant {
     /// a cloud gives each tenant its own.
     pub fn account_in_common(&self, other: &Self) -> Option<String> {
         let pairs = [(self, other), (other, self)];
-        let user =
-            pairs.iter().find_map(|(own, other)| own.users.iter().find(|user| covers(&other.users, user)))?;
-        let is_named = |host: &&HostPattern| !matches!(host, HostPattern::Public | HostPattern::Private);
+        let user = pairs
+            .iter()
+            .find_map(|(own, other)| own.users.iter().find(|user| covers(&other.users, user)))?;
+        let is_named =
+            |host: &&HostPattern| !matches!(host, HostPattern::Public | HostPattern::Private);
         let host = pairs.iter().find_map(|(own, other)| {
-            own.hosts.iter().filter(is_named).find(|host| host.is_within_any(&other.hosts))
+            own.hosts
+                .iter()
+                .filter(is_named)
+                .find(|host| host.is_within_any(&other.hosts))
         })?;
         Some(format!("{user}@{host}"))
     }
 
     fn beyond(&self, most: &Self) -> Option<String> {
-        let host = self.hosts.iter().find(|host| !host.is_within_any(&most.hosts));
+        let host = self
+            .hosts
+            .iter()
+            .find(|host| !host.is_within_any(&most.hosts));
         let user = self.users.iter().find(|user| !covers(&most.users, user));
         let key = self.keys.iter().find(|key| !most.keys.contains(key));
         (host.map(|host| format!("the host {host}")))
@@ -108,16 +159,23 @@ mod tests {
             (Some("a=1"), Some("a=1,b=2"), false),
         ] {
             let grants = |selector| json!({"kubernetes": [pods("a", selector)]});
-            assert_eq!(is_within(&grants(own), &grants(most)), fits, "{own:?} in {most:?}");
+            assert_eq!(
+                is_within(&grants(own), &grants(most)),
+                fits,
+                "{own:?} in {most:?}"
+            );
         }
     }
 
     #[test]
     fn a_later_grant_does_not_lift_the_one_that_shadows_it() {
         let most = json!({"kubernetes": [pods("a", Some("team=x")), pods("*", Some(""))]});
-        for (namespace, selector, fits) in
-            [("b", "", true), ("*", "team=x", true), ("a", "", false), ("*", "", false)]
-        {
+        for (namespace, selector, fits) in [
+            ("b", "", true),
+            ("*", "team=x", true),
+            ("a", "", false),
+            ("*", "", false),
+        ] {
             let own = json!({"kubernetes": [pods(namespace, Some(selector))]});
             assert_eq!(is_within(&own, &most), fits, "{own}");
         }
@@ -138,21 +196,39 @@ mod tests {
             ("localhost", "local*", false),
         ] {
             let grants = |host| json!({"connect": {"ssh": {"hosts": [host], "users": ["ubuntu"]}}});
-            assert_eq!(is_within(&grants(own), &grants(most)), fits, "{own} in {most}");
+            assert_eq!(
+                is_within(&grants(own), &grants(most)),
+                fits,
+                "{own} in {most}"
+            );
         }
     }
 
     #[test]
     fn an_http_grant_gains_no_port_credential_or_address() {
-        let most =
-            json!({"http": [{"url": "https://*.a.test", "credentials": ["key"], "addresses": ["private"]}]});
+        let most = json!({"http": [{"url": "https://*.a.test", "credentials": ["key"], "addresses": ["private"]}]});
         for (own, fits) in [
-            (json!({"url": "https://b.a.test", "addresses": ["10.0.0.1"]}), true),
+            (
+                json!({"url": "https://b.a.test", "addresses": ["10.0.0.1"]}),
+                true,
+            ),
             (json!({"url": "https://b.a.test"}), false),
-            (json!({"url": "https://b.a.test:444", "addresses": ["private"]}), false),
-            (json!({"url": "http://b.a.test:443", "addresses": ["private"]}), false),
-            (json!({"url": "https://b.a.test", "addresses": ["127.0.0.1"]}), false),
-            (json!({"url": "https://b.a.test", "addresses": ["private"], "credentials": ["other"]}), false),
+            (
+                json!({"url": "https://b.a.test:444", "addresses": ["private"]}),
+                false,
+            ),
+            (
+                json!({"url": "http://b.a.test:443", "addresses": ["private"]}),
+                false,
+            ),
+            (
+                json!({"url": "https://b.a.test", "addresses": ["127.0.0.1"]}),
+                false,
+            ),
+            (
+                json!({"url": "https://b.a.test", "addresses": ["private"], "credentials": ["other"]}),
+                false,
+            ),
         ] {
             assert_eq!(is_within(&json!({"http": [own]}), &most), fits, "{own}");
         }

@@ -32,11 +32,18 @@ pub(super) fn check(decision: wit::Decision, job: &Job) -> Result<Decision, Fail
             }
         });
     }
-    Ok(Decision { actions, wake_at: decision.wake_at.map(time), state: decision.state })
+    Ok(Decision {
+        actions,
+        wake_at: decision.wake_at.map(time),
+        state: decision.state,
+    })
 }
 
 fn paths(texts: &[String]) -> Result<Vec<JobPath>, Failure> {
-    texts.iter().map(|text| text.parse().map_err(refused)).collect()
+    texts
+        .iter()
+        .map(|text| text.parse().map_err(refused))
+        .collect()
 }
 
 fn transfer(transfer: wit::Transfer, job: &Job) -> Result<Transfer, Failure> {
@@ -55,7 +62,10 @@ fn transfer(transfer: wit::Transfer, job: &Job) -> Result<Transfer, Failure> {
     }
     Ok(Transfer {
         hop,
-        node: transfer.node.map(|id| id.parse().map_err(refused)).transpose()?,
+        node: transfer
+            .node
+            .map(|id| id.parse().map_err(refused))
+            .transpose()?,
         paths: transfer.paths.as_deref().map(paths).transpose()?,
         group: transfer.group,
         urgent: transfer.urgent,
@@ -68,8 +78,14 @@ fn hold(hold: wit::Hold) -> Result<Hold, Failure> {
         JobPath::from_bytes(text.as_bytes()).map_err(refused)?;
     }
     match hold.markers.iter().find(|marker| marker.contains('/')) {
-        Some(marker) => Err(refused(format!("the marker {} is not one file name", quoted(marker)))),
-        None => Ok(Hold { folders: hold.folders, markers: hold.markers }),
+        Some(marker) => Err(refused(format!(
+            "the marker {} is not one file name",
+            quoted(marker)
+        ))),
+        None => Ok(Hold {
+            folders: hold.folders,
+            markers: hold.markers,
+        }),
     }
 }
 
@@ -79,16 +95,27 @@ fn prune(prune: wit::Prune, job: &Job) -> Result<Prune, Failure> {
             wit::Place::Node => Place::Node,
             wit::Place::Driver => Place::Driver,
             wit::Place::Bucket => Place::Bucket,
-            wit::Place::Other(name) => return Err(refused(format!("there is no place {}", quoted(&name)))),
+            wit::Place::Other(name) => {
+                return Err(refused(format!("there is no place {}", quoted(&name))));
+            }
         };
         if job.may_prune.contains(&place) {
             return Ok(place);
         }
-        let fault = format!("it may not prune on the {place}. To allow it, add to the job: prune: [{place}]");
-        Err(Failure { kind: ErrorKind::Denied, ..refused(fault) })
+        let fault = format!(
+            "it may not prune on the {place}. To allow it, add to the job: prune: [{place}]"
+        );
+        Err(Failure {
+            kind: ErrorKind::Denied,
+            ..refused(fault)
+        })
     };
     Ok(Prune {
-        places: prune.places.into_iter().map(place).collect::<Result<_, _>>()?,
+        places: prune
+            .places
+            .into_iter()
+            .map(place)
+            .collect::<Result<_, _>>()?,
         paths: paths(&prune.paths)?,
     })
 }

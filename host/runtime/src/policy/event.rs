@@ -75,7 +75,11 @@ fn settled(folder: &SettledFolder) -> wit::SettledFolder {
         path: folder.path.encode(),
         modified: instant(folder.modified),
         finished: folder.finished,
-        extra: folder.unproven.then(|| ("unproven".to_owned(), String::new())).into_iter().collect(),
+        extra: folder
+            .unproven
+            .then(|| ("unproven".to_owned(), String::new()))
+            .into_iter()
+            .collect(),
     }
 }
 

@@ -32,10 +32,17 @@ impl Policy {
     /// Checks the config against the plugin's schema. The plugin itself first sees it at `Start`.
     pub fn new(plugin: Plugin, config: Value, limits: Limits) -> Result<Self, Error> {
         let Exports::Policy(export) = plugin.exports() else {
-            return Err(plugin.blame(ErrorKind::Unloadable.because("is a node provider, not a sync policy")));
+            return Err(plugin
+                .blame(ErrorKind::Unloadable.because("is a node provider, not a sync policy")));
         };
-        let (export, config) = (export.clone(), plugin.check_config(&config)?.into());
-        Ok(Self { plugin, export, config, allowance: Allowance::of_policy(&limits) })
+        let export = export.clone();
+        let config = plugin.check_config(&config)?.into();
+        Ok(Self {
+            plugin,
+            export,
+            config,
+            allowance: Allowance::of_policy(&limits),
+        })
     }
 
     pub fn plugin(&self) -> &Plugin {

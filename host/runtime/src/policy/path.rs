@@ -3,7 +3,9 @@
 use std::fmt::{self, Write as _};
 use std::str::FromStr;
 
-use crate::text::{printable, quoted};
+use nodeferry_base::text::printable_within;
+
+use crate::text::quoted;
 
 const MOST_BYTES: usize = 4096;
 
@@ -20,7 +22,8 @@ pub struct InvalidJobPath(String);
 
 impl JobPath {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, InvalidJobPath> {
-        let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b".." | b".nodeferry") && !name.contains(&0);
+        let is_name =
+            |name: &[u8]| !matches!(name, b"" | b"." | b".." | b".nodeferry") && !name.contains(&0);
         if bytes.len() <= MOST_BYTES && bytes.split(|byte| *byte == b'/').all(is_name) {
             Ok(Self(bytes.to_vec()))
         } else {
@@ -54,7 +57,10 @@ impl FromStr for JobPath {
         let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
         for part in parts {
             let escaped = part.split_at_checked(2).and_then(|(hex, rest)| {
-                u8::from_str_radix(hex, 16).ok().filter(|byte| !byte.is_ascii()).map(|byte| (byte, rest))
+                u8::from_str_radix(hex, 16)
+                    .ok()
+                    .filter(|byte| !byte.is_ascii())
+                    .map(|byte| (byte, rest))
             });
             let (byte, rest) = escaped.ok_or_else(|| InvalidJobPath(quoted(text)))?;
             bytes.push(byte);
@@ -66,7 +72,7 @@ impl FromStr for JobPath {
 
 impl fmt::Display for JobPath {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&printable(&String::from_utf8_lossy(&self.0), usize::MAX))
+        formatter.pad(&printable_within(&self.0, usize::MAX))
     }
 }
 
@@ -76,8 +82,14 @@ mod tests {
 
     #[test]
     fn any_name_survives_the_trip_through_a_policy() {
-        for bytes in [&b"a/b c/\xc3\xa9"[..], b"\xff", b"a\xfe\xffb/\xc3", b"line\nbreak", b"...", b"\xff00"]
-        {
+        for bytes in [
+            &b"a/b c/\xc3\xa9"[..],
+            b"\xff",
+            b"a\xfe\xffb/\xc3",
+            b"line\nbreak",
+            b"...",
+            b"\xff00",
+        ] {
             let path = JobPath::from_bytes(bytes).unwrap();
             assert_eq!(path.encode().parse(), Ok(path));
         }
@@ -85,8 +97,25 @@ mod tests {
 
     #[test]
     fn no_spelling_leaves_the_job() {
-        let plain = ["", "/etc", "a/", "a//b", ".", "..", "a/../..", ".nodeferry/x", "a/.nodeferry"];
-        let escaped = ["\x002e\x002e/x", "a\x002fb", "a\x0000", "a\0", "a\0f", "a\0é"];
+        let plain = [
+            "",
+            "/etc",
+            "a/",
+            "a//b",
+            ".",
+            "..",
+            "a/../..",
+            ".nodeferry/x",
+            "a/.nodeferry",
+        ];
+        let escaped = [
+            "\x002e\x002e/x",
+            "a\x002fb",
+            "a\x0000",
+            "a\0",
+            "a\0f",
+            "a\0é",
+        ];
         for text in plain.into_iter().chain(escaped) {
             assert!(text.parse::<JobPath>().is_err(), "{text:?}");
         }

@@ -13,10 +13,14 @@ use crate::sandbox::Allowance;
 
 impl Provider {
     pub(super) fn bad_reply(&self, fault: String) -> Error {
-        self.plugin.blame(ErrorKind::BadReply.because(format!("its answer was refused: {fault}")))
+        self.plugin
+            .blame(ErrorKind::BadReply.because(format!("its answer was refused: {fault}")))
     }
 
-    pub(super) async fn call<T, Work>(&self, work: impl Fn(Store<Call>, Instance) -> Work) -> Result<T, Error>
+    pub(super) async fn call<T, Work>(
+        &self,
+        work: impl Fn(Store<Call>, Instance) -> Work,
+    ) -> Result<T, Error>
     where
         Work: Future<Output = wasmtime::Result<Result<T, types::Error>>>,
     {
@@ -52,10 +56,16 @@ impl Provider {
     where
         Work: Future<Output = wasmtime::Result<Result<T, types::Error>>>,
     {
-        Ok(self.plugin.call(Allowance::of_provider(&self.limits), access, work).await??)
+        Ok(self
+            .plugin
+            .call(Allowance::of_provider(&self.limits), access, work)
+            .await??)
     }
 
     pub(super) fn blame_call(&self, failure: Failure) -> Error {
-        self.plugin.blame(self.http.disclose(self.state.disclose(self.kubernetes.disclose(failure))))
+        self.plugin.blame(
+            self.http
+                .disclose(self.state.disclose(self.kubernetes.disclose(failure))),
+        )
     }
 }

@@ -27,25 +27,40 @@ pub(super) struct Discreet<Api: ?Sized> {
 
 impl Discreet<dyn KubernetesApi> {
     pub(super) fn kubernetes(api: Arc<dyn KubernetesApi>) -> Self {
-        Self { api, notice: NOTICE, cause: Mutex::default() }
+        Self {
+            api,
+            notice: NOTICE,
+            cause: Mutex::default(),
+        }
     }
 }
 
 impl Discreet<dyn HttpClient> {
     pub(super) fn http(api: Arc<dyn HttpClient>) -> Self {
-        Self { api, notice: CREDENTIAL_NOTICE, cause: Mutex::default() }
+        Self {
+            api,
+            notice: CREDENTIAL_NOTICE,
+            cause: Mutex::default(),
+        }
     }
 }
 
 impl Discreet<dyn StateStore> {
     pub(super) fn state(api: Arc<dyn StateStore>) -> Self {
-        Self { api, notice: STATE_NOTICE, cause: Mutex::default() }
+        Self {
+            api,
+            notice: STATE_NOTICE,
+            cause: Mutex::default(),
+        }
     }
 }
 
 impl<Api: ?Sized> Discreet<Api> {
     fn withhold(&self, mut failure: Failure) -> Failure {
-        let cause = sentence(&std::mem::replace(&mut failure.message, self.notice.to_owned()));
+        let cause = sentence(&std::mem::replace(
+            &mut failure.message,
+            self.notice.to_owned(),
+        ));
         // A guest need not pass the notice on.
         tracing::debug!("{cause}");
         *self.cause.lock() = Some(cause);
@@ -63,11 +78,20 @@ impl<Api: ?Sized> Discreet<Api> {
 #[async_trait]
 impl KubernetesApi for Discreet<dyn KubernetesApi> {
     async fn current_namespace(&self) -> Result<String, Failure> {
-        self.api.current_namespace().await.map_err(|failure| self.withhold(failure))
+        self.api
+            .current_namespace()
+            .await
+            .map_err(|failure| self.withhold(failure))
     }
 
-    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<http::Response<Bytes>, Failure> {
-        self.api.send(request).await.map_err(|failure| self.withhold(failure))
+    async fn send(
+        &self,
+        request: http::Request<Vec<u8>>,
+    ) -> Result<http::Response<Bytes>, Failure> {
+        self.api
+            .send(request)
+            .await
+            .map_err(|failure| self.withhold(failure))
     }
 }
 
@@ -83,20 +107,30 @@ impl HttpClient for Discreet<dyn HttpClient> {
         delivery: Delivery<'_>,
     ) -> Result<http::Response<Bytes>, Failure> {
         let sent = self.api.send(request, delivery).await;
-        sent.map_err(
-            |failure| if failure.kind == ErrorKind::Denied { self.withhold(failure) } else { failure },
-        )
+        sent.map_err(|failure| {
+            if failure.kind == ErrorKind::Denied {
+                self.withhold(failure)
+            } else {
+                failure
+            }
+        })
     }
 }
 
 #[async_trait]
 impl StateStore for Discreet<dyn StateStore> {
     async fn load(&self, plugin: &str) -> Result<Snapshot, Failure> {
-        self.api.load(plugin).await.map_err(|failure| self.withhold(failure))
+        self.api
+            .load(plugin)
+            .await
+            .map_err(|failure| self.withhold(failure))
     }
 
     async fn swap(&self, plugin: &str, revision: u64, value: Vec<u8>) -> Result<bool, Failure> {
-        self.api.swap(plugin, revision, value).await.map_err(|failure| self.withhold(failure))
+        self.api
+            .swap(plugin, revision, value)
+            .await
+            .map_err(|failure| self.withhold(failure))
     }
 }
 
@@ -125,7 +159,10 @@ mod tests {
     async fn the_guest_gets_only_the_kind_and_the_user_gets_the_cause() {
         let api = Discreet::kubernetes(Arc::new(LoggedOut));
         let sent = api.send(http::Request::default()).await;
-        for seen in [api.current_namespace().await.unwrap_err(), sent.unwrap_err()] {
+        for seen in [
+            api.current_namespace().await.unwrap_err(),
+            sent.unwrap_err(),
+        ] {
             assert_eq!(seen, ErrorKind::Denied.because(NOTICE));
             assert_eq!(api.disclose(seen), cause());
         }

@@ -67,13 +67,25 @@ impl Provider {
     /// Checks the config, first against the plugin's schema and then with the plugin itself.
     pub async fn new(plugin: Plugin, setup: ProviderSetup) -> Result<Self, Error> {
         let Exports::Provider(exports) = plugin.exports() else {
-            return Err(plugin.blame(ErrorKind::Unloadable.because("is a sync policy, not a node provider")));
+            return Err(plugin
+                .blame(ErrorKind::Unloadable.because("is a sync policy, not a node provider")));
         };
-        let ProviderSetup { cluster, config, grants, credentials, limits, backends } = setup;
-        let own = format!("{CLUSTER_LABEL}={cluster}").parse().ok().filter(|_| is_plain_name(&cluster));
+        let ProviderSetup {
+            cluster,
+            config,
+            grants,
+            credentials,
+            limits,
+            backends,
+        } = setup;
+        let own = format!("{CLUSTER_LABEL}={cluster}")
+            .parse()
+            .ok()
+            .filter(|_| is_plain_name(&cluster));
         let own = own.ok_or_else(|| {
             plugin.blame(
-                ErrorKind::InvalidConfig.because(format!("{} cannot name a cluster", quoted(&cluster))),
+                ErrorKind::InvalidConfig
+                    .because(format!("{} cannot name a cluster", quoted(&cluster))),
             )
         })?;
         let share = plugin.share().cloned();
@@ -81,8 +93,12 @@ impl Provider {
         let kubernetes = Arc::new(Discreet::kubernetes(backends.kubernetes));
         let http = Arc::new(Discreet::http(backends.http));
         let state = Arc::new(Discreet::state(backends.state));
-        let backends =
-            Backends { kubernetes: kubernetes.clone(), http: http.clone(), state: state.clone(), ..backends };
+        let backends = Backends {
+            kubernetes: kubernetes.clone(),
+            http: http.clone(),
+            state: state.clone(),
+            ..backends
+        };
         let mut provider = Self {
             exports: exports.clone(),
             cluster: Arc::new(wit::Cluster {
@@ -114,7 +130,9 @@ impl Provider {
         };
         let traits = provider.traits().await?;
         let state_host = ssh::state_host(&traits.extra).map_err(|fault| {
-            provider.plugin.blame(ErrorKind::InvalidConfig.because(format!("its state host: {fault}")))
+            provider
+                .plugin
+                .blame(ErrorKind::InvalidConfig.because(format!("its state host: {fault}")))
         })?;
         provider.state_host = state_host.map(Arc::new);
         provider.needed_grants = traits.grants.as_str().into();
@@ -122,7 +140,8 @@ impl Provider {
         provider.terminate_batch = traits.max_terminate_batch.and_then(NonZeroU32::new);
         let mut in_force = match traits.extra.iter().find(|(key, _)| key == "credentials") {
             Some((_, json))
-                if grants.is_none() && matches!(provider.plugin.source(), PluginSource::BuiltIn(_)) =>
+                if grants.is_none()
+                    && matches!(provider.plugin.source(), PluginSource::BuiltIn(_)) =>
             {
                 provider.implied(json)?
             }
@@ -142,7 +161,11 @@ impl Provider {
 
     async fn traits(&self) -> Result<wit::ProviderTraits, Error> {
         self.call(|mut store, instance| async move {
-            self.exports.provider.load(&mut store, &instance)?.call_traits(&mut store, &self.cluster).await
+            self.exports
+                .provider
+                .load(&mut store, &instance)?
+                .call_traits(&mut store, &self.cluster)
+                .await
         })
         .await
     }
@@ -150,9 +173,12 @@ impl Provider {
     /// A built-in copies these from its config, so a fault in them is the config's.
     fn implied<T: DeserializeOwned>(&self, json: &str) -> Result<T, Error> {
         // By way of a value, so that the message has no position in text that the user never saw.
-        serde_json::from_str::<Value>(json).and_then(serde_json::from_value).map_err(|error| {
-            self.plugin.blame(ErrorKind::InvalidConfig.because(sentence(&error.to_string())))
-        })
+        serde_json::from_str::<Value>(json)
+            .and_then(serde_json::from_value)
+            .map_err(|error| {
+                self.plugin
+                    .blame(ErrorKind::InvalidConfig.because(sentence(&error.to_string())))
+            })
     }
 
     /// Takes away the credentials that `keeps` refuses and, if `grants` are given, all grants but those.
@@ -166,7 +192,9 @@ impl Provider {
     #[must_use]
     pub fn only_looking(mut self) -> Self {
         for grant in &mut Arc::make_mut(&mut self.access).grants.kubernetes {
-            grant.verbs.retain(|verb| matches!(verb, Verb::Get | Verb::List));
+            grant
+                .verbs
+                .retain(|verb| matches!(verb, Verb::Get | Verb::List));
         }
         self
     }
@@ -187,7 +215,10 @@ impl Provider {
 
     /// What it says that its config needs. Only to be shown: it may not even have the shape of grants.
     pub fn needed_grants(&self) -> Result<Value, Error> {
-        Ok(self.documents(&[&*self.needed_grants])?.pop().unwrap_or_default())
+        Ok(self
+            .documents(&[&*self.needed_grants])?
+            .pop()
+            .unwrap_or_default())
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -199,7 +230,7 @@ impl Provider {
         self.access
             .grants
             .check_connection(connection, self.credentials())
-            .inspect_err(|failure| crate::share::report(&self.plugin, failure))
+            .inspect_err(|failure| self.plugin.report(failure))
             .map_err(|failure| self.plugin.blame(failure))
     }
 }

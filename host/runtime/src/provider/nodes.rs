@@ -16,15 +16,20 @@ impl Provider {
         let nodes = self
             .call(|mut store, instance| async move {
                 let guest = self.exports.provider.load(&mut store, &instance)?;
-                guest.call_list_nodes(&mut store, &self.cluster, asked).await
+                guest
+                    .call_list_nodes(&mut store, &self.cluster, asked)
+                    .await
             })
             .await?;
         let mut nodes = records::nodes(nodes).map_err(|fault| self.bad_reply(fault))?;
         // A caller may terminate what it gets, so a provider that ignores the filter must not widen it.
         records::keep_matching(&mut nodes, filter);
         // Nodes that are only looked at were launched by someone else.
-        if let Some(share) =
-            self.access.share.as_ref().filter(|_| !self.read_only && *filter == Filter::default())
+        if let Some(share) = self
+            .access
+            .share
+            .as_ref()
+            .filter(|_| !self.read_only && *filter == Filter::default())
         {
             share.listed_nodes(&self.access.cluster, nodes.len() as u64);
         }
@@ -36,7 +41,10 @@ impl Provider {
         self.check_writable("create")?;
         let key = match &launch.idempotency_key {
             Some(key) => key.clone(),
-            None => format!("{:016x}", random().map_err(|failure| self.plugin.blame(failure))?),
+            None => format!(
+                "{:016x}",
+                random().map_err(|failure| self.plugin.blame(failure))?
+            ),
         };
         let asked = &records::launch(launch, key).map_err(|failure| self.plugin.blame(failure))?;
         let mut launches = None;
@@ -45,7 +53,10 @@ impl Provider {
             let mut present = self.list(&Filter::default()).await?;
             let living: BTreeSet<_> = present.iter().map(|node| &node.id).collect();
             launches.retain(|_, ids| ids.iter().all(|id| living.contains(id)));
-            let earlier = launch.idempotency_key.as_ref().and_then(|key| launches.get(key));
+            let earlier = launch
+                .idempotency_key
+                .as_ref()
+                .and_then(|key| launches.get(key));
             if let Some(ids) = earlier.filter(|ids| ids.len() == launch.count as usize) {
                 present.retain(|node| ids.contains(&node.id));
                 return Ok(present);
@@ -54,13 +65,18 @@ impl Provider {
                 .check_room(present.len(), launch.count)
                 .map_err(|failure| self.plugin.blame(failure))?;
         }
-        let access = Access { launches: Arc::new(Launches::of(launch.count)), ..Access::clone(&self.access) };
+        let access = Access {
+            launches: Arc::new(Launches::of(launch.count)),
+            ..Access::clone(&self.access)
+        };
         let is_fresh = &AtomicBool::new(launch.idempotency_key.is_none());
         let nodes = self
             .call_with(Some(Arc::new(access)), |mut store, instance| async move {
                 let mut asked = asked.clone();
                 asked.extra.extend(
-                    is_fresh.swap(false, Ordering::Relaxed).then(|| ("fresh-key".into(), "true".into())),
+                    is_fresh
+                        .swap(false, Ordering::Relaxed)
+                        .then(|| ("fresh-key".into(), "true".into())),
                 );
                 let guest = self.exports.provider.load(&mut store, &instance)?;
                 guest.call_create(&mut store, &self.cluster, &asked).await
@@ -77,7 +93,9 @@ impl Provider {
         if let Some((launches, key)) = launches.as_mut().zip(launch.idempotency_key.clone()) {
             let ids: Vec<_> = nodes.iter().map(|node| node.id.clone()).collect();
             // A node is of one launch, which bounds them.
-            launches.retain(|_, earlier| !earlier.is_empty() && earlier.iter().all(|id| !ids.contains(id)));
+            launches.retain(|_, earlier| {
+                !earlier.is_empty() && earlier.iter().all(|id| !ids.contains(id))
+            });
             launches.insert(key, ids);
         }
         Ok(nodes)
@@ -86,11 +104,13 @@ impl Provider {
     /// Adds or replaces these tags, and keeps the node's others.
     pub async fn set_tags(&self, id: &NodeId, tags: &Tags) -> Result<(), Error> {
         self.check_writable("tag")?;
-        let (id, tags) =
-            (&id.to_string(), &records::tags_to_set(tags).map_err(|failure| self.plugin.blame(failure))?);
+        let id = &id.to_string();
+        let tags = &records::tags_to_set(tags).map_err(|failure| self.plugin.blame(failure))?;
         self.call(|mut store, instance| async move {
             let guest = self.exports.provider.load(&mut store, &instance)?;
-            guest.call_set_tags(&mut store, &self.cluster, id, tags).await
+            guest
+                .call_set_tags(&mut store, &self.cluster, id, tags)
+                .await
         })
         .await
     }
@@ -101,10 +121,18 @@ impl Provider {
         let mut seen = BTreeSet::new();
         let ids: Vec<_> = ids.iter().filter(|id| seen.insert(*id)).cloned().collect();
         let mut terminations = Vec::with_capacity(ids.len());
-        for batch in ids.chunks(self.terminate_batch.map_or(usize::MAX, |most| most.get() as usize)) {
+        for batch in ids.chunks(
+            self.terminate_batch
+                .map_or(usize::MAX, |most| most.get() as usize),
+        ) {
             let results = self.terminate_batch(batch).await;
-            terminations
-                .extend(batch.iter().cloned().zip(results).map(|(id, result)| Termination { id, result }));
+            terminations.extend(
+                batch
+                    .iter()
+                    .cloned()
+                    .zip(results)
+                    .map(|(id, result)| Termination { id, result }),
+            );
         }
         Ok(terminations)
     }
@@ -125,15 +153,21 @@ impl Provider {
                 _ => break,
             }
         }
-        results.into_iter().map(|result| result.map_err(|failure| self.blame_call(failure))).collect()
+        results
+            .into_iter()
+            .map(|result| result.map_err(|failure| self.blame_call(failure)))
+            .collect()
     }
 
     async fn terminate_once(&self, ids: &[NodeId]) -> Vec<Result<(), Failure>> {
         let asked = &ids.iter().map(NodeId::to_string).collect::<Vec<_>>();
-        let answers = self.call_once(Some(self.access.clone()), |mut store, instance| async move {
-            let guest = self.exports.provider.load(&mut store, &instance)?;
-            guest.call_terminate(&mut store, &self.cluster, asked).await
-        });
+        let answers = self.call_once(
+            Some(self.access.clone()),
+            |mut store, instance| async move {
+                let guest = self.exports.provider.load(&mut store, &instance)?;
+                guest.call_terminate(&mut store, &self.cluster, asked).await
+            },
+        );
         match answers.await {
             Ok(answers) => records::terminations(ids, answers),
             Err(failure) => vec![Err(failure); ids.len()],

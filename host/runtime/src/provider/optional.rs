@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use nodeferry_base::text::printable_within;
 use serde_json::Value;
 
 use super::{Provider, records};
 use crate::bindings::exports::bootstrap;
 use crate::bindings::wit::provider_types as wit;
 use crate::error::Error;
-use crate::text::{printable, quoted, sentence};
+use crate::text::{quoted, sentence};
 
 /// Parsed, JSON grows many times over, outside the guest's memory limit.
 const MOST_JSON_BYTES: usize = 4 << 20;
@@ -76,7 +77,7 @@ impl Provider {
     pub async fn diagnose(&self) -> Result<Vec<Finding>, Error> {
         let findings = call!(self.diagnose.call_findings(), true, or Ok(Vec::new()))?;
         let findings = findings.into_iter().map(|finding| Finding {
-            subject: printable(&finding.subject, 120),
+            subject: printable_within(&finding.subject, 120),
             passed: finding.passed,
             detail: sentence(&finding.detail),
             remedy: finding.remedy.as_deref().map(sentence),
@@ -85,7 +86,10 @@ impl Provider {
     }
 
     /// Fills in the node types, and returns the completed config of the provider.
-    pub async fn complete(&self, node_types: &mut BTreeMap<String, NodeType>) -> Result<Value, Error> {
+    pub async fn complete(
+        &self,
+        node_types: &mut BTreeMap<String, NodeType>,
+    ) -> Result<Value, Error> {
         let record = |(name, node_type): (&String, &NodeType)| wit::NodeType {
             name: name.clone(),
             config: records::node_config(&node_type.config),
@@ -93,21 +97,37 @@ impl Provider {
             extra: Vec::new(),
         };
         let given = &node_types.iter().map(record).collect::<Vec<_>>();
-        let bootstrap::Completed { config, node_types: mut completed, .. } =
-            call!(self.bootstrap.call_complete(given), true, or self.config(&self.cluster.config))?;
+        let bootstrap::Completed {
+            config,
+            node_types: mut completed,
+            ..
+        } = call!(self.bootstrap.call_complete(given), true, or self.config(&self.cluster.config))?;
         completed.sort_by(|a, b| a.name.cmp(&b.name));
-        if !completed.iter().map(|node_type| &node_type.name).eq(node_types.keys()) {
+        if !completed
+            .iter()
+            .map(|node_type| &node_type.name)
+            .eq(node_types.keys())
+        {
             return Err(self.bad_reply("it added or dropped a node type".to_owned()));
         }
         let mut resources = completed.iter().flat_map(|node_type| &node_type.resources);
-        if let Some((name, amount)) = resources.find(|(_, amount)| !(0.0..f64::INFINITY).contains(amount)) {
+        if let Some((name, amount)) =
+            resources.find(|(_, amount)| !(0.0..f64::INFINITY).contains(amount))
+        {
             return Err(self.bad_reply(format!("a node cannot have {amount} of {}", quoted(name))));
         }
         let config = self.config(&config)?;
-        let configs =
-            self.documents(&completed.iter().map(|node_type| &node_type.config).collect::<Vec<_>>())?;
+        let configs = self.documents(
+            &completed
+                .iter()
+                .map(|node_type| &node_type.config)
+                .collect::<Vec<_>>(),
+        )?;
         for ((node_type, record), config) in node_types.values_mut().zip(completed).zip(configs) {
-            *node_type = NodeType { config, resources: record.resources.into_iter().collect() };
+            *node_type = NodeType {
+                config,
+                resources: record.resources.into_iter().collect(),
+            };
         }
         Ok(config)
     }
@@ -121,16 +141,23 @@ impl Provider {
 
     fn config(&self, json: &str) -> Result<Value, Error> {
         let config = self.documents(&[json])?.pop().unwrap_or_default();
-        self.plugin.check_config(&config).map_err(|error| self.bad_reply(error.failure.message))?;
+        self.plugin
+            .check_config(&config)
+            .map_err(|error| self.bad_reply(error.failure.message))?;
         Ok(config)
     }
 
     pub(super) fn documents(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Value>, Error> {
         if texts.iter().map(|text| text.as_ref().len()).sum::<usize>() > MOST_JSON_BYTES {
-            return Err(self.bad_reply(format!("it is over the limit of {} MiB", MOST_JSON_BYTES >> 20)));
+            return Err(self.bad_reply(format!(
+                "it is over the limit of {} MiB",
+                MOST_JSON_BYTES >> 20
+            )));
         }
-        let documents =
-            texts.iter().map(|text| serde_json::from_str(text.as_ref())).collect::<Result<_, _>>();
+        let documents = texts
+            .iter()
+            .map(|text| serde_json::from_str(text.as_ref()))
+            .collect::<Result<_, _>>();
         documents.map_err(|error| self.bad_reply(format!("it is not JSON: {error}")))
     }
 }

@@ -1,7 +1,9 @@
 //! Wasmtime's settings. The compiler's process must use the same as the one that runs the code.
 
 use serde::{Deserialize, Serialize};
-use wasmtime::{Config, Enabled, InstanceAllocationStrategy, PoolingAllocationConfig, WasmFeatures};
+use wasmtime::{
+    Config, Enabled, InstanceAllocationStrategy, PoolingAllocationConfig, WasmFeatures,
+};
 
 use super::{MOST_INSTANCES, MOST_MEMORIES, MOST_TABLE_ELEMENTS, MOST_TABLES};
 
@@ -18,7 +20,10 @@ impl Layout {
     pub(crate) fn config(self) -> Config {
         let mut config = restricted();
         if let Self::Frugal = self {
-            config.memory_reservation(0).memory_reservation_for_growth(16 << 20).memory_guard_size(64 << 10);
+            config
+                .memory_reservation(0)
+                .memory_reservation_for_growth(16 << 20)
+                .memory_guard_size(64 << 10);
         }
         config
     }
@@ -28,7 +33,8 @@ fn restricted() -> Config {
     let mut config = Config::new();
     config.epoch_interruption(true);
     // No supported language needs these, and most of Wasmtime's advisories are about them.
-    let unneeded = WasmFeatures::GC | WasmFeatures::THREADS | WasmFeatures::MEMORY64 | WasmFeatures::CM_ASYNC;
+    let unneeded =
+        WasmFeatures::GC | WasmFeatures::THREADS | WasmFeatures::MEMORY64 | WasmFeatures::CM_ASYNC;
     config.wasm_features(unneeded, false);
     // Registering unwind tables is a large part of loading, and only native debuggers use them.
     config.native_unwind_info(false);
@@ -49,7 +55,9 @@ pub(super) fn pooled(calls: u32) -> Config {
         .max_core_instances_per_component(MOST_INSTANCES)
         .total_core_instances(calls * MOST_INSTANCES);
     // Wiping the few pages that a call touched is cheaper than faulting them in again.
-    pool.linear_memory_keep_resident(256 << 10).table_keep_resident(16 << 10).pagemap_scan(Enabled::Auto);
+    pool.linear_memory_keep_resident(256 << 10)
+        .table_keep_resident(16 << 10)
+        .pagemap_scan(Enabled::Auto);
     let mut config = Layout::Roomy.config();
     config.allocation_strategy(InstanceAllocationStrategy::Pooling(pool));
     config

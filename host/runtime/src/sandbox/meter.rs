@@ -28,7 +28,11 @@ pub(super) struct Meter<'a, Run> {
 
 impl<'a, T, Run: Future<Output = wasmtime::Result<T>>> Meter<'a, Run> {
     pub(super) fn new(ticker: &'a Ticker, share: Option<&'a Share>, run: Pin<Box<Run>>) -> Self {
-        Self { ticker, share, run: Some(run) }
+        Self {
+            ticker,
+            share,
+            run: Some(run),
+        }
     }
 
     pub(super) async fn finish(mut self, allowance: Allowance) -> wasmtime::Result<T> {
@@ -52,13 +56,17 @@ impl<'a, T, Run: Future<Output = wasmtime::Result<T>>> Meter<'a, Run> {
                 Poll::Pending => break,
             }
         }
-        let (limit, key) = (format_duration(allowance.cpu_time), allowance.cpu_key);
-        let message = format!("used up its CPU time of {limit}, and was stopped (see `limits.{key}`)");
+        let limit = format_duration(allowance.cpu_time);
+        let key = allowance.cpu_key;
+        let message =
+            format!("used up its CPU time of {limit}, and was stopped (see `limits.{key}`)");
         Err(ErrorKind::OverLimit.because(message).into())
     }
 
     fn slice(&mut self, context: &mut Context<'_>) -> Poll<wasmtime::Result<T>> {
-        let Some(run) = &mut self.run else { return Poll::Pending };
+        let Some(run) = &mut self.run else {
+            return Poll::Pending;
+        };
         let _ticking = self.ticker.keep_ticking();
         let progress = run.as_mut().poll(context);
         if progress.is_ready() {

@@ -6,7 +6,6 @@
 
 mod backtrace;
 mod engine;
-mod memory;
 mod meter;
 mod ticker;
 
@@ -19,12 +18,13 @@ use wasmtime::component::{Instance, InstancePre};
 use wasmtime::{Engine, Store, Trap, UpdateDeadline};
 
 pub(crate) use self::engine::Layout;
-pub(crate) use self::memory::{MEMORY_QUOTA, MemoryBudget};
 use self::meter::Meter;
 use self::ticker::Ticker;
 use crate::capability::Call;
 use crate::error::{ErrorKind, Failure};
-use crate::limits::{Limits, REPLY_BYTES};
+use crate::limits::{
+    Limits, MOST_HANDLES, MOST_INSTANCES, MOST_MEMORIES, MOST_TABLES, REPLY_BYTES,
+};
 use crate::share::Share;
 use crate::text::sentence;
 
@@ -33,12 +33,7 @@ use crate::text::sentence;
 pub(crate) const CALLS_OF_ONE_USER: u32 = 64;
 /// The same for all tenants together. A slot costs only address space until it is used.
 pub(crate) const CALLS_OF_TENANTS: u32 = 1024;
-const MOST_MEMORIES: u32 = 2;
-const MOST_TABLES: u32 = 8;
-/// A component in Python links a module for each native library.
-const MOST_INSTANCES: u32 = 256;
 const MOST_TABLE_ELEMENTS: usize = 100_000;
-pub(crate) const MOST_HANDLES: usize = 1024;
 
 /// What one call may spend.
 #[derive(Clone, Copy)]
@@ -52,12 +47,26 @@ pub(crate) struct Allowance {
 
 impl Allowance {
     pub(crate) fn of_provider(limits: &Limits) -> Self {
-        let Limits { provider_cpu_time: cpu_time, wall_time, memory, .. } = *limits;
-        Self { cpu_time, cpu_key: "provider_cpu_time", wall_time, memory }
+        let Limits {
+            provider_cpu_time: cpu_time,
+            wall_time,
+            memory,
+            ..
+        } = *limits;
+        Self {
+            cpu_time,
+            cpu_key: "provider_cpu_time",
+            wall_time,
+            memory,
+        }
     }
 
     pub(crate) fn of_policy(limits: &Limits) -> Self {
-        Self { cpu_time: limits.policy_cpu_time, cpu_key: "policy_cpu_time", ..Self::of_provider(limits) }
+        Self {
+            cpu_time: limits.policy_cpu_time,
+            cpu_key: "policy_cpu_time",
+            ..Self::of_provider(limits)
+        }
     }
 }
 
@@ -72,8 +81,9 @@ pub(crate) struct Sandbox {
 
 impl Sandbox {
     pub(crate) fn new(calls: u32) -> Result<Self, Failure> {
-        let failed =
-            |cause: String| ErrorKind::Other.because(format!("cannot start the plugin sandbox: {cause}"));
+        let failed = |cause: String| {
+            ErrorKind::Other.because(format!("cannot start the plugin sandbox: {cause}"))
+        };
         let (engine, layout) = Engine::new(&engine::pooled(calls))
             .map(|engine| (engine, Layout::Roomy))
             .or_else(|error| {
@@ -83,7 +93,13 @@ impl Sandbox {
             .map_err(|error| failed(format!("{error:#}")))?;
         let ticker = Ticker::start(engine.clone()).map_err(|error| failed(error.to_string()))?;
         let [turns, further_turns] = [calls, calls / 2].map(|turns| Semaphore::new(turns as usize));
-        Ok(Self { engine, layout, ticker, turns, further_turns })
+        Ok(Self {
+            engine,
+            layout,
+            ticker,
+            turns,
+            further_turns,
+        })
     }
 
     pub(crate) fn engine(&self) -> &Engine {
@@ -131,7 +147,10 @@ impl Sandbox {
         store.set_epoch_deadline(1);
         // Tokio's own yield lets it serve timers and sockets first; waking at once would not.
         store.epoch_deadline_callback(|_| {
-            Ok(UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now())))
+            Ok(UpdateDeadline::YieldCustom(
+                1,
+                Box::pin(tokio::task::yield_now()),
+            ))
         });
         store
     }
@@ -144,13 +163,22 @@ fn explain(error: &wasmtime::Error, last_error: Option<String>) -> Failure {
     let cause = sentence(&error.root_cause().to_string());
     // Wasmtime keeps this error's type to itself.
     if cause.contains("fuel allocated for hostcalls") {
-        let message = format!("passed the host more than the limit of {} MiB at once", REPLY_BYTES >> 20);
+        let message = format!(
+            "passed the host more than the limit of {} MiB at once",
+            REPLY_BYTES >> 20
+        );
         return ErrorKind::OverLimit.because(message);
     }
     let cause = cause.strip_prefix("wasm trap: ").unwrap_or(&cause);
     // An interpreter's frames would say nothing that its own traceback does not.
-    let has_traceback = last_error.as_ref().is_some_and(|logged| logged.contains("\nTraceback "));
-    let frames = if has_traceback { String::new() } else { backtrace::of(error) };
+    let has_traceback = last_error
+        .as_ref()
+        .is_some_and(|logged| logged.contains("\nTraceback "));
+    let frames = if has_traceback {
+        String::new()
+    } else {
+        backtrace::of(error)
+    };
     let summary = match (error.downcast_ref::<Trap>(), last_error) {
         (Some(Trap::UnreachableCodeReached), Some(logged)) => format!("trapped: {logged}"),
         (_, Some(logged)) => format!("trapped: {cause}, after it logged: {logged}"),

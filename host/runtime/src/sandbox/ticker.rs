@@ -32,16 +32,21 @@ impl Ticker {
     pub(super) fn start(engine: Engine) -> io::Result<Self> {
         let shared = Arc::new(Shared::default());
         let state = shared.clone();
-        let handle = thread::Builder::new().name("epoch".to_owned()).spawn(move || {
-            while !state.stopped.load(SeqCst) {
-                if state.running_guests.load(SeqCst) == 0 {
-                    thread::park();
+        let handle = thread::Builder::new()
+            .name("epoch".to_owned())
+            .spawn(move || {
+                while !state.stopped.load(SeqCst) {
+                    if state.running_guests.load(SeqCst) == 0 {
+                        thread::park();
+                    }
+                    thread::sleep(TICK);
+                    engine.increment_epoch();
                 }
-                thread::sleep(TICK);
-                engine.increment_epoch();
-            }
-        })?;
-        Ok(Self { shared, thread: handle.thread().clone() })
+            })?;
+        Ok(Self {
+            shared,
+            thread: handle.thread().clone(),
+        })
     }
 
     pub(super) fn keep_ticking(&self) -> Ticking<'_> {

@@ -6,7 +6,11 @@ use serde_json::Value;
 
 /// The most that checking `config` can take, or none if that is over `most`.
 pub(super) fn count_checks(schema: &Value, config: &Value, most: usize) -> Option<usize> {
-    let mut count = Count { root: schema, left: most, open: Vec::new() };
+    let mut count = Count {
+        root: schema,
+        left: most,
+        open: Vec::new(),
+    };
     count.visit(schema, config)?;
     Some(most - count.left)
 }
@@ -16,7 +20,11 @@ pub(super) fn count_values(config: &Value) -> usize {
 }
 
 fn children(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten().chain(value.as_object().into_iter().flat_map(|keys| keys.values()))
+    value
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(value.as_object().into_iter().flat_map(|keys| keys.values()))
 }
 
 /// The stack is the validator's too.
@@ -32,12 +40,23 @@ struct Count<'a> {
 impl<'a> Count<'a> {
     /// `schema` may also be a list of schemas.
     fn visit(&mut self, schema: &'a Value, value: &'a Value) -> Option<()> {
-        self.left = self.left.checked_sub(1).filter(|_| self.open.len() < MOST_DEPTH)?;
-        if self.open.iter().any(|open| std::ptr::eq(open.0, schema) && std::ptr::eq(open.1, value)) {
+        self.left = self
+            .left
+            .checked_sub(1)
+            .filter(|_| self.open.len() < MOST_DEPTH)?;
+        if self
+            .open
+            .iter()
+            .any(|open| std::ptr::eq(open.0, schema) && std::ptr::eq(open.1, value))
+        {
             return Some(());
         }
         self.open.push((schema, value));
-        schema.as_array().into_iter().flatten().try_for_each(|each| self.visit(each, value))?;
+        schema
+            .as_array()
+            .into_iter()
+            .flatten()
+            .try_for_each(|each| self.visit(each, value))?;
         // To learn what is unevaluated, the validator applies the other keywords again.
         let rounds = 1 + ["unevaluatedProperties", "unevaluatedItems"]
             .iter()
@@ -54,19 +73,26 @@ impl<'a> Count<'a> {
     fn apply(&mut self, keyword: &str, inner: &'a Value, value: &'a Value) -> Option<()> {
         match keyword {
             "$ref" => {
-                let target = inner.as_str().and_then(|target| self.root.pointer(target.strip_prefix('#')?));
+                let target = inner
+                    .as_str()
+                    .and_then(|target| self.root.pointer(target.strip_prefix('#')?));
                 target.map_or(Some(()), |target| self.visit(target, value))
             }
-            "allOf" | "anyOf" | "oneOf" | "not" | "if" | "then" | "else" => self.visit(inner, value),
+            "allOf" | "anyOf" | "oneOf" | "not" | "if" | "then" | "else" => {
+                self.visit(inner, value)
+            }
             "dependentSchemas" | "dependencies" | "dependentRequired" => {
                 children(inner).try_for_each(|each| self.visit(each, value))
             }
             "properties" => {
                 let mut members = value.as_object().into_iter().flatten();
-                members
-                    .try_for_each(|(key, member)| self.visit(inner.get(key).unwrap_or(&Value::Null), member))
+                members.try_for_each(|(key, member)| {
+                    self.visit(inner.get(key).unwrap_or(&Value::Null), member)
+                })
             }
-            "patternProperties" => children(inner).try_for_each(|each| self.visit_children(each, value)),
+            "patternProperties" => {
+                children(inner).try_for_each(|each| self.visit_children(each, value))
+            }
             "additionalProperties"
             | "unevaluatedProperties"
             | "propertyNames"

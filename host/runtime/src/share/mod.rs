@@ -11,16 +11,17 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use nodeferry_base::size::spell_size;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub use self::stock::{Loan, Stock};
 pub use self::threads::Threads;
 pub use self::token_bucket::TokenBucket;
-use crate::error::{ErrorKind, Failure};
-use crate::limits::{Limits, spell_size};
-use crate::plugin::Plugin;
-use crate::sandbox::MEMORY_QUOTA;
+use crate::error::Failure;
+use crate::limits::Limits;
+use crate::limits::MEMORY_QUOTA;
+use crate::source::PluginSource;
 
 /// Processor time is averaged over this long.
 const CPU_WINDOW: Duration = Duration::from_secs(60);
@@ -32,36 +33,47 @@ const HEAD_START: Duration = Duration::from_millis(10);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 tokio::task_local! {
-    static IMPATIENT: ();
-    static CALLER: Plugin;
+    static IMPATIENT: bool;
+    static ON_FAILURE: Box<dyn Fn(&Failure) + Send + Sync>;
 }
 
 /// Runs `work` so that its plugin calls fail at a quota. Tasks that it spawns still wait.
 pub fn without_waiting<Work: Future>(work: Work) -> impl Future<Output = Work::Output> {
-    IMPATIENT.scope((), work)
+    IMPATIENT.scope(true, work)
+}
+
+/// Runs `work` so that its plugin calls wait at a quota, even inside [`without_waiting`].
+pub fn waiting<Work: Future>(work: Work) -> impl Future<Output = Work::Output> {
+    IMPATIENT.scope(false, work)
 }
 
 pub(crate) fn may_wait() -> bool {
-    IMPATIENT.try_with(|()| ()).is_err()
+    !IMPATIENT
+        .try_with(|is_impatient| *is_impatient)
+        .unwrap_or(false)
 }
 
-/// Runs `work` as a call of `plugin`, for [`witness`].
-pub(crate) fn as_caller<Work: Future>(plugin: Plugin, work: Work) -> impl Future<Output = Work::Output> {
-    CALLER.scope(plugin, work)
+/// Runs a plugin's call, and gives `on_failure` all that [`witness`] hears during it.
+pub(crate) fn witnessed<Work: Future>(
+    on_failure: Box<dyn Fn(&Failure) + Send + Sync>,
+    work: Work,
+) -> impl Future<Output = Work::Output> {
+    ON_FAILURE.scope(on_failure, work)
 }
 
 /// Called with every failure that the host hands a guest, which is free to say nothing of it.
 pub(crate) fn witness(failure: &Failure) {
-    _ = CALLER.try_with(|plugin| report(plugin, failure));
+    _ = ON_FAILURE.try_with(|on_failure| on_failure(failure));
 }
 
-pub(crate) fn report(plugin: &Plugin, failure: &Failure) {
-    if let Some(share) = plugin.share().filter(|_| failure.kind == ErrorKind::Denied) {
-        (share.on_denial)(plugin, failure);
-    }
+/// Something that a plugin was refused for want of a grant or a permission.
+pub struct Denial<'a> {
+    pub source: &'a PluginSource,
+    pub digest: &'a str,
+    pub failure: &'a Failure,
 }
 
-type Witness = dyn Fn(&Plugin, &Failure) + Send + Sync;
+type Witness = dyn Fn(&Denial<'_>) + Send + Sync;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ShareLimits {
@@ -91,7 +103,7 @@ pub struct Share {
     /// Held by the call that may use the part of the pool that is kept for tenants with no other.
     first_call: Semaphore,
     state: Mutex<State>,
-    on_denial: Box<Witness>,
+    pub(crate) on_denial: Box<Witness>,
 }
 
 struct State {
@@ -110,7 +122,7 @@ impl Share {
     /// `on_denial` hears of all that a plugin is refused for want of a grant or a permission.
     pub fn new(
         limits: ShareLimits,
-        on_denial: impl Fn(&Plugin, &Failure) + Send + Sync + 'static,
+        on_denial: impl Fn(&Denial<'_>) + Send + Sync + 'static,
     ) -> Arc<Self> {
         let cpu = TokenBucket::new(limits.cores, limits.cores * CPU_WINDOW.as_secs_f64());
         Arc::new(Self {
@@ -138,7 +150,9 @@ impl Share {
         self.code.set_limit(limits.memory);
         self.threads.set_cores(limits.cores);
         let mut state = self.state.lock();
-        state.cpu.resize(limits.cores, limits.cores * CPU_WINDOW.as_secs_f64());
+        state
+            .cpu
+            .resize(limits.cores, limits.cores * CPU_WINDOW.as_secs_f64());
         state.limits = limits;
     }
 
@@ -152,12 +166,20 @@ impl Share {
 
     /// As last listed, with all that have been launched since.
     pub fn nodes_of(&self, cluster: &str) -> u64 {
-        self.state.lock().nodes.get(cluster).copied().unwrap_or_default()
+        self.state
+            .lock()
+            .nodes
+            .get(cluster)
+            .copied()
+            .unwrap_or_default()
     }
 
     /// Forgets the nodes of every other cluster.
     pub fn keep_nodes_of(&self, is_cluster: impl Fn(&str) -> bool) {
-        self.state.lock().nodes.retain(|cluster, _| is_cluster(cluster));
+        self.state
+            .lock()
+            .nodes
+            .retain(|cluster, _| is_cluster(cluster));
     }
 
     pub fn abandoned(&self) -> u64 {
@@ -174,11 +196,22 @@ impl Share {
 
     /// Books room for `more` nodes beside the `present` ones of a cluster.
     pub(crate) fn book_nodes(&self, cluster: &str, present: u64, more: u64) -> Result<(), Failure> {
-        let State { limits, nodes, abandoned, .. } = &mut *self.state.lock();
-        let elsewhere: u64 = nodes.iter().filter(|(name, _)| *name != cluster).map(|(_, count)| count).sum();
-        let (all, most) = (elsewhere + present + *abandoned, limits.nodes);
+        let State {
+            limits,
+            nodes,
+            abandoned,
+            ..
+        } = &mut *self.state.lock();
+        let elsewhere: u64 = nodes
+            .iter()
+            .filter(|(name, _)| *name != cluster)
+            .map(|(_, count)| count)
+            .sum();
+        let all = elsewhere + present + *abandoned;
+        let most = limits.nodes;
         if all + more > most {
-            let mut detail = format!("{more} more do not fit beside the {all} in all clusters, of {most}");
+            let mut detail =
+                format!("{more} more do not fit beside the {all} in all clusters, of {most}");
             if *abandoned > 0 {
                 detail += &format!(
                     ". Deleted clusters left {abandoned} of them: put those again, and take them down"
@@ -228,8 +261,13 @@ impl Share {
         };
         let patience = if may_wait() { Duration::MAX } else { GRACE };
         let turn = tokio::time::timeout(patience, turn).await.map_err(|_| {
-            let (running, most) = (self.calls.used(), self.calls.limit());
-            let crowded = if running < most { ", and a crowded server has room for no more" } else { "" };
+            let running = self.calls.used();
+            let most = self.calls.limit();
+            let crowded = if running < most {
+                ", and a crowded server has room for no more"
+            } else {
+                ""
+            };
             let detail = format!("{running} plugin calls are running, of {most}{crowded}");
             Failure::over_quota("calls", detail, Some(GRACE))
         })?;
@@ -239,16 +277,25 @@ impl Share {
 
     pub(crate) async fn pay_cpu_debt(&self) -> Result<(), Failure> {
         loop {
-            let floor = if may_wait() { -HEAD_START.as_secs_f64() } else { 0.0 };
+            let floor = if may_wait() {
+                -HEAD_START.as_secs_f64()
+            } else {
+                0.0
+            };
             let (debt, cores) = {
                 let mut state = self.state.lock();
-                (state.cpu.wait_for(floor, Instant::now()), state.limits.cores)
+                (
+                    state.cpu.wait_for(floor, Instant::now()),
+                    state.limits.cores,
+                )
             };
             match debt {
                 None => return Ok(()),
                 Some(wait) if may_wait() => tokio::time::sleep(wait.min(LONGEST_SLEEP)).await,
                 Some(wait) => {
-                    let detail = format!("plugins have used more than {cores} cores, averaged over a minute");
+                    let detail = format!(
+                        "plugins have used more than {cores} cores, averaged over a minute"
+                    );
                     return Err(Failure::over_quota("plugin_cpu", detail, Some(wait)));
                 }
             }
@@ -269,6 +316,9 @@ impl Share {
 
     /// The compiler gets no more memory than the tenant's calls.
     pub(crate) fn for_compiling(&self, limits: &Limits) -> Limits {
-        Limits { compile_memory: limits.compile_memory.min(self.memory.limit()), ..limits.clone() }
+        Limits {
+            compile_memory: limits.compile_memory.min(self.memory.limit()),
+            ..limits.clone()
+        }
     }
 }

@@ -21,7 +21,10 @@ pub struct Loan {
 
 impl Stock {
     pub fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit: limit.into(), ..Self::default() })
+        Arc::new(Self {
+            limit: limit.into(),
+            ..Self::default()
+        })
     }
 
     pub fn limit(&self) -> u64 {
@@ -41,15 +44,21 @@ impl Stock {
     /// Lends `amount` whatever the limit.
     pub fn force(self: &Arc<Self>, amount: u64) -> Loan {
         self.used.fetch_add(amount, SeqCst);
-        Loan { stock: Arc::clone(self), amount }
+        Loan {
+            stock: Arc::clone(self),
+            amount,
+        }
     }
 
     pub fn try_take(self: &Arc<Self>) -> Option<Loan> {
         self.try_lend(1)
     }
 
-    pub(crate) fn try_lend(self: &Arc<Self>, amount: u64) -> Option<Loan> {
-        self.try_add(amount).then(|| Loan { stock: Arc::clone(self), amount })
+    pub fn try_lend(self: &Arc<Self>, amount: u64) -> Option<Loan> {
+        self.try_add(amount).then(|| Loan {
+            stock: Arc::clone(self),
+            amount,
+        })
     }
 
     /// Waits for one unit.
@@ -68,7 +77,10 @@ impl Stock {
     }
 
     fn try_add(&self, amount: u64) -> bool {
-        let within = |used: u64| used.checked_add(amount).filter(|total| *total <= self.limit());
+        let within = |used: u64| {
+            used.checked_add(amount)
+                .filter(|total| *total <= self.limit())
+        };
         self.used.try_update(SeqCst, SeqCst, within).is_ok()
     }
 }
@@ -95,7 +107,8 @@ mod tests {
     #[test]
     fn a_lowered_limit_holds_once_enough_has_come_back() {
         let stock = Stock::new(2);
-        let (first, second) = (stock.try_take().unwrap(), stock.try_take().unwrap());
+        let first = stock.try_take().unwrap();
+        let second = stock.try_take().unwrap();
         stock.set_limit(1);
         drop(first);
         assert!(stock.try_take().is_none());

@@ -29,7 +29,10 @@ pub struct Threads {
 impl Threads {
     pub fn new(cores: f64) -> Self {
         let long_holds = TokenBucket::new(LONG_HOLDS.0, LONG_HOLDS.1).into();
-        Self { own: Stock::new(cores.ceil() as u64), long_holds }
+        Self {
+            own: Stock::new(cores.ceil() as u64),
+            long_holds,
+        }
     }
 
     pub fn set_cores(&self, cores: f64) {
@@ -52,14 +55,24 @@ impl Threads {
     }
 
     /// Calls `poll` once, on whichever thread is due, and says how much processor time it took.
-    pub(crate) async fn slice<T>(&self, mut poll: impl FnMut(&mut Context<'_>) -> T) -> (T, Duration) {
-        if self.long_holds.lock().wait_for(0.0, Instant::now()).is_some() {
+    pub(crate) async fn slice<T>(
+        &self,
+        mut poll: impl FnMut(&mut Context<'_>) -> T,
+    ) -> (T, Duration) {
+        if self
+            .long_holds
+            .lock()
+            .wait_for(0.0, Instant::now())
+            .is_some()
+        {
             let _turn = self.own.take().await;
             return poll_fn(|context| Poll::Ready(aside(|| timed(|| poll(context))))).await;
         }
         let (progress, time) = poll_fn(|context| Poll::Ready(timed(|| poll(context)))).await;
         if time > BRIEF {
-            self.long_holds.lock().spend(time.as_secs_f64(), Instant::now());
+            self.long_holds
+                .lock()
+                .spend(time.as_secs_f64(), Instant::now());
         }
         (progress, time)
     }
@@ -83,7 +96,14 @@ pub(crate) fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
 /// Gives way once, until the waker that the last slice was given is woken.
 pub(crate) async fn woken() {
     let mut has_waited = false;
-    poll_fn(|_| if std::mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending }).await;
+    poll_fn(|_| {
+        if std::mem::replace(&mut has_waited, true) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    })
+    .await;
 }
 
 #[cfg(test)]
@@ -93,7 +113,8 @@ mod tests {
     #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
     async fn tenant_that_has_held_the_only_thread_holds_it_no_more() {
         let hog = async {
-            let (threads, mut spent) = (Threads::new(1.0), Duration::ZERO);
+            let threads = Threads::new(1.0);
+            let mut spent = Duration::ZERO;
             let spin = async {
                 while spent < Duration::from_millis(50) {
                     spent += timed(|| (0..1000).map(std::hint::black_box).sum::<u32>()).1;
@@ -102,8 +123,13 @@ mod tests {
             threads.run(spin).await;
             let (send, receive) = std::sync::mpsc::channel();
             tokio::spawn(async move { send.send(()) });
-            threads.run(async move { receive.recv_timeout(Duration::from_secs(60)) }).await
+            threads
+                .run(async move { receive.recv_timeout(Duration::from_secs(60)) })
+                .await
         };
-        tokio::spawn(hog).await.unwrap().expect("the other task never ran");
+        tokio::spawn(hog)
+            .await
+            .unwrap()
+            .expect("the other task never ran");
     }
 }

@@ -13,13 +13,23 @@ pub struct TokenBucket {
 impl TokenBucket {
     /// It starts full.
     pub fn new(per_second: f64, most: f64) -> Self {
-        Self { per_second, most, level: most, filled_at: Instant::now() }
+        Self {
+            per_second,
+            most,
+            level: most,
+            filled_at: Instant::now(),
+        }
     }
 
     /// What has been spent stays spent, so a larger bucket has more to give at once.
     pub fn resize(&mut self, per_second: f64, most: f64) {
         let level = most - (self.most - self.level).min(most - self.level.min(0.0));
-        *self = Self { per_second, most, level, ..*self };
+        *self = Self {
+            per_second,
+            most,
+            level,
+            ..*self
+        };
     }
 
     pub fn spend(&mut self, amount: f64, now: Instant) {
@@ -36,7 +46,8 @@ impl TokenBucket {
 
     fn fill(&mut self, now: Instant) {
         let gained = now.saturating_duration_since(self.filled_at).as_secs_f64() * self.per_second;
-        (self.level, self.filled_at) = (self.most.min(self.level + gained), now.max(self.filled_at));
+        (self.level, self.filled_at) =
+            (self.most.min(self.level + gained), now.max(self.filled_at));
     }
 }
 
@@ -58,7 +69,8 @@ mod tests {
 
     #[test]
     fn resizing_forgives_no_debt_and_makes_none() {
-        let (mut bucket, now) = (TokenBucket::new(1.0, 10.0), Instant::now());
+        let mut bucket = TokenBucket::new(1.0, 10.0);
+        let now = Instant::now();
         bucket.spend(8.0, now);
         bucket.resize(1.0, 4.0);
         assert_eq!(bucket.wait_for(1.0, now), Some(SECOND));

@@ -7,7 +7,8 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use bytes::Bytes;
 use nodeferry_runtime::{
-    Delivery, Failure, HttpClient, KubernetesApi, LocalNode, LocalNodes, NodeId, Snapshot, StateStore,
+    Delivery, Failure, HttpClient, KubernetesApi, LocalNode, LocalNodes, NodeId, Snapshot,
+    StateStore,
 };
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -28,11 +29,24 @@ impl KubernetesApi for Memory {
         Ok("current".to_owned())
     }
 
-    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<http::Response<Bytes>, Failure> {
+    async fn send(
+        &self,
+        request: http::Request<Vec<u8>>,
+    ) -> Result<http::Response<Bytes>, Failure> {
         let line = format!("{} {}", request.method(), request.uri());
-        let (status, body) = self.answers.lock().pop_front().unwrap_or_else(|| panic!("unexpected {line}"));
-        self.requests.lock().push((line, serde_json::from_slice(request.body()).unwrap_or_default()));
-        Ok(http::Response::builder().status(status).body(body.to_string().into()).unwrap())
+        let (status, body) = self
+            .answers
+            .lock()
+            .pop_front()
+            .unwrap_or_else(|| panic!("unexpected {line}"));
+        self.requests.lock().push((
+            line,
+            serde_json::from_slice(request.body()).unwrap_or_default(),
+        ));
+        Ok(http::Response::builder()
+            .status(status)
+            .body(body.to_string().into())
+            .unwrap())
     }
 }
 
@@ -66,7 +80,10 @@ impl StateStore for Memory {
         let snapshot = state.entry(plugin.to_owned()).or_default();
         let is_current = snapshot.revision == revision;
         if is_current {
-            *snapshot = Snapshot { value, revision: revision + 1 };
+            *snapshot = Snapshot {
+                value,
+                revision: revision + 1,
+            };
         }
         Ok(is_current)
     }
@@ -79,7 +96,12 @@ impl LocalNodes for Memory {
         if !nodes.iter().any(|node| node.key == key) {
             let id = format!("node-{}", key.replace('/', "-")).parse().unwrap();
             let (created, address) = (SystemTime::now(), Ipv4Addr::LOCALHOST.into());
-            nodes.push(LocalNode { id, key: key.to_owned(), created, address });
+            nodes.push(LocalNode {
+                id,
+                key: key.to_owned(),
+                created,
+                address,
+            });
         }
         Ok(nodes.iter().find(|node| node.key == key).unwrap().clone())
     }

@@ -10,7 +10,11 @@ use serde_json::{Value, json};
 use crate::rig::{assert_fails, plugin};
 
 async fn decide(config: Value, may_prune: &[Place], event: Event) -> Result<Decision, Error> {
-    let job = Job { name: "job".to_owned(), hops: vec![Hop::NodeToDriver], may_prune: may_prune.to_vec() };
+    let job = Job {
+        name: "job".to_owned(),
+        hops: vec![Hop::NodeToDriver],
+        may_prune: may_prune.to_vec(),
+    };
     let policy = Policy::new(plugin("rogue-policy").await, config, Limits::default())?;
     policy.decide(&job, &[], SystemTime::now(), &event).await
 }
@@ -26,17 +30,34 @@ async fn a_misdeed_fails_the_decision_and_names_the_cause() {
         ("hoard", OverLimit, "limit of 1 MiB"),
     ] {
         let config = json!({"misdeed": misdeed});
-        assert_fails(decide(config.clone(), &[], Event::Timer).await, kind, &["rogue-policy", cause]);
-        assert_eq!(decide(config, &[], Event::Start).await.unwrap().actions.len(), 1);
+        assert_fails(
+            decide(config.clone(), &[], Event::Timer).await,
+            kind,
+            &["rogue-policy", cause],
+        );
+        assert_eq!(
+            decide(config, &[], Event::Start)
+                .await
+                .unwrap()
+                .actions
+                .len(),
+            1
+        );
     }
 }
 
 #[tokio::test]
 async fn pruning_needs_leave_for_that_place() {
     let config = json!({"misdeed": "prune", "path": "old/\0ff"});
-    let prune = Prune { places: vec![Place::Driver], paths: vec![JobPath::from_bytes(b"old/\xff").unwrap()] };
+    let prune = Prune {
+        places: vec![Place::Driver],
+        paths: vec![JobPath::from_bytes(b"old/\xff").unwrap()],
+    };
     assert_eq!(
-        decide(config.clone(), &[Place::Driver], Event::Timer).await.unwrap().actions,
+        decide(config.clone(), &[Place::Driver], Event::Timer)
+            .await
+            .unwrap()
+            .actions,
         [Action::Prune(prune)]
     );
     assert_fails(
@@ -48,6 +69,11 @@ async fn pruning_needs_leave_for_that_place() {
 
 #[tokio::test]
 async fn leave_to_prune_ends_at_the_edge_of_the_job() {
-    let outcome = decide(json!({"misdeed": "prune", "path": "/home"}), &[Place::Driver], Event::Timer).await;
+    let outcome = decide(
+        json!({"misdeed": "prune", "path": "/home"}),
+        &[Place::Driver],
+        Event::Timer,
+    )
+    .await;
     assert_fails(outcome, BadReply, &["`/home` is outside the job"]);
 }

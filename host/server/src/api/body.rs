@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use super::route::JSON;
 use super::{Caller, Problem, Reply, Route};
 use crate::quota::SizeLimit;
+use crate::terms::secret;
 
 /// Between two pieces of a body.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -25,17 +26,40 @@ const MOST_LEVELS: usize = 64;
 const RESERVED_KEY: &str = "$serde_json::private::RawValue";
 
 /// Reads a JSON body whole, whatever its declared type, so that `curl -d` works. None is `{}`.
-pub(super) async fn read_if_json(request: Request, route: &Route, caller: &Caller) -> Reply<Request> {
-    if route.body.as_ref().is_none_or(|body| body.media_type != JSON) {
+pub(super) async fn read_if_json(
+    request: Request,
+    route: &Route,
+    caller: &Caller,
+) -> Reply<Request> {
+    if route
+        .body
+        .as_ref()
+        .is_none_or(|body| body.media_type != JSON)
+    {
         return Ok(request);
     }
     let (mut parts, body) = request.into_parts();
     let limit = caller.tenant()?.quota().request_size();
     let whole = read(body, limit, caller).await?;
     limit.map_or(Ok(()), |limit| limit.check_json(&whole))?;
-    check_shape(&whole).map_err(|fault| Problem::usage(format!("in the request's body: {fault}")))?;
-    parts.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
-    Ok(Request::from_parts(parts, if whole.is_empty() { "{}".into() } else { whole.into() }))
+    check_shape(&whole)
+        .map_err(|fault| Problem::usage(format!("in the request's body: {fault}")))?;
+    caller.0.secrets.get_or_init(|| {
+        serde_json::from_slice(&whole)
+            .map(secret::marked_in)
+            .unwrap_or_default()
+    });
+    parts
+        .headers
+        .insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+    Ok(Request::from_parts(
+        parts,
+        if whole.is_empty() {
+            "{}".into()
+        } else {
+            whole.into()
+        },
+    ))
 }
 
 fn check_shape(mut json: &[u8]) -> Result<(), String> {
@@ -50,8 +74,10 @@ fn check_shape(mut json: &[u8]) -> Result<(), String> {
             b'}' | b']' => levels = levels.saturating_sub(1),
             b'"' => {
                 let mut texts = serde_json::Deserializer::from_slice(json).into_iter::<String>();
-                let text =
-                    texts.next().transpose().map_err(|error| format!("a text is malformed: {error}"))?;
+                let text = texts
+                    .next()
+                    .transpose()
+                    .map_err(|error| format!("a text is malformed: {error}"))?;
                 if text.is_some_and(|text| text == RESERVED_KEY) {
                     return Err(format!("`{RESERVED_KEY}` is reserved. Leave it out"));
                 }
@@ -78,12 +104,16 @@ pub(super) async fn read(body: Body, limit: Option<SizeLimit>, caller: &Caller) 
 async fn gather(body: Body, limit: Option<SizeLimit>) -> Reply<Vec<u8>> {
     let check = |bytes| limit.map_or(Ok(()), |limit| limit.check(bytes));
     check(body.size_hint().lower())?;
-    let (mut pieces, mut whole) = (body.into_data_stream(), Vec::new());
-    let stalled =
-        |_| Problem::usage("the body stopped coming. Send it again").with_status(StatusCode::REQUEST_TIMEOUT);
+    let mut pieces = body.into_data_stream();
+    let mut whole = Vec::new();
+    let stalled = |_| {
+        Problem::usage("the body stopped coming. Send it again")
+            .with_status(StatusCode::REQUEST_TIMEOUT)
+    };
     while let Some(piece) = timeout(PATIENCE, pieces.next()).await.map_err(stalled)? {
-        let piece =
-            piece.map_err(|error| Problem::usage(format!("the body broke off: {error}. Send it again")))?;
+        let piece = piece.map_err(|error| {
+            Problem::usage(format!("the body broke off: {error}. Send it again"))
+        })?;
         check((whole.len() + piece.len()) as u64)?;
         whole.extend_from_slice(&piece);
     }
@@ -101,7 +131,10 @@ pub(super) fn charge(response: Response, caller: &Caller) -> Response {
 }
 
 fn until_sent(mut response: Response, length: u64, caller: Caller) -> Response {
-    struct Charged(Bytes, #[expect(dead_code, reason = "it is only held")] Caller);
+    struct Charged(
+        Bytes,
+        #[expect(dead_code, reason = "it is only held")] Caller,
+    );
 
     impl AsRef<[u8]> for Charged {
         fn as_ref(&self) -> &[u8] {

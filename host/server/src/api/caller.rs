@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::extract::FromRequestParts;
 use base64::Engine;
@@ -12,17 +12,19 @@ use futures::future::OptionFuture;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
-use nodeferry_engine::Cluster;
+use nodeferry_base::Code;
+use nodeferry_cluster::Cluster;
+use nodeferry_sync::Charge;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::problem::{Kind, Problem, Reply};
 use super::route::{Route, Scope};
 use crate::audit::Class;
-use crate::listen::Seat;
+use crate::listen::ConnectionSlot;
 use crate::quota::Admission;
 use crate::server::{Mode, Server};
-use crate::tenant::{Tenant, tenure_ended};
+use crate::tenant::{Tenant, generation_ended};
 use crate::terms::secret;
 use crate::token::{Role, Token};
 
@@ -41,8 +43,11 @@ pub(super) struct Visit {
     /// The one in the path.
     pub(super) cluster: Option<String>,
     pub(super) notes: Mutex<Notes>,
+    pub(super) charges: Mutex<Vec<Charge>>,
+    /// Those that the request's own body marks.
+    pub(super) secrets: OnceLock<Vec<String>>,
     pub(super) abandoned: CancellationToken,
-    pub(super) place: (Option<Admission>, Option<Seat>),
+    pub(super) place: (Option<Admission>, Option<ConnectionSlot>),
 }
 
 pub(super) enum Identity {
@@ -85,9 +90,8 @@ impl Identity {
         };
         let found = match (share, &server.mode) {
             _ if route.scope == Scope::Open => Some(Self::Anyone),
-            (Some(share), _) => {
-                (blake3::hash(secret()?.as_bytes()) == share.secret).then(|| Self::Guest(share.clone()))
-            }
+            (Some(share), _) => (blake3::hash(secret()?.as_bytes()) == share.secret)
+                .then(|| Self::Guest(share.clone())),
             (None, Mode::Owner(_)) => Some(Self::Owner),
             (None, Mode::Tenants(tenancy)) => {
                 let token = tenancy.tokens.check(&secret()?).await?;
@@ -103,24 +107,37 @@ impl Identity {
     }
 
     /// The tenant that the request is about. A tenant's token chooses none but its own.
-    pub(super) fn tenant(&self, server: &Server, headers: &HeaderMap) -> Reply<Option<Arc<Tenant>>> {
+    pub(super) fn tenant(
+        &self,
+        server: &Server,
+        headers: &HeaderMap,
+    ) -> Reply<Option<Arc<Tenant>>> {
         let (token, tenants) = match (self, &server.mode) {
             (Self::Owner | Self::Guest(_), Mode::Owner(owner)) => return Ok(Some(owner.clone())),
             (Self::Token(token), Mode::Tenants(tenancy)) => (token, &tenancy.tenants),
             _ => return Ok(None),
         };
+        let cannot_start = |name: &str| {
+            Problem::not_ready(&format!(
+                "tenant {name} cannot start. The operator's status page and log say why"
+            ))
+        };
         match (&token.tenant, named_tenant(headers)) {
             (Some(own), _) => tenants.get(own).map(Some).ok_or_else(|| {
                 if tenants.is_listed(own) {
-                    return Problem::not_ready(&format!(
-                        "tenant {own} cannot start, and the server's log says why. Ask the operator"
-                    ));
+                    return cannot_start(own);
                 }
-                let message = format!("the token is for tenant {own}, who was removed. Ask the operator");
+                let message =
+                    format!("the token is for tenant {own}, who is not in the tenants file. Ask the operator");
                 Problem::new(Kind::Unauthorized, message)
             }),
             (None, Some(named)) => tenants.get(&named).map(Some).ok_or_else(|| {
-                Problem::not_found(format!("there is no tenant {named}. GET /v1/tenants lists them"))
+                if tenants.is_listed(&named) {
+                    return cannot_start(&named);
+                }
+                Problem::not_found(format!(
+                    "there is no tenant {named}. GET /v1/tenants lists them"
+                ))
             }),
             (None, None) => Ok(None),
         }
@@ -128,11 +145,16 @@ impl Identity {
 }
 
 fn named_tenant(headers: &HeaderMap) -> Option<Cow<'_, str>> {
-    headers.get(TENANT_HEADER).map(|name| String::from_utf8_lossy(name.as_bytes()))
+    headers
+        .get(TENANT_HEADER)
+        .map(|name| String::from_utf8_lossy(name.as_bytes()))
 }
 
 fn invalid_token() -> Problem {
-    Problem::new(Kind::Unauthorized, "the token is unknown, expired or revoked. Ask the operator for another")
+    Problem::new(
+        Kind::Unauthorized,
+        "the token is unknown, expired or revoked. Ask the operator for another",
+    )
 }
 
 fn secret(headers: &HeaderMap, takes_basic: bool) -> Option<String> {
@@ -141,7 +163,9 @@ fn secret(headers: &HeaderMap, takes_basic: bool) -> Option<String> {
         let pair = String::from_utf8(BASE64_STANDARD.decode(value.trim()).ok()?).ok()?;
         return Some(pair.split_once(':')?.1.to_owned());
     }
-    scheme.eq_ignore_ascii_case("bearer").then(|| value.trim().to_owned())
+    scheme
+        .eq_ignore_ascii_case("bearer")
+        .then(|| value.trim().to_owned())
 }
 
 impl Caller {
@@ -157,18 +181,28 @@ impl Caller {
         let refusal = match (route.scope, self.held_cluster(), self.held_folder()) {
             (Scope::Open, ..) => return Ok(()),
             _ if self.role() < route.role => {
-                format!("this needs the role {}, and the token has {}", route.role, self.role())
+                format!(
+                    "this needs the role {}, and the token has {}",
+                    route.role,
+                    self.role()
+                )
             }
             (Scope::Caller, ..) | (Scope::Folder, _, Some(_)) | (_, None, None) => return Ok(()),
             (Scope::SeenClusters, Some(_), _) => return Ok(()),
-            (Scope::Cluster, Some(held), _) if self.0.cluster.as_deref() == Some(held) => return Ok(()),
+            (Scope::Cluster, Some(held), _) if self.0.cluster.as_deref() == Some(held) => {
+                return Ok(());
+            }
             (_, Some(held), _) if self.0.cluster.as_deref() == Some(held) => {
-                format!("a config, job or copy can reach beyond cluster {held}, to which the token is held")
+                format!(
+                    "a config, job or copy can reach beyond cluster {held}, to which the token is held"
+                )
             }
             (_, Some(cluster), _) => format!("the token is held to cluster {cluster}"),
             (_, None, Some(folder)) => format!("the token is held to the folder {folder}"),
         };
-        Err(Problem::denied(format!("{refusal}. Ask the operator for another")))
+        Err(Problem::denied(format!(
+            "{refusal}. Ask the operator for another"
+        )))
     }
 
     pub(crate) fn server(&self) -> &Arc<Server> {
@@ -201,12 +235,16 @@ impl Caller {
             Problem::usage(format!(
                 "an operator's token has no tenant. Name one in the header {TENANT_HEADER}"
             ))
+            .with_code(Code::NoTenant)
         })
     }
 
     /// The `{cluster}` of the path.
     pub(crate) fn cluster_name(&self) -> Reply<&str> {
-        self.0.cluster.as_deref().ok_or_else(|| Problem::usage("the path names no cluster"))
+        self.0
+            .cluster
+            .as_deref()
+            .ok_or_else(|| Problem::usage("the path names no cluster"))
     }
 
     pub(crate) async fn cluster(&self) -> Reply<Arc<Cluster>> {
@@ -245,7 +283,11 @@ impl Caller {
 
     /// Audits a plugin besides those that the path's cluster uses.
     pub(crate) fn note_plugin(&self, digest: impl Into<String>, source: impl Into<String>) {
-        self.0.notes.lock().plugins.insert(digest.into(), source.into());
+        self.0
+            .notes
+            .lock()
+            .plugins
+            .insert(digest.into(), source.into());
     }
 
     /// Audits what the path does not say. It must hold no secret.
@@ -253,17 +295,31 @@ impl Caller {
         self.0.notes.lock().detail = Some(detail.into());
     }
 
-    /// `text` without the server's own paths.
-    pub(crate) fn show(&self, text: &str) -> String {
-        self.0.tenant.as_ref().map_or_else(|| text.to_owned(), |tenant| tenant.rights().show(text))
+    /// Keeps `charge` until the reply has been sent.
+    pub(crate) fn hold(&self, charge: Charge) {
+        self.0.charges.lock().push(charge);
     }
 
-    /// Takes the secrets of the path's cluster out of what a plugin made of its config.
-    pub(crate) fn hide_secrets<'a>(&self, answers: impl IntoIterator<Item = &'a mut serde_json::Value>) {
-        let (Some(tenant), Some(cluster)) = (&self.0.tenant, &self.0.cluster) else { return };
-        if let Some(config) = tenant.record(cluster).ok().and_then(|record| record.document()) {
-            secret::hide_in(answers, config);
-        }
+    /// `text` without the server's own paths.
+    pub(crate) fn show(&self, text: &str) -> String {
+        self.0
+            .tenant
+            .as_ref()
+            .map_or_else(|| text.to_owned(), |tenant| tenant.rights().show(text))
+    }
+
+    /// Takes the secrets of the request, and of the path's cluster, out of what was made of them.
+    pub(crate) fn hide_secrets<'a>(
+        &self,
+        answers: impl IntoIterator<Item = &'a mut serde_json::Value>,
+    ) {
+        let cluster = self.0.tenant.as_ref().zip(self.0.cluster.as_ref());
+        let stored = cluster.and_then(|(tenant, cluster)| tenant.record(cluster).ok()?.document());
+        let secrets = stored
+            .map(secret::marked_in)
+            .into_iter()
+            .chain(self.0.secrets.get().cloned());
+        secret::hide(answers, secrets.flatten());
     }
 
     /// An error as the caller may see it. The gate does this to all but those in mid-stream.
@@ -271,7 +327,10 @@ impl Caller {
         let mut problem = error.into();
         let mut message = serde_json::Value::from(self.show(&problem.error.message));
         self.hide_secrets([&mut message]);
-        message.as_str().unwrap_or_default().clone_into(&mut problem.error.message);
+        message
+            .as_str()
+            .unwrap_or_default()
+            .clone_into(&mut problem.error.message);
         problem
     }
 
@@ -299,7 +358,11 @@ impl Caller {
         {
             return Err(invalid_token());
         }
-        if self.0.halt.is_cancelled() { Err(tenure_ended().into()) } else { Ok(()) }
+        if self.0.halt.is_cancelled() {
+            Err(generation_ended().into())
+        } else {
+            Ok(())
+        }
     }
 
     /// Completes if the client leaves before the reply. Only a GET is dropped when it does.
@@ -312,6 +375,10 @@ impl<S: Sync> FromRequestParts<S> for Caller {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Reply<Self> {
-        parts.extensions.get().cloned().ok_or_else(|| Problem::internal("a request went around the gate"))
+        parts
+            .extensions
+            .get()
+            .cloned()
+            .ok_or_else(|| Problem::internal("a request went around the gate"))
     }
 }

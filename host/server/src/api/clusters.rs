@@ -2,17 +2,17 @@
 
 use axum::Json;
 use axum::extract::Query;
-use nodeferry_engine::job::{Flushed, Swap};
+use nodeferry_jobs::{Flushed, Swap};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{Caller, Reply, Route};
-use crate::tenant::Glance;
+use crate::tenant::ClusterOverview;
 use crate::terms::secret;
 use crate::token::Role;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/v1/clusters", Role::Read, list)
             .about("listClusters", "List the clusters")
@@ -31,7 +31,10 @@ pub(super) fn routes() -> Vec<Route> {
             .body::<Map<String, Value>>()
             .reply::<Changed>(),
         Route::delete("/v1/clusters/{cluster}", Role::Write, delete)
-            .about("deleteCluster", "Flush a cluster that has no nodes of its own, and forget it. Files stay")
+            .about(
+                "deleteCluster",
+                "Flush a cluster that has no nodes of its own, and forget it. Files stay",
+            )
             .query::<Removal>()
             .reply::<Vec<Flushed>>(),
     ]
@@ -50,12 +53,30 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
-    fn of(caller: &Caller, Glance { name, cluster, error, .. }: Glance) -> Reply<Self> {
-        let jobs = caller.tenant()?.record(&name).map(|record| record.job_names()).unwrap_or_default();
+    fn of(
+        caller: &Caller,
+        ClusterOverview {
+            name,
+            cluster,
+            error,
+            ..
+        }: ClusterOverview,
+    ) -> Reply<Self> {
+        let jobs = caller
+            .tenant()?
+            .record(&name)
+            .map(|record| record.job_names())
+            .unwrap_or_default();
         let plugin = cluster.map(|cluster| cluster.provider().plugin().clone());
         let named = plugin.map(|plugin| (plugin.source().to_string(), plugin.digest().to_owned()));
         let (provider, provider_digest) = named.unzip();
-        Ok(Self { name, provider, provider_digest, jobs, error })
+        Ok(Self {
+            name,
+            provider,
+            provider_digest,
+            jobs,
+            error,
+        })
     }
 }
 
@@ -94,16 +115,31 @@ struct Replacement {
 }
 
 async fn list(caller: Caller) -> Reply<Json<Vec<Summary>>> {
-    let seen = caller.tenant()?.glance().into_iter().filter(|cluster| caller.sees(&cluster.name));
-    Ok(Json(seen.map(|cluster| Summary::of(&caller, cluster)).collect::<Reply<_>>()?))
+    let seen = caller
+        .tenant()?
+        .overview()
+        .into_iter()
+        .filter(|cluster| caller.sees(&cluster.name));
+    Ok(Json(
+        seen.map(|cluster| Summary::of(&caller, cluster))
+            .collect::<Reply<_>>()?,
+    ))
 }
 
 async fn get(caller: Caller) -> Reply<Json<Whole>> {
-    let (tenant, name) = (caller.tenant()?, caller.cluster_name()?);
-    let config = tenant.record(name)?.document().filter(|_| caller.role() >= Role::Write).map(secret::hidden);
+    let tenant = caller.tenant()?;
+    let name = caller.cluster_name()?;
+    let config = tenant
+        .record(name)?
+        .document()
+        .filter(|_| caller.role() >= Role::Write)
+        .map(secret::hidden);
     // A failure shows in the summary.
     _ = tenant.cluster(name).await;
-    Ok(Json(Whole { summary: Summary::of(&caller, tenant.glance_at(name.to_owned()))?, config }))
+    Ok(Json(Whole {
+        summary: Summary::of(&caller, tenant.overview_of(name.to_owned()))?,
+        config,
+    }))
 }
 
 async fn put(
@@ -111,15 +147,27 @@ async fn put(
     Query(Replacement { keep_jobs }): Query<Replacement>,
     Json(config): Json<Map<String, Value>>,
 ) -> Reply<Json<Changed>> {
-    let (tenant, name) = (caller.tenant()?, caller.cluster_name()?);
+    let tenant = caller.tenant()?;
+    let name = caller.cluster_name()?;
     let swaps = if keep_jobs {
         tenant.put_cluster_keeping_jobs(name, config).await?
     } else {
         tenant.put_cluster(name, config).await?
     };
-    Ok(Json(Changed { summary: Summary::of(&caller, tenant.glance_at(name.to_owned()))?, swaps }))
+    Ok(Json(Changed {
+        summary: Summary::of(&caller, tenant.overview_of(name.to_owned()))?,
+        swaps,
+    }))
 }
 
-async fn delete(caller: Caller, Query(Removal { force }): Query<Removal>) -> Reply<Json<Vec<Flushed>>> {
-    Ok(Json(caller.tenant()?.delete_cluster(caller.cluster_name()?, force).await?))
+async fn delete(
+    caller: Caller,
+    Query(Removal { force }): Query<Removal>,
+) -> Reply<Json<Vec<Flushed>>> {
+    Ok(Json(
+        caller
+            .tenant()?
+            .delete_cluster(caller.cluster_name()?, force)
+            .await?,
+    ))
 }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, Query, Request};
 use axum::response::IntoResponse;
-use http::header::{CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
+use http::header::{
+    CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE,
+};
 use http::{HeaderMap, StatusCode};
 use hyper_util::rt::TokioIo;
 use nodeferry_transport::Transport;
@@ -20,20 +22,28 @@ use super::{Caller, Problem, Reply, Route};
 use crate::token::Role;
 use crate::tunnel::Relay;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
-        Route::get("/v1/clusters/{cluster}/nodes/{node}/identity", Role::Write, identify)
-            .about("identifyNode", "Learn what `connect` would reach")
-            .query::<Container>()
-            .reply::<NodeIdentity>(),
-        Route::get("/v1/clusters/{cluster}/nodes/{node}/connect", Role::Write, connect)
-            .about(
-                "connect",
-                "Open a WebSocket that carries one program on the node, for `nodeferry --server`",
-            )
-            .query::<Target>()
-            .status(StatusCode::SWITCHING_PROTOCOLS)
-            .audited(),
+        Route::get(
+            "/v1/clusters/{cluster}/nodes/{node}/identity",
+            Role::Write,
+            identify,
+        )
+        .about("identifyNode", "Learn what `connect` would reach")
+        .query::<Container>()
+        .reply::<NodeIdentity>(),
+        Route::get(
+            "/v1/clusters/{cluster}/nodes/{node}/connect",
+            Role::Write,
+            connect,
+        )
+        .about(
+            "connect",
+            "Open a WebSocket that carries one program on the node, for `nodeferry --server`",
+        )
+        .query::<Target>()
+        .status(StatusCode::SWITCHING_PROTOCOLS)
+        .audited(),
     ]
 }
 
@@ -61,7 +71,11 @@ async fn identify(
     let transport = transport(&caller, &path.node, container.as_deref()).await?;
     let identity = transport.identity().clone();
     let direct_addresses = transport.direct_addresses().to_vec();
-    Ok(Json(NodeIdentity { id: identity.name, instance: identity.instance, direct_addresses }))
+    Ok(Json(NodeIdentity {
+        id: identity.name,
+        instance: identity.instance,
+        direct_addresses,
+    }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -91,7 +105,10 @@ async fn connect(
     }
     let transfer = caller.tenant()?.quota().transfer("tunnel")?;
     let transport = transport(&caller, &path.node, target.container.as_deref()).await?;
-    if target.instance.is_some_and(|instance| instance != transport.identity().instance) {
+    if target
+        .instance
+        .is_some_and(|instance| instance != transport.identity().instance)
+    {
         return Err(Problem::not_found(format!(
             "node {} is gone, and a new node has its name. Run the command again to reach the new one",
             path.node
@@ -101,9 +118,13 @@ async fn connect(
     caller.server().tasks.clone().spawn(async move {
         let relaying = async {
             if let Ok(connection) = upgrade.await {
-                Relay { transport: &*transport, caller: &caller, transfer }
-                    .run(TokioIo::new(connection))
-                    .await;
+                Relay {
+                    transport: &*transport,
+                    caller: &caller,
+                    transfer,
+                }
+                .run(TokioIo::new(connection))
+                .await;
             }
         };
         tokio::select! {
@@ -111,18 +132,30 @@ async fn connect(
             () = caller.ended() => {}
         }
     });
-    let headers =
-        [(CONNECTION, "upgrade".into()), (UPGRADE, "websocket".into()), (SEC_WEBSOCKET_ACCEPT, accept)];
+    let headers = [
+        (CONNECTION, "upgrade".into()),
+        (UPGRADE, "websocket".into()),
+        (SEC_WEBSOCKET_ACCEPT, accept),
+    ];
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers))
 }
 
-async fn transport(caller: &Caller, word: &str, container: Option<&str>) -> Reply<Arc<dyn Transport>> {
+async fn transport(
+    caller: &Caller,
+    word: &str,
+    container: Option<&str>,
+) -> Reply<Arc<dyn Transport>> {
     let cluster = caller.cluster().await?;
-    Ok(cluster.transport(&cluster.resolve(word).await?, container).await?)
+    Ok(cluster
+        .transport(&cluster.resolve(word).await?, container)
+        .await?)
 }
 
 fn accept_key(headers: &HeaderMap) -> Option<String> {
-    let is_handshake = headers.get(UPGRADE)?.as_bytes().eq_ignore_ascii_case(b"websocket")
+    let is_handshake = headers
+        .get(UPGRADE)?
+        .as_bytes()
+        .eq_ignore_ascii_case(b"websocket")
         && headers.get(SEC_WEBSOCKET_VERSION)? == "13";
     let key = headers.get(SEC_WEBSOCKET_KEY).filter(|_| is_handshake)?;
     Some(derive_accept_key(key.as_bytes()))

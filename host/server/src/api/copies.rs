@@ -6,19 +6,23 @@ use std::time::Instant;
 
 use axum::Json;
 use futures::StreamExt;
-use nodeferry_engine::copy::{self, Account, Leg, Placement, Report, Transfer, Upload};
-use nodeferry_engine::place::Place;
-use nodeferry_sync::{Cancel, Excludes, Links, Options, Throttle};
+use nodeferry_base::Error;
+use nodeferry_cluster::copy::{self, Account, Leg, Placement, Report, Transfer, Upload};
+use nodeferry_cluster::place::Place;
+use nodeferry_sync::{Cancel, Excludes, Links, Memory, Options, Throttle};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Caller, Problem, Reply, Route};
 use crate::token::Role;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::post("/v1/clusters/{cluster}/copies", Role::Write, copy)
-            .about("copy", "Copy or sync once, and wait. Each transfer of the reply has its own error")
+            .about(
+                "copy",
+                "Copy or sync once, and wait. Each transfer of the reply has its own error",
+            )
             .reaches_beyond_cluster()
             .body::<Order>()
             .reply::<Account>(),
@@ -77,17 +81,30 @@ enum Mode {
 }
 
 impl Order {
-    fn parse(self, place: impl Fn(String) -> Reply<Place>) -> Reply<(Transfer, Option<Upload>)> {
+    fn parse(
+        self,
+        memory: Option<Memory>,
+        place: impl Fn(String) -> Reply<Place>,
+    ) -> Reply<(Transfer, Option<Upload>)> {
         if self.mode == Mode::Cp && (self.delete || self.upload.is_some()) {
-            return Err(Problem::usage("`delete` and `upload` are only for a sync. Set `mode` to \"sync\""));
+            return Err(Problem::usage(
+                "`delete` and `upload` are only for a sync. Set `mode` to \"sync\"",
+            ));
         }
+        let excludes =
+            Excludes::new(self.exclude).map_err(|error| Problem::usage(error.to_string()))?;
         let transfer = Transfer {
             source: place(self.from)?,
             destination: place(self.to)?,
-            placement: if self.mode == Mode::Cp { Placement::Inside } else { Placement::Onto },
+            placement: if self.mode == Mode::Cp {
+                Placement::Inside
+            } else {
+                Placement::Onto
+            },
             container: self.container,
             options: Options {
-                excludes: Excludes::new(self.exclude).map_err(|error| Problem::usage(error.to_string()))?,
+                excludes: excludes.charged(memory.as_ref()).map_err(Error::from)?,
+                memory,
                 delete: self.delete,
                 checksum: self.checksum,
                 links: self.links.unwrap_or(Links::Check),
@@ -100,32 +117,53 @@ impl Order {
         };
         transfer.check()?;
         let bucket = self.upload.map(place).transpose()?;
-        let upload = bucket.map(|bucket| Upload::after(&transfer, bucket)).transpose()?;
+        let upload = bucket
+            .map(|bucket| Upload::after(&transfer, bucket))
+            .transpose()?;
         Ok((transfer, upload))
     }
 }
 
 async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Json<Account>> {
-    let (started, tenant, dry_run) = (Instant::now(), caller.tenant()?, order.dry_run);
+    let started = Instant::now();
+    let tenant = caller.tenant()?;
+    let dry_run = order.dry_run;
     let places = format!("{} to {}", order.from, order.to);
-    let (transfer, upload) = order.parse(|text| Ok(tenant.rights().place(&text)?))?;
+    let (transfer, upload) = order.parse(tenant.quota().budget().memory(), |text| {
+        Ok(tenant.rights().place(&text)?)
+    })?;
     // Only now, since a bucket's address may have been refused for holding a key.
     caller.note(places);
     let turn = tenant.quota().transfer("copy")?;
     // The owner may have no cluster that opens, and needs none between a folder and a bucket.
     let needs_cluster = transfer.names_nodes() || !caller.is_owner();
-    let cluster = if needs_cluster { Some(caller.cluster().await?) } else { None };
-    let (host, cancel) = (tenant.host(), Cancel::new());
-    let (source, destination) = (transfer.source.clone(), transfer.destination.clone());
-    let legs = transfer.plan(&host, cluster.as_deref().map(|cluster| cluster as _)).await;
+    let cluster = if needs_cluster {
+        Some(caller.cluster().await?)
+    } else {
+        None
+    };
+    let host = tenant.host();
+    let cancel = Cancel::new();
+    let source = transfer.source.clone();
+    let destination = transfer.destination.clone();
+    let legs = transfer
+        .plan(&host, cluster.as_deref().map(|cluster| cluster as _))
+        .await;
     let legs = legs.map_err(|error| source.explain(destination.explain(error)))?;
     let copied = run(legs, &cancel, &caller).await;
     let uploaded = match upload {
         Some(upload) if !cancel.is_cancelled() => {
-            run(upload.plan(&host, &copied).await?, &cancel, &caller).await.pop()
+            run(upload.plan(&host, &copied).await?, &cancel, &caller)
+                .await
+                .pop()
         }
         _ => None,
     };
+    copied
+        .iter()
+        .chain(&uploaded)
+        .filter_map(|leg| leg.charge.clone())
+        .for_each(|charge| caller.hold(charge));
     let mut account = Account::new(&copied, uploaded.as_ref(), dry_run, started.elapsed());
     turn.count(if dry_run { 0 } else { account.totals.bytes });
     // What was copied stays, and the same request takes up the rest.
@@ -135,7 +173,10 @@ async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Json<Account>> 
         .find(|error| error.quota().is_some())
         .map_or(Ok(()), Err)?;
     for leg in account.transfers.iter_mut().chain(&mut account.upload) {
-        leg.warnings.iter_mut().chain(&mut leg.error).for_each(|text| *text = caller.show(text));
+        leg.warnings
+            .iter_mut()
+            .chain(&mut leg.error)
+            .for_each(|text| *text = caller.show(text));
     }
     Ok(Json(account))
 }

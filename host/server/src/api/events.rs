@@ -20,10 +20,13 @@ use crate::token::Role;
 /// Keeps a proxy from closing a quiet stream, and finds a client that has gone.
 const HEARTBEAT: Duration = Duration::from_secs(20);
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/v1/events", Role::Read, events)
-            .about("readEvents", "Read recent events, one a line, or follow them. Skip empty lines")
+            .about(
+                "readEvents",
+                "Read recent events, one a line, or follow them. Skip empty lines",
+            )
             .filters_clusters()
             .query::<Wanted>()
             .gives(NDJSON)
@@ -44,7 +47,11 @@ struct Wanted {
 }
 
 async fn events(caller: Caller, Query(wanted): Query<Wanted>) -> Reply<impl IntoResponse> {
-    let Wanted { cluster, after, follow } = wanted;
+    let Wanted {
+        cluster,
+        after,
+        follow,
+    } = wanted;
     let events = Arc::clone(caller.tenant()?.events());
     if let Some(other) = cluster.as_ref().filter(|cluster| !caller.sees(cluster)) {
         return Err(Problem::denied(format!(
@@ -54,18 +61,27 @@ async fn events(caller: Caller, Query(wanted): Query<Wanted>) -> Reply<impl Into
     let only = cluster.or_else(|| caller.held_cluster().map(str::to_owned));
     let body = if follow {
         let start = after.unwrap_or(u64::MAX).min(events.last_id());
-        Body::from_stream(stream::try_unfold((events, only, start), async |(events, only, mut last)| {
-            let lines = next_lines(&events, only.as_deref(), &mut last).await?;
-            serde_json::Result::Ok(Some((lines, (events, only, last))))
-        }))
+        Body::from_stream(stream::try_unfold(
+            (events, only, start),
+            async |(events, only, mut last)| {
+                let lines = next_lines(&events, only.as_deref(), &mut last).await?;
+                serde_json::Result::Ok(Some((lines, (events, only, last))))
+            },
+        ))
     } else {
-        lines(&events.after(after.unwrap_or(0)), only.as_deref()).map_err(Problem::internal)?.into()
+        lines(&events.after(after.unwrap_or(0)), only.as_deref())
+            .map_err(Problem::internal)?
+            .into()
     };
     Ok(([(CONTENT_TYPE, NDJSON)], body))
 }
 
 /// Other clusters' events do not put off the heartbeat.
-async fn next_lines(events: &Events, only: Option<&str>, last: &mut u64) -> serde_json::Result<Vec<u8>> {
+async fn next_lines(
+    events: &Events,
+    only: Option<&str>,
+    last: &mut u64,
+) -> serde_json::Result<Vec<u8>> {
     let heartbeat = Instant::now() + HEARTBEAT;
     while let Ok(news) = timeout_at(heartbeat, events.wait_after(*last)).await {
         *last = news.last().map_or(*last, |event| event.id);
@@ -79,7 +95,10 @@ async fn next_lines(events: &Events, only: Option<&str>, last: &mut u64) -> serd
 
 fn lines(events: &[Arc<Event>], only: Option<&str>) -> serde_json::Result<Vec<u8>> {
     let mut lines = Vec::new();
-    for event in events.iter().filter(|event| only.is_none() || event.cluster.as_deref() == only) {
+    for event in events
+        .iter()
+        .filter(|event| only.is_none() || event.cluster.as_deref() == only)
+    {
         serde_json::to_writer(&mut lines, &**event)?;
         lines.push(b'\n');
     }

@@ -13,8 +13,8 @@ use base64::prelude::BASE64_STANDARD;
 use futures::future::OptionFuture;
 use futures::stream;
 use http::header::CONTENT_TYPE;
-use nodeferry_engine::node::{Exec, NodeError, NodeLink, Stream};
-use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_cluster::node::{Exec, NodeError, NodeLink, Stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -33,13 +33,20 @@ use crate::tunnel::HEARTBEAT;
 /// Pieces of output that may wait for a slow client. After them, the command waits.
 const BACKLOG: usize = 4;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
-        Route::post("/v1/clusters/{cluster}/nodes/{node}/exec", Role::Write, exec)
-            .about("exec", "Run a command, which is ended if the client leaves, and stream its output")
-            .body::<Command>()
-            .reply::<Line>()
-            .gives(NDJSON),
+        Route::post(
+            "/v1/clusters/{cluster}/nodes/{node}/exec",
+            Role::Write,
+            exec,
+        )
+        .about(
+            "exec",
+            "Run a command, which is ended if the client leaves, and stream its output",
+        )
+        .body::<Command>()
+        .reply::<Line>()
+        .gives(NDJSON),
     ]
 }
 
@@ -88,16 +95,31 @@ struct Run {
 impl Command {
     fn check(&self) -> Reply<Run> {
         if self.argv.is_empty() || self.argv.iter().any(|word| word.contains('\0')) {
-            return Err(Problem::usage("`argv` must be a program and its arguments, with no NUL in them"));
+            return Err(Problem::usage(
+                "`argv` must be a program and its arguments, with no NUL in them",
+            ));
         }
-        let input = self.stdin.as_ref().map(|text| BASE64_STANDARD.decode(text)).transpose();
-        let input = input.map_err(|_| Problem::usage("`stdin` must be in base64, with its padding"))?;
+        let input = self
+            .stdin
+            .as_ref()
+            .map(|text| BASE64_STANDARD.decode(text))
+            .transpose();
+        let input =
+            input.map_err(|_| Problem::usage("`stdin` must be in base64, with its padding"))?;
         if self.timeout.is_some_and(|seconds| seconds <= 0.0) {
-            return Err(Problem::usage("`timeout` must be more than 0 seconds. For none, leave it out"));
+            return Err(Problem::usage(
+                "`timeout` must be more than 0 seconds. For none, leave it out",
+            ));
         }
-        let patience = self.timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let patience = self
+            .timeout
+            .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let argv = self.argv.iter().map(OsString::from).collect();
-        Ok(Run { argv, input, patience: patience.unwrap_or(Duration::MAX) })
+        Ok(Run {
+            argv,
+            input,
+            patience: patience.unwrap_or(Duration::MAX),
+        })
     }
 }
 
@@ -127,7 +149,13 @@ async fn exec(
             Err(error) => Line::Error(caller.problem(error).error),
         }
     });
-    let lines = Lines { pieces, ending: Some(ending), last: None, transfer, _running };
+    let lines = Lines {
+        pieces,
+        ending: Some(ending),
+        last: None,
+        transfer,
+        _running,
+    };
     let lines = stream::unfold(lines, async |mut lines| {
         let mut text = serde_json::to_vec(&lines.next().await?).ok()?;
         text.push(b'\n');
@@ -139,7 +167,11 @@ async fn exec(
 /// Connects before the reply begins, so that a failure to connect has a status of its own.
 async fn reach(caller: &Caller, word: &str, container: Option<&str>) -> Reply<NodeLink> {
     let cluster = caller.cluster().await?;
-    let link = NodeLink::new(cluster.transport(&cluster.resolve(word).await?, container).await?);
+    let link = NodeLink::new(
+        cluster
+            .transport(&cluster.resolve(word).await?, container)
+            .await?,
+    );
     match link.agent().await {
         Err(error) if NodeError::unfit(&error).is_none() => Err(error.into()),
         _ => Ok(link),
@@ -154,9 +186,19 @@ impl Run {
         cancel: CancellationToken,
         ended: impl Future<Output = ()>,
     ) -> Result<u8> {
-        let Self { argv, input, patience } = self;
+        let Self {
+            argv,
+            input,
+            patience,
+        } = self;
         let stdin = input.map(|input| queued(&input));
-        let exec = Exec { argv, stdin, terminal: None, output: output.clone(), cancel: cancel.clone() };
+        let exec = Exec {
+            argv,
+            stdin,
+            terminal: None,
+            output: output.clone(),
+            cancel: cancel.clone(),
+        };
         let mut running = std::pin::pin!(link.exec(exec));
         let why = tokio::select! {
             code = &mut running => return code.or_else(|error| as_a_shell_would(error, &output)),
@@ -179,7 +221,9 @@ fn queued(input: &[u8]) -> mpsc::Receiver<Vec<u8>> {
 }
 
 fn as_a_shell_would(error: Error, output: &mpsc::Sender<(Stream, Vec<u8>)>) -> Result<u8> {
-    let Some(code) = NodeError::exit_code(&error) else { return Err(error) };
+    let Some(code) = NodeError::exit_code(&error) else {
+        return Err(error);
+    };
     _ = output.try_send((Stream::Stderr, format!("{error}\n").into()));
     Ok(code)
 }

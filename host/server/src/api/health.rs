@@ -6,14 +6,17 @@ use crate::token::Role;
 
 const TEXT: &str = "text/plain";
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/healthz", Role::Read, async || "ok\n")
             .about("getHealth", "Succeed for as long as the server answers")
             .open()
             .gives(TEXT),
         Route::get("/readyz", Role::Read, ready)
-            .about("getReadiness", "Succeed, unless the server is stopping or cannot read its state")
+            .about(
+                "getReadiness",
+                "Succeed, unless the server is stopping or cannot read its state",
+            )
             .open()
             .gives(TEXT),
     ]
@@ -27,7 +30,9 @@ async fn ready(caller: Caller) -> Reply<&'static str> {
         && let Err(error) = tenancy.store.token_revision().await
     {
         tracing::error!("{error}");
-        return Err(Problem::not_ready("the server cannot read its state. Its log says why"));
+        return Err(Problem::not_ready(
+            "the server cannot read its state. Its log says why",
+        ));
     }
     Ok("ok\n")
 }

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::{Path, Query};
-use nodeferry_engine::job::{self, Flush, Flushed, JobStatus, Swap};
+use nodeferry_jobs::{Flush, Flushed, JobStatus, Swap};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -11,13 +11,16 @@ use super::clusters::Removal;
 use super::{Caller, Problem, Reply, Route};
 use crate::token::Role;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/v1/clusters/{cluster}/jobs", Role::Read, list)
             .about("listJobs", "Show how each job stands, on each of its hops")
             .reply::<Vec<JobStatus>>(),
         Route::put("/v1/clusters/{cluster}/jobs/{job}", Role::Write, put)
-            .about("putJob", "Start or change a job, written as under `sync` in a config")
+            .about(
+                "putJob",
+                "Start or change a job, written as under `sync` in a config",
+            )
             .reaches_beyond_cluster()
             .body::<Map<String, Value>>()
             .reply::<Vec<Swap>>(),
@@ -33,15 +36,24 @@ pub(super) fn routes() -> Vec<Route> {
             .query::<Removal>()
             .reply::<Vec<Flushed>>(),
         Route::post("/v1/clusters/{cluster}/flush", Role::Write, flush)
-            .about("flush", "Wait until every hop durably holds all that was written before now")
+            .about(
+                "flush",
+                "Wait until every hop durably holds all that was written before now",
+            )
             .body::<FlushOrder>()
             .reply::<Vec<Flushed>>(),
         Route::post("/v1/clusters/{cluster}/hint", Role::Write, hint)
-            .about("hint", "Pass word to the jobs' policies, and list the jobs that heard it")
+            .about(
+                "hint",
+                "Pass word to the jobs' policies, and list the jobs that heard it",
+            )
             .body::<Hint>()
             .reply::<Vec<String>>(),
         Route::post("/v1/clusters/{cluster}/rollback", Role::Write, roll_back)
-            .about("rollBack", "Return to the provider or policy that the last config or job replaced")
+            .about(
+                "rollBack",
+                "Return to the provider or policy that the last config or job replaced",
+            )
             .body::<Rollback>()
             .reply::<Vec<Swap>>(),
     ]
@@ -61,7 +73,12 @@ async fn put(
     Path(JobPath { job }): Path<JobPath>,
     Json(config): Json<Map<String, Value>>,
 ) -> Reply<Json<Vec<Swap>>> {
-    Ok(Json(caller.tenant()?.put_job(caller.cluster_name()?, &job, config).await?))
+    Ok(Json(
+        caller
+            .tenant()?
+            .put_job(caller.cluster_name()?, &job, config)
+            .await?,
+    ))
 }
 
 async fn ensure(
@@ -71,7 +88,12 @@ async fn ensure(
 ) -> Reply<Json<Vec<Swap>>> {
     // A new job could name any of the tenant's files, which a held token must not reach.
     let may_add = caller.held_cluster().is_none() && caller.held_folder().is_none();
-    Ok(Json(caller.tenant()?.ensure_job(caller.cluster_name()?, &job, config, may_add).await?))
+    Ok(Json(
+        caller
+            .tenant()?
+            .ensure_job(caller.cluster_name()?, &job, config, may_add)
+            .await?,
+    ))
 }
 
 async fn delete(
@@ -79,7 +101,12 @@ async fn delete(
     Path(JobPath { job }): Path<JobPath>,
     Query(Removal { force }): Query<Removal>,
 ) -> Reply<Json<Vec<Flushed>>> {
-    Ok(Json(caller.tenant()?.delete_job(caller.cluster_name()?, &job, force).await?))
+    Ok(Json(
+        caller
+            .tenant()?
+            .delete_job(caller.cluster_name()?, &job, force)
+            .await?,
+    ))
 }
 
 /// A hop that fails has an `error` in the reply.
@@ -91,8 +118,22 @@ pub(crate) struct FlushOrder {
     pub(crate) jobs: Option<Vec<String>>,
 }
 
-async fn flush(caller: Caller, Json(FlushOrder { jobs }): Json<FlushOrder>) -> Reply<Json<Vec<Flushed>>> {
-    Ok(Json(caller.tenant()?.flush(caller.cluster_name()?, &Flush { jobs, ..Flush::default() }).await?))
+async fn flush(
+    caller: Caller,
+    Json(FlushOrder { jobs }): Json<FlushOrder>,
+) -> Reply<Json<Vec<Flushed>>> {
+    Ok(Json(
+        caller
+            .tenant()?
+            .flush(
+                caller.cluster_name()?,
+                &Flush {
+                    jobs,
+                    ..Flush::default()
+                },
+            )
+            .await?,
+    ))
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -108,13 +149,28 @@ pub(crate) struct Hint {
     pub(crate) job: Option<String>,
 }
 
-async fn hint(caller: Caller, Json(Hint { name, path, node, job }): Json<Hint>) -> Reply<Json<Vec<String>>> {
+async fn hint(
+    caller: Caller,
+    Json(Hint {
+        name,
+        path,
+        node,
+        job,
+    }): Json<Hint>,
+) -> Reply<Json<Vec<String>>> {
     let node = match node {
         Some(word) => Some(caller.cluster().await?.resolve(&word).await?.id),
         None => None,
     };
-    let hint = job::Hint { name, path: path.map(String::into_bytes), node, job };
-    Ok(Json(caller.tenant()?.hint(caller.cluster_name()?, hint).await?))
+    let hint = nodeferry_jobs::Hint {
+        name,
+        path: path.map(String::into_bytes),
+        node,
+        job,
+    };
+    Ok(Json(
+        caller.tenant()?.hint(caller.cluster_name()?, hint).await?,
+    ))
 }
 
 /// With neither key, whatever was swapped last.
@@ -132,10 +188,15 @@ async fn roll_back(
     Json(Rollback { job, provider }): Json<Rollback>,
 ) -> Reply<Json<Vec<Swap>>> {
     let which = match (job, provider) {
-        (None, false) => job::Rollback::Latest,
-        (None, true) => job::Rollback::Provider,
-        (Some(job), false) => job::Rollback::Job(job),
+        (None, false) => nodeferry_jobs::Rollback::Latest,
+        (None, true) => nodeferry_jobs::Rollback::Provider,
+        (Some(job), false) => nodeferry_jobs::Rollback::Job(job),
         (Some(_), true) => return Err(Problem::usage("give `job` or `provider`, and not both")),
     };
-    Ok(Json(caller.tenant()?.roll_back(caller.cluster_name()?, &which).await?))
+    Ok(Json(
+        caller
+            .tenant()?
+            .roll_back(caller.cluster_name()?, &which)
+            .await?,
+    ))
 }

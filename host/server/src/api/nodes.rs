@@ -9,7 +9,7 @@ use axum::body::Body;
 use axum::extract::{Path, Query};
 use axum::response::IntoResponse;
 use http::header::CONTENT_TYPE;
-use nodeferry_engine::cluster::{Filter, LogOptions, NODE_TYPE_TAG, Node, NodeId, NodeState, Tags};
+use nodeferry_cluster::{Filter, LogOptions, NODE_TYPE_TAG, Node, NodeId, NodeState, Tags};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio_util::io::ReaderStream;
@@ -18,17 +18,23 @@ use super::route::BYTES;
 use super::{Caller, Problem, Reply, Route};
 use crate::token::Role;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/v1/clusters/{cluster}/nodes", Role::Read, list)
-            .about("listNodes", "List nodes, oldest first, with one call of the provider")
+            .about(
+                "listNodes",
+                "List nodes, oldest first, with one call of the provider",
+            )
             .query::<Choice>()
             .reply::<Vec<NodeRecord>>(),
         Route::get("/v1/clusters/{cluster}/nodes/{node}", Role::Read, find)
             .about("getNode", "Find a node by its id or an address")
             .reply::<NodeRecord>(),
         Route::patch("/v1/clusters/{cluster}/nodes/{node}/tags", Role::Write, tag)
-            .about("tagNode", "Add or replace tags of a node, which keeps its others")
+            .about(
+                "tagNode",
+                "Add or replace tags of a node, which keeps its others",
+            )
             .body::<BTreeMap<String, String>>()
             .reply::<NodeRecord>(),
         Route::get("/v1/clusters/{cluster}/nodes/{node}/logs", Role::Read, logs)
@@ -58,6 +64,9 @@ pub struct NodeRecord {
     pub external_addresses: Vec<IpAddr>,
     /// Those of the machine that it runs on, which other nodes may share.
     pub host_addresses: Vec<IpAddr>,
+    /// It is pending, and will not run until someone mends its config.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    stuck: bool,
 }
 
 impl From<Node> for NodeRecord {
@@ -67,6 +76,7 @@ impl From<Node> for NodeRecord {
             node_type: node.tags.get(NODE_TYPE_TAG).cloned(),
             state: node.state,
             reason: node.reason,
+            stuck: node.is_stuck,
             created: node.created.and_then(rfc3339),
             tags: node.tags,
             internal_addresses: node.internal_addresses,
@@ -83,7 +93,9 @@ impl From<NodeRecord> for Node {
             id: record.id,
             state: record.state,
             reason: record.reason,
-            created: record.created.and_then(|time| humantime::parse_rfc3339(&time).ok()),
+            created: record
+                .created
+                .and_then(|time| humantime::parse_rfc3339(&time).ok()),
             tags: record.tags,
             internal_addresses: record.internal_addresses,
             external_addresses: record.external_addresses,
@@ -91,6 +103,8 @@ impl From<NodeRecord> for Node {
             connection: None,
             never_ran: false,
             restarts: None,
+            is_stopped: false,
+            is_stuck: record.stuck,
         }
     }
 }
@@ -98,9 +112,12 @@ impl From<NodeRecord> for Node {
 /// None for a provider's time that is past the year 9999.
 fn rfc3339(time: SystemTime) -> Option<String> {
     let mut text = String::new();
-    std::fmt::write(&mut text, format_args!("{}", humantime::format_rfc3339_seconds(time)))
-        .ok()
-        .map(|()| text)
+    std::fmt::write(
+        &mut text,
+        format_args!("{}", humantime::format_rfc3339_seconds(time)),
+    )
+    .ok()
+    .map(|()| text)
 }
 
 pub(super) fn records(nodes: Vec<Node>) -> Vec<NodeRecord> {
@@ -125,8 +142,11 @@ impl Choice {
     fn parse(parameters: Vec<(String, String)>) -> Reply<Self> {
         let mut choice = Self::default();
         for (name, value) in parameters {
-            let flag =
-                || value.parse().map_err(|_| Problem::usage(format!("write {name}=true or {name}=false")));
+            let flag = || {
+                value
+                    .parse()
+                    .map_err(|_| Problem::usage(format!("write {name}=true or {name}=false")))
+            };
             match name.as_str() {
                 "tag" => choice.tag.push(value),
                 "id" => choice.id.push(value),
@@ -134,7 +154,9 @@ impl Choice {
                 "running" => choice.running = flag()?,
                 _ => {
                     let known = "There are tag, id, terminated and running";
-                    return Err(Problem::usage(format!("there is no parameter `{name}`. {known}")));
+                    return Err(Problem::usage(format!(
+                        "there is no parameter `{name}`. {known}"
+                    )));
                 }
             }
         }
@@ -148,14 +170,22 @@ impl Choice {
                 .split_once('=')
                 .filter(|(key, _)| !key.is_empty())
                 .ok_or_else(|| Problem::usage(format!("`{tag}` is no tag. Write tag=KEY=VALUE")))?;
-            if tags.insert(key.to_owned(), value.to_owned()).is_some_and(|earlier| earlier != value) {
+            if tags
+                .insert(key.to_owned(), value.to_owned())
+                .is_some_and(|earlier| earlier != value)
+            {
                 return Err(Problem::usage(format!(
                     "no node has two values of the tag `{key}`. Ask for one"
                 )));
             }
         }
-        let ids = (!self.id.is_empty()).then(|| self.id.iter().filter_map(|id| id.parse().ok()).collect());
-        Ok(Filter { tags, ids, include_terminated: self.terminated })
+        let ids = (!self.id.is_empty())
+            .then(|| self.id.iter().filter_map(|id| id.parse().ok()).collect());
+        Ok(Filter {
+            tags,
+            ids,
+            include_terminated: self.terminated,
+        })
     }
 }
 
@@ -166,10 +196,16 @@ async fn list(
     let choice = Choice::parse(parameters)?;
     let filter = choice.filter()?;
     if choice.running && filter != Filter::default() {
-        return Err(Problem::usage("running=true takes no other parameter. Leave out one or the other"));
+        return Err(Problem::usage(
+            "running=true takes no other parameter. Leave out one or the other",
+        ));
     }
     let cluster = caller.cluster().await?;
-    let nodes = if choice.running { cluster.running_nodes().await? } else { cluster.nodes(filter).await? };
+    let nodes = if choice.running {
+        cluster.running_nodes().await?
+    } else {
+        cluster.nodes(filter).await?
+    };
     Ok(Json(records(nodes)))
 }
 
@@ -179,7 +215,9 @@ pub(super) struct NodePath {
 }
 
 async fn find(caller: Caller, Path(path): Path<NodePath>) -> Reply<Json<NodeRecord>> {
-    Ok(Json(caller.cluster().await?.resolve(&path.node).await?.into()))
+    Ok(Json(
+        caller.cluster().await?.resolve(&path.node).await?.into(),
+    ))
 }
 
 async fn tag(
@@ -212,7 +250,15 @@ async fn logs(
 ) -> Reply<impl IntoResponse> {
     let cluster = caller.cluster().await?;
     let node = cluster.resolve(&path.node).await?;
-    let options = LogOptions { previous: logs.previous, follow: logs.follow };
-    let log = cluster.logs(&node, logs.container.as_deref(), options).await?;
-    Ok(([(CONTENT_TYPE, BYTES)], Body::from_stream(ReaderStream::new(log))))
+    let options = LogOptions {
+        previous: logs.previous,
+        follow: logs.follow,
+    };
+    let log = cluster
+        .logs(&node, logs.container.as_deref(), options)
+        .await?;
+    Ok((
+        [(CONTENT_TYPE, BYTES)],
+        Body::from_stream(ReaderStream::new(log)),
+    ))
 }

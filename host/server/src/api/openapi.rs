@@ -1,6 +1,6 @@
 //! The OpenAPI 3.1 document, made from the route table.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use http::header::CONTENT_TYPE;
 use schemars::SchemaGenerator;
@@ -16,19 +16,25 @@ const DESCRIPTION: &str = "A token names its tenant, so paths do not. `x-role` i
     call an operation. A failure of a tenant's own plugin, node or bucket has the status 422, or 424 if \
     trying again may help. A 5xx says that the server itself is at fault, or is stopping.";
 
-pub(super) fn routes() -> Vec<Route> {
-    static TEXT: LazyLock<String> = LazyLock::new(|| document(&super::table()).to_string());
+/// `table` gives every route, this one too.
+pub(crate) fn routes(table: fn() -> Vec<Route>) -> Vec<Route> {
+    static TEXT: OnceLock<String> = OnceLock::new();
     vec![
-        Route::get("/v1/openapi.json", Role::Read, async || ([(CONTENT_TYPE, JSON)], TEXT.as_str()))
-            .about("getOpenApi", "Give this document")
-            .open()
-            .reply::<Value>(),
+        Route::get("/v1/openapi.json", Role::Read, move || async move {
+            (
+                [(CONTENT_TYPE, JSON)],
+                TEXT.get_or_init(|| document(&table()).to_string()).as_str(),
+            )
+        })
+        .about("getOpenApi", "Give this document")
+        .open()
+        .reply::<Value>(),
     ]
 }
 
 fn document(routes: &[Route]) -> Value {
-    let settings =
-        SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
+    let settings = SchemaSettings::draft2020_12()
+        .with(|it| it.definitions_path = "/components/schemas".into());
     let mut schemas = settings.into_generator();
     let mut paths = Value::Object(Map::new());
     for route in routes {
@@ -91,22 +97,39 @@ fn content(content: &Content, schemas: &mut SchemaGenerator) -> Value {
 }
 
 fn parameters(route: &Route, schemas: &mut SchemaGenerator) -> Vec<Value> {
-    let names = route.path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
-    let in_path = |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
+    let names = route
+        .path
+        .split('/')
+        .filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+    let in_path =
+        |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
     let mut parameters: Vec<Value> = names.map(in_path).collect();
 
-    let query = route.query.map(|describe| describe(schemas).to_value()).unwrap_or_default();
+    let query = route
+        .query
+        .map(|describe| describe(schemas).to_value())
+        .unwrap_or_default();
     for (name, schema) in query["properties"].as_object().into_iter().flatten() {
-        let required = query["required"].as_array().is_some_and(|names| names.contains(&json!(name)));
+        let required = query["required"]
+            .as_array()
+            .is_some_and(|names| names.contains(&json!(name)));
         let mut schema = schema.clone();
         // A query has no null: what is optional is left out.
         if let Some(types) = schema.get_mut("type").and_then(Value::as_array_mut) {
             types.retain(|name| name != "null");
         }
-        parameters.push(json!({"name": name, "in": "query", "required": required, "schema": schema}));
+        parameters
+            .push(json!({"name": name, "in": "query", "required": required, "schema": schema}));
     }
-    let tenant = (TENANT_HEADER, "The tenant that an operator's token acts for.");
-    for (name, about) in route.headers.iter().chain((route.scope != Scope::Open).then_some(&tenant)) {
+    let tenant = (
+        TENANT_HEADER,
+        "The tenant that an operator's token acts for.",
+    );
+    for (name, about) in route
+        .headers
+        .iter()
+        .chain((route.scope != Scope::Open).then_some(&tenant))
+    {
         parameters
             .push(json!({"name": name, "in": "header", "description": about, "schema": {"type": "string"}}));
     }

@@ -10,7 +10,7 @@ use crate::audit;
 use crate::tenant::Reloaded;
 use crate::token::{Role, Token};
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/v1/whoami", Role::Read, whoami)
             .about("whoami", "Say what the caller's token stands for")
@@ -20,7 +20,10 @@ pub(super) fn routes() -> Vec<Route> {
             .about("listTenants", "List the tenants that are in force")
             .reply::<Vec<TenantRecord>>(),
         Route::get("/v1/audit", Role::Operator, audit)
-            .about("readAudit", "Read who did what, and through which plugins, oldest first")
+            .about(
+                "readAudit",
+                "Read who did what, and through which plugins, oldest first",
+            )
             .query::<audit::Query>()
             .reply::<Vec<audit::Numbered>>(),
         Route::post("/v1/reload", Role::Operator, reload)
@@ -45,7 +48,11 @@ struct Whoami {
 
 async fn whoami(caller: Caller) -> Json<Whoami> {
     Json(Whoami {
-        tenant: caller.tenant().ok().filter(|_| !caller.is_owner()).map(|tenant| tenant.name().to_owned()),
+        tenant: caller
+            .tenant()
+            .ok()
+            .filter(|_| !caller.is_owner())
+            .map(|tenant| tenant.name().to_owned()),
         role: caller.role(),
         token: caller.token().map(|token| Token::clone(token)),
         version: env!("CARGO_PKG_VERSION"),
@@ -63,13 +70,28 @@ async fn tenants(caller: Caller) -> Reply<Json<Vec<TenantRecord>>> {
     let tenants = caller.server().tenancy()?.tenants.all();
     let records = tenants.iter().map(|tenant| TenantRecord {
         name: tenant.name().to_owned(),
-        clusters: tenant.glance().into_iter().map(|cluster| cluster.name).collect(),
+        clusters: tenant
+            .overview()
+            .into_iter()
+            .map(|cluster| cluster.name)
+            .collect(),
     });
     Ok(Json(records.collect()))
 }
 
-async fn audit(caller: Caller, Query(query): Query<audit::Query>) -> Reply<Json<Vec<audit::Numbered>>> {
-    Ok(Json(caller.server().tenancy()?.audit.read(query).await.map_err(Problem::internal)?))
+async fn audit(
+    caller: Caller,
+    Query(query): Query<audit::Query>,
+) -> Reply<Json<Vec<audit::Numbered>>> {
+    Ok(Json(
+        caller
+            .server()
+            .tenancy()?
+            .audit
+            .read(query)
+            .await
+            .map_err(Problem::internal)?,
+    ))
 }
 
 async fn reload(caller: Caller) -> Reply<Json<Reloaded>> {

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
 use http::{HeaderMap, StatusCode};
-use nodeferry_engine::depot::Upload;
+use nodeferry_registry::Upload;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -17,21 +17,33 @@ pub(crate) const SIGNATURE_HEADER: &str = "Nodeferry-Signature";
 /// One on P-256 has 96 characters at most.
 const LONGEST_SIGNATURE: usize = 1024;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/v1/plugins", Role::Read, list)
-            .about("listPlugins", "List the uploaded plugins, which a config names as `uploaded:NAME`")
+            .about(
+                "listPlugins",
+                "List the uploaded plugins, which a config names as `uploaded:NAME`",
+            )
             .reply::<Vec<PluginRecord>>(),
         Route::get("/v1/plugins/{name}", Role::Read, get)
             .about("getPlugin", "Show an uploaded plugin's versions")
             .reply::<PluginRecord>(),
         Route::put("/v1/plugins/{name}", Role::Write, upload)
-            .about("uploadPlugin", "Add a version of a component. Only a first one is active at once")
-            .header(SIGNATURE_HEADER, "Its signature in base64, if the tenant trusts only some keys.")
+            .about(
+                "uploadPlugin",
+                "Add a version of a component. Only a first one is active at once",
+            )
+            .header(
+                SIGNATURE_HEADER,
+                "Its signature in base64, if the tenant trusts only some keys.",
+            )
             .takes(BYTES)
             .reply::<PluginRecord>(),
         Route::delete("/v1/plugins/{name}", Role::Write, delete)
-            .about("deletePlugin", "Delete every version of a plugin that no cluster uses")
+            .about(
+                "deletePlugin",
+                "Delete every version of a plugin that no cluster uses",
+            )
             .status(StatusCode::NO_CONTENT),
         Route::post("/v1/plugins/{name}/activate", Role::Write, activate)
             .about(
@@ -62,9 +74,13 @@ async fn upload(
 ) -> Reply<Json<PluginRecord>> {
     let tenant = caller.tenant()?;
     tenant.check_upload(&name)?;
-    let signature =
-        headers.get(SIGNATURE_HEADER).map(|text| String::from_utf8_lossy(text.as_bytes()).into_owned());
-    if signature.as_ref().is_some_and(|text| text.len() > LONGEST_SIGNATURE) {
+    let signature = headers
+        .get(SIGNATURE_HEADER)
+        .map(|text| String::from_utf8_lossy(text.as_bytes()).into_owned());
+    if signature
+        .as_ref()
+        .is_some_and(|text| text.len() > LONGEST_SIGNATURE)
+    {
         return Err(Problem::usage(format!(
             "{SIGNATURE_HEADER} is too long. Send only the signature, in base64"
         )));
@@ -72,8 +88,20 @@ async fn upload(
     let transfer = tenant.quota().transfer("plugin")?;
     let component = body::read(sent, tenant.quota().plugin_size(), &caller).await?;
     transfer.count(component.len() as u64);
-    let record = tenant.upload(&name, Upload { component, signature }).await?;
-    record.versions.last().into_iter().for_each(|version| note(&caller, &name, &version.digest));
+    let record = tenant
+        .upload(
+            &name,
+            Upload {
+                component,
+                signature,
+            },
+        )
+        .await?;
+    record
+        .versions
+        .last()
+        .into_iter()
+        .for_each(|version| note(&caller, &name, &version.digest));
     Ok(Json(record))
 }
 
@@ -96,7 +124,10 @@ async fn activate(
     Path(name): Path<String>,
     Json(wanted): Json<Activate>,
 ) -> Reply<Json<Activation>> {
-    let activation = caller.tenant()?.activate(&name, wanted.digest.as_deref()).await?;
+    let activation = caller
+        .tenant()?
+        .activate(&name, wanted.digest.as_deref())
+        .await?;
     note(&caller, &name, &activation.plugin.active);
     Ok(Json(activation))
 }

@@ -9,7 +9,7 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, StatusCode};
-use nodeferry_engine::{Cause, Error, ErrorKind};
+use nodeferry_base::{Cause, Code, Error, ErrorKind};
 use nodeferry_runtime::Failure;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,9 @@ pub(crate) struct Problem {
 #[schemars(rename = "ProblemDetail")]
 pub(crate) struct Detail {
     pub(crate) kind: Kind,
+    /// Which error it is, more exactly than its kind. Go by this, and not by the message.
+    #[serde(default)]
+    pub(crate) code: Option<Code>,
     /// What failed, and what to do next. It may quote nodes and plugins.
     pub(crate) message: String,
     /// The quota that the request would exceed.
@@ -62,10 +65,35 @@ pub(crate) enum Kind {
     Failure,
 }
 
+impl Kind {
+    fn code(self) -> Code {
+        match self {
+            Self::Usage => Code::Usage,
+            Self::Unauthorized | Self::Denied => Code::Denied,
+            Self::NotFound => Code::NotFound,
+            Self::Conflict => Code::Conflict,
+            Self::OverQuota => Code::OverQuota,
+            Self::TooLarge => Code::TooLarge,
+            Self::Unavailable => Code::Unavailable,
+            Self::Failure => Code::Failure,
+        }
+    }
+}
+
 impl Problem {
     pub(crate) fn new(kind: Kind, message: impl Into<String>) -> Self {
-        let error = Detail { kind, message: message.into(), quota: None, category: None, retry_after: None };
-        Self { error: Box::new(error), status: None }
+        let error = Detail {
+            kind,
+            code: Some(kind.code()),
+            message: message.into(),
+            quota: None,
+            category: None,
+            retry_after: None,
+        };
+        Self {
+            error: Box::new(error),
+            status: None,
+        }
     }
 
     pub(crate) fn usage(message: impl Into<String>) -> Self {
@@ -83,8 +111,11 @@ impl Problem {
     /// A fault of the server's own. The cause is for the operator's log, and not for the caller.
     pub(crate) fn internal(cause: impl std::fmt::Display) -> Self {
         tracing::error!("{cause}");
-        Self::new(Kind::Failure, "the server failed. Its log says why: tell its operator")
-            .with_status(StatusCode::INTERNAL_SERVER_ERROR)
+        Self::new(
+            Kind::Failure,
+            "the server failed. Its log says why: tell its operator",
+        )
+        .with_status(StatusCode::INTERNAL_SERVER_ERROR)
     }
 
     /// The server cannot serve anyone just now.
@@ -93,8 +124,17 @@ impl Problem {
     }
 
     #[must_use]
+    pub(crate) fn with_code(mut self, code: Code) -> Self {
+        self.error.code = Some(code);
+        self
+    }
+
+    #[must_use]
     pub(crate) fn with_status(self, status: StatusCode) -> Self {
-        Self { status: Some(status), ..self }
+        Self {
+            status: Some(status),
+            ..self
+        }
     }
 
     pub(crate) fn status(&self) -> StatusCode {
@@ -118,16 +158,22 @@ impl Problem {
     /// Puts an extractor's refusal, which is plain text, into the API's form.
     pub(super) async fn of_rejection(response: Response) -> Self {
         let status = response.status();
-        let text = axum::body::to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default();
+        let text = axum::body::to_bytes(response.into_body(), usize::MAX)
+            .await
+            .unwrap_or_default();
         let text = String::from_utf8_lossy(&text);
-        let reason = text.split_once(": ").filter(|(lead, _)| lead.starts_with("Failed to"));
+        let reason = text
+            .split_once(": ")
+            .filter(|(lead, _)| lead.starts_with("Failed to"));
         let message = match reason {
             Some((lead, reason)) if lead.contains("query") => format!("in the query: {reason}"),
             Some((_, reason)) => format!("in the request's body: {reason}"),
             None if text.is_empty() => status.to_string(),
             None => text.to_string(),
         };
-        let problem = Self::usage(format!("{message}. /v1/openapi.json describes each request"));
+        let problem = Self::usage(format!(
+            "{message}. /v1/openapi.json describes each request"
+        ));
         match status {
             _ if status.is_server_error() => Self::internal(message),
             StatusCode::UNPROCESSABLE_ENTITY => problem,
@@ -154,8 +200,10 @@ impl From<Error> for Problem {
             ErrorKind::Unavailable => Kind::Unavailable,
             ErrorKind::Failure => Kind::Failure,
         };
-        let mut problem = Self::new(kind, error.to_string());
-        let of_plugin = error.downcast_ref::<nodeferry_runtime::Error>().map(|error| &error.failure);
+        let mut problem = Self::new(kind, error.to_string()).with_code(error.code());
+        let of_plugin = error
+            .downcast_ref::<nodeferry_runtime::Error>()
+            .map(|error| &error.failure);
         let failure = of_plugin.or(error.downcast_ref::<Failure>());
         problem.error.category = failure.and_then(|failure| failure.launch_category.clone());
         problem.error.quota = error.quota().map(str::to_owned);
@@ -172,17 +220,12 @@ impl From<nodeferry_runtime::Error> for Problem {
 
 /// For a client, which passes a server's problem on as its own error.
 impl Cause for Problem {
-    fn kind(&self) -> ErrorKind {
-        match self.error.kind {
-            Kind::Usage => ErrorKind::Usage,
-            Kind::Unauthorized | Kind::Denied => ErrorKind::Denied,
-            Kind::NotFound => ErrorKind::NotFound,
-            Kind::Conflict => ErrorKind::Conflict,
-            Kind::OverQuota => ErrorKind::OverQuota,
-            Kind::TooLarge => ErrorKind::TooLarge,
-            Kind::Unavailable => ErrorKind::Unavailable,
-            Kind::Failure => ErrorKind::Failure,
-        }
+    fn code(&self) -> Code {
+        // A newer server's code reads as a failure, which says less than its kind does.
+        self.error
+            .code
+            .filter(|code| *code != Code::Failure)
+            .unwrap_or(self.error.kind.code())
     }
 
     fn quota(&self) -> Option<&str> {
@@ -198,10 +241,14 @@ impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let mut response = (self.status(), Json(&self)).into_response();
         if let Some(wait) = self.retry_after() {
-            response.headers_mut().insert(RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).into());
+            response
+                .headers_mut()
+                .insert(RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).into());
         }
         if self.error.kind == Kind::Unauthorized {
-            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            response
+                .headers_mut()
+                .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         // For the gate, which audits and counts it.
         response.extensions_mut().insert(self);

@@ -12,25 +12,56 @@ use serde_json::Value;
 use super::{Caller, Reply, Route};
 use crate::token::Role;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/v1/clusters/{cluster}/provider", Role::Read, describe)
-            .about("getProvider", "Say which plugin provides the cluster's nodes")
+            .about(
+                "getProvider",
+                "Say which plugin provides the cluster's nodes",
+            )
             .reply::<Provider>(),
-        Route::post("/v1/clusters/{cluster}/provider/bootstrap", Role::Write, bootstrap)
-            .about("bootstrap", "Have the provider complete its config and these node types")
-            .body::<Bootstrap>()
-            .reply::<Completed>(),
-        Route::post("/v1/clusters/{cluster}/provider/for-head", Role::Write, for_head)
-            .about("configForHead", "Give the config that the provider should get on a head node")
-            .reply::<ForHead>(),
-        Route::get("/v1/clusters/{cluster}/provider/safe-to-scale", Role::Read, safe_to_scale)
-            .about("safeToScale", "Say whether the backend has applied all earlier changes")
-            .audited()
-            .reply::<Safety>(),
-        Route::post("/v1/clusters/{cluster}/provider/post-process", Role::Write, post_process)
-            .about("postProcess", "Tell the provider that an autoscaler's round has ended")
-            .status(StatusCode::NO_CONTENT),
+        Route::post(
+            "/v1/clusters/{cluster}/provider/bootstrap",
+            Role::Write,
+            bootstrap,
+        )
+        .about(
+            "bootstrap",
+            "Have the provider complete its config and these node types",
+        )
+        .body::<Bootstrap>()
+        .reply::<Completed>(),
+        Route::post(
+            "/v1/clusters/{cluster}/provider/for-head",
+            Role::Write,
+            for_head,
+        )
+        .about(
+            "configForHead",
+            "Give the config that the provider should get on a head node",
+        )
+        .reply::<ForHead>(),
+        Route::get(
+            "/v1/clusters/{cluster}/provider/safe-to-scale",
+            Role::Read,
+            safe_to_scale,
+        )
+        .about(
+            "safeToScale",
+            "Say whether the backend has applied all earlier changes",
+        )
+        .audited()
+        .reply::<Safety>(),
+        Route::post(
+            "/v1/clusters/{cluster}/provider/post-process",
+            Role::Write,
+            post_process,
+        )
+        .about(
+            "postProcess",
+            "Tell the provider that an autoscaler's round has ended",
+        )
+        .status(StatusCode::NO_CONTENT),
     ]
 }
 
@@ -86,14 +117,24 @@ struct Completed {
 
 async fn bootstrap(caller: Caller, Json(given): Json<Bootstrap>) -> Reply<Json<Completed>> {
     let given = given.node_types.into_iter();
-    let mut types: BTreeMap<_, _> =
-        given.map(|(name, Shape { config, resources })| (name, NodeType { config, resources })).collect();
-    let mut config = caller.cluster().await?.provider().complete(&mut types).await?;
+    let mut types: BTreeMap<_, _> = given
+        .map(|(name, Shape { config, resources })| (name, NodeType { config, resources }))
+        .collect();
+    let mut config = caller
+        .cluster()
+        .await?
+        .provider()
+        .complete(&mut types)
+        .await?;
     let configs = types.values_mut().map(|node_type| &mut node_type.config);
     caller.hide_secrets(configs.chain([&mut config]));
-    let types =
-        types.into_iter().map(|(name, NodeType { config, resources })| (name, Shape { config, resources }));
-    Ok(Json(Completed { config, node_types: types.collect() }))
+    let types = types
+        .into_iter()
+        .map(|(name, NodeType { config, resources })| (name, Shape { config, resources }));
+    Ok(Json(Completed {
+        config,
+        node_types: types.collect(),
+    }))
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -116,8 +157,14 @@ struct Safety {
 async fn safe_to_scale(caller: Caller) -> Reply<Json<Safety>> {
     let provider = caller.cluster().await?.provider();
     // A provider may tidy up as it looks.
-    let provider = if caller.role() == Role::Read { provider.only_looking() } else { provider };
-    Ok(Json(Safety { safe: provider.safe_to_scale().await? }))
+    let provider = if caller.role() == Role::Read {
+        provider.only_looking()
+    } else {
+        provider
+    };
+    Ok(Json(Safety {
+        safe: provider.safe_to_scale().await?,
+    }))
 }
 
 async fn post_process(caller: Caller) -> Reply<StatusCode> {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use axum::Json;
-use nodeferry_engine::cluster::{Filter, Fleet, NODE_TYPE_TAG, Node, Tags, address_in};
-use nodeferry_engine::job::{Flush, Flushed};
-use nodeferry_engine::{Cluster, Error, ErrorKind};
+use nodeferry_base::{Error, ErrorKind};
+use nodeferry_cluster::{Cluster, Filter, Fleet, NODE_TYPE_TAG, Node, Tags, address_in};
+use nodeferry_jobs::{Downed, Flushed};
 use nodeferry_runtime::Launch;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -17,10 +17,13 @@ use super::{Caller, Problem, Reply, Route};
 use crate::tenant::check_flushed;
 use crate::token::Role;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::post("/v1/clusters/{cluster}/nodes", Role::Write, create)
-            .about("createNodes", "Create exactly this many more nodes, without waiting for them to run")
+            .about(
+                "createNodes",
+                "Create exactly this many more nodes, without waiting for them to run",
+            )
             .body::<Create>()
             .reply::<Vec<NodeRecord>>(),
         Route::post("/v1/clusters/{cluster}/up", Role::Write, up)
@@ -63,7 +66,15 @@ fn one() -> u32 {
 
 impl Create {
     fn launch(self, cluster: &Cluster) -> Reply<Launch> {
-        let Self { mut node_type, config, count, mut tags, resources, labels, idempotency_key } = self;
+        let Self {
+            mut node_type,
+            config,
+            count,
+            mut tags,
+            resources,
+            labels,
+            idempotency_key,
+        } = self;
         let types = &cluster.config().node_types;
         if node_type.is_none() && config.is_none() && types.len() == 1 {
             node_type = types.keys().next().cloned();
@@ -73,23 +84,41 @@ impl Create {
             (None, Some(known)) => known.config.clone(),
             (None, None) if node_type.is_none() && types.is_empty() => Value::Null,
             (None, None) => {
-                let known = types.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
-                return Err(Problem::usage(format!("give a `config`, or one of these as `type`: [{known}]")));
+                let known = types
+                    .keys()
+                    .map(String::as_str)
+                    .collect::<Vec<_>>()
+                    .join(", ");
+                return Err(Problem::usage(format!(
+                    "give a `config`, or one of these as `type`: [{known}]"
+                )));
             }
         };
         tags.extend(node_type.map(|name| (NODE_TYPE_TAG.to_owned(), name)));
-        Ok(Launch { config, tags, count, resources, labels, idempotency_key })
+        Ok(Launch {
+            config,
+            tags,
+            count,
+            resources,
+            labels,
+            idempotency_key,
+        })
     }
 }
 
 async fn create(caller: Caller, Json(create): Json<Create>) -> Reply<Json<Vec<NodeRecord>>> {
-    let (tenant, cluster) = (caller.tenant()?, caller.cluster().await?);
-    let (provider, launch) = (cluster.managing("create")?, create.launch(&cluster)?);
+    let tenant = caller.tenant()?;
+    let cluster = caller.cluster().await?;
+    let provider = cluster.managing("create")?;
+    let launch = create.launch(&cluster)?;
     let _room = tenant.quota().launching(tenant.open_clusters()).await?;
     provider.ensure().await?;
     let nodes = provider.create(&launch).await?;
     tenant.expect_nodes(cluster.name());
-    caller.note(format!("created {}", names(nodes.iter().map(|node| node.id.as_str()))));
+    caller.note(format!(
+        "created {}",
+        names(nodes.iter().map(|node| node.id.as_str()))
+    ));
     Ok(Json(records(nodes)))
 }
 
@@ -114,25 +143,46 @@ pub(crate) struct Growth {
 }
 
 async fn up(caller: Caller, Json(up): Json<Up>) -> Reply<Json<Vec<Growth>>> {
-    let (tenant, cluster) = (caller.tenant()?, caller.cluster().await?);
+    let tenant = caller.tenant()?;
+    let cluster = caller.cluster().await?;
     let room = tenant.quota().launching(tenant.open_clusters()).await?;
     let mut growths = cluster.up(&up.counts).await?;
     drop(room);
     tenant.expect_nodes(cluster.name());
-    let new = growths.iter().flat_map(|growth| growth.nodes.iter().rev().take(growth.created as usize).rev());
-    caller.note(format!("created {}", names(new.map(|node| node.id.as_str()))));
+    let new = growths.iter().flat_map(|growth| {
+        growth
+            .nodes
+            .iter()
+            .rev()
+            .take(growth.created as usize)
+            .rev()
+    });
+    caller.note(format!(
+        "created {}",
+        names(new.map(|node| node.id.as_str()))
+    ));
     if let Some(seconds) = up.wait {
-        let ids: Vec<_> =
-            growths.iter().flat_map(|growth| &growth.nodes).map(|node| node.id.clone()).collect();
+        let ids: Vec<_> = growths
+            .iter()
+            .flat_map(|growth| &growth.nodes)
+            .map(|node| node.id.clone())
+            .collect();
         let fleet: &dyn Fleet = &*cluster;
         let running = tokio::select! {
             running = fleet.wait_until_running(&ids, Duration::from_secs(seconds.into()), |_| ()) => running?,
             () = caller.abandoned() => Vec::new(),
             () = caller.ended() => return Err(Error::failure("the wait was cut short. The nodes stay").into()),
         };
-        let mut running: BTreeMap<_, _> = running.into_iter().map(|node| (node.id.clone(), node)).collect();
+        let mut running: BTreeMap<_, _> = running
+            .into_iter()
+            .map(|node| (node.id.clone(), node))
+            .collect();
         for growth in &mut growths {
-            growth.nodes = growth.nodes.iter().filter_map(|node| running.remove(&node.id)).collect();
+            growth.nodes = growth
+                .nodes
+                .iter()
+                .filter_map(|node| running.remove(&node.id))
+                .collect();
         }
     }
     let growths = growths.into_iter().map(|growth| Growth {
@@ -147,9 +197,11 @@ async fn up(caller: Caller, Json(up): Json<Up>) -> Reply<Json<Vec<Growth>>> {
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Down {
-    /// Ids or addresses. One that names no node counts as terminated. If left out, the whole cluster.
+    /// Ids or addresses. If left out, the whole cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) nodes: Option<Vec<String>>,
+    /// These `nodes` are all that the cluster had, so the rest of it goes too.
+    pub(crate) whole: bool,
     /// Do not flush: what the nodes have not yet sent is lost.
     pub(crate) force: bool,
 }
@@ -159,6 +211,8 @@ pub(crate) struct Down {
 pub(crate) struct Fate {
     pub(crate) id: String,
     pub(crate) terminated: bool,
+    /// False if the provider lists no such node: it has gone already, or the id is mistyped.
+    pub(crate) found: bool,
     pub(crate) error: Option<String>,
     /// The node's own hops, and those that are no listed node's, such as an upload. One may have failed
     /// even if the node is terminated.
@@ -169,30 +223,52 @@ async fn down(caller: Caller, Json(down): Json<Down>) -> Reply<Json<Vec<Fate>>> 
     let cluster = caller.cluster().await?;
     cluster.managing("terminate")?;
     let (nodes, gone) = choose(&cluster, down.nodes.as_deref()).await?;
-    let mut flushed = Vec::new();
-    // Even with no node left, an upload may be owed, or a loss be yet to report.
-    if !down.force && down.nodes.as_ref().is_none_or(|words| !words.is_empty()) {
-        let mut flush = Flush::before_down(&nodes, down.nodes.is_none());
-        if let Some(ids) = &mut flush.nodes {
-            ids.extend(gone.iter().filter_map(|word| word.parse().ok()));
-        }
-        flushed = caller.tenant()?.flush(cluster.name(), &flush).await.map_err(Error::stopped_down)?;
-    }
-    let fates = cluster.down(nodes, (!down.force).then_some(&flushed)).await?;
-    let ended = names(fates.iter().filter(|fate| fate.terminated).map(|fate| fate.id.as_str()));
-    caller.note(format!("terminated {ended}{}", if down.force { ", with no flush" } else { "" }));
-    let is_clean = fates.iter().all(|fate| fate.terminated) && flushed.iter().all(|hop| hop.error.is_none());
-    if is_clean && down.nodes.is_none() && cluster.config().selection.selector.is_none() {
-        cluster.destroy().await?;
-    }
+    let chosen = nodeferry_jobs::Down {
+        nodes,
+        gone: gone.iter().filter_map(|word| word.parse().ok()).collect(),
+        is_whole: down.whole || down.nodes.is_none(),
+        force: down.force,
+    };
+    let tenant = caller.tenant()?;
+    let name = cluster.name();
+    let Downed {
+        flushed,
+        fates,
+        rest,
+    } = chosen
+        .run(
+            &cluster,
+            |flush| async move { tenant.flush(name, &flush).await },
+        )
+        .await?;
+    let ended = names(
+        fates
+            .iter()
+            .filter(|fate| fate.terminated)
+            .map(|fate| fate.id.as_str()),
+    );
+    caller.note(format!(
+        "terminated {ended}{}",
+        if down.force { ", with no flush" } else { "" }
+    ));
+    rest?;
     let known = fates.into_iter().map(|fate| Fate {
         id: fate.id.to_string(),
         terminated: fate.terminated,
+        found: true,
         error: fate.error.map(|error| caller.show(&error)),
         flushed: Vec::new(),
     });
-    let gone = gone.into_iter().map(|id| Fate { id, terminated: true, error: None, flushed: Vec::new() });
-    let mut fates: Vec<Fate> = known.chain(gone).collect();
+    let unknown = gone.into_iter().map(|id| Fate {
+        error: Some(format!(
+            "cluster {name} has no node {id:?}. Check the id, unless it has ended already"
+        )),
+        id,
+        terminated: false,
+        found: false,
+        flushed: Vec::new(),
+    });
+    let mut fates: Vec<Fate> = known.chain(unknown).collect();
     if fates.is_empty() {
         check_flushed(&flushed).map_err(|error| error.context("not flushed"))?;
     }
@@ -206,7 +282,9 @@ fn share_out(flushed: Vec<Flushed>, fates: &mut [Fate]) {
         let node = hop.lane.node.as_ref().map(|id| id.as_str());
         match fates.iter_mut().find(|fate| Some(fate.id.as_str()) == node) {
             Some(fate) => fate.flushed.push(hop),
-            None => fates.iter_mut().for_each(|fate| fate.flushed.push(hop.clone())),
+            None => fates
+                .iter_mut()
+                .for_each(|fate| fate.flushed.push(hop.clone())),
         }
     }
 }
@@ -215,7 +293,13 @@ fn share_out(flushed: Vec<Flushed>, fates: &mut [Fate]) {
 /// included, so that nothing of them is left behind.
 async fn choose(cluster: &Cluster, words: Option<&[String]>) -> Reply<(Vec<Node>, Vec<String>)> {
     let ids = words.map(|words| words.iter().filter_map(|word| word.parse().ok()).collect());
-    let mut nodes = cluster.nodes(Filter { ids, include_terminated: true, ..Filter::default() }).await?;
+    let mut nodes = cluster
+        .nodes(Filter {
+            ids,
+            include_terminated: true,
+            ..Filter::default()
+        })
+        .await?;
     let mut others: BTreeSet<&str> = words.into_iter().flatten().map(String::as_str).collect();
     for node in &nodes {
         others.remove(node.id.as_str());
@@ -223,7 +307,11 @@ async fn choose(cluster: &Cluster, words: Option<&[String]>) -> Reply<(Vec<Node>
     let mut gone = Vec::new();
     for word in others {
         let is_pod_name = word.contains('/') && address_in(word).is_err();
-        let found = if is_pod_name { cluster.resolve(word).await } else { cluster.find(word).await };
+        let found = if is_pod_name {
+            cluster.resolve(word).await
+        } else {
+            cluster.find(word).await
+        };
         match found {
             Ok(node) if nodes.iter().any(|chosen| chosen.id == node.id) => {}
             Ok(node) => nodes.push(node),
@@ -231,7 +319,9 @@ async fn choose(cluster: &Cluster, words: Option<&[String]>) -> Reply<(Vec<Node>
             Err(error) if error.downcast_ref::<nodeferry_runtime::Error>().is_some() => {
                 return Err(error.into());
             }
-            Err(error) if is_pod_name && error.kind() == ErrorKind::Usage => return Err(error.into()),
+            Err(error) if is_pod_name && error.kind() == ErrorKind::Usage => {
+                return Err(error.into());
+            }
             Err(error) if matches!(error.kind(), ErrorKind::Usage | ErrorKind::NotFound) => {
                 gone.push(word.to_owned())
             }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use axum::Json;
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -20,10 +20,13 @@ use crate::token::{Role, new_secret};
 const CERTIFIED_NAME: &str = "nodeferry-share";
 const SHORTEST_TOKEN: usize = 32;
 
-pub(super) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::post("/v1/shares", Role::Operator, share)
-            .about("shareFolder", "Serve a folder's files over TLS until the host ends. Only under --owner")
+            .about(
+                "shareFolder",
+                "Serve a folder's files over TLS until the host ends. Only under --owner",
+            )
             .body::<Wanted>()
             .reply::<Access>(),
     ]
@@ -61,29 +64,59 @@ impl Access {
     fn new(host: IpAddr, port: u16) -> Result<Self> {
         let made = rcgen::generate_simple_self_signed([CERTIFIED_NAME.to_owned()])
             .map_err(|error| Error::failure(format!("cannot make a certificate: {error}")))?;
-        let (certificate, key) = (made.cert.pem(), made.signing_key.serialize_pem());
-        Ok(Self { host, port, certificate, token: new_secret()?, key })
+        let certificate = made.cert.pem();
+        let key = made.signing_key.serialize_pem();
+        Ok(Self {
+            host,
+            port,
+            certificate,
+            token: new_secret()?,
+            key,
+        })
     }
 }
 
 async fn share(caller: Caller, Json(wanted): Json<Wanted>) -> Reply<Json<Access>> {
     if !caller.is_owner() {
-        return Err(Problem::denied("only `serve --owner` shares folders. Use a token that is held to one"));
+        return Err(Problem::denied(
+            "only `serve --owner` shares folders. Use a token that is held to one",
+        ));
     }
-    let Wanted { folder, address: host, port, resume } = wanted;
+    let Wanted {
+        folder,
+        address: host,
+        port,
+        resume,
+    } = wanted;
     let access = resume.map_or_else(|| Access::new(host, port), Ok)?;
     if access.token.len() < SHORTEST_TOKEN {
-        return Err(Problem::usage("the token in `resume` is too short. Give an earlier reply as it was"));
+        return Err(Problem::usage(
+            "the token in `resume` is too short. Give an earlier reply as it was",
+        ));
     }
     let tls = Tls::from_pem(access.certificate.as_bytes(), access.key.as_bytes())?;
     let listener = Listener::tcp(SocketAddr::new(host, access.port), Some(tls))?;
-    let port = listener.address().map_or(access.port, |address| address.port());
+    let port = listener
+        .address()
+        .map_or(access.port, |address| address.port());
 
     let folder = caller.tenant()?.host().environment().path(&folder);
-    tokio::fs::create_dir_all(&folder).await.map_err(|error| Error::io("make the folder", &folder, error))?;
+    tokio::fs::create_dir_all(&folder)
+        .await
+        .map_err(|error| Error::io("make the folder", &folder, error))?;
     caller.server().listen(
         listener,
-        super::share(caller.server(), Share { folder, secret: blake3::hash(access.token.as_bytes()) }),
+        super::router::share(
+            caller.server(),
+            Share {
+                folder,
+                secret: blake3::hash(access.token.as_bytes()),
+            },
+        ),
     );
-    Ok(Json(Access { host, port, ..access }))
+    Ok(Json(Access {
+        host,
+        port,
+        ..access
+    }))
 }

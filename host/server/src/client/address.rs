@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use nodeferry_engine::{Environment, Error, Result};
+use nodeferry_base::{Environment, Error, Result};
 use reqwest::{Certificate, ClientBuilder};
 use url::{Host, Url};
 
@@ -24,10 +24,14 @@ impl Address {
         if let Some(path) = text.strip_prefix("unix:").filter(|path| !path.is_empty()) {
             return Ok(Self::Socket(path.into()));
         }
-        let Some(url) = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https")) else {
+        let Some(url) = Url::parse(text)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"))
+        else {
             return refuse("takes unix:PATH, https://HOST[:PORT] or http://127.0.0.1:PORT");
         };
-        if !url.username().is_empty() || url.password().or(url.query()).or(url.fragment()).is_some() {
+        if !url.username().is_empty() || url.password().or(url.query()).or(url.fragment()).is_some()
+        {
             refuse("takes a URL with no user, password or query. Put the token in NODEFERRY_TOKEN")
         } else if url.scheme() == "https" {
             Ok(Self::Secure(url))
@@ -56,7 +60,11 @@ impl Address {
         }
     }
 
-    pub(super) fn configure(&self, http: ClientBuilder, environment: &Environment) -> Result<ClientBuilder> {
+    pub(super) fn configure(
+        &self,
+        http: ClientBuilder,
+        environment: &Environment,
+    ) -> Result<ClientBuilder> {
         // Loading the system's roots takes longer than most commands.
         let plain = |http: ClientBuilder| http.tls_certs_only([]).no_proxy();
         Ok(match self {
@@ -64,12 +72,24 @@ impl Address {
             // Neither a proxy nor a resolver may take a clear token off this machine.
             Self::Loopback(_) => plain(http).resolve_to_addrs(
                 "localhost",
-                &[SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), SocketAddr::from((Ipv6Addr::LOCALHOST, 0))],
+                &[
+                    SocketAddr::from((Ipv4Addr::LOCALHOST, 0)),
+                    SocketAddr::from((Ipv6Addr::LOCALHOST, 0)),
+                ],
             ),
             Self::Secure(_) => {
-                let http = if self.is_this_machine() { http.no_proxy() } else { http };
-                match environment.variable(CA_VARIABLE).filter(|file| !file.is_empty()) {
-                    Some(file) => http.tls_certs_only(certificates(&environment.path(Path::new(file)))?),
+                let http = if self.is_this_machine() {
+                    http.no_proxy()
+                } else {
+                    http
+                };
+                match environment
+                    .variable(CA_VARIABLE)
+                    .filter(|file| !file.is_empty())
+                {
+                    Some(file) => {
+                        http.tls_certs_only(certificates(&environment.path(Path::new(file)))?)
+                    }
                     None => http,
                 }
             }
@@ -95,9 +115,12 @@ fn is_loopback(url: &Url) -> bool {
 }
 
 fn certificates(file: &Path) -> Result<Vec<Certificate>> {
-    let fault = |why: String| Error::usage(format!("{} {why}. Check {CA_VARIABLE}", file.display()));
+    let fault =
+        |why: String| Error::usage(format!("{} {why}. Check {CA_VARIABLE}", file.display()));
     let pem = std::fs::read(file).map_err(|error| fault(format!("cannot be read: {error}")))?;
-    let certificates = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
+    let certificates = Certificate::from_pem_bundle(&pem)
+        .ok()
+        .filter(|found| !found.is_empty());
     certificates.ok_or_else(|| fault("holds no PEM certificate".into()))
 }
 
@@ -107,22 +130,49 @@ mod tests {
 
     #[test]
     fn clear_http_goes_only_to_this_machine() {
-        for text in ["http://127.0.0.1:1", "http://127.9.9.9", "http://[::1]:1/", "http://LOCALHOST:1/api"] {
-            assert!(matches!(Address::parse(text), Ok(Address::Loopback(_))), "{text}");
+        for text in [
+            "http://127.0.0.1:1",
+            "http://127.9.9.9",
+            "http://[::1]:1/",
+            "http://LOCALHOST:1/api",
+        ] {
+            assert!(
+                matches!(Address::parse(text), Ok(Address::Loopback(_))),
+                "{text}"
+            );
         }
-        for text in
-            ["http://192.0.2.1", "http://localhost.example", "http://127.0.0.1.example", "http://0.0.0.0"]
-        {
-            assert!(Address::parse(text).unwrap_err().to_string().contains("in clear"), "{text}");
+        for text in [
+            "http://192.0.2.1",
+            "http://localhost.example",
+            "http://127.0.0.1.example",
+            "http://0.0.0.0",
+        ] {
+            assert!(
+                Address::parse(text)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("in clear"),
+                "{text}"
+            );
         }
     }
 
     #[test]
     fn refusal_never_repeats_what_may_be_a_token() {
-        for text in
-            ["https://u:secret@h", "https://secret@h", "https://h/?token=secret", "secret", "ftp://secret"]
-        {
-            assert!(!Address::parse(text).unwrap_err().to_string().contains("secret"), "{text}");
+        for text in [
+            "https://u:secret@h",
+            "https://secret@h",
+            "https://h/?token=secret",
+            "secret",
+            "ftp://secret",
+        ] {
+            assert!(
+                !Address::parse(text)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("secret"),
+                "{text}"
+            );
         }
     }
 }

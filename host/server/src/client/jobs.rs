@@ -1,8 +1,8 @@
 //! A server's cluster: its config, its jobs and their events.
 
 use http::Method;
-use nodeferry_engine::job::{Event, Flushed, Hint, JobStatus, Rollback, Swap};
-use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_jobs::{Event, Flushed, Hint, JobStatus, Rollback, Swap};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -27,8 +27,14 @@ impl RemoteCluster {
 
     /// The same, but it stops no job: those that the config lacks run on.
     pub async fn configure_keeping_jobs(&self, config: &Value) -> Result<Vec<Swap>> {
-        let request = self.client.request(Method::PUT, &self.path(&[]), &[("keep_jobs", "true")]);
-        Ok(self.client.send_json::<Changed>(request, config).await?.swaps)
+        let request = self
+            .client
+            .request(Method::PUT, &self.path(&[]), &[("keep_jobs", "true")]);
+        Ok(self
+            .client
+            .send_json::<Changed>(request, config)
+            .await?
+            .swaps)
     }
 
     /// Starts a job, unless the cluster has one that copies the same. The result is empty if it has.
@@ -45,13 +51,27 @@ impl RemoteCluster {
     }
 
     pub async fn flush(&self) -> Result<Vec<Flushed>> {
-        self.call(Method::POST, &["flush"], &jobs::FlushOrder::default()).await
+        self.call(Method::POST, &["flush"], &jobs::FlushOrder::default())
+            .await
     }
 
-    pub async fn hint(&self, Hint { name, path, node, job }: Hint) -> Result<Vec<String>> {
+    pub async fn hint(
+        &self,
+        Hint {
+            name,
+            path,
+            node,
+            job,
+        }: Hint,
+    ) -> Result<Vec<String>> {
         let path = path.map(String::from_utf8).transpose();
         let path = path.map_err(|_| Error::usage("with a server, a hint's path must be UTF-8"))?;
-        let hint = jobs::Hint { name, path, node: node.map(|id| id.to_string()), job };
+        let hint = jobs::Hint {
+            name,
+            path,
+            node: node.map(|id| id.to_string()),
+            job,
+        };
         self.call(Method::POST, &["hint"], &hint).await
     }
 
@@ -61,14 +81,26 @@ impl RemoteCluster {
             Rollback::Job(job) => (Some(job), false),
             Rollback::Provider => (None, true),
         };
-        self.call(Method::POST, &["rollback"], &jobs::Rollback { job, provider }).await
+        self.call(
+            Method::POST,
+            &["rollback"],
+            &jobs::Rollback { job, provider },
+        )
+        .await
     }
 
     /// The result shows `tell` each event from now on, and ends only when the server stops sending.
-    pub async fn follow<F: Fn(Event)>(&self, tell: F) -> Result<impl Future<Output = Error> + use<F>> {
+    pub async fn follow<F: Fn(Event)>(
+        &self,
+        tell: F,
+    ) -> Result<impl Future<Output = Error> + use<F>> {
         let query = [("cluster", self.name.as_str()), ("follow", "true")];
-        let events = self.client.stream(self.client.request(Method::GET, &["events"], &query)).await?;
-        let (mut lines, address) = (BufReader::new(events).lines(), self.client.address.clone());
+        let events = self
+            .client
+            .stream(self.client.request(Method::GET, &["events"], &query))
+            .await?;
+        let mut lines = BufReader::new(events).lines();
+        let address = self.client.address.clone();
         Ok(async move {
             while let Ok(Some(line)) = lines.next_line().await {
                 match serde_json::from_str(&line) {

@@ -15,8 +15,9 @@ use std::time::Duration;
 use futures::stream;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
-use nodeferry_engine::{Environment, Error, ErrorKind, Result};
-use nodeferry_transport::{Reader, root_cause};
+use nodeferry_base::text::root_cause;
+use nodeferry_base::{Code, Environment, Error, ErrorKind, Result};
+use nodeferry_transport::Reader;
 use reqwest::{RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -34,7 +35,8 @@ const TOKEN_VARIABLE: &str = "NODEFERRY_TOKEN";
 const TENANT_VARIABLE: &str = "NODEFERRY_TENANT";
 
 /// A stream that breaks off cannot say which it was.
-const CUT_OFF: &str = "it went away, the token has ended, or the operator has changed the tenant's rights";
+const CUT_OFF: &str =
+    "it went away, the token has ended, or the operator has changed the tenant's rights";
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(20);
 /// How long a request waits for a quota that the server says will have room again.
@@ -59,19 +61,32 @@ impl Client {
     pub fn new(server: &str, environment: &Environment) -> Result<Self> {
         let address = Address::parse(server)?;
         let mut headers = HeaderMap::new();
-        headers.extend(header(environment, TOKEN_VARIABLE, "Bearer ")?.map(|token| (AUTHORIZATION, token)));
+        headers.extend(
+            header(environment, TOKEN_VARIABLE, "Bearer ")?.map(|token| (AUTHORIZATION, token)),
+        );
         if let Some(tenant) = header(environment, TENANT_VARIABLE, "")? {
             headers.extend(HeaderName::try_from(TENANT_HEADER).map(|name| (name, tenant)));
         }
         let has_token = headers.contains_key(AUTHORIZATION);
-        let http = nodeferry_engine::web_client()
+        let http = nodeferry_base::web::client_builder()
             .http1_only()
             .connect_timeout(CONNECT_PATIENCE)
             .default_headers(headers);
-        let http = address.configure(http, environment)?.build().map_err(|error| {
-            Error::usage(format!("cannot set up TLS: {}. Check NODEFERRY_SERVER_CA", root_cause(&error)))
-        })?;
-        Ok(Self { http, address: Arc::new(address), has_token, tunnels: Arc::default() })
+        let http = address
+            .configure(http, environment)?
+            .build()
+            .map_err(|error| {
+                Error::usage(format!(
+                    "cannot set up TLS: {}. Check NODEFERRY_SERVER_CA",
+                    root_cause(&error)
+                ))
+            })?;
+        Ok(Self {
+            http,
+            address: Arc::new(address),
+            has_token,
+            tunnels: Arc::default(),
+        })
     }
 
     /// Each of `path` is one segment after `/v1`, whatever it holds.
@@ -79,10 +94,12 @@ impl Client {
         let mut url = format!("{}/v1", self.address.base());
         for segment in path {
             url.push('/');
-            url.extend(url::form_urlencoded::byte_serialize(segment.as_bytes()).map(|part| match part {
-                "+" => "%20",
-                part => part,
-            }));
+            url.extend(
+                url::form_urlencoded::byte_serialize(segment.as_bytes()).map(|part| match part {
+                    "+" => "%20",
+                    part => part,
+                }),
+            );
             // A URL would drop these, and so name another route.
             if matches!(*segment, "" | "." | "..") {
                 url += "%20";
@@ -90,7 +107,9 @@ impl Client {
         }
         if !query.is_empty() {
             url.push('?');
-            url += &url::form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+            url += &url::form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(query)
+                .finish();
         }
         self.http.request(method, url)
     }
@@ -113,13 +132,20 @@ impl Client {
         request: RequestBuilder,
         body: &(impl Serialize + Sync),
     ) -> Result<T> {
-        let body = serde_json::to_vec(body)
-            .map_err(|error| Error::failure(format!("cannot write the request as JSON: {error}")))?;
-        self.read(request.header(CONTENT_TYPE, "application/json").body(body)).await
+        let body = serde_json::to_vec(body).map_err(|error| {
+            Error::failure(format!("cannot write the request as JSON: {error}"))
+        })?;
+        self.read(request.header(CONTENT_TYPE, "application/json").body(body))
+            .await
     }
 
     async fn read<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        let body = self.send(request).await?.bytes().await.map_err(|error| self.unreachable(&error))?;
+        let body = self
+            .send(request)
+            .await?
+            .bytes()
+            .await
+            .map_err(|error| self.unreachable(&error))?;
         self.parse(if body.is_empty() { b"null" } else { &body })
     }
 
@@ -151,7 +177,10 @@ impl Client {
         let mut deadline = started + QUOTA_PATIENCE;
         loop {
             let again = request.try_clone();
-            let response = request.send().await.map_err(|error| self.unreachable(&error))?;
+            let response = request
+                .send()
+                .await
+                .map_err(|error| self.unreachable(&error))?;
             if response.status().is_success() || response.status().is_informational() {
                 return Ok(response);
             }
@@ -160,30 +189,40 @@ impl Client {
                 deadline = Instant::now() + QUOTA_PATIENCE;
             }
             let pause = problem.retry_after().filter(|pause| {
-                problem.error.kind == Kind::OverQuota && *pause < deadline.duration_since(Instant::now())
+                problem.error.kind == Kind::OverQuota
+                    && *pause < deadline.duration_since(Instant::now())
             });
-            let Some((again, pause)) = again.zip(pause) else { return Err(problem.into()) };
+            let Some((again, pause)) = again.zip(pause) else {
+                return Err(problem.into());
+            };
             if started.elapsed() > LONGEST_PAUSE {
                 TOLD.call_once(|| tracing::warn!("waiting for room: {problem}"));
             }
-            tokio::time::sleep(pause.max((started.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))
-                .await;
+            tokio::time::sleep(
+                pause.max((started.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),
+            )
+            .await;
             request = again;
         }
     }
 
     async fn problem(&self, response: Response) -> Problem {
-        let (address, status) = (&self.address, response.status());
+        let address = &self.address;
+        let status = response.status();
         match serde_json::from_slice::<Problem>(&response.bytes().await.unwrap_or_default()) {
-            Ok(problem) if problem.error.kind == Kind::Unauthorized && !self.has_token => Problem::new(
-                Kind::Unauthorized,
-                format!("{address} needs a token. Put one from `nodeferry token create` in {TOKEN_VARIABLE}"),
-            ),
-            Ok(mut problem) => {
-                let header = format!("the header {TENANT_HEADER}");
-                problem.error.message = problem.error.message.replace(&header, TENANT_VARIABLE);
-                problem
+            Ok(problem) if problem.error.kind == Kind::Unauthorized && !self.has_token => {
+                Problem::new(
+                    Kind::Unauthorized,
+                    format!(
+                        "{address} needs a token. Put one from `nodeferry token create` in {TOKEN_VARIABLE}"
+                    ),
+                )
             }
+            Ok(problem) if problem.error.code == Some(Code::NoTenant) => Problem::usage(format!(
+                "an operator's token has no tenant. Name one in {TENANT_VARIABLE}"
+            ))
+            .with_code(Code::NoTenant),
+            Ok(problem) => problem,
             Err(_) => Problem::new(
                 match status {
                     StatusCode::PAYLOAD_TOO_LARGE => Kind::TooLarge,
@@ -198,21 +237,35 @@ impl Client {
     }
 
     fn unreachable(&self, error: &reqwest::Error) -> Error {
-        let (address, cause) = (&self.address, root_cause(error));
+        let address = &self.address;
+        let cause = root_cause(error);
         let message = if cause.contains("certificate") {
-            format!("cannot trust {address}: {cause}. Name its authority's PEM file in NODEFERRY_SERVER_CA")
+            format!(
+                "cannot trust {address}: {cause}. Name its authority's PEM file in NODEFERRY_SERVER_CA"
+            )
         } else if error.is_connect() {
-            format!("cannot reach {address}: {cause}. Check --server, and that `nodeferry serve` runs there")
+            format!(
+                "cannot reach {address}: {cause}. Check --server, and that `nodeferry serve` runs there"
+            )
         } else {
-            format!("lost the connection to {address}: {cause}. The request may have been carried out")
+            format!(
+                "lost the connection to {address}: {cause}. The request may have been carried out"
+            )
         };
         Error::new(ErrorKind::Unavailable, message)
     }
 }
 
 fn header(environment: &Environment, variable: &str, prefix: &str) -> Result<Option<HeaderValue>> {
-    let Some(text) = environment.variable(variable).filter(|text| !text.is_empty()) else { return Ok(None) };
-    let value = text.to_str().and_then(|text| HeaderValue::try_from(format!("{prefix}{}", text.trim())).ok());
+    let Some(text) = environment
+        .variable(variable)
+        .filter(|text| !text.is_empty())
+    else {
+        return Ok(None);
+    };
+    let value = text
+        .to_str()
+        .and_then(|text| HeaderValue::try_from(format!("{prefix}{}", text.trim())).ok());
     let mut value =
         value.ok_or_else(|| Error::usage(format!("{variable} must be one line of plain text")))?;
     value.set_sensitive(true);

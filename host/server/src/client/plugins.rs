@@ -2,8 +2,8 @@
 
 use http::Method;
 use http::header::CONTENT_TYPE;
-use nodeferry_engine::Result;
-use nodeferry_engine::depot::Upload;
+use nodeferry_base::Result;
+use nodeferry_registry::Upload;
 
 use super::Client;
 use crate::api::plugins::{Activate, SIGNATURE_HEADER};
@@ -15,21 +15,39 @@ impl Client {
     }
 
     /// Only a plugin's first version is put in force by this.
-    pub async fn upload(&self, name: &str, Upload { component, signature }: Upload) -> Result<PluginRecord> {
+    pub async fn upload(
+        &self,
+        name: &str,
+        Upload {
+            component,
+            signature,
+        }: Upload,
+    ) -> Result<PluginRecord> {
         let mut request = self.request(Method::PUT, &["plugins", name], &[]);
         if let Some(signature) = signature {
             request = request.header(SIGNATURE_HEADER, signature);
         }
-        self.read(request.header(CONTENT_TYPE, "application/wasm").body(component)).await
+        self.read(
+            request
+                .header(CONTENT_TYPE, "application/wasm")
+                .body(component),
+        )
+        .await
     }
 
     /// With no digest, the last upload.
     pub async fn activate(&self, name: &str, digest: Option<String>) -> Result<Activation> {
-        self.call(Method::POST, &["plugins", name, "activate"], &Activate { digest }).await
+        self.call(
+            Method::POST,
+            &["plugins", name, "activate"],
+            &Activate { digest },
+        )
+        .await
     }
 
     /// Undoes the last activation.
     pub async fn roll_back(&self, name: &str) -> Result<Activation> {
-        self.read(self.request(Method::POST, &["plugins", name, "rollback"], &[])).await
+        self.read(self.request(Method::POST, &["plugins", name, "rollback"], &[]))
+            .await
     }
 }

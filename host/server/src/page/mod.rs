@@ -1,6 +1,5 @@
 //! The status page. It is drawn here and holds no script, so the browser can be told to run none.
 
-mod html;
 mod jobs;
 mod nodes;
 mod overview;
@@ -16,11 +15,11 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::header::{CONTENT_SECURITY_POLICY, REFERRER_POLICY, REFRESH};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
 use ring::digest::{SHA256, digest};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use self::html::{Html, text};
 use crate::api::{Caller, Problem, Reply, Route};
 use crate::tenancy::Tenancy;
 use crate::token::Role;
@@ -65,45 +64,71 @@ async fn show(caller: Caller, Query(choice): Query<Choice>) -> Reply<Response> {
         }
         (Ok(own), _) => own.clone(),
         (Err(problem), _) if caller.role() != Role::Operator => return Err(problem),
-        (Err(_), Some(named)) => caller.server().tenancy()?.tenants.get(&named).ok_or_else(|| {
-            Problem::not_found(format!("there is no tenant {named}. The page at / lists them"))
-        })?,
+        (Err(_), Some(named)) => {
+            caller
+                .server()
+                .tenancy()?
+                .tenants
+                .get(&named)
+                .ok_or_else(|| {
+                    Problem::not_found(format!(
+                        "there is no tenant {named}. The page at / lists them"
+                    ))
+                })?
+        }
         (Err(_), None) => {
             // For a thousand tenants this takes long enough to hold up their requests.
             let tenants = caller.server().tenants();
-            let refusals = caller.server().tenancy().map(Tenancy::refusals).unwrap_or_default();
-            let content = tokio::task::spawn_blocking(move || overview::draw(&tenants, &refusals)).await;
-            return Ok(frame("All tenants", Html::default(), content.map_err(Problem::internal)?));
+            let refusals = caller
+                .server()
+                .tenancy()
+                .map(Tenancy::refusals)
+                .unwrap_or_default();
+            let content =
+                tokio::task::spawn_blocking(move || overview::draw(&tenants, &refusals)).await;
+            return Ok(frame(
+                "All tenants",
+                html! {},
+                content.map_err(Problem::internal)?,
+            ));
         }
     };
-    let back = caller
-        .tenant()
-        .is_err()
-        .then(|| text("All tenants").within_with("a", &[("href", ".")]) + text(" · "));
-    let title = caller
-        .held_cluster()
-        .map_or_else(|| tenant.name().to_owned(), |held| format!("{} / {held}", tenant.name()));
-    Ok(frame(&title, back.unwrap_or_default(), tenant::draw(&tenant, caller.held_cluster()).await))
+    let back = html! { @if caller.tenant().is_err() { a href="." { "All tenants" } " · " } };
+    let title = caller.held_cluster().map_or_else(
+        || tenant.name().to_owned(),
+        |held| format!("{} / {held}", tenant.name()),
+    );
+    Ok(frame(
+        &title,
+        back,
+        tenant::draw(&tenant, caller.held_cluster()).await,
+    ))
 }
 
-fn frame(title: &str, links: Html, content: Html) -> Response {
+fn frame(title: &str, links: Markup, content: Markup) -> Response {
     let now = humantime::format_rfc3339_seconds(SystemTime::now())
         .to_string()
         .replace('T', " ")
         .replace('Z', " UTC");
-    let heading = (text("nodeferry").within("small") + text(" ") + text(title)).within("h1");
-    let header = (heading + (links + text(now)).within("p")).within("header");
-    let page = format!(
-        "<!doctype html><html lang=\"en\"><head><meta charset=\"utf-8\">\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\
-         <title>{} · nodeferry</title><style>{STYLE}</style></head><body>{header}{}</body></html>",
-        text(title),
-        content.within("main"),
-    );
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (title) " · nodeferry" }
+                style { (PreEscaped(STYLE)) }
+            }
+            body {
+                header { h1 { small { "nodeferry" } " " (title) } p { (links) (now) } }
+                main { (content) }
+            }
+        }
+    };
     let headers = [
         (CONTENT_SECURITY_POLICY, POLICY.as_str()),
         (REFERRER_POLICY, "no-referrer"),
         (REFRESH, REFRESH_SECONDS),
     ];
-    (headers, axum::response::Html(page)).into_response()
+    (headers, axum::response::Html(page.into_string())).into_response()
 }

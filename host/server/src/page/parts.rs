@@ -3,9 +3,12 @@
 use std::fmt::Display;
 use std::time::SystemTime;
 
-use super::html::{Html, text};
+use maud::{Markup, html};
+use nodeferry_base::size::round_size;
+use nodeferry_base::text::printable;
 
 pub(super) const UNKNOWN: &str = "–";
+const LONGEST_TEXT: usize = 600;
 const MOST_ROWS: usize = 2000;
 
 /// The worst is the greatest.
@@ -18,12 +21,12 @@ pub(super) enum Tone {
 }
 
 impl Tone {
-    pub(super) fn class(self) -> &'static str {
+    pub(super) fn class(self) -> Option<&'static str> {
         match self {
-            Self::Plain => "",
-            Self::Good => "good",
-            Self::Warn => "warn",
-            Self::Bad => "bad",
+            Self::Plain => None,
+            Self::Good => Some("good"),
+            Self::Warn => Some("warn"),
+            Self::Bad => Some("bad"),
         }
     }
 
@@ -33,12 +36,23 @@ impl Tone {
     }
 }
 
-pub(super) fn badge(tone: Tone, word: impl Display) -> Html {
-    text(word).styled("mark", tone.class())
+/// A stranger's words, cut so that they crowd out nothing. Maud escapes the markup in them.
+pub(super) fn text(words: impl Display) -> Markup {
+    let words = words.to_string();
+    let end = words
+        .char_indices()
+        .nth(LONGEST_TEXT)
+        .map_or(words.len(), |(index, _)| index);
+    let lines: Vec<_> = words[..end].split('\n').map(printable).collect();
+    html! { (lines.join("\n")) @if end < words.len() { "…" } }
 }
 
-pub(super) fn tile(label: &str, tone: Tone, figure: impl Display) -> Html {
-    (text(label).within("dt") + text(figure).styled("dd", tone.class())).within("div")
+pub(super) fn badge(tone: Tone, word: impl Display) -> Markup {
+    html! { mark class=[tone.class()] { (text(word)) } }
+}
+
+pub(super) fn tile(label: &str, tone: Tone, figure: impl Display) -> Markup {
+    html! { div { dt { (label) } dd class=[tone.class()] { (text(figure)) } } }
 }
 
 /// With its heading.
@@ -51,61 +65,55 @@ pub(super) enum Column {
 }
 
 impl Column {
-    fn heading_and_class(self) -> (&'static str, &'static str) {
+    fn heading_and_class(self) -> (&'static str, Option<&'static str>) {
         match self {
-            Self::Word(heading) => (heading, ""),
-            Self::Figure(heading) => (heading, "figure"),
-            Self::Prose(heading) => (heading, "prose"),
+            Self::Word(heading) => (heading, None),
+            Self::Figure(heading) => (heading, Some("figure")),
+            Self::Prose(heading) => (heading, Some("prose")),
         }
     }
 }
 
 /// Its cells, and a remark that goes below them unless it is empty.
-pub(super) type Row<const N: usize> = ([Html; N], String);
+pub(super) type Row<const N: usize> = ([Markup; N], String);
 
 /// `if_empty` stands in for a table with no rows.
 pub(super) fn table<const N: usize>(
     columns: [Column; N],
     rows: impl IntoIterator<Item = Row<N>>,
     if_empty: &str,
-) -> Html {
-    let (columns, mut rows) = (columns.map(Column::heading_and_class), rows.into_iter().peekable());
+) -> Markup {
+    let columns = columns.map(Column::heading_and_class);
+    let mut rows = rows.into_iter().peekable();
     if rows.peek().is_none() {
-        return text(if_empty).styled("p", "quiet");
+        return html! { p.quiet { (if_empty) } };
     }
-    let head: Html = columns.iter().map(|(heading, class)| text(heading).styled("th", class)).collect();
-    let row = |(cells, remark): Row<N>| {
-        let cells = cells.into_iter().zip(columns);
-        // A narrow screen shows the heading beside each cell.
-        let cells = cells.map(|(cell, (heading, class))| {
-            cell.within_with("td", &[("class", class), ("data-of", heading)])
-        });
-        let remark = (!remark.is_empty()).then(|| {
-            text(remark).within_with("td", &[("class", "remark"), ("colspan", &N.to_string())]).within("tr")
-        });
-        (cells.collect::<Html>().within("tr") + remark.unwrap_or_default()).within("tbody")
-    };
-    let body: Html = rows.by_ref().take(MOST_ROWS).map(row).collect();
-    let table = (head.within("tr").within("thead") + body).within("table");
-    match rows.count() {
-        0 => table,
-        more => table + text(format_args!("And {more} more, which the API lists.")).styled("p", "quiet"),
+    html! {
+        table {
+            thead { tr { @for (heading, class) in columns { th class=[class] { (heading) } } } }
+            @for (cells, remark) in rows.by_ref().take(MOST_ROWS) {
+                tbody {
+                    tr {
+                        // A narrow screen shows the heading beside each cell.
+                        @for (cell, (heading, class)) in cells.into_iter().zip(columns) {
+                            td class=[class] data-of=(heading) { (cell) }
+                        }
+                    }
+                    @if !remark.is_empty() { tr { td.remark colspan=(N) { (text(remark)) } } }
+                }
+            }
+        }
+        @let more = rows.count();
+        @if more > 0 { p.quiet { "And " (more) " more, which the API lists." } }
     }
 }
 
-pub(super) fn section(id: &'static str, title: &str, content: Html) -> Html {
-    (text(title).within("h2") + content).within_with("section", &[("id", id)])
-}
-
-pub(super) fn size(bytes: u64) -> String {
-    let power = bytes.max(1).ilog(1024);
-    let amount = bytes as f64 / 1024f64.powi(power.cast_signed());
-    let decimals = usize::from(power > 0 && amount < 100.0 && amount.fract() != 0.0);
-    format!("{amount:.decimals$} {}", ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize])
+pub(super) fn section(id: &str, title: &str, content: Markup) -> Markup {
+    html! { section id=(id) { h2 { (title) } (content) } }
 }
 
 pub(super) fn rate(bytes_per_second: u64) -> String {
-    format!("{}/s", size(bytes_per_second))
+    format!("{}/s", round_size(bytes_per_second))
 }
 
 pub(super) fn span(seconds: Option<f64>) -> String {
@@ -120,15 +128,4 @@ pub(super) fn span(seconds: Option<f64>) -> String {
 
 pub(super) fn age(time: Option<SystemTime>) -> String {
     span(time.map(|time| time.elapsed().unwrap_or_default().as_secs_f64()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_are_short_at_every_scale() {
-        let sizes = [0, 1023, 1536, 10 << 30, (500 << 20) + 1, u64::MAX].map(size);
-        assert_eq!(sizes, ["0 B", "1023 B", "1.5 KiB", "10 GiB", "500 MiB", "16 EiB"]);
-    }
 }

@@ -1,43 +1,52 @@
 //! One tenant's page.
 
+use maud::{Markup, html};
+use nodeferry_base::size::round_size;
 use nodeferry_runtime::PluginSource;
 
-use super::html::{Html, text};
 use super::jobs::{Totals, jobs};
-use super::nodes::Census;
+use super::nodes::NodeListings;
 use super::parts::Column::Word;
-use super::parts::{Tone, badge, section, size, table};
+use super::parts::{Tone, badge, section, table, text};
 use super::troubles::troubles;
 use crate::metrics::usage;
 use crate::quota::Usage;
-use crate::tenant::{Glance, PluginRecord, Tenant};
+use crate::tenant::{ClusterOverview, PluginRecord, Tenant};
 
 /// A caller who is `held` to one cluster sees nothing else of the tenant's.
-pub(super) async fn draw(tenant: &Tenant, held: Option<&str>) -> Html {
+pub(super) async fn draw(tenant: &Tenant, held: Option<&str>) -> Markup {
     let is_seen = |cluster: Option<&str>| held.is_none() || cluster == held;
-    let mut clusters = tenant.glance();
+    let mut clusters = tenant.overview();
     clusters.retain(|cluster| is_seen(Some(&cluster.name)));
-    let census = Census::take(tenant, &clusters).await;
+    let listings = NodeListings::take(tenant, &clusters).await;
     let mut events = tenant.events().recent();
     events.retain(|event| is_seen(event.cluster.as_deref()));
-    let (uploads, quotas) =
-        if held.is_none() { (tenant.uploads(), usage(tenant)) } else { Default::default() };
+    let (uploads, quotas) = if held.is_none() {
+        (tenant.uploads(), usage(tenant))
+    } else {
+        Default::default()
+    };
 
-    (census.tile() + Totals::of(&clusters).tiles()).within("dl")
-        + jobs(&clusters)
-        + troubles(
-            "Cluster",
-            events.iter().map(|event| (event.cluster.as_deref().unwrap_or_default(), &**event)),
-        )
-        + census.section()
-        + plugins(tenant, &clusters, &uploads)
-        + in_use(&quotas)
+    let events = events
+        .iter()
+        .map(|event| (event.cluster.as_deref().unwrap_or_default(), &**event));
+    html! {
+        dl { (listings.tile()) (Totals::of(&clusters).tiles()) }
+        (jobs(&clusters))
+        (troubles("Cluster", events))
+        (listings.section())
+        (plugins(tenant, &clusters, &uploads))
+        @if !quotas.is_empty() {
+            (section("quotas", "Quotas", html! { ul { @for usage in &quotas { (gauge(usage)) } } }))
+        }
+    }
 }
 
 /// Those that each cluster runs, and then the uploads that none does.
-fn plugins(tenant: &Tenant, clusters: &[Glance], uploads: &[PluginRecord]) -> Html {
-    let digest = |digest: &str| text(format_args!("{digest:.19}")).within_with("code", &[("title", digest)]);
-    let (mut rows, mut shown) = (Vec::new(), Vec::new());
+fn plugins(tenant: &Tenant, clusters: &[ClusterOverview], uploads: &[PluginRecord]) -> Markup {
+    let digest = |digest: &str| html! { code title=(digest) { (format!("{digest:.19}")) } };
+    let mut rows = Vec::new();
+    let mut shown = Vec::new();
     for cluster in clusters {
         for plugin in &cluster.plugins {
             if shown.contains(&(&cluster.name, plugin.source())) {
@@ -47,7 +56,11 @@ fn plugins(tenant: &Tenant, clusters: &[Glance], uploads: &[PluginRecord]) -> Ht
             rows.push([
                 text(tenant.rights().show(&plugin.source().to_string())),
                 text(&cluster.name),
-                text(if plugin.is_provider() { "provider" } else { "policy" }),
+                text(if plugin.is_provider() {
+                    "provider"
+                } else {
+                    "policy"
+                }),
                 text(&plugin.description().version),
                 digest(plugin.digest()),
             ]);
@@ -55,7 +68,10 @@ fn plugins(tenant: &Tenant, clusters: &[Glance], uploads: &[PluginRecord]) -> Ht
     }
     for upload in uploads {
         let source = PluginSource::Uploaded(upload.name.clone());
-        if let Some(version) = upload.versions.iter().find(|version| version.digest == upload.active)
+        if let Some(version) = upload
+            .versions
+            .iter()
+            .find(|version| version.digest == upload.active)
             && !shown.iter().any(|(_, used)| **used == source)
         {
             let state = badge(Tone::Plain, "unused");
@@ -68,28 +84,40 @@ fn plugins(tenant: &Tenant, clusters: &[Glance], uploads: &[PluginRecord]) -> Ht
             ]);
         }
     }
-    let columns = [Word("Plugin"), Word("Cluster"), Word("Kind"), Word("Version"), Word("Digest")];
+    let columns = [
+        Word("Plugin"),
+        Word("Cluster"),
+        Word("Kind"),
+        Word("Version"),
+        Word("Digest"),
+    ];
     section(
         "plugins",
         "Plugins",
-        table(columns, rows.into_iter().map(|cells| (cells, String::new())), "None."),
+        table(
+            columns,
+            rows.into_iter().map(|cells| (cells, String::new())),
+            "None.",
+        ),
     )
 }
 
-fn in_use(quotas: &[Usage]) -> Html {
-    let gauge = |Usage { quota, used, limit }: &Usage| {
-        let (used, limit) = ((*used)?, *limit as u64);
-        let is_size = matches!(*quota, "disk" | "plugin_memory");
-        let [amount, most] =
-            [used, limit].map(|amount| if is_size { size(amount) } else { amount.to_string() });
-        let [value, high, max] = [used, limit - limit / 10, limit].map(|amount| amount.to_string());
-        let meter =
-            Html::default().within_with("meter", &[("value", &value), ("high", &high), ("max", &max)]);
-        let figures = text(format_args!("{amount} of {most}")).styled("span", "quiet");
-        Some((text(quota).within("span") + figures + meter).within("li"))
+fn gauge(&Usage { quota, used, limit }: &Usage) -> Markup {
+    let Some(used) = used else { return html! {} };
+    let limit = limit as u64;
+    let is_size = matches!(quota, "disk" | "memory" | "plugin_memory");
+    let spell = |amount: u64| {
+        if is_size {
+            round_size(amount)
+        } else {
+            amount.to_string()
+        }
     };
-    if quotas.is_empty() {
-        return Html::default();
+    html! {
+        li {
+            span { (quota) }
+            span.quiet { (spell(used)) " of " (spell(limit)) }
+            meter value=(used) high=(limit - limit / 10) max=(limit) {}
+        }
     }
-    section("quotas", "Quotas", quotas.iter().filter_map(gauge).collect::<Html>().within("ul"))
 }

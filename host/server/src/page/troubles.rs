@@ -3,16 +3,20 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use super::html::{Html, text};
+use maud::Markup;
+
 use super::parts::Column::{Figure, Prose, Word};
-use super::parts::{Tone, age, badge, section, table};
+use super::parts::{Tone, age, badge, section, table, text};
 use crate::tenant::Event;
 
 const MOST_SHOWN: usize = 20;
 
 /// Each event comes with where it happened, and `place` says what kind of thing that is. One that
 /// repeats gets one row, so that a job which keeps failing does not push out the rest.
-pub(super) fn troubles<'a>(place: &'static str, events: impl Iterator<Item = (&'a str, &'a Event)>) -> Html {
+pub(super) fn troubles<'a>(
+    place: &'static str,
+    events: impl Iterator<Item = (&'a str, &'a Event)>,
+) -> Markup {
     let mut seen = HashMap::<_, (&Event, usize)>::new();
     for (place, event) in events {
         if let Some(message) = event.trouble() {
@@ -22,13 +26,36 @@ pub(super) fn troubles<'a>(place: &'static str, events: impl Iterator<Item = (&'
     }
     let mut latest = Vec::from_iter(seen);
     latest.sort_by_key(|(_, (event, _))| Reverse(event.time));
-    let rows = latest.into_iter().take(MOST_SHOWN).map(|((place, message), (event, times))| {
-        let kind = if event.is_denial() { badge(Tone::Warn, "denied") } else { badge(Tone::Bad, "error") };
-        (
-            [text(age(Some(event.time.0)) + " ago"), text(place), kind, text(times), text(message)],
-            String::new(),
-        )
-    });
-    let columns = [Word("Last"), Word(place), Word("Kind"), Figure("Times"), Prose("Message")];
-    section("errors", "Recent errors and denials", table(columns, rows, "None."))
+    let rows = latest
+        .into_iter()
+        .take(MOST_SHOWN)
+        .map(|((place, message), (event, times))| {
+            let kind = if event.is_denial() {
+                badge(Tone::Warn, "denied")
+            } else {
+                badge(Tone::Bad, "error")
+            };
+            (
+                [
+                    text(age(Some(event.time.0)) + " ago"),
+                    text(place),
+                    kind,
+                    text(times),
+                    text(message),
+                ],
+                String::new(),
+            )
+        });
+    let columns = [
+        Word("Last"),
+        Word(place),
+        Word("Kind"),
+        Figure("Times"),
+        Prose("Message"),
+    ];
+    section(
+        "errors",
+        "Recent errors and denials",
+        table(columns, rows, "None."),
+    )
 }

@@ -1,7 +1,7 @@
 //! What one tenant may use, and how much of it is in use.
 //!
 //! A request that finds a quota used up is refused at once. A job waits for its turn instead, so that
-//! nothing is lost: the engine sees to that through the [`Budget`].
+//! nothing is lost: each job sees to that through the [`Budget`].
 
 mod settings;
 mod size;
@@ -12,9 +12,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
-use nodeferry_engine::cluster::Filter;
-use nodeferry_engine::{Budget, Cluster, Error, Result};
-use nodeferry_runtime::{Failure, Loan, Plugin, Share, Spent, Stock, Threads, TokenBucket, without_waiting};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::{Budget, Cluster, Filter};
+use nodeferry_runtime::{
+    Denial, Failure, Loan, Share, Spent, Stock, Threads, TokenBucket, without_waiting,
+};
 use nodeferry_sync::{Room, Space};
 use parking_lot::Mutex;
 use tokio::sync::MutexGuard;
@@ -46,6 +48,7 @@ struct Bounds {
     requests: Arc<Stock>,
     commands: Arc<Stock>,
     transfers: Arc<Stock>,
+    memory: Arc<Stock>,
     share: Arc<Share>,
     space: Arc<Space>,
     budget: Budget,
@@ -86,40 +89,62 @@ impl Quota {
     pub(crate) fn new(
         quotas: Quotas,
         folders: Vec<PathBuf>,
-        on_denial: impl Fn(&Plugin, &Failure) + Send + Sync + 'static,
+        on_denial: impl Fn(&Denial<'_>) + Send + Sync + 'static,
     ) -> Self {
         let tally = Arc::<Tally>::default();
         let witness = Arc::clone(&tally);
-        let share = Share::new(quotas.of_plugins(), move |plugin, failure| {
+        let share = Share::new(quotas.of_plugins(), move |denial| {
             witness.denial("grant");
-            on_denial(plugin, failure);
+            on_denial(denial);
         });
-        let (transfers, space) = (Stock::new(quotas.transfers), Space::new(folders, quotas.disk));
+        let transfers = Stock::new(quotas.transfers);
+        let memory = Stock::new(quotas.memory);
+        let space = Space::new(folders, quotas.disk);
         let bounds = Bounds {
             quotas: quotas.into(),
             rate: TokenBucket::new(quotas.request_rate, burst(&quotas)).into(),
-            changes: TokenBucket::new(quotas.change_rate, quotas.change_rate * CHANGE_BURST_SECONDS).into(),
+            changes: TokenBucket::new(
+                quotas.change_rate,
+                quotas.change_rate * CHANGE_BURST_SECONDS,
+            )
+            .into(),
             requests: Stock::new(quotas.requests),
             commands: Stock::new(quotas.commands),
-            budget: Budget::new(share.clone(), transfers.clone(), space.clone()),
+            budget: Budget::new(
+                share.clone(),
+                transfers.clone(),
+                memory.clone(),
+                space.clone(),
+            ),
+            memory,
             transfers,
             share,
             space,
             threads: Threads::new(quotas.plugin_cpu),
             launching: Default::default(),
         };
-        Self { bounds: Some(bounds), tally }
+        Self {
+            bounds: Some(bounds),
+            tally,
+        }
     }
 
     /// What is in use stays so, even beyond a lowered quota.
     pub(crate) fn set(&self, quotas: Quotas, folders: Vec<PathBuf>) {
         let Some(bounds) = &self.bounds else { return };
         *bounds.quotas.lock() = quotas;
-        bounds.rate.lock().resize(quotas.request_rate, burst(&quotas));
-        bounds.changes.lock().resize(quotas.change_rate, quotas.change_rate * CHANGE_BURST_SECONDS);
+        bounds
+            .rate
+            .lock()
+            .resize(quotas.request_rate, burst(&quotas));
+        bounds.changes.lock().resize(
+            quotas.change_rate,
+            quotas.change_rate * CHANGE_BURST_SECONDS,
+        );
         bounds.requests.set_limit(quotas.requests);
         bounds.commands.set_limit(quotas.commands);
         bounds.transfers.set_limit(quotas.transfers);
+        bounds.memory.set_limit(quotas.memory);
         bounds.share.set_limits(quotas.of_plugins());
         bounds.threads.set_cores(quotas.plugin_cpu);
         bounds.space.set(folders, quotas.disk);
@@ -127,7 +152,10 @@ impl Quota {
 
     /// For each `Host` of the tenant.
     pub(crate) fn budget(&self) -> Budget {
-        self.bounds.as_ref().map(|bounds| bounds.budget.clone()).unwrap_or_default()
+        self.bounds
+            .as_ref()
+            .map(|bounds| bounds.budget.clone())
+            .unwrap_or_default()
     }
 
     pub(crate) fn tally(&self) -> &Tally {
@@ -136,17 +164,31 @@ impl Quota {
 
     /// Counts a request against `request_rate` and `requests`.
     pub(crate) fn admit(&self) -> Result<Admission> {
-        let Some(bounds) = &self.bounds else { return Ok(Admission { _place: None }) };
+        let Some(bounds) = &self.bounds else {
+            return Ok(Admission { _place: None });
+        };
         let most = bounds.quotas.lock().request_rate;
-        spend(&bounds.rate, "request_rate", format_args!("{most} requests"))?;
-        Ok(Admission { _place: Some(take(&bounds.requests, "requests")?) })
+        spend(
+            &bounds.rate,
+            "request_rate",
+            format_args!("{most} requests"),
+        )?;
+        Ok(Admission {
+            _place: Some(take(&bounds.requests, "requests")?),
+        })
     }
 
     /// Counts a request against `change_rate`, which bounds what the audit log must keep.
     pub(crate) fn admit_change(&self) -> Result<()> {
-        let Some(bounds) = &self.bounds else { return Ok(()) };
+        let Some(bounds) = &self.bounds else {
+            return Ok(());
+        };
         let most = bounds.quotas.lock().change_rate;
-        spend(&bounds.changes, "change_rate", format_args!("{most} changes"))
+        spend(
+            &bounds.changes,
+            "change_rate",
+            format_args!("{most} changes"),
+        )
     }
 
     /// Runs a request's handler, so that it fails at a quota and holds up no other tenant's: a plugin's
@@ -160,49 +202,82 @@ impl Quota {
 
     /// `via` is its label in the metrics: `copy`, `tunnel`, `upload`, `download` or `plugin`.
     pub(crate) fn transfer(&self, via: &'static str) -> Result<Transfer> {
-        let place = self.bounds.as_ref().map(|bounds| take(&bounds.transfers, "transfers")).transpose()?;
-        Ok(Transfer { via, tally: Arc::clone(&self.tally), _place: place })
+        let place = self
+            .bounds
+            .as_ref()
+            .map(|bounds| take(&bounds.transfers, "transfers"))
+            .transpose()?;
+        Ok(Transfer {
+            via,
+            tally: Arc::clone(&self.tally),
+            _place: place,
+        })
     }
 
     /// A command may run for weeks, as a Dask worker does, so it takes no place of a transfer's.
     pub(crate) fn command(&self) -> Result<Transfer> {
-        let place = self.bounds.as_ref().map(|bounds| take(&bounds.commands, "commands")).transpose()?;
-        Ok(Transfer { via: "exec", tally: Arc::clone(&self.tally), _place: place })
+        let place = self
+            .bounds
+            .as_ref()
+            .map(|bounds| take(&bounds.commands, "commands"))
+            .transpose()?;
+        Ok(Transfer {
+            via: "exec",
+            tally: Arc::clone(&self.tally),
+            _place: place,
+        })
     }
 
     /// As last counted.
     pub(crate) fn nodes_of(&self, cluster: &str) -> u64 {
-        self.bounds.as_ref().map_or(0, |bounds| bounds.share.nodes_of(cluster))
+        self.bounds
+            .as_ref()
+            .map_or(0, |bounds| bounds.share.nodes_of(cluster))
     }
 
     pub(crate) fn set_nodes_of(&self, cluster: &str, count: u64) {
-        self.bounds.iter().for_each(|bounds| bounds.share.listed_nodes(cluster, count));
+        self.bounds
+            .iter()
+            .for_each(|bounds| bounds.share.listed_nodes(cluster, count));
     }
 
     /// Says how many nodes deleted clusters have left running.
     pub(crate) fn set_abandoned(&self, count: u64) {
-        self.bounds.iter().for_each(|bounds| bounds.share.set_abandoned(count));
+        self.bounds
+            .iter()
+            .for_each(|bounds| bounds.share.set_abandoned(count));
     }
 
     /// Allows a change from `before` of them, in all clusters together, to `after`. To keep as many
     /// as before is always allowed. The caller must make one change at a time.
     pub(crate) fn check(&self, kept: Kept, before: usize, after: usize) -> Result<()> {
-        let Some(quotas) = self.quotas() else { return Ok(()) };
+        let Some(quotas) = self.quotas() else {
+            return Ok(());
+        };
         let (quota, most) = kept.quota(&quotas);
         if after > before && after as u64 > most {
-            return Err(
-                Failure::over_quota(quota, format!("that would make {after}, of {most}"), None).into()
-            );
+            return Err(Failure::over_quota(
+                quota,
+                format!("that would make {after}, of {most}"),
+                None,
+            )
+            .into());
         }
         Ok(())
     }
 
     pub(crate) fn request_size(&self) -> Option<SizeLimit> {
-        self.quotas().map(|quotas| SizeLimit { quota: "request_size", bytes: quotas.request_size })
+        self.quotas().map(|quotas| SizeLimit {
+            quota: "request_size",
+            bytes: quotas.request_size,
+        })
     }
 
     pub(crate) fn plugin_size(&self) -> Option<SizeLimit> {
-        self.quotas().map(|quotas| SizeLimit { quota: "plugin_size", bytes: quotas.plugin_size })
+        self.quotas().map(|quotas| SizeLimit {
+            quota: "plugin_size",
+            bytes: quotas.plugin_size,
+        })
     }
 
     /// An empty booking of disk. None where there is no limit.
@@ -212,23 +287,39 @@ impl Quota {
 
     /// Says how many bytes the tenant now has outside its folders, as in the store.
     pub(crate) fn set_stored(&self, bytes: u64) {
-        self.bounds.iter().for_each(|bounds| bounds.space.set_elsewhere(bytes));
+        self.bounds
+            .iter()
+            .for_each(|bounds| bounds.space.set_elsewhere(bytes));
     }
 
     /// Counts the nodes of all `clusters` afresh. Hold the result while launching: the provider's call
     /// checks the quota `nodes` against that count.
-    pub(crate) async fn launching(&self, clusters: Vec<Arc<Cluster>>) -> Result<Option<MutexGuard<'_, ()>>> {
-        let Some(bounds) = &self.bounds else { return Ok(None) };
+    pub(crate) async fn launching(
+        &self,
+        clusters: Vec<Arc<Cluster>>,
+    ) -> Result<Option<MutexGuard<'_, ()>>> {
+        let Some(bounds) = &self.bounds else {
+            return Ok(None);
+        };
         let turn = bounds.launching.lock().await;
-        bounds.share.keep_nodes_of(|name| clusters.iter().any(|cluster| cluster.name() == name));
+        bounds
+            .share
+            .keep_nodes_of(|name| clusters.iter().any(|cluster| cluster.name() == name));
         // The cluster that launches counts its own.
         if clusters.len() > 1 {
-            let count = |cluster: Arc<Cluster>| async move { cluster.nodes(Filter::default()).await.err() };
+            let count =
+                |cluster: Arc<Cluster>| async move { cluster.nodes(Filter::default()).await.err() };
             let counts: Vec<_> = clusters.into_iter().map(count).collect();
-            let failures: Vec<_> =
-                stream::iter(counts).buffer_unordered(CLUSTERS_COUNTED_AT_ONCE).collect().await;
+            let failures: Vec<_> = stream::iter(counts)
+                .buffer_unordered(CLUSTERS_COUNTED_AT_ONCE)
+                .collect()
+                .await;
             // One that cannot be reached keeps its last count, so that it stops no other from growing.
-            failures.into_iter().flatten().find(|error| error.quota().is_some()).map_or(Ok(()), Err)?;
+            failures
+                .into_iter()
+                .flatten()
+                .find(|error| error.quota().is_some())
+                .map_or(Ok(()), Err)?;
         }
         Ok(Some(turn))
     }
@@ -238,11 +329,25 @@ impl Quota {
     }
 
     /// Every quota, from memory alone. `count` says how many the tenant keeps.
-    pub(crate) fn usage(&self, clusters: &[Arc<Cluster>], count: impl Fn(Kept) -> usize) -> Vec<Usage> {
-        let (Some(bounds), Some(quotas)) = (&self.bounds, self.quotas()) else { return Vec::new() };
-        let row = |quota, used: u64, limit: u64| Usage { quota, used: Some(used), limit: limit as f64 };
+    pub(crate) fn usage(
+        &self,
+        clusters: &[Arc<Cluster>],
+        count: impl Fn(Kept) -> usize,
+    ) -> Vec<Usage> {
+        let (Some(bounds), Some(quotas)) = (&self.bounds, self.quotas()) else {
+            return Vec::new();
+        };
+        let row = |quota, used: u64, limit: u64| Usage {
+            quota,
+            used: Some(used),
+            limit: limit as f64,
+        };
         let stock = |quota, stock: &Stock| row(quota, stock.used(), stock.limit());
-        let only_limit = |quota, limit| Usage { quota, used: None, limit };
+        let only_limit = |quota, limit| Usage {
+            quota,
+            used: None,
+            limit,
+        };
         let kept = |kept: Kept| {
             let (quota, most) = kept.quota(&quotas);
             row(quota, count(kept) as u64, most)
@@ -250,12 +355,16 @@ impl Quota {
         vec![
             only_limit("plugin_cpu", quotas.plugin_cpu),
             stock("plugin_memory", &bounds.share.memory),
+            stock("memory", &bounds.memory),
             stock("calls", &bounds.share.calls),
             stock("commands", &bounds.commands),
             stock("transfers", &bounds.transfers),
             row(
                 "nodes",
-                clusters.iter().map(|cluster| bounds.share.nodes_of(cluster.name())).sum::<u64>()
+                clusters
+                    .iter()
+                    .map(|cluster| bounds.share.nodes_of(cluster.name()))
+                    .sum::<u64>()
                     + bounds.share.abandoned(),
                 quotas.nodes,
             ),
@@ -263,7 +372,11 @@ impl Quota {
             kept(Kept::Jobs),
             kept(Kept::Plugins),
             only_limit("plugin_size", quotas.plugin_size as f64),
-            Usage { quota: "disk", used: bounds.space.used(), limit: quotas.disk as f64 },
+            Usage {
+                quota: "disk",
+                used: bounds.space.used(),
+                limit: quotas.disk as f64,
+            },
             stock("requests", &bounds.requests),
             only_limit("request_rate", quotas.request_rate),
             only_limit("change_rate", quotas.change_rate),
@@ -296,10 +409,17 @@ fn burst(quotas: &Quotas) -> f64 {
     (quotas.request_rate * BURST_SECONDS).max(1.0)
 }
 
-fn spend(bucket: &Mutex<TokenBucket>, quota: &'static str, most: std::fmt::Arguments<'_>) -> Result<()> {
-    let (mut bucket, now) = (bucket.lock(), Instant::now());
+fn spend(
+    bucket: &Mutex<TokenBucket>,
+    quota: &'static str,
+    most: std::fmt::Arguments<'_>,
+) -> Result<()> {
+    let mut bucket = bucket.lock();
+    let now = Instant::now();
     if let Some(wait) = bucket.wait_for(1.0, now) {
-        return Err(Failure::over_quota(quota, format!("more than {most} a second"), Some(wait)).into());
+        return Err(
+            Failure::over_quota(quota, format!("more than {most} a second"), Some(wait)).into(),
+        );
     }
     bucket.spend(1.0, now);
     Ok(())
@@ -307,7 +427,11 @@ fn spend(bucket: &Mutex<TokenBucket>, quota: &'static str, most: std::fmt::Argum
 
 fn take(stock: &Arc<Stock>, quota: &'static str) -> Result<Loan> {
     stock.try_take().ok_or_else(|| {
-        let detail = format!("{} {quota} are under way, of {}", stock.used(), stock.limit());
+        let detail = format!(
+            "{} {quota} are under way, of {}",
+            stock.used(),
+            stock.limit()
+        );
         Error::from(Failure::over_quota(quota, detail, Some(ASK_AGAIN)))
     })
 }

@@ -14,6 +14,9 @@ pub(crate) struct Quotas {
     /// Bytes for all plugin calls together, and for the compiler.
     #[serde(deserialize_with = "deserialize_size")]
     pub(crate) plugin_memory: u64,
+    /// Bytes for the listings of copies and jobs, their compiled globs, and the replies of dry runs.
+    #[serde(deserialize_with = "deserialize_size")]
+    pub(crate) memory: u64,
     /// Plugin calls at once.
     #[serde(deserialize_with = "at_least_one")]
     pub(crate) calls: u64,
@@ -55,6 +58,7 @@ impl Default for Quotas {
         Self {
             plugin_cpu: 0.5,
             plugin_memory: 1 << 30,
+            memory: 1 << 30,
             calls: 16,
             commands: 100,
             transfers: 16,
@@ -93,7 +97,10 @@ fn number<'de, D: Deserializer<'de>, T: std::str::FromStr>(
         serde_json::Value::String(text) => text,
         other => other.to_string(),
     };
-    text.parse().ok().filter(is_fit).ok_or_else(|| D::Error::custom(format!("`{text}` is not {wanted}")))
+    text.parse()
+        .ok()
+        .filter(is_fit)
+        .ok_or_else(|| D::Error::custom(format!("`{text}` is not {wanted}")))
 }
 
 fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
@@ -101,11 +108,19 @@ fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
 }
 
 fn at_least_one<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
-    number(deserializer, "a whole number above zero, such as 16", |count| *count > 0)
+    number(
+        deserializer,
+        "a whole number above zero, such as 16",
+        |count| *count > 0,
+    )
 }
 
 fn above_zero<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
-    number(deserializer, "a number from 0.001 to a million, such as 0.5", |rate| (1e-3..=1e6).contains(rate))
+    number(
+        deserializer,
+        "a number from 0.001 to a million, such as 0.5",
+        |rate| (1e-3..=1e6).contains(rate),
+    )
 }
 
 #[cfg(test)]
@@ -116,16 +131,33 @@ mod tests {
 
     #[test]
     fn quotas_that_are_left_out_keep_their_defaults() {
-        let read: Quotas = from_value(json!({"nodes": "0", "plugin_cpu": 2, "disk": "1GiB"})).unwrap();
-        assert_eq!(read, Quotas { nodes: 0, plugin_cpu: 2.0, disk: 1 << 30, ..Quotas::default() });
+        let read: Quotas =
+            from_value(json!({"nodes": "0", "plugin_cpu": 2, "disk": "1GiB"})).unwrap();
+        assert_eq!(
+            read,
+            Quotas {
+                nodes: 0,
+                plugin_cpu: 2.0,
+                disk: 1 << 30,
+                ..Quotas::default()
+            }
+        );
     }
 
     #[test]
     fn quota_that_nothing_could_meet_is_refused() {
-        for bad in
-            [json!({"calls": 0}), json!({"nodes": -1}), json!({"plugin_cpu": "NaN"}), json!({"disk": 0})]
-        {
-            assert!(from_value::<Quotas>(bad).unwrap_err().to_string().contains("such as"));
+        for bad in [
+            json!({"calls": 0}),
+            json!({"nodes": -1}),
+            json!({"plugin_cpu": "NaN"}),
+            json!({"disk": 0}),
+        ] {
+            assert!(
+                from_value::<Quotas>(bad)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("such as")
+            );
         }
     }
 }

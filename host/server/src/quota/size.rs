@@ -1,7 +1,7 @@
 //! The quotas on a request's body.
 
-use nodeferry_engine::{Cause, ErrorKind, Result};
-use nodeferry_runtime::spell_size;
+use nodeferry_base::size::spell_size;
+use nodeferry_base::{Cause, Code, Result};
 
 /// A value of a few bytes takes hundreds once it is parsed, and a config's stay in memory.
 const BYTES_FOR_A_VALUE: u64 = 64;
@@ -27,7 +27,11 @@ struct TooLarge {
 impl SizeLimit {
     pub(crate) fn check(self, bytes: u64) -> Result<()> {
         if bytes > self.bytes {
-            Err(TooLarge { limit: self, counting: String::new() }.into())
+            Err(TooLarge {
+                limit: self,
+                counting: String::new(),
+            }
+            .into())
         } else {
             Ok(())
         }
@@ -38,13 +42,17 @@ impl SizeLimit {
             return Ok(());
         }
         let counting = format!(", counting {BYTES_FOR_A_VALUE} more bytes for each of its values");
-        Err(TooLarge { limit: self, counting }.into())
+        Err(TooLarge {
+            limit: self,
+            counting,
+        }
+        .into())
     }
 }
 
 impl Cause for TooLarge {
-    fn kind(&self) -> ErrorKind {
-        ErrorKind::TooLarge
+    fn code(&self) -> Code {
+        Code::TooLarge
     }
 
     fn quota(&self) -> Option<&str> {
@@ -54,7 +62,9 @@ impl Cause for TooLarge {
 
 /// What `json` counts for, found without parsing it.
 pub(crate) fn weight(json: &[u8]) -> u64 {
-    let (mut bytes, mut is_text, mut values) = (json.iter(), false, 0);
+    let mut bytes = json.iter();
+    let mut is_text = false;
+    let mut values = 0;
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => is_text = !is_text,
@@ -72,8 +82,16 @@ mod tests {
 
     #[test]
     fn values_weigh_and_text_that_looks_like_them_does_not() {
-        for (json, values) in [(r#"{"a":[1,2],"b":3}"#, 4), (r#"["[,\"{,","\\",1]"#, 3), ("7", 0)] {
-            assert_eq!(weight(json.as_bytes()), json.len() as u64 + values * BYTES_FOR_A_VALUE, "{json}");
+        for (json, values) in [
+            (r#"{"a":[1,2],"b":3}"#, 4),
+            (r#"["[,\"{,","\\",1]"#, 3),
+            ("7", 0),
+        ] {
+            assert_eq!(
+                weight(json.as_bytes()),
+                json.len() as u64 + values * BYTES_FOR_A_VALUE,
+                "{json}"
+            );
         }
     }
 }

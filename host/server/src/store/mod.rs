@@ -3,21 +3,25 @@
 //! A write is durable when it returns. Nothing above this module knows of SQL or of the state
 //! folder's layout, so that a shared database can take SQLite's place.
 
+mod fault;
 mod folder;
+pub(crate) mod record;
+mod rows;
 mod schema;
 mod sqlite;
 
 use std::collections::BTreeSet;
 
 use async_trait::async_trait;
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
 use nodeferry_runtime::Snapshot;
 
+pub(crate) use self::fault::Fault;
 pub use self::folder::back_up;
 pub(crate) use self::folder::inspect;
-pub(crate) use self::sqlite::{Fault, Sqlite};
-use crate::audit::{Class, Entry, Numbered, Query};
-use crate::tenant::{Abandoned, ClusterRecord, PluginRecord};
+pub(crate) use self::sqlite::Sqlite;
+use crate::audit::entry::{Class, Entry, Numbered, Query};
+use crate::store::record::{Abandoned, ClusterRecord, PluginRecord};
 use crate::terms::Rights;
 use crate::token::{Hash, Token};
 
@@ -57,7 +61,12 @@ pub(crate) trait Store: Send + Sync {
     /// Each with its name.
     async fn clusters(&self, tenant: &str) -> Result<Vec<(String, ClusterRecord)>>;
     /// None deletes the cluster, with its providers' state unless it has abandoned nodes.
-    async fn set_cluster(&self, tenant: &str, name: &str, record: Option<&ClusterRecord>) -> Result<()>;
+    async fn set_cluster(
+        &self,
+        tenant: &str,
+        name: &str,
+        record: Option<&ClusterRecord>,
+    ) -> Result<()>;
 
     async fn abandoned(&self, tenant: &str) -> Result<Vec<Abandoned>>;
     async fn set_abandoned(&self, tenant: &str, all: Vec<Abandoned>) -> Result<()>;
@@ -70,8 +79,12 @@ pub(crate) trait Store: Send + Sync {
     async fn plugins(&self, tenant: &str) -> Result<Vec<PluginRecord>>;
     /// Stores the record together with `component`, that of its newest version, and deletes those
     /// that it no longer names. A record with no version deletes the plugin.
-    async fn set_plugin(&self, tenant: &str, record: &PluginRecord, component: Option<Vec<u8>>)
-    -> Result<()>;
+    async fn set_plugin(
+        &self,
+        tenant: &str,
+        record: &PluginRecord,
+        component: Option<Vec<u8>>,
+    ) -> Result<()>;
     async fn component(&self, tenant: &str, name: &str, digest: &str) -> Result<Vec<u8>>;
 
     /// Oldest first.

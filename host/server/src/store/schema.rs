@@ -2,7 +2,7 @@
 
 use rusqlite::{Connection, TransactionBehavior};
 
-use super::sqlite::Fault;
+use super::fault::Fault;
 
 /// "NFRY", which tells our database from any other.
 const APPLICATION: i32 = 0x4e46_5259;
@@ -56,7 +56,10 @@ pub(super) const MIGRATIONS: &[&str] = &[
 ];
 
 /// The steps that the database has yet to take. It changes nothing, so a refused file stays as it is.
-pub(super) fn pending<'a>(connection: &Connection, steps: &'a [&'a str]) -> Result<&'a [&'a str], Fault> {
+pub(super) fn pending<'a>(
+    connection: &Connection,
+    steps: &'a [&'a str],
+) -> Result<&'a [&'a str], Fault> {
     let ask = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
                FROM pragma_application_id, pragma_user_version";
     let (application, version, objects): (i32, u32, u32) =
@@ -64,7 +67,10 @@ pub(super) fn pending<'a>(connection: &Connection, steps: &'a [&'a str]) -> Resu
     if application != APPLICATION && objects > 0 {
         return Err(Fault::Foreign);
     }
-    steps.get(version as usize..).ok_or(Fault::Newer { found: version, known: steps.len() })
+    steps.get(version as usize..).ok_or(Fault::Newer {
+        found: version,
+        known: steps.len(),
+    })
 }
 
 /// Takes all the pending steps, or none.
@@ -74,10 +80,13 @@ pub(super) fn migrate(connection: &mut Connection, steps: &[&str]) -> Result<(),
     }
     // Asked again under the lock, since another process may be doing the same.
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    pending(&transaction, steps)?.iter().try_for_each(|step| transaction.execute_batch(step))?;
+    pending(&transaction, steps)?
+        .iter()
+        .try_for_each(|step| transaction.execute_batch(step))?;
     let version = steps.len();
-    transaction
-        .execute_batch(&format!("PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {version}"))?;
+    transaction.execute_batch(&format!(
+        "PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {version}"
+    ))?;
     Ok(transaction.commit()?)
 }
 
@@ -88,27 +97,46 @@ mod tests {
     fn released() -> Connection {
         let mut db = Connection::open_in_memory().unwrap();
         migrate(&mut db, MIGRATIONS).unwrap();
-        db.execute("INSERT INTO clusters VALUES ('red', 'main', '{}')", []).unwrap();
+        db.execute("INSERT INTO clusters VALUES ('red', 'main', '{}')", [])
+            .unwrap();
         db
     }
 
     #[test]
     fn later_step_keeps_the_records_and_shuts_out_the_earlier_release() {
-        let (mut db, steps) =
-            (released(), [MIGRATIONS, &["ALTER TABLE clusters ADD note TEXT DEFAULT 'x'"]].concat());
+        let mut db = released();
+        let steps = [
+            MIGRATIONS,
+            &["ALTER TABLE clusters ADD note TEXT DEFAULT 'x'"],
+        ]
+        .concat();
         migrate(&mut db, &steps).unwrap();
         migrate(&mut db, &steps).unwrap();
-        let row = db.query_row("SELECT name || note FROM clusters", [], |row| row.get::<_, String>(0));
+        let row = db.query_row("SELECT name || note FROM clusters", [], |row| {
+            row.get::<_, String>(0)
+        });
         assert_eq!(row.unwrap(), "mainx");
-        assert!(matches!(migrate(&mut db, MIGRATIONS), Err(Fault::Newer { .. })));
+        assert!(matches!(
+            migrate(&mut db, MIGRATIONS),
+            Err(Fault::Newer { .. })
+        ));
     }
 
     #[test]
     fn step_that_fails_undoes_those_before_it() {
         let mut db = released();
-        assert!(migrate(&mut db, &[MIGRATIONS, &["DELETE FROM clusters", "not sql"]].concat()).is_err());
+        assert!(
+            migrate(
+                &mut db,
+                &[MIGRATIONS, &["DELETE FROM clusters", "not sql"]].concat()
+            )
+            .is_err()
+        );
         assert!(pending(&db, MIGRATIONS).unwrap().is_empty());
-        assert_eq!(db.query_row("SELECT count(*) FROM clusters", [], |row| row.get(0)), Ok(1));
+        assert_eq!(
+            db.query_row("SELECT count(*) FROM clusters", [], |row| row.get(0)),
+            Ok(1)
+        );
     }
 
     #[test]

@@ -1,61 +1,29 @@
 //! The store in one SQLite file.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use nodeferry_engine::{Cause, Error, ErrorKind, Result};
+use nodeferry_base::{Error, Result};
 use nodeferry_runtime::Snapshot;
-use rusqlite::{Connection, OptionalExtension, Params, Transaction, TransactionBehavior, params};
+use rusqlite::{Connection, OptionalExtension, Transaction, TransactionBehavior, params};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::fault::Fault;
+use super::rows::{known_tenants, records};
 use super::{KnownTenants, StateKey, Store, folder, schema};
-use crate::audit::{Class, Entry, Numbered, Query};
-use crate::tenant::{Abandoned, ClusterRecord, PluginRecord};
+use crate::audit::entry::{Class, Entry, Numbered, Query};
+use crate::store::record::{Abandoned, ClusterRecord, PluginRecord};
 use crate::token::{Hash, Token};
 
 /// A plugin chooses its own name, so one that kept changing it could else fill the disk.
 const MOST_STATES_OF_A_CLUSTER: u32 = 8;
 const LONGEST_QUEUE: Duration = Duration::from_secs(20);
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
-    #[error(
-        "it was written by a newer nodeferry: its schema is version {found}, and this release knows {known}. \
-         Upgrade nodeferry, or restore a backup"
-    )]
-    Newer { found: u32, known: usize },
-    #[error("it is not nodeferry's database. Check --state")]
-    Foreign,
-    #[error("a record is damaged ({0}). Restore a backup")]
-    Damaged(#[from] serde_json::Error),
-    #[error("it has been busy for too long")]
-    Busy,
-    #[error("{0}")]
-    Sqlite(#[from] rusqlite::Error),
-}
-
-impl Cause for Fault {
-    fn kind(&self) -> ErrorKind {
-        match self {
-            Self::Sqlite(_) | Self::Busy => ErrorKind::Unavailable,
-            _ => ErrorKind::Failure,
-        }
-    }
-}
-
-impl Fault {
-    pub(super) fn of(self, path: &Path) -> Error {
-        Error::from(self).context(format_args!("cannot use {}", path.display()))
-    }
-}
 
 pub(crate) struct Sqlite {
     main: Worker,
@@ -93,18 +61,15 @@ impl Sqlite {
             let (path, _setting_up) = folder::prepare(&folder)?;
             let _claim = is_server.then(|| folder::claim(&folder)).transpose()?;
             let worker = || Worker::open(&path).map_err(|fault| fault.of(&path));
-            Ok::<_, Error>(Self { main: worker()?, states: worker()?, tokens: worker()?, _claim })
+            Ok::<_, Error>(Self {
+                main: worker()?,
+                states: worker()?,
+                tokens: worker()?,
+                _claim,
+            })
         };
         Ok(Arc::new(spawn_blocking(open).await??))
     }
-}
-
-pub(super) fn known_tenants(db: &Connection) -> Result<KnownTenants, Fault> {
-    let names = |removed: bool| {
-        let sql = "SELECT json_quote(name) FROM tenants WHERE removed = ?";
-        records(db, sql, [removed]).map(BTreeSet::from_iter)
-    };
-    Ok(KnownTenants { in_force: names(false)?, removed: names(true)? })
 }
 
 /// A connection. Callers queue for it as tasks, and only the one whose turn it is takes a thread.
@@ -141,20 +106,14 @@ impl Worker {
         work: impl FnOnce(&Transaction) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T> {
         self.run(|connection| {
-            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let outcome = work(&transaction)?;
             transaction.commit()?;
             Ok(outcome)
         })
         .await
     }
-}
-
-/// Decodes the first column of each row.
-fn records<T: DeserializeOwned>(db: &Connection, sql: &str, params: impl Params) -> Result<Vec<T>, Fault> {
-    let mut statement = db.prepare_cached(sql)?;
-    let texts = statement.query_map(params, |row| row.get::<_, String>(0))?;
-    texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
 }
 
 fn encode(record: &impl Serialize) -> Result<String, Fault> {
@@ -170,30 +129,47 @@ impl Store for Sqlite {
     async fn set_tenants(&self, names: Vec<String>) -> Result<()> {
         let set = move |db: &Transaction| {
             db.execute("UPDATE tenants SET removed = 1", [])?;
-            db.execute("REPLACE INTO tenants SELECT value, 0 FROM json_each(?)", [encode(&names)?])?;
+            db.execute(
+                "REPLACE INTO tenants SELECT value, 0 FROM json_each(?)",
+                [encode(&names)?],
+            )?;
             Ok(())
         };
         self.main.write(set).await
     }
 
     async fn clusters(&self, tenant: &str) -> Result<Vec<(String, ClusterRecord)>> {
-        let sql = "SELECT '[' || json_quote(name) || ',' || record || ']' FROM clusters WHERE tenant = ?";
+        let sql =
+            "SELECT '[' || json_quote(name) || ',' || record || ']' FROM clusters WHERE tenant = ?";
         let key = [tenant.to_owned()];
         self.main.run(|db| records(db, sql, key)).await
     }
 
-    async fn set_cluster(&self, tenant: &str, name: &str, record: Option<&ClusterRecord>) -> Result<()> {
-        let (tenant, name, record) = (tenant.to_owned(), name.to_owned(), record.map(encode).transpose()?);
+    async fn set_cluster(
+        &self,
+        tenant: &str,
+        name: &str,
+        record: Option<&ClusterRecord>,
+    ) -> Result<()> {
+        let tenant = tenant.to_owned();
+        let name = name.to_owned();
+        let record = record.map(encode).transpose()?;
         let set = move |db: &Transaction| {
             match record {
-                Some(record) => db.execute("REPLACE INTO clusters VALUES (?, ?, ?)", [tenant, name, record]),
+                Some(record) => db.execute(
+                    "REPLACE INTO clusters VALUES (?, ?, ?)",
+                    [tenant, name, record],
+                ),
                 None => {
                     db.execute(
                         "DELETE FROM states WHERE tenant = ?1 AND cluster = ?2
                          AND NOT EXISTS (SELECT 1 FROM abandoned WHERE tenant = ?1 AND cluster = ?2)",
                         [&tenant, &name],
                     )?;
-                    db.execute("DELETE FROM clusters WHERE tenant = ? AND name = ?", [tenant, name])
+                    db.execute(
+                        "DELETE FROM clusters WHERE tenant = ? AND name = ?",
+                        [tenant, name],
+                    )
                 }
             }?;
             Ok(())
@@ -203,7 +179,9 @@ impl Store for Sqlite {
 
     async fn abandoned(&self, tenant: &str) -> Result<Vec<Abandoned>> {
         let key = [tenant.to_owned()];
-        self.main.run(|db| records(db, "SELECT record FROM abandoned WHERE tenant = ?", key)).await
+        self.main
+            .run(|db| records(db, "SELECT record FROM abandoned WHERE tenant = ?", key))
+            .await
     }
 
     async fn set_abandoned(&self, tenant: &str, all: Vec<Abandoned>) -> Result<()> {
@@ -221,18 +199,35 @@ impl Store for Sqlite {
         self.main.write(set).await
     }
 
-    async fn state(&self, StateKey { tenant, cluster, plugin }: StateKey) -> Result<Snapshot> {
-        let sql = "SELECT revision, value FROM states WHERE tenant = ? AND cluster = ? AND plugin = ?";
+    async fn state(
+        &self,
+        StateKey {
+            tenant,
+            cluster,
+            plugin,
+        }: StateKey,
+    ) -> Result<Snapshot> {
+        let sql =
+            "SELECT revision, value FROM states WHERE tenant = ? AND cluster = ? AND plugin = ?";
         let read = move |db: &mut Connection| {
-            let row = db.prepare_cached(sql)?.query_row([tenant, cluster, plugin], |row| row.try_into());
+            let row = db
+                .prepare_cached(sql)?
+                .query_row([tenant, cluster, plugin], |row| row.try_into());
             let (revision, value): (i64, _) = row.optional()?.unwrap_or_default();
-            Ok(Snapshot { revision: revision.cast_unsigned(), value })
+            Ok(Snapshot {
+                revision: revision.cast_unsigned(),
+                value,
+            })
         };
         self.states.run(read).await
     }
 
     async fn swap_state(&self, key: StateKey, revision: u64, value: Vec<u8>) -> Result<bool> {
-        let StateKey { tenant, cluster, plugin } = key;
+        let StateKey {
+            tenant,
+            cluster,
+            plugin,
+        } = key;
         let swap = move |db: &Transaction| {
             let swapped = db.execute(
                 "REPLACE INTO states SELECT tenant, name, ?3, ?4 + 1, ?5 FROM clusters
@@ -252,7 +247,9 @@ impl Store for Sqlite {
 
     async fn plugins(&self, tenant: &str) -> Result<Vec<PluginRecord>> {
         let key = [tenant.to_owned()];
-        self.main.run(|db| records(db, "SELECT record FROM plugins WHERE tenant = ?", key)).await
+        self.main
+            .run(|db| records(db, "SELECT record FROM plugins WHERE tenant = ?", key))
+            .await
     }
 
     async fn set_plugin(
@@ -261,13 +258,25 @@ impl Store for Sqlite {
         record: &PluginRecord,
         component: Option<Vec<u8>>,
     ) -> Result<()> {
-        let (tenant, record) = (tenant.to_owned(), record.clone());
+        let tenant = tenant.to_owned();
+        let record = record.clone();
         let set = move |db: &Transaction| {
-            let (tenant, name) = (&tenant, &record.name);
-            let digests: Vec<_> = record.versions.iter().map(|version| &version.digest).collect();
+            let tenant = &tenant;
+            let name = &record.name;
+            let digests: Vec<_> = record
+                .versions
+                .iter()
+                .map(|version| &version.digest)
+                .collect();
             match digests[..] {
-                [] => db.execute("DELETE FROM plugins WHERE tenant = ? AND name = ?", [tenant, name]),
-                _ => db.execute("REPLACE INTO plugins VALUES (?, ?, ?)", [tenant, name, &encode(&record)?]),
+                [] => db.execute(
+                    "DELETE FROM plugins WHERE tenant = ? AND name = ?",
+                    [tenant, name],
+                ),
+                _ => db.execute(
+                    "REPLACE INTO plugins VALUES (?, ?, ?)",
+                    [tenant, name, &encode(&record)?],
+                ),
             }?;
             if let Some((digest, bytes)) = digests.last().zip(component) {
                 db.execute(
@@ -288,15 +297,19 @@ impl Store for Sqlite {
     async fn component(&self, tenant: &str, name: &str, digest: &str) -> Result<Vec<u8>> {
         let sql = "SELECT bytes FROM components WHERE tenant = ? AND name = ? AND digest = ?";
         let key = [tenant, name, digest].map(str::to_owned);
-        self.main.run(|db| Ok(db.query_row(sql, key, |row| row.get(0))?)).await
+        self.main
+            .run(|db| Ok(db.query_row(sql, key, |row| row.get(0))?))
+            .await
     }
 
     async fn tokens(&self) -> Result<Vec<(Hash, Token)>> {
         let read = |db: &mut Connection| {
-            let mut statement = db.prepare_cached("SELECT hash, record FROM tokens ORDER BY rowid")?;
+            let mut statement =
+                db.prepare_cached("SELECT hash, record FROM tokens ORDER BY rowid")?;
             let rows = statement.query_map([], |row| <(Hash, String)>::try_from(row))?;
             rows.map(|row| {
-                Ok(row.map(|(hash, text)| serde_json::from_str(&text).map(|token| (hash, token)))??)
+                Ok(row
+                    .map(|(hash, text)| serde_json::from_str(&text).map(|token| (hash, token)))??)
             })
             .collect()
         };
@@ -305,27 +318,43 @@ impl Store for Sqlite {
 
     async fn token(&self, hash: Hash) -> Result<Option<Token>> {
         let sql = "SELECT record FROM tokens WHERE hash = ?";
-        Ok(self.tokens.run(move |db| records(db, sql, [hash])).await?.pop())
+        Ok(self
+            .tokens
+            .run(move |db| records(db, sql, [hash]))
+            .await?
+            .pop())
     }
 
     async fn add_token(&self, hash: Hash, token: &Token) -> Result<()> {
         let row = (token.id.clone(), hash, encode(token)?);
-        self.main.write(|db| Ok(db.execute("INSERT INTO tokens VALUES (?, ?, ?)", row).map(drop)?)).await
+        self.main
+            .write(|db| {
+                Ok(db
+                    .execute("INSERT INTO tokens VALUES (?, ?, ?)", row)
+                    .map(drop)?)
+            })
+            .await
     }
 
     async fn remove_token(&self, id: &str) -> Result<Option<Token>> {
-        let (sql, key) = ("DELETE FROM tokens WHERE id = ? RETURNING record", [id.to_owned()]);
+        let sql = "DELETE FROM tokens WHERE id = ? RETURNING record";
+        let key = [id.to_owned()];
         Ok(self.main.write(|db| records(db, sql, key)).await?.pop())
     }
 
     async fn update_token(&self, token: &Token) -> Result<()> {
-        let (sql, row) = ("UPDATE tokens SET record = ? WHERE id = ?", [encode(token)?, token.id.clone()]);
-        self.main.write(|db| Ok(db.execute(sql, row).map(drop)?)).await
+        let sql = "UPDATE tokens SET record = ? WHERE id = ?";
+        let row = [encode(token)?, token.id.clone()];
+        self.main
+            .write(|db| Ok(db.execute(sql, row).map(drop)?))
+            .await
     }
 
     async fn token_revision(&self) -> Result<i64> {
         let sql = "SELECT count FROM token_revision";
-        self.tokens.run(|db| Ok(db.prepare_cached(sql)?.query_row([], |row| row.get(0))?)).await
+        self.tokens
+            .run(|db| Ok(db.prepare_cached(sql)?.query_row([], |row| row.get(0))?))
+            .await
     }
 
     async fn add_audit(&self, entries: Vec<(Class, Entry)>, most: u32) -> Result<()> {
@@ -344,7 +373,12 @@ impl Store for Sqlite {
             )?;
             for (class, entry) in entries {
                 let tenant = entry.tenant.as_deref().unwrap_or_default();
-                let row = (tenant, class.name(), class.least_life().as_secs().cast_signed(), encode(&entry)?);
+                let row = (
+                    tenant,
+                    class.name(),
+                    class.least_life().as_secs().cast_signed(),
+                    encode(&entry)?,
+                );
                 let place: i64 = insert.query_row(row, |row| row.get(0))?;
                 trim.execute((tenant, class.name(), place - i64::from(most)))?;
             }
@@ -364,7 +398,11 @@ impl Store for Sqlite {
              (SELECT id, record FROM audit WHERE {whose} AND id > ?2 ORDER BY {key} {order} LIMIT ?3)
              ORDER BY id"
         );
-        let params = (query.tenant.clone(), query.after.unwrap_or(0), query.limit());
+        let params = (
+            query.tenant.clone(),
+            query.after.unwrap_or(0),
+            query.limit(),
+        );
         self.main.run(move |db| records(db, &sql, params)).await
     }
 }
@@ -384,11 +422,25 @@ mod tests {
             ("red", Class::Refusal, "123"),
         ] {
             let entry = |target: char| {
-                (class, Entry { tenant: Some(tenant.into()), ..Entry::new("", &target.to_string()) })
+                (
+                    class,
+                    Entry {
+                        tenant: Some(tenant.into()),
+                        ..Entry::new("", &target.to_string())
+                    },
+                )
             };
-            store.add_audit(targets.chars().map(entry).collect(), 2).await.unwrap();
+            store
+                .add_audit(targets.chars().map(entry).collect(), 2)
+                .await
+                .unwrap();
         }
         let kept = store.audit(Query::default()).await.unwrap();
-        assert_eq!(kept.iter().map(|kept| kept.entry.target.as_str()).collect::<String>(), "bXYZf23");
+        assert_eq!(
+            kept.iter()
+                .map(|kept| kept.entry.target.as_str())
+                .collect::<String>(),
+            "bXYZf23"
+        );
     }
 }

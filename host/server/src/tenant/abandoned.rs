@@ -3,40 +3,41 @@
 
 use std::time::Duration;
 
-use nodeferry_engine::Result;
-use nodeferry_engine::cluster::Filter;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use nodeferry_base::Result;
+use nodeferry_cluster::Filter;
 use tokio::time::timeout;
 
-use super::record::ClusterRecord;
 use super::shelf::Shelf;
 use super::{Home, Tenant};
+use crate::store::record::{Abandoned, ClusterRecord};
 
 /// A forced deletion must not wait long for a provider that may be the reason for it.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Abandoned {
-    pub(crate) cluster: String,
-    provider: Value,
-    pub(super) nodes: u64,
-}
-
 impl Tenant {
     /// Call it before a cluster is deleted unchecked.
     pub(super) async fn abandon_nodes(&self, name: &str) -> Result<()> {
-        let Home::Server(shelf) = &self.home else { return Ok(()) };
+        let Home::Server(shelf) = &self.home else {
+            return Ok(());
+        };
         // A listing brings the quota's count up to date. Without one, its last count stands.
-        _ = timeout(PATIENCE, async { self.cluster(name).await?.nodes(Filter::default()).await }).await;
-        let (nodes, provider) = (self.quota.nodes_of(name), self.record(name)?.provider());
+        _ = timeout(PATIENCE, async {
+            self.cluster(name).await?.nodes(Filter::default()).await
+        })
+        .await;
+        let nodes = self.quota.nodes_of(name);
+        let provider = self.record(name)?.provider();
         if nodes == 0 {
             return Ok(());
         }
         let _committing = self.committing.lock().await;
         let mut all = shelf.abandoned.read().clone();
         all.retain(|other| other.cluster != name || other.provider != provider);
-        all.push(Abandoned { cluster: name.to_owned(), provider, nodes });
+        all.push(Abandoned {
+            cluster: name.to_owned(),
+            provider,
+            nodes,
+        });
         self.set_abandoned(shelf, all).await
     }
 
@@ -49,7 +50,9 @@ impl Tenant {
     ) -> Result<()> {
         let (own, others): (Vec<_>, Vec<_>) = (shelf.abandoned.read().iter().cloned())
             .partition(|left| left.cluster == name && left.provider == record.provider());
-        let Some(Abandoned { nodes, .. }) = own.first() else { return Ok(()) };
+        let Some(Abandoned { nodes, .. }) = own.first() else {
+            return Ok(());
+        };
         self.quota.set_nodes_of(name, *nodes);
         self.set_abandoned(shelf, others).await
     }

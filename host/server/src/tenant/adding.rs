@@ -1,8 +1,8 @@
 //! Changes that may add jobs, and never stop one: others may depend on the jobs that are there.
 
-use nodeferry_engine::config::{JobConfig, check_name};
-use nodeferry_engine::job::Swap;
-use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_cluster::config::{JobConfig, check_name};
+use nodeferry_jobs::Swap;
 use serde_json::{Map, Value};
 
 use super::Tenant;
@@ -69,7 +69,8 @@ impl Tenant {
                 ),
             ));
         }
-        self.replace(cluster, record.with_job_of_config(name, job), Some(name)).await
+        self.replace(cluster, record.with_job_of_config(name, job), Some(name))
+            .await
     }
 }
 

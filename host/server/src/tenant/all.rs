@@ -6,9 +6,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures::stream::{FuturesUnordered, StreamExt};
-use nodeferry_engine::job::Flushed;
-use nodeferry_engine::{Budget, Result};
-use nodeferry_runtime::{Failure, Plugin, Runtime, TokenBucket};
+use nodeferry_base::Result;
+use nodeferry_cluster::Budget;
+use nodeferry_jobs::Flushed;
+use nodeferry_runtime::{Denial, Runtime, TokenBucket};
 use parking_lot::{Mutex, RwLock};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -17,12 +18,12 @@ use tokio_util::task::TaskTracker;
 
 use super::events::Events;
 use super::shelf::Shelf;
-use super::turns::{Procession, Turns};
-use super::{Home, Tenant, Tenure};
+use super::turns::{StartQueue, Turns};
+use super::{Generation, Home, Tenant};
 use crate::audit::{Audit, Class, Entry};
 use crate::quota::Quota;
 use crate::store::Store;
-use crate::terms::{Rights, Roll};
+use crate::terms::{Rights, TenantRights};
 
 /// How long the jobs of a tenant that is removed have for their last flush.
 const LAST_FLUSH: Duration = Duration::from_secs(600);
@@ -36,7 +37,7 @@ pub(crate) struct Tenants {
     store: Arc<dyn Store>,
     audit: Audit,
     runtime: Runtime,
-    procession: Arc<Procession>,
+    start_queue: Arc<StartQueue>,
     reloading: tokio::sync::Mutex<()>,
     /// Those that were removed, and may be in their last flush.
     leaving: Mutex<BTreeMap<String, Weak<Tenant>>>,
@@ -64,7 +65,7 @@ impl Tenants {
             store,
             audit,
             runtime,
-            procession: Arc::new(Procession::new()),
+            start_queue: Arc::new(StartQueue::new()),
             reloading,
             leaving,
             last_flushes,
@@ -81,29 +82,39 @@ impl Tenants {
 
     /// It waits for no plugin or node, so no tenant can hold off its own removal, and one tenant's fault
     /// holds up no other. Clusters open in the background, or at their first request.
-    pub(crate) async fn reload(&self, roll: Roll) -> Result<Reloaded> {
+    pub(crate) async fn reload(&self, roll: TenantRights) -> Result<Reloaded> {
         let _alone = self.reloading.lock().await;
         let known = self.store.tenants().await?;
         let mut removed = self.tenants.read().clone();
-        let (mut added, mut changed, mut reloaded) = (Vec::new(), Vec::new(), Reloaded::default());
+        let mut added = Vec::new();
+        let mut changed = Vec::new();
+        let mut reloaded = Reloaded::default();
         let mut in_force = BTreeSet::new();
         for (name, rights) in roll {
             let prepared = match (removed.remove(&name), rights) {
                 (_, Err(error)) => Err(error),
                 (None, Ok(rights)) => match known.check_name(&name, &rights) {
-                    Ok(()) => self.admit(&name, Arc::new(rights)).await.map(|tenant| added.push(tenant)),
+                    Ok(()) => self
+                        .admit(&name, Arc::new(rights))
+                        .await
+                        .map(|tenant| added.push(tenant)),
                     Err(error) => Err(error),
                 },
                 (Some(tenant), Ok(rights)) if *tenant.rights() == rights => Ok(()),
                 (Some(tenant), Ok(rights)) => self
-                    .next_tenure(&tenant, Arc::new(rights))
+                    .next_generation(&tenant, Arc::new(rights))
                     .await
-                    .map(|tenure| changed.push((tenure, tenant))),
+                    .map(|generation| changed.push((generation, tenant))),
             };
-            in_force.extend((prepared.is_ok() || !known.removed.contains(&name)).then(|| name.clone()));
-            reloaded.refused.extend(prepared.err().map(|error| (name, error.to_string())));
+            in_force
+                .extend((prepared.is_ok() || !known.removed.contains(&name)).then(|| name.clone()));
+            reloaded
+                .refused
+                .extend(prepared.err().map(|error| (name, error.to_string())));
         }
-        self.store.set_tenants(in_force.iter().cloned().collect()).await?;
+        self.store
+            .set_tenants(in_force.iter().cloned().collect())
+            .await?;
         for name in known.in_force.difference(&in_force) {
             self.audit_removal(name, removed.contains_key(name)).await;
         }
@@ -114,9 +125,9 @@ impl Tenants {
             self.dismiss(tenant);
             reloaded.removed.push(name);
         }
-        for (tenure, tenant) in changed {
-            if tenant.enter(tenure).await {
-                tenant.open_all(&self.procession);
+        for (generation, tenant) in changed {
+            if tenant.enter(generation).await {
+                tenant.open_all(&self.start_queue);
             }
             reloaded.changed.push(tenant.name.clone());
         }
@@ -126,7 +137,7 @@ impl Tenants {
             if let Some(earlier) = earlier.as_ref().and_then(Weak::upgrade) {
                 earlier.stop().await;
             }
-            tenant.open_all(&self.procession);
+            tenant.open_all(&self.start_queue);
             reloaded.added.push(tenant.name.clone());
             self.tenants.write().insert(tenant.name.clone(), tenant);
         }
@@ -144,7 +155,12 @@ impl Tenants {
         let mut unflushed = Vec::new();
         if !was_running {
             for (cluster, record) in self.store.clusters(name).await.unwrap_or_default() {
-                unflushed.extend(record.job_names().iter().map(|job| format!("{cluster}/{job}")));
+                unflushed.extend(
+                    record
+                        .job_names()
+                        .iter()
+                        .map(|job| format!("{cluster}/{job}")),
+                );
             }
         }
         let detail = (!unflushed.is_empty()).then(|| {
@@ -157,18 +173,31 @@ impl Tenants {
         if let Some(detail) = &detail {
             tracing::error!(tenant = name, "{detail}");
         }
-        let entry = Entry { tenant: Some(name.to_owned()), detail, ..Entry::new("removeTenant", name) };
+        let entry = Entry {
+            tenant: Some(name.to_owned()),
+            detail,
+            ..Entry::new("removeTenant", name)
+        };
         self.audit.record(Class::Change, entry).await;
     }
 
     /// Ends its requests at once, and its jobs once they are flushed.
     fn dismiss(&self, tenant: Arc<Tenant>) {
-        tenant.tenure().access.cancel();
-        self.leaving.lock().insert(tenant.name.clone(), Arc::downgrade(&tenant));
+        tenant.generation().access.cancel();
+        self.leaving
+            .lock()
+            .insert(tenant.name.clone(), Arc::downgrade(&tenant));
         self.last_flushes.spawn(async move {
-            let halt = tenant.tenure().halt.clone();
-            if timeout(LAST_FLUSH, halt.run_until_cancelled(tenant.finish())).await.is_err() {
-                tracing::error!(tenant = tenant.name, "not flushed: it took over {} s", LAST_FLUSH.as_secs());
+            let halt = tenant.generation().halt.clone();
+            if timeout(LAST_FLUSH, halt.run_until_cancelled(tenant.finish()))
+                .await
+                .is_err()
+            {
+                tracing::error!(
+                    tenant = tenant.name,
+                    "not flushed: it took over {} s",
+                    LAST_FLUSH.as_secs()
+                );
                 tenant.stop().await;
             }
             tracing::info!(tenant = tenant.name, "its jobs have stopped");
@@ -178,13 +207,16 @@ impl Tenants {
     /// Flushes every job, and stops.
     pub(crate) async fn finish(&self) -> Vec<Flushed> {
         let _alone = self.reloading.lock().await;
-        let (tenants, flushes) = (self.all(), FuturesUnordered::new());
+        let tenants = self.all();
+        let flushes = FuturesUnordered::new();
         for tenant in &tenants {
-            flushes.push(self.procession.join(move || tenant.finish()));
+            flushes.push(self.start_queue.join(move || tenant.finish()));
         }
         self.last_flushes.close();
-        let (flushed, leaving) =
-            tokio::join!(flushes.concat(), timeout(LAST_FLUSH_AT_EXIT, self.last_flushes.wait()));
+        let (flushed, leaving) = tokio::join!(
+            flushes.concat(),
+            timeout(LAST_FLUSH_AT_EXIT, self.last_flushes.wait())
+        );
         if leaving.is_err() {
             tracing::error!("a removed tenant's last flush is cut off");
         }
@@ -192,16 +224,23 @@ impl Tenants {
     }
 
     async fn admit(&self, name: &str, rights: Arc<Rights>) -> Result<Arc<Tenant>> {
-        let (events, shelf) =
-            (Events::new(Arc::clone(&rights)), Shelf::read(name, Arc::clone(&self.store)).await?);
-        let records =
-            self.store.clusters(name).await?.into_iter().map(|(name, record)| (name, Arc::new(record)));
+        let events = Events::new(Arc::clone(&rights));
+        let shelf = Shelf::read(name, Arc::clone(&self.store)).await?;
+        let records = self
+            .store
+            .clusters(name)
+            .await?
+            .into_iter()
+            .map(|(name, record)| (name, Arc::new(record)));
         let quota = Quota::new(*rights.quotas(), disk(&rights), self.witness(name, &events));
         quota.set_stored(shelf.bytes());
         quota.set_abandoned(shelf.abandoned_nodes());
         Ok(Arc::new(Tenant {
             name: name.to_owned(),
-            tenure: self.new_tenure(rights, quota.budget(), &shelf).await?.into(),
+            generation: self
+                .new_generation(rights, quota.budget(), &shelf)
+                .await?
+                .into(),
             home: Home::Server(shelf),
             quota,
             events,
@@ -212,30 +251,42 @@ impl Tenants {
     }
 
     /// What runs goes on running if only quotas differ. Requests and streams do if only keys differ.
-    async fn next_tenure(&self, tenant: &Tenant, rights: Arc<Rights>) -> Result<Arc<Tenure>> {
-        match (tenant.tenure(), &tenant.home) {
-            (tenure, Home::Server(shelf)) if !tenure.rights.same_but_for_quotas(&rights) => {
-                let keeps_access = tenure.rights.same_but_for_keys(&rights);
-                let mut next = self.new_tenure(rights, tenant.quota.budget(), shelf).await?;
+    async fn next_generation(
+        &self,
+        tenant: &Tenant,
+        rights: Arc<Rights>,
+    ) -> Result<Arc<Generation>> {
+        match (tenant.generation(), &tenant.home) {
+            (generation, Home::Server(shelf))
+                if !generation.rights.same_but_for_quotas(&rights) =>
+            {
+                let keeps_access = generation.rights.same_but_for_keys(&rights);
+                let mut next = self
+                    .new_generation(rights, tenant.quota.budget(), shelf)
+                    .await?;
                 if keeps_access {
-                    Arc::make_mut(&mut next).access = tenure.access.clone();
+                    Arc::make_mut(&mut next).access = generation.access.clone();
                 }
                 Ok(next)
             }
-            (tenure, _) => Ok(Arc::new(Tenure { rights, ..Tenure::clone(&tenure) })),
+            (generation, _) => Ok(Arc::new(Generation {
+                rights,
+                ..Generation::clone(&generation)
+            })),
         }
     }
 
-    async fn new_tenure(
+    async fn new_generation(
         &self,
         rights: Arc<Rights>,
         budget: Budget,
         shelf: &Arc<Shelf>,
-    ) -> Result<Arc<Tenure>> {
-        let (runtime, own) = (self.runtime.clone(), Arc::clone(&rights));
+    ) -> Result<Arc<Generation>> {
+        let runtime = self.runtime.clone();
+        let own = Arc::clone(&rights);
         let host = tokio::task::spawn_blocking(move || own.host(&runtime, budget)).await??;
-        host.set_depot(shelf.clone());
-        Ok(Tenure::new(rights, host))
+        host.set_tenant_store(shelf.clone());
+        Ok(Generation::new(rights, host))
     }
 
     /// Hears what a tenant's plugins are refused. They can cause thousands a second, so only some are audited.
@@ -243,22 +294,36 @@ impl Tenants {
         &self,
         tenant: &str,
         events: &Arc<Events>,
-    ) -> impl Fn(&Plugin, &Failure) + Send + Sync + use<> {
-        let (tenant, events, audit) = (tenant.to_owned(), Arc::clone(events), self.audit.clone());
-        let (allowance, tasks) = (Mutex::new(TokenBucket::new(1.0, 20.0)), tokio::runtime::Handle::current());
-        move |plugin, failure| {
-            let (mut allowance, now) = (allowance.lock(), Instant::now());
-            let message = format!("plugin {}: {failure}", plugin.source());
+    ) -> impl Fn(&Denial<'_>) + Send + Sync + use<> {
+        let tenant = tenant.to_owned();
+        let events = Arc::clone(events);
+        let audit = self.audit.clone();
+        let allowance = Mutex::new(TokenBucket::new(1.0, 20.0));
+        let tasks = tokio::runtime::Handle::current();
+        move |Denial {
+                  source,
+                  digest,
+                  failure,
+              }| {
+            let mut allowance = allowance.lock();
+            let now = Instant::now();
+            let message = format!("plugin {}: {failure}", source);
             if allowance.wait_for(1.0, now).is_none() && events.denied(None, message) {
                 allowance.spend(1.0, now);
-                let (audit, tenant, detail) =
-                    (audit.clone(), Some(tenant.clone()), Some(failure.to_string()));
-                let plugins = [(plugin.digest().to_owned(), plugin.source().to_string())].into();
+                let audit = audit.clone();
+                let tenant = Some(tenant.clone());
+                let detail = Some(failure.to_string());
+                let plugins = [((*digest).to_owned(), source.to_string())].into();
                 tasks.spawn(async move {
                     audit
                         .record(
                             Class::Refusal,
-                            Entry { tenant, detail, plugins, ..Entry::new("denyPlugin", "") },
+                            Entry {
+                                tenant,
+                                detail,
+                                plugins,
+                                ..Entry::new("denyPlugin", "")
+                            },
                         )
                         .await
                 });
@@ -274,11 +339,11 @@ fn disk(rights: &Rights) -> Vec<PathBuf> {
 
 impl Tenant {
     /// Returns whether its clusters must be opened afresh.
-    async fn enter(&self, next: Arc<Tenure>) -> bool {
+    async fn enter(&self, next: Arc<Generation>) -> bool {
         let _committing = self.committing.lock().await;
         self.quota.set(*next.rights.quotas(), disk(&next.rights));
         self.events.set_rights(Arc::clone(&next.rights));
-        let last = std::mem::replace(&mut *self.tenure.write(), Arc::clone(&next));
+        let last = std::mem::replace(&mut *self.generation.write(), Arc::clone(&next));
         let is_fresh = !Arc::ptr_eq(&last.host, &next.host);
         if is_fresh {
             last.halt.cancel();

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use nodeferry_engine::Error;
-use nodeferry_engine::job::{self, Time};
+use nodeferry_base::Error;
+use nodeferry_jobs::Time;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -38,7 +38,7 @@ enum Happening {
     /// A stored cluster, or one of its jobs, could not be started. The server keeps trying.
     StartFailed { job: Option<String>, error: String },
     #[serde(untagged)]
-    Job(job::Event),
+    Job(nodeferry_jobs::Event),
 }
 
 impl Event {
@@ -54,14 +54,18 @@ impl Event {
 
 impl Happening {
     fn trouble(&self) -> Option<String> {
-        use job::Event::{NodeLost, PassFailed, PolicyFailed};
+        use nodeferry_jobs::Event::{NodeLost, PassFailed, PolicyFailed};
         match self {
             Self::Denied { error } | Self::StartFailed { job: None, error } => Some(error.clone()),
-            Self::StartFailed { job: Some(job), error } | Self::Job(PolicyFailed { job, error }) => {
-                Some(format!("{job}: {error}"))
+            Self::StartFailed {
+                job: Some(job),
+                error,
             }
+            | Self::Job(PolicyFailed { job, error }) => Some(format!("{job}: {error}")),
             Self::Job(PassFailed { job, lane, error }) => Some(format!("{job}: {lane}: {error}")),
-            Self::Job(NodeLost { job, node, .. }) => Some(format!("{job}: {node} went before its flush")),
+            Self::Job(NodeLost { job, node, .. }) => {
+                Some(format!("{job}: {node} went before its flush"))
+            }
             Self::Job(_) => None,
         }
     }
@@ -92,9 +96,20 @@ impl Log {
 impl Events {
     pub(super) fn new(rights: Arc<Rights>) -> Arc<Self> {
         // So that an id which a client has from an earlier process is below all of this one's.
-        let last_id = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-        let log = Log { rights, events: VecDeque::new(), bytes: 0, last_id };
-        Arc::new(Self { log: log.into(), added: Notify::new() })
+        let last_id = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_micros() as u64;
+        let log = Log {
+            rights,
+            events: VecDeque::new(),
+            bytes: 0,
+            last_id,
+        };
+        Arc::new(Self {
+            log: log.into(),
+            added: Notify::new(),
+        })
     }
 
     pub(super) fn set_rights(&self, rights: Arc<Rights>) {
@@ -113,13 +128,17 @@ impl Events {
     pub(crate) fn after(&self, id: u64) -> Vec<Arc<Event>> {
         let events = &self.log.lock().events;
         let first = events.partition_point(|(event, _)| event.id <= id);
-        events.range(first..).map(|(event, _)| Arc::clone(event)).collect()
+        events
+            .range(first..)
+            .map(|(event, _)| Arc::clone(event))
+            .collect()
     }
 
     /// The same, once there are any.
     pub(crate) async fn wait_after(&self, id: u64) -> Vec<Arc<Event>> {
         loop {
-            let (added, events) = (self.added.notified(), self.after(id));
+            let added = self.added.notified();
+            let events = self.after(id);
             if !events.is_empty() {
                 return events;
             }
@@ -142,10 +161,14 @@ impl Events {
         tracing::warn!(job, "cannot start: {error}");
         let mut log = self.log.lock();
         let error = log.rights.show(&error.to_string());
-        self.add(&mut log, Some(cluster), Happening::StartFailed { job, error });
+        self.add(
+            &mut log,
+            Some(cluster),
+            Happening::StartFailed { job, error },
+        );
     }
 
-    pub(super) fn of_job(&self, cluster: &str, event: job::Event) {
+    pub(super) fn of_job(&self, cluster: &str, event: nodeferry_jobs::Event) {
         let mut log = self.log.lock();
         let what = Happening::Job(event.shown(&log.rights));
         let news = what.trouble().filter(|trouble| !log.has_lately(trouble));
@@ -156,7 +179,12 @@ impl Events {
 
     fn add(&self, log: &mut Log, cluster: Option<&str>, what: Happening) {
         log.last_id += 1;
-        let event = Event { id: log.last_id, time: Time::now(), cluster: cluster.map(str::to_owned), what };
+        let event = Event {
+            id: log.last_id,
+            time: Time::now(),
+            cluster: cluster.map(str::to_owned),
+            what,
+        };
         let size = serde_json::to_vec(&event).map_or(0, |json| json.len());
         log.bytes += size;
         while log.bytes > MOST_BYTES

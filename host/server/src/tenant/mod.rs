@@ -13,7 +13,6 @@ mod events;
 mod opening;
 mod pins;
 mod plugins;
-mod record;
 mod shelf;
 mod shown;
 mod turns;
@@ -22,24 +21,24 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use nodeferry_engine::job::{Flush, Flushed, Hint, Hosted, JobStatus};
-use nodeferry_engine::{Cluster, Config, Error, ErrorKind, Host, Result};
-use nodeferry_runtime::Plugin;
+use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_cluster::{Cluster, Config, Host};
+use nodeferry_jobs::{Flush, Flushed, Hint, Hosted, JobStatus};
+use nodeferry_runtime::{Plugin, waiting};
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-pub(crate) use self::abandoned::Abandoned;
 pub(crate) use self::all::{Reloaded, Tenants};
 pub(crate) use self::changes::check_flushed;
 pub(crate) use self::events::{Event, Events};
 pub use self::plugins::{Activation, ClusterSwap};
-pub(crate) use self::record::ClusterRecord;
-pub use self::record::{PluginRecord, Version};
 use self::shelf::Shelf;
 use self::shown::Shown;
 use self::turns::Turns;
 use crate::quota::Quota;
+pub(crate) use crate::store::record::ClusterRecord;
+pub use crate::store::record::{PluginRecord, Version};
 use crate::terms::Rights;
 
 pub(crate) struct Tenant {
@@ -48,9 +47,9 @@ pub(crate) struct Tenant {
     quota: Quota,
     events: Arc<Events>,
     records: RwLock<BTreeMap<String, Arc<ClusterRecord>>>,
-    tenure: RwLock<Arc<Tenure>>,
+    generation: RwLock<Arc<Generation>>,
     turns: Turns,
-    /// Held to store a change and to end a tenure, so that none is stored under rights that are gone.
+    /// Held to store a change and to end a generation, so that none is stored under rights that are gone.
     /// Nothing that a tenant can slow down happens under it.
     committing: tokio::sync::Mutex<()>,
 }
@@ -63,7 +62,7 @@ enum Home {
 
 /// All that runs under one set of rights.
 #[derive(Clone)]
-struct Tenure {
+struct Generation {
     rights: Arc<Rights>,
     host: Arc<Host>,
     /// Each cluster that has been tried.
@@ -75,7 +74,7 @@ struct Tenure {
 }
 
 /// A cluster, from memory alone.
-pub(crate) struct Glance {
+pub(crate) struct ClusterOverview {
     pub(crate) name: String,
     /// None until it is open.
     pub(crate) cluster: Option<Arc<Cluster>>,
@@ -85,7 +84,7 @@ pub(crate) struct Glance {
     pub(crate) plugins: Vec<Plugin>,
 }
 
-impl Tenure {
+impl Generation {
     fn new(rights: Arc<Rights>, host: Arc<Host>) -> Arc<Self> {
         Arc::new(Self {
             rights,
@@ -104,9 +103,12 @@ impl Tenure {
         self.clusters.read().values().flatten().cloned().collect()
     }
 
-    /// Gives `work` up if the tenure ends.
+    /// Gives `work` up if the generation ends.
     async fn during<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.halt.run_until_cancelled(work).await.unwrap_or_else(|| Err(tenure_ended()))
+        self.halt
+            .run_until_cancelled(work)
+            .await
+            .unwrap_or_else(|| Err(generation_ended()))
     }
 }
 
@@ -115,8 +117,11 @@ fn name_of(config: &Result<Config>) -> &str {
     config.as_ref().map_or("default", |config| &config.cluster)
 }
 
-pub(crate) fn tenure_ended() -> Error {
-    Error::new(ErrorKind::Unavailable, "the operator has changed this tenant's rights meanwhile. Try again")
+pub(crate) fn generation_ended() -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        "the operator has changed this tenant's rights meanwhile. Try again",
+    )
 }
 
 impl Tenant {
@@ -129,7 +134,7 @@ impl Tenant {
             events: Events::new(Arc::clone(&rights)),
             records: RwLock::new([(name_of(&default).to_owned(), Arc::default())].into()),
             home: Home::Owner(Box::new(default)),
-            tenure: Tenure::new(rights, host).into(),
+            generation: Generation::new(rights, host).into(),
             turns: Turns::default(),
             committing: Default::default(),
         })
@@ -148,11 +153,11 @@ impl Tenant {
     }
 
     pub(crate) fn rights(&self) -> Arc<Rights> {
-        Arc::clone(&self.tenure.read().rights)
+        Arc::clone(&self.generation.read().rights)
     }
 
     pub(crate) fn host(&self) -> Arc<Host> {
-        Arc::clone(&self.tenure.read().host)
+        Arc::clone(&self.generation.read().host)
     }
 
     pub(crate) fn quota(&self) -> &Quota {
@@ -165,11 +170,11 @@ impl Tenant {
 
     /// Is cancelled when the rights that it has now are changed or taken away.
     pub(crate) fn halt(&self) -> CancellationToken {
-        self.tenure.read().access.clone()
+        self.generation.read().access.clone()
     }
 
-    fn tenure(&self) -> Arc<Tenure> {
-        Arc::clone(&self.tenure.read())
+    fn generation(&self) -> Arc<Generation> {
+        Arc::clone(&self.generation.read())
     }
 
     fn span(&self, cluster: &str) -> tracing::Span {
@@ -178,7 +183,8 @@ impl Tenant {
 
     pub(crate) fn record(&self, cluster: &str) -> Result<Arc<ClusterRecord>> {
         self.records.read().get(cluster).cloned().ok_or_else(|| {
-            let message = format!("there is no cluster {cluster}. Send its config, as `nodeferry up` does");
+            let message =
+                format!("there is no cluster {cluster}. Send its config, as `nodeferry up` does");
             Error::new(ErrorKind::NotFound, message)
         })
     }
@@ -192,28 +198,49 @@ impl Tenant {
     }
 
     pub(crate) fn open_clusters(&self) -> Vec<Arc<Cluster>> {
-        self.tenure().all_open().iter().map(|hosted| Arc::clone(hosted.cluster())).collect()
+        self.generation()
+            .all_open()
+            .iter()
+            .map(|hosted| Arc::clone(hosted.cluster()))
+            .collect()
     }
 
     /// Says that nodes were launched, so that the cluster's jobs find them soon.
     pub(crate) fn expect_nodes(&self, cluster: &str) {
-        self.tenure().open(cluster).iter().for_each(|hosted| hosted.expect_nodes());
+        self.generation()
+            .open(cluster)
+            .iter()
+            .for_each(|hosted| hosted.expect_nodes());
     }
 
-    pub(crate) fn glance(&self) -> Vec<Glance> {
-        self.cluster_names().into_iter().map(|name| self.glance_at(name)).collect()
+    pub(crate) fn overview(&self) -> Vec<ClusterOverview> {
+        self.cluster_names()
+            .into_iter()
+            .map(|name| self.overview_of(name))
+            .collect()
     }
 
-    pub(crate) fn glance_at(&self, name: String) -> Glance {
-        let Tenure { rights, clusters, .. } = &*self.tenure();
+    pub(crate) fn overview_of(&self, name: String) -> ClusterOverview {
+        let Generation {
+            rights, clusters, ..
+        } = &*self.generation();
         let tried = clusters.read().get(&name).cloned();
-        let unopened = Glance { name, cluster: None, error: None, jobs: Vec::new(), plugins: Vec::new() };
+        let unopened = ClusterOverview {
+            name,
+            cluster: None,
+            error: None,
+            jobs: Vec::new(),
+            plugins: Vec::new(),
+        };
         match tried {
             None => unopened,
-            Some(Err(error)) => Glance { error: Some(rights.show(&error.to_string())), ..unopened },
-            Some(Ok(hosted)) => Glance {
+            Some(Err(error)) => ClusterOverview {
+                error: Some(rights.show(&error.to_string())),
+                ..unopened
+            },
+            Some(Ok(hosted)) => ClusterOverview {
                 cluster: Some(Arc::clone(hosted.cluster())),
-                jobs: hosted.glance().shown(rights),
+                jobs: hosted.known_status().shown(rights),
                 plugins: hosted.plugins(),
                 ..unopened
             },
@@ -222,21 +249,31 @@ impl Tenant {
 
     /// The digest of each plugin that a cluster is using, with the plugin as its config names it.
     pub(crate) fn plugins_of(&self, cluster: &str) -> BTreeMap<String, String> {
-        let plugins = self.tenure().open(cluster).map(|hosted| hosted.plugins()).unwrap_or_default();
-        plugins.iter().map(|plugin| (plugin.digest().to_owned(), plugin.source().to_string())).collect()
+        let plugins = self
+            .generation()
+            .open(cluster)
+            .map(|hosted| hosted.plugins())
+            .unwrap_or_default();
+        plugins
+            .iter()
+            .map(|plugin| (plugin.digest().to_owned(), plugin.source().to_string()))
+            .collect()
     }
 
     pub(crate) async fn jobs(&self, cluster: &str) -> Result<Vec<JobStatus>> {
-        self.with_jobs(cluster, |hosted| async move { hosted.status().await }).await
+        self.with_jobs(cluster, |hosted| async move { hosted.status().await })
+            .await
     }
 
     pub(crate) async fn flush(&self, cluster: &str, flush: &Flush) -> Result<Vec<Flushed>> {
-        self.with_jobs(cluster, |hosted| async move { hosted.flush(flush).await }).await
+        // It is a job's work, which a quota may delay but must not lose.
+        waiting(self.with_jobs(cluster, |hosted| async move { hosted.flush(flush).await })).await
     }
 
     /// Returns the jobs whose policies heard it.
     pub(crate) async fn hint(&self, cluster: &str, hint: Hint) -> Result<Vec<String>> {
-        self.with_jobs(cluster, |hosted| async move { hosted.hint(hint).await }).await
+        self.with_jobs(cluster, |hosted| async move { hosted.hint(hint).await })
+            .await
     }
 
     async fn with_jobs<T: Shown, Work: Future<Output = Result<T>>>(
@@ -244,8 +281,13 @@ impl Tenant {
         cluster: &str,
         work: impl FnOnce(Arc<Hosted>) -> Work,
     ) -> Result<T> {
-        let (tenure, hosted) = (self.tenure(), self.hosted(cluster).await?);
-        Ok(tenure.during(work(hosted)).instrument(self.span(cluster)).await?.shown(&tenure.rights))
+        let generation = self.generation();
+        let hosted = self.hosted(cluster).await?;
+        Ok(generation
+            .during(work(hosted))
+            .instrument(self.span(cluster))
+            .await?
+            .shown(&generation.rights))
     }
 
     /// Flushes every job that runs here, logs what fails, and stops.
@@ -254,14 +296,26 @@ impl Tenant {
             let span = self.span(&name);
             let flush = async move {
                 // A cluster may still be opening, if the server has only just started.
-                let jobs = self.record(&name).map(|record| record.job_names()).unwrap_or_default();
-                let hosted =
-                    if jobs.is_empty() { Ok(self.tenure().open(&name)?) } else { self.hosted(&name).await };
+                let jobs = self
+                    .record(&name)
+                    .map(|record| record.job_names())
+                    .unwrap_or_default();
+                let hosted = if jobs.is_empty() {
+                    Ok(self.generation().open(&name)?)
+                } else {
+                    self.hosted(&name).await
+                };
                 let flushed = match hosted {
                     Ok(hosted) => hosted.flush_own(&Flush::default()).await,
-                    Err(error) => jobs.iter().map(|job| Flushed::unstarted(job, None, &error)).collect(),
+                    Err(error) => jobs
+                        .iter()
+                        .map(|job| Flushed::unstarted(job, None, &error))
+                        .collect(),
                 };
-                for (hop, error) in flushed.iter().filter_map(|hop| Some((hop, hop.error.as_ref()?))) {
+                for (hop, error) in flushed
+                    .iter()
+                    .filter_map(|hop| Some((hop, hop.error.as_ref()?)))
+                {
                     tracing::error!("{hop}: not flushed: {error}");
                 }
                 Some(flushed)
@@ -276,7 +330,7 @@ impl Tenant {
     /// Ends its jobs and streams at once.
     async fn stop(&self) {
         let _committing = self.committing.lock().await;
-        self.tenure().access.cancel();
-        self.tenure().halt.cancel();
+        self.generation().access.cancel();
+        self.generation().halt.cancel();
     }
 }

@@ -3,17 +3,17 @@
 
 use std::collections::BTreeMap;
 
-use nodeferry_engine::{Result, registry};
+use nodeferry_base::Result;
 use nodeferry_runtime::PluginSource;
 
-use super::record::ClusterRecord;
-use super::{Home, Tenant, Tenure};
+use super::{Generation, Home, Tenant};
+use crate::store::record::ClusterRecord;
 
 impl Tenant {
     /// Asks the registries about each name of a whole config or, if `only_new`, about those that have no pin.
     pub(super) async fn pinned(
         &self,
-        tenure: &Tenure,
+        generation: &Generation,
         name: &str,
         mut record: ClusterRecord,
         only_new: bool,
@@ -22,17 +22,37 @@ impl Tenant {
             return Ok(record);
         }
         // One that cannot be read is refused, or left out, when it is put in force.
-        let read = |document| tenure.rights.config(name, &document).ok();
+        let read = |document| generation.rights.config(name, &document).ok();
         let trust = record.config.clone().and_then(|config| read(config.into()));
-        let Some(config) = trust else { return Ok(record) };
-        let jobs = record.jobs.values().filter_map(|job| tenure.rights.job(&job.config.clone().into()).ok());
-        let sources: Vec<_> = jobs.map(|job| job.policy.plugin).chain([config.provider.plugin]).collect();
+        let Some(config) = trust else {
+            return Ok(record);
+        };
+        let jobs = record
+            .jobs
+            .values()
+            .filter_map(|job| generation.rights.job(&job.config.clone().into()).ok());
+        let sources: Vec<_> = jobs
+            .map(|job| job.policy.plugin)
+            .chain([config.provider.plugin])
+            .collect();
         let mut pins = BTreeMap::new();
         for source in sources {
-            let PluginSource::Registry(plugin) = source else { continue };
-            let digest = match pins.get(&plugin).or(record.pins.get(&plugin).filter(|_| only_new)) {
+            let PluginSource::Registry(plugin) = source else {
+                continue;
+            };
+            let digest = match pins
+                .get(&plugin)
+                .or(record.pins.get(&plugin).filter(|_| only_new))
+            {
                 Some(digest) => String::clone(digest),
-                None => registry::resolve(&tenure.host, &plugin.parse()?, config.trust.as_ref()).await?,
+                None => {
+                    nodeferry_cluster::artifact::resolve(
+                        &generation.host,
+                        &plugin.parse()?,
+                        config.trust.as_ref(),
+                    )
+                    .await?
+                }
             };
             pins.insert(plugin, digest);
         }

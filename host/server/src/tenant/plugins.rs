@@ -1,18 +1,18 @@
 //! Uploads plugins, and changes which version of one is in force.
 
-use nodeferry_engine::config::check_name;
-use nodeferry_engine::depot::Upload;
-use nodeferry_engine::job::{Offer, Swap, Time};
-use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_cluster::config::check_name;
+use nodeferry_jobs::{Offer, Swap, Time};
+use nodeferry_registry::Upload;
 use nodeferry_runtime::PluginSource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tracing::Instrument;
 
-use super::record::{PluginRecord, Version};
 use super::shelf::Shelf;
-use super::{Home, Tenant, Tenure};
+use super::{Generation, Home, Tenant};
 use crate::quota::Kept;
+use crate::store::record::{PluginRecord, Version};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Activation {
@@ -33,14 +33,16 @@ impl Tenant {
     fn shelf(&self) -> Result<&Shelf> {
         match &self.home {
             Home::Server(shelf) => Ok(shelf),
-            Home::Owner(_) => {
-                Err(Error::usage("`serve --owner` keeps no uploads. Name a plugin by its path"))
-            }
+            Home::Owner(_) => Err(Error::usage(
+                "`serve --owner` keeps no uploads. Name a plugin by its path",
+            )),
         }
     }
 
     pub(crate) fn uploads(&self) -> Vec<PluginRecord> {
-        self.shelf().map(|shelf| shelf.plugins.read().values().cloned().collect()).unwrap_or_default()
+        self.shelf()
+            .map(|shelf| shelf.plugins.read().values().cloned().collect())
+            .unwrap_or_default()
     }
 
     pub(crate) fn plugin(&self, name: &str) -> Result<PluginRecord> {
@@ -60,14 +62,22 @@ impl Tenant {
 
     /// Keeps only a component that loads. Only a plugin's first version is put in force by this.
     pub(crate) async fn upload(&self, name: &str, upload: Upload) -> Result<PluginRecord> {
-        let (shelf, tenure, bytes) = (self.shelf()?, self.tenure(), upload.component.len() as u64);
+        let shelf = self.shelf()?;
+        let generation = self.generation();
+        let bytes = upload.component.len() as u64;
         let _room = self.book_disk(bytes).await?;
-        let Tenure { host, rights, .. } = &*tenure;
-        let plugin =
-            tenure.during(host.load_upload(name, upload.clone(), rights.trust(), rights.limits())).await?;
+        let Generation { host, rights, .. } = &*generation;
+        let plugin = generation
+            .during(host.load_upload(name, upload.clone(), rights.trust(), rights.limits()))
+            .await?;
         let version = Version {
             digest: plugin.digest().to_owned(),
-            kind: if plugin.is_provider() { "provider" } else { "policy" }.to_owned(),
+            kind: if plugin.is_provider() {
+                "provider"
+            } else {
+                "policy"
+            }
+            .to_owned(),
             version: plugin.description().version.clone(),
             summary: plugin.description().summary.clone(),
             bytes,
@@ -79,7 +89,8 @@ impl Tenant {
             Ok(record) => record.with_version(version),
             Err(_) => PluginRecord::new(name, version),
         };
-        self.commit_plugin(&tenure, &record, Some(upload.component)).await?;
+        self.commit_plugin(&generation, &record, Some(upload.component))
+            .await?;
         Ok(record)
     }
 
@@ -98,18 +109,25 @@ impl Tenant {
         name: &str,
         step: impl FnOnce(PluginRecord) -> Result<PluginRecord>,
     ) -> Result<Activation> {
-        let (shelf, source) = (self.shelf()?, PluginSource::Uploaded(name.to_owned()));
+        let shelf = self.shelf()?;
+        let source = PluginSource::Uploaded(name.to_owned());
         let turn = self.turns.take_all().await;
-        let (tenure, plugin) = (self.tenure(), step(shelf.plugin(name)?)?);
+        let generation = self.generation();
+        let plugin = step(shelf.plugin(name)?)?;
         *shelf.on_trial.lock() = Some(plugin.clone());
-        let changes = tenure.during(self.offer_plugin(&tenure, &source)).await;
+        let changes = generation
+            .during(self.offer_plugin(&generation, &source))
+            .await;
         *shelf.on_trial.lock() = None;
         let changes = changes.map_err(|error| error.context("nothing was swapped"))?;
-        self.commit_plugin(&tenure, &plugin, None).await?;
+        self.commit_plugin(&generation, &plugin, None).await?;
         let mut swaps = Vec::new();
         for (cluster, change) in changes {
-            let applied = self.apply(&tenure, &cluster, change).await;
-            swaps.extend(applied.into_iter().map(|swap| ClusterSwap { cluster: cluster.clone(), swap }));
+            let applied = self.apply(&generation, &cluster, change).await;
+            swaps.extend(applied.into_iter().map(|swap| ClusterSwap {
+                cluster: cluster.clone(),
+                swap,
+            }));
         }
         drop(turn);
         // The last version may be why something is not running.
@@ -119,12 +137,22 @@ impl Tenant {
         Ok(Activation { plugin, swaps })
     }
 
-    async fn offer_plugin(&self, tenure: &Tenure, source: &PluginSource) -> Result<Vec<(String, Offer)>> {
+    async fn offer_plugin(
+        &self,
+        generation: &Generation,
+        source: &PluginSource,
+    ) -> Result<Vec<(String, Offer)>> {
         let mut changes = Vec::new();
         for cluster in self.users_of(source) {
-            let Some(hosted) = tenure.open(&cluster) else { continue };
-            let change = hosted.offer_plugin(source).instrument(self.span(&cluster)).await;
-            let change = change.map_err(|error| error.context(format_args!("cluster {cluster}")))?;
+            let Some(hosted) = generation.open(&cluster) else {
+                continue;
+            };
+            let change = hosted
+                .offer_plugin(source)
+                .instrument(self.span(&cluster))
+                .await;
+            let change =
+                change.map_err(|error| error.context(format_args!("cluster {cluster}")))?;
             changes.push((cluster, change));
         }
         Ok(changes)
@@ -132,32 +160,51 @@ impl Tenant {
 
     pub(crate) async fn delete_plugin(&self, name: &str) -> Result<()> {
         let _turn = self.turns.take_all().await;
-        let record = PluginRecord { versions: Vec::new(), ..self.plugin(name)? };
-        if let Some(cluster) = self.users_of(&PluginSource::Uploaded(name.to_owned())).first() {
-            let message = format!("cluster {cluster} uses the plugin {name}. Give it another first");
+        let record = PluginRecord {
+            versions: Vec::new(),
+            ..self.plugin(name)?
+        };
+        if let Some(cluster) = self
+            .users_of(&PluginSource::Uploaded(name.to_owned()))
+            .first()
+        {
+            let message =
+                format!("cluster {cluster} uses the plugin {name}. Give it another first");
             return Err(Error::new(ErrorKind::Conflict, message));
         }
-        self.commit_plugin(&self.tenure(), &record, None).await
+        self.commit_plugin(&self.generation(), &record, None).await
     }
 
     fn users_of(&self, source: &PluginSource) -> Vec<String> {
-        let (records, source) = (self.records.read(), source.to_string());
-        records.iter().filter(|(_, record)| record.uses(&source)).map(|(name, _)| name.clone()).collect()
+        let records = self.records.read();
+        let source = source.to_string();
+        records
+            .iter()
+            .filter(|(_, record)| record.uses(&source))
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     /// A record with no version deletes the plugin.
     async fn commit_plugin(
         &self,
-        tenure: &Tenure,
+        generation: &Generation,
         record: &PluginRecord,
         component: Option<Vec<u8>>,
     ) -> Result<()> {
-        let (shelf, _committing) = (self.shelf()?, self.begin_commit(tenure).await?);
+        let shelf = self.shelf()?;
+        let _committing = self.begin_commit(generation).await?;
         self.check_upload(&record.name)?;
-        shelf.store.set_plugin(&self.name, record, component).await?;
+        shelf
+            .store
+            .set_plugin(&self.name, record, component)
+            .await?;
         match record.versions[..] {
             [] => shelf.plugins.write().remove(&record.name),
-            _ => shelf.plugins.write().insert(record.name.clone(), record.clone()),
+            _ => shelf
+                .plugins
+                .write()
+                .insert(record.name.clone(), record.clone()),
         };
         self.quota.set_stored(shelf.bytes());
         Ok(())

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use nodeferry_engine::depot::{Depot, Upload};
-use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_cluster::tenant_store::TenantStore;
+use nodeferry_registry::Upload;
 use nodeferry_runtime::{ErrorKind as FailureKind, Failure, Snapshot, StateStore};
 use parking_lot::{Mutex, RwLock};
 
-use super::Abandoned;
-use super::record::PluginRecord;
+use crate::store::record::Abandoned;
+use crate::store::record::PluginRecord;
 use crate::store::{StateKey, Store};
 
 pub(super) struct Shelf {
@@ -24,7 +25,11 @@ pub(super) struct Shelf {
 
 impl Shelf {
     pub(super) async fn read(tenant: &str, store: Arc<dyn Store>) -> Result<Arc<Self>> {
-        let plugins = store.plugins(tenant).await?.into_iter().map(|record| (record.name.clone(), record));
+        let plugins = store
+            .plugins(tenant)
+            .await?
+            .into_iter()
+            .map(|record| (record.name.clone(), record));
         let plugins = RwLock::new(plugins.collect());
         let abandoned = RwLock::new(store.abandoned(tenant).await?);
         Ok(Arc::new(Self {
@@ -38,8 +43,9 @@ impl Shelf {
 
     pub(super) fn plugin(&self, name: &str) -> Result<PluginRecord> {
         self.plugins.read().get(name).cloned().ok_or_else(|| {
-            let message =
-                format!("no plugin named {name} has been uploaded. `nodeferry plugin upload` sends one");
+            let message = format!(
+                "no plugin named {name} has been uploaded. `nodeferry plugin upload` sends one"
+            );
             Error::new(ErrorKind::NotFound, message)
         })
     }
@@ -49,21 +55,39 @@ impl Shelf {
     }
 
     pub(super) fn bytes(&self) -> u64 {
-        self.plugins.read().values().flat_map(|record| &record.versions).map(|version| version.bytes).sum()
+        self.plugins
+            .read()
+            .values()
+            .flat_map(|record| &record.versions)
+            .map(|version| version.bytes)
+            .sum()
     }
 }
 
 #[async_trait]
-impl Depot for Shelf {
+impl TenantStore for Shelf {
     async fn upload(&self, name: &str) -> Result<Upload> {
-        let on_trial = self.on_trial.lock().clone().filter(|record| record.name == name);
+        let on_trial = self
+            .on_trial
+            .lock()
+            .clone()
+            .filter(|record| record.name == name);
         let record = on_trial.map_or_else(|| self.plugin(name), Ok)?;
-        let component = self.store.component(&self.tenant, name, &record.active).await?;
-        Ok(Upload { component, signature: record.version(Some(&record.active))?.signature.clone() })
+        let component = self
+            .store
+            .component(&self.tenant, name, &record.active)
+            .await?;
+        Ok(Upload {
+            component,
+            signature: record.version(Some(&record.active))?.signature.clone(),
+        })
     }
 
     fn provider_state(self: Arc<Self>, cluster: &str) -> Arc<dyn StateStore> {
-        Arc::new(ProviderState { shelf: self, cluster: cluster.to_owned() })
+        Arc::new(ProviderState {
+            shelf: self,
+            cluster: cluster.to_owned(),
+        })
     }
 }
 
@@ -85,11 +109,19 @@ impl ProviderState {
 #[async_trait]
 impl StateStore for ProviderState {
     async fn load(&self, plugin: &str) -> Result<Snapshot, Failure> {
-        self.shelf.store.state(self.key(plugin)).await.map_err(unavailable)
+        self.shelf
+            .store
+            .state(self.key(plugin))
+            .await
+            .map_err(unavailable)
     }
 
     async fn swap(&self, plugin: &str, revision: u64, value: Vec<u8>) -> Result<bool, Failure> {
-        self.shelf.store.swap_state(self.key(plugin), revision, value).await.map_err(unavailable)
+        self.shelf
+            .store
+            .swap_state(self.key(plugin), revision, value)
+            .await
+            .map_err(unavailable)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Takes the server's own paths out of what jobs report.
 
-use nodeferry_engine::job::{Event, Flushed, JobStatus, Swap};
+use nodeferry_jobs::{Event, Flushed, JobStatus, Swap};
 
 use crate::terms::Rights;
 
@@ -9,7 +9,9 @@ pub(super) trait Shown: Sized {
     fn texts(&mut self) -> Vec<&mut String>;
 
     fn shown(mut self, rights: &Rights) -> Self {
-        self.texts().into_iter().for_each(|text| *text = rights.show(text));
+        self.texts()
+            .into_iter()
+            .for_each(|text| *text = rights.show(text));
         self
     }
 }
@@ -35,7 +37,10 @@ impl Shown for Flushed {
 impl Shown for JobStatus {
     fn texts(&mut self) -> Vec<&mut String> {
         let of_hops = self.hops.iter_mut().flat_map(|hop| &mut hop.last_error);
-        of_hops.chain(&mut self.policy_error).chain(&mut self.refused).collect()
+        of_hops
+            .chain(&mut self.policy_error)
+            .chain(&mut self.refused)
+            .collect()
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedMutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, Semaphore};
 
-/// How long a piece of work in a [`Procession`] holds up the next.
+/// How long a piece of work in a [`StartQueue`] holds up the next.
 const HEAD_START: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -36,9 +36,9 @@ impl Turns {
 
 /// Starts the work of many tenants a few at a time, where all at once would take a thread each.
 /// One that is slow loses its place, and so stops no other.
-pub(super) struct Procession(Semaphore);
+pub(super) struct StartQueue(Semaphore);
 
-impl Procession {
+impl StartQueue {
     pub(super) fn new() -> Self {
         Self(Semaphore::new(8))
     }

@@ -5,24 +5,11 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use nodeferry_engine::config::document::{Fault, Item};
-use nodeferry_engine::place::real_path;
+use nodeferry_cluster::config::document::{Fault, Item};
+use nodeferry_cluster::place::real_path;
 use nodeferry_runtime::{Secret, SshGrant, TokenSource, Verb};
-use serde::Deserialize;
 
-use super::Rights;
-use super::written::{Site, Terms};
-
-/// What the operator can let tenants have in common. A folder is never among these.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Shared {
-    Identity,
-    Namespaces,
-    Buckets,
-    Credentials,
-    Accounts,
-}
+use super::written::{ServerSide, Shared, Terms};
 
 #[derive(Default)]
 pub(super) struct Claims {
@@ -57,56 +44,109 @@ struct Holder {
 
 /// Where a path leads, and the way there too: a tenant could redirect a link that lies in its folder.
 fn spellings(path: &Path) -> impl Iterator<Item = Vec<String>> {
-    let written =
-        Some(path.to_owned()).filter(|path| path.components().all(|step| step != Component::ParentDir));
-    let names = |path: PathBuf| path.iter().map(|name| name.to_string_lossy().into_owned()).collect();
+    let written = Some(path.to_owned())
+        .filter(|path| path.components().all(|step| step != Component::ParentDir));
+    let names = |path: PathBuf| {
+        path.iter()
+            .map(|name| name.to_string_lossy().into_owned())
+            .collect()
+    };
     written.into_iter().chain([real_path(path)]).map(names)
 }
 
 fn parts<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
-    names.into_iter().filter(|name| !name.is_empty()).map(str::to_owned).collect()
+    names
+        .into_iter()
+        .filter(|name| !name.is_empty())
+        .map(str::to_owned)
+        .collect()
 }
 
 impl Claims {
     /// For a file or folder of the server's, which no tenant's folder may hold.
     pub(super) fn reserve(&mut self, file: &Path) {
         let what = file.display().to_string();
-        let claim = |path| Claim { tree: None, path, what: what.clone(), holder: None, is_tolerant: true };
+        let claim = |path| Claim {
+            tree: None,
+            path,
+            what: what.clone(),
+            holder: None,
+            is_tolerant: true,
+        };
         self.branches.extend(spellings(file).map(claim));
     }
 
-    pub(super) fn add(&mut self, tenant: &str, item: &Item, terms: &Terms, rights: &Rights, site: &Site) {
-        let Some(bounds) = &rights.bounds else { return };
-        bounds.server_files.iter().for_each(|file| self.reserve(file));
-        self.logins.extend(terms.grants.connect.ssh.clone().map(|grant| Login {
-            holder: Holder { tenant: tenant.to_owned(), key: "grants", line: item.fault("grants", "").line },
-            grant,
-            is_tolerant: terms.may_share.contains(&Shared::Accounts),
-        }));
+    /// It needs no file that the terms name. A tenant that lacks one may be running still, under its old terms.
+    pub(super) fn add(&mut self, tenant: &str, item: &Item, terms: &Terms, side: &ServerSide) {
+        self.logins
+            .extend(terms.grants.connect.ssh.clone().map(|grant| Login {
+                holder: Holder {
+                    tenant: tenant.to_owned(),
+                    key: "grants",
+                    line: item.fault("grants", "").line,
+                },
+                grant,
+                is_tolerant: terms.may_share.contains(&Shared::Accounts),
+            }));
         let mut claim = |key, tree: Option<Shared>, path, what: String, only_reads: bool| {
-            let holder = Some(Holder { tenant: tenant.to_owned(), key, line: item.fault(key, "").line });
-            let is_tolerant = only_reads || tree.is_some_and(|tree| terms.may_share.contains(&tree));
-            self.branches.push(Claim { tree, path, what, holder, is_tolerant });
+            let holder = Some(Holder {
+                tenant: tenant.to_owned(),
+                key,
+                line: item.fault(key, "").line,
+            });
+            let is_tolerant =
+                only_reads || tree.is_some_and(|tree| terms.may_share.contains(&tree));
+            self.branches.push(Claim {
+                tree,
+                path,
+                what,
+                holder,
+                is_tolerant,
+            });
         };
 
-        let folder =
-            terms.folder.as_ref().map_or_else(|| rights.folder().to_owned(), |path| site.beside.path(path));
+        let folder = terms.written_folder(tenant, side);
         for path in spellings(&folder) {
-            claim("folder", None, path, format!("the folder {}", folder.display()), false);
+            claim(
+                "folder",
+                None,
+                path,
+                format!("the folder {}", folder.display()),
+                false,
+            );
         }
         for bucket in &terms.buckets {
-            let (prefix, endpoint) =
-                (bucket.prefix.to_string(), bucket.endpoint.as_deref().unwrap_or("public"));
-            let path = parts([endpoint.trim_end_matches('/')].into_iter().chain(prefix.split('/')));
-            claim("buckets", Some(Shared::Buckets), path, format!("the prefix {prefix}"), false);
+            let prefix = bucket.prefix.to_string();
+            let endpoint = bucket.endpoint.as_deref().unwrap_or("public");
+            let path = parts(
+                [endpoint.trim_end_matches('/')]
+                    .into_iter()
+                    .chain(prefix.split('/')),
+            );
+            claim(
+                "buckets",
+                Some(Shared::Buckets),
+                path,
+                format!("the prefix {prefix}"),
+                false,
+            );
         }
         for (name, credential) in &terms.credentials {
             let source = match &credential.secret {
-                Secret::SshKey(file) | Secret::Token { source: TokenSource::File(file), .. } => {
-                    real_path(&site.beside.path(file)).display().to_string()
-                }
-                Secret::Token { source: TokenSource::Variable(name), .. } => name.clone(),
-                Secret::Aws(_) => terms.aws.iter().map(|keys| keys.access_key_id.trim()).collect(),
+                Secret::SshKey(file)
+                | Secret::Token {
+                    source: TokenSource::File(file),
+                    ..
+                } => real_path(&side.beside.path(file)).display().to_string(),
+                Secret::Token {
+                    source: TokenSource::Variable(name),
+                    ..
+                } => name.clone(),
+                Secret::Aws(_) => terms
+                    .aws
+                    .iter()
+                    .map(|keys| keys.access_key_id.trim())
+                    .collect(),
             };
             claim(
                 "credentials",
@@ -117,18 +157,38 @@ impl Claims {
             );
         }
 
-        let Some(principal) = &bounds.principal else { return };
+        let Some(principal) = terms.principal(side) else {
+            return;
+        };
         // The server comes last, so that one which is not known meets every other.
-        let (server, what) = (principal.server.as_str(), "the Kubernetes user".to_owned());
-        claim("kubernetes", Some(Shared::Identity), parts([principal.user.as_str(), server]), what, false);
+        let server = principal.server.as_str();
+        let what = "the Kubernetes user".to_owned();
+        claim(
+            "kubernetes",
+            Some(Shared::Identity),
+            parts([principal.user.as_str(), server]),
+            what,
+            false,
+        );
         let granted = terms.grants.kubernetes.iter().flat_map(|grant| {
-            let only_reads = grant.verbs.iter().all(|verb| matches!(verb, Verb::Get | Verb::List));
+            let only_reads = grant
+                .verbs
+                .iter()
+                .all(|verb| matches!(verb, Verb::Get | Verb::List));
             // Outside a namespace are the kinds that have none, but also the list of all pods.
             let of_pods = grant.resources.iter().any(|resource| resource == "pods");
-            let namespaces = grant.namespaces.iter().filter(move |name| of_pods || !name.is_empty());
+            let namespaces = grant
+                .namespaces
+                .iter()
+                .filter(move |name| of_pods || !name.is_empty());
             namespaces.map(move |name| (name.as_str(), only_reads))
         });
-        let entered = terms.grants.connect.pods.iter().map(|name| (name.as_str(), false));
+        let entered = terms
+            .grants
+            .connect
+            .pods
+            .iter()
+            .map(|name| (name.as_str(), false));
         for (namespace, only_reads) in granted.chain(entered) {
             let (path, what) = match namespace {
                 "*" | "" => (Vec::new(), "the grant for every namespace".to_owned()),
@@ -146,12 +206,18 @@ impl Claims {
         });
         let mut above: Vec<(&Claim, &Holder)> = Vec::new();
         for claim in &self.branches {
-            above.retain(|(outer, _)| outer.tree == claim.tree && claim.path.starts_with(&outer.path));
-            let is_rival =
-                |holder: &Holder| claim.holder.as_ref().is_none_or(|own| own.tenant != holder.tenant);
-            let met = above
-                .iter()
-                .find(|(outer, holder)| !(outer.is_tolerant && claim.is_tolerant) && is_rival(holder));
+            above.retain(|(outer, _)| {
+                outer.tree == claim.tree && claim.path.starts_with(&outer.path)
+            });
+            let is_rival = |holder: &Holder| {
+                claim
+                    .holder
+                    .as_ref()
+                    .is_none_or(|own| own.tenant != holder.tenant)
+            };
+            let met = above.iter().find(|(outer, holder)| {
+                !(outer.is_tolerant && claim.is_tolerant) && is_rival(holder)
+            });
             if let Some((outer, holder)) = met {
                 return Err(holder.fault(outer.meeting(claim)));
             }
@@ -162,11 +228,15 @@ impl Claims {
 
     fn check_logins(&self) -> Result<(), Fault> {
         for (index, login) in self.logins.iter().enumerate() {
-            for other in self.logins[..index].iter().filter(|other| !(other.is_tolerant && login.is_tolerant))
+            for other in self.logins[..index]
+                .iter()
+                .filter(|other| !(other.is_tolerant && login.is_tolerant))
             {
                 if let Some(account) = login.grant.account_in_common(&other.grant) {
-                    let meeting =
-                        format!("the SSH account {account} is also tenant {}'s", other.holder.tenant);
+                    let meeting = format!(
+                        "the SSH account {account} is also tenant {}'s",
+                        other.holder.tenant
+                    );
                     return Err(login.holder.fault(with_remedy(&meeting, Shared::Accounts)));
                 }
             }
@@ -177,14 +247,23 @@ impl Claims {
 
 impl Holder {
     fn fault(&self, message: String) -> Fault {
-        Fault { line: self.line, ..Fault::new(message) }.under(self.key).under(&self.tenant).under("tenants")
+        Fault {
+            line: self.line,
+            ..Fault::new(message)
+        }
+        .under(self.key)
+        .under(&self.tenant)
+        .under("tenants")
     }
 }
 
 impl Claim {
     fn meeting(&self, inner: &Self) -> String {
         let Some(Holder { tenant, .. }) = &inner.holder else {
-            return format!("{} holds the server's own {}. Move one of them", self.what, inner.what);
+            return format!(
+                "{} holds the server's own {}. Move one of them",
+                self.what, inner.what
+            );
         };
         let meeting = match self.path == inner.path {
             true => format!("{} is also tenant {tenant}'s", self.what),
@@ -205,5 +284,7 @@ fn with_remedy(meeting: &str, shared: Shared) -> String {
         Shared::Credentials => "credentials",
         Shared::Accounts => "accounts",
     };
-    format!("{meeting}. Give each its own or, if they trust each other, give both `may_share: [{word}]`")
+    format!(
+        "{meeting}. Give each its own or, if they trust each other, give both `may_share: [{word}]`"
+    )
 }

@@ -5,12 +5,15 @@ use std::fmt::Display;
 use std::path::{Component, Path};
 
 use humantime::format_duration;
-use nodeferry_engine::config::JobConfig;
-use nodeferry_engine::config::document::{Fault, Item};
-use nodeferry_engine::place::Place;
-use nodeferry_engine::registry::{Reference, Trust};
-use nodeferry_engine::{Config, Error, ErrorKind, Result};
-use nodeferry_runtime::{Grants, Limits, PluginSource, spell_size};
+use nodeferry_base::size::spell_size;
+use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_bucket::BucketUrl;
+use nodeferry_cluster::Config;
+use nodeferry_cluster::config::JobConfig;
+use nodeferry_cluster::config::document::{Fault, Item};
+use nodeferry_cluster::place::Place;
+use nodeferry_registry::{Reference, Trust};
+use nodeferry_runtime::{Grants, Limits, PluginSource};
 use serde_json::Value;
 
 use super::rights::Bounds;
@@ -39,14 +42,17 @@ impl Rights {
         if let Some(keys) = named.as_object_mut() {
             keys.entry("cluster").or_insert_with(|| cluster.into());
         }
-        let mut config = Config::decode(&self.document(&named)?).map_err(malformed("the config"))?;
+        let mut config =
+            Config::decode(&self.document(&named)?).map_err(malformed("the config"))?;
         if config.cluster != cluster {
             let written = config.cluster;
             return Err(Error::usage(format!(
                 "the config is for cluster {written}, not {cluster}. Change one"
             )));
         }
-        let Some(bounds) = &self.bounds else { return config.anchored(&self.environment) };
+        let Some(bounds) = &self.bounds else {
+            return config.anchored(&self.environment);
+        };
 
         if let Some(name) = config.credentials.keys().next() {
             let remedy = "Leave it out, and use the name of one that the operator gave the tenant";
@@ -55,10 +61,14 @@ impl Rights {
             )));
         }
         config.credentials = bounds.credentials.clone();
-        bounds.check_plugin(&config.provider.plugin).map_err(at("provider.plugin"))?;
+        bounds
+            .check_plugin(&config.provider.plugin)
+            .map_err(at("provider.plugin"))?;
         // Never none, or a built-in would get whatever its config implies.
         config.provider.grants = Some(bounds.narrow_grants(config.provider.grants)?);
-        config.trust = bounds.narrow_trust(config.trust.as_ref()).map_err(at("trust.keys"))?;
+        config.trust = bounds
+            .narrow_trust(config.trust.as_ref())
+            .map_err(at("trust.keys"))?;
         config.limits = narrow_limits(&config.limits, &json["limits"], &self.limits)?;
         for (name, job) in &mut config.sync {
             *job = self.confine_job(job.clone(), bounds, &format!("sync.{name}."))?;
@@ -67,7 +77,10 @@ impl Rights {
     }
 
     pub(crate) fn job(&self, json: &Value) -> Result<JobConfig> {
-        let job: JobConfig = self.document(json)?.decode().map_err(malformed("the job"))?;
+        let job: JobConfig = self
+            .document(json)?
+            .decode()
+            .map_err(malformed("the job"))?;
         match &self.bounds {
             Some(bounds) => self.confine_job(job, bounds, ""),
             None => job.anchored(&self.environment),
@@ -77,13 +90,20 @@ impl Rights {
     /// One end of a copy.
     pub(crate) fn place(&self, text: &str) -> Result<Place> {
         let place = Place::parse(text)?;
-        if self.bounds.is_some() { self.confine_place(place) } else { self.environment.place(place) }
+        if self.bounds.is_some() {
+            self.confine_place(place)
+        } else {
+            place.within(&self.environment)
+        }
     }
 
     fn document(&self, json: &Value) -> Result<Item> {
         if self.bounds.is_none() {
             let json = &secret::revealed(json.clone()).unwrap_or_else(|| json.clone());
-            return Ok(Item::from(json).expanded(&self.environment).map_err(malformed("the config"))?.0);
+            return Ok(Item::from(json)
+                .expanded(&self.environment)
+                .map_err(malformed("the config"))?
+                .0);
         }
         match inclusion(json) {
             None => secret::revealed(json.clone()).map(|json| Item::from(&json)).ok_or_else(|| {
@@ -99,12 +119,20 @@ impl Rights {
 
     /// `keys` lead to the job.
     fn confine_job(&self, job: JobConfig, bounds: &Bounds, keys: &str) -> Result<JobConfig> {
-        let place = |key: &str, place| self.confine_place(place).map_err(at(format!("{keys}{key}")));
-        bounds.check_plugin(&job.policy.plugin).map_err(at(format!("{keys}policy.plugin")))?;
+        let place = |key: &str, place| {
+            self.confine_place(place)
+                .map_err(at(format!("{keys}{key}")))
+        };
+        bounds
+            .check_plugin(&job.policy.plugin)
+            .map_err(at(format!("{keys}policy.plugin")))?;
         Ok(JobConfig {
             from: place("from", job.from)?,
             to: place("to", job.to)?,
-            upload: job.upload.map(|bucket| place("upload", bucket)).transpose()?,
+            upload: job
+                .upload
+                .map(|bucket| place("upload", bucket))
+                .transpose()?,
             ..job
         })
     }
@@ -122,7 +150,9 @@ impl Rights {
         match &place {
             Place::Driver(path) if !path.components().all(stays) => {
                 let remedy = "Write a relative path with no `..`, as in ./results";
-                return Err(denied(format!("{place} is not inside the tenant's folder. {remedy}")));
+                return Err(denied(format!(
+                    "{place} is not inside the tenant's folder. {remedy}"
+                )));
             }
             Place::Driver(path)
                 if path.as_os_str().len() > LONGEST_PATH || path.iter().count() > MOST_NAMES =>
@@ -131,7 +161,11 @@ impl Rights {
                     "the path has more than {MOST_NAMES} names or {LONGEST_PATH} bytes. Shorten it"
                 )));
             }
-            Place::Bucket(url) => _ = self.environment.for_bucket(&url.parse()?)?,
+            Place::Bucket(url) => {
+                _ = url
+                    .parse::<BucketUrl>()?
+                    .environment_within(&self.environment)?
+            }
             Place::Driver(_) | Place::Node { .. } => {}
         }
         Ok(anchored)
@@ -146,7 +180,10 @@ fn inclusion(json: &Value) -> Option<String> {
             "$file" | "$env" => Some(key.clone()),
             _ => below(key, value),
         }),
-        Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| below(&index, item)),
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .find_map(|(index, item)| below(&index, item)),
         _ => None,
     }
 }
@@ -156,48 +193,76 @@ impl Bounds {
         let upload = "Upload it, and name it as uploaded:NAME";
         match source {
             PluginSource::BuiltIn(_) | PluginSource::Uploaded(_) => Ok(()),
-            PluginSource::File(_) => {
-                Err(denied(format!("{source} is a file, and the server loads none for a tenant. {upload}")))
-            }
+            PluginSource::File(_) => Err(denied(format!(
+                "{source} is a file, and the server loads none for a tenant. {upload}"
+            ))),
             PluginSource::Registry(name) => {
                 let reference: Reference = name.parse()?;
                 if self.registries.iter().any(|prefix| reference.is_in(prefix)) {
                     return Ok(());
                 }
                 let known = choice(self.registries.iter());
-                Err(denied(format!("{source} is in none of the tenant's registries ({known}). {upload}")))
+                Err(denied(format!(
+                    "{source} is in none of the tenant's registries ({known}). {upload}"
+                )))
             }
         }
     }
 
     fn narrow_grants(&self, wanted: Option<Grants>) -> Result<Grants> {
-        let Some(wanted) = wanted else { return Ok(self.grants.clone()) };
-        let Some((key, excess)) = wanted.beyond(&self.grants) else { return Ok(wanted) };
+        let Some(wanted) = wanted else {
+            return Ok(self.grants.clone());
+        };
+        let Some((key, excess)) = wanted.beyond(&self.grants) else {
+            return Ok(wanted);
+        };
         Err(denied(format!(
             "provider.grants.{key}: the tenant has no grant for {excess}. Leave that out, or ask the operator"
         )))
     }
 
     fn narrow_trust(&self, wanted: Option<&Trust>) -> Result<Option<Trust>> {
-        let Some(wanted) = wanted else { return Ok(self.trust.clone()) };
+        let Some(wanted) = wanted else {
+            return Ok(self.trust.clone());
+        };
         let Some(trust) = &self.trust else {
-            return Err(denied("only the operator adds keys, and the tenant has none. Leave out `trust`"));
+            return Err(denied(
+                "only the operator adds keys, and the tenant has none. Leave out `trust`",
+            ));
         };
         trust.narrowed(wanted).map(Some).map_err(|unknown| {
-            let known = choice(trust.key_files().iter().filter_map(|file| Some(file.file_name()?.display())));
-            denied(format!("{} is not one of the tenant's keys. Choose from: {known}", unknown.display()))
+            let known = choice(
+                trust
+                    .key_files()
+                    .iter()
+                    .filter_map(|file| Some(file.file_name()?.display())),
+            );
+            denied(format!(
+                "{} is not one of the tenant's keys. Choose from: {known}",
+                unknown.display()
+            ))
         })
     }
 }
 
 fn choice(names: impl Iterator<Item = impl Display>) -> String {
     let names = Vec::from_iter(names.map(|name| name.to_string()));
-    if names.is_empty() { "it has none".to_owned() } else { names.join(", ") }
+    if names.is_empty() {
+        "it has none".to_owned()
+    } else {
+        names.join(", ")
+    }
 }
 
 /// A limit that is not among the `written` ones is the tenant's.
 fn narrow_limits(wanted: &Limits, written: &Value, most: &Limits) -> Result<Limits> {
-    fn narrow<T: Ord>(key: &str, written: &Value, wanted: T, most: T, spell: fn(T) -> String) -> Result<T> {
+    fn narrow<T: Ord>(
+        key: &str,
+        written: &Value,
+        wanted: T,
+        most: T,
+        spell: fn(T) -> String,
+    ) -> Result<T> {
         match written[key] {
             Value::Null => Ok(most),
             _ if wanted <= most => Ok(wanted),
@@ -207,21 +272,40 @@ fn narrow_limits(wanted: &Limits, written: &Value, most: &Limits) -> Result<Limi
             ))),
         }
     }
-    let time =
-        |key, wanted, most| narrow(key, written, wanted, most, |most| format_duration(most).to_string());
+    let time = |key, wanted, most| {
+        narrow(key, written, wanted, most, |most| {
+            format_duration(most).to_string()
+        })
+    };
     let size = |key, wanted, most| narrow(key, written, wanted, most, spell_size);
     Ok(Limits {
-        provider_cpu_time: time("provider_cpu_time", wanted.provider_cpu_time, most.provider_cpu_time)?,
-        policy_cpu_time: time("policy_cpu_time", wanted.policy_cpu_time, most.policy_cpu_time)?,
+        provider_cpu_time: time(
+            "provider_cpu_time",
+            wanted.provider_cpu_time,
+            most.provider_cpu_time,
+        )?,
+        policy_cpu_time: time(
+            "policy_cpu_time",
+            wanted.policy_cpu_time,
+            most.policy_cpu_time,
+        )?,
         wall_time: time("wall_time", wanted.wall_time, most.wall_time)?,
         memory: size("memory", wanted.memory, most.memory)?,
-        compile_cpu_time: time("compile_cpu_time", wanted.compile_cpu_time, most.compile_cpu_time)?,
-        compile_wall_time: time("compile_wall_time", wanted.compile_wall_time, most.compile_wall_time)?,
+        compile_cpu_time: time(
+            "compile_cpu_time",
+            wanted.compile_cpu_time,
+            most.compile_cpu_time,
+        )?,
+        compile_wall_time: time(
+            "compile_wall_time",
+            wanted.compile_wall_time,
+            most.compile_wall_time,
+        )?,
         compile_memory: size("compile_memory", wanted.compile_memory, most.compile_memory)?,
         max_nodes: match wanted.max_nodes.zip(most.max_nodes) {
-            Some((wanted, most)) => {
-                Some(narrow("max_nodes", written, wanted, most, |most| most.to_string())?)
-            }
+            Some((wanted, most)) => Some(narrow("max_nodes", written, wanted, most, |most| {
+                most.to_string()
+            })?),
             None => wanted.max_nodes.or(most.max_nodes),
         },
     })

@@ -8,5 +8,5 @@ pub(crate) mod secret;
 mod show;
 mod written;
 
-pub(crate) use self::file::{Roll, read};
+pub(crate) use self::file::{TenantRights, read};
 pub(crate) use self::rights::Rights;

@@ -5,15 +5,19 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nodeferry_engine::registry::Trust;
-use nodeferry_engine::{Budget, Environment, Error, Host, Result, StateFolder};
+use nodeferry_base::{Environment, Error, Result, StateFolder};
+use nodeferry_cluster::{Budget, Host};
+use nodeferry_registry::Trust;
 use nodeferry_runtime::{Credentials, Grants, Limits, Runtime};
 use nodeferry_transport::kubernetes::{Principal, Settings};
 
 use crate::quota::Quotas;
 
-pub(super) const KEY_VARIABLES: [&str; 3] =
-    ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
+pub(super) const KEY_VARIABLES: [&str; 3] = [
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+];
 /// Starts the name of a variable that holds a credential. Nothing else reads such a name.
 pub(super) const CREDENTIAL_VARIABLE: &str = "credential ";
 
@@ -83,14 +87,21 @@ impl Rights {
     }
 
     pub(crate) fn same_but_for_quotas(&self, other: &Self) -> bool {
-        Self { quotas: other.quotas, resumes: other.resumes, ..self.clone() } == *other
+        Self {
+            quotas: other.quotas,
+            resumes: other.resumes,
+            ..self.clone()
+        } == *other
     }
 
     /// Whether both reach the same things, perhaps with other keys.
     pub(crate) fn same_but_for_keys(&self, other: &Self) -> bool {
-        let is_key = |name: &str| KEY_VARIABLES.contains(&name) || name.starts_with(CREDENTIAL_VARIABLE);
-        let without_keys =
-            |rights: &Self| Self { environment: rights.environment.without(&is_key), ..rights.clone() };
+        let is_key =
+            |name: &str| KEY_VARIABLES.contains(&name) || name.starts_with(CREDENTIAL_VARIABLE);
+        let without_keys = |rights: &Self| Self {
+            environment: rights.environment.without(&is_key),
+            ..rights.clone()
+        };
         without_keys(self).same_but_for_quotas(&without_keys(other))
     }
 
@@ -100,11 +111,25 @@ impl Rights {
 
     /// A tenant's host. Makes its folder, and holds every path that starts there to it.
     pub(crate) fn host(&self, runtime: &Runtime, budget: Budget) -> Result<Arc<Host>> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(self.folder());
+        let made = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(self.folder());
         made.map_err(|error| Error::io("make the tenant's folder", self.folder(), error))?;
         nodeferry_sync::jail(self.folder());
-        let kubernetes = self.bounds.as_ref().map(|bounds| bounds.kubernetes.clone()).unwrap_or_default();
-        let (environment, state) = (self.environment.clone(), StateFolder::new(self.state.clone()));
-        Ok(Host::within(budget, environment, runtime.clone(), state, kubernetes, self.environment.ssh()))
+        let kubernetes = self
+            .bounds
+            .as_ref()
+            .map(|bounds| bounds.kubernetes.clone())
+            .unwrap_or_default();
+        let environment = self.environment.clone();
+        let state = StateFolder::new(self.state.clone());
+        Ok(Host::within(
+            budget,
+            environment,
+            runtime.clone(),
+            state,
+            kubernetes,
+        ))
     }
 }

@@ -9,16 +9,15 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nodeferry_engine::Environment;
-use nodeferry_engine::bucket::BucketUrl;
-use nodeferry_engine::place::real_path;
-use nodeferry_engine::registry::{Reference, Trust};
+use nodeferry_base::Environment;
+use nodeferry_bucket::BucketUrl;
+use nodeferry_cluster::place::real_path;
+use nodeferry_registry::{Reference, Trust};
 use nodeferry_runtime::{Credentials, Grants, Limits, Secret, TokenSource};
 use nodeferry_transport::kubernetes::{Impersonation, Principal, Settings};
 use serde::Deserialize;
 use url::Url;
 
-use super::apart::Shared;
 use super::rights::{Bounds, CREDENTIAL_VARIABLE, KEY_VARIABLES, Rights};
 use crate::quota::Quotas;
 
@@ -30,7 +29,7 @@ type Variables = Vec<(OsString, OsString)>;
 type Mistake = (&'static str, String);
 
 /// Where the server runs.
-pub(super) struct Site<'a> {
+pub(super) struct ServerSide<'a> {
     pub(super) server: &'a Environment,
     /// The same, with paths starting at the tenants file.
     pub(super) beside: Environment,
@@ -87,16 +86,19 @@ pub(super) struct Bucket {
 
 /// Notes each file that the terms name, once it is seen to be there.
 struct Files<'a> {
-    site: &'a Site<'a>,
+    side: &'a ServerSide<'a>,
     named: Vec<PathBuf>,
 }
 
 impl Files<'_> {
     fn find(&mut self, written: &Path) -> Result<PathBuf, String> {
-        let path = self.site.beside.path(written);
+        let path = self.side.beside.path(written);
         std::fs::File::open(&path).map_err(|error| {
-            self.site.missed.set(true);
-            format!("cannot read {}: {error}. A path starts at this file's folder", path.display())
+            self.side.missed.set(true);
+            format!(
+                "cannot read {}: {error}. A path starts at this file's folder",
+                path.display()
+            )
         })?;
         self.named.push(path.clone());
         Ok(path)
@@ -112,37 +114,57 @@ fn variable(name: &str, value: impl Into<OsString>) -> (OsString, OsString) {
 }
 
 impl Terms {
-    pub(super) fn rights(&self, name: &str, site: &Site) -> Result<Rights, Mistake> {
-        let folder = self.folder(name, site).map_err(of("folder"))?;
-        let state = site.state.join("tenants").join(name);
-        let files = &mut Files { site, named: Vec::new() };
+    pub(super) fn rights(&self, name: &str, side: &ServerSide) -> Result<Rights, Mistake> {
+        let folder = self.folder(name, side).map_err(of("folder"))?;
+        let state = side.state.join("tenants").join(name);
+        let files = &mut Files {
+            side,
+            named: Vec::new(),
+        };
 
-        let mut variables = inherited(site.server);
+        let mut variables = inherited(side.server);
         variables.push(variable("XDG_CACHE_HOME", state.join("cache")));
         variables.extend(self.aws.iter().flat_map(AwsKeys::variables));
         if let Some(written) = &self.docker_config {
-            variables.push(variable("DOCKER_CONFIG", files.find(written).map_err(of("docker_config"))?));
+            variables.push(variable(
+                "DOCKER_CONFIG",
+                files.find(written).map_err(of("docker_config"))?,
+            ));
         }
-        let credentials = self.credentials(site, files, &mut variables).map_err(of("credentials"))?;
+        let credentials = self
+            .credentials(side, files, &mut variables)
+            .map_err(of("credentials"))?;
         let mut buckets = Vec::new();
         for bucket in &self.buckets {
             let own = bucket.variables(self.aws.as_ref(), files);
             let own = own.map_err(|fault| ("buckets", format!("{}: {fault}", bucket.prefix)))?;
-            buckets.push((bucket.prefix.clone(), Environment::new(own, folder.clone())));
+            buckets.push((
+                bucket.prefix.to_string(),
+                Environment::new(own, folder.clone()),
+            ));
         }
 
-        let trust = self.trust.clone().map(|trust| trust.anchored(&site.beside));
+        let trust = self.trust.clone().map(|trust| trust.anchored(&side.beside));
+        for file in trust.iter().flat_map(Trust::key_files) {
+            files.find(file).map_err(of("trust"))?;
+        }
         let keys = trust.as_ref().map(Trust::fingerprint).transpose();
-        files.named.extend(trust.iter().flat_map(Trust::key_files).cloned());
-        let (kubernetes, principal) = self.kubernetes(site, files).map_err(of("kubernetes"))?.unzip();
+        let (kubernetes, principal) = self
+            .kubernetes(side, files)
+            .map_err(of("kubernetes"))?
+            .unzip();
         let bounds = Bounds {
-            server_state: site.state.clone(),
+            server_state: side.state.clone(),
             server_files: std::mem::take(&mut files.named),
             kubernetes: kubernetes.unwrap_or_default(),
             principal,
             grants: self.grants().map_err(of("grants"))?,
             credentials,
-            registries: self.registries.iter().map(|text| registry(text)).collect::<Result<_, _>>()?,
+            registries: self
+                .registries
+                .iter()
+                .map(|text| registry(text))
+                .collect::<Result<_, _>>()?,
             trust,
             keys: keys.map_err(|error| ("trust", error.to_string()))?,
         };
@@ -156,37 +178,81 @@ impl Terms {
         })
     }
 
-    fn folder(&self, name: &str, site: &Site) -> Result<PathBuf, String> {
-        let usual = site.state.join("files");
-        let Some(written) = &self.folder else { return Ok(real_path(&usual.join(name))) };
-        let folder = real_path(&site.beside.path(written));
-        let fault = if folder.starts_with(&site.state) && !folder.starts_with(&usual) {
+    pub(super) fn written_folder(&self, name: &str, side: &ServerSide) -> PathBuf {
+        self.folder.as_ref().map_or_else(
+            || side.state.join("files").join(name),
+            |path| side.beside.path(path),
+        )
+    }
+
+    /// Returns who the tenant is in Kubernetes, if it is anyone and that can be told.
+    pub(super) fn principal(&self, side: &ServerSide) -> Option<Principal> {
+        let missed = side.missed.get();
+        let found = self.kubernetes(
+            side,
+            &mut Files {
+                side,
+                named: Vec::new(),
+            },
+        );
+        side.missed.set(missed);
+        Some(found.ok()??.1)
+    }
+
+    fn folder(&self, name: &str, side: &ServerSide) -> Result<PathBuf, String> {
+        let usual = side.state.join("files");
+        let folder = real_path(&self.written_folder(name, side));
+        if self.folder.is_none() {
+            return Ok(folder);
+        }
+        let fault = if folder.starts_with(&side.state) && !folder.starts_with(&usual) {
             "is in the server's state"
         } else if folder.exists() && !folder.is_dir() {
             "is not a folder"
         } else {
             return Ok(folder);
         };
-        Err(format!("{} {fault}. Name another, or leave out `folder`", folder.display()))
+        Err(format!(
+            "{} {fault}. Name another, or leave out `folder`",
+            folder.display()
+        ))
     }
 
     fn grants(&self) -> Result<Grants, String> {
-        let Grants { kubernetes, http, connect } = &self.grants;
+        let Grants {
+            kubernetes,
+            http,
+            connect,
+        } = &self.grants;
         if self.kubernetes.is_none() && !(kubernetes.is_empty() && connect.pods.is_empty()) {
-            return Err("they reach Kubernetes, where the tenant has no identity. Add `kubernetes`, with \
+            return Err(
+                "they reach Kubernetes, where the tenant has no identity. Add `kubernetes`, with \
                         `kubeconfig` or `impersonate`"
-                .into());
+                    .into(),
+            );
         }
         let keys = connect.ssh.iter().flat_map(|ssh| &ssh.keys);
         let mut named = http.iter().flat_map(|grant| &grant.credentials).chain(keys);
         match named.find(|name| !self.credentials.contains_key(*name)) {
-            Some(name) => Err(format!("they name the credential `{name}`. Add it to `credentials`")),
+            Some(name) => Err(format!(
+                "they name the credential `{name}`. Add it to `credentials`"
+            )),
             None => Ok(self.grants.clone()),
         }
     }
 
-    fn kubernetes(&self, site: &Site, files: &mut Files) -> Result<Option<(Settings, Principal)>, String> {
-        let Some(Kubernetes { kubeconfig, context, namespace, impersonate }) = &self.kubernetes else {
+    fn kubernetes(
+        &self,
+        side: &ServerSide,
+        files: &mut Files,
+    ) -> Result<Option<(Settings, Principal)>, String> {
+        let Some(Kubernetes {
+            kubeconfig,
+            context,
+            namespace,
+            impersonate,
+        }) = &self.kubernetes
+        else {
             return Ok(None);
         };
         let mut settings = Settings {
@@ -202,11 +268,16 @@ impl Terms {
             }
             (Some(file), _) => settings.kubeconfigs.push(files.find(file)?),
             (None, Some(_)) => {
-                settings.kubeconfigs = site.server.kubeconfigs();
-                settings.in_cluster = site.server.variable("KUBERNETES_SERVICE_HOST").is_some();
+                settings.kubeconfigs = side.server.kubeconfigs();
+                settings.in_cluster = side.server.variable("KUBERNETES_SERVICE_HOST").is_some();
                 files.named.extend(settings.kubeconfigs.clone());
                 // The current namespace would be the server's own.
-                let granted = self.grants.connect.pods.iter().find(|namespace| *namespace != "*");
+                let granted = self
+                    .grants
+                    .connect
+                    .pods
+                    .iter()
+                    .find(|namespace| *namespace != "*");
                 settings.namespace = settings.namespace.or(granted.cloned());
             }
             (None, None) => {
@@ -224,7 +295,7 @@ impl Terms {
     /// With their paths absolute. The secret of one that names a variable joins `variables`.
     fn credentials(
         &self,
-        site: &Site,
+        side: &ServerSide,
         files: &mut Files,
         variables: &mut Variables,
     ) -> Result<Credentials, String> {
@@ -232,13 +303,21 @@ impl Terms {
         for (name, credential) in &mut credentials {
             let fault = |fault: &str| format!("{name}: {fault}");
             match &mut credential.secret {
-                Secret::SshKey(file) | Secret::Token { source: TokenSource::File(file), .. } => {
+                Secret::SshKey(file)
+                | Secret::Token {
+                    source: TokenSource::File(file),
+                    ..
+                } => {
                     *file = files.find(file).map_err(|why| fault(&why))?;
                 }
-                Secret::Token { source: TokenSource::Variable(source), .. } => {
-                    let value = site.server.variable(source);
-                    site.missed.set(value.is_none());
-                    let value = value.ok_or_else(|| fault("the variable that its `env` names is not set"))?;
+                Secret::Token {
+                    source: TokenSource::Variable(source),
+                    ..
+                } => {
+                    let value = side.server.variable(source);
+                    side.missed.set(value.is_none());
+                    let value = value
+                        .ok_or_else(|| fault("the variable that its `env` names is not set"))?;
                     *source = format!("{CREDENTIAL_VARIABLE}{name}");
                     variables.push(variable(source, value));
                 }
@@ -255,7 +334,9 @@ impl Terms {
 }
 
 fn inherited(server: &Environment) -> Variables {
-    let names = INHERITED.into_iter().flat_map(|name| [name.to_owned(), name.to_lowercase()]);
+    let names = INHERITED
+        .into_iter()
+        .flat_map(|name| [name.to_owned(), name.to_lowercase()]);
     let mut variables =
         Vec::from_iter(names.filter_map(|name| Some(variable(&name, server.variable(&name)?))));
     for (_, path) in variables.iter_mut().filter(|(name, _)| name == "PATH") {
@@ -267,42 +348,85 @@ fn inherited(server: &Environment) -> Variables {
 }
 
 fn registry(written: &str) -> Result<String, Mistake> {
-    let prefix = written.trim_start_matches("oci://").trim_end_matches('/').to_ascii_lowercase();
+    let prefix = written
+        .trim_start_matches("oci://")
+        .trim_end_matches('/')
+        .to_ascii_lowercase();
     match format!("oci://{prefix}/plugin").parse::<Reference>() {
         Ok(inside) if inside.is_in(&prefix) => Ok(prefix),
-        _ => Err(("registries", "write each as REGISTRY or REGISTRY/PATH, with no login or tag".into())),
+        _ => Err((
+            "registries",
+            "write each as REGISTRY or REGISTRY/PATH, with no login or tag".into(),
+        )),
     }
 }
 
 impl AwsKeys {
     fn variables(&self) -> Variables {
-        let values = [&self.access_key_id, &self.secret_access_key].into_iter().chain(&self.session_token);
-        KEY_VARIABLES.into_iter().zip(values).map(|(name, value)| variable(name, value.trim())).collect()
+        let values = [&self.access_key_id, &self.secret_access_key]
+            .into_iter()
+            .chain(&self.session_token);
+        KEY_VARIABLES
+            .into_iter()
+            .zip(values)
+            .map(|(name, value)| variable(name, value.trim()))
+            .collect()
     }
 }
 
 impl Bucket {
     fn variables(&self, usual: Option<&AwsKeys>, files: &mut Files) -> Result<Variables, String> {
-        let Self { prefix, endpoint, region, ca_bundle, aws, service_account } = self;
+        let Self {
+            prefix,
+            endpoint,
+            region,
+            ca_bundle,
+            aws,
+            service_account,
+        } = self;
         if prefix.to_string().starts_with("gs:") {
-            let (Some(file), None, None, None, None) = (service_account, endpoint, region, ca_bundle, aws)
+            let (Some(file), None, None, None, None) =
+                (service_account, endpoint, region, ca_bundle, aws)
             else {
-                return Err("give it `service_account`, the file of a key, and nothing else".into());
+                return Err(
+                    "give it `service_account`, the file of a key, and nothing else".into(),
+                );
             };
-            return Ok(vec![variable("GOOGLE_APPLICATION_CREDENTIALS", files.find(file)?)]);
+            return Ok(vec![variable(
+                "GOOGLE_APPLICATION_CREDENTIALS",
+                files.find(file)?,
+            )]);
         }
         let keys = aws.as_ref().or(usual).filter(|_| service_account.is_none());
-        let mut variables = keys.ok_or("it needs keys in `aws`, here or for the whole tenant")?.variables();
-        let is_http =
-            |text: &String| Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+        let mut variables = keys
+            .ok_or("it needs keys in `aws`, here or for the whole tenant")?
+            .variables();
+        let is_http = |text: &String| {
+            Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https"))
+        };
         if !endpoint.iter().all(is_http) {
             return Err("its `endpoint` is no URL. Write https://HOST[:PORT]".into());
         }
-        variables.extend(endpoint.iter().map(|endpoint| variable("AWS_ENDPOINT_URL", endpoint)));
+        variables.extend(
+            endpoint
+                .iter()
+                .map(|endpoint| variable("AWS_ENDPOINT_URL", endpoint)),
+        );
         variables.extend(region.iter().map(|region| variable("AWS_REGION", region)));
         if let Some(file) = ca_bundle {
             variables.push(variable("AWS_CA_BUNDLE", files.find(file)?));
         }
         Ok(variables)
     }
+}
+
+/// What the operator can let tenants have in common. A folder is never among these.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Shared {
+    Identity,
+    Namespaces,
+    Buckets,
+    Credentials,
+    Accounts,
 }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeferry_engine::Result;
+use nodeferry_base::Result;
 use parking_lot::RwLock;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -39,7 +39,11 @@ struct Memory {
 
 impl Tokens {
     pub(crate) fn new(store: Arc<dyn Store>) -> Self {
-        Self(Arc::new(Shared { store, memory: RwLock::default(), asking: Default::default() }))
+        Self(Arc::new(Shared {
+            store,
+            memory: RwLock::default(),
+            asking: Default::default(),
+        }))
     }
 
     /// None if the secret is unknown, revoked or expired. Whether its tenant exists is the caller's to ask.
@@ -47,7 +51,8 @@ impl Tokens {
         if !secret.starts_with(PREFIX) {
             return Ok(None);
         }
-        let (arrived, hash) = (Instant::now(), hash(secret));
+        let arrived = Instant::now();
+        let hash = hash(secret);
         let find = || self.0.memory.read().by_hash.get(&hash).cloned();
         self.renew_lease().await?;
         if find().is_none_or(|token| token.suspended) {
@@ -99,7 +104,10 @@ impl Shared {
             let memory = self.memory.read();
             (memory.asked, memory.revision)
         };
-        if let Some(due) = last.map(|last| last + REST).filter(|due| *due > Instant::now()) {
+        if let Some(due) = last
+            .map(|last| last + REST)
+            .filter(|due| *due > Instant::now())
+        {
             sleep_until(due).await;
         }
         // The lease starts before the read, so it has ended for any revocation that the read misses.
@@ -110,9 +118,19 @@ impl Shared {
             return Ok(());
         }
         let tokens = self.store.tokens().await?.into_iter();
-        let by_hash: HashMap<_, _> = tokens.map(|(hash, token)| (hash, Arc::new(token))).collect();
-        let by_id = by_hash.values().map(|token| (token.id.clone(), Arc::clone(token))).collect();
-        *self.memory.write() = Memory { by_hash, by_id, revision, asked };
+        let by_hash: HashMap<_, _> = tokens
+            .map(|(hash, token)| (hash, Arc::new(token)))
+            .collect();
+        let by_id = by_hash
+            .values()
+            .map(|token| (token.id.clone(), Arc::clone(token)))
+            .collect();
+        *self.memory.write() = Memory {
+            by_hash,
+            by_id,
+            revision,
+            asked,
+        };
         Ok(())
     }
 }

@@ -3,8 +3,8 @@
 use std::path::{Component, Path};
 use std::sync::Arc;
 
-use nodeferry_engine::config::check_name;
-use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_cluster::config::check_name;
 
 use super::check::LEASE;
 use super::{Role, Token, hash, new_secret};
@@ -15,9 +15,13 @@ use crate::store::{Sqlite, Store};
 pub async fn create(state: &Path, token: &Token) -> Result<String> {
     check(token)?;
     if !Sqlite::exists(state) {
-        tracing::warn!("{} holds no server's state yet, so one is made. Check --state", state.display());
+        tracing::warn!(
+            "{} holds no server's state yet, so one is made. Check --state",
+            state.display()
+        );
     }
-    let (store, secret) = (Sqlite::open(state).await?, new_secret()?);
+    let store = Sqlite::open(state).await?;
+    let secret = new_secret()?;
     store.add_token(hash(&secret), token).await?;
     audit(store, "createToken", token).await;
     Ok(secret)
@@ -33,7 +37,10 @@ pub async fn list(state: &Path) -> Result<Vec<Token>> {
 pub async fn resume(state: &Path, ids: &[String]) -> Result<Vec<Token>> {
     let store = Sqlite::open_existing(state).await?;
     let mut tokens = store.tokens().await?;
-    if ids.iter().any(|id| tokens.iter().all(|(_, token)| token.id != *id)) {
+    if ids
+        .iter()
+        .any(|id| tokens.iter().all(|(_, token)| token.id != *id))
+    {
         return Err(no_such_token());
     }
     tokens.retain(|(_, token)| token.suspended && (ids.is_empty() || ids.contains(&token.id)));
@@ -46,14 +53,19 @@ pub async fn resume(state: &Path, ids: &[String]) -> Result<Vec<Token>> {
 }
 
 fn no_such_token() -> Error {
-    Error::new(ErrorKind::NotFound, "there is no such token. `nodeferry token list` shows their ids")
+    Error::new(
+        ErrorKind::NotFound,
+        "there is no such token. `nodeferry token list` shows their ids",
+    )
 }
 
 /// Takes the id, or the secret of a token that has leaked. Once this returns, no server accepts it.
 pub async fn revoke(state: &Path, word: &str) -> Result<Token> {
     let store = Sqlite::open_existing(state).await?;
     let by_secret = store.token(hash(word)).await?;
-    let token = store.remove_token(by_secret.as_ref().map_or(word, |token| &token.id)).await?;
+    let token = store
+        .remove_token(by_secret.as_ref().map_or(word, |token| &token.id))
+        .await?;
     let token = token.ok_or_else(no_such_token)?;
     audit(store, "revokeToken", &token).await;
     tokio::time::sleep(LEASE).await;
@@ -62,14 +74,32 @@ pub async fn revoke(state: &Path, word: &str) -> Result<Token> {
 
 async fn audit(store: Arc<dyn Store>, action: &str, token: &Token) {
     let detail = serde_json::to_string(token).ok();
-    let entry = Entry { tenant: token.tenant.clone(), detail, ..Entry::new(action, &token.id) };
+    let entry = Entry {
+        tenant: token.tenant.clone(),
+        detail,
+        ..Entry::new(action, &token.id)
+    };
     Audit::new(store).keep(Class::Change, entry).await;
 }
 
-fn check(Token { tenant, role, cluster, folder, .. }: &Token) -> Result<()> {
-    tenant.iter().chain(cluster).try_for_each(|name| check_name(name))?;
+fn check(
+    Token {
+        tenant,
+        role,
+        cluster,
+        folder,
+        ..
+    }: &Token,
+) -> Result<()> {
+    tenant
+        .iter()
+        .chain(cluster)
+        .try_for_each(|name| check_name(name))?;
     let is_inside = |folder: &String| {
-        !folder.is_empty() && Path::new(folder).components().all(|part| matches!(part, Component::Normal(_)))
+        !folder.is_empty()
+            && Path::new(folder)
+                .components()
+                .all(|part| matches!(part, Component::Normal(_)))
     };
     let fault = match (role, tenant) {
         (Role::Operator, _) if tenant.is_some() || cluster.is_some() || folder.is_some() => {

@@ -9,8 +9,8 @@ use std::time::SystemTime;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use nodeferry_engine::job::Time;
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_jobs::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,9 @@ const PREFIX: &str = "nft_";
 pub(crate) type Hash = [u8; 32];
 
 /// Each may do all that those before it may.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     Read,
@@ -47,7 +49,9 @@ impl FromStr for Role {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let all = [Self::Read, Self::Write, Self::Operator];
-        all.into_iter().find(|role| role.to_string() == text).ok_or("write read, write or operator")
+        all.into_iter()
+            .find(|role| role.to_string() == text)
+            .ok_or("write read, write or operator")
     }
 }
 
@@ -89,12 +93,16 @@ impl Token {
     }
 
     pub fn has_expired(&self) -> bool {
-        self.expires.is_some_and(|Time(end)| end <= SystemTime::now())
+        self.expires
+            .is_some_and(|Time(end)| end <= SystemTime::now())
     }
 }
 
 pub(crate) fn new_secret() -> Result<String> {
-    Ok(format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(random::<32>()?)))
+    Ok(format!(
+        "{PREFIX}{}",
+        URL_SAFE_NO_PAD.encode(random::<32>()?)
+    ))
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use futures::{FutureExt, Sink, SinkExt, Stream, StreamExt};
-use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_base::{Error, ErrorKind, Result};
 use nodeferry_transport::{Command, Outcome, Process, TerminalSize};
 use tokio::io::{AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::watch;
@@ -11,16 +11,31 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 use tokio_tungstenite::tungstenite::{self, Message};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Connection, Order, PIECE, Report, STDERR, STDIN, STDOUT, decode, encode, read_piece, socket};
+use super::{
+    Connection, Order, PIECE, Report, STDERR, STDIN, STDOUT, decode, encode, read_piece, socket,
+};
 
 const LOST: &str = "the connection to the server ended";
 
 pub(crate) async fn attach(connection: impl Connection, command: &Command) -> Result<Process> {
-    let lost = || Error::new(ErrorKind::Unavailable, format!("{LOST} before the program started"));
+    let lost = || {
+        Error::new(
+            ErrorKind::Unavailable,
+            format!("{LOST} before the program started"),
+        )
+    };
     let (mut sink, mut messages) = socket(connection, Role::Client).await.split();
-    sink.send(encode(&Order::from(command))).await.map_err(|_| lost())?;
+    sink.send(encode(&Order::from(command)))
+        .await
+        .map_err(|_| lost())?;
     let can_close_stdin = loop {
-        match decode(&messages.next().await.and_then(Result::ok).ok_or_else(lost)?) {
+        match decode(
+            &messages
+                .next()
+                .await
+                .and_then(Result::ok)
+                .ok_or_else(lost)?,
+        ) {
             Some(Report::Started { can_close_stdin }) => break can_close_stdin,
             Some(Report::Refused(problem)) => return Err(problem.into()),
             _ => {}
@@ -44,7 +59,9 @@ pub(crate) async fn attach(connection: impl Connection, command: &Command) -> Re
         stderr: Box::new(stderr),
         can_close_stdin,
         resize,
-        outcome: carrying.map(|outcome| outcome.unwrap_or_else(|_| Outcome::Unknown(LOST.into()))).boxed(),
+        outcome: carrying
+            .map(|outcome| outcome.unwrap_or_else(|_| Outcome::Unknown(LOST.into())))
+            .boxed(),
     })
 }
 

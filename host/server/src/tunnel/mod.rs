@@ -19,7 +19,7 @@ use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 
 pub(crate) use self::attach::attach;
 pub(crate) use self::relay::Relay;
-use crate::api::Problem;
+use crate::api::problem::Problem;
 
 const STDIN: u8 = 0;
 const STDOUT: u8 = 1;
@@ -81,8 +81,18 @@ impl From<Size> for TerminalSize {
 }
 
 impl From<&Command> for Order {
-    fn from(Command { argv, stdin, terminal }: &Command) -> Self {
-        Self::Start { argv: argv.clone(), stdin: *stdin, terminal: terminal.map(Size::from) }
+    fn from(
+        Command {
+            argv,
+            stdin,
+            terminal,
+        }: &Command,
+    ) -> Self {
+        Self::Start {
+            argv: argv.clone(),
+            stdin: *stdin,
+            terminal: terminal.map(Size::from),
+        }
     }
 }
 
@@ -102,7 +112,9 @@ fn encode(control: &impl Serialize) -> Message {
 }
 
 fn decode<T: DeserializeOwned>(message: &Message) -> Option<T> {
-    let Message::Text(text) = message else { return None };
+    let Message::Text(text) = message else {
+        return None;
+    };
     serde_json::from_str(text).ok()
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::{BoxFuture, ready};
 use futures::{Sink, SinkExt, Stream, StreamExt, stream};
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
 use nodeferry_transport::{Command, Outcome, Process, Reader, TerminalSize, Transport, Writer};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
@@ -39,9 +39,18 @@ impl Relay<'_> {
         let first = timeout(PATIENCE, messages.next()).await.ok().flatten();
         let last = match self.start(first).await {
             Err(error) => Report::Refused(self.caller.problem(error)),
-            Ok(Process { stdin, stdout, stderr, can_close_stdin, resize, outcome }) => {
+            Ok(Process {
+                stdin,
+                stdout,
+                stderr,
+                can_close_stdin,
+                resize,
+                outcome,
+            }) => {
                 let output = async {
-                    sink.send(encode(&Report::Started { can_close_stdin })).await.ok()?;
+                    sink.send(encode(&Report::Started { can_close_stdin }))
+                        .await
+                        .ok()?;
                     self.send_output(&mut sink, stdout, stderr, outcome).await
                 };
                 tokio::select! {
@@ -69,10 +78,21 @@ impl Relay<'_> {
 
     async fn start(&self, first: Option<Message>) -> Result<Process> {
         match first.as_ref().and_then(decode) {
-            Some(Order::Start { argv, stdin, terminal }) if !argv.is_empty() => {
-                Ok(self.transport.spawn(&Command { argv, stdin, terminal: terminal.map(Into::into) }).await?)
-            }
-            _ => Err(Error::usage(r#"the first message must be {"start": {"argv": [PROGRAM, …]}}"#)),
+            Some(Order::Start {
+                argv,
+                stdin,
+                terminal,
+            }) if !argv.is_empty() => Ok(self
+                .transport
+                .spawn(&Command {
+                    argv,
+                    stdin,
+                    terminal: terminal.map(Into::into),
+                })
+                .await?),
+            _ => Err(Error::usage(
+                r#"the first message must be {"start": {"argv": [PROGRAM, …]}}"#,
+            )),
         }
     }
 
@@ -90,7 +110,8 @@ impl Relay<'_> {
                     self.transfer.count(piece.len() as u64);
                     // A program that has stopped reading says why in its outcome.
                     if let Some(input) = &mut stdin
-                        && (input.write_all(&piece[1..]).await.is_err() || input.flush().await.is_err())
+                        && (input.write_all(&piece[1..]).await.is_err()
+                            || input.flush().await.is_err())
                     {
                         stdin = None;
                     }
@@ -110,7 +131,8 @@ impl Relay<'_> {
         stderr: Reader,
         mut outcome: BoxFuture<'static, Outcome>,
     ) -> Option<Outcome> {
-        let mut pieces = pin!(stream::select(pieces(STDOUT, stdout), pieces(STDERR, stderr)).fuse());
+        let mut pieces =
+            pin!(stream::select(pieces(STDOUT, stdout), pieces(STDERR, stderr)).fuse());
         let mut heartbeat = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
         let mut ended = None;
         while !pieces.is_done() || ended.is_none() {
@@ -132,8 +154,7 @@ impl Relay<'_> {
 }
 
 fn pieces(name: u8, reader: Reader) -> impl Stream<Item = Message> + Send {
-    stream::unfold(
-        reader,
-        move |mut reader| async move { Some((read_piece(name, &mut reader).await?, reader)) },
-    )
+    stream::unfold(reader, move |mut reader| async move {
+        Some((read_piece(name, &mut reader).await?, reader))
+    })
 }

@@ -4,14 +4,11 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
-use super::blocks::{self, MAX_BLOCKS, NO_BLOCK};
+use super::blocks::{self, MAX_BLOCKS, NO_BLOCK, RESUMABLE};
 use super::scratch::Temporary;
 use super::writer::Writer;
 use crate::Status;
 use crate::wire::message::{Signature, Wanted};
-
-/// From this size on, a file that is cut off is kept and resumed.
-pub(crate) const RESUMABLE: u64 = 4 << 20;
 
 #[derive(Default)]
 pub(super) struct Basis {
@@ -19,19 +16,32 @@ pub(super) struct Basis {
     /// The old version, as it was when it was hashed.
     pub(super) old: Option<Status>,
     pub(super) partial: Option<Temporary>,
+    /// Whether that is of no use to any other version of the source.
+    pub(super) is_for_one_version: bool,
     /// The blocks of the signature that are in the partial file. The others are in the old version.
     pub(super) resumed: Range<u64>,
 }
 
 impl Basis {
-    pub(super) fn find(writer: &mut Writer, wanted: &Wanted, buffer: &mut Vec<u8>) -> io::Result<Self> {
-        let mut basis = Self { signature: Signature::empty_for(wanted.size), ..Self::default() };
+    pub(super) fn find(
+        writer: &mut Writer,
+        wanted: &Wanted,
+        buffer: &mut Vec<u8>,
+    ) -> io::Result<Self> {
+        let mut basis = Self {
+            signature: Signature::empty_for(wanted.size),
+            ..Self::default()
+        };
         let block_size = basis.signature.block_size();
         // An old version that cannot be read is merely of no use.
-        let old = wanted.reuse.then(|| writer.live.open_file(&wanted.path).ok().flatten()).flatten();
+        let old = wanted
+            .reuse
+            .then(|| writer.live.open_file(&wanted.path).ok().flatten())
+            .flatten();
         basis.old = old.as_ref().map(|(_, status)| *status);
         if wanted.size >= RESUMABLE {
-            basis.partial = writer.partial(&wanted.path)?;
+            basis.partial = writer.partial(wanted)?;
+            basis.is_for_one_version = wanted.only_part_of.is_some();
         }
         if let Some(Temporary { file, .. }) = &basis.partial {
             let length = file.metadata()?.len();

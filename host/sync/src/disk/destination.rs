@@ -4,26 +4,18 @@ use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs;
 
-use super::address::{Address, absolute};
+use super::address::Address;
 use super::root::{Cursor, Root};
 use super::scratch::{self, Scratch};
-use super::writer::Writer;
-use super::{incomplete, publish, tree};
+use super::{incarnation, incomplete, publish, tree};
 use crate::wire::message::{Finish, Manner, Outcome};
 use crate::{RelativePath, Result, Stamp};
 
-/// In the private folder: the versions that lost a path to another node's.
-pub const CONFLICTS_FOLDER: &str = "conflicts";
-/// In the private folder: what a flush found unfinished.
-pub const INCOMPLETE_FOLDER: &str = "incomplete";
-/// In the private folder: earlier versions of results, and what was in a source's way.
-pub const REPLACED_FOLDER: &str = "replaced";
 /// The most kept versions that a pass tells of.
 const MOST_NOTED: usize = 200;
 
@@ -36,9 +28,11 @@ pub(super) enum Staging {
 }
 
 /// One pass's hold on a folder. Dropping it removes the pass's temporary files.
-pub struct Destination {
+pub(super) struct Destination {
     pub(super) root: Arc<Root>,
     pub(super) manner: Manner,
+    /// Changes when the file system is mounted again.
+    pub(super) mount: Stamp,
     /// Made on first use, since a pass that only appends needs none.
     scratch: Mutex<Option<Arc<Scratch>>>,
     /// The folders that are being built out of sight, and whether each is a group.
@@ -50,11 +44,7 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// Opens a folder on this machine, or with `manner.single` a file's, and makes it if need be.
-    pub fn open(path: &Path, manner: Manner) -> Result<Arc<Self>> {
-        Self::at(&Address::new(&absolute(path)), manner)
-    }
-
+    /// Opens a folder, or with `manner.single` a file's, and makes it if need be.
     pub(super) fn at(address: &Address, manner: Manner) -> Result<Arc<Self>> {
         let root = Root::at(address, manner.single, true)?;
         if let Some(mode) = manner.mode {
@@ -62,29 +52,33 @@ impl Destination {
         }
         let _ = scratch::tidy(&root, None);
         let (scratch, staged, dropped, replaced) = Default::default();
-        Ok(Arc::new(Self { root, manner, scratch, staged, dropped, replaced }))
-    }
-
-    /// Each thread that writes needs one.
-    pub fn writer(self: &Arc<Self>) -> Writer {
-        Writer::new(self.clone())
+        Ok(Arc::new(Self {
+            root,
+            manner,
+            mount: incarnation::mount(&address.resolve()),
+            scratch,
+            staged,
+            dropped,
+            replaced,
+        }))
     }
 
     /// Call it when every write has ended. A group that was not published by then never is.
-    pub fn finish(&self, finish: &Finish) -> Result<()> {
+    pub(super) fn finish(&self, finish: &Finish) -> Result<()> {
         self.close(finish.sweep_except.as_deref());
         if let Some((mode, modified)) = finish.root {
             tree::set_metadata(&self.root.folder, mode, modified)
                 .map_err(|cause| self.root.error("write", None, cause))?;
         }
         if self.manner.durable || finish.durable {
-            self.make_durable().map_err(|cause| self.root.error("flush", None, cause))?;
+            self.make_durable()
+                .map_err(|cause| self.root.error("flush", None, cause))?;
         }
         Ok(())
     }
 
     /// The paths whose old versions have gone to `replaced/` since the last call.
-    pub fn take_replaced(&self) -> Vec<RelativePath> {
+    pub(super) fn take_replaced(&self) -> Vec<RelativePath> {
         std::mem::take(&mut self.replaced.lock())
     }
 
@@ -101,7 +95,11 @@ impl Destination {
             && let Ok(private) = tree::open_folder(&self.root.folder, scratch::PRIVATE)
             && let Ok(published) = live.locate(path)
         {
-            let name = self.root.single.as_deref().map_or(path.as_bytes(), OsStrExt::as_bytes);
+            let name = self
+                .root
+                .single
+                .as_deref()
+                .map_or(path.as_bytes(), OsStrExt::as_bytes);
             let _ = incomplete::drop_superseded(private.as_fd(), name, published);
         }
     }
@@ -133,7 +131,13 @@ impl Destination {
     }
 
     pub(super) fn staging(&self, path: &RelativePath) -> Staging {
-        match self.staged.read().range(..=path).next_back().filter(|(folder, _)| folder.contains(path)) {
+        match self
+            .staged
+            .read()
+            .range(..=path)
+            .next_back()
+            .filter(|(folder, _)| folder.contains(path))
+        {
             None => Staging::Live,
             Some((_, false)) => Staging::NewFolder,
             Some((_, true)) => Staging::Group,
@@ -142,18 +146,26 @@ impl Destination {
 
     pub(super) fn publish(&self, path: &RelativePath, group: bool) -> io::Result<Outcome> {
         let scratch = self.scratch()?;
-        let (mut stage, mut live) = (scratch.stage.cursor(), self.root.cursor());
-        let (from, to) = (stage.locate(path)?, live.locate(path)?);
+        let mut stage = scratch.stage.cursor();
+        let mut live = self.root.cursor();
+        let from = stage.locate(path)?;
+        let to = live.locate(path)?;
         // Two nodes may each bring a part of one folder.
         let private = scratch::lock_private(&self.root.folder)?;
         if !group {
             let whole = publish::merge(&scratch, from, to)?;
-            return Ok(if whole { Outcome::Done(Stamp::NONE) } else { Outcome::Raced });
+            return Ok(if whole {
+                Outcome::Done(Stamp::NONE)
+            } else {
+                Outcome::Raced
+            });
         }
         let new = tree::open_folder(from.0, from.1)?;
         if let Ok(old) = tree::open_folder(to.0, to.1) {
             let dropped = self.dropped.lock();
-            publish::carry_over(old.as_fd(), new.as_fd(), Some(path), &|path| dropped.contains(path))?;
+            publish::carry_over(old.as_fd(), new.as_fd(), Some(path), &|path| {
+                dropped.contains(path)
+            })?;
         }
         if self.manner.durable || self.manner.keeps_replaced {
             self.make_durable()?;

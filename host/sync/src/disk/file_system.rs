@@ -18,7 +18,9 @@ pub(super) enum FileSystem {
 
 impl FileSystem {
     pub(super) fn of(file: impl AsFd) -> Self {
-        rustix::fs::fstatfs(file).as_ref().map_or(Self::Shared, Self::from)
+        rustix::fs::fstatfs(file)
+            .as_ref()
+            .map_or(Self::Shared, Self::from)
     }
 }
 

@@ -29,7 +29,9 @@ pub struct Folder {
 impl Folder {
     /// Makes it if need be. `path` itself is trusted.
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self { root: Root::at(&Address::new(&absolute(path)), false, true)? })
+        Ok(Self {
+            root: Root::at(&Address::new(&absolute(path)), false, true)?,
+        })
     }
 
     /// What is at `path`. A socket, FIFO or device counts as nothing.
@@ -42,7 +44,11 @@ impl Folder {
 
     /// What is in a folder, in path order. With `deep`, all that is below it.
     pub fn walk(&self, path: Option<&RelativePath>, deep: bool) -> io::Result<Walk> {
-        let mut walk = Walk { cursor: self.root.cursor(), deep, levels: Vec::new() };
+        let mut walk = Walk {
+            cursor: self.root.cursor(),
+            deep,
+            levels: Vec::new(),
+        };
         walk.enter(path.cloned())?;
         Ok(walk)
     }
@@ -59,8 +65,19 @@ impl Folder {
         let scratch = Scratch::create(&self.root)?;
         let name = scratch.spare();
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = fs::openat(name.slot().0, name.slot().1, flags, Mode::from_raw_mode(0o666))?.into();
-        Ok(Draft { file, name, scratch, tidy })
+        let file = fs::openat(
+            name.slot().0,
+            name.slot().1,
+            flags,
+            Mode::from_raw_mode(0o666),
+        )?
+        .into();
+        Ok(Draft {
+            file,
+            name,
+            scratch,
+            tidy,
+        })
     }
 
     /// Makes a folder and those above it. One that exists is left as it is.
@@ -125,8 +142,13 @@ impl Folder {
 }
 
 fn look(cursor: &mut Cursor, path: &RelativePath) -> rustix::io::Result<Option<(Kind, Status)>> {
-    let Some(stat) = cursor.stat(path)? else { return Ok(None) };
-    match cursor.locate(path).and_then(|(parent, name)| kind_of(parent, name, &stat)) {
+    let Some(stat) = cursor.stat(path)? else {
+        return Ok(None);
+    };
+    match cursor
+        .locate(path)
+        .and_then(|(parent, name)| kind_of(parent, name, &stat))
+    {
         // A link was replaced between the two looks.
         Err(Errno::NOENT | Errno::INVAL) => Ok(None),
         kind => Ok(kind?.map(|kind| (kind, Status::from(&stat)))),
@@ -135,13 +157,16 @@ fn look(cursor: &mut Cursor, path: &RelativePath) -> rustix::io::Result<Option<(
 
 /// The names in the longest path that starts with `name`.
 fn depth(parent: BorrowedFd<'_>, name: &[u8], above: usize) -> rustix::io::Result<usize> {
-    if above == MAX_DEPTH || !tree::stat(parent, name)?.is_some_and(|found| tree::is_folder(&found)) {
+    if above == MAX_DEPTH || !tree::stat(parent, name)?.is_some_and(|found| tree::is_folder(&found))
+    {
         return Ok(1);
     }
     let folder = tree::open_folder(parent, name)?;
-    tree::names(&folder)?.iter().try_fold(1, |most: usize, child| {
-        Ok(most.max(1 + depth(folder.as_fd(), child.to_bytes(), above + 1)?))
-    })
+    tree::names(&folder)?
+        .iter()
+        .try_fold(1, |most: usize, child| {
+            Ok(most.max(1 + depth(folder.as_fd(), child.to_bytes(), above + 1)?))
+        })
 }
 
 /// Holds one descriptor however deep it goes. What vanishes meanwhile is left out.
@@ -178,7 +203,9 @@ impl Walk {
             };
             // A private name makes no path.
             let Ok(path) = path else { continue };
-            let Some((kind, status)) = look(&mut self.cursor, &path)? else { continue };
+            let Some((kind, status)) = look(&mut self.cursor, &path)? else {
+                continue;
+            };
             if self.deep && kind == Kind::Folder {
                 match self.enter(Some(path.clone())) {
                     Err(cause) if tree::is_gone(cause) => continue,
@@ -217,7 +244,12 @@ impl Draft {
     pub fn publish(&self, path: &RelativePath) -> io::Result<()> {
         let folder = &self.tidy.0;
         let old = folder.root.cursor().stat(path)?;
-        match old.map(|old| (FileType::from_raw_mode(old.st_mode), Status::from(&old).mode)) {
+        match old.map(|old| {
+            (
+                FileType::from_raw_mode(old.st_mode),
+                Status::from(&old).mode,
+            )
+        }) {
             Some((FileType::Directory, _)) => return Err(Errno::ISDIR.into()),
             // A file system that keeps no modes is no reason to fail.
             Some((FileType::RegularFile, mode)) => _ = fs::fchmod(&self.file, tree::mode(mode)),
@@ -225,7 +257,8 @@ impl Draft {
         }
         self.file.sync_all()?;
         let parent = folder.make_parent(path)?;
-        let (from, to) = (self.name.slot(), (parent.as_fd(), path.name()));
+        let from = self.name.slot();
+        let to = (parent.as_fd(), path.name());
         match fs::renameat(from.0, from.1, to.0, to.1) {
             Err(Errno::XDEV) => publish::replace(&self.scratch, from, to)?,
             renamed => renamed?,

@@ -4,31 +4,26 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags};
-use serde::{Deserialize, Serialize};
 
 use crate::Stamp;
+use crate::incarnation::Incarnation;
 
-/// One life of a source. A restarted container keeps its name and its pod, and gets a new one of these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Incarnation {
-    /// Changes when the machine or the container starts again.
-    pub machine: Stamp,
-    /// Changes when another folder takes the path. None if there is no folder, or no telling.
-    pub folder: Option<Stamp>,
-    /// Whether the path is on no volume. A container's restart wipes such a folder.
-    pub is_on_root_mount: bool,
-}
-
-static BOOT: LazyLock<Stamp> =
-    LazyLock::new(|| Stamp::of(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()));
+static BOOT: LazyLock<Stamp> = LazyLock::new(|| {
+    Stamp::of(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default())
+});
 
 /// A new container has a new first process, or in a pod that shares processes at least a new root.
 static MACHINE: LazyLock<Stamp> = LazyLock::new(|| {
     const START_TIME: usize = 19;
     let first_process = std::fs::read_to_string("/proc/1/stat").unwrap_or_default();
     let fields = first_process.rsplit(')').next().unwrap_or_default();
-    let started = fields.split_whitespace().nth(START_TIME).unwrap_or_default();
-    let root = statx(Path::new("/")).and_then(|root| birth(&root)).unwrap_or_default();
+    let started = fields
+        .split_whitespace()
+        .nth(START_TIME)
+        .unwrap_or_default();
+    let root = statx(Path::new("/"))
+        .and_then(|root| birth(&root))
+        .unwrap_or_default();
     BOOT.with(Stamp::of(started.as_bytes()).0).with(root.0)
 });
 
@@ -54,7 +49,8 @@ pub(super) fn mount(path: &Path) -> Stamp {
 fn statx(path: &Path) -> Option<Statx> {
     // From Linux 6.8 on, this asks for a mount's id that is never used again.
     const MNT_ID_UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
-    let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::BTIME | StatxFlags::MNT_ID | MNT_ID_UNIQUE;
+    let wanted =
+        StatxFlags::TYPE | StatxFlags::INO | StatxFlags::BTIME | StatxFlags::MNT_ID | MNT_ID_UNIQUE;
     rustix::fs::statx(CWD, path, AtFlags::empty(), wanted).ok()
 }
 

@@ -7,8 +7,8 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FlockOperation, OFlags};
 
-use super::basis::{Basis, RESUMABLE};
-use super::blocks::{self, Chain, NO_BLOCK, SMALLEST_BLOCK};
+use super::basis::Basis;
+use super::blocks::{self, Chain, NO_BLOCK, RESUMABLE, SMALLEST_BLOCK};
 use super::scratch::Temporary;
 use super::tree;
 use super::writer::Writer;
@@ -47,7 +47,16 @@ impl Incoming {
     pub(super) fn new(header: Header, mut basis: Basis) -> Self {
         let temporary = basis.partial.take();
         let chain = Chain::new(&header);
-        Self { header, basis, chain, offset: 0, kept: Vec::new(), held: None, temporary, stopped: None }
+        Self {
+            header,
+            basis,
+            chain,
+            offset: 0,
+            kept: Vec::new(),
+            held: None,
+            temporary,
+            stopped: None,
+        }
     }
 
     /// Takes `Data`, `Same` or `Hole`.
@@ -66,7 +75,9 @@ impl Incoming {
         }
         self.chain.add(length, &digest);
         if self.stopped.is_none() {
-            self.stopped = self.store(writer, piece, self.offset..self.offset + length).err();
+            self.stopped = self
+                .store(writer, piece, self.offset..self.offset + length)
+                .err();
         }
         self.offset += length;
         Ok(())
@@ -78,10 +89,17 @@ impl Incoming {
             if matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
     }
 
-    fn store(&mut self, writer: &mut Writer, piece: &Piece<'_>, range: Range<u64>) -> Result<(), Stop> {
+    fn store(
+        &mut self,
+        writer: &mut Writer,
+        piece: &Piece<'_>,
+        range: Range<u64>,
+    ) -> Result<(), Stop> {
         match *piece {
             Piece::Data(data)
-                if self.temporary.is_none() && self.held.is_none() && data.len() as u64 <= SMALLEST_BLOCK =>
+                if self.temporary.is_none()
+                    && self.held.is_none()
+                    && data.len() as u64 <= SMALLEST_BLOCK =>
             {
                 self.held = Some((range.start, data.to_vec()));
             }
@@ -102,7 +120,10 @@ impl Incoming {
                 _ => self.kept.push(range),
             },
             // A partial file may hold data where this version has a hole.
-            _ => self.temporary.iter().try_for_each(|temporary| erase(&temporary.file, range.clone()))?,
+            _ => self
+                .temporary
+                .iter()
+                .try_for_each(|temporary| erase(&temporary.file, range.clone()))?,
         }
         Ok(())
     }
@@ -114,14 +135,16 @@ impl Incoming {
             None => writer.temporary()?,
         };
         let file = &self.temporary.insert(temporary).file;
-        self.held.take().map_or(Ok(()), |(offset, data)| file.write_all_at(&data, offset))?;
+        self.held
+            .take()
+            .map_or(Ok(()), |(offset, data)| file.write_all_at(&data, offset))?;
         Ok(file)
     }
 
     /// Gives up the file. Its blocks may still be of use to a second try, unless it is `gone`.
     pub(super) fn abandon(self, gone: bool) {
         self.temporary
-            .filter(|temporary| gone || !temporary.resumable)
+            .filter(|temporary| gone || self.basis.is_for_one_version || !temporary.resumable)
             .inspect(|temporary| temporary.name.remove());
     }
 
@@ -131,11 +154,20 @@ impl Incoming {
         target: &Target,
         digest: Option<Digest>,
     ) -> Result<Outcome> {
-        if digest.is_some_and(|digest| self.offset != self.header.size || self.chain.finish() != digest) {
+        if digest
+            .is_some_and(|digest| self.offset != self.header.size || self.chain.finish() != digest)
+        {
             self.abandon(true);
-            return Err(Error::protocol(format_args!("\"{}\" does not match its hash", target.path)));
+            return Err(Error::protocol(format_args!(
+                "\"{}\" does not match its hash",
+                target.path
+            )));
         }
-        let outcome = match self.stopped.take().map_or_else(|| self.commit(writer, target), Err) {
+        let outcome = match self
+            .stopped
+            .take()
+            .map_or_else(|| self.commit(writer, target), Err)
+        {
             Ok(outcome) => outcome,
             Err(Stop::Raced) => Outcome::Raced,
             Err(Stop::Disk(cause)) => Outcome::Failed(writer.error("write", &target.path, cause)),
@@ -145,7 +177,12 @@ impl Incoming {
     }
 
     fn commit(&mut self, writer: &mut Writer, target: &Target) -> Result<Outcome, Stop> {
-        let Header { size, mode, modified, .. } = self.header;
+        let Header {
+            size,
+            mode,
+            modified,
+            ..
+        } = self.header;
         let in_place = !writer.is_staged(&target.path);
         if let Some(old) = self.basis.old.filter(|old| self.keeps_all_of(old)) {
             // With a second name, a change in place would also change a file that is not ours.
@@ -167,29 +204,31 @@ impl Incoming {
         }
 
         if !in_place && self.temporary.is_none() && self.kept.is_empty() && !self.header.sparse {
-            let data = self.held.as_ref().filter(|(_, data)| data.len() as u64 == size);
+            let data = self
+                .held
+                .as_ref()
+                .filter(|(_, data)| data.len() as u64 == size);
             if data.is_some() || size == 0 {
                 let data = data.map_or(&[][..], |(_, data)| data);
-                writer.before_replacing(&target.path, size, self.must_keep_old(target))?;
+                writer.before_replacing(&target.path, self.keep(target), &self.header)?;
                 return Ok(writer.write_staged(&target.path, data, mode, modified)?);
             }
         }
 
         self.spill(writer)?.set_len(size)?;
         self.copy_kept(writer, target)?;
-        writer.before_replacing(&target.path, size, self.must_keep_old(target))?;
+        writer.before_replacing(&target.path, self.keep(target), &self.header)?;
         let temporary = self.temporary.take().ok_or(Stop::Raced)?;
         Ok(writer.install(temporary, target, mode, modified)?)
     }
 
-    /// Whether the old version is to be kept even if it is no longer than this one.
-    fn must_keep_old(&self, target: &Target) -> bool {
-        let only_grew = self.basis.old.is_some_and(|old| self.keeps_all_of(&old));
-        match target.keep {
-            _ if only_grew => false,
-            Keep::IfLonger => false,
-            Keep::IfLongerOrOpen => self.header.is_open,
-            Keep::Always => true,
+    /// Says when the old version is kept. One that only grew is a part of the new one.
+    fn keep(&self, target: &Target) -> Keep {
+        let has_only_grown = self.basis.old.is_some_and(|old| self.keeps_all_of(&old));
+        if has_only_grown {
+            Keep::IfLonger
+        } else {
+            target.keep
         }
     }
 
@@ -197,15 +236,27 @@ impl Incoming {
         old.size == 0 || self.kept.first() == Some(&(0..old.size))
     }
 
-    fn reopen_old(&self, writer: &mut Writer, target: &Target, access: OFlags) -> Result<File, Stop> {
-        let (file, _) = writer.live.open_regular(&target.path, access)?.ok_or(Stop::Raced)?;
+    fn reopen_old(
+        &self,
+        writer: &mut Writer,
+        target: &Target,
+        access: OFlags,
+    ) -> Result<File, Stop> {
+        let (file, _) = writer
+            .live
+            .open_regular(&target.path, access)?
+            .ok_or(Stop::Raced)?;
         self.check_old(&file)?;
         Ok(file)
     }
 
     fn check_old(&self, file: &File) -> Result<(), Stop> {
         let current = Status::of(file)?.stamp();
-        if self.basis.old.is_some_and(|old| old.stamp() == current) { Ok(()) } else { Err(Stop::Raced) }
+        if self.basis.old.is_some_and(|old| old.stamp() == current) {
+            Ok(())
+        } else {
+            Err(Stop::Raced)
+        }
     }
 
     /// Writes the verified tail in place, so that `tail -f` works. None if the file forbids that.
@@ -226,12 +277,19 @@ impl Incoming {
             return Err(Stop::Raced);
         }
         self.check_old(&file)?;
-        let Header { size, mode, modified, .. } = self.header;
+        let Header {
+            size,
+            mode,
+            modified,
+            ..
+        } = self.header;
         let written = match &self.held {
             Some((offset, data)) if *offset == old_size && data.len() as u64 == size - old_size => {
                 file.write_all_at(data, old_size)
             }
-            _ => self.spill(writer).and_then(|tail| copy_range(tail, &file, old_size..size)),
+            _ => self
+                .spill(writer)
+                .and_then(|tail| copy_range(tail, &file, old_size..size)),
         };
         if let Err(cause) = written {
             let _ = file.set_len(old_size);
@@ -250,7 +308,10 @@ impl Incoming {
             // A file system that shares blocks needs no room for them, so a lack of it is no failure yet.
             let _ = reserve_space(&temporary.file, self.header.size);
         }
-        let copied = self.kept.iter().try_for_each(|range| copy_range(&old, &temporary.file, range.clone()));
+        let copied = self
+            .kept
+            .iter()
+            .try_for_each(|range| copy_range(&old, &temporary.file, range.clone()));
         self.check_old(&old)?;
         Ok(copied?)
     }

@@ -9,13 +9,21 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 
-use super::destination::INCOMPLETE_FOLDER;
 use super::tree::{self, Slot, is_file, is_folder};
+use crate::kept::INCOMPLETE_FOLDER;
 
 /// `published` is what now has the name `path`, and `private` is the private folder.
-pub(super) fn drop_superseded(private: BorrowedFd<'_>, path: &[u8], published: Slot<'_>) -> io::Result<()> {
+pub(super) fn drop_superseded(
+    private: BorrowedFd<'_>,
+    path: &[u8],
+    published: Slot<'_>,
+) -> io::Result<()> {
     let mut names = path.split(|&byte| byte == b'/');
-    descend((private, INCOMPLETE_FOLDER.as_bytes()), &mut names, published)
+    descend(
+        (private, INCOMPLETE_FOLDER.as_bytes()),
+        &mut names,
+        published,
+    )
 }
 
 fn descend<'a>(
@@ -30,7 +38,8 @@ fn descend<'a>(
 }
 
 fn compare_and_drop(kept: Slot<'_>, published: Slot<'_>) -> io::Result<()> {
-    let Some((old, new)) = tree::stat(kept.0, kept.1)?.zip(tree::stat(published.0, published.1)?) else {
+    let Some((old, new)) = tree::stat(kept.0, kept.1)?.zip(tree::stat(published.0, published.1)?)
+    else {
         return Ok(());
     };
     if is_folder(&old) && is_folder(&new) {
@@ -54,8 +63,13 @@ fn compare_and_drop(kept: Slot<'_>, published: Slot<'_>) -> io::Result<()> {
 }
 
 /// Runs `clear` in a folder, if there is one, and removes the folder if that leaves it empty.
-fn in_folder(slot: Slot<'_>, clear: impl FnOnce(BorrowedFd<'_>) -> io::Result<()>) -> io::Result<()> {
-    let Some(found) = tree::stat(slot.0, slot.1)?.filter(is_folder) else { return Ok(()) };
+fn in_folder(
+    slot: Slot<'_>,
+    clear: impl FnOnce(BorrowedFd<'_>) -> io::Result<()>,
+) -> io::Result<()> {
+    let Some(found) = tree::stat(slot.0, slot.1)?.filter(is_folder) else {
+        return Ok(());
+    };
     tree::make_writable(slot.0, slot.1, &found);
     clear(tree::open_folder(slot.0, slot.1)?.as_fd())?;
     let _ = fs::unlinkat(slot.0, slot.1, AtFlags::REMOVEDIR);
@@ -63,7 +77,13 @@ fn in_folder(slot: Slot<'_>, clear: impl FnOnce(BorrowedFd<'_>) -> io::Result<()
 }
 
 fn open((folder, name): Slot<'_>) -> io::Result<File> {
-    Ok(fs::openat(folder, name, OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?.into())
+    Ok(fs::openat(
+        folder,
+        name,
+        OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?
+    .into())
 }
 
 fn is_start_of(mut part: File, mut whole: File) -> io::Result<bool> {

@@ -34,8 +34,14 @@ impl<'a> Jailed<'a> {
     /// Of nested jails the outermost counts, since a link in it could stand in for the inner one.
     pub(super) fn find(path: &'a Path) -> Option<Self> {
         let jails = JAILS.read();
-        let jail = path.ancestors().filter(|above| jails.contains(*above)).last()?;
-        Some(Self { jail, inside: path.strip_prefix(jail).ok()? })
+        let jail = path
+            .ancestors()
+            .filter(|above| jails.contains(*above))
+            .last()?;
+        Some(Self {
+            jail,
+            inside: path.strip_prefix(jail).ok()?,
+        })
     }
 
     pub(super) fn is_top(&self) -> bool {
@@ -44,21 +50,41 @@ impl<'a> Jailed<'a> {
 
     /// With `create`, makes the folder and those above it.
     pub(super) fn folder(&self, create: bool) -> io::Result<OwnedFd> {
-        let top = rustix::fs::open(self.jail, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        self.inside.components().try_fold(top, |folder, step| match step {
-            Component::Normal(name) if create => Ok(make_folders(folder, name.as_bytes())?),
-            Component::Normal(name) => Ok(open_folder(folder, name.as_bytes())?),
-            _ => Err(leaves()),
-        })
+        let top = rustix::fs::open(
+            self.jail,
+            OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        self.inside
+            .components()
+            .try_fold(top, |folder, step| match step {
+                Component::Normal(name) if create => Ok(make_folders(folder, name.as_bytes())?),
+                Component::Normal(name) => Ok(open_folder(folder, name.as_bytes())?),
+                _ => Err(leaves()),
+            })
     }
 
     /// The folder that holds the path, and its name there.
     pub(super) fn parent(&self, create: bool) -> io::Result<(OwnedFd, &'a OsStr)> {
-        let (inside, name) = self.inside.parent().zip(self.inside.file_name()).ok_or_else(leaves)?;
-        Ok((Self { jail: self.jail, inside }.folder(create)?, name))
+        let (inside, name) = self
+            .inside
+            .parent()
+            .zip(self.inside.file_name())
+            .ok_or_else(leaves)?;
+        Ok((
+            Self {
+                jail: self.jail,
+                inside,
+            }
+            .folder(create)?,
+            name,
+        ))
     }
 }
 
 fn leaves() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, "it is not inside the tenant's folder")
+    io::Error::new(
+        io::ErrorKind::InvalidInput,
+        "it is not inside the tenant's folder",
+    )
 }

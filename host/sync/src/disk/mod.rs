@@ -5,15 +5,15 @@
 
 pub(crate) mod address;
 pub(crate) mod basis;
-mod blocks;
+pub(crate) mod blocks;
 pub(crate) mod destination;
+pub(crate) mod endpoint;
 mod file_system;
 pub(crate) mod folder;
 pub(crate) mod incarnation;
 mod incoming;
 mod incomplete;
 pub(crate) mod jail;
-pub(crate) mod local_port;
 mod moves;
 mod preserve;
 mod publish;
@@ -23,6 +23,7 @@ mod scan;
 mod scratch;
 pub(crate) mod source;
 mod tree;
+pub(crate) mod umask;
 pub(crate) mod usage;
 pub(crate) mod watch;
 pub(crate) mod writer;

@@ -16,18 +16,33 @@ const SAVE: Duration = Duration::from_secs(1);
 /// its folders, and leaves the modification time of what is moved.
 pub(super) fn any_since(cursor: &mut Cursor, folders: &[RelativePath], began: Timestamp) -> bool {
     let since = began.earlier_by(TICK);
-    let has_changed = |folder: &OwnedFd| Status::of(folder).is_ok_and(|status| status.changed >= since);
+    let has_changed =
+        |folder: &OwnedFd| Status::of(folder).is_ok_and(|status| status.changed >= since);
     let root = tree::open_folder(&cursor.root().folder, b".");
     // All are chosen before any is listed, which leaves little time for a further move.
-    let opened = [root].into_iter().chain(folders.iter().map(|folder| cursor.open_folder(folder)));
+    let opened = [root]
+        .into_iter()
+        .chain(folders.iter().map(|folder| cursor.open_folder(folder)));
     let changed: Vec<_> = opened.flatten().filter(has_changed).collect();
     changed.iter().any(|folder| {
         let names = tree::names(folder).unwrap_or_default();
-        names.iter().map(|name| name.to_bytes()).filter(|name| !is_private(name)).any(|name| {
-            let Ok(Some(found)) = tree::stat(folder, name) else { return false };
-            let Status { changed, modified, .. } = Status::from(&found);
-            let least_age = if tree::is_folder(&found) { Duration::ZERO } else { SAVE };
-            changed >= since && modified < changed.min(began).earlier_by(least_age)
-        })
+        names
+            .iter()
+            .map(|name| name.to_bytes())
+            .filter(|name| !is_private(name))
+            .any(|name| {
+                let Ok(Some(found)) = tree::stat(folder, name) else {
+                    return false;
+                };
+                let Status {
+                    changed, modified, ..
+                } = Status::from(&found);
+                let least_age = if tree::is_folder(&found) {
+                    Duration::ZERO
+                } else {
+                    SAVE
+                };
+                changed >= since && modified < changed.min(began).earlier_by(least_age)
+            })
     })
 }

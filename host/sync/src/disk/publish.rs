@@ -24,7 +24,9 @@ fn rename_over(from: Slot<'_>, to: Slot<'_>, aside: Slot<'_>) -> rustix::io::Res
         renamed => return renamed,
     }
     // Moving a folder rewrites its `..`.
-    tree::stat(to.0, to.1)?.filter(is_folder).inspect(|old| tree::make_writable(to.0, to.1, old));
+    tree::stat(to.0, to.1)?
+        .filter(is_folder)
+        .inspect(|old| tree::make_writable(to.0, to.1, old));
     if fs::renameat_with(from.0, from.1, to.0, to.1, RenameFlags::EXCHANGE).is_ok() {
         return Ok(());
     }
@@ -38,8 +40,13 @@ fn rename_over(from: Slot<'_>, to: Slot<'_>, aside: Slot<'_>) -> rustix::io::Res
 /// `to` is on a volume that is mounted inside the destination, so it needs a private folder there.
 fn replace_across_mounts(from: Slot<'_>, to: Slot<'_>) -> io::Result<()> {
     let private = scratch::lock_private(to.0)?;
-    let (copy, aside) = ((private.as_fd(), &b"copy"[..]), (private.as_fd(), &b"aside"[..]));
-    let clear = || [copy, aside].into_iter().try_for_each(|slot| tree::remove_all(slot.0, slot.1));
+    let copy = (private.as_fd(), &b"copy"[..]);
+    let aside = (private.as_fd(), &b"aside"[..]);
+    let clear = || {
+        [copy, aside]
+            .into_iter()
+            .try_for_each(|slot| tree::remove_all(slot.0, slot.1))
+    };
     clear()?;
     let moved = tree::copy_all(from, copy).and_then(|()| Ok(rename_over(copy, to, aside)?));
     clear()?;
@@ -55,9 +62,14 @@ pub(super) fn merge(scratch: &Scratch, from: Slot<'_>, to: Slot<'_>) -> io::Resu
     match existing {
         Some(theirs) if ours_is_folder && is_folder(&theirs) => {
             tree::make_writable(to.0, to.1, &theirs);
-            let (ours, theirs) = (tree::open_folder(from.0, from.1)?, tree::open_folder(to.0, to.1)?);
+            let ours = tree::open_folder(from.0, from.1)?;
+            let theirs = tree::open_folder(to.0, to.1)?;
             tree::names(&ours)?.iter().try_fold(true, |all, name| {
-                Ok(merge(scratch, (ours.as_fd(), name.to_bytes()), (theirs.as_fd(), name.to_bytes()))? && all)
+                Ok(merge(
+                    scratch,
+                    (ours.as_fd(), name.to_bytes()),
+                    (theirs.as_fd(), name.to_bytes()),
+                )? && all)
             })
         }
         Some(_) if !ours_is_folder => Ok(false),
@@ -77,13 +89,22 @@ pub(super) fn carry_over(
         // A reserved name has no path, and is always kept.
         let child = path.and_then(|path| path.join(name).ok());
         let is_dropped = child.as_ref().is_some_and(dropped);
-        let Some(theirs) = tree::stat(old, name)? else { continue };
+        let Some(theirs) = tree::stat(old, name)? else {
+            continue;
+        };
         match (tree::stat(new, name)?, is_folder(&theirs)) {
             (None, false) if !is_dropped => tree::link_or_copy((old, name), (new, name))?,
             (ours, true) if ours.as_ref().is_none_or(is_folder) => {
                 let folder = tree::make_folders(new, name)?;
-                carry_over(tree::open_folder(old, name)?.as_fd(), folder.as_fd(), child.as_ref(), dropped)?;
-                if !(is_dropped && fs::unlinkat(new, name, AtFlags::REMOVEDIR).is_ok()) && ours.is_none() {
+                carry_over(
+                    tree::open_folder(old, name)?.as_fd(),
+                    folder.as_fd(),
+                    child.as_ref(),
+                    dropped,
+                )?;
+                if !(is_dropped && fs::unlinkat(new, name, AtFlags::REMOVEDIR).is_ok())
+                    && ours.is_none()
+                {
                     let Status { mode, modified, .. } = Status::from(&theirs);
                     tree::set_metadata(&folder, mode, modified)?;
                 }

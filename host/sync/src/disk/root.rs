@@ -42,26 +42,37 @@ impl Root {
         let mut path = address.resolve();
         if let Some(jailed) = Jailed::find(&path) {
             if address.dereference {
-                return Err(Error::invalid("links in a tenant's folder are never followed; leave out -L"));
+                return Err(Error::invalid(
+                    "links in a tenant's folder are never followed; leave out -L",
+                ));
             }
             let open = || match single {
-                true => jailed.parent(create).map(|(folder, name)| (folder, Some(name.to_owned()))),
+                true => jailed
+                    .parent(create)
+                    .map(|(folder, name)| (folder, Some(name.to_owned()))),
                 false => jailed.folder(create).map(|folder| (folder, None)),
             };
             // Twice, for the reason below.
-            let (folder, name) =
-                open().or_else(|_| open()).map_err(|cause| Error::disk("open", show(&path), cause))?;
+            let (folder, name) = open()
+                .or_else(|_| open())
+                .map_err(|cause| Error::disk("open", show(&path), cause))?;
             if single {
                 path.pop();
             }
-            return Ok(Arc::new(Self { folder, path, single: name, dereference: false }));
+            return Ok(Arc::new(Self {
+                folder,
+                path,
+                single: name,
+                dereference: false,
+            }));
         }
         let mut name = None;
         if single {
             if address.follow && path.is_symlink() {
                 path = path.canonicalize().unwrap_or(path);
             }
-            let no_name = || Error::invalid(format!("{} names no file; add a file name", show(&path)));
+            let no_name =
+                || Error::invalid(format!("{} names no file; add a file name", show(&path)));
             name = Some(path.file_name().ok_or_else(no_name)?.to_owned());
             path.pop();
         }
@@ -72,25 +83,61 @@ impl Root {
                 .or_else(|_| make())
                 .map_err(|cause| Error::disk("create the folder", show(&path), cause))?;
         }
-        let follow = if single || address.follow { OFlags::empty() } else { OFlags::NOFOLLOW };
-        let folder = rustix::fs::open(&path, OFlags::DIRECTORY | OFlags::CLOEXEC | follow, Mode::empty())
-            .map_err(|cause| Error::disk("open the folder", show(&path), cause))?;
-        Ok(Arc::new(Self { folder, path, single: name, dereference: address.dereference }))
+        let follow = if single || address.follow {
+            OFlags::empty()
+        } else {
+            OFlags::NOFOLLOW
+        };
+        let folder = rustix::fs::open(
+            &path,
+            OFlags::DIRECTORY | OFlags::CLOEXEC | follow,
+            Mode::empty(),
+        )
+        .map_err(|cause| Error::disk("open the folder", show(&path), cause))?;
+        Ok(Arc::new(Self {
+            folder,
+            path,
+            single: name,
+            dereference: address.dereference,
+        }))
     }
 
     /// Another folder that stands in for this one, with the same names in errors.
     pub(super) fn mirror(&self, folder: OwnedFd) -> Arc<Self> {
-        Arc::new(Self { folder, path: self.path.clone(), single: None, dereference: false })
+        Arc::new(Self {
+            folder,
+            path: self.path.clone(),
+            single: None,
+            dereference: false,
+        })
     }
 
     /// Opens a file or folder in one of this root's folders.
-    fn open_in(&self, folder: impl AsFd, name: &[u8], flags: OFlags) -> rustix::io::Result<OwnedFd> {
-        let follow = if self.dereference { OFlags::empty() } else { OFlags::NOFOLLOW };
-        rustix::fs::openat(folder, name, flags | follow | OFlags::CLOEXEC, Mode::empty())
+    fn open_in(
+        &self,
+        folder: impl AsFd,
+        name: &[u8],
+        flags: OFlags,
+    ) -> rustix::io::Result<OwnedFd> {
+        let follow = if self.dereference {
+            OFlags::empty()
+        } else {
+            OFlags::NOFOLLOW
+        };
+        rustix::fs::openat(
+            folder,
+            name,
+            flags | follow | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
     }
 
     pub fn cursor(self: &Arc<Self>) -> Cursor {
-        Cursor { root: self.clone(), last: None, file_system: None }
+        Cursor {
+            root: self.clone(),
+            last: None,
+            file_system: None,
+        }
     }
 
     /// The error for a failed `action` on `path`, or on the root itself.
@@ -100,7 +147,11 @@ impl Root {
         path: Option<&RelativePath>,
         cause: impl Into<io::Error>,
     ) -> Error {
-        let below = self.single.as_deref().map(Path::new).or(path.map(RelativePath::as_path));
+        let below = self
+            .single
+            .as_deref()
+            .map(Path::new)
+            .or(path.map(RelativePath::as_path));
         Error::disk(
             action,
             show(&below.map_or_else(|| self.path.clone(), |below| self.path.join(below))),
@@ -131,8 +182,11 @@ impl Cursor {
     }
 
     pub(super) fn file_system(&mut self, file: &File, stat: &Stat) -> FileSystem {
-        self.file_system.take_if(|(device, _)| *device != stat.st_dev);
-        self.file_system.get_or_insert_with(|| (stat.st_dev, FileSystem::of(file))).1
+        self.file_system
+            .take_if(|(device, _)| *device != stat.st_dev);
+        self.file_system
+            .get_or_insert_with(|| (stat.st_dev, FileSystem::of(file)))
+            .1
     }
 
     pub(super) fn open_folder(&mut self, path: &RelativePath) -> rustix::io::Result<OwnedFd> {
@@ -157,7 +211,9 @@ impl Cursor {
             Err(cause) => return Err(cause.into()),
         };
         let stat = rustix::fs::fstat(&file)?;
-        Ok(FileType::from_raw_mode(stat.st_mode).is_file().then(|| (file.into(), stat)))
+        Ok(FileType::from_raw_mode(stat.st_mode)
+            .is_file()
+            .then(|| (file.into(), stat)))
     }
 
     /// What is at `path`, or None.
@@ -178,14 +234,22 @@ impl Cursor {
     ) -> rustix::io::Result<(BorrowedFd<'a>, &'a [u8])> {
         let (parent, name) = path.split();
         if self.root.single.is_some() || parent.is_empty() {
-            return Ok((self.root.folder.as_fd(), self.root.single.as_deref().map_or(name, OsStr::as_bytes)));
+            return Ok((
+                self.root.folder.as_fd(),
+                self.root.single.as_deref().map_or(name, OsStr::as_bytes),
+            ));
         }
         let known = self.last.take().filter(|(last, _)| {
-            parent.strip_prefix(&last[..]).is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
+            parent
+                .strip_prefix(&last[..])
+                .is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
         });
         let (mut walked, mut folder) =
             known.map_or((Vec::new(), None), |(last, folder)| (last, Some(folder)));
-        for step in parent[walked.len()..].split(|&byte| byte == b'/').filter(|step| !step.is_empty()) {
+        for step in parent[walked.len()..]
+            .split(|&byte| byte == b'/')
+            .filter(|step| !step.is_empty())
+        {
             let above = folder.as_ref().unwrap_or(&self.root.folder);
             folder = Some(self.root.open_in(above, step, OFlags::DIRECTORY)?);
         }

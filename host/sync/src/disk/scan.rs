@@ -11,13 +11,14 @@ use rustix::fs::{AtFlags, Dir, FileType, Stat};
 use rustix::io::Errno;
 
 use super::address::{Address, kind_of};
-use super::incarnation::{self, Incarnation};
+use super::incarnation;
 use super::root::{Cursor, Root};
 use super::tree::{self, is_gone};
+use crate::incarnation::Incarnation;
 use crate::path::is_private;
 use crate::{
-    Entry, Error, ErrorKind, Excludes, Kind, PRIVATE_FOLDER, RelativePath, Result, Shape, Status, Subtrees,
-    Survey, Timestamp,
+    Entry, Error, ErrorKind, Excludes, Kind, PRIVATE_FOLDER, RelativePath, Result, Shape, Status,
+    Subtrees, Survey, Timestamp,
 };
 
 /// Entries in a batch. With the longest paths and link targets, a batch still fits a frame.
@@ -37,19 +38,47 @@ pub(super) fn scan(
     let now = Timestamp::now();
     let path = address.resolve();
     let (incarnation, mount) = (Incarnation::of(&path), incarnation::mount(&path));
-    let survey = Survey { began: now, incarnation, mount, ..Survey::default() };
-    let (Some(kind), Some(stat)) = (address.kind()?, address.stat()?) else { return Ok(survey) };
+    let survey = Survey {
+        began: now,
+        incarnation,
+        mount,
+        ..Survey::default()
+    };
+    let (Some(kind), Some(stat)) = (address.kind()?, address.stat()?) else {
+        return Ok(survey);
+    };
     let status = Status::from(&stat);
     if kind != Kind::Folder {
         let name = address.as_path().file_name().unwrap_or_default();
         let path = RelativePath::new(name.as_bytes())?;
-        sink(vec![Entry { path, kind, status, settled: status.is_settled(now) }])?;
-        return Ok(Survey { shape: Shape::Single, root: status, ..survey });
+        sink(vec![Entry {
+            path,
+            kind,
+            status,
+            settled: status.is_settled(now),
+        }])?;
+        return Ok(Survey {
+            shape: Shape::Single,
+            root: status,
+            ..survey
+        });
     }
 
     let root = Root::at(address, false, false)?;
-    let (empty, leftovers) = (is_empty(&root)?, super::scratch::has_leftovers(&root));
-    let survey = Survey { shape: Shape::Folder, root: status, empty, leftovers, ..survey };
+    let empty = is_empty(&root)?;
+    let leftovers = super::scratch::has_leftovers(&root);
+    let has_private_folder = matches!(
+        tree::stat(&root.folder, PRIVATE_FOLDER.as_bytes()),
+        Ok(Some(_))
+    );
+    let survey = Survey {
+        shape: Shape::Folder,
+        root: status,
+        empty,
+        leftovers,
+        has_private_folder,
+        ..survey
+    };
     let walk = Walk {
         root,
         excludes,
@@ -100,20 +129,28 @@ struct Queue {
 }
 
 impl Walk<'_> {
-    fn run(&self, paths: Option<&Subtrees>, sink: &mut dyn FnMut(Vec<Entry>) -> Result<()>) -> Result<()> {
+    fn run(
+        &self,
+        paths: Option<&Subtrees>,
+        sink: &mut dyn FnMut(Vec<Entry>) -> Result<()>,
+    ) -> Result<()> {
         let mut found = Vec::new();
         match paths {
             Some(paths) => self.look_up(paths, &mut found),
-            None => self.list(self.root.folder.as_fd(), None, &mut |entry| found.push(entry)),
+            None => self.list(self.root.folder.as_fd(), None, &mut |entry| {
+                found.push(entry)
+            }),
         }
-        found.chunks(BATCH).try_for_each(|batch| sink(batch.to_vec()))?;
+        found
+            .chunks(BATCH)
+            .try_for_each(|batch| sink(batch.to_vec()))?;
 
         if self.queue.lock().folders.is_empty() {
             return Ok(());
         }
         thread::scope(|scope| {
             let (sender, batches) = mpsc::sync_channel(16);
-            for _ in 0..crate::parallelism() {
+            for _ in 0..crate::threads::parallelism() {
                 let sender = sender.clone();
                 scope.spawn(move || self.work(&sender));
             }
@@ -127,8 +164,10 @@ impl Walk<'_> {
 
     fn look_up(&self, paths: &Subtrees, found: &mut Vec<Entry>) {
         let mut cursor = self.root.cursor();
-        let mut wanted: Vec<_> =
-            paths.iter().flat_map(|path| path.ancestors().chain([path.clone()])).collect();
+        let mut wanted: Vec<_> = paths
+            .iter()
+            .flat_map(|path| path.ancestors().chain([path.clone()]))
+            .collect();
         wanted.sort_unstable();
         wanted.dedup();
         let mut absent: Option<RelativePath> = None;
@@ -145,8 +184,9 @@ impl Walk<'_> {
                     self.queue.lock().folders.push(path)
                 }
                 Some(entry) if entry.is_folder() => {
-                    let private =
-                        cursor.open_folder(&path).and_then(|it| tree::stat(it, PRIVATE_FOLDER.as_bytes()));
+                    let private = cursor
+                        .open_folder(&path)
+                        .and_then(|it| tree::stat(it, PRIVATE_FOLDER.as_bytes()));
                     if let Ok(Some(_)) = private {
                         self.note_private_folder(&path);
                     }
@@ -176,8 +216,9 @@ impl Walk<'_> {
 
     fn next_folder(&self) -> Option<RelativePath> {
         let mut queue = self.queue.lock();
-        self.wake
-            .wait_while(&mut queue, |queue| queue.folders.is_empty() && queue.busy > 0 && !queue.stopped);
+        self.wake.wait_while(&mut queue, |queue| {
+            queue.folders.is_empty() && queue.busy > 0 && !queue.stopped
+        });
         let folder = queue.folders.pop().filter(|_| !queue.stopped)?;
         queue.busy += 1;
         Some(folder)
@@ -191,7 +232,12 @@ impl Walk<'_> {
         }
     }
 
-    fn list(&self, folder: BorrowedFd<'_>, path: Option<&RelativePath>, found: &mut dyn FnMut(Entry)) {
+    fn list(
+        &self,
+        folder: BorrowedFd<'_>,
+        path: Option<&RelativePath>,
+        found: &mut dyn FnMut(Entry),
+    ) {
         let mut names = match names_and_types(folder) {
             Ok(names) => names,
             Err(cause) => return drop(self.failed("list", path, cause)),
@@ -231,15 +277,19 @@ impl Walk<'_> {
             return None;
         }
         let mut found = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW);
-        if self.root.dereference && found.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_symlink())
+        if self.root.dereference
+            && found.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_symlink())
         {
             found = Ok(self.follow(folder, name, &path)?);
         }
         match found.and_then(|stat| Ok((kind_of(folder, name, &stat)?, Status::from(&stat)))) {
             Ok((Some(Kind::Folder), _)) if self.excludes.matches(&path, true) => None,
-            Ok((Some(kind), status)) => {
-                Some(Entry { path, kind, status, settled: status.is_settled(self.now) })
-            }
+            Ok((Some(kind), status)) => Some(Entry {
+                path,
+                kind,
+                status,
+                settled: status.is_settled(self.now),
+            }),
             Ok((None, _)) => {
                 let skipped = &mut self.survey.lock().skipped;
                 skipped.extend((skipped.len() < MAX_NOTES).then_some(path));
@@ -262,7 +312,8 @@ impl Walk<'_> {
             Err(cause) if is_gone(cause) => "it leads nowhere".to_owned(),
             Err(cause) => std::io::Error::from(cause).to_string(),
         };
-        let message = format!("cannot follow the link \"{path}\": {fault}; exclude it, or leave out -L");
+        let message =
+            format!("cannot follow the link \"{path}\": {fault}; exclude it, or leave out -L");
         self.note(Error::new(ErrorKind::Disk, message));
         None
     }
@@ -285,7 +336,11 @@ impl Walk<'_> {
 
     /// A path that has vanished since it was listed is no failure.
     fn failed(&self, action: &str, path: Option<&RelativePath>, cause: Errno) -> Option<Entry> {
-        if is_gone(cause) { None } else { self.note(self.root.error(action, path, cause)) }
+        if is_gone(cause) {
+            None
+        } else {
+            self.note(self.root.error(action, path, cause))
+        }
     }
 
     fn note(&self, failure: Error) -> Option<Entry> {

@@ -26,7 +26,9 @@ const LOCK: &[u8] = b"lock";
 const HANDOVER: Duration = Duration::from_secs(2);
 
 pub(super) fn has_leftovers(root: &Root) -> bool {
-    let Ok(private) = tree::open_folder(&root.folder, PRIVATE) else { return false };
+    let Ok(private) = tree::open_folder(&root.folder, PRIVATE) else {
+        return false;
+    };
     let has = |name| matches!(tree::stat(&private, name), Ok(Some(_)));
     has(PASSES) || has(PARTIALS) || tree::names(&private).is_ok_and(|names| names.is_empty())
 }
@@ -69,22 +71,28 @@ pub(super) fn tidy(root: &Root, sweep_except: Option<&[u64]>) -> rustix::io::Res
     }
     let private = lock_private(&root.folder)?;
     for kind in [PASSES, PARTIALS] {
-        let Ok(folder) = tree::open_folder(&private, kind) else { continue };
+        let Ok(folder) = tree::open_folder(&private, kind) else {
+            continue;
+        };
         for name in tree::names(&folder)? {
             let name = name.to_bytes();
             let claimed = match kind {
-                PASSES => {
-                    tree::open_folder(&folder, name).and_then(|pass| claim(pass, LOCK, OFlags::empty()))
-                }
+                PASSES => tree::open_folder(&folder, name)
+                    .and_then(|pass| claim(pass, LOCK, OFlags::empty())),
                 _ => claim(&folder, name, OFlags::empty()),
             };
             // An empty partial file has nothing to resume, and one with a second name was published.
-            let is_spent =
-                |file: &File| fs::fstat(file).is_ok_and(|stat| stat.st_size == 0 || stat.st_nlink > 1);
-            let is_swept =
-                |tags: &[u64]| !tags.iter().any(|&tag| name.starts_with(tag_prefix(tag).as_bytes()));
-            let unwanted =
-                kind == PASSES || sweep_except.is_some_and(is_swept) || claimed.as_ref().is_ok_and(is_spent);
+            let is_spent = |file: &File| {
+                fs::fstat(file).is_ok_and(|stat| stat.st_size == 0 || stat.st_nlink > 1)
+            };
+            let is_swept = |tags: &[u64]| {
+                !tags
+                    .iter()
+                    .any(|&tag| name.starts_with(tag_prefix(tag).as_bytes()))
+            };
+            let unwanted = kind == PASSES
+                || sweep_except.is_some_and(is_swept)
+                || claimed.as_ref().is_ok_and(is_spent);
             // Closed first, since NFS keeps a name for a removed file while it is open.
             if claimed.err() != Some(Errno::WOULDBLOCK) && unwanted {
                 let _ = tree::remove_all(folder.as_fd(), name);
@@ -109,18 +117,30 @@ impl Scratch {
     pub(super) fn create(root: &Root) -> io::Result<Self> {
         let passes_lock = lock_private(&root.folder)?;
         let passes = tree::make_folders(&passes_lock, PASSES)?;
-        let name = format!("{:016x}", crate::random()?);
+        let name = format!("{:016x}", crate::random::number()?);
         fs::mkdirat(&passes, &name, Mode::RWXU)?;
         let folder = tree::open_folder(&passes, name.as_bytes())?;
         let lock = claim(&folder, LOCK, OFlags::CREATE)?;
         let stage = root.mirror(tree::make_folders(&folder, b"stage")?);
-        Ok(Self { folder: Arc::new(folder), stage, next: AtomicU64::new(0), _lock: lock })
+        Ok(Self {
+            folder: Arc::new(folder),
+            stage,
+            next: AtomicU64::new(0),
+            _lock: lock,
+        })
     }
 
     /// A name that is free in this folder.
     pub(super) fn spare(&self) -> Spare {
-        let name = self.next.fetch_add(1, Ordering::Relaxed).to_string().into_bytes();
-        Spare { folder: self.folder.clone(), name }
+        let name = self
+            .next
+            .fetch_add(1, Ordering::Relaxed)
+            .to_string()
+            .into_bytes();
+        Spare {
+            folder: self.folder.clone(),
+            name,
+        }
     }
 }
 
@@ -151,7 +171,11 @@ pub(super) struct Temporary {
 impl Temporary {
     pub(super) fn new(scratch: &Scratch) -> io::Result<Self> {
         let name = scratch.spare();
-        Ok(Self { file: tree::create_file(&name.folder, &name.name)?, name, resumable: false })
+        Ok(Self {
+            file: tree::create_file(&name.folder, &name.name)?,
+            name,
+            resumable: false,
+        })
     }
 
     /// Opens or makes the partial file for `key`. None if another transfer keeps it.
@@ -166,7 +190,10 @@ impl Temporary {
                 Ok(file) if fs::fstat(&file)?.st_nlink == 1 => {
                     return Ok(Some(Self {
                         file,
-                        name: Spare { folder: Arc::new(folder), name },
+                        name: Spare {
+                            folder: Arc::new(folder),
+                            name,
+                        },
                         resumable: true,
                     }));
                 }

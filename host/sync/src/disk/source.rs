@@ -31,7 +31,7 @@ impl SourceFile {
     }
 
     /// Whether some process has it open for writing. Ask only when a decision depends on it.
-    pub fn is_open_for_writing(&self) -> bool {
+    pub(super) fn is_open_for_writing(&self) -> bool {
         self.file_system != FileSystem::Virtual
             && writers::is_open_now(&self.file, &self.status, self.file_system)
     }
@@ -48,12 +48,15 @@ impl SourceFile {
 impl Cursor {
     /// None if there is no regular file at `path`.
     pub fn open_source(&mut self, path: &RelativePath) -> Result<Option<SourceFile>> {
-        self.source(path).map_err(|cause| self.root().error("read", Some(path), cause))
+        self.source(path)
+            .map_err(|cause| self.root().error("read", Some(path), cause))
     }
 
     fn source(&mut self, path: &RelativePath) -> io::Result<Option<SourceFile>> {
         let opened = Timestamp::now();
-        let Some((file, stat)) = self.open_regular(path, OFlags::RDONLY)? else { return Ok(None) };
+        let Some((file, stat)) = self.open_regular(path, OFlags::RDONLY)? else {
+            return Ok(None);
+        };
         let status = Status::from(&stat);
         let file_system = self.file_system(&file, &stat);
         if file_system == FileSystem::Virtual {
@@ -68,7 +71,13 @@ impl Cursor {
             }));
         }
         let certainty = writers::certainty(&file, &status, opened, file_system);
-        Ok(Some(SourceFile { file, status, sparse: blocks::is_sparse(&stat), certainty, file_system }))
+        Ok(Some(SourceFile {
+            file,
+            status,
+            sparse: blocks::is_sparse(&stat),
+            certainty,
+            file_system,
+        }))
     }
 }
 
@@ -77,9 +86,12 @@ fn snapshot(file: &File) -> io::Result<(File, u64)> {
     let mut copy = File::from(rustix::fs::memfd_create("snapshot", MemfdFlags::CLOEXEC)?);
     // Not `io::copy`, whose system calls believe the size.
     let mut content = Vec::new();
-    file.take(LARGEST_VIRTUAL_FILE + 1).read_to_end(&mut content)?;
+    file.take(LARGEST_VIRTUAL_FILE + 1)
+        .read_to_end(&mut content)?;
     if content.len() as u64 > LARGEST_VIRTUAL_FILE {
-        return Err(io::Error::other("it is a virtual file of over 16 MiB; exclude it"));
+        return Err(io::Error::other(
+            "it is a virtual file of over 16 MiB; exclude it",
+        ));
     }
     io::Write::write_all(&mut copy, &content)?;
     copy.rewind()?;

@@ -32,18 +32,26 @@ pub(super) fn stat(folder: impl AsFd, name: &[u8]) -> Result<Option<Stat>> {
 }
 
 pub(super) fn open_folder(parent: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
-    fs::openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+    fs::openat(
+        parent,
+        name,
+        OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+        Mode::empty(),
+    )
 }
 
 /// Opens the folder at a `/`-joined path, making what is missing.
 pub(super) fn make_folders(parent: impl AsFd, path: &[u8]) -> Result<OwnedFd> {
-    let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
-    names.try_fold(open_folder(parent, b".")?, |folder, name| {
-        match fs::mkdirat(&folder, name, Mode::from_raw_mode(0o777)) {
+    let mut names = path
+        .split(|&byte| byte == b'/')
+        .filter(|name| !name.is_empty());
+    names.try_fold(
+        open_folder(parent, b".")?,
+        |folder, name| match fs::mkdirat(&folder, name, Mode::from_raw_mode(0o777)) {
             Ok(()) | Err(Errno::EXIST) => open_folder(&folder, name),
             Err(cause) => Err(cause),
-        }
-    })
+        },
+    )
 }
 
 /// Makes a new file that only its owner can read until it has its final mode.
@@ -53,8 +61,15 @@ pub(super) fn create_file(folder: impl AsFd, name: &[u8]) -> Result<File> {
 }
 
 pub(super) fn names(folder: impl AsFd) -> Result<Vec<CString>> {
-    let all = fs::Dir::read_from(folder)?.map(|entry| entry.map(|entry| entry.file_name().to_owned()));
-    all.filter(|name| !matches!(name.as_deref().map(|name| name.to_bytes()), Ok(b"." | b".."))).collect()
+    let all =
+        fs::Dir::read_from(folder)?.map(|entry| entry.map(|entry| entry.file_name().to_owned()));
+    all.filter(|name| {
+        !matches!(
+            name.as_deref().map(|name| name.to_bytes()),
+            Ok(b"." | b"..")
+        )
+    })
+    .collect()
 }
 
 pub(super) fn mode(bits: u32) -> Mode {
@@ -63,7 +78,10 @@ pub(super) fn mode(bits: u32) -> Mode {
 
 pub(super) fn times(modified: Timestamp) -> Timestamps {
     Timestamps {
-        last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+        last_access: Timespec {
+            tv_sec: 0,
+            tv_nsec: fs::UTIME_OMIT,
+        },
         last_modification: Timespec {
             tv_sec: modified.seconds,
             tv_nsec: modified.nanoseconds.min(999_999_999).into(),
@@ -92,7 +110,9 @@ pub(super) fn make_writable(parent: impl AsFd, name: &[u8], stat: &Stat) {
 
 /// Removes whatever is at `name`, if anything.
 pub(super) fn remove_all(parent: BorrowedFd<'_>, name: &[u8]) -> Result<()> {
-    let Some(found) = stat(parent, name)? else { return Ok(()) };
+    let Some(found) = stat(parent, name)? else {
+        return Ok(());
+    };
     if !is_folder(&found) {
         return fs::unlinkat(parent, name, AtFlags::empty());
     }
@@ -110,7 +130,9 @@ pub(super) type Slot<'a> = (BorrowedFd<'a>, &'a [u8]);
 /// Gives a file or link a second name, or copies it where the file system cannot.
 pub(super) fn link_or_copy(from: Slot<'_>, to: Slot<'_>) -> io::Result<()> {
     match fs::linkat(from.0, from.1, to.0, to.1, AtFlags::empty()) {
-        Err(Errno::XDEV | Errno::PERM | Errno::MLINK | Errno::OPNOTSUPP | Errno::NOSYS) => copy_all(from, to),
+        Err(Errno::XDEV | Errno::PERM | Errno::MLINK | Errno::OPNOTSUPP | Errno::NOSYS) => {
+            copy_all(from, to)
+        }
         linked => Ok(linked?),
     }
 }
@@ -118,13 +140,25 @@ pub(super) fn link_or_copy(from: Slot<'_>, to: Slot<'_>) -> io::Result<()> {
 /// Copies a file, link or folder to a name that is free.
 pub(super) fn copy_all(from: Slot<'_>, to: Slot<'_>) -> io::Result<()> {
     let found = stat(from.0, from.1)?.ok_or(Errno::NOENT)?;
-    let Status { mode: bits, modified, .. } = Status::from(&found);
+    let Status {
+        mode: bits,
+        modified,
+        ..
+    } = Status::from(&found);
     match FileType::from_raw_mode(found.st_mode) {
-        FileType::Symlink => Ok(fs::symlinkat(fs::readlinkat(from.0, from.1, Vec::new())?, to.0, to.1)?),
+        FileType::Symlink => Ok(fs::symlinkat(
+            fs::readlinkat(from.0, from.1, Vec::new())?,
+            to.0,
+            to.1,
+        )?),
         FileType::Directory => {
-            let (source, copy) = (open_folder(from.0, from.1)?, make_folders(to.0, to.1)?);
+            let source = open_folder(from.0, from.1)?;
+            let copy = make_folders(to.0, to.1)?;
             for name in names(&source)? {
-                copy_all((source.as_fd(), name.to_bytes()), (copy.as_fd(), name.to_bytes()))?;
+                copy_all(
+                    (source.as_fd(), name.to_bytes()),
+                    (copy.as_fd(), name.to_bytes()),
+                )?;
             }
             Ok(set_metadata(copy, bits, modified)?)
         }

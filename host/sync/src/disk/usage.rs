@@ -14,15 +14,21 @@ use crate::{Space, Status};
 pub(crate) fn measure(path: &Path) -> u64 {
     let listed = |folder: OwnedFd| tree::names(&folder).map(|names| (folder, names));
     let top = fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-    let (mut levels, mut bytes) = (Vec::from_iter(top.and_then(listed)), 0u64);
+    let mut levels = Vec::from_iter(top.and_then(listed));
+    let mut bytes = 0u64;
     while let Some((folder, names)) = levels.last_mut() {
         let Some(name) = names.pop() else {
             levels.pop();
             continue;
         };
-        let Ok(Some(stat)) = tree::stat(&folder, name.to_bytes()) else { continue };
-        let (kind, Status { size, mode, .. }) = (FileType::from_raw_mode(stat.st_mode), Status::from(&stat));
-        bytes = bytes.saturating_add(Space::ENTRY).saturating_add(if kind.is_file() { size } else { 0 });
+        let Ok(Some(stat)) = tree::stat(&folder, name.to_bytes()) else {
+            continue;
+        };
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        let Status { size, mode, .. } = Status::from(&stat);
+        bytes = bytes
+            .saturating_add(Space::ENTRY)
+            .saturating_add(if kind.is_file() { size } else { 0 });
         if kind.is_dir() {
             let inner = enter(folder, &name, mode).and_then(listed);
             levels.extend(inner);
@@ -34,11 +40,21 @@ pub(crate) fn measure(path: &Path) -> u64 {
 /// A folder that was copied with a mode that shuts out its owner is opened up, for good: nothing
 /// could read or remove it either.
 fn enter(parent: &OwnedFd, name: &CStr, mode: u32) -> Result<OwnedFd> {
-    if fs::accessat(parent, name, Access::READ_OK | Access::EXEC_OK, AtFlags::empty()).is_err() {
+    if fs::accessat(
+        parent,
+        name,
+        Access::READ_OK | Access::EXEC_OK,
+        AtFlags::empty(),
+    )
+    .is_err()
+    {
         // chmod takes no such descriptor, and by name it would follow a link.
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let folder = fs::openat(parent, name, flags, Mode::empty())?;
-        fs::chmod(format!("/proc/self/fd/{}", folder.as_raw_fd()), tree::mode(mode | 0o500))?;
+        fs::chmod(
+            format!("/proc/self/fd/{}", folder.as_raw_fd()),
+            tree::mode(mode | 0o500),
+        )?;
     }
     tree::open_folder(parent, name.to_bytes())
 }

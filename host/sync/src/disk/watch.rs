@@ -17,9 +17,14 @@ use serde::{Deserialize, Serialize};
 use super::address::Address;
 use super::file_system::FileSystem;
 use super::jail::Jailed;
+use super::root::Root;
 use super::scan::scan;
+use super::tree;
 use crate::cancel::Interrupt;
-use crate::{Cancel, Error, Excludes, RelativePath, Result, Shape, Stamp, Subtrees};
+use crate::{
+    Cancel, Entry, Error, Excludes, Kind, RelativePath, Result, Shape, Stamp, Status, Subtrees,
+    is_log,
+};
 
 /// Events that come this close together are reported together.
 const GATHER: Duration = Duration::from_millis(10);
@@ -37,8 +42,12 @@ const MAX_PATHS: usize = 1000;
 /// What may have changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Touched {
-    /// Each path stands for all that is in it.
-    Paths(Vec<RelativePath>),
+    Paths {
+        /// Each stands for all that is in it.
+        paths: Vec<RelativePath>,
+        /// Those of them that are logs, as they are now. That spares the host a scan for each line.
+        logs: Vec<Entry>,
+    },
     Everything,
 }
 
@@ -69,11 +78,17 @@ impl Interrupt for PipeWriter {
 
 impl LocalWatcher {
     pub(crate) fn new(address: Address, excludes: Excludes, cancel: Cancel) -> Result<Self> {
-        let (reader, writer) =
-            std::io::pipe().map_err(|cause| Error::disk("watch", address.as_path().display(), cause))?;
+        let (reader, writer) = std::io::pipe()
+            .map_err(|cause| Error::disk("watch", address.as_path().display(), cause))?;
         let writer = Arc::new(writer);
         cancel.register(Arc::downgrade(&writer) as Weak<dyn Interrupt>);
-        Ok(Self { address, excludes, cancel, alarm: (reader, writer), method: Method::Unarmed })
+        Ok(Self {
+            address,
+            excludes,
+            cancel,
+            alarm: (reader, writer),
+            method: Method::Unarmed,
+        })
     }
 
     pub(crate) fn next(&mut self) -> Result<Touched> {
@@ -99,10 +114,18 @@ impl LocalWatcher {
                         }
                         Some(paths) if paths.is_empty() => {}
                         Some(paths) if paths.len() > MAX_PATHS => return Ok(Touched::Everything),
-                        Some(paths) => return Ok(Touched::Paths(paths.to_vec())),
+                        Some(paths) => {
+                            return Ok(Touched::Paths {
+                                logs: self.describe_logs(&paths),
+                                paths: paths.to_vec(),
+                            });
+                        }
                     }
                 }
-                &mut Method::Polling { tree: before, pause } => {
+                &mut Method::Polling {
+                    tree: before,
+                    pause,
+                } => {
                     self.cancel.sleep(pause)?;
                     self.method = self.poll();
                     if !matches!(self.method, Method::Polling { tree, .. } if tree == before) {
@@ -113,14 +136,36 @@ impl LocalWatcher {
         }
     }
 
+    fn describe_logs(&self, paths: &[RelativePath]) -> Vec<Entry> {
+        let Ok(root) = Root::existing(&self.address) else {
+            return Vec::new();
+        };
+        let mut cursor = root.cursor();
+        let describe = |path: &RelativePath| {
+            let stat = cursor.stat(path).ok()?.filter(tree::is_file)?;
+            Some(Entry {
+                path: path.clone(),
+                kind: Kind::File,
+                status: Status::from(&stat),
+                settled: false,
+            })
+        };
+        paths
+            .iter()
+            .filter(|path| is_log(path))
+            .filter_map(describe)
+            .collect()
+    }
+
     /// Sums the stamps of the whole tree, so that only a change costs the host a scan.
     fn poll(&self) -> Method {
-        let (started, mut sum) = (Instant::now(), 0_u64);
+        let started = Instant::now();
+        let mut sum = 0_u64;
         let _ = scan(&self.address, None, &self.excludes, &mut |entries| {
             // A file that settles changes the sum once more, in case its stamp hid a write.
-            sum = entries
-                .iter()
-                .fold(sum, |sum, entry| sum.wrapping_add(entry.stamp().0 ^ u64::from(entry.settled)));
+            sum = entries.iter().fold(sum, |sum, entry| {
+                sum.wrapping_add(entry.stamp().0 ^ u64::from(entry.settled))
+            });
             self.cancel.check()
         });
         Method::Polling {
@@ -145,7 +190,12 @@ impl Watches {
         let root = address.resolve();
         let identity = identify(&root)?;
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
-        let mut watches = Self { inotify, root, identity, folders: HashMap::new() };
+        let mut watches = Self {
+            inotify,
+            root,
+            identity,
+            folders: HashMap::new(),
+        };
         watches.add(None)?;
         watches.add_below(address, None, excludes)?;
         Some(watches)
@@ -162,17 +212,25 @@ impl Watches {
             | WatchFlags::MOVE_SELF
             | WatchFlags::ONLYDIR
             | WatchFlags::EXCL_UNLINK;
-        let path = folder.map_or_else(|| self.root.clone(), |folder| self.root.join(folder.as_path()));
+        let path = folder.map_or_else(
+            || self.root.clone(),
+            |folder| self.root.join(folder.as_path()),
+        );
         // inotify hears nothing of other machines' writes, and such a mount may lie below the root.
-        let file_system = rustix::fs::statfs(&path).as_ref().map(FileSystem::from).ok();
+        let file_system = rustix::fs::statfs(&path)
+            .as_ref()
+            .map(FileSystem::from)
+            .ok();
         if matches!(file_system, Some(FileSystem::Shared | FileSystem::Virtual)) {
             return None;
         }
         let added = match Jailed::find(&path).map(|jailed| jailed.folder(false)) {
             // inotify takes no descriptor, and would follow a link on the way.
-            Some(Ok(open)) => {
-                inotify::add_watch(&self.inotify, format!("/proc/self/fd/{}", open.as_raw_fd()), events)
-            }
+            Some(Ok(open)) => inotify::add_watch(
+                &self.inotify,
+                format!("/proc/self/fd/{}", open.as_raw_fd()),
+                events,
+            ),
             Some(Err(cause)) => Err(Errno::from_io_error(&cause).unwrap_or(Errno::INVAL)),
             None if folder.is_some() => {
                 inotify::add_watch(&self.inotify, &path, events | WatchFlags::DONT_FOLLOW)
@@ -196,7 +254,12 @@ impl Watches {
         while paths.as_ref().is_none_or(|paths| !paths.is_empty()) {
             let mut found = Vec::new();
             let survey = scan(address, paths.as_ref(), excludes, &mut |entries| {
-                found.extend(entries.into_iter().filter(|entry| entry.is_folder()).map(|entry| entry.path));
+                found.extend(
+                    entries
+                        .into_iter()
+                        .filter(|entry| entry.is_folder())
+                        .map(|entry| entry.path),
+                );
                 Ok(())
             });
             survey.ok().filter(|survey| survey.shape == Shape::Folder)?;
@@ -210,8 +273,16 @@ impl Watches {
     }
 
     /// Waits for events. None if some were lost, or the path no longer leads to the folder.
-    fn wait(&mut self, address: &Address, excludes: &Excludes, alarm: &PipeReader) -> Option<Subtrees> {
-        let mut either = [PollFd::new(&self.inotify, PollFlags::IN), PollFd::new(alarm, PollFlags::IN)];
+    fn wait(
+        &mut self,
+        address: &Address,
+        excludes: &Excludes,
+        alarm: &PipeReader,
+    ) -> Option<Subtrees> {
+        let mut either = [
+            PollFd::new(&self.inotify, PollFlags::IN),
+            PollFd::new(alarm, PollFlags::IN),
+        ];
         let ready = rustix::event::poll(&mut either, Timespec::try_from(RECHECK).ok().as_ref());
         if identify(&self.root) != Some(self.identity) {
             return None;
@@ -220,7 +291,8 @@ impl Watches {
         }
         let _ = rustix::event::poll(&mut either[1..], Timespec::try_from(GATHER).ok().as_ref());
 
-        let (mut touched, mut new_folders) = (BTreeSet::new(), Vec::new());
+        let mut touched = BTreeSet::new();
+        let mut new_folders = Vec::new();
         let mut buffer = [MaybeUninit::uninit(); 32 << 10];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
         let started = Instant::now();
@@ -230,21 +302,27 @@ impl Watches {
         {
             let flags = event.events();
             let folder = self.folders.get(&event.wd());
-            let root_is_gone =
-                folder == Some(&None) && flags.intersects(ReadFlags::IGNORED | ReadFlags::MOVE_SELF);
+            let root_is_gone = folder == Some(&None)
+                && flags.intersects(ReadFlags::IGNORED | ReadFlags::MOVE_SELF);
             if root_is_gone || flags.contains(ReadFlags::QUEUE_OVERFLOW) {
                 return None;
             }
-            let path = folder.zip(event.file_name()).and_then(|(folder, name)| match folder {
-                Some(folder) => folder.join(name.to_bytes()).ok(),
-                None => RelativePath::new(name.to_bytes()).ok(),
-            });
+            let path = folder
+                .zip(event.file_name())
+                .and_then(|(folder, name)| match folder {
+                    Some(folder) => folder.join(name.to_bytes()).ok(),
+                    None => RelativePath::new(name.to_bytes()).ok(),
+                });
             if flags.contains(ReadFlags::IGNORED) {
                 self.folders.remove(&event.wd());
             }
             let is_folder = flags.contains(ReadFlags::ISDIR);
-            let Some(path) = path.filter(|path| !excludes.matches(path, is_folder)) else { continue };
-            if is_folder && flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO | ReadFlags::ATTRIB) {
+            let Some(path) = path.filter(|path| !excludes.matches(path, is_folder)) else {
+                continue;
+            };
+            if is_folder
+                && flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO | ReadFlags::ATTRIB)
+            {
                 new_folders.push(path.clone());
             }
             touched.insert(path);

@@ -8,16 +8,16 @@ use std::sync::Arc;
 use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
 
-use super::basis::RESUMABLE;
+use super::blocks::RESUMABLE;
 use super::destination::{Destination, Staging};
 use super::publish;
 use super::root::Cursor;
 use super::scratch::Temporary;
 use super::tree::{self, Slot, is_folder, is_gone};
-use crate::wire::message::{Keep, Manner, Outcome, Step, Target};
-use crate::{Error, RelativePath, Result, Stamp, Status, Timestamp};
+use crate::wire::message::{Header, Keep, Manner, Outcome, Step, Target, Wanted};
+use crate::{Error, RelativePath, Stamp, Status, Timestamp};
 
-pub struct Writer {
+pub(super) struct Writer {
     destination: Arc<Destination>,
     pub(super) live: Cursor,
     stage: Option<Cursor>,
@@ -25,57 +25,57 @@ pub struct Writer {
 
 impl Writer {
     pub(super) fn new(destination: Arc<Destination>) -> Self {
-        Self { live: destination.root.cursor(), stage: None, destination }
-    }
-
-    pub fn destination(&self) -> &Arc<Destination> {
-        &self.destination
-    }
-
-    /// Writes a whole file, in a folder that exists. It appears only if `fill` succeeds.
-    pub fn put(
-        &mut self,
-        path: &RelativePath,
-        mode: u32,
-        modified: Timestamp,
-        fill: impl FnOnce(&mut File) -> io::Result<()>,
-    ) -> Result<Stamp> {
-        let written = self.temporary().and_then(|mut temporary| {
-            fill(&mut temporary.file).inspect_err(|_| temporary.name.remove())?;
-            self.before_replacing(path, temporary.file.metadata()?.len(), false)?;
-            let target = Target { path: path.clone(), replaces: None, keep: Keep::default() };
-            self.install(temporary, &target, mode, modified)
-        });
-        match written {
-            Ok(Outcome::Done(stamp)) => Ok(stamp),
-            Ok(_) => Ok(Stamp::NONE),
-            Err(cause) => Err(self.error("write", path, cause)),
+        Self {
+            live: destination.root.cursor(),
+            stage: None,
+            destination,
         }
     }
 
+    pub(super) fn destination(&self) -> &Arc<Destination> {
+        &self.destination
+    }
+
     /// The outcome is `Done`, `Raced` or `Failed`.
-    pub fn apply(&mut self, step: &Step) -> Outcome {
+    pub(super) fn apply(&mut self, step: &Step) -> Outcome {
         let done = |result: io::Result<()>| result.map(|()| Outcome::Done(Stamp::NONE));
         let (action, path, result) = match step {
             Step::Stage { path, group } => ("write", path, done(self.stage(path, *group))),
             Step::Publish(path) => ("write", path, self.publish(path)),
-            Step::MakeFolder { path, mode } => {
-                ("create the folder", path, done(self.make_folder(path, *mode)))
-            }
-            Step::SealFolder { path, mode, modified } => {
-                ("write", path, self.seal_folder(path, *mode, *modified))
-            }
-            Step::Symlink { path, target, modified } => ("link", path, self.symlink(path, target, *modified)),
-            Step::HardLink { path, original, stamp } => {
-                ("link", path, self.hard_link(path, original, *stamp))
-            }
+            Step::MakeFolder { path, mode } => (
+                "create the folder",
+                path,
+                done(self.make_folder(path, *mode)),
+            ),
+            Step::SealFolder {
+                path,
+                mode,
+                modified,
+                ..
+            } => ("write", path, self.seal_folder(path, *mode, *modified)),
+            Step::Symlink {
+                path,
+                target,
+                modified,
+            } => ("link", path, self.symlink(path, target, *modified)),
+            Step::HardLink {
+                path,
+                original,
+                stamp,
+            } => ("link", path, self.hard_link(path, original, *stamp)),
             Step::Remove { path, stamp } => ("remove", path, self.remove(path, Some(*stamp))),
             Step::RemoveFolder(path) => ("remove", path, self.remove(path, None)),
             Step::Discard(path) => ("remove", path, done(self.discard(path))),
-            Step::Preserve { path, folder } => {
-                ("keep the old version of", path, done(self.preserve(path, folder.as_bytes())))
-            }
-            Step::KeepReplaced(path) => ("keep the old version of", path, done(self.keep_replaced(path))),
+            Step::Preserve { path, folder } => (
+                "keep the old version of",
+                path,
+                done(self.preserve(path, folder.as_bytes())),
+            ),
+            Step::KeepReplaced(path) => (
+                "keep the old version of",
+                path,
+                done(self.keep_replaced(path)),
+            ),
         };
         result.unwrap_or_else(|cause| Outcome::Failed(self.error(action, path, cause)))
     }
@@ -98,13 +98,19 @@ impl Writer {
         Temporary::new(&*self.destination.scratch()?)
     }
 
-    pub(super) fn partial(&self, path: &RelativePath) -> io::Result<Option<Temporary>> {
+    /// Opens the partial file for what is `wanted`.
+    pub(super) fn partial(&self, wanted: &Wanted) -> io::Result<Option<Temporary>> {
         let root = &self.destination.root;
-        Temporary::partial(
-            root,
-            self.destination.manner.tag,
-            root.single.as_deref().map_or(path.as_bytes(), OsStrExt::as_bytes),
-        )
+        let mut key = root
+            .single
+            .as_deref()
+            .map_or(wanted.path.as_bytes(), OsStrExt::as_bytes)
+            .to_vec();
+        if let Some(version) = wanted.only_part_of {
+            // Nobody will check its blocks, so it must not outlast a power cut either.
+            key.extend(version.with(self.destination.mount.0).0.to_le_bytes());
+        }
+        Temporary::partial(root, self.destination.manner.tag, &key)
     }
 
     /// The cursor for where `path` is being built.
@@ -118,18 +124,18 @@ impl Writer {
         }
     }
 
-    /// In a destination of results, keeps the file at `path` if it is longer than `size`, or `in_any_case`.
+    /// In a destination of results, keeps the file at `path` if `keep` says so.
     pub(super) fn before_replacing(
         &mut self,
         path: &RelativePath,
-        size: u64,
-        in_any_case: bool,
+        keep: Keep,
+        new: &Header,
     ) -> io::Result<()> {
         if !self.destination.manner.keeps_replaced {
             return Ok(());
         }
         match self.live.stat(path)? {
-            Some(old) if tree::is_file(&old) && (in_any_case || Status::from(&old).size > size) => {
+            Some(old) if tree::is_file(&old) && keep.applies(Status::from(&old).size, new) => {
                 self.keep_replaced(path)
             }
             _ => Ok(()),
@@ -152,7 +158,9 @@ impl Writer {
             }
             created => created?,
         };
-        let written = file.write_all(data).and_then(|()| Ok(tree::set_metadata(&file, mode, modified)?));
+        let written = file
+            .write_all(data)
+            .and_then(|()| Ok(tree::set_metadata(&file, mode, modified)?));
         written.inspect_err(|_| _ = tree::remove_all(folder, name))?;
         Ok(Outcome::Done(Status::of(&file)?.copy_stamp()))
     }
@@ -170,9 +178,15 @@ impl Writer {
         let keep = temporary.resumable && staging == Staging::Group;
         let mut install = || {
             tree::set_metadata(&temporary.file, mode, modified)?;
-            let old = self.live.stat(&target.path)?.map(|old| Status::from(&old).copy_stamp());
+            let old = self
+                .live
+                .stat(&target.path)?
+                .map(|old| Status::from(&old).copy_stamp());
             if staging == Staging::Live
-                && target.replaces.zip(old).is_some_and(|(expected, old)| expected != old)
+                && target
+                    .replaces
+                    .zip(old)
+                    .is_some_and(|(expected, old)| expected != old)
             {
                 return Ok(Outcome::Raced);
             }
@@ -187,7 +201,8 @@ impl Writer {
             temporary.name.remove();
         }
         if staging == Staging::Live && matches!(outcome, Ok(Outcome::Done(_))) {
-            self.destination.drop_unfinished_copy(&target.path, &mut self.live);
+            self.destination
+                .drop_unfinished_copy(&target.path, &mut self.live);
         }
         outcome
     }
@@ -197,7 +212,11 @@ impl Writer {
     /// ext4 and btrfs see to that for a file that replaces another, but not for one whose space was
     /// reserved, as a large one's is.
     fn must_be_durable_first(&self, file: &File, replaces: bool) -> io::Result<bool> {
-        let Manner { durable, keeps_replaced, .. } = self.destination.manner;
+        let Manner {
+            durable,
+            keeps_replaced,
+            ..
+        } = self.destination.manner;
         if !(replaces || keeps_replaced) {
             return Ok(false);
         }
@@ -227,7 +246,12 @@ impl Writer {
 
     fn publish(&mut self, path: &RelativePath) -> io::Result<Outcome> {
         self.forget();
-        let group = self.destination.staged.write().remove(path).ok_or(Errno::NOENT)?;
+        let group = self
+            .destination
+            .staged
+            .write()
+            .remove(path)
+            .ok_or(Errno::NOENT)?;
         self.destination.publish(path, group)
     }
 
@@ -246,21 +270,45 @@ impl Writer {
         }
     }
 
-    fn seal_folder(&mut self, path: &RelativePath, mode: u32, modified: Timestamp) -> io::Result<Outcome> {
-        match self.live.locate(path).and_then(|(parent, name)| tree::open_folder(parent, name)) {
+    fn seal_folder(
+        &mut self,
+        path: &RelativePath,
+        mode: u32,
+        modified: Timestamp,
+    ) -> io::Result<Outcome> {
+        match self
+            .live
+            .locate(path)
+            .and_then(|(parent, name)| tree::open_folder(parent, name))
+        {
             Ok(folder) => {
-                Ok(tree::set_metadata(folder, mode, modified).map(|()| Outcome::Done(Stamp::NONE))?)
+                // Setting what it has already would wake the folder's watchers for nothing.
+                let status = Status::of(&folder)?;
+                if (status.mode, status.modified) != (mode, modified) {
+                    tree::set_metadata(folder, mode, modified)?;
+                }
+                Ok(Outcome::Done(Stamp::NONE))
             }
             Err(cause) if is_gone(cause) => Ok(Outcome::Raced),
             Err(cause) => Err(cause.into()),
         }
     }
 
-    fn symlink(&mut self, path: &RelativePath, target: &[u8], modified: Timestamp) -> io::Result<Outcome> {
+    fn symlink(
+        &mut self,
+        path: &RelativePath,
+        target: &[u8],
+        modified: Timestamp,
+    ) -> io::Result<Outcome> {
         let spare = self.destination.scratch()?.spare();
         let (folder, name) = spare.slot();
         fs::symlinkat(target, folder, name)?;
-        let _ = fs::utimensat(folder, name, &tree::times(modified), AtFlags::SYMLINK_NOFOLLOW);
+        let _ = fs::utimensat(
+            folder,
+            name,
+            &tree::times(modified),
+            AtFlags::SYMLINK_NOFOLLOW,
+        );
         self.place(spare.slot(), path)
     }
 
@@ -276,7 +324,8 @@ impl Writer {
             holder = self.destination.root.cursor();
         }
         let (folder, name) = holder.locate(original)?;
-        if tree::stat(folder, name)?.is_none_or(|found| Status::from(&found).copy_stamp() != stamp) {
+        if tree::stat(folder, name)?.is_none_or(|found| Status::from(&found).copy_stamp() != stamp)
+        {
             return Ok(Outcome::Raced);
         }
         self.place_link((folder, name), path)
@@ -284,7 +333,9 @@ impl Writer {
 
     /// Removes the file or link with this stamp, or with none, an empty folder.
     fn remove(&mut self, path: &RelativePath, stamp: Option<Stamp>) -> io::Result<Outcome> {
-        let Some(found) = self.live.stat(path)? else { return Ok(Outcome::Done(Stamp::NONE)) };
+        let Some(found) = self.live.stat(path)? else {
+            return Ok(Outcome::Done(Stamp::NONE));
+        };
         if stamp != (!is_folder(&found)).then(|| Status::from(&found).copy_stamp()) {
             return Ok(Outcome::Raced);
         }
@@ -293,8 +344,15 @@ impl Writer {
             return Ok(Outcome::Done(Stamp::NONE));
         }
         let (folder, name) = self.live.locate(path)?;
-        match fs::unlinkat(folder, name, if stamp.is_some() { AtFlags::empty() } else { AtFlags::REMOVEDIR })
-        {
+        match fs::unlinkat(
+            folder,
+            name,
+            if stamp.is_some() {
+                AtFlags::empty()
+            } else {
+                AtFlags::REMOVEDIR
+            },
+        ) {
             Ok(()) | Err(Errno::NOENT) => Ok(Outcome::Done(Stamp::NONE)),
             Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(Outcome::Raced),
             Err(cause) => Err(cause.into()),
@@ -303,8 +361,11 @@ impl Writer {
 
     fn discard(&mut self, path: &RelativePath) -> io::Result<()> {
         let spare = self.destination.scratch()?.spare();
-        let ((folder, name), aside) = (self.live.locate(path)?, spare.slot());
-        tree::stat(folder, name)?.filter(is_folder).inspect(|found| tree::make_writable(folder, name, found));
+        let (folder, name) = self.live.locate(path)?;
+        let aside = spare.slot();
+        tree::stat(folder, name)?
+            .filter(is_folder)
+            .inspect(|found| tree::make_writable(folder, name, found));
         match fs::renameat(folder, name, aside.0, aside.1) {
             Err(Errno::XDEV) => Ok(tree::remove_all(folder, name)?),
             renamed => Ok(renamed?),

@@ -19,7 +19,12 @@ use crate::{Status, Timestamp};
 const SEARCH_LIFETIME: Duration = Duration::from_secs(1);
 
 /// How far the stamp of `file`, which was opened at `opened`, can be trusted to change with its content.
-pub(super) fn certainty(file: &File, status: &Status, opened: Timestamp, on: FileSystem) -> Certainty {
+pub(super) fn certainty(
+    file: &File,
+    status: &Status,
+    opened: Timestamp,
+    on: FileSystem,
+) -> Certainty {
     let lease = match on {
         FileSystem::Local | FileSystem::Overlay => has_writer(file),
         // NFS and SMB refuse a lease for reasons of their own.
@@ -35,7 +40,11 @@ pub(super) fn certainty(file: &File, status: &Status, opened: Timestamp, on: Fil
 
 /// Whether the file is open for writing just now. It may cost a search, so it is for rare decisions.
 pub(super) fn is_open_now(file: &File, status: &Status, on: FileSystem) -> bool {
-    let lease = if on == FileSystem::Shared { None } else { has_writer(file) };
+    let lease = if on == FileSystem::Shared {
+        None
+    } else {
+        has_writer(file)
+    };
     lease.unwrap_or_else(|| Search::run().inodes.contains(&status.inode))
 }
 
@@ -45,8 +54,9 @@ pub(super) fn is_open_now(file: &File, status: &Status, on: FileSystem) -> bool 
 fn has_writer(file: &File) -> Option<bool> {
     const F_SETSIG: libc::c_int = 10;
     // SAFETY: the descriptor is open, and each of these commands takes a plain number.
-    let fcntl = |command, number: libc::c_int| match unsafe { libc::fcntl(file.as_raw_fd(), command, number) }
-    {
+    let fcntl = |command, number: libc::c_int| match unsafe {
+        libc::fcntl(file.as_raw_fd(), command, number)
+    } {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(()),
     };
@@ -71,7 +81,9 @@ impl Search {
     fn recent(status: &Status) -> Certainty {
         static LAST: Mutex<Option<Search>> = Mutex::new(None);
         let mut last = LAST.lock();
-        last.take_if(|old| old.judge(status) != Certainty::Settled && old.ended.elapsed() > SEARCH_LIFETIME);
+        last.take_if(|old| {
+            old.judge(status) != Certainty::Settled && old.ended.elapsed() > SEARCH_LIFETIME
+        });
         last.get_or_insert_with(Self::run).judge(status)
     }
 
@@ -89,14 +101,29 @@ impl Search {
         let began = Timestamp::now();
         let mut inodes = HashSet::new();
         for process in entries(Path::new("/proc")) {
-            if !process.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit) {
+            if !process
+                .file_name()
+                .as_encoded_bytes()
+                .iter()
+                .all(u8::is_ascii_digit)
+            {
                 continue;
             }
-            inodes.extend(text(&process.path().join("maps")).lines().filter_map(mapped_for_writing));
+            inodes.extend(
+                text(&process.path().join("maps"))
+                    .lines()
+                    .filter_map(mapped_for_writing),
+            );
             let descriptors = entries(&process.path().join("fdinfo"));
-            inodes.extend(descriptors.filter_map(|descriptor| open_for_writing(&text(&descriptor.path()))));
+            inodes.extend(
+                descriptors.filter_map(|descriptor| open_for_writing(&text(&descriptor.path()))),
+            );
         }
-        Self { inodes, began, ended: Instant::now() }
+        Self {
+            inodes,
+            began,
+            ended: Instant::now(),
+        }
     }
 }
 
@@ -112,15 +139,24 @@ fn text(path: &Path) -> String {
 /// The inode in a line of `maps`, if writes to that memory reach the file.
 fn mapped_for_writing(line: &str) -> Option<u64> {
     let mut fields = line.split_whitespace();
-    let [_, b'w', _, b's'] = fields.nth(1)?.as_bytes() else { return None };
+    let [_, b'w', _, b's'] = fields.nth(1)?.as_bytes() else {
+        return None;
+    };
     fields.nth(2)?.parse().ok()
 }
 
 /// The inode in an `fdinfo`, if that descriptor can write.
 fn open_for_writing(info: &str) -> Option<u64> {
-    let field = |name| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let field = |name| {
+        info.lines()
+            .find_map(|line| line.strip_prefix(name))
+            .map(str::trim)
+    };
     let flags = i32::from_str_radix(field("flags:")?, 8).ok()?;
-    field("ino:").filter(|_| flags & libc::O_ACCMODE != libc::O_RDONLY)?.parse().ok()
+    field("ino:")
+        .filter(|_| flags & libc::O_ACCMODE != libc::O_RDONLY)?
+        .parse()
+        .ok()
 }
 
 #[cfg(test)]

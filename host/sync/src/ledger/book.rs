@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::durability::Durability;
-use crate::wire::message::{Certainty, Version};
+use crate::wire::message::{Certainty, Digest, Version};
 use crate::{Entry, Incarnation, NodeIdentity, RelativePath, Stamp, Timestamp};
 
 /// A location, as the ledger remembers it.
@@ -20,13 +20,19 @@ pub(crate) struct Origin {
 impl Origin {
     pub(crate) fn new(node: Option<NodeIdentity>, path: &Path) -> Self {
         // Rebuilt from its parts, so that a trailing slash makes no other origin.
-        Self { node, path: PathBuf::from_iter(path).into_os_string().into_encoded_bytes() }
+        Self {
+            node,
+            path: PathBuf::from_iter(path)
+                .into_os_string()
+                .into_encoded_bytes(),
+        }
     }
 }
 
 /// An origin's place in the book.
 pub(crate) type SourceId = u32;
 
+/// What a source has to do with a path of the destination. Stored: add cases only at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Role {
     /// The destination holds this source's version.
@@ -40,8 +46,13 @@ pub(crate) enum Role {
     /// The destination's copy was pruned, and is not to be fetched again.
     Pruned,
     /// The destination holds this source's version, and may be the only place that does: the source
-    /// pruned it or was restarted, or the ledger was damaged. A deletion at the source does not touch it.
+    /// pruned it or was restarted. A deletion at the source does not touch it.
     Released,
+    /// The same, but only because the ledger was damaged. The source owns it again once a pass has
+    /// found the same content at both ends.
+    Unconfirmed,
+    /// Somebody else put the same content there first.
+    Found,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +63,10 @@ pub(crate) struct Record {
     pub(crate) version: Version,
     /// The copy stamp at the destination.
     pub(crate) copy: Stamp,
+    /// Stands for the content and the mode, where one end is a store and cannot hash its copy. Otherwise
+    /// it is [`Stamp::NONE`].
+    #[serde(skip)]
+    pub(crate) content: Stamp,
     /// The book's clock when this process learnt of the record.
     #[serde(skip)]
     pub(crate) learnt: u64,
@@ -62,18 +77,37 @@ pub(crate) struct Record {
 
 impl Record {
     pub(crate) fn new(source: SourceId, role: Role, entry: &Entry, copy: Stamp) -> Self {
-        Self { source, role, folder: entry.is_folder(), version: entry.into(), copy, learnt: 0, period: 0 }
+        Self {
+            source,
+            role,
+            folder: entry.is_folder(),
+            version: entry.into(),
+            copy,
+            content: Stamp::NONE,
+            learnt: 0,
+            period: 0,
+        }
     }
 
     /// Whether the destination got its content from this source.
     pub(crate) fn owns(&self) -> bool {
-        matches!(self.role, Role::Owner | Role::Released)
+        self.role == Role::Owner || self.may_be_only_copy()
+    }
+
+    pub(crate) fn may_be_only_copy(&self) -> bool {
+        matches!(self.role, Role::Released | Role::Unconfirmed)
     }
 
     /// Whether `existing` is still what this record saw at the destination.
     pub(crate) fn describes(&self, existing: &Entry) -> bool {
-        self.folder == existing.is_folder() && (self.folder || self.copy == existing.status.copy_stamp())
+        self.folder == existing.is_folder()
+            && (self.folder || self.copy == existing.status.copy_stamp())
     }
+}
+
+/// Returns the [`Record::content`] of a file whose whole transfer ends with `digest`.
+pub(crate) fn content_stamp(digest: &Digest, mode: u32) -> Stamp {
+    Stamp::of(digest).with(mode.into())
 }
 
 /// One line of the journal. Stored: add cases only at the end.
@@ -90,6 +124,17 @@ pub(super) enum Edit {
     Period(u32, Timestamp),
     /// The copies of all periods before this one are durable.
     DurableBefore(u32),
+    /// As `Set`, with the record's content.
+    SetWithContent(RelativePath, Record, Stamp),
+}
+
+impl Edit {
+    fn set(path: &RelativePath, record: Record) -> Self {
+        match record.content {
+            Stamp::NONE => Self::Set(path.clone(), record),
+            content => Self::SetWithContent(path.clone(), record, content),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -106,11 +151,16 @@ pub(crate) struct Book {
     pub(super) edits: usize,
     /// Counts edits too, but never goes back. It tells which records are newer than a scan.
     pub(crate) clock: u64,
+    /// Whether this process has found the journal damaged.
+    pub(crate) was_damaged: bool,
 }
 
 impl Book {
     pub(crate) fn find_source(&self, origin: &Origin) -> Option<SourceId> {
-        self.sources.iter().position(|known| known == origin).map(|index| index as SourceId)
+        self.sources
+            .iter()
+            .position(|known| known == origin)
+            .map(|index| index as SourceId)
     }
 
     pub(crate) fn add_source(&mut self, origin: &Origin) -> SourceId {
@@ -129,18 +179,33 @@ impl Book {
     }
 
     pub(crate) fn record(&self, path: &RelativePath, source: SourceId) -> Option<&Record> {
-        self.records(path).iter().find(|record| record.source == source)
+        self.records(path)
+            .iter()
+            .find(|record| record.source == source)
+    }
+
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &RelativePath> {
+        self.paths.keys()
     }
 
     pub(crate) fn paths_of(&self, source: SourceId) -> impl Iterator<Item = &RelativePath> {
         let has = move |records: &[Record]| records.iter().any(|record| record.source == source);
-        self.paths.iter().filter(move |(_, records)| has(records)).map(|(path, _)| path)
+        self.paths
+            .iter()
+            .filter(move |(_, records)| has(records))
+            .map(|(path, _)| path)
     }
 
     pub(crate) fn set(&mut self, path: &RelativePath, record: Record) {
-        let is_same = |old: &Record| *old == Record { learnt: old.learnt, period: old.period, ..record };
+        let is_same = |old: &Record| {
+            *old == Record {
+                learnt: old.learnt,
+                period: old.period,
+                ..record
+            }
+        };
         if !self.record(path, record.source).is_some_and(is_same) {
-            self.edit(Edit::Set(path.clone(), record));
+            self.edit(Edit::set(path, record));
         }
     }
 
@@ -182,18 +247,33 @@ impl Book {
         period
     }
 
-    /// Takes from records the right to delete: from one source's, or from all.
-    pub(super) fn release(&mut self, source: Option<SourceId>) {
+    /// Takes from one source's records the right to delete.
+    fn release(&mut self, source: SourceId) {
         for record in self.paths.values_mut().flatten() {
-            if record.role == Role::Owner && source.is_none_or(|source| source == record.source) {
+            if record.source == source && matches!(record.role, Role::Owner | Role::Unconfirmed) {
                 record.role = Role::Released;
             }
         }
     }
 
+    /// Takes that right from all records, since the journal may have lost a word against it.
+    pub(super) fn note_damage(&mut self) {
+        self.was_damaged = true;
+        for record in self
+            .paths
+            .values_mut()
+            .flatten()
+            .filter(|record| record.role == Role::Owner)
+        {
+            record.role = Role::Unconfirmed;
+        }
+    }
+
     fn doubt_unflushed(&mut self) {
         for record in self.paths.values_mut().flatten() {
-            if !self.durability.is_durable(record.period) && record.version.certainty == Certainty::Settled {
+            if !self.durability.is_durable(record.period)
+                && record.version.certainty == Certainty::Settled
+            {
                 record.version.certainty = Certainty::Recent;
             }
         }
@@ -205,9 +285,16 @@ impl Book {
         }
     }
 
+    pub(crate) fn forget_all(&mut self, path: &RelativePath) {
+        for record in self.records(path).to_vec() {
+            self.forget(path, record.source);
+        }
+    }
+
     fn edit(&mut self, edit: Edit) {
-        self.is_unsaved_vital |=
-            matches!(edit, Edit::Set(_, Record { role: Role::Released | Role::Pruned, .. }));
+        if let Edit::Set(_, record) | Edit::SetWithContent(_, record, _) = &edit {
+            self.is_unsaved_vital |= matches!(record.role, Role::Released | Role::Pruned);
+        }
         // Writing to a vector cannot fail.
         let _ = postcard::to_io(&edit, &mut self.unsaved);
         self.replay(edit);
@@ -215,7 +302,10 @@ impl Book {
 
     /// The encoded edits that the journal lacks, and whether it must wait for them to reach the disk.
     pub(super) fn take_unsaved(&mut self) -> (Vec<u8>, bool) {
-        (std::mem::take(&mut self.unsaved), std::mem::take(&mut self.is_unsaved_vital))
+        (
+            std::mem::take(&mut self.unsaved),
+            std::mem::take(&mut self.is_unsaved_vital),
+        )
     }
 
     pub(super) fn replay(&mut self, edit: Edit) {
@@ -223,34 +313,50 @@ impl Book {
         self.clock += 1;
         match edit {
             Edit::AddSource(origin) => self.sources.push(origin),
-            Edit::Set(path, new) => {
-                let records = self.paths.entry(path).or_insert_with(|| Vec::with_capacity(1));
-                // A folder can have many owners, and anything else only one.
-                let displaced = |old: &Record| new.owns() && old.owns() && !(new.folder && old.folder);
-                records.retain(|old| old.source != new.source && !displaced(old));
-                records.push(Record { learnt: self.clock, period: self.durability.note_record(), ..new });
+            Edit::Set(path, record) => self.insert(path, record),
+            Edit::SetWithContent(path, record, content) => {
+                self.insert(path, Record { content, ..record })
             }
             Edit::Incarnation(source, incarnation) => {
                 if self.incarnations.insert(source, incarnation).is_some() {
-                    self.release(Some(source));
+                    self.release(source);
                 }
             }
             Edit::Mount(mount) => {
                 self.doubt_unflushed();
                 self.durability.remount(mount);
             }
-            Edit::Period(period, began) => (self.durability.period, self.durability.began) = (period, began),
+            Edit::Period(period, began) => {
+                (self.durability.period, self.durability.began) = (period, began)
+            }
             Edit::DurableBefore(period) => {
                 self.durability.durable_before = self.durability.durable_before.max(period);
             }
             Edit::Forget(path, source) => {
-                let Some(records) = self.paths.get_mut(&path) else { return };
+                let Some(records) = self.paths.get_mut(&path) else {
+                    return;
+                };
                 records.retain(|record| record.source != source);
                 if records.is_empty() {
                     self.paths.remove(&path);
                 }
             }
         }
+    }
+
+    fn insert(&mut self, path: RelativePath, new: Record) {
+        let records = self
+            .paths
+            .entry(path)
+            .or_insert_with(|| Vec::with_capacity(1));
+        // A folder can have many owners, and anything else only one.
+        let is_displaced = |old: &Record| new.owns() && old.owns() && !(new.folder && old.folder);
+        records.retain(|old| old.source != new.source && !is_displaced(old));
+        records.push(Record {
+            learnt: self.clock,
+            period: self.durability.note_record(),
+            ..new
+        });
     }
 
     /// Growing a step at a time would hash each path again and again.
@@ -260,11 +366,16 @@ impl Book {
     }
 
     pub(super) fn clear(&mut self) {
-        *self = Self { clock: self.clock, ..Self::default() };
+        *self = Self {
+            clock: self.clock,
+            ..Self::default()
+        };
     }
 
     pub(super) fn is_mostly_dead(&self) -> bool {
-        self.edits > 10_000 && self.edits > 3 * self.paths.len() && self.edits > 3 * self.live_edits()
+        self.edits > 10_000
+            && self.edits > 3 * self.paths.len()
+            && self.edits > 3 * self.live_edits()
     }
 
     pub(super) fn live_edits(&self) -> usize {
@@ -273,23 +384,35 @@ impl Book {
 
     /// The fewest edits that rebuild this book, encoded.
     pub(super) fn snapshot(&self) -> Vec<u8> {
-        let Durability { mount, period, began, durable_before, .. } = self.durability;
+        let Durability {
+            mount,
+            period,
+            began,
+            durable_before,
+            ..
+        } = self.durability;
         let sources = self.sources.iter().cloned().map(Edit::AddSource);
-        let incarnations = self.incarnations.iter().map(|(&source, &now)| Edit::Incarnation(source, now));
+        let incarnations = self
+            .incarnations
+            .iter()
+            .map(|(&source, &now)| Edit::Incarnation(source, now));
         let records = |durable: bool| {
             let all = self
                 .paths
                 .iter()
                 .flat_map(|(path, records)| records.iter().map(move |record| (path, record)));
             all.filter(move |(_, record)| self.durability.is_durable(record.period) == durable)
-                .map(|(path, &record)| Edit::Set(path.clone(), record))
+                .map(|(path, &record)| Edit::set(path, record))
         };
         let edits = sources
             .chain(incarnations)
             .chain(mount.map(Edit::Mount))
             // A journal starts in period 0, and any record that is durable has that one behind it.
             .chain(records(true))
-            .chain([Edit::DurableBefore(durable_before), Edit::Period(period, began)])
+            .chain([
+                Edit::DurableBefore(durable_before),
+                Edit::Period(period, began),
+            ])
             .chain(records(false));
         let mut encoded = Vec::new();
         edits.for_each(|edit| drop(postcard::to_io(&edit, &mut encoded)));

@@ -37,7 +37,11 @@ pub(super) struct Journal {
 
 impl Journal {
     pub(super) fn new(path: PathBuf) -> Self {
-        Self { path, generation: 0, offset: 0 }
+        Self {
+            path,
+            generation: 0,
+            offset: 0,
+        }
     }
 
     /// Locks the file until the result is dropped, and brings `book` up to date with it.
@@ -64,7 +68,11 @@ impl Journal {
         if header.generation != self.generation || length < self.offset {
             book.clear();
             self.generation = header.generation;
-            self.offset = if header.known_length.is_some() { HEADER } else { HEADER_OF_VERSION_1 };
+            self.offset = if header.known_length.is_some() {
+                HEADER
+            } else {
+                HEADER_OF_VERSION_1
+            };
         }
 
         let mut reader = BufReader::new(file);
@@ -84,7 +92,7 @@ impl Journal {
 
         let is_damaged = self.offset < header.known_length.unwrap_or(length);
         if is_damaged {
-            book.release(None);
+            book.note_damage();
         } else if self.offset < length {
             file.set_len(self.offset)?;
         }
@@ -106,7 +114,11 @@ impl Journal {
         if durable {
             // The edits first: a header that reached the disk without them would look like damage.
             file.sync_data()?;
-            Header { generation, known_length: Some(self.offset) }.write(file)?;
+            Header {
+                generation,
+                known_length: Some(self.offset),
+            }
+            .write(file)?;
         }
         self.generation = generation;
         Ok(())
@@ -115,12 +127,19 @@ impl Journal {
     fn rewrite(&mut self, book: &mut Book) -> io::Result<()> {
         self.generation = 0;
         let temporary = self.path.with_extension("new");
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&temporary)?;
         let length = HEADER + write_batch(&file, HEADER, &book.snapshot())?;
         let header = Header::new(length)?.write(&file)?;
         file.sync_data()?;
         fs::rename(temporary, &self.path)?;
-        self.path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())?;
+        self.path
+            .parent()
+            .map_or(Ok(()), |folder| File::open(folder)?.sync_all())?;
         (self.generation, self.offset, book.edits) = (header.generation, length, book.live_edits());
         Ok(())
     }
@@ -128,14 +147,21 @@ impl Journal {
 
 impl Header {
     fn new(known_length: u64) -> io::Result<Self> {
-        Ok(Self { generation: crate::random()?.max(1), known_length: Some(known_length) })
+        Ok(Self {
+            generation: crate::random::number()?.max(1),
+            known_length: Some(known_length),
+        })
     }
 
     fn encode(&self) -> Vec<u8> {
         let known_length = self.known_length.unwrap_or_default();
-        let mut bytes =
-            [&MAGIC[..], &VERSION.to_le_bytes(), &self.generation.to_le_bytes(), &known_length.to_le_bytes()]
-                .concat();
+        let mut bytes = [
+            &MAGIC[..],
+            &VERSION.to_le_bytes(),
+            &self.generation.to_le_bytes(),
+            &known_length.to_le_bytes(),
+        ]
+        .concat();
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         bytes
     }
@@ -147,8 +173,13 @@ impl Header {
 
 fn lock(path: &Path) -> io::Result<File> {
     loop {
-        let file =
-            File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path)?;
         file.lock()?;
         // While this waited, the file may have been compacted or removed.
         if fs::metadata(path).ok().map(|current| current.ino()) == Some(file.metadata()?.ino()) {
@@ -161,15 +192,28 @@ fn lock(path: &Path) -> io::Result<File> {
 fn read_header(file: &File) -> io::Result<Option<Header>> {
     let mut bytes = Vec::new();
     file.take(HEADER).read_to_end(&mut bytes)?;
-    let Some((&version, fields)) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk) else {
+    let Some((&version, fields)) = bytes
+        .strip_prefix(MAGIC)
+        .and_then(<[u8]>::split_first_chunk)
+    else {
         return Ok(None);
     };
-    let numbers: Vec<_> = fields.as_chunks().0.iter().map(|&number| u64::from_le_bytes(number)).collect();
+    let numbers: Vec<_> = fields
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&number| u64::from_le_bytes(number))
+        .collect();
     Ok(match (u16::from_le_bytes(version), &numbers[..]) {
-        (1, &[generation, ..]) => Some(Header { generation, known_length: None }),
-        (VERSION, &[generation, length]) => {
-            Some(Header { generation, known_length: Some(length) }).filter(|header| header.encode() == bytes)
-        }
+        (1, &[generation, ..]) => Some(Header {
+            generation,
+            known_length: None,
+        }),
+        (VERSION, &[generation, length]) => Some(Header {
+            generation,
+            known_length: Some(length),
+        })
+        .filter(|header| header.encode() == bytes),
         (..=VERSION, _) => None,
         (newer, _) => {
             return Err(io::Error::other(format!(
@@ -190,13 +234,21 @@ fn read_batch(reader: &mut impl Read) -> io::Result<Option<Vec<u8>>> {
     let [length, checksum] = header.map(u32::from_le_bytes);
     let mut batch = Vec::new();
     reader.take(length.into()).read_to_end(&mut batch)?;
-    Ok((length > 0 && batch.len() == length as usize && crc32fast::hash(&batch) == checksum).then_some(batch))
+    Ok(
+        (length > 0 && batch.len() == length as usize && crc32fast::hash(&batch) == checksum)
+            .then_some(batch),
+    )
 }
 
 /// Returns the bytes written.
 fn write_batch(file: &File, offset: u64, edits: &[u8]) -> io::Result<u64> {
     let length = u32::try_from(edits.len()).map_err(io::Error::other)?;
-    file.write_all_at([length, crc32fast::hash(edits)].map(u32::to_le_bytes).as_flattened(), offset)?;
+    file.write_all_at(
+        [length, crc32fast::hash(edits)]
+            .map(u32::to_le_bytes)
+            .as_flattened(),
+        offset,
+    )?;
     file.write_all_at(edits, offset + 8)?;
     Ok(8 + u64::from(length))
 }

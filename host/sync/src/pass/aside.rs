@@ -2,22 +2,33 @@
 
 use std::collections::HashSet;
 
-use super::plan::{Displaced, Item, Verdict};
-use super::{Options, Pass, Report, Scope};
-use crate::disk::destination::{CONFLICTS_FOLDER, INCOMPLETE_FOLDER};
+use super::context::Pass;
+use super::item::{Displaced, Item, Verdict};
+use super::options::{Options, Scope};
+use super::state::Report;
+use crate::kept::{CONFLICTS_FOLDER, INCOMPLETE_FOLDER};
 use crate::ledger::book::{Record, Role, SourceId};
 use crate::{PRIVATE_FOLDER, Result, Shape, Stamp, Subtrees};
 
 impl Pass<'_> {
     /// Copies what is still held.
-    pub(super) fn salvage(&self, shape: Shape, report: &mut Report) -> Result<()> {
-        if self.scope.salvage && !report.summary.held.is_empty() {
+    pub(super) fn copy_incomplete(&self, shape: Shape, report: &mut Report) -> Result<()> {
+        if self.scope.copies_incomplete && !report.summary.held.is_empty() {
             let scope = Scope {
                 paths: Some(report.summary.held.clone()),
                 takes_unfinished: true,
                 ..Scope::default()
             };
-            report.summary.absorb(self.aside(INCOMPLETE_FOLDER, &scope, shape, |pass| pass.run())?);
+            let copied = self.aside(INCOMPLETE_FOLDER, &scope, shape, |pass| pass.run())?;
+            report.summary.set_aside.extend(
+                report
+                    .summary
+                    .held
+                    .iter()
+                    .filter(|_| copied.files > 0)
+                    .cloned(),
+            );
+            report.summary.absorb_amounts(copied);
         }
         Ok(())
     }
@@ -30,17 +41,33 @@ impl Pass<'_> {
         shape: Shape,
         report: &mut Report,
     ) -> Result<()> {
-        let diverted: Vec<&Item<'_>> = items.iter().filter(|item| item.verdict == Verdict::Divert).collect();
+        let diverted: Vec<&Item<'_>> = items
+            .iter()
+            .filter(|item| item.verdict == Verdict::Divert)
+            .collect();
         if diverted.is_empty() {
             return Ok(());
         }
         let folder = self.conflicts_folder();
-        let paths = diverted.iter().map(|item| item.entry.path.clone()).collect();
-        let scope =
-            Scope { paths: Some(paths), takes_unfinished: self.scope.takes_unfinished, ..Scope::default() };
+        let paths = diverted
+            .iter()
+            .map(|item| item.entry.path.clone())
+            .collect();
+        let scope = Scope {
+            paths: Some(paths),
+            takes_unfinished: self.scope.takes_unfinished,
+            ..Scope::default()
+        };
         let copied = self.aside(&folder, &scope, shape, |pass| pass.run())?;
         let unfinished: Subtrees = copied.held.iter().cloned().collect();
-        report.summary.absorb(copied);
+        report.summary.held.extend_from_slice(&unfinished);
+        if copied.files > 0 {
+            report
+                .summary
+                .set_aside
+                .extend(diverted.iter().map(|item| item.entry.path.clone()));
+        }
+        report.summary.absorb_amounts(copied);
         self.ledger.update(|book| {
             for Item { entry, displaced, .. } in diverted {
                 if unfinished.covers(&entry.path) {
@@ -60,21 +87,34 @@ impl Pass<'_> {
     }
 
     /// Drops the items for the conflicts folder that it holds already.
-    pub(super) fn drop_diverted_that_are_home(&self, items: &mut Vec<Item<'_>>, shape: Shape) -> Result<()> {
+    pub(super) fn drop_diverted_that_are_home(
+        &self,
+        items: &mut Vec<Item<'_>>,
+        shape: Shape,
+    ) -> Result<()> {
         let diverted = items.iter().filter(|item| item.verdict == Verdict::Divert);
         let paths: Vec<_> = diverted.map(|item| item.entry.path.clone()).collect();
         if paths.is_empty() {
             return Ok(());
         }
-        let scope = Scope { paths: Some(paths), ..Scope::default() };
-        let changes = self.aside(&self.conflicts_folder(), &scope, shape, |pass| pass.outstanding())?;
+        let scope = Scope {
+            paths: Some(paths),
+            ..Scope::default()
+        };
+        let changes = self.aside(&self.conflicts_folder(), &scope, shape, |pass| {
+            pass.outstanding()
+        })?;
         let missing: HashSet<_> = changes.into_iter().map(|change| change.path).collect();
         items.retain(|item| item.verdict != Verdict::Divert || missing.contains(&item.entry.path));
         Ok(())
     }
 
     fn conflicts_folder(&self) -> String {
-        let node = self.source.origin().node.map_or("driver".into(), |node| node.name);
+        let node = self
+            .source
+            .origin()
+            .node
+            .map_or("driver".into(), |node| node.name);
         format!("{CONFLICTS_FOLDER}/{node}")
     }
 
@@ -88,13 +128,24 @@ impl Pass<'_> {
     ) -> Result<T> {
         let path = self.destination.path();
         let inside = match (shape, path.file_name()) {
-            (Shape::Single, Some(name)) => path.with_file_name(PRIVATE_FOLDER).join(folder).join(name),
+            (Shape::Single, Some(name)) => {
+                path.with_file_name(PRIVATE_FOLDER).join(folder).join(name)
+            }
             _ => path.join(PRIVATE_FOLDER).join(folder),
         };
         // What is there may be a link that a node sent.
         let destination = &self.destination.at(&inside).unfollowed();
         let ledger = &self.ledger.beside(destination)?;
-        let options = &Options { delete: false, ..self.options.clone() };
-        work(Pass { destination, ledger, options, scope, ..*self })
+        let options = &Options {
+            delete: false,
+            ..self.options.clone()
+        };
+        work(Pass {
+            destination,
+            ledger,
+            options,
+            scope,
+            ..*self
+        })
     }
 }

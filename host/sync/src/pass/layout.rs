@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::Trees;
-use super::plan::{Item, Verdict};
-use crate::disk::basis::RESUMABLE;
+use super::item::{Item, Verdict};
+use super::trees::Trees;
+use crate::disk::blocks::RESUMABLE;
 use crate::{Entry, RelativePath, Step, Subtrees};
 
 pub(super) struct Layout<'a> {
@@ -20,38 +20,71 @@ pub(super) struct Layout<'a> {
 
 impl<'a> Layout<'a> {
     pub(super) fn new(trees: &'a Trees, items: &[Item<'a>]) -> Self {
-        let changes = || items.iter().filter(|item| item.writes() || item.verdict == Verdict::Remove);
-        let groups: Subtrees =
-            changes().filter_map(|item| trees.folders.finished.around(&item.entry.path)).cloned().collect();
+        let changes = || {
+            items
+                .iter()
+                .filter(|item| item.writes() || item.verdict == Verdict::Remove)
+        };
+        let groups: Subtrees = changes()
+            .filter_map(|item| trees.folders.finished.around(&item.entry.path))
+            .cloned()
+            .collect();
 
-        let (mut preparation, mut staged, mut touched) = (Vec::new(), Vec::<RelativePath>::new(), Vec::new());
+        let mut preparation = Vec::new();
+        let mut staged = Vec::<RelativePath>::new();
+        let mut touched = Vec::new();
         for path in folders_of(items) {
             let source = trees.source.get(&path).filter(|entry| entry.is_folder());
-            let existing = trees.destination.get(&path).filter(|entry| entry.is_folder());
+            let existing = trees
+                .destination
+                .get(&path)
+                .filter(|entry| entry.is_folder());
             let in_group = groups.covers(&path);
-            if groups.around(&path) == Some(&path) {
-                preparation.push(Step::Stage { path: path.clone(), group: true });
-            } else if existing.is_none()
+            let can_stage = trees.abilities.rename;
+            if can_stage && groups.around(&path) == Some(&path) {
+                preparation.push(Step::Stage {
+                    path: path.clone(),
+                    group: true,
+                });
+            } else if can_stage
+                && existing.is_none()
                 && !in_group
                 && !staged.last().is_some_and(|outer| outer.contains(&path))
             {
                 // A killed pass loses its stage, which must not cost a large file.
                 let is_small = |entry: &Entry| entry.size() < RESUMABLE;
-                if !groups.leads_to_member(&path) && trees.source.subtree(&path).iter().all(is_small) {
-                    preparation.push(Step::Stage { path: path.clone(), group: false });
+                if !groups.leads_to_member(&path)
+                    && trees.source.subtree(&path).iter().all(is_small)
+                {
+                    preparation.push(Step::Stage {
+                        path: path.clone(),
+                        group: false,
+                    });
                     staged.push(path.clone());
                 }
             }
 
             let is_ready = existing.is_some_and(|folder| folder.status.mode & 0o700 == 0o700);
-            if let Some(folder) =
-                source.or(existing).filter(|_| if in_group { source.is_some() } else { !is_ready })
-            {
-                preparation.push(Step::MakeFolder { path, mode: folder.status.mode });
+            if let Some(folder) = source.or(existing).filter(|_| {
+                if in_group {
+                    source.is_some()
+                } else {
+                    !is_ready
+                }
+            }) {
+                preparation.push(Step::MakeFolder {
+                    path,
+                    mode: folder.status.mode,
+                });
             }
             touched.extend(source);
         }
-        Self { preparation, staged: staged.into_iter().collect(), groups, touched }
+        Self {
+            preparation,
+            staged: staged.into_iter().collect(),
+            groups,
+            touched,
+        }
     }
 }
 
@@ -59,8 +92,9 @@ impl<'a> Layout<'a> {
 fn folders_of(items: &[Item<'_>]) -> BTreeSet<RelativePath> {
     let mut folders = BTreeSet::new();
     let mut last_parent: &[u8] = &[];
-    for item in
-        items.iter().filter(|item| item.writes() || matches!(item.verdict, Verdict::Seal | Verdict::Remove))
+    for item in items
+        .iter()
+        .filter(|item| item.writes() || matches!(item.verdict, Verdict::Seal | Verdict::Remove))
     {
         let path = &item.entry.path;
         if std::mem::replace(&mut last_parent, path.split().0) != path.split().0 {

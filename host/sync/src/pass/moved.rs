@@ -2,31 +2,10 @@
 
 use std::collections::HashSet;
 
+use super::context::Pass;
+use super::state::{Report, Sighting};
 use super::trees::Ends;
-use super::{Pass, Report};
-use crate::{Entry, Listing, RelativePath, Result, Subtrees};
-
-/// What one round saw of the source.
-pub(super) struct Sighting {
-    pub(super) listing: Listing,
-    /// The listed files that were gone when their turn came.
-    pub(super) vanished: Subtrees,
-}
-
-impl Sighting {
-    fn is_disturbed(&self) -> bool {
-        self.listing.survey.shifted || !self.vanished.is_empty()
-    }
-
-    fn has(&self, entry: &Entry) -> bool {
-        self.listing.get(&entry.path).is_some_and(|seen| seen.status.inode == entry.status.inode)
-            && !self.vanished.covers(&entry.path)
-    }
-
-    fn vanished_inodes(&self) -> impl Iterator<Item = u64> {
-        self.vanished.iter().filter_map(|path| Some(self.listing.get(path)?.status.inode))
-    }
-}
+use crate::{Entry, RelativePath, Result};
 
 impl Pass<'_> {
     /// Scans the source once more, for files older than the pass that no round has dealt with.
@@ -36,22 +15,37 @@ impl Pass<'_> {
     /// flush always looks.
     pub(super) fn find_moved(
         &self,
-        ends: &mut Ends<'_>,
+        ends: &mut Ends,
         report: &Report,
     ) -> Result<Option<Vec<RelativePath>>> {
         let sightings = &report.sightings;
         let is_needed = self.options.fsync || sightings.iter().any(Sighting::is_disturbed);
-        let Some(first) = sightings.first().filter(|_| is_needed) else { return Ok(None) };
-        let now = ends.source.scan(self.scope.widened().as_ref(), &self.options.excludes)?;
+        let Some(first) = sightings.first().filter(|_| is_needed) else {
+            return Ok(None);
+        };
+        let now = ends
+            .source
+            .scan(self.scope.widened().as_ref(), &self.options.excludes)?;
         let is_doubtful = ends.source.may_have_missed_a_move(&now)?;
-        let vanished: HashSet<_> = sightings.iter().flat_map(Sighting::vanished_inodes).collect();
+        let vanished: HashSet<_> = sightings
+            .iter()
+            .flat_map(Sighting::vanished_inodes)
+            .collect();
         let is_old = |entry: &Entry| {
-            entry.status.modified < first.listing.survey.began || vanished.contains(&entry.status.inode)
+            entry.status.modified < first.listing.survey.began
+                || vanished.contains(&entry.status.inode)
         };
         let is_missed = |entry: &&Entry| {
-            !entry.is_folder() && is_old(entry) && !sightings.iter().any(|sighting| sighting.has(entry))
+            !entry.is_folder()
+                && is_old(entry)
+                && !sightings.iter().any(|sighting| sighting.has(entry))
         };
-        let moved: Vec<_> = now.entries().iter().filter(is_missed).map(|entry| entry.path.clone()).collect();
+        let moved: Vec<_> = now
+            .entries()
+            .iter()
+            .filter(is_missed)
+            .map(|entry| entry.path.clone())
+            .collect();
         Ok((is_doubtful || !moved.is_empty()).then_some(moved))
     }
 }

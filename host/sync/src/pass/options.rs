@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Excludes, Holds, Links, NodeIdentity, RelativePath, Space, Subtrees, Throttle};
+use crate::{
+    Excludes, Holds, Links, Memory, NodeIdentity, RelativePath, Space, Subtrees, Throttle,
+};
 
 /// What carries file data to or from a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +32,16 @@ pub enum Purpose {
     Job,
     /// A job that brings results home. Besides, no version gives way to a lesser one without being kept.
     Results,
+    /// A later hop of such a job. It keeps only the versions that the earlier hop has not.
+    Onward,
+    /// A pass over the versions that a job has kept. It keeps only those of an earlier source.
+    Versions,
+}
+
+impl Purpose {
+    pub(super) fn keeps_replaced(self) -> bool {
+        matches!(self, Self::Results | Self::Onward | Self::Versions)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -50,6 +62,15 @@ pub struct Options {
     /// The living nodes, if many feed this destination. Each path then has an owner: another
     /// node's version goes to the conflicts folder, and `delete` removes only the source's own.
     pub peers: Option<Vec<NodeIdentity>>,
+    /// Bounds what listings hold.
+    pub memory: Option<Memory>,
+}
+
+impl Options {
+    /// Whether `delete` removes all that the source lacks, and not only what it once delivered.
+    pub(super) fn is_mirror(&self) -> bool {
+        self.purpose == Purpose::Copy && self.peers.is_none()
+    }
 }
 
 /// The part of the source that a pass is about.
@@ -61,7 +82,7 @@ pub struct Scope {
     pub groups: Vec<RelativePath>,
     pub holds: Holds,
     /// Copies what is still held to `.nodeferry/incomplete/`.
-    pub salvage: bool,
+    pub copies_incomplete: bool,
     /// Copies a file even in the middle of its save, as a pass into that folder must.
     pub takes_unfinished: bool,
 }
@@ -69,6 +90,8 @@ pub struct Scope {
 impl Scope {
     /// The paths to scan: a folder that moves only whole is scanned whole.
     pub fn widened(&self) -> Option<Subtrees> {
-        self.paths.as_ref().map(|paths| self.holds.widen(paths, &self.groups))
+        self.paths
+            .as_ref()
+            .map(|paths| self.holds.widen(paths, &self.groups))
     }
 }

@@ -1,91 +1,16 @@
 //! Decides what a pass must do, from two listings and the ledger. No I/O happens here.
 
 use std::cmp::Ordering;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::num::NonZeroU64;
 
-use super::{Options, Purpose, Trees};
+use super::item::{Displaced, Item, Verdict};
+use super::options::{Options, Purpose};
+use super::rules::{Deletion, Ownership, may_delete, ownership};
+use super::trees::Trees;
 use crate::ledger::book::{Book, Origin, Record, Role, SourceId};
-use crate::wire::message::{Certainty, Keep, Version};
-use crate::{Entry, Kind, RelativePath, Shape, Stamp, Subtrees, is_log};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict<'a> {
-    /// It differs, or is missing.
-    Copy,
-    /// Only its content can tell whether it differs.
-    Compare,
-    /// It is a second name for this file.
-    Twin(&'a RelativePath),
-    /// The folder is there, and needs its mode and time.
-    Seal,
-    /// It is only at the destination, which is the item's entry.
-    Remove,
-    /// The source's record of it has no more use.
-    Forget,
-    /// A living node owns the path. If the content is the same, it is shared; if not, diverted.
-    Contest,
-    Share,
-    Divert,
-    /// A living node is about to write the path.
-    Wait,
-}
-
-pub(super) struct Item<'a> {
-    pub(super) entry: &'a Entry,
-    pub(super) existing: Option<&'a Entry>,
-    pub(super) verdict: Verdict<'a>,
-    /// Whose version is at the destination, if it must be kept when this item overwrites it.
-    pub(super) displaced: Option<Displaced>,
-    /// For a file that replaces this source's own earlier one. The destination decides, since only it
-    /// sees the sizes as they are at that moment.
-    pub(super) keep: Keep,
-    /// What to record of the source, if no transfer tells better.
-    pub(super) version: Version,
-}
-
-pub(super) enum Displaced {
-    Node(Box<str>),
-    Unknown,
-    /// The source's own earlier version, which a link or a folder is about to replace.
-    Earlier,
-}
-
-impl<'a> Item<'a> {
-    fn new(entry: &'a Entry, existing: Option<&'a Entry>, verdict: Verdict<'a>) -> Self {
-        Self { entry, existing, verdict, displaced: None, keep: Keep::default(), version: entry.into() }
-    }
-
-    /// What is at the destination now, and will be kept nowhere once this is written.
-    pub(super) fn replaced(&self) -> Option<&Entry> {
-        self.existing.filter(|_| self.displaced.is_none())
-    }
-
-    pub(super) fn writes(&self) -> bool {
-        matches!(self.verdict, Verdict::Copy | Verdict::Compare | Verdict::Twin(_))
-    }
-
-    /// A folder's record says that the source has a part in it, and goes only with that part.
-    pub(super) fn follows_deletion(&self) -> bool {
-        (self.verdict == Verdict::Remove && !self.is_superseded())
-            || (self.verdict == Verdict::Forget && self.entry.is_folder())
-    }
-
-    /// Whether it is left from an earlier save of a checkpoint, and moves to the private folder.
-    pub(super) fn is_superseded(&self) -> bool {
-        self.verdict == Verdict::Remove && self.displaced.is_some()
-    }
-
-    /// Whether its group is incomplete until it has been delivered.
-    pub(super) fn needs_delivery(&self) -> bool {
-        match self.entry.kind {
-            _ if self.verdict == Verdict::Wait => true,
-            Kind::File => self.writes(),
-            Kind::Link(_) => self.verdict == Verdict::Copy,
-            Kind::Folder => false,
-        }
-    }
-}
+use crate::wire::message::{Certainty, Keep};
+use crate::{Entry, Holds, Kind, RelativePath, Shape, Stamp, Subtrees, is_log};
 
 #[derive(Default)]
 pub(super) struct Plan<'a> {
@@ -95,6 +20,8 @@ pub(super) struct Plan<'a> {
     pub(super) spared: usize,
     /// How many of the source's records belong to a listed path.
     pub(super) records_seen: usize,
+    /// Whether `delete` has spared something only because the ledger was damaged.
+    pub(super) is_ledger_in_doubt: bool,
 }
 
 /// A file with several names, and the held or finished folder that they are in. The stamp is there
@@ -104,6 +31,7 @@ type Inode<'a> = (NonZeroU64, Stamp, Option<&'a RelativePath>);
 pub(super) struct Planner<'a, 'b> {
     trees: &'a Trees,
     options: &'b Options,
+    holds: &'b Holds,
     book: &'b Book,
     origin: &'b Origin,
     /// None if the ledger has never heard of this source.
@@ -125,17 +53,33 @@ impl<'a, 'b> Planner<'a, 'b> {
     pub(super) fn new(
         trees: &'a Trees,
         options: &'b Options,
+        holds: &'b Holds,
         book: &'b Book,
         origin: &'b Origin,
         patient: bool,
     ) -> Self {
-        let peers = options.peers.as_deref().unwrap_or_default();
+        let peers: HashSet<_> = options.peers.iter().flatten().collect();
         let lives = |other: &Origin| {
-            other.node != origin.node && other.node.as_ref().is_some_and(|node| peers.contains(node))
+            other.node != origin.node
+                && other.node.as_ref().is_some_and(|node| peers.contains(node))
         };
-        let (source, living) = (book.find_source(origin), book.origins().iter().map(lives).collect());
+        let source = book.find_source(origin);
+        let living = book.origins().iter().map(lives).collect();
         let (originals, blocked, group, plan) = Default::default();
-        Self { trees, options, book, origin, source, living, patient, originals, blocked, group, plan }
+        Self {
+            trees,
+            options,
+            holds,
+            book,
+            origin,
+            source,
+            living,
+            patient,
+            originals,
+            blocked,
+            group,
+            plan,
+        }
     }
 
     pub(super) fn plan(mut self) -> Plan<'a> {
@@ -143,63 +87,148 @@ impl<'a, 'b> Planner<'a, 'b> {
         let mut copies = self.trees.destination.entries().iter().peekable();
         loop {
             let order = match (sources.peek(), copies.peek()) {
-                (None, None) => return self.with_superseded(),
+                (None, None) => return self.finish(),
                 (Some(entry), Some(existing)) => entry.path.cmp(&existing.path),
                 (Some(_), None) => Ordering::Less,
                 (None, Some(_)) => Ordering::Greater,
             };
-            match (sources.next_if(|_| order.is_le()), copies.next_if(|_| order.is_ge())) {
+            match (
+                sources.next_if(|_| order.is_le()),
+                copies.next_if(|_| order.is_ge()),
+            ) {
                 (Some(entry), existing) => {
                     self.judge(entry, existing);
                     // A folder that has become a file stays or goes whole.
                     while !entry.is_folder()
-                        && copies.next_if(|inner| entry.path.contains(&inner.path)).is_some()
-                    {
-                    }
+                        && copies
+                            .next_if(|inner| entry.path.contains(&inner.path))
+                            .is_some()
+                    {}
                 }
                 (None, extra) => extra.into_iter().for_each(|extra| self.judge_extra(extra)),
             }
         }
     }
 
-    /// A checkpoint that a restarted source saves again must not take over files of the earlier save, under
-    /// the new marker. It is saved again if the largest file that the source had in it is replaced.
-    fn with_superseded(mut self) -> Plan<'a> {
-        let trees = self.trees;
-        let replaced =
-            self.plan.items.iter().filter(|item| item.keep == Keep::Always && item.verdict == Verdict::Copy);
-        let groups: Subtrees =
-            replaced.filter_map(|item| trees.folders.finished.around(&item.entry.path)).cloned().collect();
-        let is_earlier = |copy: &&Entry| {
-            let records = self.book.records(&copy.path);
-            let is_shared = records.iter().any(|record| Some(record.source) != self.source);
-            let own =
-                self.own_record(records).filter(|own| own.role == Role::Released && own.describes(copy));
-            !copy.is_folder() && own.is_some() && !is_shared
+    fn finish(mut self) -> Plan<'a> {
+        let superseded = if self.options.purpose == Purpose::Onward {
+            self.set_aside_by_source()
+        } else {
+            self.superseded()
         };
-        let mut superseded = Vec::new();
-        for group in groups.iter() {
-            let earlier = || trees.destination.subtree(group).iter().filter(is_earlier);
-            let is_replaced = |old: &Entry| {
-                trees.source.get(&old.path).is_some_and(|new| new.status.modified != old.status.modified)
-            };
-            if earlier().max_by_key(|copy| copy.size()).is_some_and(is_replaced) {
-                let left = earlier().filter(|copy| trees.source.get(&copy.path).is_none());
-                superseded.extend(left.map(|copy| Item {
-                    displaced: Some(Displaced::Earlier),
-                    ..Item::new(copy, Some(copy), Verdict::Remove)
-                }));
-            }
-        }
         if !superseded.is_empty() {
+            let paths: HashSet<_> = superseded.iter().map(|item| &item.entry.path).collect();
+            self.plan
+                .items
+                .retain(|item| !paths.contains(&item.entry.path));
             self.plan.items.extend(superseded);
-            self.plan.items.sort_by(|a, b| a.entry.path.cmp(&b.entry.path));
+            self.plan
+                .items
+                .sort_by(|a, b| a.entry.path.cmp(&b.entry.path));
         }
+        self.spare_marked_folders();
         self.plan
     }
 
+    /// Returns the finished folders in which an item passes `test`.
+    fn groups_with(&self, test: impl Fn(&Item<'_>) -> bool) -> Subtrees {
+        let items = self.plan.items.iter().filter(|item| test(item));
+        items
+            .filter_map(|item| self.trees.folders.finished.around(&item.entry.path))
+            .cloned()
+            .collect()
+    }
+
+    /// A checkpoint that a restarted source saves again must not take over files of the earlier save, under
+    /// the new marker. It is saved again if the largest file that the source had in it is replaced.
+    fn superseded(&self) -> Vec<Item<'a>> {
+        let trees = self.trees;
+        let is_earlier = |copy: &&Entry| {
+            let records = self.book.records(&copy.path);
+            let is_shared = records
+                .iter()
+                .any(|record| Some(record.source) != self.source);
+            !copy.is_folder() && !is_shared && self.ownership(copy) == Ownership::OnlyCopy
+        };
+        let is_replaced = |old: &Entry| {
+            let new = trees.source.get(&old.path);
+            new.is_some_and(|new| new.status.modified != old.status.modified)
+        };
+        let mut superseded = Vec::new();
+        for group in self
+            .groups_with(|item| item.keep == Keep::Always && item.verdict == Verdict::Copy)
+            .iter()
+        {
+            let earlier = || trees.destination.subtree(group).iter().filter(is_earlier);
+            if earlier()
+                .max_by_key(|copy| copy.size())
+                .is_some_and(is_replaced)
+            {
+                let left = earlier().filter(|copy| trees.source.get(&copy.path).is_none());
+                superseded.extend(left.map(|copy| Item {
+                    displaced: Some(Displaced::Earlier),
+                    ..Item::superseded(copy)
+                }));
+            }
+        }
+        superseded
+    }
+
+    /// The same on a later hop, where the earlier one has moved such files to its private folder.
+    fn set_aside_by_source(&self) -> Vec<Item<'a>> {
+        let trees = self.trees;
+        let is_set_aside = |copy: &&Entry| {
+            trees.source.get(&copy.path).is_none()
+                && trees.kept.contains_key(&copy.path)
+                && may_delete(Deletion::Follow, self.record_of(copy), copy)
+        };
+        let groups = self.groups_with(|item| item.writes());
+        let copies = groups
+            .iter()
+            .flat_map(|group| trees.destination.subtree(group));
+        copies.filter(is_set_aside).map(Item::superseded).collect()
+    }
+
+    /// Takes back the deletions in a folder whose marker would stay behind, and vouch for what is gone.
+    fn spare_marked_folders(&mut self) {
+        let is_deletion = |item: &Item<'_>| item.verdict == Verdict::Remove && !item.is_superseded;
+        let doomed: Vec<_> = self
+            .plan
+            .items
+            .iter()
+            .filter(|item| is_deletion(item))
+            .map(|item| item.entry)
+            .collect();
+        let is_accounted_for = |marker: &RelativePath| {
+            // A marker that the source has vouches for the source's folder, which is what remains.
+            let is_replaced = self.trees.source.get(marker).is_some();
+            // One that several nodes wrote goes with the last of their parts.
+            let is_shared =
+                self.book.records(marker).iter().any(|record| {
+                    Some(record.source) != self.source || record.role == Role::Shared
+                });
+            is_replaced || is_shared
+        };
+        let spared = self
+            .holds
+            .left_marked(&self.trees.destination, &doomed, is_accounted_for);
+        self.plan
+            .items
+            .retain(|item| !(is_deletion(item) && spared.covers(&item.entry.path)));
+    }
+
+    fn record_of(&self, copy: &Entry) -> Option<&'b Record> {
+        self.own_record(self.book.records(&copy.path))
+    }
+
+    fn ownership(&self, copy: &Entry) -> Ownership {
+        ownership(self.record_of(copy), copy)
+    }
+
     fn own_record(&self, records: &'b [Record]) -> Option<&'b Record> {
-        records.iter().find(|record| Some(record.source) == self.source)
+        records
+            .iter()
+            .find(|record| Some(record.source) == self.source)
     }
 
     fn lives(&self, record: &Record) -> bool {
@@ -220,14 +249,22 @@ impl<'a, 'b> Planner<'a, 'b> {
         let records = self.book.records(&entry.path);
         let own = self.own_record(records);
         self.plan.records_seen += usize::from(own.is_some());
-        let trusted = own.filter(|own| own.version.vouches_for(entry) && !self.options.checksum);
+        let is_trusted =
+            |own: &&Record| own.role != Role::Unconfirmed && own.version.vouches_for(entry);
+        let trusted = own.filter(is_trusted).filter(|_| !self.options.checksum);
         if self.stays_pruned(entry, existing) {
             return;
         }
 
         let rival = self.rival(records, entry, existing);
-        let verdict = match (self.blocked.filter(|(folder, _)| folder.contains(&entry.path)), rival) {
-            (Some(_), _) if trusted.is_some_and(|own| own.role == Role::Diverted) => self.stays_diverted(),
+        let verdict = match (
+            self.blocked
+                .filter(|(folder, _)| folder.contains(&entry.path)),
+            rival,
+        ) {
+            (Some(_), _) if trusted.is_some_and(|own| own.role == Role::Diverted) => {
+                self.stays_diverted()
+            }
             (Some((_, verdict)), _) => Some(verdict),
             (None, Some(rival)) => self.judge_rivalry(entry, existing, trusted, rival),
             (None, None) => self.judge_own(entry, existing, own, trusted),
@@ -239,12 +276,18 @@ impl<'a, 'b> Planner<'a, 'b> {
             existing.filter(|existing| rival.is_none() && self.destroys_unknown(entry, existing))
         {
             displaced = Some(Displaced::Unknown);
-            if verdict == Verdict::Copy && existing.kind == entry.kind && existing.size() == entry.size() {
+            if verdict == Verdict::Copy
+                && existing.kind == entry.kind
+                && existing.size() == entry.size()
+            {
                 verdict = Verdict::Compare;
             }
         }
-        let mut item = Item { displaced, ..Item::new(entry, existing, verdict) };
-        if self.options.purpose == Purpose::Results && item.displaced.is_none() {
+        let mut item = Item {
+            displaced,
+            ..Item::new(entry, existing, verdict)
+        };
+        if self.options.purpose.keeps_replaced() && item.displaced.is_none() {
             self.guard_earlier_version(&mut item, own);
         }
         self.plan.items.push(item);
@@ -257,15 +300,25 @@ impl<'a, 'b> Planner<'a, 'b> {
 
     /// Less never destroys more: says when the destination is to keep what `item` replaces.
     fn guard_earlier_version(&self, item: &mut Item<'_>, own: Option<&Record>) {
-        let Some(existing) = item.existing else { return };
-        let is_only_copy = own.is_some_and(|own| own.role == Role::Released);
+        let Some(existing) = item.existing else {
+            return;
+        };
+        let is_only_copy = own.is_some_and(Record::may_be_only_copy);
         let was_open = own.is_some_and(|own| own.version.certainty == Certainty::Open);
-        item.keep = match () {
-            () if is_only_copy => Keep::Always,
-            () if was_open || is_log(&item.entry.path) => Keep::IfLonger,
-            () => Keep::IfLongerOrOpen,
+        let is_kept_by_source = self
+            .trees
+            .kept
+            .get(&existing.path)
+            .is_some_and(|size| *size >= existing.size());
+        item.keep = match self.options.purpose {
+            _ if is_only_copy => Keep::Always,
+            Purpose::Versions => Keep::Never,
+            Purpose::Onward if is_kept_by_source => Keep::Never,
+            Purpose::Results if !was_open && !is_log(&item.entry.path) => Keep::IfLongerOrOpen,
+            _ => Keep::IfLonger,
         };
         let is_lost = match (&existing.kind, item.verdict) {
+            _ if item.keep == Keep::Never => false,
             (Kind::Link(_), _) => false,
             (Kind::File, Verdict::Twin(_)) => {
                 let is_same = (existing.size(), existing.status.modified)
@@ -296,22 +349,39 @@ impl<'a, 'b> Planner<'a, 'b> {
         {
             return false;
         }
-        let Some(folder) = self.trees.folders.finished.around(&entry.path) else { return true };
-        let known = self.group.filter(|(known, _)| *known == folder).map(|(_, pruned)| pruned);
-        let pruned = known
-            .unwrap_or_else(|| self.trees.source.subtree(folder).iter().all(|entry| self.is_pruned(entry)));
+        let Some(folder) = self.trees.folders.finished.around(&entry.path) else {
+            return true;
+        };
+        let known = self
+            .group
+            .filter(|(known, _)| *known == folder)
+            .map(|(_, pruned)| pruned);
+        let pruned = known.unwrap_or_else(|| {
+            self.trees
+                .source
+                .subtree(folder)
+                .iter()
+                .all(|entry| self.is_pruned(entry))
+        });
         self.group = Some((folder, pruned));
         pruned
     }
 
     /// The other source that has the path, or is about to. Folders are no one's alone.
-    fn rival(&self, records: &'b [Record], entry: &Entry, existing: Option<&Entry>) -> Option<&'b Record> {
-        if self.options.peers.is_none() || entry.is_folder() && existing.is_some_and(Entry::is_folder) {
+    fn rival(
+        &self,
+        records: &'b [Record],
+        entry: &Entry,
+        existing: Option<&Entry>,
+    ) -> Option<&'b Record> {
+        if self.options.peers.is_none()
+            || entry.is_folder() && existing.is_some_and(Entry::is_folder)
+        {
             return None;
         }
-        let others = records
-            .iter()
-            .filter(|record| Some(record.source) != self.source && !(record.folder && entry.is_folder()));
+        let others = records.iter().filter(|record| {
+            Some(record.source) != self.source && !(record.folder && entry.is_folder())
+        });
         others
             .filter(|record| record.owns() && existing.is_some() || self.is_writing(record))
             .max_by_key(|record| self.lives(record))
@@ -325,20 +395,29 @@ impl<'a, 'b> Planner<'a, 'b> {
         rival: &Record,
     ) -> Option<Verdict<'a>> {
         let lives = self.lives(rival);
-        let waits =
-            self.patient && self.is_writing(rival) && (rival.role == Role::Claimed || existing.is_none());
+        let waits = self.patient
+            && self.is_writing(rival)
+            && (rival.role == Role::Claimed || existing.is_none());
         if entry.is_folder() && lives {
-            self.blocked = Some((&entry.path, if waits { Verdict::Wait } else { Verdict::Divert }));
+            self.blocked = Some((
+                &entry.path,
+                if waits {
+                    Verdict::Wait
+                } else {
+                    Verdict::Divert
+                },
+            ));
         }
-        let alike =
-            existing.is_some_and(|existing| existing.kind == entry.kind && existing.size() == entry.size());
+        let alike = existing
+            .is_some_and(|existing| existing.kind == entry.kind && existing.size() == entry.size());
         match trusted {
             // Even a dead node's path passes only to the next one that writes it.
             Some(own) if own.role == Role::Diverted && (lives || !entry.is_folder()) => {
                 return self.stays_diverted();
             }
             Some(own)
-                if own.role == Role::Shared && existing.is_some_and(|existing| own.describes(existing)) =>
+                if own.role == Role::Shared
+                    && existing.is_some_and(|existing| own.describes(existing)) =>
             {
                 return None;
             }
@@ -357,29 +436,29 @@ impl<'a, 'b> Planner<'a, 'b> {
     /// Whether writing `entry` would destroy something that this source did not bring, and that the
     /// user would not expect to lose.
     fn destroys_unknown(&self, entry: &Entry, existing: &Entry) -> bool {
-        let is_ours = |copy: &Entry| {
-            let own = self.own_record(self.book.records(&copy.path));
-            own.is_some_and(|own| own.owns() || own.role == Role::Claimed)
-        };
-        let shared = self.options.peers.is_some();
+        let is_mirrored = self.options.is_mirror() && self.trees.allows_deletion(self.options);
+        let is_store = !self.trees.abilities.folders;
+        if is_store && entry.target().is_some() && self.options.purpose == Purpose::Copy {
+            // Such a link only hides what it replaces.
+            return false;
+        }
         if !existing.is_folder() {
-            return shared && !is_ours(existing) && (entry.is_file() || entry.kind != existing.kind);
+            // An object and a folder of one name do not look like rivals to the user of a bucket.
+            let is_surprise = is_store && existing.is_file() && entry.is_folder() && !is_mirrored;
+            let is_guarded = self.options.peers.is_some() || is_surprise;
+            let is_replaced = entry.is_file() || entry.kind != existing.kind;
+            return is_guarded && is_replaced && self.ownership(existing) == Ownership::Foreign;
         }
         // The listing does not show what is excluded.
-        let all_listed = self.options.excludes.globs().is_empty();
-        let mirrored = self.is_mirror() && self.trees.allows_deletion(self.options);
-        let mut contents =
-            self.trees.destination.subtree(&existing.path).iter().filter(|inner| !inner.is_folder());
-        let is_untouched = |copy: &Entry| {
-            let own = self.own_record(self.book.records(&copy.path));
-            own.is_some_and(|own| own.role == Role::Claimed || own.owns() && own.describes(copy))
-        };
-        !(entry.is_folder() || all_listed && (mirrored || contents.all(is_untouched)))
-    }
-
-    /// Whether `delete` removes all that the source lacks, and not only what it once delivered.
-    fn is_mirror(&self) -> bool {
-        self.options.purpose == Purpose::Copy && self.options.peers.is_none()
+        let is_all_listed = self.options.excludes.globs().is_empty();
+        let mut contents = self
+            .trees
+            .destination
+            .subtree(&existing.path)
+            .iter()
+            .filter(|inner| !inner.is_folder());
+        let may_go = |copy: &Entry| may_delete(Deletion::Obstacle, self.record_of(copy), copy);
+        !(entry.is_folder() || is_all_listed && (is_mirrored || contents.all(may_go)))
     }
 
     fn judge_own(
@@ -391,19 +470,34 @@ impl<'a, 'b> Planner<'a, 'b> {
     ) -> Option<Verdict<'a>> {
         let existing = existing.filter(|existing| existing.kind == entry.kind);
         let recorded = |own: Option<&Record>| {
-            own.zip(existing).is_some_and(|(own, existing)| own.owns() && own.describes(existing))
+            let own = own.filter(|own| own.owns() || own.role == Role::Found);
+            own.zip(existing)
+                .is_some_and(|(own, existing)| own.describes(existing))
         };
+        // What a listing does not show may be the same.
         let same_metadata = existing.is_some_and(|Entry { status, .. }| {
-            (status.mode, status.modified) == (entry.status.mode, entry.status.modified)
+            !(status.has_metadata() && entry.status.has_metadata())
+                || (status.mode, status.modified) == (entry.status.mode, entry.status.modified)
         });
         let verdict = match (&entry.kind, existing) {
             (_, None) => Some(Verdict::Copy),
             // With many sources, a folder's time is that of the last one to change it.
             (Kind::Folder, Some(_)) => {
-                let unchanged = own.is_some_and(|own| own.owns() && own.version.stamp == entry.stamp());
-                (!(unchanged && (same_metadata || self.options.peers.is_some()))).then_some(Verdict::Seal)
+                let own = own.filter(|own| own.owns() && own.role != Role::Unconfirmed);
+                let unchanged = own.is_some_and(|own| own.version.stamp == entry.stamp());
+                (!(unchanged && (same_metadata || self.options.peers.is_some())))
+                    .then_some(Verdict::Seal)
             }
-            (Kind::Link(_), Some(_)) => (!recorded(own)).then_some(Verdict::Compare),
+            (Kind::Link(_), Some(_)) => {
+                // A store's link costs a request to read, unless the record is of this very link.
+                let is_current =
+                    |own: &&Record| !self.trees.has_store || own.version.stamp == entry.stamp();
+                (!recorded(
+                    own.filter(is_current)
+                        .filter(|own| own.role != Role::Unconfirmed),
+                ))
+                .then_some(Verdict::Compare)
+            }
             (Kind::File, Some(_)) if recorded(trusted) => None,
             (Kind::File, Some(existing)) if same_metadata && existing.size() == entry.size() => {
                 Some(Verdict::Compare)
@@ -412,11 +506,26 @@ impl<'a, 'b> Planner<'a, 'b> {
         };
 
         // A held or finished folder moves at its own time, so it shares no file with the rest.
-        let Some(twin) = entry.status.twin.filter(|_| entry.is_file()) else { return verdict };
+        let Some(twin) = entry
+            .status
+            .twin
+            .filter(|_| entry.is_file() && self.trees.abilities.hard_links)
+        else {
+            return verdict;
+        };
         let folders = &self.trees.folders;
-        let key =
-            (twin, entry.stamp(), folders.held.around(&entry.path).or(folders.finished.around(&entry.path)));
-        let (original, copied) = *self.originals.entry(key).or_insert((&entry.path, verdict.is_some()));
+        let key = (
+            twin,
+            entry.stamp(),
+            folders
+                .held
+                .around(&entry.path)
+                .or(folders.finished.around(&entry.path)),
+        );
+        let (original, copied) = *self
+            .originals
+            .entry(key)
+            .or_insert((&entry.path, verdict.is_some()));
         if *original == entry.path {
             verdict
         } else {
@@ -431,19 +540,65 @@ impl<'a, 'b> Planner<'a, 'b> {
         let from_another_node = records.iter().any(|record| {
             (record.owns() || record.role == Role::Shared)
                 && record.describes(extra)
-                && self.origin_of(record).is_some_and(|other| other.node != self.origin.node)
+                && self
+                    .origin_of(record)
+                    .is_some_and(|other| other.node != self.origin.node)
         });
-        let delivered = own.is_some_and(|own| own.role == Role::Owner && own.describes(extra));
+        let why = if self.options.is_mirror() {
+            Deletion::Mirror
+        } else {
+            Deletion::Follow
+        };
 
         let verdict = match own.map(|own| own.role) {
-            Some(Role::Released) => return,
+            Some(Role::Released | Role::Unconfirmed) => return,
             Some(Role::Shared | Role::Diverted | Role::Claimed) => Verdict::Forget,
             _ if !self.trees.allows_deletion(self.options) => return,
+            // The source has something there that is never copied.
+            _ if self.trees.skipped.covers(&extra.path) => return,
             Some(_) if from_another_node => Verdict::Forget,
-            None if from_another_node => return self.plan.spared += usize::from(!extra.is_folder()),
-            _ if delivered || self.is_mirror() => Verdict::Remove,
+            None if from_another_node => {
+                return self.plan.spared += usize::from(!extra.is_folder());
+            }
+            _ if why == Deletion::Mirror && self.book.was_damaged => {
+                return self.plan.is_ledger_in_doubt = true;
+            }
+            _ if may_delete(why, own, extra) => Verdict::Remove,
             _ => return,
         };
         self.plan.items.push(Item::new(extra, Some(extra), verdict));
+    }
+}
+
+/// Has each group that is written get its markers last, even those that the destination has already.
+/// That is the only commit which a destination without renames has.
+pub(super) fn resend_markers<'a>(trees: &'a Trees, holds: &Holds, items: &mut Vec<Item<'a>>) {
+    let written = items.iter().filter(|item| item.writes());
+    let groups: Subtrees = written
+        .filter_map(|item| trees.folders.finished.around(&item.entry.path))
+        .cloned()
+        .collect();
+    let markers = groups.iter().flat_map(|group| holds.marker_paths(group));
+    let markers = markers
+        .filter_map(|marker| trees.source.get(&marker))
+        .filter(|marker| marker.is_file());
+    let mut unchanged = Vec::new();
+    for marker in markers {
+        match items.binary_search_by(|item| item.entry.path.cmp(&marker.path)) {
+            Ok(index) => items[index].is_marker = true,
+            Err(_) => {
+                let item = Item::new(marker, trees.destination.get(&marker.path), Verdict::Copy);
+                unchanged.push(Item {
+                    is_marker: true,
+                    keep: Keep::Never,
+                    ..item
+                });
+            }
+        }
+    }
+    if !unchanged.is_empty() {
+        items.extend(unchanged);
+        items.sort_by(|a, b| a.entry.path.cmp(&b.entry.path));
+        items.dedup_by(|a, b| a.entry.path == b.entry.path);
     }
 }

@@ -1,14 +1,20 @@
 //! Carries out one plan, in the order that keeps the destination safe at every moment.
 
+use super::context::Pass;
+use super::item::{Displaced, Item, Verdict};
 use super::layout::Layout;
-use super::plan::{Displaced, Item, Verdict};
+use super::options::Route;
+use super::rules::{GroupFacts, Wholeness, wholeness};
+use super::state::Report;
 use super::transfer::{Delivery, Transfer};
 use super::trees::{Ends, Trees};
-use super::{Pass, Report, Route};
-use crate::disk::destination::{CONFLICTS_FOLDER, REPLACED_FOLDER};
+use crate::entry::Medium;
+use crate::kept::{CONFLICTS_FOLDER, REPLACED_FOLDER};
 use crate::ledger::book::{Book, Record, Role, SourceId};
-use crate::wire::message::{Manner, Outcome, Step, Version};
-use crate::{Entry, ErrorKind, Kind, PRIVATE_FOLDER, RelativePath, Result, Shape, Space, Stamp, Subtrees};
+use crate::wire::message::{Keep, Manner, Outcome, Step, Version, first_failure};
+use crate::{
+    Entry, ErrorKind, Kind, PRIVATE_FOLDER, RelativePath, Result, Shape, Space, Stamp, Subtrees,
+};
 
 pub(super) struct Round<'a, 'r> {
     pass: &'a Pass<'a>,
@@ -47,17 +53,22 @@ impl<'a, 'r> Round<'a, 'r> {
     /// Begins `session` at the destination. The caller finishes it.
     pub(super) fn run(
         &mut self,
-        ends: &mut Ends<'_>,
+        ends: &mut Ends,
         session: u64,
         manner: Manner,
         last: bool,
     ) -> Result<()> {
-        let carries_data = |item: &Item<'_>| {
-            item.entry.is_file() && matches!(item.verdict, Verdict::Copy | Verdict::Compare)
+        let indices = (0..self.items.len()).filter(|&index| self.items[index].carries_data());
+        let (markers, files): (Vec<_>, Vec<_>) =
+            indices.partition(|&index| self.items[index].is_marker);
+        let transfer = Transfer {
+            pass: self.pass,
+            trees: self.trees,
+            items: self.items,
+            session,
+            manner,
+            insist: last,
         };
-        let files: Vec<_> = (0..self.items.len()).filter(|&index| carries_data(&self.items[index])).collect();
-        let transfer =
-            Transfer { pass: self.pass, trees: self.trees, items: self.items, session, manner, insist: last };
         let routes = transfer.open_routes(&files);
         if self.pass.options.route == Route::Direct {
             // Before the destination is made, or a second `cp` would land inside it.
@@ -65,14 +76,24 @@ impl<'a, 'r> Round<'a, 'r> {
         }
         // The contents of files are booked as they come.
         let mut room = self.pass.room();
-        let new = self.items.iter().filter(|item| item.writes() && item.replaced().is_none());
+        let new = self
+            .items
+            .iter()
+            .filter(|item| item.writes() && item.replaced().is_none());
         // Any folder above a new destination may be new too.
         let is_missing = self.trees.destination.survey.shape == Shape::Missing;
-        let entries = new.count() + if is_missing { self.pass.destination.path().iter().count() } else { 0 };
-        room.iter_mut().try_for_each(|room| room.add(entries as u64 * Space::ENTRY))?;
+        let entries = new.count()
+            + if is_missing {
+                self.pass.destination.path().iter().count()
+            } else {
+                0
+            };
+        room.iter_mut()
+            .try_for_each(|room| room.add(entries as u64 * Space::ENTRY))?;
         ends.destination.begin(session, manner)?;
 
         self.preserve_displaced(ends)?;
+        self.withdraw_markers(ends, &markers)?;
         self.prepare(ends)?;
         self.apply_to_items(ends, |_, item| match (&item.entry.kind, item.writes()) {
             (Kind::Link(target), true) if item.verdict == Verdict::Copy => Some(Step::Symlink {
@@ -83,26 +104,97 @@ impl<'a, 'r> Round<'a, 'r> {
             _ => None,
         })?;
 
-        transfer.run(files, routes, &mut self.deliveries, &mut self.report.summary)?;
+        transfer.run(
+            files,
+            routes,
+            &mut self.deliveries,
+            &mut self.report.summary,
+        )?;
 
         self.apply_to_items(ends, Self::hard_link)?;
+        if self.trees.abilities.rename {
+            self.commit_by_rename(ends)?;
+            self.delete(ends)?;
+            self.seal(ends)
+        } else {
+            self.commit_by_marker(ends, &transfer, markers)?;
+            self.delete(ends)
+        }
+    }
+
+    fn commit_by_rename(&mut self, ends: &mut Ends) -> Result<()> {
         self.publish(ends, self.layout.staged.to_vec())?;
         // A group leaves out its extras as it is published, so they go with it or not at all.
-        self.remove_extras(ends, true)?;
-        let whole = self.whole_groups(ends)?;
-        self.publish(ends, whole)?;
-        self.delete(ends)?;
-        self.seal(ends)
+        self.remove_extras(ends, |round, path| round.layout.groups.covers(path))?;
+        let (new, unchanged): (Vec<_>, Vec<_>) = self
+            .whole_groups(ends)?
+            .into_iter()
+            .partition(|group| self.has_news(group));
+        self.unpublished.retain(|group| !unchanged.contains(group));
+        self.publish(ends, new)
+    }
+
+    /// Removes the markers of the groups that are about to change, so that none vouches for a mixture.
+    fn withdraw_markers(&mut self, ends: &mut Ends, markers: &[usize]) -> Result<()> {
+        let mut steps = Vec::new();
+        for item in markers.iter().map(|&index| &self.items[index]) {
+            let Some(old) = item.existing.filter(|old| old.is_file()) else {
+                continue;
+            };
+            if item.keep == Keep::Always && item.displaced.is_none() {
+                steps.push(Step::KeepReplaced(old.path.clone()));
+            }
+            steps.push(Step::removal(old));
+        }
+        first_failure(ends.destination.apply(&steps)?)
+    }
+
+    /// Sends the markers of the groups that are whole, after all else in those is as it should be.
+    fn commit_by_marker(
+        &mut self,
+        ends: &mut Ends,
+        transfer: &Transfer<'a>,
+        mut markers: Vec<usize>,
+    ) -> Result<()> {
+        let whole: Subtrees = self.whole_groups(ends)?.into_iter().collect();
+        self.remove_extras(ends, |_, path| whole.covers(path))?;
+        self.unpublished.retain(|group| !whole.covers(group));
+        self.seal(ends)?;
+
+        markers.retain(|&index| whole.covers(&self.items[index].entry.path));
+        let sent = transfer.run(
+            markers.clone(),
+            transfer.open_routes(&[]),
+            &mut self.deliveries,
+            &mut self.report.summary,
+        );
+        let has_arrived = |index: &usize| {
+            self.deliveries[*index]
+                .as_ref()
+                .is_some_and(|it| it.outcome.arrived())
+        };
+        let unmarked = markers.iter().filter(|index| !has_arrived(index));
+        let unmarked: Vec<_> = unmarked
+            .filter_map(|&index| whole.around(&self.items[index].entry.path))
+            .cloned()
+            .collect();
+        self.unpublished.extend(unmarked);
+        sent
     }
 
     /// What is not this source's is overwritten only once it has been kept in the private folder.
-    fn preserve_displaced(&mut self, ends: &mut Ends<'_>) -> Result<()> {
+    fn preserve_displaced(&mut self, ends: &mut Ends) -> Result<()> {
         let mut steps = Vec::new();
-        for item in self.items.iter().filter(|item| item.writes() || item.is_superseded()) {
+        for item in self
+            .items
+            .iter()
+            .filter(|item| item.writes() || item.is_superseded)
+        {
             let (whose, folder) = match &item.displaced {
-                Some(Displaced::Node(node)) => {
-                    (format!("the version of {node}, which is gone,"), format!("{CONFLICTS_FOLDER}/{node}"))
-                }
+                Some(Displaced::Node(node)) => (
+                    format!("the version of {node}, which is gone,"),
+                    format!("{CONFLICTS_FOLDER}/{node}"),
+                ),
                 Some(Displaced::Unknown) => ("what was there".into(), REPLACED_FOLDER.into()),
                 Some(Displaced::Earlier) => {
                     steps.push(Step::KeepReplaced(item.entry.path.clone()));
@@ -110,22 +202,27 @@ impl<'a, 'r> Round<'a, 'r> {
                 }
                 None => continue,
             };
-            let (source, path) = (self.pass.source, item.entry.path.clone());
-            self.report
-                .summary
-                .warnings
-                .push(format!("{source} now writes \"{path}\"; {whose} is in {PRIVATE_FOLDER}/{folder}/"));
-            steps.push(Step::Preserve { path, folder: RelativePath::new(folder)? });
+            let source = self.pass.source;
+            let path = item.entry.path.clone();
+            self.report.summary.warnings.push(format!(
+                "{source} now writes \"{path}\"; {whose} is in {PRIVATE_FOLDER}/{folder}/"
+            ));
+            self.report.summary.set_aside.push(path.clone());
+            steps.push(Step::Preserve {
+                path,
+                folder: RelativePath::new(folder)?,
+            });
         }
-        ends.destination.apply(&steps)?.into_iter().find_map(Outcome::failure).map_or(Ok(()), Err)
+        first_failure(ends.destination.apply(&steps)?)
     }
 
-    fn prepare(&mut self, ends: &mut Ends<'_>) -> Result<()> {
+    fn prepare(&mut self, ends: &mut Ends) -> Result<()> {
         let steps = std::mem::take(&mut self.layout.preparation);
         for (step, outcome) in steps.iter().zip(ends.destination.apply(&steps)?) {
             match outcome {
                 Outcome::Failed(error)
-                    if matches!(step, Step::Stage { .. }) || error.kind() == ErrorKind::DiskFull =>
+                    if matches!(step, Step::Stage { .. })
+                        || error.kind() == ErrorKind::DiskFull =>
                 {
                     return Err(error);
                 }
@@ -139,7 +236,7 @@ impl<'a, 'r> Round<'a, 'r> {
     /// Applies the step that `step_for` gives each item, innermost first, and notes the outcomes.
     fn apply_to_items(
         &mut self,
-        ends: &mut Ends<'_>,
+        ends: &mut Ends,
         step_for: impl Fn(&Self, &Item<'_>) -> Option<Step>,
     ) -> Result<()> {
         let chosen = self
@@ -150,33 +247,52 @@ impl<'a, 'r> Round<'a, 'r> {
             .filter_map(|(index, item)| Some((index, step_for(self, item)?)));
         let (indices, steps): (Vec<_>, Vec<_>) = chosen.unzip();
         for (index, outcome) in indices.into_iter().zip(ends.destination.apply(&steps)?) {
-            self.deliveries[index] = Some(Delivery { outcome, version: self.version_of(&self.items[index]) });
+            self.deliveries[index] = Some(Delivery {
+                outcome,
+                version: self.version_of(&self.items[index]),
+                content: Stamp::NONE,
+            });
         }
         Ok(())
     }
 
     fn delivery_of(&self, path: &RelativePath) -> Option<&Delivery> {
-        self.deliveries[self.items.binary_search_by(|item| item.entry.path.cmp(path)).ok()?].as_ref()
+        self.deliveries[self
+            .items
+            .binary_search_by(|item| item.entry.path.cmp(path))
+            .ok()?]
+        .as_ref()
     }
 
     /// A second name is as sure as the reading of its first.
     fn version_of(&self, item: &Item<'_>) -> Version {
-        let Verdict::Twin(original) = item.verdict else { return item.version };
-        self.delivery_of(original).map_or(item.version, |delivery| delivery.version)
+        let Verdict::Twin(original) = item.verdict else {
+            return item.version;
+        };
+        self.delivery_of(original)
+            .map_or(item.version, |delivery| delivery.version)
     }
 
     /// None unless the first name was still this file when it was read: it may have been pointed at
     /// another since the scan. The second name is then copied alone, in the next round.
     fn hard_link(&self, item: &Item<'_>) -> Option<Step> {
-        let Verdict::Twin(original) = item.verdict else { return None };
+        let Verdict::Twin(original) = item.verdict else {
+            return None;
+        };
         let stamp = match self.delivery_of(original) {
             None => self.trees.destination.get(original)?.status.copy_stamp(),
-            Some(Delivery { outcome: Outcome::Done(copy) | Outcome::Unchanged(copy), version }) => {
-                Some(*copy).filter(|_| version.stamp == item.entry.stamp())?
-            }
+            Some(Delivery {
+                outcome: Outcome::Done(copy) | Outcome::Unchanged(copy),
+                version,
+                ..
+            }) => Some(*copy).filter(|_| version.stamp == item.entry.stamp())?,
             Some(_) => return None,
         };
-        Some(Step::HardLink { path: item.entry.path.clone(), original: original.clone(), stamp })
+        Some(Step::HardLink {
+            path: item.entry.path.clone(),
+            original: original.clone(),
+            stamp,
+        })
     }
 
     fn outcomes(&self) -> impl Iterator<Item = (&'a Item<'a>, Option<&Outcome>)> {
@@ -186,19 +302,37 @@ impl<'a, 'r> Round<'a, 'r> {
             .map(|(item, delivery)| (item, delivery.as_ref().map(|delivery| &delivery.outcome)))
     }
 
-    fn remove_extras(&mut self, ends: &mut Ends<'_>, in_groups: bool) -> Result<()> {
-        self.apply_to_items(ends, |round, Item { entry, verdict, .. }| {
-            (*verdict == Verdict::Remove && round.layout.groups.covers(&entry.path) == in_groups)
-                .then(|| Step::removal(entry))
-        })
+    /// Removes the chosen extras. Markers go first, so that none outlasts what it vouches for.
+    fn remove_extras(
+        &mut self,
+        ends: &mut Ends,
+        is_chosen: impl Fn(&Self, &RelativePath) -> bool,
+    ) -> Result<()> {
+        for are_markers in [true, false] {
+            self.apply_to_items(ends, |round, Item { entry, verdict, .. }| {
+                let is_due = *verdict == Verdict::Remove
+                    && round.pass.scope.holds.is_marker(&entry.path) == are_markers;
+                (is_due && is_chosen(round, &entry.path)).then(|| Step::removal(entry))
+            })?;
+        }
+        Ok(())
     }
 
     /// Until every copy has arrived, what looks deleted may be all that is left of one.
-    fn delete(&mut self, ends: &mut Ends<'_>) -> Result<()> {
-        let copies = || self.outcomes().filter(|(item, _)| item.writes()).filter_map(|(_, outcome)| outcome);
-        let failed =
-            !self.report.failures.is_empty() || copies().any(|outcome| matches!(outcome, Outcome::Failed(_)));
-        if failed || !self.items.iter().any(|item| item.verdict == Verdict::Remove) {
+    fn delete(&mut self, ends: &mut Ends) -> Result<()> {
+        let copies = || {
+            self.outcomes()
+                .filter(|(item, _)| item.writes())
+                .filter_map(|(_, outcome)| outcome)
+        };
+        let failed = !self.report.failures.is_empty()
+            || copies().any(|outcome| matches!(outcome, Outcome::Failed(_)));
+        if failed
+            || !self
+                .items
+                .iter()
+                .any(|item| item.verdict == Verdict::Remove)
+        {
             return Ok(());
         }
         if !self.unpublished.is_empty()
@@ -207,53 +341,75 @@ impl<'a, 'r> Round<'a, 'r> {
             self.report.rescan = true;
             return Ok(());
         }
-        self.remove_extras(ends, false)
+        self.remove_extras(ends, |round, path| !round.layout.groups.covers(path))
     }
 
-    /// The groups to publish: every part arrived, and the source is still what was listed.
-    fn whole_groups(&mut self, ends: &mut Ends<'_>) -> Result<Vec<RelativePath>> {
+    /// Returns the groups that may be committed.
+    fn whole_groups(&mut self, ends: &mut Ends) -> Result<Vec<RelativePath>> {
         let groups = &self.layout.groups;
         if groups.is_empty() {
             return Ok(Vec::new());
         }
-        let now = ends.source.scan(Some(groups), &self.pass.options.excludes)?;
+        let now = ends
+            .source
+            .scan(Some(groups), &self.pass.options.excludes)?;
         let versions = |entries: &[Entry]| {
-            entries.iter().map(|entry| (entry.path.clone(), entry.stamp())).collect::<Vec<_>>()
+            entries
+                .iter()
+                .map(|entry| (entry.path.clone(), entry.stamp()))
+                .collect::<Vec<_>>()
         };
-        let unreadable = !(now.survey.failures.is_empty() && self.report.failures.is_empty());
-        let (mut whole, mut settled) = (Vec::new(), Vec::new());
+        let has_no_failure = now.survey.failures.is_empty() && self.report.failures.is_empty();
+        let mut whole = Vec::new();
         for group in groups.iter() {
-            let first = self.items.partition_point(|item| item.entry.path < *group);
-            let inside =
-                || self.outcomes().skip(first).take_while(|(item, _)| group.contains(&item.entry.path));
             let is_missing = |(item, outcome): (&Item<'_>, Option<&Outcome>)| {
-                item.needs_delivery() && !outcome.is_some_and(Outcome::arrived)
+                item.needs_delivery() && !item.is_marker && !outcome.is_some_and(Outcome::arrived)
             };
-            let is_new = |(item, outcome): (&Item<'_>, Option<&Outcome>)| {
-                matches!(outcome, Some(Outcome::Done(_)))
-                    || item.entry.is_folder() && item.verdict == Verdict::Copy
+            let facts = GroupFacts {
+                source_held_still: versions(now.subtree(group))
+                    == versions(self.trees.source.subtree(group)),
+                all_was_readable: has_no_failure || self.is_readable(ends, group)?,
+                all_arrived: !self.outcomes_in(group).any(is_missing),
             };
-            if versions(now.subtree(group)) != versions(self.trees.source.subtree(group)) {
-                self.report.again.push(group.clone());
-            } else if inside().any(is_missing) || unreadable && !self.is_readable(ends, group)? {
-                continue;
-            } else if inside().any(is_new) {
-                whole.push(group.clone());
-            } else {
-                settled.push(group.clone());
+            match wholeness(facts) {
+                Wholeness::Whole => whole.push(group.clone()),
+                Wholeness::Changed => self.report.again.push(group.clone()),
+                Wholeness::Incomplete => {}
             }
         }
-        self.unpublished.retain(|group| !settled.contains(group));
         Ok(whole)
     }
 
-    /// A scan's failures name no path, so only a scan of this group alone can clear it.
-    fn is_readable(&self, ends: &mut Ends<'_>, group: &RelativePath) -> Result<bool> {
-        let alone = Subtrees::from_iter([group.clone()]);
-        Ok(ends.source.scan(Some(&alone), &self.pass.options.excludes)?.survey.failures.is_empty())
+    fn outcomes_in(
+        &self,
+        group: &RelativePath,
+    ) -> impl Iterator<Item = (&'a Item<'a>, Option<&Outcome>)> {
+        let first = self.items.partition_point(|item| item.entry.path < *group);
+        self.outcomes()
+            .skip(first)
+            .take_while(|(item, _)| group.contains(&item.entry.path))
     }
 
-    fn publish(&mut self, ends: &mut Ends<'_>, folders: Vec<RelativePath>) -> Result<()> {
+    /// Whether the stage holds anything of `group` that its live folder lacks.
+    fn has_news(&self, group: &RelativePath) -> bool {
+        self.outcomes_in(group).any(|(item, outcome)| {
+            matches!(outcome, Some(Outcome::Done(_)))
+                || item.entry.is_folder() && item.verdict == Verdict::Copy
+        })
+    }
+
+    /// A scan's failures name no path, so only a scan of this group alone can clear it.
+    fn is_readable(&self, ends: &mut Ends, group: &RelativePath) -> Result<bool> {
+        let alone = Subtrees::from_iter([group.clone()]);
+        Ok(ends
+            .source
+            .scan(Some(&alone), &self.pass.options.excludes)?
+            .survey
+            .failures
+            .is_empty())
+    }
+
+    fn publish(&mut self, ends: &mut Ends, folders: Vec<RelativePath>) -> Result<()> {
         let steps: Vec<_> = folders.iter().cloned().map(Step::Publish).collect();
         for (folder, outcome) in folders.into_iter().zip(ends.destination.apply(&steps)?) {
             self.unpublished.retain(|other| *other != folder);
@@ -270,14 +426,27 @@ impl<'a, 'r> Round<'a, 'r> {
     }
 
     /// Last, and innermost first, since any change in a folder moves its time.
-    fn seal(&mut self, ends: &mut Ends<'_>) -> Result<()> {
+    fn seal(&mut self, ends: &mut Ends) -> Result<()> {
         let unpublished: Subtrees = self.unpublished.iter().cloned().collect();
-        let folders: Vec<_> =
-            self.layout.touched.iter().rev().filter(|folder| !unpublished.covers(&folder.path)).collect();
+        let touched = self
+            .layout
+            .touched
+            .iter()
+            .rev()
+            .filter(|folder| !unpublished.covers(&folder.path));
+        // A folder that a store only implies has no mode or time to give.
+        let (implied, folders): (Vec<&Entry>, Vec<_>) =
+            touched.partition(|it| it.status.medium == Medium::Implied);
+        self.sealed.extend(implied);
         let seal = |Entry { path, status, .. }: &Entry| Step::SealFolder {
             path: path.clone(),
             mode: status.mode,
             modified: status.modified,
+            is_empty: if self.trees.abilities.folders {
+                None
+            } else {
+                self.trees.is_empty_at_source(path)
+            },
         };
         let steps: Vec<_> = folders.iter().map(|folder| seal(folder)).collect();
         for (folder, outcome) in folders.into_iter().zip(ends.destination.apply(&steps)?) {
@@ -293,21 +462,62 @@ impl<'a, 'r> Round<'a, 'r> {
     /// Writes down what was done, in the ledger and in the report, however the round ended.
     pub(super) fn record(self, book: &mut Book, source: SourceId) {
         let unpublished: Subtrees = self.unpublished.into_iter().collect();
-        let Report { summary, failures, again, vanished, .. } = self.report;
+        let Report {
+            summary,
+            failures,
+            again,
+            vanished,
+            arrived,
+            ..
+        } = self.report;
         // Another pass may have met the source's next incarnation while this one ran.
-        let role = if self.trees.is_current(self.pass, book, source) { Role::Owner } else { Role::Released };
+        let role = if self.trees.is_current(self.pass, book, source) {
+            Role::Owner
+        } else {
+            Role::Released
+        };
         for (item, delivery) in self.items.iter().zip(self.deliveries) {
-            let (entry, path) = (item.entry, &item.entry.path);
+            let entry = item.entry;
+            let path = &item.entry.path;
             let earlier = book.record(path, source).map(|own| own.role);
-            if item.verdict == Verdict::Forget || earlier == Some(Role::Claimed) {
+            if item.verdict == Verdict::Forget
+                && matches!(earlier, Some(Role::Owner | Role::Shared))
+                && !entry.is_folder()
+            {
+                give_up_share(book, path, source);
+            } else if item.verdict == Verdict::Forget || earlier == Some(Role::Claimed) {
                 book.forget(path, source);
             }
-            let existing = item.existing.map_or(Stamp::NONE, |existing| existing.status.copy_stamp());
-            let record =
-                |role, copy, version: Version| Record { version, ..Record::new(source, role, entry, copy) };
+            let existing = item
+                .existing
+                .map_or(Stamp::NONE, |existing| existing.status.copy_stamp());
+            let content = delivery
+                .as_ref()
+                .map_or(Stamp::NONE, |delivery| delivery.content);
+            let record = |role, copy, version: Version| Record {
+                version,
+                content,
+                ..Record::new(source, role, entry, copy)
+            };
             // Only new content gives a released copy back to its source.
-            let unchanged = earlier.filter(|earlier| *earlier == Role::Released).unwrap_or(role);
-            match (item.verdict, delivery.map(|Delivery { outcome, version }| (outcome, version))) {
+            let unchanged = earlier
+                .filter(|earlier| *earlier == Role::Released)
+                .unwrap_or(role);
+            let is_resent = self.trees.has_store && entry.is_file();
+            let has_arrived = delivery
+                .as_ref()
+                .is_some_and(|delivery| delivery.outcome.arrived());
+            if has_arrived && item.carries_data() && !self.trees.abilities.rename {
+                arrived.push(path.clone());
+            }
+            match (
+                item.verdict,
+                delivery.map(
+                    |Delivery {
+                         outcome, version, ..
+                     }| (outcome, version),
+                ),
+            ) {
                 (_, Some((Outcome::Failed(error), _))) => failures.push(error),
                 // It holds somebody else's files, and is theirs from now on.
                 (Verdict::Remove, Some((Outcome::Raced, _))) if entry.is_folder() => {
@@ -315,30 +525,39 @@ impl<'a, 'r> Round<'a, 'r> {
                 }
                 (Verdict::Remove, Some((Outcome::Raced, _))) => {}
                 (_, Some((Outcome::Unfinished, _))) => {
-                    summary.held.push(self.trees.folders.finished.around(path).unwrap_or(path).clone());
+                    summary.held.push(
+                        self.trees
+                            .folders
+                            .finished
+                            .around(path)
+                            .unwrap_or(path)
+                            .clone(),
+                    );
                 }
                 (Verdict::Wait, _) | (Verdict::Twin(_), None) | (_, Some((Outcome::Raced, _))) => {
                     again.push(path.clone())
                 }
-                (_, Some((Outcome::Vanished, _))) if self.trees.source.survey.shape == Shape::Single => {
+                (_, Some((Outcome::Vanished, _)))
+                    if self.trees.source.survey.shape == Shape::Single =>
+                {
                     again.push(path.clone())
                 }
                 (_, Some((Outcome::Vanished, _))) => vanished.push(path.clone()),
-                _ if unpublished.covers(path) => {}
+                _ if unpublished.covers(path) && self.trees.abilities.rename => {}
                 (Verdict::Share, _) => book.set(path, record(Role::Shared, existing, item.version)),
                 // Only a link is compared without a transfer: the listings hold its target.
                 (Verdict::Compare, None) if !entry.is_file() => {
                     book.set(path, record(unchanged, existing, item.version))
                 }
                 (_, None) => {}
-                (Verdict::Remove, Some(_)) => {
-                    summary.deleted += 1;
+                (Verdict::Remove, Some((outcome, _))) => {
+                    summary.deleted += u64::from(matches!(outcome, Outcome::Done(_)));
                     book.forget(path, source);
                 }
                 (_, Some((Outcome::Unchanged(copy), version))) => {
                     book.set(path, record(unchanged, copy, version))
                 }
-                (_, Some((Outcome::Done(copy), version))) if copy == existing => {
+                (_, Some((Outcome::Done(copy), version))) if copy == existing && !is_resent => {
                     book.set(path, record(unchanged, copy, version));
                 }
                 (_, Some((Outcome::Done(copy), version))) => {
@@ -352,10 +571,36 @@ impl<'a, 'r> Round<'a, 'r> {
             book.set(&folder.path, Record::new(source, role, folder, Stamp::NONE));
         }
 
+        let held: Subtrees = summary
+            .held
+            .iter()
+            .filter(|_| !self.trees.abilities.rename)
+            .cloned()
+            .collect();
         let is_whole = |group: &&RelativePath| {
             !unpublished.covers(group)
-                && (self.layout.groups.covers(group) || self.trees.destination.get(group).is_some())
+                && (self.layout.groups.covers(group)
+                    || self.trees.destination.get(group).is_some() && !held.covers(group))
         };
-        summary.groups.extend(self.trees.folders.finished.iter().filter(is_whole).cloned());
+        summary
+            .groups
+            .extend(self.trees.folders.finished.iter().filter(is_whole).cloned());
+    }
+}
+
+/// Takes a source off a file that several nodes wrote alike. The last of them owns it instead, and so removes it.
+fn give_up_share(book: &mut Book, path: &RelativePath, source: SourceId) {
+    let is_other_holder =
+        |record: &Record| record.source != source && (record.owns() || record.role == Role::Shared);
+    if book.records(path).iter().any(is_other_holder) {
+        book.forget(path, source);
+    } else if let Some(&own) = book.record(path, source) {
+        book.set(
+            path,
+            Record {
+                role: Role::Owner,
+                ..own
+            },
+        );
     }
 }

@@ -1,18 +1,12 @@
-//! Moves the file data of one round: opens its routes, and runs a few relays over one queue.
+//! The file data of one round, and the routes that it takes.
 
-use std::sync::OnceLock;
-use std::thread;
-
-use parking_lot::Mutex;
-
-use super::plan::Item;
-use super::queue::Queue;
-use super::relay::Shared;
+use super::context::Pass;
+use super::item::Item;
+use super::options::Route;
 use super::route::DirectRoute;
 use super::trees::Trees;
-use super::{Pass, Purpose, Route};
 use crate::wire::message::{Manner, Outcome, Version};
-use crate::{Cancel, Entry, Error, Result, Summary, is_log};
+use crate::{Cancel, Result, Stamp};
 
 /// Less than this is over before a direct route could open.
 pub(super) const WORTH_DIRECT: u64 = 1 << 20;
@@ -21,6 +15,8 @@ pub(super) const WORTH_DIRECT: u64 = 1 << 20;
 pub(super) struct Delivery {
     pub(super) outcome: Outcome,
     pub(super) version: Version,
+    /// For the ledger, if an end is a store.
+    pub(super) content: Stamp,
 }
 
 /// The files of one round, by their index among its items.
@@ -36,14 +32,17 @@ pub(super) struct Transfer<'a> {
 
 /// A transfer's direct route to each end, while it opens.
 pub(super) struct DirectRoutes<'a> {
-    direct: [Option<DirectRoute<'a>>; 2],
-    stop: Cancel,
+    pub(super) direct: [Option<DirectRoute<'a>>; 2],
+    pub(super) stop: Cancel,
 }
 
 impl DirectRoutes<'_> {
     /// Waits until each is open.
     pub(super) fn require(&self) -> Result<()> {
-        self.direct.iter().flatten().try_for_each(DirectRoute::require)
+        self.direct
+            .iter()
+            .flatten()
+            .try_for_each(DirectRoute::require)
     }
 }
 
@@ -56,66 +55,32 @@ impl<'a> Transfer<'a> {
         };
         let stop = self.pass.cancel.child();
         let start = |end| wanted.then(|| DirectRoute::start(end, &stop)).flatten();
-        DirectRoutes { direct: [self.pass.source, self.pass.destination].map(start), stop }
-    }
-
-    /// A result that is open for writing and shorter than this is in the middle of its save.
-    pub(super) fn least_size(&self, Item { entry, existing, .. }: &Item<'_>) -> u64 {
-        let Pass { options, scope, .. } = self.pass;
-        if options.purpose != Purpose::Results || scope.takes_unfinished || is_log(&entry.path) {
-            return 0;
-        }
-        match self.trees.folders.finished.around(&entry.path) {
-            // With no marker, it may have been called finished only because its writer paused.
-            Some(group) if !scope.holds.is_marked(&self.trees.source, group) => u64::MAX,
-            _ => existing.map_or(0, Entry::size),
+        DirectRoutes {
+            direct: [self.pass.source, self.pass.destination].map(start),
+            stop,
         }
     }
 
-    fn bytes(&self, files: &[usize]) -> u64 {
-        files.iter().map(|&index| self.items[index].entry.size()).fold(0, u64::saturating_add)
+    /// Returns how many files to move at once, if an end takes them one at a time.
+    pub(super) fn files_at_once(&self) -> Option<usize> {
+        let Pass {
+            source,
+            destination,
+            options,
+            ..
+        } = self.pass;
+        let most = source
+            .abilities()
+            .files_at_once
+            .or(destination.abilities().files_at_once)?;
+        // Under a limit, more would each move so slowly that the server would drop them.
+        Some(if options.throttle.is_some() { 2 } else { most })
     }
 
-    /// Even if it fails, `deliveries` and `summary` tell what it did.
-    pub(super) fn run(
-        &self,
-        files: Vec<usize>,
-        DirectRoutes { direct: routes, stop }: DirectRoutes<'a>,
-        deliveries: &mut [Option<Delivery>],
-        summary: &mut Summary,
-    ) -> Result<()> {
-        if files.is_empty() {
-            return Ok(());
-        }
-        let progress = self.pass.progress;
-        progress.total_files.add(files.len() as u64);
-        progress.total_bytes.add(self.bytes(&files));
-
-        let queue = Queue::new(files.iter().map(|&index| (index, self.items[index].entry.size())));
-        let relays = queue.relays();
-        let (queue, results) = (Mutex::new(queue), Mutex::new((deliveries, summary)));
-        let shared = Shared { transfer: self, routes, queue, results, stop, broke: OnceLock::new() };
-        // After a lost connection each relay ends by itself, once it has written what it had received.
-        // Stopping it would throw that away, to be sent again.
-        let stop_others = |error: &Error| {
-            if !error.is_connection_lost() {
-                shared.stop.cancel();
-            }
-        };
-        let ended: Vec<_> = thread::scope(|scope| {
-            let relay = || shared.work().inspect_err(stop_others);
-            let others: Vec<_> = (1..relays).map(|_| scope.spawn(relay)).collect();
-            [relay()].into_iter().chain(others.into_iter().map(crate::join)).collect()
-        });
-        // What was not delivered is counted again by the pass that takes it up.
-        for &index in files.iter().filter(|&&index| shared.results.lock().0[index].is_none()) {
-            progress.total_files.subtract(1);
-            progress.total_bytes.subtract(self.items[index].entry.size());
-        }
-        // The relays that were only stopped have nothing to tell.
-        ended.into_iter().filter_map(Result::err).min_by_key(Error::is_cancelled).map_or(Ok(()), Err)?;
-        let warning = |error| format!("the direct route broke, so the rest went over exec ({error})");
-        shared.results.lock().1.warnings.extend(shared.broke.get().map(warning));
-        Ok(())
+    pub(super) fn bytes(&self, files: &[usize]) -> u64 {
+        files
+            .iter()
+            .map(|&index| self.items[index].entry.size())
+            .fold(0, u64::saturating_add)
     }
 }

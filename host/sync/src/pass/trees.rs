@@ -1,14 +1,19 @@
 //! Looks at both ends of a pass, and refuses a pair that cannot be synced safely.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::thread;
 
-use super::{Options, Pass, Purpose};
+use super::context::{Pass, Side};
+use super::options::{Options, Purpose};
+use crate::endpoint::{Abilities, Selection};
+use crate::entry::Medium;
 use crate::holds::Classified;
 use crate::ledger::book::{Book, SourceId};
 use crate::port::Port;
-use crate::wire::message::{Certainty, Hashed, MarkerAction};
-use crate::{Entry, Error, ErrorKind, Listing, RelativePath, Result, Shape, Subtrees};
+use crate::wire::message::{Algorithm, Certainty, Hashed, MarkerAction};
+use crate::{
+    Entry, Error, ErrorKind, Kind, Listing, Location, RelativePath, Result, Shape, Subtrees,
+};
 
 pub(super) struct Trees {
     pub(super) source: Listing,
@@ -16,25 +21,39 @@ pub(super) struct Trees {
     pub(super) folders: Classified,
     /// The ledger's clock before the destination was scanned.
     pub(super) clock: u64,
-    /// Whether the scan had no selection.
-    pub(super) everything: bool,
+    /// What was scanned. None is everything.
+    pub(super) selected: Option<Subtrees>,
+    /// The destination's.
+    pub(super) abilities: Abilities,
+    /// Whether either end is a store.
+    pub(super) has_store: bool,
+    /// The source's sockets, FIFOs and devices.
+    pub(super) skipped: Subtrees,
+    /// For each path, the size of its longest version that the source keeps and the destination has too.
+    pub(super) kept: HashMap<RelativePath, u64>,
 }
 
 /// A port to each end.
-pub(super) struct Ends<'a> {
-    pub(super) source: Port<'a>,
-    pub(super) destination: Port<'a>,
+pub(super) struct Ends {
+    pub(super) source: Port,
+    pub(super) destination: Port,
 }
 
 impl Trees {
-    pub(super) fn scan(pass: &Pass<'_>, ends: &mut Ends<'_>, paths: Option<&Subtrees>) -> Result<Self> {
-        let is_shared = pass.options.peers.as_ref().is_some_and(|peers| peers.len() > 1);
-        let (source, mut destination, clock) = match paths {
+    pub(super) fn scan(pass: &Pass<'_>, ends: &mut Ends, paths: Option<&Subtrees>) -> Result<Self> {
+        let is_shared = pass
+            .options
+            .peers
+            .as_ref()
+            .is_some_and(|peers| peers.len() > 1);
+        pass.progress.scans.add(1);
+        let (mut source, mut destination, clock) = match paths {
             None if is_shared => ends.scan_share(pass)?,
             paths => ends.scan_side_by_side(pass, paths)?,
         };
 
-        let (from, to) = (pass.source, pass.destination);
+        let from = pass.source;
+        let to = pass.destination;
         match (source.survey.shape, destination.survey.shape) {
             (Shape::Missing, _) => {
                 return Err(Error::new(
@@ -54,8 +73,35 @@ impl Trees {
             }
             _ => destination.name_single_as(&source),
         }
-        let folders = pass.scope.holds.classify(&source, &pass.scope.groups);
-        Ok(Self { source, destination, folders, clock, everything: paths.is_none() })
+        if let Some(side) = pass.store_side() {
+            ends.complete_listing(pass, side, &mut source, &mut destination)?;
+        }
+        Ok(Self {
+            folders: pass.scope.holds.classify(&source, &pass.scope.groups),
+            skipped: source.survey.skipped.iter().cloned().collect(),
+            source,
+            destination,
+            clock,
+            selected: paths.cloned(),
+            abilities: pass.destination.abilities(),
+            has_store: pass.store_side().is_some(),
+            kept: HashMap::new(),
+        })
+    }
+
+    pub(super) fn is_everything(&self) -> bool {
+        self.selected.is_none()
+    }
+
+    /// Returns whether the source has nothing in `folder`. None if the scan did not cover all of it.
+    pub(super) fn is_empty_at_source(&self, folder: &RelativePath) -> Option<bool> {
+        let has_entries = self.source.subtree(folder).len() > 1
+            || self.source.survey.private_folders.contains(folder);
+        let is_covered = self
+            .selected
+            .as_ref()
+            .is_none_or(|paths| paths.covers(folder));
+        (has_entries || is_covered).then_some(!has_entries)
     }
 
     /// Tells the ledger what has become of both ends since the last pass.
@@ -73,11 +119,19 @@ impl Trees {
             return true;
         }
         let now = &self.source.survey.incarnation;
+        let Some(known) = book.incarnation(source) else {
+            return false;
+        };
+        if pass.source.identity().is_none() {
+            // The driver's restart wipes nothing, but its user may clear the folder.
+            return known
+                .folder
+                .zip(now.folder)
+                .is_none_or(|(known, now)| known == now);
+        }
         // A job also takes a new folder for a new source. Whoever types `--delete` knows what it holds.
-        book.incarnation(source).is_some_and(|known| {
-            known.machine == now.machine
-                && (known.folder == now.folder || pass.options.purpose == Purpose::Copy)
-        })
+        known.machine == now.machine
+            && (known.folder == now.folder || pass.options.purpose == Purpose::Copy)
     }
 
     /// An empty source is more often a lost volume than a wish to delete everything.
@@ -87,24 +141,29 @@ impl Trees {
 
     /// The parts of either end that could not be read.
     pub(super) fn failures(&self) -> impl Iterator<Item = &Error> {
-        self.source.survey.failures.iter().chain(&self.destination.survey.failures)
+        self.source
+            .survey
+            .failures
+            .iter()
+            .chain(&self.destination.survey.failures)
     }
 
     /// Whether both ends have the same version of the same inode. A cloned disk does too.
     pub(super) fn look_identical(&self) -> bool {
-        self.destination.survey.shape != Shape::Missing
+        !self.has_store
+            && self.destination.survey.shape != Shape::Missing
             && self.source.survey.root.stamp() == self.destination.survey.root.stamp()
     }
 
     /// Whether both ends are one, on storage that they share. One inside the other is an error.
     ///
     /// Inode numbers can only raise the suspicion, since they repeat between file systems.
-    pub(super) fn are_one(&self, pass: &Pass<'_>, ends: &mut Ends<'_>) -> Result<bool> {
-        if self.destination.survey.shape != Shape::Folder {
+    pub(super) fn are_one(&self, pass: &Pass<'_>, ends: &mut Ends) -> Result<bool> {
+        if self.has_store || self.destination.survey.shape != Shape::Folder {
             return Ok(self.look_identical());
         }
-        let (source_root, destination_root) =
-            (self.source.survey.root.inode, self.destination.survey.root.inode);
+        let source_root = self.source.survey.root.inode;
+        let destination_root = self.destination.survey.root.inode;
         if source_root == destination_root && ends.see_one_folder(None, None)? == Some(true) {
             return Ok(true);
         }
@@ -121,7 +180,10 @@ impl Trees {
         // A source inside its destination is in danger only from deletion, or from its own contents.
         if let Some(path) = folder_with(&self.destination, source_root)
             && (pass.options.delete
-                || path.ancestors().chain([path.clone()]).any(|path| self.source.get(&path).is_some()))
+                || path
+                    .ancestors()
+                    .chain([path.clone()])
+                    .any(|path| self.source.get(&path).is_some()))
             && ends.see_one_folder(None, Some(path))? == Some(true)
         {
             return Err(nested(pass.source, pass.destination, path));
@@ -138,9 +200,18 @@ fn folder_with(listing: &Listing, inode: u64) -> Option<&RelativePath> {
         .map(|entry| &entry.path)
 }
 
-impl<'a> Ends<'a> {
-    pub(super) fn open(pass: &Pass<'a>) -> Result<Self> {
-        Ok(Self { source: pass.source.port(pass.cancel)?, destination: pass.destination.port(pass.cancel)? })
+impl Ends {
+    pub(super) fn open(pass: &Pass<'_>) -> Result<Self> {
+        let open = |end: &Location| {
+            Ok::<_, Error>(
+                end.port(pass.cancel)?
+                    .charging(pass.options.memory.as_ref()),
+            )
+        };
+        Ok(Self {
+            source: open(pass.source)?,
+            destination: open(pass.destination)?,
+        })
     }
 
     /// Also returns the ledger's clock before the destination was scanned.
@@ -150,12 +221,89 @@ impl<'a> Ends<'a> {
         paths: Option<&Subtrees>,
     ) -> Result<(Listing, Listing, u64)> {
         let excludes = &pass.options.excludes;
+        let expected = if pass.destination.is_store() {
+            Some(
+                if self.source.kind()?.is_some_and(|kind| kind != Kind::Folder) {
+                    Shape::Single
+                } else {
+                    Shape::Folder
+                },
+            )
+        } else {
+            None
+        };
         thread::scope(|scope| {
             let source = scope.spawn(|| self.source.scan(paths, excludes));
             let clock = pass.ledger.update(|book| book.clock);
-            let destination = self.destination.scan(paths, excludes);
-            Ok((crate::join(source)?, destination?, clock?))
+            let destination = self.destination.scan_selection(Selection {
+                paths,
+                excludes,
+                expected,
+            });
+            Ok((crate::threads::join(source)?, destination?, clock?))
         })
+    }
+
+    /// Fills in what a store's listing leaves out and the plan needs: the targets of links, and the modes of
+    /// the folders that a source has objects for. Where the ledger shows that the other end has the same,
+    /// that saves the request.
+    fn complete_listing(
+        &mut self,
+        pass: &Pass<'_>,
+        side: Side,
+        source: &mut Listing,
+        destination: &mut Listing,
+    ) -> Result<()> {
+        let is_lacking = |entry: &&Entry| match side {
+            Side::Source => !entry.is_file() && entry.status.medium == Medium::Object,
+            Side::Destination => {
+                entry.target().is_some()
+                    && destination
+                        .get(&entry.path)
+                        .is_some_and(|copy| copy.target().is_some())
+            }
+        };
+        let lacking: Vec<_> = source.entries().iter().filter(is_lacking).collect();
+        if lacking.is_empty() {
+            return Ok(());
+        }
+        let mut fuller = Vec::new();
+        let mut unknown = Vec::new();
+        pass.ledger.update(|book| {
+            let id = book.find_source(&pass.source.origin());
+            for entry in lacking {
+                let record = id.and_then(|id| book.record(&entry.path, id));
+                let is_same = |copy: &&Entry| {
+                    record.is_some_and(|it| it.version.stamp == entry.stamp() && it.describes(copy))
+                };
+                let copy = destination.get(&entry.path);
+                match (side, copy.filter(is_same)) {
+                    (Side::Source, Some(copy)) => fuller.push(described_like(entry, copy)),
+                    (Side::Destination, Some(copy)) => fuller.push(described_like(copy, entry)),
+                    (Side::Source, None) => unknown.push(entry.clone()),
+                    (Side::Destination, None) => unknown.extend(copy.cloned()),
+                }
+            }
+        })?;
+        let (store, listing) = match side {
+            Side::Source => (&mut self.source, source),
+            Side::Destination => (&mut self.destination, destination),
+        };
+        for (listed, inspected) in unknown.iter().zip(store.inspect(&unknown)?) {
+            match inspected {
+                Some(entry) => fuller.push(entry),
+                None if side == Side::Destination => {}
+                None => {
+                    let message = format!(
+                        "\"{}\" changed or is damaged in {}; try again, or delete it",
+                        listed.path, pass.source
+                    );
+                    return Err(Error::new(ErrorKind::Incomplete, message));
+                }
+            }
+        }
+        listing.complete(fuller);
+        Ok(())
     }
 
     /// The same, but of the destination only the top-level names that this source has, or has had.
@@ -166,11 +314,20 @@ impl<'a> Ends<'a> {
             let known = book.find_source(&pass.source.origin());
             let had = known.into_iter().flat_map(|known| book.paths_of(known));
             let paths = source.entries().iter().map(|entry| &entry.path).chain(had);
-            let names: HashSet<_> =
-                paths.filter_map(|path| path.as_bytes().split(|&byte| byte == b'/').next()).collect();
-            (names.into_iter().map(RelativePath::new).collect::<Result<Subtrees>>(), book.clock)
+            let names: HashSet<_> = paths
+                .filter_map(|path| path.as_bytes().split(|&byte| byte == b'/').next())
+                .collect();
+            (
+                names
+                    .into_iter()
+                    .map(RelativePath::new)
+                    .collect::<Result<Subtrees>>(),
+                book.clock,
+            )
         })?;
-        let destination = self.destination.scan(Some(&share?), &pass.options.excludes)?;
+        let destination = self
+            .destination
+            .scan(Some(&share?), &pass.options.excludes)?;
         Ok((source, destination, clock))
     }
 
@@ -180,12 +337,16 @@ impl<'a> Ends<'a> {
         in_source: Option<&RelativePath>,
         in_destination: Option<&RelativePath>,
     ) -> Result<Option<bool>> {
-        let token = crate::random_id()?;
-        if !self.destination.marker(in_destination, token, MarkerAction::Create)? {
+        let token = crate::random::id()?;
+        if !self
+            .destination
+            .marker(in_destination, token, MarkerAction::Create)?
+        {
             return Ok(None);
         }
         let found = self.source.marker(in_source, token, MarkerAction::Find);
-        self.destination.marker(in_destination, token, MarkerAction::Remove)?;
+        self.destination
+            .marker(in_destination, token, MarkerAction::Remove)?;
         found.map(Some)
     }
 
@@ -198,21 +359,29 @@ impl<'a> Ends<'a> {
             return Ok(Vec::new());
         }
         let (ours, theirs) = thread::scope(|scope| {
-            let ours = scope.spawn(|| self.source.digests(ranges));
-            let theirs = self.destination.digests(ranges);
-            (crate::join(ours), theirs)
+            let ours = scope.spawn(|| self.source.digests(Algorithm::Blake3, ranges));
+            let theirs = self.destination.digests(Algorithm::Blake3, ranges);
+            (crate::threads::join(ours), theirs)
         });
         let same = |(ours, theirs): (Option<Hashed>, Option<Hashed>)| {
             Some(ours?).filter(|ours| theirs.is_some_and(|theirs| theirs.digest == ours.digest))
         };
-        Ok(ours?.into_iter().zip(theirs?).map(|pair| same(pair).map(|ours| ours.certainty)).collect())
+        Ok(ours?
+            .into_iter()
+            .zip(theirs?)
+            .map(|pair| same(pair).map(|ours| ours.certainty))
+            .collect())
     }
+}
 
-    /// The same for whole files, each of which has the same size at both ends.
-    pub(super) fn compare<'e>(
-        &mut self,
-        files: impl Iterator<Item = &'e Entry>,
-    ) -> Result<Vec<Option<Certainty>>> {
-        self.compare_ranges(&files.map(|file| (file.path.clone(), 0..file.size())).collect::<Vec<_>>())
+/// Returns `object` with the target, mode and time of `twin`.
+fn described_like(object: &Entry, twin: &Entry) -> Entry {
+    let status = object
+        .status
+        .described(twin.status.mode, twin.status.modified);
+    Entry {
+        kind: twin.kind.clone(),
+        status,
+        ..object.clone()
     }
 }

@@ -50,7 +50,12 @@ impl Channel {
             zstd: None,
             bytes: 0,
         };
-        let sender = Sender { carrier, frame: vec![0; HEADER], packer: Packer::default(), bytes: 0 };
+        let sender = Sender {
+            carrier,
+            frame: vec![0; HEADER],
+            packer: Packer::default(),
+            bytes: 0,
+        };
         Self { sender, receiver }
     }
 
@@ -105,11 +110,19 @@ impl Sender {
     /// Queues a message. It goes out when its frame is full, or on [`Self::flush`].
     pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
         let start = self.frame.len();
-        if postcard::to_io(message, &mut self.frame).is_err() || self.frame.len() > HEADER + MAX_FRAME {
+        if postcard::to_io(message, &mut self.frame).is_err()
+            || self.frame.len() > HEADER + MAX_FRAME
+        {
             self.frame.truncate(start);
-            return Err(Error::invalid("a message does not fit the frame limit of 8 MiB"));
+            return Err(Error::invalid(
+                "a message does not fit the frame limit of 8 MiB",
+            ));
         }
-        if self.frame.len() >= FULL_FRAME { self.flush() } else { Ok(()) }
+        if self.frame.len() >= FULL_FRAME {
+            self.flush()
+        } else {
+            Ok(())
+        }
     }
 
     pub fn flush(&mut self) -> Result<()> {
@@ -117,7 +130,11 @@ impl Sender {
         if length == 0 {
             return Ok(());
         }
-        let packed = if self.carrier.is_fast() { None } else { self.packer.pack(&self.frame[HEADER..]) };
+        let packed = if self.carrier.is_fast() {
+            None
+        } else {
+            self.packer.pack(&self.frame[HEADER..])
+        };
         let (frame, unpacked_length) = match packed {
             Some(packed) => (packed, length),
             None => (&mut self.frame[..], 0),
@@ -166,7 +183,11 @@ impl Packer {
         }
         let worthwhile = HEADER + payload.len() / 5 * 4;
         self.frame.resize(worthwhile.max(self.frame.len()), 0);
-        match self.zstd.as_mut()?.compress_to_buffer(payload, &mut self.frame[HEADER..worthwhile]) {
+        match self
+            .zstd
+            .as_mut()?
+            .compress_to_buffer(payload, &mut self.frame[HEADER..worthwhile])
+        {
             Ok(length) => {
                 self.backoff = 0;
                 Some(&mut self.frame[..HEADER + length])
@@ -207,27 +228,44 @@ impl Receiver {
 
     fn read_frame(&mut self) -> Result<()> {
         let mut header = [[0; 4]; 3];
-        self.carrier.read_exact(header.as_flattened_mut()).map_err(lost)?;
+        self.carrier
+            .read_exact(header.as_flattened_mut())
+            .map_err(lost)?;
         let [length, unpacked_length, expected] = header.map(u32::from_le_bytes);
-        let (length, unpacked_length) = (length as usize, unpacked_length as usize);
+        let length = length as usize;
+        let unpacked_length = unpacked_length as usize;
         if length.max(unpacked_length) > MAX_FRAME {
             return Err(Error::protocol("a frame is over the limit of 8 MiB"));
         }
 
-        let payload = prefix(if unpacked_length == 0 { &mut self.frame } else { &mut self.packed }, length);
+        let payload = prefix(
+            if unpacked_length == 0 {
+                &mut self.frame
+            } else {
+                &mut self.packed
+            },
+            length,
+        );
         self.carrier.read_exact(payload).map_err(lost)?;
         self.bytes += (HEADER + length) as u64;
         if checksum(header.as_flattened(), payload) != expected {
             return Err(Error::protocol("a frame was damaged on the way"));
         }
-        self.unread = 0..if unpacked_length == 0 { length } else { self.unpack(length, unpacked_length)? };
+        self.unread = 0..if unpacked_length == 0 {
+            length
+        } else {
+            self.unpack(length, unpacked_length)?
+        };
         Ok(())
     }
 
     fn unpack(&mut self, length: usize, unpacked_length: usize) -> Result<usize> {
         let zstd = self.zstd.get_or_insert_default();
-        zstd.decompress_to_buffer(&self.packed[..length], prefix(&mut self.frame, unpacked_length))
-            .map_err(|error| Error::protocol(format_args!("a frame does not decompress ({error})")))
+        zstd.decompress_to_buffer(
+            &self.packed[..length],
+            prefix(&mut self.frame, unpacked_length),
+        )
+        .map_err(|error| Error::protocol(format_args!("a frame does not decompress ({error})")))
     }
 }
 

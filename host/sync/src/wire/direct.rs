@@ -57,14 +57,22 @@ impl Dialer {
         let identity = Identity::generate()?;
         let mut knock = [0; 16];
         getrandom::fill(&mut knock).map_err(|error| io::Error::other(error.to_string()))?;
-        let offer = Offer { addresses: addresses.to_vec(), knock, key: identity.public_key() };
+        let offer = Offer {
+            addresses: addresses.to_vec(),
+            knock,
+            key: identity.public_key(),
+        };
         let acceptance = exchange(offer).map_err(io::Error::other)?;
         let config = identity.client(acceptance.key)?;
 
         let mut failure = io::Error::other("the agent cannot listen on a port");
         for (&address, port) in addresses.iter().zip(acceptance.ports) {
             let Some(port) = port else { continue };
-            let dialer = Self { address: SocketAddr::new(address, port), knock, config: config.clone() };
+            let dialer = Self {
+                address: SocketAddr::new(address, port),
+                knock,
+                config: config.clone(),
+            };
             match dialer.dial() {
                 Ok(channel) => return Ok((dialer, channel)),
                 Err(error) => failure = io::Error::other(format!("{}: {error}", dialer.address)),
@@ -78,8 +86,8 @@ impl Dialer {
         prepare(&socket)?;
         detect_stalls(&socket);
         (&socket).write_all(&self.knock)?;
-        let tls =
-            ClientConnection::new(self.config.clone(), self.address.ip().into()).map_err(io::Error::other)?;
+        let tls = ClientConnection::new(self.config.clone(), self.address.ip().into())
+            .map_err(io::Error::other)?;
         Secured::handshake(tls.into(), socket).map(|secured| Channel::new(secured))
     }
 }
@@ -105,8 +113,14 @@ impl Listener {
         serve: impl Fn(Channel) + Send + Sync + 'static,
     ) -> io::Result<(Self, Acceptance)> {
         let identity = Identity::generate()?;
-        let mut acceptance = Acceptance { ports: Vec::new(), key: identity.public_key() };
-        let mut listener = Self { closed: Cancel::new(), _ports: Vec::new() };
+        let mut acceptance = Acceptance {
+            ports: Vec::new(),
+            key: identity.public_key(),
+        };
+        let mut listener = Self {
+            closed: Cancel::new(),
+            _ports: Vec::new(),
+        };
         let gate = Arc::new(Gate {
             knock: offer.knock,
             config: identity.server(offer.key)?,
@@ -116,19 +130,27 @@ impl Listener {
         });
         for address in offer.addresses {
             // Behind NAT, the address that the host dials is none of the node's own.
-            let any: IpAddr =
-                if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-            let Ok(port) =
-                TcpListener::bind((address, 0)).or_else(|_| TcpListener::bind((any, 0))).map(Arc::new)
+            let any: IpAddr = if address.is_ipv4() {
+                Ipv4Addr::UNSPECIFIED.into()
+            } else {
+                Ipv6Addr::UNSPECIFIED.into()
+            };
+            let Ok(port) = TcpListener::bind((address, 0))
+                .or_else(|_| TcpListener::bind((any, 0)))
+                .map(Arc::new)
             else {
                 acceptance.ports.push(None);
                 continue;
             };
             acceptance.ports.push(Some(port.local_addr()?.port()));
-            listener.closed.register(Arc::downgrade(&port) as Weak<dyn Interrupt>);
+            listener
+                .closed
+                .register(Arc::downgrade(&port) as Weak<dyn Interrupt>);
             listener._ports.push(port.clone());
             let gate = gate.clone();
-            thread::Builder::new().name("direct-accept".into()).spawn(move || gate.accept_all(&port))?;
+            thread::Builder::new()
+                .name("direct-accept".into())
+                .spawn(move || gate.accept_all(&port))?;
         }
         Ok((listener, acceptance))
     }
@@ -200,7 +222,11 @@ impl Secured {
         tls.set_buffer_limit(Some(512 << 10));
         // rustls asks for a few kilobytes at a time.
         let reader = BufReader::with_capacity(READ_BUFFER, socket.try_clone()?);
-        Ok(Arc::new(Self { socket, tls: Mutex::new((tls, reader)), near }))
+        Ok(Arc::new(Self {
+            socket,
+            tls: Mutex::new((tls, reader)),
+            near,
+        }))
     }
 }
 
@@ -283,7 +309,8 @@ mod tests {
     #[test]
     fn an_overheard_knock_is_useless_without_the_key() {
         let agent = Identity::generate().unwrap();
-        let (host, thief) = (Identity::generate().unwrap(), Identity::generate().unwrap());
+        let host = Identity::generate().unwrap();
+        let thief = Identity::generate().unwrap();
         let agent_key = agent.public_key();
         let gate = Gate {
             knock: [7; 16],
@@ -295,7 +322,11 @@ mod tests {
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         for (identity, admitted) in [(thief, false), (host, true)] {
             let config = identity.client(agent_key.clone()).unwrap();
-            let dialer = Dialer { address: port.local_addr().unwrap(), knock: [7; 16], config };
+            let dialer = Dialer {
+                address: port.local_addr().unwrap(),
+                knock: [7; 16],
+                config,
+            };
             thread::scope(|scope| {
                 let dialing = scope.spawn(|| dialer.dial());
                 assert_eq!(gate.admit(port.accept().unwrap().0).is_ok(), admitted);
@@ -310,9 +341,18 @@ mod tests {
         let negotiated = Dialer::negotiate(&[Ipv4Addr::LOCALHOST.into()], |offer| {
             let (started, acceptance) = Listener::start(offer, drop).unwrap();
             listener = Some(started);
-            Ok(Acceptance { key: Identity::generate().unwrap().public_key(), ..acceptance })
+            Ok(Acceptance {
+                key: Identity::generate().unwrap().public_key(),
+                ..acceptance
+            })
         });
-        assert!(negotiated.err().unwrap().to_string().contains("UnknownIssuer"));
+        assert!(
+            negotiated
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("UnknownIssuer")
+        );
     }
 
     #[test]
@@ -333,6 +373,9 @@ mod tests {
     fn the_port_closes_with_the_listener() {
         let (listener, dialer) = echoing_agent();
         drop(listener);
-        assert_eq!(TcpStream::connect(dialer.address).unwrap_err().kind(), io::ErrorKind::ConnectionRefused);
+        assert_eq!(
+            TcpStream::connect(dialer.address).unwrap_err().kind(),
+            io::ErrorKind::ConnectionRefused
+        );
     }
 }

@@ -2,7 +2,9 @@
 
 use std::io::{BufRead, Write};
 
-use crate::{Error, ErrorKind, Result, printable};
+use nodeferry_base::text::printable;
+
+use crate::{Error, ErrorKind, Result};
 
 const MAGIC: &[u8] = b"\0nodeferry-agent\0";
 /// Both ends must speak exactly this version.
@@ -12,14 +14,19 @@ const MAX_NOISE: usize = 1 << 20;
 
 pub(crate) fn send(writer: &mut impl Write) -> Result<()> {
     let greeting = [MAGIC, &PROTOCOL_VERSION.to_le_bytes()].concat();
-    writer.write_all(&greeting).and_then(|()| writer.flush()).map_err(Error::lost)
+    writer
+        .write_all(&greeting)
+        .and_then(|()| writer.flush())
+        .map_err(Error::lost)
 }
 
 pub(crate) fn expect(reader: &mut impl BufRead) -> Result<()> {
     let mut seen = Vec::new();
     while !seen.ends_with(MAGIC) {
         if seen.len() > MAX_NOISE {
-            return Err(Error::protocol("the node printed over 1 MiB before the agent started"));
+            return Err(Error::protocol(
+                "the node printed over 1 MiB before the agent started",
+            ));
         }
         let mut byte = [0];
         if let Err(cause) = reader.read_exact(&mut byte) {

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::direct::Offer;
 use crate::disk::address::Address;
-use crate::{Channel, Entry, Error, RelativePath, Result, Stamp, Timestamp};
+use crate::{Entry, Error, RelativePath, Result, Stamp, Timestamp};
 
 /// The first message on a channel. It says what the channel is for.
 #[derive(Serialize, Deserialize)]
-pub enum Request {
+pub enum ChannelKind {
     /// Running a command.
     Command,
     /// Any number of operations on one location.
@@ -18,7 +18,10 @@ pub enum Request {
     /// Listening on the direct route, for as long as the channel is open.
     Listen(Offer),
     /// A stream of what changes in a location.
-    Watch { address: Address, excludes: Vec<String> },
+    Watch {
+        address: Address,
+        excludes: Vec<String>,
+    },
 }
 
 /// Each is answered by one `Result`, after whatever it streams.
@@ -35,7 +38,7 @@ pub(crate) enum Operation {
     Reachable(Vec<RelativePath>),
     /// Whether anything has been moved into the root or one of these folders.
     MovedSince(Timestamp, Vec<RelativePath>),
-    Digests(Vec<(RelativePath, Range<u64>)>),
+    Digests(Algorithm, Vec<(RelativePath, Range<u64>)>),
     /// Streams the [`Piece`]s of each file, and has no other answer.
     Read {
         single: bool,
@@ -60,7 +63,7 @@ pub(crate) enum Operation {
 
 /// A file with a random name shows whether two ends see the same folder.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) enum MarkerAction {
+pub enum MarkerAction {
     Create,
     Find,
     Remove,
@@ -76,6 +79,10 @@ pub struct Manner {
     /// It holds results. A file that gives way to a shorter one is kept in the private folder, and a
     /// large file, a group or a replacement is on stable storage before it gets its name.
     pub keeps_replaced: bool,
+    /// The user asked for an exact copy, so what the listing hides may go as well.
+    pub mirrors: bool,
+    /// In a store, a link only hides the objects that it replaces.
+    pub links_only_hide: bool,
     /// Marks this source's partial files.
     pub tag: u64,
     /// The mode for a folder that this pass makes, set before anything is in it.
@@ -97,22 +104,18 @@ pub struct Finish {
 pub enum Step {
     /// From now on, builds this folder out of sight. A `group` appears only when it is published.
     /// Any other also appears if the pass fails, with the files that were whole by then.
-    Stage {
-        path: RelativePath,
-        group: bool,
-    },
+    Stage { path: RelativePath, group: bool },
     /// Moves a staged folder into place, keeping whatever else is in the old one.
     Publish(RelativePath),
     /// Makes sure of a writable folder, replacing a file or link.
-    MakeFolder {
-        path: RelativePath,
-        mode: u32,
-    },
+    MakeFolder { path: RelativePath, mode: u32 },
     /// Gives a folder its final mode and time.
     SealFolder {
         path: RelativePath,
         mode: u32,
         modified: Timestamp,
+        /// Whether the source has nothing in it. None if that was not looked at.
+        is_empty: Option<bool>,
     },
     Symlink {
         path: RelativePath,
@@ -126,10 +129,7 @@ pub enum Step {
         stamp: Stamp,
     },
     /// Removes a file or link, if it still has this copy stamp.
-    Remove {
-        path: RelativePath,
-        stamp: Stamp,
-    },
+    Remove { path: RelativePath, stamp: Stamp },
     /// Removes a folder, if it is empty.
     RemoveFolder(RelativePath),
     /// Removes a folder and all that is in it, at once.
@@ -150,7 +150,10 @@ impl Step {
         if entry.is_folder() {
             Self::RemoveFolder(path)
         } else {
-            Self::Remove { path, stamp: entry.status.copy_stamp() }
+            Self::Remove {
+                path,
+                stamp: entry.status.copy_stamp(),
+            }
         }
     }
 }
@@ -160,7 +163,7 @@ impl Step {
 pub enum Outcome {
     /// With the copy stamp of the result, if it is a file or link.
     Done(Stamp),
-    /// The destination already held these bytes.
+    /// The destination already held these bytes, or had nothing of its own to remove.
     Unchanged(Stamp),
     /// The source no longer has the file.
     Vanished,
@@ -177,77 +180,117 @@ impl Outcome {
     }
 
     pub fn failure(self) -> Option<Error> {
-        if let Self::Failed(error) = self { Some(error) } else { None }
+        if let Self::Failed(error) = self {
+            Some(error)
+        } else {
+            None
+        }
     }
 }
 
-/// Half a BLAKE3 hash.
-pub(crate) type Digest = [u8; 16];
+/// Fails with the first of `outcomes` that is a failure.
+pub(crate) fn first_failure(outcomes: Vec<Outcome>) -> Result<()> {
+    match outcomes.into_iter().find_map(Outcome::failure) {
+        Some(error) => Err(error),
+        None => Ok(()),
+    }
+}
+
+/// How to hash a part of a file.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Algorithm {
+    Blake3,
+    /// For comparing with a store's checksum.
+    Md5,
+    /// The digest that would end a transfer of the whole file to a destination that has none of it.
+    Transfer,
+}
+
+/// Half a BLAKE3 hash, or an MD5.
+pub type Digest = [u8; 16];
 
 /// The hash of a part of a file.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Hashed {
-    pub(crate) digest: Digest,
-    pub(crate) certainty: Certainty,
+pub struct Hashed {
+    pub digest: Digest,
+    pub certainty: Certainty,
 }
 
 /// A file that the source is to send.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Order {
-    pub(crate) path: RelativePath,
-    pub(crate) signature: Signature,
+pub struct Order {
+    pub path: RelativePath,
+    pub signature: Signature,
     /// If it is shorter than this and open for writing, it is unfinished.
-    pub(crate) least_size: u64,
+    pub least_size: u64,
+    /// The mode to give it if the source keeps none.
+    pub usual_mode: u32,
 }
 
 /// A file that the destination is about to receive.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Wanted {
-    pub(crate) path: RelativePath,
-    pub(crate) size: u64,
+pub struct Wanted {
+    pub path: RelativePath,
+    pub size: u64,
     /// Whether the old file is worth hashing.
-    pub(crate) reuse: bool,
+    pub reuse: bool,
+    /// The source's version, if the source cannot check blocks. Only a part of that very version is offered.
+    pub only_part_of: Option<Stamp>,
 }
 
 /// The blocks that a destination already has. All but the last are whole.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Signature {
+pub struct Signature {
     /// Blocks are this many doublings larger than the smallest.
-    pub(crate) scale: u8,
-    pub(crate) length: u64,
-    pub(crate) blocks: Vec<Digest>,
+    pub scale: u8,
+    pub length: u64,
+    pub blocks: Vec<Digest>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Target {
-    pub(crate) path: RelativePath,
+pub struct Target {
+    pub path: RelativePath,
     /// The copy stamp of what may be replaced. None allows anything.
-    pub(crate) replaces: Option<Stamp>,
-    pub(crate) keep: Keep,
+    pub replaces: Option<Stamp>,
+    pub keep: Keep,
 }
 
 /// When a destination of results keeps the old version of a file. It never does if that only grew.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Keep {
+pub enum Keep {
     #[default]
     IfLonger,
     /// Also if the new version is open for writing: the old one was a finished save.
     IfLongerOrOpen,
     Always,
+    /// The source has kept it, and sends it apart.
+    Never,
+}
+
+impl Keep {
+    /// Whether a version of `old_size` bytes is kept when `new` replaces it.
+    pub fn applies(self, old_size: u64, new: &Header) -> bool {
+        match self {
+            Self::IfLonger => old_size > new.size,
+            Self::IfLongerOrOpen => old_size > new.size || new.is_open,
+            Self::Always => true,
+            Self::Never => false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Header {
-    pub(crate) size: u64,
-    pub(crate) mode: u32,
-    pub(crate) modified: Timestamp,
-    pub(crate) sparse: bool,
-    pub(crate) is_open: bool,
+pub struct Header {
+    pub size: u64,
+    pub mode: u32,
+    pub modified: Timestamp,
+    pub sparse: bool,
+    pub is_open: bool,
 }
 
 /// A file is `Begin`, its content in order, and `End`. `Abandon` may cut it short at any point.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Piece<'a> {
+pub enum Piece<'a> {
     Begin(Header),
     Data(#[serde(serialize_with = "as_bytes")] &'a [u8]),
     /// The block at this offset is the one in the signature.
@@ -264,30 +307,18 @@ pub(crate) enum Piece<'a> {
     Abandon(Outcome),
 }
 
-impl Piece<'_> {
-    /// Hands on the pieces of the next `count` files.
-    pub(crate) fn receive_files(channel: &mut Channel, mut count: usize, sink: &mut Sink<'_>) -> Result<()> {
-        while count > 0 {
-            let piece = channel.receive()?;
-            count -= usize::from(matches!(piece, Piece::End { .. } | Piece::Abandon(_)));
-            sink(piece)?;
-        }
-        Ok(())
-    }
-}
-
-pub(crate) type Sink<'a> = dyn FnMut(Piece<'_>) -> Result<()> + 'a;
+pub type Sink<'a> = dyn FnMut(Piece<'_>) -> Result<()> + 'a;
 
 /// The version of a source file that was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Version {
-    pub(crate) stamp: Stamp,
-    pub(crate) certainty: Certainty,
+pub struct Version {
+    pub stamp: Stamp,
+    pub certainty: Certainty,
 }
 
 /// Whether a file can change without changing its stamp. Stored: add cases only at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Certainty {
+pub enum Certainty {
     /// It can: it was written within a tick of the clock, or its copy is in doubt.
     Recent,
     Settled,
@@ -304,8 +335,15 @@ impl Version {
 
 impl From<&Entry> for Version {
     fn from(entry: &Entry) -> Self {
-        let certainty = if entry.settled { Certainty::Settled } else { Certainty::Recent };
-        Self { stamp: entry.stamp(), certainty }
+        let certainty = if entry.settled {
+            Certainty::Settled
+        } else {
+            Certainty::Recent
+        };
+        Self {
+            stamp: entry.stamp(),
+            certainty,
+        }
     }
 }
 

@@ -68,7 +68,12 @@ struct Slot {
 
 impl Slot {
     fn new() -> Self {
-        Self { incoming: VecDeque::new(), consumed: 0, credit: WINDOW, closed_by_peer: false }
+        Self {
+            incoming: VecDeque::new(),
+            consumed: 0,
+            credit: WINDOW,
+            closed_by_peer: false,
+        }
     }
 }
 
@@ -91,7 +96,8 @@ impl Mux {
             changed: Condvar::new(),
             queued: Condvar::new(),
         }));
-        let (reading, writing) = (mux.0.clone(), mux.0.clone());
+        let reading = mux.0.clone();
+        let writing = mux.0.clone();
         thread::Builder::new()
             .name("mux-read".into())
             .spawn(move || reading.end(reading.read_all(role, reader)))?;
@@ -107,14 +113,22 @@ impl Mux {
         state.next_id = id.wrapping_add(1);
         state.streams.insert(id, Slot::new());
         self.0.queue(&mut state, OPEN, id, 0);
-        Stream { shared: self.0.clone(), id }
+        Stream {
+            shared: self.0.clone(),
+            id,
+        }
     }
 
     pub(crate) fn accept(&self) -> io::Result<Stream> {
         let mut state = self.0.state.lock();
         loop {
             match state.unaccepted.pop_front() {
-                Some(id) => return Ok(Stream { shared: self.0.clone(), id }),
+                Some(id) => {
+                    return Ok(Stream {
+                        shared: self.0.clone(),
+                        id,
+                    });
+                }
                 None => self.0.wait(&mut state)?,
             }
         }
@@ -151,10 +165,16 @@ impl Shared {
 
     fn check(&self, state: &mut State) -> io::Result<()> {
         if state.ended.is_none() && state.last_heard.elapsed() >= SILENCE_LIMIT {
-            self.end_locked(state, format!("nothing was heard for {} s", SILENCE_LIMIT.as_secs()));
+            self.end_locked(
+                state,
+                format!("nothing was heard for {} s", SILENCE_LIMIT.as_secs()),
+            );
         }
         match &state.ended {
-            Some(reason) => Err(io::Error::new(io::ErrorKind::ConnectionAborted, reason.clone())),
+            Some(reason) => Err(io::Error::new(
+                io::ErrorKind::ConnectionAborted,
+                reason.clone(),
+            )),
             None => Ok(()),
         }
     }
@@ -179,7 +199,11 @@ impl Shared {
         loop {
             let mut state = self.state.lock();
             let idle = |state: &mut State| state.outgoing.is_empty() && state.ended.is_none();
-            if self.queued.wait_while_for(&mut state, idle, HEARTBEAT_EVERY).timed_out() {
+            if self
+                .queued
+                .wait_while_for(&mut state, idle, HEARTBEAT_EVERY)
+                .timed_out()
+            {
                 self.queue(&mut state, HEARTBEAT, 0, 0);
             }
             if state.outgoing.is_empty() {
@@ -201,7 +225,8 @@ impl Shared {
             let mut header = [0; 9];
             reader.read_exact(&mut header)?;
             let [kind, a, b, c, d, number @ ..] = header;
-            let (id, number) = (u32::from_le_bytes([a, b, c, d]), u32::from_le_bytes(number) as usize);
+            let id = u32::from_le_bytes([a, b, c, d]);
+            let number = u32::from_le_bytes(number) as usize;
             if kind == DATA {
                 if number > MAX_PACKET {
                     return damaged("a packet is over the limit of 256 KiB");
@@ -277,8 +302,11 @@ impl Write for &Stream {
         loop {
             self.shared.check(&mut state)?;
             let has_room = state.outgoing.len() < MAX_QUEUED;
-            let slot =
-                state.streams.get_mut(&self.id).filter(|slot| !slot.closed_by_peer).ok_or_else(closed)?;
+            let slot = state
+                .streams
+                .get_mut(&self.id)
+                .filter(|slot| !slot.closed_by_peer)
+                .ok_or_else(closed)?;
             if slot.credit == 0 || !has_room {
                 self.shared.wait(&mut state)?;
                 continue;

@@ -12,7 +12,8 @@ use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, ServerConfig,
+    SignatureScheme,
 };
 
 /// A fresh Ed25519 key. Its private half never leaves the process.
@@ -24,19 +25,32 @@ pub(super) struct Identity {
 
 impl Identity {
     pub(super) fn generate() -> io::Result<Self> {
-        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it keeps the agent small")]
+        #[allow(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but it keeps the agent small"
+        )]
         let provider = Arc::new(CryptoProvider {
             cipher_suites: vec![cipher_suite::TLS13_AES_128_GCM_SHA256],
             kx_groups: vec![kx_group::X25519],
             ..rustls::crypto::ring::default_provider()
         });
-        let pkcs8 = ring::signature::Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new())
-            .map_err(|_| io::Error::other("cannot generate a key"))?;
+        let pkcs8 =
+            ring::signature::Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new())
+                .map_err(|_| io::Error::other("cannot generate a key"))?;
         let private = PrivatePkcs8KeyDer::from(pkcs8.as_ref().to_vec());
-        let signer = provider.key_provider.load_private_key(private.into()).map_err(io::Error::other)?;
-        let public =
-            signer.public_key().ok_or_else(|| io::Error::other("the key has no public half"))?.to_vec();
-        Ok(Self { key: Arc::new(CertifiedKey::new(vec![public.clone().into()], signer)), public, provider })
+        let signer = provider
+            .key_provider
+            .load_private_key(private.into())
+            .map_err(io::Error::other)?;
+        let public = signer
+            .public_key()
+            .ok_or_else(|| io::Error::other("the key has no public half"))?
+            .to_vec();
+        Ok(Self {
+            key: Arc::new(CertifiedKey::new(vec![public.clone().into()], signer)),
+            public,
+            provider,
+        })
     }
 
     pub(super) fn public_key(&self) -> Vec<u8> {
@@ -48,7 +62,10 @@ impl Identity {
             .with_protocol_versions(&[&rustls::version::TLS13])
             .map_err(io::Error::other)?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Pinned { key: server_key, provider: self.provider }))
+            .with_custom_certificate_verifier(Arc::new(Pinned {
+                key: server_key,
+                provider: self.provider,
+            }))
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.key)));
         Ok(Arc::new(config))
     }
@@ -57,7 +74,10 @@ impl Identity {
         let mut config = ServerConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&rustls::version::TLS13])
             .map_err(io::Error::other)?
-            .with_client_cert_verifier(Arc::new(Pinned { key: client_key, provider: self.provider }))
+            .with_client_cert_verifier(Arc::new(Pinned {
+                key: client_key,
+                provider: self.provider,
+            }))
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(self.key)));
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config))
@@ -74,7 +94,11 @@ type Verified<T> = Result<T, rustls::Error>;
 
 impl Pinned {
     fn check_key(&self, presented: &[u8]) -> Verified<()> {
-        if presented == self.key { Ok(()) } else { Err(CertificateError::UnknownIssuer.into()) }
+        if presented == self.key {
+            Ok(())
+        } else {
+            Err(CertificateError::UnknownIssuer.into())
+        }
     }
 
     fn check_signature(
@@ -127,7 +151,8 @@ impl ServerCertVerifier for Pinned {
         _: &[u8],
         _: UnixTime,
     ) -> Verified<ServerCertVerified> {
-        self.check_key(key).map(|()| ServerCertVerified::assertion())
+        self.check_key(key)
+            .map(|()| ServerCertVerified::assertion())
     }
 
     verify_signatures!();
@@ -144,7 +169,8 @@ impl ClientCertVerifier for Pinned {
         _: &[CertificateDer<'_>],
         _: UnixTime,
     ) -> Verified<ClientCertVerified> {
-        self.check_key(key).map(|()| ClientCertVerified::assertion())
+        self.check_key(key)
+            .map(|()| ClientCertVerified::assertion())
     }
 
     verify_signatures!();

@@ -7,7 +7,9 @@ use nodeferry_sync::{ErrorKind, Side};
 use crate::fixture::*;
 
 fn synced(mut scene: Scene) -> Scene {
-    ["keep", "ckpt_1/weights", "ckpt_1/deep/state"].iter().for_each(|path| scene.write(path, path));
+    ["keep", "ckpt_1/weights", "ckpt_1/deep/state"]
+        .iter()
+        .for_each(|path| scene.write(path, path));
     scene.sync();
     scene.options.delete = true;
     scene
@@ -33,7 +35,10 @@ fn a_missing_or_empty_source_deletes_nothing() {
         let scene = synced(scene);
         let before = snapshot(&scene.destination);
         fs::remove_dir_all(&scene.source).unwrap();
-        assert_eq!(scene.try_sync().unwrap_err().kind(), ErrorKind::SourceMissing);
+        assert_eq!(
+            scene.try_sync().unwrap_err().kind(),
+            ErrorKind::SourceMissing
+        );
         fs::create_dir(&scene.source).unwrap();
         assert!(scene.sync().warnings[0].contains("is empty"));
         assert_eq!(snapshot(&scene.destination), before);
@@ -49,8 +54,19 @@ fn an_unreadable_folder_or_file_deletes_nothing_and_stops_nothing_else() {
                 fs::rename(scene.source.join("keep"), scene.source.join("renamed")).unwrap();
                 chmod(&scene.source.join(unreadable), 0);
                 let error = scene.try_sync().unwrap_err();
-                assert!(error.to_string().contains(&format!("{unreadable}: Permission denied")), "{error}");
-                assert_eq!((error.partial().unwrap().files, error.partial().unwrap().deleted), (1, 0));
+                assert!(
+                    error
+                        .to_string()
+                        .contains(&format!("{unreadable}: Permission denied")),
+                    "{error}"
+                );
+                assert_eq!(
+                    (
+                        error.partial().unwrap().files,
+                        error.partial().unwrap().deleted
+                    ),
+                    (1, 0)
+                );
                 [&scene.source, &scene.destination]
                     .iter()
                     .for_each(|root| chmod(&root.join(unreadable), 0o755));
@@ -64,12 +80,21 @@ fn an_unreadable_folder_or_file_deletes_nothing_and_stops_nothing_else() {
 fn a_pruned_copy_is_fetched_again_only_when_it_changes() {
     both_ways(|scene| {
         let scene = synced(scene);
-        assert_eq!(scene.pass(|pass| pass.prune(Side::Destination, &paths(["ckpt_1"]))).unwrap().deleted, 4);
+        assert_eq!(
+            scene
+                .pass(|pass| pass.prune(Side::Destination, &paths(["ckpt_1"])))
+                .unwrap()
+                .deleted,
+            4
+        );
         assert_eq!((scene.outstanding(), scene.sync().files), (vec![], 0));
         assert_eq!(names(&scene.destination), ["keep"]);
         scene.write("ckpt_1/weights", "retrained");
         scene.sync();
-        assert_eq!(names(&scene.destination), ["ckpt_1", "ckpt_1/weights", "keep"]);
+        assert_eq!(
+            names(&scene.destination),
+            ["ckpt_1", "ckpt_1/weights", "keep"]
+        );
     });
 }
 
@@ -78,9 +103,14 @@ fn pruning_spares_what_the_user_put_there() {
     both_ways(|scene| {
         let scene = synced(scene);
         write(&scene.destination.join("ckpt_1/notes"), "mine");
-        let summary = scene.pass(|pass| pass.prune(Side::Destination, &paths(["ckpt_1"]))).unwrap();
+        let summary = scene
+            .pass(|pass| pass.prune(Side::Destination, &paths(["ckpt_1"])))
+            .unwrap();
         assert!(summary.warnings[0].contains("kept part of \"ckpt_1\""));
-        assert_eq!(names(&scene.destination), ["ckpt_1", "ckpt_1/notes", "keep"]);
+        assert_eq!(
+            names(&scene.destination),
+            ["ckpt_1", "ckpt_1/notes", "keep"]
+        );
     });
 }
 
@@ -88,14 +118,21 @@ fn pruning_spares_what_the_user_put_there() {
 fn the_source_is_pruned_only_of_what_is_verified_and_delete_keeps_the_copy() {
     both_ways(|scene| {
         let scene = synced(scene);
-        let prune = || scene.pass(|pass| pass.prune(Side::Source, &paths(["ckpt_1"]))).unwrap();
+        let prune = || {
+            scene
+                .pass(|pass| pass.prune(Side::Source, &paths(["ckpt_1"])))
+                .unwrap()
+        };
         rewrite_unnoticed(&scene.destination.join("ckpt_1/weights"), "ckpt_1/WEIGHTS");
         assert!(prune().warnings[0].contains("did not prune"));
         assert_eq!(names(&scene.source).len(), 5);
 
         rewrite_unnoticed(&scene.destination.join("ckpt_1/weights"), "ckpt_1/weights");
         assert_eq!(prune().deleted, 4);
-        assert_eq!((names(&scene.source), scene.sync().deleted), (vec!["keep".into()], 0));
+        assert_eq!(
+            (names(&scene.source), scene.sync().deleted),
+            (vec!["keep".into()], 0)
+        );
         assert_eq!(names(&scene.destination).len(), 5);
     });
 }
@@ -107,7 +144,13 @@ fn on_shared_storage_the_only_copy_is_never_pruned() {
         scene.destination = scene.source.clone();
         scene.sync();
         for side in [Side::Source, Side::Destination] {
-            assert_eq!(scene.pass(|pass| pass.prune(side, &paths(["ckpt_1"]))).unwrap().deleted, 0);
+            assert_eq!(
+                scene
+                    .pass(|pass| pass.prune(side, &paths(["ckpt_1"])))
+                    .unwrap()
+                    .deleted,
+                0
+            );
         }
         assert_eq!(names(&scene.source), ["ckpt_1", "ckpt_1/weights"]);
     });
@@ -120,7 +163,9 @@ fn the_old_checkpoint_stays_until_one_that_was_renamed_in_mid_pass_has_arrived()
         fs::remove_dir_all(scene.source.join("ckpt_1")).unwrap();
         (0..5).for_each(|shard| scene.write(&format!("ckpt_2.tmp/{shard}"), noise(shard, 8 * MIB)));
         let (from, to) = (scene.source.join("ckpt_2.tmp"), scene.source.join("ckpt_2"));
-        scene.sync_tapped(once_after(MIB, move || fs::rename(&from, &to).unwrap())).unwrap();
+        scene
+            .sync_tapped(once_after(MIB, move || fs::rename(&from, &to).unwrap()))
+            .unwrap();
         scene.assert_equal();
     });
 }
@@ -133,7 +178,9 @@ fn a_folder_of_the_users_that_is_in_a_links_way_is_kept() {
             write(&scene.destination.join("data/precious"), kept_as);
             assert!(scene.sync().warnings[0].contains("what was there is in .nodeferry/replaced/"));
             assert_eq!(
-                scene.copy_of(&format!(".nodeferry/replaced/{kept_as}/precious")).as_deref(),
+                scene
+                    .copy_of(&format!(".nodeferry/replaced/{kept_as}/precious"))
+                    .as_deref(),
                 Some(kept_as)
             );
             assert!(scene.destination.join("data").is_symlink());
@@ -143,11 +190,14 @@ fn a_folder_of_the_users_that_is_in_a_links_way_is_kept() {
 }
 
 #[test]
-fn a_preview_fails_on_an_unreadable_folder_as_the_run_would() {
+fn a_dry_run_fails_on_an_unreadable_folder_as_the_run_would() {
     unprivileged(|| {
         let scene = synced(Scene::new(Direction::Pull));
         chmod(&scene.source.join("ckpt_1"), 0);
-        assert_eq!(scene.pass(|pass| pass.preview()).unwrap_err().kind(), ErrorKind::Incomplete);
+        assert_eq!(
+            scene.pass(|pass| pass.dry_run()).unwrap_err().kind(),
+            ErrorKind::Incomplete
+        );
         chmod(&scene.source.join("ckpt_1"), 0o755);
     });
 }

@@ -25,7 +25,10 @@ fn a_second_pass_sends_nothing_even_without_its_ledger() {
 fn settled_files_are_skipped_unread_until_their_stamps_change() {
     both_ways(|scene| {
         scene.write("loss", "0.91");
-        set_modified(&scene.source.join("loss"), UNIX_EPOCH + Duration::from_secs(106 * 365 * 86_400));
+        set_modified(
+            &scene.source.join("loss"),
+            UNIX_EPOCH + Duration::from_secs(106 * 365 * 86_400),
+        );
         settle(&scene.source);
         assert_eq!(scene.sync().files, 1);
         assert_eq!(scene.sync().wire_bytes, 0);
@@ -51,11 +54,24 @@ fn a_change_that_leaves_the_stamp_alone_is_found_in_a_fresh_file() {
     }
     both_ways(|scene| {
         scene.write("loss", "0.90");
-        let file = fs::File::options().read(true).write(true).open(scene.source.join("loss")).unwrap();
+        let file = fs::File::options()
+            .read(true)
+            .write(true)
+            .open(scene.source.join("loss"))
+            .unwrap();
         let status = || nodeferry_sync::Status::of(&file).unwrap();
         // SAFETY: a shared, writable mapping of an open file, of which only the first bytes are used.
-        let last_digit =
-            unsafe { mmap(std::ptr::null_mut(), 4, 3, 1, std::os::fd::AsRawFd::as_raw_fd(&file), 0).add(3) };
+        let last_digit = unsafe {
+            mmap(
+                std::ptr::null_mut(),
+                4,
+                3,
+                1,
+                std::os::fd::AsRawFd::as_raw_fd(&file),
+                0,
+            )
+            .add(3)
+        };
         // On a stalled machine the file may settle, or be written back, first. Then try again.
         let forced = (0..20).any(|_| {
             fs::write(scene.source.join("loss"), "0.90").unwrap();
@@ -90,7 +106,13 @@ fn checksum_finds_a_copy_that_rotted() {
 
 #[test]
 fn only_the_tail_of_a_log_is_sent_and_it_is_written_in_place() {
-    for (start, tail) in [(0, 10), (100, 10), (MIB, 1), (MIB + 5, 2 * MIB), (5 * MIB + 1, 10)] {
+    for (start, tail) in [
+        (0, 10),
+        (100, 10),
+        (MIB, 1),
+        (MIB + 5, 2 * MIB),
+        (5 * MIB + 1, 10),
+    ] {
         both_ways(|scene| {
             scene.write("log", noise(1, start));
             scene.sync();
@@ -137,8 +159,13 @@ fn only_the_changed_blocks_of_a_large_file_are_sent() {
     both_ways(|scene| {
         scene.write("weights", noise(1, 33 * MIB));
         scene.sync();
-        let file = fs::File::options().write(true).open(scene.source.join("weights")).unwrap();
-        [0, 20 * MIB].iter().for_each(|&offset| file.write_all_at(&noise(2, MIB), offset as u64).unwrap());
+        let file = fs::File::options()
+            .write(true)
+            .open(scene.source.join("weights"))
+            .unwrap();
+        [0, 20 * MIB]
+            .iter()
+            .for_each(|&offset| file.write_all_at(&noise(2, MIB), offset as u64).unwrap());
         assert_eq!(scene.sync().data_bytes, 2 * MIB as u64);
         scene.assert_equal();
     });
@@ -152,7 +179,10 @@ fn text_is_compressed_and_noise_is_not_inflated() {
         assert!(text.wire_bytes < text.data_bytes / 10, "{text:?}");
         scene.write("noise", noise(1, MIB));
         let noise = scene.sync();
-        assert!((MIB..MIB + 1000).contains(&(noise.wire_bytes as usize)), "{noise:?}");
+        assert!(
+            (MIB..MIB + 1000).contains(&(noise.wire_bytes as usize)),
+            "{noise:?}"
+        );
     });
 }
 
@@ -160,7 +190,9 @@ fn text_is_compressed_and_noise_is_not_inflated() {
 fn outstanding_lists_the_changes_and_makes_none() {
     both_ways(|mut scene| {
         scene.options.delete = true;
-        ["same", "changes", "goes"].iter().for_each(|path| scene.write(path, "x"));
+        ["same", "changes", "goes"]
+            .iter()
+            .for_each(|path| scene.write(path, "x"));
         assert_eq!(scene.outstanding().len(), 3);
         assert!(!scene.destination.exists());
         scene.sync();
@@ -168,7 +200,15 @@ fn outstanding_lists_the_changes_and_makes_none() {
         scene.write("new/file", "x");
         fs::remove_file(scene.source.join("goes")).unwrap();
         let before = snapshot(&scene.destination);
-        assert_eq!(scene.outstanding(), ["File changes", "Removed goes", "Folder new", "File new/file"]);
+        assert_eq!(
+            scene.outstanding(),
+            [
+                "File changes",
+                "Removed goes",
+                "Folder new",
+                "File new/file"
+            ]
+        );
         assert_eq!(snapshot(&scene.destination), before);
     });
 }

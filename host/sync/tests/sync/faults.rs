@@ -16,10 +16,18 @@ const LARGE: usize = 16 * MIB;
 fn a_large_file_resumes_after_a_lost_connection() {
     both_ways(|scene| {
         scene.write("new/weights", noise(1, LARGE));
-        assert!(scene.sync_tapped(cut_after(12 * MIB)).unwrap_err().is_connection_lost());
+        assert!(
+            scene
+                .sync_tapped(cut_after(12 * MIB))
+                .unwrap_err()
+                .is_connection_lost()
+        );
         assert!(!scene.destination.join("new/weights").exists());
         let resumed = scene.sync();
-        assert!((4 * MIB..5 * MIB).contains(&(resumed.data_bytes as usize)), "{resumed:?}");
+        assert!(
+            (4 * MIB..5 * MIB).contains(&(resumed.data_bytes as usize)),
+            "{resumed:?}"
+        );
         scene.assert_equal();
     });
 }
@@ -53,8 +61,15 @@ fn a_partial_file_that_nothing_will_resume_is_removed() {
 fn a_file_rewritten_while_it_is_read_is_read_again() {
     both_ways(|scene| {
         scene.write("weights", noise(1, LARGE));
-        let file = fs::File::options().write(true).open(scene.source.join("weights")).unwrap();
-        scene.sync_tapped(once_after(MIB, move || file.write_all_at(&noise(2, LARGE), 0).unwrap())).unwrap();
+        let file = fs::File::options()
+            .write(true)
+            .open(scene.source.join("weights"))
+            .unwrap();
+        scene
+            .sync_tapped(once_after(MIB, move || {
+                file.write_all_at(&noise(2, LARGE), 0).unwrap()
+            }))
+            .unwrap();
         scene.assert_equal();
     });
 }
@@ -64,7 +79,9 @@ fn a_log_that_grows_while_it_is_read_arrives_as_a_prefix() {
     both_ways(|scene| {
         scene.write("log", noise(1, LARGE));
         let log = scene.source.join("log");
-        scene.sync_tapped(once_after(MIB, move || append(&log, "later"))).unwrap();
+        scene
+            .sync_tapped(once_after(MIB, move || append(&log, "later")))
+            .unwrap();
         assert!(fs::read(scene.destination.join("log")).unwrap() == noise(1, LARGE));
         assert_eq!(scene.sync().data_bytes, 5);
         scene.assert_equal();
@@ -78,8 +95,13 @@ fn a_file_that_vanishes_after_the_scan_is_noted() {
         (0..4).for_each(|index| scene.write(&format!("{index}"), noise(index, 8 * MIB)));
         scene.write("last", noise(9, 4 * MIB));
         let last = scene.source.join("last");
-        let summary = scene.sync_tapped(once_after(MIB, move || fs::remove_file(&last).unwrap())).unwrap();
-        assert!(summary.warnings[0].contains("\"last\" vanished"), "{summary:?}");
+        let summary = scene
+            .sync_tapped(once_after(MIB, move || fs::remove_file(&last).unwrap()))
+            .unwrap();
+        assert!(
+            summary.warnings[0].contains("\"last\" vanished"),
+            "{summary:?}"
+        );
         scene.assert_equal();
     });
 }
@@ -90,7 +112,10 @@ fn a_missing_source_is_an_error_that_creates_nothing() {
         fs::remove_dir(&scene.source).unwrap();
         let error = scene.try_sync().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::SourceMissing);
-        assert!(error.to_string().contains("source does not exist"), "{error}");
+        assert!(
+            error.to_string().contains("source does not exist"),
+            "{error}"
+        );
         assert!(!scene.destination.exists());
     });
 }
@@ -100,10 +125,22 @@ fn a_folder_and_a_file_do_not_replace_each_other_at_the_top() {
     both_ways(|mut scene| {
         scene.write("file", "new");
         write(&scene.destination, "precious");
-        assert!(scene.try_sync().unwrap_err().to_string().contains("is a folder, but"));
+        assert!(
+            scene
+                .try_sync()
+                .unwrap_err()
+                .to_string()
+                .contains("is a folder, but")
+        );
         assert_eq!(fs::read_to_string(&scene.destination).unwrap(), "precious");
         (scene.source, scene.destination) = (scene.destination, scene.source);
-        assert!(scene.try_sync().unwrap_err().to_string().contains("is a file, but"));
+        assert!(
+            scene
+                .try_sync()
+                .unwrap_err()
+                .to_string()
+                .contains("is a file, but")
+        );
         assert_eq!(scene.copy_of("file").as_deref(), Some("new"));
     });
 }
@@ -124,7 +161,13 @@ fn a_source_inside_its_destination_is_not_deleted() {
     both_ways(|mut scene| {
         scene.write("log", "x");
         (scene.destination, scene.options.delete) = (scene.folder.path().into(), true);
-        assert!(scene.try_sync().unwrap_err().to_string().contains("lies inside"));
+        assert!(
+            scene
+                .try_sync()
+                .unwrap_err()
+                .to_string()
+                .contains("lies inside")
+        );
         assert_eq!(names(&scene.source), ["log"]);
     });
 }
@@ -134,7 +177,13 @@ fn a_destination_inside_its_source_must_be_excluded() {
     both_ways(|mut scene| {
         scene.write("backup/old", "x");
         scene.destination = scene.source.join("backup");
-        assert!(scene.try_sync().unwrap_err().to_string().contains("exclude it"));
+        assert!(
+            scene
+                .try_sync()
+                .unwrap_err()
+                .to_string()
+                .contains("exclude it")
+        );
         scene.options.excludes = Excludes::new(["/backup"]).unwrap();
         scene.write("log", "x");
         assert_eq!(scene.sync().files, 1);
@@ -147,7 +196,8 @@ fn cancelling_a_throttled_pass_keeps_the_old_file() {
         scene.write("file", "old");
         scene.sync();
         scene.write("file", noise(1, 2 * MIB));
-        (scene.options.throttle, scene.progress) = (Some(Throttle::new(NonZeroU64::MIN)), Default::default());
+        (scene.options.throttle, scene.progress) =
+            (Some(Throttle::new(NonZeroU64::MIN)), Default::default());
         thread::scope(|threads| {
             let pass = threads.spawn(|| scene.try_sync());
             wait_until(|| scene.progress.done_bytes.get() > 0);
@@ -172,7 +222,11 @@ fn passes_that_overlap_on_a_growing_log_leave_true_prefixes() {
                 threads.spawn(|| {
                     while fs::metadata(&log).unwrap().len() < whole.len() as u64 {
                         scene.with(&node, &scene.source, |pass| pass.run()).unwrap();
-                        assert!(whole.starts_with(&fs::read(scene.destination.join("folder/log")).unwrap()));
+                        assert!(
+                            whole.starts_with(
+                                &fs::read(scene.destination.join("folder/log")).unwrap()
+                            )
+                        );
                     }
                 });
             }
@@ -195,9 +249,15 @@ fn a_source_that_is_moved_away_in_mid_pass_is_an_error() {
     both_ways(|scene| {
         (0..5).for_each(|index| scene.write(&format!("{index}"), noise(index, 8 * MIB)));
         let (source, elsewhere) = (scene.source.clone(), scene.folder.path().join("elsewhere"));
-        let error =
-            scene.sync_tapped(once_after(MIB, move || fs::rename(&source, &elsewhere).unwrap())).unwrap_err();
-        assert!(error.to_string().contains("source: No such file"), "{error}");
+        let error = scene
+            .sync_tapped(once_after(MIB, move || {
+                fs::rename(&source, &elsewhere).unwrap()
+            }))
+            .unwrap_err();
+        assert!(
+            error.to_string().contains("source: No such file"),
+            "{error}"
+        );
     });
 }
 

@@ -36,11 +36,20 @@ impl Node {
         to_node: Option<Tap>,
     ) -> Self {
         let (host, node) = UnixStream::pair().unwrap();
-        let end = |socket: &UnixStream, tap| Tapped { socket: socket.try_clone().unwrap(), tap, passed: 0 };
+        let end = |socket: &UnixStream, tap| Tapped {
+            socket: socket.try_clone().unwrap(),
+            tap,
+            passed: 0,
+        };
         let (input, output) = (end(&node, None), end(&node, None));
         let served = thread::spawn(move || drop(serve(input, output, drop)));
         let agent = Agent::connect(end(&host, from_node), end(&host, to_node), direct).unwrap();
-        Self { agent, identity: identity(name), socket: host, served: Some(served) }
+        Self {
+            agent,
+            identity: identity(name),
+            socket: host,
+            served: Some(served),
+        }
     }
 
     /// Ends what the host hears from the agent.
@@ -62,7 +71,10 @@ impl Drop for Node {
 }
 
 pub(crate) fn identity(name: &str) -> NodeIdentity {
-    NodeIdentity { name: name.into(), instance: format!("{name}-1") }
+    NodeIdentity {
+        name: name.into(),
+        instance: format!("{name}-1"),
+    }
 }
 
 /// The greeting always passes.
@@ -89,11 +101,15 @@ struct Tapped {
 
 impl Tapped {
     fn allow(&mut self, wanted: usize) -> io::Result<usize> {
-        let Some(tap) = &self.tap else { return Ok(wanted) };
+        let Some(tap) = &self.tap else {
+            return Ok(wanted);
+        };
         let count = if tap(self.passed + wanted) {
             wanted
         } else {
-            (1..wanted).take_while(|count| tap(self.passed + count)).count()
+            (1..wanted)
+                .take_while(|count| tap(self.passed + count))
+                .count()
         };
         if count == 0 && wanted > 0 {
             self.socket.shutdown(Shutdown::Both)?;
@@ -146,16 +162,30 @@ pub(crate) struct Scene {
 
 /// Runs a test in each direction.
 pub(crate) fn both_ways(test: impl Fn(Scene)) {
-    [Direction::Pull, Direction::Push].into_iter().for_each(|direction| test(Scene::new(direction)));
+    [Direction::Pull, Direction::Push]
+        .into_iter()
+        .for_each(|direction| test(Scene::new(direction)));
 }
 
 impl Scene {
     pub(crate) fn new(direction: Direction) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let (source, destination) = (folder.path().join("source"), folder.path().join("destination"));
+        let (source, destination) = (
+            folder.path().join("source"),
+            folder.path().join("destination"),
+        );
         fs::create_dir(&source).unwrap();
         let (options, scope, progress, cancel) = Default::default();
-        Self { folder, source, destination, direction, options, scope, progress, cancel }
+        Self {
+            folder,
+            source,
+            destination,
+            direction,
+            options,
+            scope,
+            progress,
+            cancel,
+        }
     }
 
     pub(crate) fn with<T>(&self, node: &Node, source: &Path, act: impl FnOnce(Pass<'_>) -> T) -> T {
@@ -164,8 +194,22 @@ impl Scene {
             Direction::Push => (Location::driver(source), node.at(&self.destination)),
         };
         let ledger = &Ledger::open(&self.folder.path().join("ledgers"), destination).unwrap();
-        let Self { options, scope, progress, cancel, .. } = self;
-        act(Pass { source, destination, ledger, options, scope, progress, cancel })
+        let Self {
+            options,
+            scope,
+            progress,
+            cancel,
+            ..
+        } = self;
+        act(Pass {
+            source,
+            destination,
+            ledger,
+            options,
+            scope,
+            progress,
+            cancel,
+        })
     }
 
     pub(crate) fn pass<T>(&self, act: impl FnOnce(Pass<'_>) -> T) -> T {
@@ -209,7 +253,12 @@ impl Scene {
     /// Kinds, contents, modes and times are equal, and nothing temporary is left.
     #[track_caller]
     pub(crate) fn assert_equal(&self) {
-        assert_eq!(snapshot(&self.destination), snapshot(&self.source), "{:?}", self.direction);
+        assert_eq!(
+            snapshot(&self.destination),
+            snapshot(&self.source),
+            "{:?}",
+            self.direction
+        );
     }
 }
 
@@ -219,7 +268,12 @@ pub(crate) fn write(path: &Path, content: impl AsRef<[u8]>) {
 }
 
 pub(crate) fn append(path: &Path, content: impl AsRef<[u8]>) {
-    fs::File::options().append(true).open(path).unwrap().write_all(content.as_ref()).unwrap();
+    fs::File::options()
+        .append(true)
+        .open(path)
+        .unwrap()
+        .write_all(content.as_ref())
+        .unwrap();
 }
 
 pub(crate) fn chmod(path: &Path, mode: u32) {
@@ -248,7 +302,10 @@ pub(crate) fn paths<const N: usize>(paths: [&str; N]) -> Vec<RelativePath> {
 /// Incompressible, and the same for the same seed.
 pub(crate) fn noise(seed: u8, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
-    blake3::Hasher::new().update(&[seed]).finalize_xof().fill(&mut bytes);
+    blake3::Hasher::new()
+        .update(&[seed])
+        .finalize_xof()
+        .fill(&mut bytes);
     bytes
 }
 
@@ -256,13 +313,25 @@ pub(crate) fn snapshot(root: &Path) -> BTreeMap<PathBuf, String> {
     let mut found = BTreeMap::new();
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {
-        for path in fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path()) {
+        for path in fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.unwrap().path())
+        {
             let metadata = fs::symlink_metadata(&path).unwrap();
-            let common = format!("{:o} {}.{}", metadata.mode(), metadata.mtime(), metadata.mtime_nsec());
+            let common = format!(
+                "{:o} {}.{}",
+                metadata.mode(),
+                metadata.mtime(),
+                metadata.mtime_nsec()
+            );
             let description = match metadata.file_type() {
                 kind if kind.is_symlink() => format!("-> {:?}", fs::read_link(&path).unwrap()),
                 kind if kind.is_file() => {
-                    format!("{common} {}", &blake3::hash(&fs::read(&path).unwrap()).to_hex()[..12])
+                    format!(
+                        "{common} {}",
+                        &blake3::hash(&fs::read(&path).unwrap()).to_hex()[..12]
+                    )
                 }
                 _ => common,
             };
@@ -274,13 +343,19 @@ pub(crate) fn snapshot(root: &Path) -> BTreeMap<PathBuf, String> {
 }
 
 pub(crate) fn names(root: &Path) -> Vec<String> {
-    snapshot(root).into_keys().map(|path| path.display().to_string()).collect()
+    snapshot(root)
+        .into_keys()
+        .map(|path| path.display().to_string())
+        .collect()
 }
 
 pub(crate) fn wait_until(condition: impl Fn() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(started.elapsed() < Duration::from_secs(60), "the condition never held");
+        assert!(
+            started.elapsed() < Duration::from_secs(60),
+            "the condition never held"
+        );
         thread::sleep(Duration::from_millis(5));
     }
 }

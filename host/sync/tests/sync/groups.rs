@@ -25,7 +25,10 @@ fn a_held_folder_moves_once_it_has_its_marker_or_is_named() {
         scene.scope.paths = Some(paths(["trial/ckpt_1/DONE", "trial/ckpt_2/a"]));
         assert_eq!(scene.sync().groups, paths(["trial/ckpt_1"]));
         assert_eq!(
-            (scene.copy_of("trial/ckpt_1/a").is_some(), scene.copy_of("trial/ckpt_2/a")),
+            (
+                scene.copy_of("trial/ckpt_1/a").is_some(),
+                scene.copy_of("trial/ckpt_2/a")
+            ),
             (true, None)
         );
 
@@ -41,9 +44,14 @@ fn a_held_folder_moves_once_it_has_its_marker_or_is_named() {
 fn a_flush_salvages_a_held_folder_until_it_is_finished() {
     both_ways(|scene| {
         let mut scene = holding(scene);
-        scene.scope.salvage = true;
+        scene.scope.copies_incomplete = true;
         scene.sync();
-        assert_eq!(scene.copy_of(".nodeferry/incomplete/trial/ckpt_1/a").as_deref(), Some("a"));
+        assert_eq!(
+            scene
+                .copy_of(".nodeferry/incomplete/trial/ckpt_1/a")
+                .as_deref(),
+            Some("a")
+        );
         assert!(!scene.destination.join("trial/ckpt_1").exists());
         scene.write("trial/ckpt_1/DONE", "");
         scene.sync();
@@ -60,7 +68,10 @@ fn a_group_that_is_cut_off_stays_as_it_was_and_resumes() {
         let before = snapshot(&scene.destination.join("trial"));
         scene.write("trial/ckpt_1/a", "a, appended");
         (0..2).for_each(|shard| {
-            scene.write(&format!("trial/ckpt_1/shard-{shard}"), noise(shard, (4 + 12 * shard as usize) * MIB))
+            scene.write(
+                &format!("trial/ckpt_1/shard-{shard}"),
+                noise(shard, (4 + 12 * shard as usize) * MIB),
+            )
         });
         scene.sync_tapped(cut_after(16 * MIB)).unwrap_err();
         assert_eq!(snapshot(&scene.destination.join("trial")), before);
@@ -89,7 +100,9 @@ fn a_group_that_changes_while_it_is_copied_arrives_as_its_last_version() {
         scene.scope.groups = paths(["ckpt"]);
         scene.write("ckpt/weights", noise(1, 16 * MIB));
         let late = scene.source.join("ckpt/late");
-        scene.sync_tapped(once_after(MIB, move || write(&late, "x"))).unwrap();
+        scene
+            .sync_tapped(once_after(MIB, move || write(&late, "x")))
+            .unwrap();
         scene.assert_equal();
     });
 }
@@ -98,7 +111,9 @@ fn a_group_that_changes_while_it_is_copied_arrives_as_its_last_version() {
 fn a_changed_group_keeps_its_other_files_and_drops_the_deleted() {
     both_ways(|mut scene| {
         (scene.scope.groups, scene.options.delete) = (paths(["ckpt"]), true);
-        ["ckpt/same/deep", "ckpt/changes", "ckpt/goes/deep"].iter().for_each(|path| scene.write(path, "x"));
+        ["ckpt/same/deep", "ckpt/changes", "ckpt/goes/deep"]
+            .iter()
+            .for_each(|path| scene.write(path, "x"));
         scene.sync();
         let folder = inode(&scene.destination.join("ckpt"));
         scene.sync();
@@ -117,7 +132,9 @@ fn a_pruned_group_comes_back_whole_or_not_at_all() {
         let scene = holding(scene);
         scene.write("trial/ckpt_1/DONE", "");
         scene.sync();
-        scene.pass(|pass| pass.prune(Side::Destination, &paths(["trial/ckpt_1"]))).unwrap();
+        scene
+            .pass(|pass| pass.prune(Side::Destination, &paths(["trial/ckpt_1"])))
+            .unwrap();
         assert_eq!(scene.sync().groups, []);
         assert_eq!(names(&scene.destination), ["trial", "trial/log"]);
         scene.write("trial/ckpt_1/b", "b");
@@ -132,11 +149,18 @@ fn a_group_with_an_unreadable_part_does_not_appear() {
         for unreadable in ["trial/ckpt_1/a", "trial/ckpt_1/inner"] {
             both_ways(|scene| {
                 let scene = holding(scene);
-                ["trial/ckpt_1/DONE", "trial/ckpt_1/inner/b", "trial/ckpt_2/DONE"]
-                    .iter()
-                    .for_each(|path| scene.write(path, ""));
+                [
+                    "trial/ckpt_1/DONE",
+                    "trial/ckpt_1/inner/b",
+                    "trial/ckpt_2/DONE",
+                ]
+                .iter()
+                .for_each(|path| scene.write(path, ""));
                 chmod(&scene.source.join(unreadable), 0);
-                assert_eq!(scene.try_sync().unwrap_err().partial().unwrap().groups, paths(["trial/ckpt_2"]));
+                assert_eq!(
+                    scene.try_sync().unwrap_err().partial().unwrap().groups,
+                    paths(["trial/ckpt_2"])
+                );
                 assert!(!scene.destination.join("trial/ckpt_1").exists());
                 chmod(&scene.source.join(unreadable), 0o755);
             });

@@ -77,13 +77,18 @@ fn apply(root: &Path, edits: &[(PathBuf, Edit)]) {
             if path.is_symlink() || path.is_dir() {
                 remove(&path);
             }
-            fs::File::options().write(true).create(true).truncate(false).open(&path).unwrap()
+            fs::File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(&path)
+                .unwrap()
         };
         // An edit that makes no sense for what is there changes nothing.
         let _ = match edit {
-            Edit::Write(seed, size) => {
-                file().set_len(0).and_then(|()| file().write_all_at(&noise(*seed, *size), 0))
-            }
+            Edit::Write(seed, size) => file()
+                .set_len(0)
+                .and_then(|()| file().write_all_at(&noise(*seed, *size), 0)),
             Edit::Append(seed, size) => {
                 file().write_all_at(&noise(*seed, *size), file().metadata().unwrap().len())
             }
@@ -93,7 +98,9 @@ fn apply(root: &Path, edits: &[(PathBuf, Edit)]) {
                 fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(*mode))
             }
             Edit::Folder => fs::create_dir(&path),
-            Edit::Symlink(target) => fs::remove_file(&path).or(Ok(())).and_then(|()| symlink(target, &path)),
+            Edit::Symlink(target) => fs::remove_file(&path)
+                .or(Ok(()))
+                .and_then(|()| symlink(target, &path)),
             Edit::HardLink(other) => fs::hard_link(&path, reach(root, other)),
             Edit::MoveTo(other) => fs::rename(&path, reach(root, other)),
             Edit::Remove => fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)),
@@ -113,7 +120,11 @@ fn files(root: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
 }
 
 fn scene(push: bool, group: bool) -> Scene {
-    let mut scene = Scene::new(if push { Direction::Push } else { Direction::Pull });
+    let mut scene = Scene::new(if push {
+        Direction::Push
+    } else {
+        Direction::Pull
+    });
     scene.options.delete = true;
     scene.scope.groups = if group { paths(["a"]) } else { vec![] };
     scene
@@ -136,7 +147,9 @@ fn cut_and_finish(
     let length = Arc::new(AtomicUsize::new(0));
     let counter = length.clone();
     prepare()
-        .sync_tapped(Some(Arc::new(move |passed| counter.fetch_max(passed, Ordering::Relaxed) < usize::MAX)))
+        .sync_tapped(Some(Arc::new(move |passed| {
+            counter.fetch_max(passed, Ordering::Relaxed) < usize::MAX
+        })))
         .unwrap();
 
     for cut in cuts(length.load(Ordering::Relaxed)) {
@@ -154,7 +167,8 @@ fn cut_and_finish(
             );
         }
         assert!(
-            old.keys().all(|path| found.contains_key(path) || !new.contains_key(path)),
+            old.keys()
+                .all(|path| found.contains_key(path) || !new.contains_key(path)),
             "cut at {cut}: a file is lost"
         );
         scene.sync();
@@ -164,14 +178,23 @@ fn cut_and_finish(
 
 #[test]
 fn a_small_pass_survives_a_cut_in_each_of_its_packets() {
-    let before = |root: &Path| ["log", "model"].iter().for_each(|name| write(&root.join(name), "old"));
+    let before = |root: &Path| {
+        ["log", "model"]
+            .iter()
+            .for_each(|name| write(&root.join(name), "old"))
+    };
     let after = |root: &Path| {
         append(&root.join("log"), "more");
         write(&root.join("model"), "new!");
         write(&root.join("d/f"), "x");
     };
     for push in [false, true] {
-        cut_and_finish(|| scene(push, false), before, after, |length| (0..length).step_by(9).collect());
+        cut_and_finish(
+            || scene(push, false),
+            before,
+            after,
+            |length| (0..length).step_by(9).collect(),
+        );
     }
 }
 

@@ -17,8 +17,16 @@ fn a_required_route_carries_all_the_data() {
             scene.options.route = route;
             (0..3).for_each(|shard| scene.write(&format!("ckpt/{shard}"), noise(shard, 4 * MIB)));
             scene.write("small", "x");
-            let summary = scene.with(&reachable(), &scene.source, |pass| pass.run()).unwrap();
-            assert_eq!(summary.routes, Routes { direct, exec: !direct });
+            let summary = scene
+                .with(&reachable(), &scene.source, |pass| pass.run())
+                .unwrap();
+            assert_eq!(
+                summary.routes,
+                Routes {
+                    direct,
+                    exec: !direct
+                }
+            );
             scene.assert_equal();
         });
     }
@@ -29,12 +37,27 @@ fn auto_moves_a_large_file_to_direct_in_the_middle() {
     both_ways(|mut scene| {
         scene.write("weights", noise(1, 24 * MIB));
         // Exec is cut long before the file could have crossed it.
-        let node =
-            Node::with("node", vec![Ipv4Addr::LOCALHOST.into()], cut_after(20 * MIB), cut_after(20 * MIB));
-        scene.options.throttle = Some(nodeferry_sync::Throttle::new((16 * MIB as u64).try_into().unwrap()));
-        assert!(scene.with(&node, &scene.source, |pass| pass.run()).unwrap().routes.direct);
+        let node = Node::with(
+            "node",
+            vec![Ipv4Addr::LOCALHOST.into()],
+            cut_after(20 * MIB),
+            cut_after(20 * MIB),
+        );
+        scene.options.throttle = Some(nodeferry_sync::Throttle::new(
+            (16 * MIB as u64).try_into().unwrap(),
+        ));
+        assert!(
+            scene
+                .with(&node, &scene.source, |pass| pass.run())
+                .unwrap()
+                .routes
+                .direct
+        );
         scene.assert_equal();
-        assert_eq!(scene.progress.done_bytes.get(), scene.progress.total_bytes.get());
+        assert_eq!(
+            scene.progress.done_bytes.get(),
+            scene.progress.total_bytes.get()
+        );
     });
 }
 
@@ -45,10 +68,19 @@ fn without_an_address_auto_uses_exec_and_direct_says_what_to_do() {
         scene.options.route = Route::Direct;
         let error = scene.try_sync().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unreachable);
-        assert!(error.to_string().contains("use the route auto or exec"), "{error}");
+        assert!(
+            error.to_string().contains("use the route auto or exec"),
+            "{error}"
+        );
         assert!(!scene.destination.exists());
         scene.options.route = Route::Auto;
-        assert_eq!(scene.sync().routes, Routes { exec: true, direct: false });
+        assert_eq!(
+            scene.sync().routes,
+            Routes {
+                exec: true,
+                direct: false
+            }
+        );
     });
 }
 
@@ -59,10 +91,31 @@ fn any_two_machines_can_be_the_ends() {
     scene.options.route = Route::Direct;
     let (from, to) = (reachable(), reachable());
     for on_nodes in [true, false] {
-        let end = |node: &Node, path| if on_nodes { node.at(path) } else { Location::driver(path) };
+        let end = |node: &Node, path| {
+            if on_nodes {
+                node.at(path)
+            } else {
+                Location::driver(path)
+            }
+        };
         let (source, destination) = (&end(&from, &scene.source), &end(&to, &scene.destination));
-        let summary = scene.pass(|pass| nodeferry_sync::Pass { source, destination, ..pass }.run()).unwrap();
-        assert_eq!(summary.routes, Routes { exec: false, direct: on_nodes });
+        let summary = scene
+            .pass(|pass| {
+                nodeferry_sync::Pass {
+                    source,
+                    destination,
+                    ..pass
+                }
+                .run()
+            })
+            .unwrap();
+        assert_eq!(
+            summary.routes,
+            Routes {
+                exec: false,
+                direct: on_nodes
+            }
+        );
         scene.assert_equal();
         std::fs::remove_dir_all(&scene.destination).unwrap();
     }
@@ -73,7 +126,9 @@ fn the_direct_route_ends_with_the_exec_connection() {
     let mut scene = Scene::new(Direction::Pull);
     scene.write("weights", noise(1, 8 * MIB));
     scene.options.route = Route::Direct;
-    scene.options.throttle = Some(nodeferry_sync::Throttle::new((MIB as u64).try_into().unwrap()));
+    scene.options.throttle = Some(nodeferry_sync::Throttle::new(
+        (MIB as u64).try_into().unwrap(),
+    ));
     let node = reachable();
     std::thread::scope(|threads| {
         let pass = threads.spawn(|| scene.with(&node, &scene.source, |pass| pass.run()));

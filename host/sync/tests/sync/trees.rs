@@ -15,11 +15,22 @@ use crate::fixture::*;
 fn awkward_names_and_all_byte_values_arrive_unchanged() {
     both_ways(|scene| {
         let long = "x".repeat(255);
-        for name in ["12:00.log", "trial[0].json", "-rf", "a b", "$(x)", "new\nline", "größe-名前", &long]
-        {
+        for name in [
+            "12:00.log",
+            "trial[0].json",
+            "-rf",
+            "a b",
+            "$(x)",
+            "new\nline",
+            "größe-名前",
+            &long,
+        ] {
             scene.write(&format!("{name}/{name}"), Vec::from_iter(0..=255));
         }
-        write(&scene.source.join(OsStr::from_bytes(b"not-utf8-\xff\xfe")), "");
+        write(
+            &scene.source.join(OsStr::from_bytes(b"not-utf8-\xff\xfe")),
+            "",
+        );
         assert_eq!(scene.sync().files, 9);
         scene.assert_equal();
     });
@@ -31,7 +42,10 @@ fn modes_times_links_and_empty_folders_are_kept() {
         scene.write("run.sh", "#!/bin/sh");
         chmod(&scene.source.join("run.sh"), 0o751);
         scene.write("ckpt_3/old", "1970");
-        set_modified(&scene.source.join("ckpt_3/old"), UNIX_EPOCH + Duration::new(5, 123_456_789));
+        set_modified(
+            &scene.source.join("ckpt_3/old"),
+            UNIX_EPOCH + Duration::new(5, 123_456_789),
+        );
         fs::create_dir(scene.source.join("empty")).unwrap();
         symlink("ckpt_3", scene.source.join("latest")).unwrap();
         symlink("/no/such/thing", scene.source.join("dangling")).unwrap();
@@ -48,7 +62,10 @@ fn hard_links_stay_one_file_when_it_changes() {
         for _ in 0..2 {
             assert_eq!(scene.sync().files, 2);
             scene.assert_equal();
-            assert_eq!(inode(&scene.destination.join("best")), inode(&scene.destination.join("a/weights")));
+            assert_eq!(
+                inode(&scene.destination.join("best")),
+                inode(&scene.destination.join("a/weights"))
+            );
             assert_eq!((scene.outstanding(), scene.sync().files), (vec![], 0));
             append(&scene.source.join("best"), "more");
         }
@@ -66,10 +83,14 @@ fn a_read_only_folder_is_copied_updated_and_deleted() {
                 let _ = fs::remove_dir_all(&locked);
                 scene.write("locked/inner/file", content);
                 chmod(&locked.join("inner/file"), 0o444);
-                [locked.join("inner"), locked.clone()].iter().for_each(|folder| chmod(folder, 0o555));
+                [locked.join("inner"), locked.clone()]
+                    .iter()
+                    .for_each(|folder| chmod(folder, 0o555));
                 scene.sync();
                 scene.assert_equal();
-                [locked.clone(), locked.join("inner")].iter().for_each(|folder| chmod(folder, 0o755));
+                [locked.clone(), locked.join("inner")]
+                    .iter()
+                    .for_each(|folder| chmod(folder, 0o755));
             }
             fs::remove_dir_all(&locked).unwrap();
             scene.sync();
@@ -84,7 +105,10 @@ fn setuid_and_setgid_are_dropped() {
         scene.write("tool", "x");
         chmod(&scene.source.join("tool"), 0o6755);
         scene.sync();
-        assert_eq!(fs::metadata(scene.destination.join("tool")).unwrap().mode() & 0o7777, 0o755);
+        assert_eq!(
+            fs::metadata(scene.destination.join("tool")).unwrap().mode() & 0o7777,
+            0o755
+        );
     });
 }
 
@@ -128,7 +152,9 @@ fn a_link_at_the_destination_is_replaced_and_never_followed() {
             symlink(outside.join("file"), scene.source.join("file")).unwrap();
             scene.sync();
             let before = snapshot(&outside);
-            ["folder", "file"].iter().for_each(|name| fs::remove_file(scene.source.join(name)).unwrap());
+            ["folder", "file"]
+                .iter()
+                .for_each(|name| fs::remove_file(scene.source.join(name)).unwrap());
             scene.write("folder/file", noise(0, size));
             scene.write("file", "precious, and more");
             scene.sync();
@@ -159,13 +185,17 @@ fn a_9_gib_sparse_file_is_whole_and_still_sparse() {
 #[test]
 fn excluded_paths_are_neither_copied_nor_deleted() {
     both_ways(|mut scene| {
-        (scene.options.excludes, scene.options.delete) = (Excludes::new(["*.tmp", "cache/"]).unwrap(), true);
+        (scene.options.excludes, scene.options.delete) =
+            (Excludes::new(["*.tmp", "cache/"]).unwrap(), true);
         ["keep", "a/x.tmp", "a/cache/big", ".nodeferry/private"]
             .iter()
             .for_each(|path| scene.write(path, "x"));
         write(&scene.destination.join("gone/mine.tmp"), "x");
         scene.sync();
-        assert_eq!(names(&scene.destination), ["a", "gone", "gone/mine.tmp", "keep"]);
+        assert_eq!(
+            names(&scene.destination),
+            ["a", "gone", "gone/mine.tmp", "keep"]
+        );
     });
 }
 
@@ -178,7 +208,10 @@ fn a_single_file_may_change_its_name() {
         scene.sync();
         append(&scene.source, "two\n");
         assert_eq!(scene.sync().data_bytes, 4);
-        assert_eq!(fs::read_to_string(&scene.destination).unwrap(), "one\ntwo\n");
+        assert_eq!(
+            fs::read_to_string(&scene.destination).unwrap(),
+            "one\ntwo\n"
+        );
         assert_eq!(names(scene.destination.parent().unwrap()), ["renamed"]);
     });
 }
@@ -186,10 +219,15 @@ fn a_single_file_may_change_its_name() {
 #[test]
 fn a_scope_copies_only_its_paths() {
     both_ways(|mut scene| {
-        ["a/b/wanted/1", "a/b/other", "c", "d"].iter().for_each(|path| scene.write(path, "x"));
+        ["a/b/wanted/1", "a/b/other", "c", "d"]
+            .iter()
+            .for_each(|path| scene.write(path, "x"));
         scene.scope.paths = Some(paths(["a/b/wanted", "c", "d/not-a-folder", "no/such/path"]));
         scene.sync();
-        assert_eq!(names(&scene.destination), ["a", "a/b", "a/b/wanted", "a/b/wanted/1", "c", "d"]);
+        assert_eq!(
+            names(&scene.destination),
+            ["a", "a/b", "a/b/wanted", "a/b/wanted/1", "c", "d"]
+        );
     });
 }
 
@@ -200,7 +238,10 @@ fn a_path_that_is_too_deep_is_reported_and_the_rest_is_copied() {
         scene.write("fine", "x");
         let error = scene.try_sync().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Incomplete);
-        assert!(error.to_string().contains("more than 128 names deep"), "{error}");
+        assert!(
+            error.to_string().contains("more than 128 names deep"),
+            "{error}"
+        );
         assert_eq!(scene.copy_of("fine").as_deref(), Some("x"));
     });
 }

@@ -10,7 +10,11 @@ use crate::fixture::*;
 fn watching(test: impl Fn(&Scene, &mut Watcher)) {
     for on_node in [true, false] {
         let (scene, node) = (Scene::new(Direction::Pull), Node::start("node"));
-        let location = if on_node { node.at(&scene.source) } else { Location::driver(&scene.source) };
+        let location = if on_node {
+            node.at(&scene.source)
+        } else {
+            Location::driver(&scene.source)
+        };
         let mut watcher = location.watch(&Excludes::new(["*.tmp"]).unwrap()).unwrap();
         assert_eq!(watcher.next().unwrap(), Touched::Everything);
         test(&scene, &mut watcher);
@@ -21,7 +25,9 @@ fn watching(test: impl Fn(&Scene, &mut Watcher)) {
 fn until(watcher: &mut Watcher, path: &str) -> Vec<RelativePath> {
     let (path, mut seen) = (RelativePath::new(path).unwrap(), Vec::<RelativePath>::new());
     while !seen.iter().any(|touched| touched.contains(&path)) {
-        let Touched::Paths(paths) = watcher.next().unwrap() else { panic!("events were lost") };
+        let Touched::Paths { paths, .. } = watcher.next().unwrap() else {
+            panic!("events were lost")
+        };
         seen.extend(paths);
     }
     seen
@@ -67,10 +73,15 @@ fn the_folder_may_be_replaced_in_one_step() {
 #[test]
 fn an_overflowed_queue_means_everything() {
     let scene = Scene::new(Direction::Pull);
-    let mut watcher = Location::driver(&scene.source).watch(&Excludes::default()).unwrap();
+    let mut watcher = Location::driver(&scene.source)
+        .watch(&Excludes::default())
+        .unwrap();
     watcher.next().unwrap();
-    let limit: usize =
-        fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap().trim().parse().unwrap();
+    let limit: usize = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events")
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap();
     ["a", "b"].iter().for_each(|name| scene.write(name, ""));
     (0..limit).for_each(|event| chmod(&scene.source.join(["a", "b"][event % 2]), 0o644));
     scene.write("lost/log", "x");
@@ -83,7 +94,9 @@ fn an_overflowed_queue_means_everything() {
 fn what_inotify_cannot_watch_is_polled() {
     let scene = Scene::new(Direction::Pull);
     scene.write("log", "x");
-    let mut watcher = Location::driver(scene.source.join("log")).watch(&Excludes::default()).unwrap();
+    let mut watcher = Location::driver(scene.source.join("log"))
+        .watch(&Excludes::default())
+        .unwrap();
     watcher.next().unwrap();
     append(&scene.source.join("log"), "y");
     assert_eq!(watcher.next().unwrap(), Touched::Everything);

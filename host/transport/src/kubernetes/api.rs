@@ -11,12 +11,13 @@ use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use kube::client::{Body, Connection};
 use kube::{Client, Config};
+use nodeferry_base::text::root_cause;
 use tokio::sync::{Mutex, OnceCell};
 
 use super::kubeconfig::{Settings, Target};
 use super::recent::RecentPods;
 use super::session::Session;
-use crate::{Error, Result, root_cause};
+use crate::{Error, Result};
 
 /// For the server's answer to begin, and again for the rest of it.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
@@ -54,7 +55,15 @@ impl Refusal {
     pub(super) fn parse(code: u16, body: &[u8]) -> Self {
         let status = serde_json::from_slice::<serde_json::Value>(body).unwrap_or_default();
         let text = String::from_utf8_lossy(body);
-        Self { code, message: status["message"].as_str().unwrap_or(text.trim()).chars().take(1000).collect() }
+        Self {
+            code,
+            message: status["message"]
+                .as_str()
+                .unwrap_or(text.trim())
+                .chars()
+                .take(1000)
+                .collect(),
+        }
     }
 }
 
@@ -86,55 +95,94 @@ impl Api {
     }
 
     pub(super) async fn stream(&self, request: &Request) -> Result<http::Response<Body>> {
-        let send = |client: Client| async move { client.send(signed(request).map(Body::from)).await };
-        self.attempt(send, |response| response.status().as_u16()).await
+        let send =
+            |client: Client| async move { client.send(signed(request).map(Body::from)).await };
+        self.attempt(send, |response| response.status().as_u16())
+            .await
     }
 
     pub(super) async fn collect(&self, body: Body) -> Result<Bytes> {
-        self.within_deadline(gather(body, MOST_ANSWER_BYTES)).await?
+        self.within_deadline(gather(body, MOST_ANSWER_BYTES))
+            .await?
     }
 
-    pub(super) async fn open_spdy(&self, request: &Request) -> Result<Result<TokioIo<Upgraded>, Refusal>> {
+    pub(super) async fn open_spdy(
+        &self,
+        request: &Request,
+    ) -> Result<Result<TokioIo<Upgraded>, Refusal>> {
         let mut request = request.clone();
         *request.method_mut() = Method::POST;
         let protocol = HeaderName::from_static("x-stream-protocol-version");
-        let headers = [(CONNECTION, "Upgrade"), (UPGRADE, "SPDY/3.1"), (protocol.clone(), EXEC_PROTOCOL)];
-        request.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        let headers = [
+            (CONNECTION, "Upgrade"),
+            (UPGRADE, "SPDY/3.1"),
+            (protocol.clone(), EXEC_PROTOCOL),
+        ];
+        request
+            .headers_mut()
+            .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
         let answer = self.stream(&request).await?;
         let code = answer.status().as_u16();
-        if answer.headers().get(protocol).is_none_or(|name| name != EXEC_PROTOCOL) {
-            return Ok(Err(Refusal::parse(code, &self.collect(answer.into_body()).await?)));
+        if answer
+            .headers()
+            .get(protocol)
+            .is_none_or(|name| name != EXEC_PROTOCOL)
+        {
+            return Ok(Err(Refusal::parse(
+                code,
+                &self.collect(answer.into_body()).await?,
+            )));
         }
         let upgraded = hyper::upgrade::on(answer).await;
-        Ok(upgraded.map(TokioIo::new).map_err(|error| Refusal { code, message: error.to_string() }))
+        Ok(upgraded.map(TokioIo::new).map_err(|error| Refusal {
+            code,
+            message: error.to_string(),
+        }))
     }
 
-    pub(super) async fn open_websocket(&self, request: &Request) -> Result<Result<Connection, Refusal>> {
+    pub(super) async fn open_websocket(
+        &self,
+        request: &Request,
+    ) -> Result<Result<Connection, Refusal>> {
         let connect = |client: Client| async move {
             match client.connect(signed(request)).await {
-                Err(kube::Error::Api(status)) => {
-                    Ok(Err(Refusal { code: status.code, message: status.message }))
-                }
+                Err(kube::Error::Api(status)) => Ok(Err(Refusal {
+                    code: status.code,
+                    message: status.message,
+                })),
                 connected => connected.map(Ok),
             }
         };
         let switched = StatusCode::SWITCHING_PROTOCOLS.as_u16();
-        self.attempt(connect, |answer| answer.as_ref().map_or_else(|refusal| refusal.code, |_| switched))
-            .await
+        self.attempt(connect, |answer| {
+            answer
+                .as_ref()
+                .map_or_else(|refusal| refusal.code, |_| switched)
+        })
+        .await
     }
 
     /// Repeats a request only after the two answers which prove that the server did not act on it.
-    async fn attempt<T, F>(&self, request: impl Fn(Client) -> F, status: impl Fn(&T) -> u16) -> Result<T>
+    async fn attempt<T, F>(
+        &self,
+        request: impl Fn(Client) -> F,
+        status: impl Fn(&T) -> u16,
+    ) -> Result<T>
     where
         F: Future<Output = kube::Result<T>>,
     {
         let mut session = self.session(None).await?;
-        let (mut renewed, mut attempts) = (false, 1);
+        let mut renewed = false;
+        let mut attempts = 1;
         loop {
-            let answer = self.within_deadline(request(session.client.clone())).await?;
+            let answer = self
+                .within_deadline(request(session.client.clone()))
+                .await?;
             match status(&answer) {
                 401 if renewed => {
-                    return Err(Error::Unauthorized { server: self.target().await?.server.clone() });
+                    return Err(Error::Unauthorized {
+                        server: self.target().await?.server.clone(),
+                    });
                 }
                 401 => {
                     session = self.session(Some(&session)).await?;
@@ -182,17 +230,29 @@ impl Api {
                 )));
             }
             Ok(Err(error)) => root_cause(&error),
-            Err(_) => format!("no answer in {}", humantime::format_duration(ANSWER_DEADLINE)),
+            Err(_) => format!(
+                "no answer in {}",
+                humantime::format_duration(ANSWER_DEADLINE)
+            ),
         };
-        Err(Error::Unreachable { server: self.target().await?.server.clone(), cause })
+        Err(Error::Unreachable {
+            server: self.target().await?.server.clone(),
+            cause,
+        })
     }
 }
 
 async fn gather(body: Body, most: usize) -> kube::Result<Result<Bytes>> {
-    match Limited::new(body, most).collect().await.map_err(|error| error.downcast::<kube::Error>()) {
+    match Limited::new(body, most)
+        .collect()
+        .await
+        .map_err(|error| error.downcast::<kube::Error>())
+    {
         Ok(whole) => Ok(Ok(whole.to_bytes())),
         Err(Ok(broken)) => Err(*broken),
-        Err(Err(_)) => Ok(Err(Error::TooLarge { mebibytes: most >> 20 })),
+        Err(Err(_)) => Ok(Err(Error::TooLarge {
+            mebibytes: most >> 20,
+        })),
     }
 }
 
@@ -212,6 +272,12 @@ mod tests {
     async fn answer_is_read_only_up_to_the_limit() {
         let read = async |length| gather(vec![0; length].into(), 1 << 20).await.unwrap();
         assert_eq!(read(1 << 20).await.unwrap().len(), 1 << 20);
-        assert!(read((1 << 20) + 1).await.unwrap_err().to_string().contains("limit of 1 MiB"));
+        assert!(
+            read((1 << 20) + 1)
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("limit of 1 MiB")
+        );
     }
 }

@@ -33,22 +33,31 @@ struct Credential {
 
 /// Replaces the user's plugin, if any, with the credential that it gives, and says when that expires.
 pub(super) async fn apply(user: &mut AuthInfo, interactive: bool) -> Result<Option<SystemTime>> {
-    let Some(plugin) = user.exec.take() else { return Ok(None) };
+    let Some(plugin) = user.exec.take() else {
+        return Ok(None);
+    };
     if user.token.is_some() || user.token_file.is_some() {
         return Ok(None);
     }
     let credential = run(&plugin, interactive).await.map_err(|cause| {
         // Only the program is named: its arguments and its output may hold secrets.
         let program = plugin.command.as_deref().unwrap_or_default();
-        Error::Credentials(format!("the kubeconfig's credential plugin `{program}` {cause}"))
+        Error::Credentials(format!(
+            "the kubeconfig's credential plugin `{program}` {cause}"
+        ))
     })?;
     user.token = credential.token.map(Into::into);
-    if let (Some(certificate), Some(key)) = (credential.client_certificate_data, credential.client_key_data) {
+    if let (Some(certificate), Some(key)) = (
+        credential.client_certificate_data,
+        credential.client_key_data,
+    ) {
         user.client_certificate_data = Some(STANDARD.encode(certificate));
         user.client_key_data = Some(STANDARD.encode(key).into());
     }
     // A time that cannot be read costs one refused request, after which the plugin runs again.
-    Ok(credential.expiration_timestamp.and_then(|time| humantime::parse_rfc3339(&time).ok()))
+    Ok(credential
+        .expiration_timestamp
+        .and_then(|time| humantime::parse_rfc3339(&time).ok()))
 }
 
 async fn run(plugin: &ExecConfig, interactive: bool) -> Result<Credential, String> {
@@ -61,29 +70,53 @@ async fn run(plugin: &ExecConfig, interactive: bool) -> Result<Credential, Strin
     if plugin.provide_cluster_info {
         request["spec"]["cluster"] = json!(plugin.cluster);
     }
-    let variables = plugin.env.iter().flatten().filter_map(|pair| pair.get("name").zip(pair.get("value")));
+    let variables = plugin
+        .env
+        .iter()
+        .flatten()
+        .filter_map(|pair| pair.get("name").zip(pair.get("value")));
     let child = tokio::process::Command::new(plugin.command.as_deref().unwrap_or_default())
         .args(plugin.args.iter().flatten())
         .envs(variables)
         .env("KUBERNETES_EXEC_INFO", request.to_string())
-        .stdin(if interactive { Stdio::inherit() } else { Stdio::null() })
+        .stdin(if interactive {
+            Stdio::inherit()
+        } else {
+            Stdio::null()
+        })
         .stdout(Stdio::piped())
-        .stderr(if interactive { Stdio::inherit() } else { Stdio::piped() })
+        .stderr(if interactive {
+            Stdio::inherit()
+        } else {
+            Stdio::piped()
+        })
         .kill_on_drop(true)
         .spawn()
         .map_err(|error| {
-            let hint = plugin.install_hint.as_deref().unwrap_or("Install it, or put it on your PATH");
+            let hint = plugin
+                .install_hint
+                .as_deref()
+                .unwrap_or("Install it, or put it on your PATH");
             format!("cannot start: {error}. {hint}")
         })?;
     let output = tokio::time::timeout(PATIENCE, child.wait_with_output())
         .await
-        .map_err(|_| format!("gave no answer in {}. Log in again", humantime::format_duration(PATIENCE)))?
+        .map_err(|_| {
+            format!(
+                "gave no answer in {}. Log in again",
+                humantime::format_duration(PATIENCE)
+            )
+        })?
         .map_err(|error| format!("failed: {error}"))?;
     if !output.status.success() {
         let said = String::from_utf8_lossy(&output.stderr);
-        return Err(format!("failed ({}). Log in again\n{said}", output.status).trim_end().to_owned());
+        return Err(format!("failed ({}). Log in again\n{said}", output.status)
+            .trim_end()
+            .to_owned());
     }
     serde_json::from_slice::<ExecCredential>(&output.stdout)
         .map(|answer| answer.status)
-        .map_err(|_| "printed something other than an ExecCredential. Run it yourself to see what".into())
+        .map_err(|_| {
+            "printed something other than an ExecCredential. Run it yourself to see what".into()
+        })
 }

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 
 use base64::Engine;
-use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use base64::engine::general_purpose::STANDARD;
 use kube::config::AuthInfo;
 use secrecy::ExposeSecret;
 use serde::Deserialize;
-use serde_json::Value;
 
+use super::token::claim;
 use super::{Settings, oidc};
 use crate::Result;
 
@@ -34,7 +34,10 @@ pub struct Principal {
 impl Settings {
     /// Blocks.
     pub fn principal(&self) -> Result<Principal> {
-        let impersonated = self.impersonate.as_ref().map(|impersonation| impersonation.user.clone());
+        let impersonated = self
+            .impersonate
+            .as_ref()
+            .map(|impersonation| impersonation.user.clone());
         let Some(kubeconfig) = self.merged()? else {
             return Ok(Principal {
                 server: String::new(),
@@ -42,11 +45,22 @@ impl Settings {
             });
         };
         let wanted = self.context_in(&kubeconfig)?;
-        let context = kubeconfig.contexts.into_iter().find(|named| named.name == wanted);
+        let context = kubeconfig
+            .contexts
+            .into_iter()
+            .find(|named| named.name == wanted);
         let context = context.and_then(|named| named.context).unwrap_or_default();
-        let cluster = kubeconfig.clusters.into_iter().find(|named| named.name == context.cluster);
-        let server = cluster.and_then(|named| named.cluster?.server).unwrap_or_default();
-        let user = kubeconfig.auth_infos.into_iter().find(|named| Some(&named.name) == context.user.as_ref());
+        let cluster = kubeconfig
+            .clusters
+            .into_iter()
+            .find(|named| named.name == context.cluster);
+        let server = cluster
+            .and_then(|named| named.cluster?.server)
+            .unwrap_or_default();
+        let user = kubeconfig
+            .auth_infos
+            .into_iter()
+            .find(|named| Some(&named.name) == context.user.as_ref());
         let own = || identity_of(user.and_then(|named| named.auth_info).unwrap_or_default());
         Ok(Principal {
             server: server.trim_end_matches('/').to_owned(),
@@ -57,27 +71,31 @@ impl Settings {
 
 fn identity_of(user: AuthInfo) -> String {
     let read = |path: Option<String>| fs::read(Path::new(&path?)).ok();
-    let token = oidc::id_token(&user).or_else(|| Some(user.token.as_ref()?.expose_secret().to_owned()));
-    let token = token.map(String::into_bytes).or_else(|| read(user.token_file));
+    let token =
+        oidc::id_token(&user).or_else(|| Some(user.token.as_ref()?.expose_secret().to_owned()));
+    let token = token
+        .map(String::into_bytes)
+        .or_else(|| read(user.token_file));
     let token = token.as_deref().unwrap_or_default().trim_ascii();
-    let certificate = user.client_certificate_data.and_then(|data| STANDARD.decode(data).ok());
-    let certificate = certificate.or_else(|| read(user.client_certificate)).unwrap_or_default();
-    user.impersonate.or_else(|| subject(token)).unwrap_or_else(|| {
-        // As a value, since the keys of a provider's config come in any order.
-        let programs = serde_json::json!([user.username, user.exec, user.auth_provider]).to_string();
-        blake3::hash(&[token, certificate.trim_ascii(), programs.as_bytes()].join(&0)).to_hex().to_string()
-    })
+    let certificate = user
+        .client_certificate_data
+        .and_then(|data| STANDARD.decode(data).ok());
+    let certificate = certificate
+        .or_else(|| read(user.client_certificate))
+        .unwrap_or_default();
+    user.impersonate
+        .or_else(|| subject(token))
+        .unwrap_or_else(|| {
+            // As a value, since the keys of a provider's config come in any order.
+            let programs =
+                serde_json::json!([user.username, user.exec, user.auth_provider]).to_string();
+            blake3::hash(&[token, certificate.trim_ascii(), programs.as_bytes()].join(&0))
+                .to_hex()
+                .to_string()
+        })
 }
 
 /// A service account or an OIDC user has many tokens, and each names it.
 fn subject(token: &[u8]) -> Option<String> {
     Some(claim(token, "sub")?.as_str()?.to_owned())
-}
-
-/// What a JSON Web Token says. Its signature is not checked.
-pub(super) fn claim(token: &[u8], name: &str) -> Option<Value> {
-    let claims = token.split(|&byte| byte == b'.').nth(1)?;
-    let unpadded = claims.split(|&byte| byte == b'=').next()?;
-    let claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(unpadded).ok()?).ok()?;
-    claims.get(name).cloned()
 }

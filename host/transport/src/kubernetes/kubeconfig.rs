@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use kube::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use nodeferry_base::Remedy;
 
 use super::Impersonation;
 use crate::{Error, Result};
@@ -39,11 +40,22 @@ impl Settings {
             None => return Err(self.missing()),
         };
         if let Some(Impersonation { user, groups }) = self.impersonate.clone() {
-            (config.auth_info.impersonate, config.auth_info.impersonate_groups) = (Some(user), Some(groups));
+            (
+                config.auth_info.impersonate,
+                config.auth_info.impersonate_groups,
+            ) = (Some(user), Some(groups));
         }
         let target = Target {
-            server: config.cluster_url.to_string().trim_end_matches('/').to_owned(),
-            namespace: self.namespace.as_deref().unwrap_or(config.default_namespace.trim()).to_owned(),
+            server: config
+                .cluster_url
+                .to_string()
+                .trim_end_matches('/')
+                .to_owned(),
+            namespace: self
+                .namespace
+                .as_deref()
+                .unwrap_or(config.default_namespace.trim())
+                .to_owned(),
             context,
         };
         Ok((target, config))
@@ -52,7 +64,12 @@ impl Settings {
     /// Reads the credentials again. A `kubectl config use-context` meanwhile must not move a running
     /// job to another cluster.
     pub(super) async fn reload(&self, target: &Target) -> Result<Config> {
-        let (now, config) = Self { context: target.context.clone(), ..self.clone() }.load().await?;
+        let (now, config) = Self {
+            context: target.context.clone(),
+            ..self.clone()
+        }
+        .load()
+        .await?;
         if now.server != target.server {
             return Err(Error::Kubeconfig(format!(
                 "the kubeconfig now leads to {} and no longer to {}. Start nodeferry again to follow it",
@@ -66,8 +83,12 @@ impl Settings {
     pub(super) fn source_of_user(&self, target: &Target) -> Result<(PathBuf, String)> {
         let changed = || Error::Kubeconfig("the kubeconfig has changed. Try again".to_owned());
         let contexts = self.merged()?.ok_or_else(changed)?.contexts;
-        let context = contexts.into_iter().find(|named| Some(&named.name) == target.context.as_ref());
-        let user = context.and_then(|named| named.context?.user).ok_or_else(changed)?;
+        let context = contexts
+            .into_iter()
+            .find(|named| Some(&named.name) == target.context.as_ref());
+        let user = context
+            .and_then(|named| named.context?.user)
+            .ok_or_else(changed)?;
         let has_user = |path: &&PathBuf| {
             Kubeconfig::read_from(path)
                 .is_ok_and(|file| file.auth_infos.iter().any(|named| named.name == user))
@@ -96,11 +117,22 @@ impl Settings {
     }
 
     pub(super) fn context_in(&self, kubeconfig: &Kubeconfig) -> Result<String> {
-        let names: Vec<&str> = kubeconfig.contexts.iter().map(|context| context.name.as_str()).collect();
-        let wanted = self.context.clone().or_else(|| kubeconfig.current_context.clone()).unwrap_or_default();
+        let names: Vec<&str> = kubeconfig
+            .contexts
+            .iter()
+            .map(|context| context.name.as_str())
+            .collect();
+        let wanted = self
+            .context
+            .clone()
+            .or_else(|| kubeconfig.current_context.clone())
+            .unwrap_or_default();
         if !names.contains(&wanted.as_str()) {
-            let missing =
-                if wanted.is_empty() { "current context".into() } else { format!("context {wanted}") };
+            let missing = if wanted.is_empty() {
+                "current context".into()
+            } else {
+                format!("context {wanted}")
+            };
             return Err(Error::Kubeconfig(format!(
                 "the kubeconfig has no {missing}. Pass --context with one of: {}",
                 names.join(", ")
@@ -111,19 +143,35 @@ impl Settings {
 
     async fn select(&self, kubeconfig: Kubeconfig) -> Result<(Option<String>, Config)> {
         let wanted = self.context_in(&kubeconfig)?;
-        let options = KubeConfigOptions { context: Some(wanted.clone()), ..KubeConfigOptions::default() };
-        let config = Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(|error| {
-            Error::Kubeconfig(format!("cannot use the kubeconfig's context {wanted}: {}", describe(error)))
-        })?;
+        let options = KubeConfigOptions {
+            context: Some(wanted.clone()),
+            ..KubeConfigOptions::default()
+        };
+        let config = Config::from_custom_kubeconfig(kubeconfig, &options)
+            .await
+            .map_err(|error| {
+                Error::Kubeconfig(format!(
+                    "cannot use the kubeconfig's context {wanted}: {}",
+                    describe(error)
+                ))
+            })?;
         Ok((Some(wanted), config))
     }
 
     pub(super) fn missing(&self) -> Error {
-        let paths: Vec<String> = self.kubeconfigs.iter().map(|path| path.display().to_string()).collect();
-        let places = if paths.is_empty() { String::new() } else { format!(" in {}", paths.join(" or ")) };
+        let paths: Vec<String> = self
+            .kubeconfigs
+            .iter()
+            .map(|path| path.display().to_string())
+            .collect();
+        let places = if paths.is_empty() {
+            String::new()
+        } else {
+            format!(" in {}", paths.join(" or "))
+        };
         Error::Kubeconfig(format!(
-            "found no Kubernetes cluster{places}. Pass --kubeconfig or set KUBECONFIG; for other kinds of \
-             node, pass a config file with -f. `nodeferry demo` needs no cluster"
+            "found no Kubernetes cluster{places}. {}",
+            Remedy::Kubeconfig
         ))
     }
 }

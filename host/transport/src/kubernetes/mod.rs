@@ -1,6 +1,7 @@
 //! Kubernetes: one identity's connection to an API server, and exec on its pods.
 
 mod api;
+mod client;
 mod credential_plugin;
 mod exec;
 mod identity;
@@ -10,6 +11,7 @@ mod pod;
 mod recent;
 mod session;
 mod tls;
+mod token;
 
 pub use api::Api;
 pub use identity::{Impersonation, Principal};

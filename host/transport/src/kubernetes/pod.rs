@@ -50,7 +50,10 @@ impl PodTransport {
         let pod = address.read(&api).await?;
         Ok(Self {
             container: address.choose_container(&pod)?,
-            identity: Identity { name: node.to_owned(), instance: address.uid.clone() },
+            identity: Identity {
+                name: node.to_owned(),
+                instance: address.uid.clone(),
+            },
             direct_addresses: pod
                 .status
                 .pod_ips
@@ -78,9 +81,15 @@ impl PodTransport {
         let (head, body) = self.api.stream(&request).await?.into_parts();
         if !head.status.is_success() {
             let refusal = Refusal::parse(head.status.as_u16(), &self.api.collect(body).await?);
-            return Err(self.address.refused(refusal, "show the log of", "the verb get on pods/log"));
+            return Err(self.address.refused(
+                refusal,
+                "show the log of",
+                "the verb get on pods/log",
+            ));
         }
-        Ok(Box::new(StreamReader::new(body.into_data_stream().map_err(std::io::Error::other))))
+        Ok(Box::new(StreamReader::new(
+            body.into_data_stream().map_err(std::io::Error::other),
+        )))
     }
 
     fn require_running(&self, pod: &Pod) -> Result<()> {
@@ -129,7 +138,11 @@ impl Transport for PodTransport {
             .finish();
         let request = get(&format!("{}/exec?{query}", self.address.path()))?;
         // No command starts until SPDY's streams are open, so a second try cannot run it twice.
-        let tries_spdy = self.api.spdy_failed.lock().is_none_or(|failed| failed.elapsed() > SPDY_RESPITE);
+        let tries_spdy = self
+            .api
+            .spdy_failed
+            .lock()
+            .is_none_or(|failed| failed.elapsed() > SPDY_RESPITE);
         let mut fault = None;
         if tries_spdy {
             match self.api.open_spdy(&request).await {
@@ -141,23 +154,40 @@ impl Transport for PodTransport {
                 Err(error) => return Err(error),
             }
         }
-        let connection = self.api.open_websocket(&request).await?.map_err(|refusal| {
-            // A user who may only use SPDY would otherwise never learn what is wrong with the pod.
-            let refusal = fault.filter(|_| refusal.code == 403).unwrap_or(refusal);
-            self.address.refused(refusal, "run a command in", "the verbs get and create on pods/exec")
-        })?;
+        let connection = self
+            .api
+            .open_websocket(&request)
+            .await?
+            .map_err(|refusal| {
+                // A user who may only use SPDY would otherwise never learn what is wrong with the pod.
+                let refusal = fault.filter(|_| refusal.code == 403).unwrap_or(refusal);
+                self.address.refused(
+                    refusal,
+                    "run a command in",
+                    "the verbs get and create on pods/exec",
+                )
+            })?;
         if tries_spdy {
             *self.api.spdy_failed.lock() = Some(Instant::now());
         }
         let can_close_stdin = connection.supports_stream_close();
-        Ok(exec::over_websocket(connection.into_stream(), command, can_close_stdin))
+        Ok(exec::over_websocket(
+            connection.into_stream(),
+            command,
+            can_close_stdin,
+        ))
     }
 }
 
 impl PodAddress {
     fn path(&self) -> String {
-        let escape = |name: &str| form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>();
-        format!("/api/v1/namespaces/{}/pods/{}", escape(&self.namespace), escape(&self.name))
+        let escape =
+            |name: &str| form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>();
+        format!(
+            "/api/v1/namespaces/{}/pods/{}",
+            escape(&self.namespace),
+            escape(&self.name)
+        )
     }
 
     async fn read(&self, api: &Api) -> Result<Arc<Pod>> {
@@ -167,7 +197,10 @@ impl PodAddress {
             return Ok(pod);
         }
         let response = api.send(get(&self.path())?).await?;
-        let pod = match (response.status().as_u16(), serde_json::from_slice::<Pod>(response.body())) {
+        let pod = match (
+            response.status().as_u16(),
+            serde_json::from_slice::<Pod>(response.body()),
+        ) {
             (200, Ok(pod)) => pod,
             (code, _) => {
                 return Err(self.refused(
@@ -178,33 +211,62 @@ impl PodAddress {
             }
         };
         if pod.metadata.uid != self.uid {
-            return Err(Error::Replaced { pod: self.name.clone() });
+            return Err(Error::Replaced {
+                pod: self.name.clone(),
+            });
         }
         Ok(Arc::new(pod))
     }
 
     fn choose_container(&self, pod: &Pod) -> Result<String> {
         let spec = &pod.spec;
-        let containers: Vec<String> = [&spec.containers, &spec.init_containers, &spec.ephemeral_containers]
-            .into_iter()
-            .flatten()
-            .map(|container| container.name.clone())
-            .collect();
-        let annotated =
-            pod.metadata.annotations.default_container.as_ref().filter(|name| containers.contains(name));
-        let container =
-            self.container.as_ref().or(annotated).or(containers.first()).cloned().unwrap_or_default();
+        let containers: Vec<String> = [
+            &spec.containers,
+            &spec.init_containers,
+            &spec.ephemeral_containers,
+        ]
+        .into_iter()
+        .flatten()
+        .map(|container| container.name.clone())
+        .collect();
+        let annotated = pod
+            .metadata
+            .annotations
+            .default_container
+            .as_ref()
+            .filter(|name| containers.contains(name));
+        let container = self
+            .container
+            .as_ref()
+            .or(annotated)
+            .or(containers.first())
+            .cloned()
+            .unwrap_or_default();
         if !containers.contains(&container) {
-            return Err(Error::NoSuchContainer { pod: self.name.clone(), container, containers });
+            return Err(Error::NoSuchContainer {
+                pod: self.name.clone(),
+                container,
+                containers,
+            });
         }
         Ok(container)
     }
 
     fn refused(&self, Refusal { code, message }: Refusal, action: &str, needed: &str) -> Error {
         match code {
-            403 => Error::Forbidden { message, needed: format!("{needed} in namespace {}", self.namespace) },
-            404 => Error::NoSuchPod { namespace: self.namespace.clone(), pod: self.name.clone() },
-            _ => Error::Refused { action: format!("{action} pod {}", self.name), code, message },
+            403 => Error::Forbidden {
+                message,
+                needed: format!("{needed} in namespace {}", self.namespace),
+            },
+            404 => Error::NoSuchPod {
+                namespace: self.namespace.clone(),
+                pod: self.name.clone(),
+            },
+            _ => Error::Refused {
+                action: format!("{action} pod {}", self.name),
+                code,
+                message,
+            },
         }
     }
 }

@@ -105,7 +105,10 @@ impl RecentPods {
         let mut recent = self.0.lock();
         recent.retain(|_, (read, _)| read.elapsed() < LIFETIME);
         for pod in pods.unwrap_or_default() {
-            recent.insert((pod.metadata.namespace.clone(), pod.metadata.name.clone()), (read, Arc::new(pod)));
+            recent.insert(
+                (pod.metadata.namespace.clone(), pod.metadata.name.clone()),
+                (read, Arc::new(pod)),
+            );
         }
     }
 
@@ -125,7 +128,11 @@ mod tests {
     #[test]
     fn another_kind_of_object_cannot_pose_as_a_pod() {
         let recent = RecentPods::default();
-        recent.remember("/apis/example.com/v1/namespaces/a/pods/p", POD, Instant::now());
+        recent.remember(
+            "/apis/example.com/v1/namespaces/a/pods/p",
+            POD,
+            Instant::now(),
+        );
         recent.remember("/api/v1/namespaces/a/pods/p/log", POD, Instant::now());
         assert!(recent.0.lock().is_empty());
         recent.remember("/api/v1/namespaces/a/pods/p", POD, Instant::now());
@@ -135,7 +142,11 @@ mod tests {
     #[test]
     fn old_reading_is_not_trusted() {
         let recent = RecentPods::default();
-        recent.remember("/api/v1/namespaces/a/pods/p", POD, Instant::now() - LIFETIME);
+        recent.remember(
+            "/api/v1/namespaces/a/pods/p",
+            POD,
+            Instant::now() - LIFETIME,
+        );
         assert!(recent.get("a", "p").is_none());
     }
 }

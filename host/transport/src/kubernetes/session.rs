@@ -1,22 +1,13 @@
 //! A client that holds one set of credentials.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
-use futures::FutureExt;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
-use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
-use tower::{BoxError, ServiceBuilder, ServiceExt};
 
-use super::{Settings, Target, credential_plugin, oidc, tls};
+use super::client::client;
+use super::token::is_expiring;
+use super::{Settings, Target, credential_plugin, oidc};
 use crate::{Error, Result};
-
-/// For the name lookup, TCP and TLS together.
-const CONNECT_DEADLINE: Duration = Duration::from_secs(8);
-const KEEPALIVE: Duration = Duration::from_secs(15);
-/// Credentials are renewed this long before they expire, so that none expires on its way.
-const EXPIRY_MARGIN: Duration = Duration::from_secs(10);
 
 pub(super) struct Session {
     pub(super) client: Client,
@@ -25,54 +16,28 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) async fn open(mut config: Config, settings: &Settings, target: &Target) -> Result<Self> {
+    pub(super) async fn open(
+        mut config: Config,
+        settings: &Settings,
+        target: &Target,
+    ) -> Result<Self> {
         let login_expires = oidc::apply(&mut config.auth_info, settings, target).await?;
-        let plugin_expires = credential_plugin::apply(&mut config.auth_info, settings.interactive).await?;
+        let plugin_expires =
+            credential_plugin::apply(&mut config.auth_info, settings.interactive).await?;
         let expires = login_expires.or(plugin_expires);
         let client = client(config).map_err(|error| {
-            Error::Credentials(format!("cannot use the kubeconfig's certificates or credentials: {error}"))
+            Error::Credentials(format!(
+                "cannot use the kubeconfig's certificates or credentials: {error}"
+            ))
         })?;
-        Ok(Self { client, opened: Instant::now(), expires })
+        Ok(Self {
+            client,
+            opened: Instant::now(),
+            expires,
+        })
     }
 
     pub(super) fn is_expiring(&self) -> bool {
         self.expires.is_some_and(is_expiring)
     }
-}
-
-pub(super) fn is_expiring(expires: SystemTime) -> bool {
-    SystemTime::now() + EXPIRY_MARGIN >= expires
-}
-
-pub(super) fn client(mut config: Config) -> Result<Client, BoxError> {
-    // kube would retry fifteen times with long waits, and time out an exec whose input is blocked.
-    config.default_retry = false;
-    config.write_timeout = None;
-    config.connect_timeout = Some(CONNECT_DEADLINE);
-    if config.proxy_url.is_some() {
-        return Ok(Client::try_from(config)?);
-    }
-
-    // kube's own connector leaves Nagle's algorithm on, which adds 40 ms to every exec.
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_keepalive(Some(KEEPALIVE));
-    tcp.set_keepalive_interval(Some(KEEPALIVE));
-    let tls = tls::connector(&config, tcp)?;
-    let connector = tower::service_fn(move |uri: http::Uri| {
-        tokio::time::timeout(CONNECT_DEADLINE, tls.clone().oneshot(uri))
-            .map(|connected| connected.unwrap_or_else(|_| Err(BoxError::from("the connection timed out"))))
-            .boxed()
-    });
-    let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .build::<_, Body>(connector);
-    let service = ServiceBuilder::new()
-        .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
-        .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(http);
-    Ok(Client::new(service, config.default_namespace))
 }

@@ -25,21 +25,34 @@ pub(super) fn connector(
     let user = std::mem::take(&mut anonymous.auth_info);
     let mut tls = anonymous.rustls_client_config()?;
 
-    let certificate = read(user.client_certificate_data.as_deref(), user.client_certificate.as_deref())?;
-    let key =
-        read(user.client_key_data.as_ref().map(ExposeSecret::expose_secret), user.client_key.as_deref())?;
+    let certificate = read(
+        user.client_certificate_data.as_deref(),
+        user.client_certificate.as_deref(),
+    )?;
+    let key = read(
+        user.client_key_data
+            .as_ref()
+            .map(ExposeSecret::expose_secret),
+        user.client_key.as_deref(),
+    )?;
     if let Some(certificate) = certificate {
         let chain = CertificateDer::pem_slice_iter(&certificate).collect::<Result<Vec<_>, _>>();
-        let chain =
-            chain.ok().filter(|chain| !chain.is_empty()).ok_or("the client certificate is not PEM")?;
+        let chain = chain
+            .ok()
+            .filter(|chain| !chain.is_empty())
+            .ok_or("the client certificate is not PEM")?;
         let key = key.ok_or("the client certificate has no key")?;
         // The parser's own message may quote the key.
-        let key = PrivateKeyDer::from_pem_slice(&key).map_err(|_| "the client key is not unencrypted PEM")?;
+        let key = PrivateKeyDer::from_pem_slice(&key)
+            .map_err(|_| "the client key is not unencrypted PEM")?;
         let key = tls.crypto_provider().key_provider.load_private_key(key)?;
-        tls.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key)));
+        tls.client_auth_cert_resolver =
+            Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key)));
     }
 
-    let mut builder = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    let mut builder = HttpsConnectorBuilder::new()
+        .with_tls_config(tls)
+        .https_or_http();
     if let Some(name) = config.tls_server_name.clone() {
         builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }

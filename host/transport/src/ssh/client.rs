@@ -75,11 +75,17 @@ impl Settings {
         options.push(format!("ControlPath={}", route.socket(login)));
         if let Some(address) = address {
             // A second look-up could give an address that nobody checked.
-            options.extend([format!("HostName={address}"), "CanonicalizeHostname=no".into()]);
+            options.extend([
+                format!("HostName={address}"),
+                "CanonicalizeHostname=no".into(),
+            ]);
         }
         match route.known_as() {
             Some(name) => {
-                options.extend(["StrictHostKeyChecking=yes".into(), format!("HostKeyAlias={}", quote(name))]);
+                options.extend([
+                    "StrictHostKeyChecking=yes".into(),
+                    format!("HostKeyAlias={}", quote(name)),
+                ]);
             }
             None => {
                 options.extend(KEY_OF_ITS_OWN.map(str::to_owned));
@@ -99,7 +105,9 @@ impl Settings {
 
     fn command(&self, login: &Login) -> Result<Command, Fault> {
         let mut ssh = Command::new(self.program().ok_or(Fault::NoProgram)?);
-        ssh.env_clear().envs(self.variables.iter().cloned()).env("SSH_ASKPASS_REQUIRE", "never");
+        ssh.env_clear()
+            .envs(self.variables.iter().cloned())
+            .env("SSH_ASKPASS_REQUIRE", "never");
         // Its files then have short, plain names: a socket's path is limited, and ssh expands `%` in paths.
         ssh.current_dir(&login.folder).kill_on_drop(true);
         if !self.personal {
@@ -114,19 +122,31 @@ impl Settings {
 
     fn program(&self) -> Option<PathBuf> {
         let path = self.variables.iter().find(|(name, _)| name == "PATH");
-        let folders =
-            std::env::split_paths(path.map_or("/usr/bin:/bin".as_ref(), |(_, path)| path.as_os_str()));
-        folders.filter(|folder| folder.is_absolute()).map(|folder| folder.join("ssh")).find(|program| {
-            program.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
-        })
+        let folders = std::env::split_paths(
+            path.map_or("/usr/bin:/bin".as_ref(), |(_, path)| path.as_os_str()),
+        );
+        folders
+            .filter(|folder| folder.is_absolute())
+            .map(|folder| folder.join("ssh"))
+            .find(|program| {
+                program
+                    .metadata()
+                    .is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+            })
     }
 }
 
 fn identity_file(key: &Path) -> Result<String, Fault> {
-    let unusable = |cause: String| Fault::KeyFile { file: key.to_owned(), cause };
+    let unusable = |cause: String| Fault::KeyFile {
+        file: key.to_owned(),
+        cause,
+    };
     // ssh would pass over it in silence.
-    key.metadata().map_err(|error| unusable(error.to_string()))?;
-    let path = key.to_str().filter(|path| !path.contains("${") && !path.contains(char::is_control));
+    key.metadata()
+        .map_err(|error| unusable(error.to_string()))?;
+    let path = key
+        .to_str()
+        .filter(|path| !path.contains("${") && !path.contains(char::is_control));
     let path = path.ok_or_else(|| unusable("ssh cannot take such a path".into()))?;
     Ok(format!("IdentityFile={}", quote(&path.replace('%', "%%"))))
 }

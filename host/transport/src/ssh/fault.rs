@@ -88,14 +88,21 @@ impl Fault {
             (cause, _) => cause,
         };
         let is_of_host_key = said.contains("Host key verification failed");
-        let is_of_login = said.contains("Permission denied (") || said.contains("authentication failures");
+        let is_of_login =
+            said.contains("Permission denied (") || said.contains("authentication failures");
         match code {
             Some(0..=254) => Self::NoShell(cause),
             _ if is_of_host_key && route.known_as().is_some() => Self::HostKeyUnknown,
             _ if is_of_host_key => Self::HostKeyChanged(login.folder.join(KNOWN_HOSTS)),
             _ if is_of_login => {
-                let named = login.key.as_ref().map(|key| format!("the key {}", key.display()));
-                Self::Refused { offered: named.unwrap_or_else(|| "your SSH keys".into()), cause }
+                let named = login
+                    .key
+                    .as_ref()
+                    .map(|key| format!("the key {}", key.display()));
+                Self::Refused {
+                    offered: named.unwrap_or_else(|| "your SSH keys".into()),
+                    cause,
+                }
             }
             _ if route.is_proxied() => Self::Proxy(cause),
             _ => Self::Unreachable(cause),
@@ -105,8 +112,12 @@ impl Fault {
 
 /// The end of what was said, on one line, without the frames that ssh draws around its warnings.
 fn excerpt(said: &str) -> String {
-    let lines =
-        said.lines().map(|line| line.trim_matches(['@', ' ', '\r', '.'])).filter(|line| !line.is_empty());
+    let lines = said
+        .lines()
+        .map(|line| line.trim_matches(['@', ' ', '\r', '.']))
+        .filter(|line| !line.is_empty());
     let text = lines.collect::<Vec<_>>().join("; ");
-    text.chars().skip(text.chars().count().saturating_sub(MOST_QUOTED)).collect()
+    text.chars()
+        .skip(text.chars().count().saturating_sub(MOST_QUOTED))
+        .collect()
 }

@@ -52,13 +52,18 @@ pub struct Login {
 impl fmt::Display for Login {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}@{}", self.user, self.host)?;
-        self.port.filter(|port| *port != 22).map_or(Ok(()), |port| write!(formatter, " port {port}"))
+        self.port
+            .filter(|port| *port != 22)
+            .map_or(Ok(()), |port| write!(formatter, " port {port}"))
     }
 }
 
 impl Login {
     fn blame(&self, fault: Fault) -> Error {
-        Error::Ssh { login: self.to_string(), fault }
+        Error::Ssh {
+            login: self.to_string(),
+            fault,
+        }
     }
 }
 
@@ -80,19 +85,33 @@ impl SshTransport {
         route: Route,
         container: Option<String>,
     ) -> Self {
-        Self { settings, identity, login, route, container, booted_by: Instant::now() }
+        Self {
+            settings,
+            identity,
+            login,
+            route,
+            container,
+            booted_by: Instant::now(),
+        }
     }
 
     /// For this long from now, a machine that has never answered is taken to be booting, and is waited for.
     #[must_use]
     pub fn booting_for(self, time: Duration) -> Self {
-        Self { booted_by: Instant::now() + time, ..self }
+        Self {
+            booted_by: Instant::now() + time,
+            ..self
+        }
     }
 
     /// Has programs that start together share one handshake. A server drops connections once ten are
     /// under way. The lock is only a courtesy, so no failure to take it is an error.
     async fn wait_for_turn(&self) -> Option<File> {
-        let lock = File::options().create(true).append(true).open(self.login.folder.join("lock")).ok()?;
+        let lock = File::options()
+            .create(true)
+            .append(true)
+            .open(self.login.folder.join("lock"))
+            .ok()?;
         let started = Instant::now();
         while lock.try_lock().is_err() && started.elapsed() < TURN_PATIENCE {
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -107,12 +126,18 @@ impl SshTransport {
         loop {
             let started = self.start_once(command).await;
             let left = self.booted_by.saturating_duration_since(Instant::now());
-            if !is_new || left.is_zero() || !matches!(started, Err(Fault::Unreachable(_) | Fault::Proxy(_))) {
+            if !is_new
+                || left.is_zero()
+                || !matches!(started, Err(Fault::Unreachable(_) | Fault::Proxy(_)))
+            {
                 return started;
             }
             if !std::mem::replace(&mut has_said_so, true) {
-                let (node, seconds) = (&self.identity.name, left.as_secs());
-                tracing::info!("{node} is new, and does not answer SSH yet. Waiting up to {seconds} s");
+                let node = &self.identity.name;
+                let seconds = left.as_secs();
+                tracing::info!(
+                    "{node} is new, and does not answer SSH yet. Waiting up to {seconds} s"
+                );
             }
             tokio::time::sleep(BOOT_PAUSE.min(left)).await;
         }
@@ -122,7 +147,11 @@ impl SshTransport {
         if !self.login.folder.is_dir() {
             return Err(Fault::Forgotten);
         }
-        let _turn = if self.route.is_open(&self.login) { None } else { self.wait_for_turn().await };
+        let _turn = if self.route.is_open(&self.login) {
+            None
+        } else {
+            self.wait_for_turn().await
+        };
         self.route.remember(&self.login);
         let mut addresses = self.route.addresses().iter().copied();
         loop {
@@ -135,7 +164,12 @@ impl SshTransport {
 
     async fn start_at(&self, address: Option<IpAddr>, command: &Command) -> Result<Process, Fault> {
         let remote = Remote::new(command, self.container.as_deref())?;
-        let mut ssh = self.settings.session(&self.login, &self.route, address, command.terminal.is_some())?;
+        let mut ssh = self.settings.session(
+            &self.login,
+            &self.route,
+            address,
+            command.terminal.is_some(),
+        )?;
         ssh.arg(remote.line());
         let process = match command.terminal {
             Some(size) => spawn_on_terminal(ssh, command.stdin, size),
@@ -150,12 +184,16 @@ impl SshTransport {
                 spawn_on_pipes(ssh, command.stdin)
             }
         };
-        let started = tokio::time::timeout(PATIENCE, remote.attach(process.map_err(Fault::cannot_run)?));
+        let started =
+            tokio::time::timeout(PATIENCE, remote.attach(process.map_err(Fault::cannot_run)?));
         let started = started.await.map_err(|_| Fault::Silent)?;
         started.map_err(|Silence { code, said }| {
             let fault = Fault::read(code, &said, &self.login, &self.route);
             match (fault, &self.container) {
-                (Fault::NoShell(cause), Some(name)) => Fault::Container { name: name.clone(), cause },
+                (Fault::NoShell(cause), Some(name)) => Fault::Container {
+                    name: name.clone(),
+                    cause,
+                },
                 (fault, _) => fault,
             }
         })
@@ -179,7 +217,11 @@ impl Transport for SshTransport {
         let blame = |fault| self.login.blame(fault);
         if command.terminal.is_some() && !self.route.is_open(&self.login) {
             // Connects where no question can be asked.
-            self.start(&Command::new(["true"])).await.map_err(blame)?.outcome.await;
+            self.start(&Command::new(["true"]))
+                .await
+                .map_err(blame)?
+                .outcome
+                .await;
         }
         self.start(command).await.map_err(blame)
     }

@@ -7,7 +7,9 @@
 use std::fmt::Write;
 
 use futures::FutureExt;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{
+    AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
+};
 
 use super::Fault;
 use crate::child::not_started;
@@ -35,15 +37,30 @@ impl Remote {
     pub(super) fn new(command: &Command, container: Option<&str>) -> Result<Self, Fault> {
         let nonce = format!("{:016x}", getrandom::u64().map_err(Fault::cannot_run)?);
         let words: Vec<String> = command.argv.iter().map(|word| quote(word)).collect();
-        let source = include_str!("remote.sh").lines().filter(|line| !line.starts_with('#'));
-        let mut script = format!("set -- {nonce} {}\n{}", words.join(" "), Vec::from_iter(source).join("\n"));
+        let source = include_str!("remote.sh")
+            .lines()
+            .filter(|line| !line.starts_with('#'));
+        let mut script = format!(
+            "set -- {nonce} {}\n{}",
+            words.join(" "),
+            Vec::from_iter(source).join("\n")
+        );
         let terminal = command.terminal.is_some();
         if let Some(container) = container {
             let flags = if terminal { "-it" } else { "-i" };
-            script = format!("exec docker exec {flags} -- {} sh -c {}", quote(container), quote(&script));
+            script = format!(
+                "exec docker exec {flags} -- {} sh -c {}",
+                quote(container),
+                quote(&script)
+            );
         }
         let program = command.argv.first().cloned().unwrap_or_default();
-        Ok(Self { script, mark: format!("\x01{nonce}").into_bytes(), program, terminal })
+        Ok(Self {
+            script,
+            mark: format!("\x01{nonce}").into_bytes(),
+            program,
+            terminal,
+        })
     }
 
     /// For the login shell. csh and fish do not quote as sh does, so every byte that any of them might
@@ -62,16 +79,28 @@ impl Remote {
 
     /// Waits until the program has started under `ssh`, and returns it.
     pub(super) async fn attach(self, ssh: Process) -> Result<Process, Silence> {
-        let (mut stdout, mut stderr) = (BufReader::new(ssh.stdout), BufReader::new(ssh.stderr));
+        let mut stdout = BufReader::new(ssh.stdout);
+        let mut stderr = BufReader::new(ssh.stderr);
         let ((word, printed), (_, complained)) =
             futures::future::join(self.skip_noise(&mut stdout), self.skip_noise(&mut stderr)).await;
         match word.as_deref() {
             Some("started") => {}
-            Some("denied") => return Ok(not_started(format!("{}: Permission denied", self.program))),
-            Some(_) => return Ok(not_started(format!("{}: No such file or directory", self.program))),
+            Some("denied") => {
+                return Ok(not_started(format!("{}: Permission denied", self.program)));
+            }
+            Some(_) => {
+                return Ok(not_started(format!(
+                    "{}: No such file or directory",
+                    self.program
+                )));
+            }
             None => {
                 drop((ssh.stdin, stdout, stderr));
-                let code = if let Outcome::Exited(code) = ssh.outcome.await { Some(code) } else { None };
+                let code = if let Outcome::Exited(code) = ssh.outcome.await {
+                    Some(code)
+                } else {
+                    None
+                };
                 return Err(Silence {
                     code,
                     said: String::from_utf8_lossy(&[printed, complained].concat()).into(),
@@ -95,18 +124,32 @@ impl Remote {
         let ended = ssh.outcome;
         let outcome = async move {
             let ended = ended.await;
-            match last_word.await.ok().flatten().and_then(|code| code.parse().ok()) {
+            match last_word
+                .await
+                .ok()
+                .flatten()
+                .and_then(|code| code.parse().ok())
+            {
                 // Output may still have been on its way when ssh failed.
                 Some(code) if ended == Outcome::Exited(0) => Outcome::Exited(code),
                 _ => Outcome::Unknown("the SSH session ended before the program did".into()),
             }
         };
-        Ok(Process { stdout, stderr, outcome: outcome.boxed(), ..ssh })
+        Ok(Process {
+            stdout,
+            stderr,
+            outcome: outcome.boxed(),
+            ..ssh
+        })
     }
 
     async fn skip_noise(&self, from: &mut BufReader<Reader>) -> (Option<String>, Vec<u8>) {
         let mut noise = Vec::new();
-        (self.copy_until_mark(&mut from.take(MOST_NOISE), &mut noise).await, noise)
+        (
+            self.copy_until_mark(&mut from.take(MOST_NOISE), &mut noise)
+                .await,
+            noise,
+        )
     }
 
     /// Returns the mark's word, or none if the stream ends first. Nobody need listen at `to`.
@@ -123,8 +166,13 @@ impl Remote {
                 from.consume(1);
                 continue;
             }
-            let plain = buffer.iter().position(|byte| *byte == self.mark[0]).unwrap_or(buffer.len());
-            let _ = to.write_all(&self.mark[..std::mem::take(&mut matched)]).await;
+            let plain = buffer
+                .iter()
+                .position(|byte| *byte == self.mark[0])
+                .unwrap_or(buffer.len());
+            let _ = to
+                .write_all(&self.mark[..std::mem::take(&mut matched)])
+                .await;
             let _ = to.write_all(&buffer[..plain]).await;
             if buffer.is_empty() {
                 return None;
@@ -151,17 +199,29 @@ mod tests {
     async fn run(shell: &str, argv: &[&str]) -> (Vec<u8>, Vec<u8>, Outcome) {
         let remote = Remote::new(&Command::new(argv.iter().copied()), None).unwrap();
         let mut login = tokio::process::Command::new(shell);
-        login.args(["-c", &format!("printf 'hello\\001'; echo welcome >&2; {}", remote.line())]);
-        let mut process = remote.attach(spawn_on_pipes(login, false).unwrap()).await.unwrap();
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-        tokio::try_join!(process.stdout.read_to_end(&mut stdout), process.stderr.read_to_end(&mut stderr))
+        login.args([
+            "-c",
+            &format!("printf 'hello\\001'; echo welcome >&2; {}", remote.line()),
+        ]);
+        let mut process = remote
+            .attach(spawn_on_pipes(login, false).unwrap())
+            .await
             .unwrap();
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
+        tokio::try_join!(
+            process.stdout.read_to_end(&mut stdout),
+            process.stderr.read_to_end(&mut stderr)
+        )
+        .unwrap();
         (stdout, stderr, process.outcome.await)
     }
 
     #[tokio::test]
     async fn every_character_of_an_argument_and_of_the_output_arrives_and_nothing_else() {
-        let argument: String = ('\x01'..='\u{17f}').chain("'1 $(x) \\047 %s\n\x01".chars()).collect();
+        let argument: String = ('\x01'..='\u{17f}')
+            .chain("'1 $(x) \\047 %s\n\x01".chars())
+            .collect();
         for shell in ["sh", "bash"] {
             let script = r#"printf %s "$0"; printf %s "$0" >&2; exit 255"#;
             let bytes = argument.as_bytes().to_vec();
@@ -174,13 +234,24 @@ mod tests {
 
     #[tokio::test]
     async fn outcome_tells_a_signal_from_a_missing_program_and_from_a_broken_session() {
-        assert_eq!(run("sh", &["sh", "-c", "kill -9 $$"]).await, (vec![], vec![], Outcome::Exited(137)));
-        assert!(matches!(run("sh", &["sh", "-c", "kill -9 $PPID"]).await.2, Outcome::Unknown(_)));
-        for (program, reason) in
-            [("no-such-program", "No such"), ("-x", "No such"), ("/etc/passwd", "denied")]
-        {
+        assert_eq!(
+            run("sh", &["sh", "-c", "kill -9 $$"]).await,
+            (vec![], vec![], Outcome::Exited(137))
+        );
+        assert!(matches!(
+            run("sh", &["sh", "-c", "kill -9 $PPID"]).await.2,
+            Outcome::Unknown(_)
+        ));
+        for (program, reason) in [
+            ("no-such-program", "No such"),
+            ("-x", "No such"),
+            ("/etc/passwd", "denied"),
+        ] {
             let outcome = run("sh", &[program]).await.2;
-            assert!(matches!(&outcome, Outcome::NotStarted(why) if why.contains(reason)), "{outcome:?}");
+            assert!(
+                matches!(&outcome, Outcome::NotStarted(why) if why.contains(reason)),
+                "{outcome:?}"
+            );
         }
     }
 }

@@ -31,7 +31,9 @@ impl Route {
             return Ok(route);
         }
         let found = tokio::time::timeout(PATIENCE, Self::look_up(settings, login)).await;
-        found.unwrap_or(Err(Fault::Silent)).map_err(|fault| login.blame(fault))
+        found
+            .unwrap_or(Err(Fault::Silent))
+            .map_err(|fault| login.blame(fault))
     }
 
     /// In the order in which they are tried. Empty if the route is proxied.
@@ -49,7 +51,11 @@ impl Route {
         if let Some(addresses) = &mut self.addresses {
             addresses.retain(|address| check(Some(*address)).is_ok());
         }
-        if self.addresses().is_empty() { first.map(|()| self) } else { Ok(self) }
+        if self.addresses().is_empty() {
+            first.map(|()| self)
+        } else {
+            Ok(self)
+        }
     }
 
     pub(super) fn known_as(&self) -> Option<&str> {
@@ -58,20 +64,33 @@ impl Route {
 
     /// The shared connection's name in the login's folder.
     pub(super) fn socket(&self, login: &Login) -> String {
-        format!("{}.socket", digest(&format!("{} {:?} {:?}", note(login), self.addresses, self.known_as)))
+        format!(
+            "{}.socket",
+            digest(&format!(
+                "{} {:?} {:?}",
+                note(login),
+                self.addresses,
+                self.known_as
+            ))
+        )
     }
 
     pub(super) fn is_open(&self, login: &Login) -> bool {
         // The folder's own path may be too long for a socket's address.
         File::open(&login.folder).is_ok_and(|folder| {
-            UnixStream::connect(format!("/proc/self/fd/{}/{}", folder.as_raw_fd(), self.socket(login)))
-                .is_ok()
+            UnixStream::connect(format!(
+                "/proc/self/fd/{}/{}",
+                folder.as_raw_fd(),
+                self.socket(login)
+            ))
+            .is_ok()
         })
     }
 
     /// Spares later commands the look-up. A note that is lost or torn only brings it back.
     pub(super) fn remember(&self, login: &Login) {
-        let (path, json) = (login.folder.join(note(login)), serde_json::to_vec(self).unwrap_or_default());
+        let path = login.folder.join(note(login));
+        let json = serde_json::to_vec(self).unwrap_or_default();
         if !fs::read(&path).is_ok_and(|noted| noted == json) {
             let _ = fs::write(path, json);
         }
@@ -80,27 +99,45 @@ impl Route {
     async fn look_up(settings: &Settings, login: &Login) -> Result<Self, Fault> {
         let mut config = String::new();
         if settings.personal {
-            let output =
-                settings.query(login)?.stdin(Stdio::null()).output().await.map_err(Fault::cannot_run)?;
+            let output = settings
+                .query(login)?
+                .stdin(Stdio::null())
+                .output()
+                .await
+                .map_err(Fault::cannot_run)?;
             if !output.status.success() {
                 return Err(Fault::config(&String::from_utf8_lossy(&output.stderr)));
             }
             config = String::from_utf8_lossy(&output.stdout).into_owned();
         }
-        let setting = |key: &str| config.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '));
+        let setting = |key: &str| {
+            config
+                .lines()
+                .find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))
+        };
         let host = setting("hostname").unwrap_or(&login.host);
-        let known_as = matches!(setting("stricthostkeychecking"), Some("true" | "yes")).then(|| {
-            match (setting("hostkeyalias"), setting("port")) {
-                (Some(alias), _) => alias.to_owned(),
-                (None, None | Some("22")) => host.to_owned(),
-                (None, Some(port)) => format!("[{host}]:{port}"),
-            }
-        });
-        if ["proxyjump", "proxycommand"].into_iter().filter_map(setting).any(|proxy| proxy != "none") {
-            return Ok(Self { addresses: None, known_as });
+        let known_as =
+            matches!(setting("stricthostkeychecking"), Some("true" | "yes")).then(|| {
+                match (setting("hostkeyalias"), setting("port")) {
+                    (Some(alias), _) => alias.to_owned(),
+                    (None, None | Some("22")) => host.to_owned(),
+                    (None, Some(port)) => format!("[{host}]:{port}"),
+                }
+            });
+        if ["proxyjump", "proxycommand"]
+            .into_iter()
+            .filter_map(setting)
+            .any(|proxy| proxy != "none")
+        {
+            return Ok(Self {
+                addresses: None,
+                known_as,
+            });
         }
         let unknown = |cause: String| Fault::Unreachable(format!("{host}: {cause}"));
-        let found = tokio::net::lookup_host((host, 0)).await.map_err(|error| unknown(error.to_string()))?;
+        let found = tokio::net::lookup_host((host, 0))
+            .await
+            .map_err(|error| unknown(error.to_string()))?;
         let mut addresses: Vec<IpAddr> = found.map(|socket| socket.ip().to_canonical()).collect();
         // A resolver may rotate them, and their order is part of the connection's name.
         addresses.sort();
@@ -108,12 +145,26 @@ impl Route {
         if addresses.is_empty() {
             return Err(unknown("it has no address".into()));
         }
-        Ok(Self { addresses: Some(addresses), known_as })
+        Ok(Self {
+            addresses: Some(addresses),
+            known_as,
+        })
     }
 }
 
-fn note(Login { host, port, user, key, .. }: &Login) -> String {
-    format!("{}.route", digest(&format!("{FORMAT} {host} {port:?} {user} {key:?}")))
+fn note(
+    Login {
+        host,
+        port,
+        user,
+        key,
+        ..
+    }: &Login,
+) -> String {
+    format!(
+        "{}.route",
+        digest(&format!("{FORMAT} {host} {port:?} {user} {key:?}"))
+    )
 }
 
 fn digest(text: &str) -> String {
@@ -128,8 +179,19 @@ mod tests {
     fn only_the_addresses_that_pass_are_kept_and_one_must() {
         let (good, bad): (IpAddr, IpAddr) = ([10, 0, 0, 2].into(), [10, 0, 0, 1].into());
         let narrow = |addresses| {
-            let check = |address| if address == Some(good) { Ok(()) } else { Err(address) };
-            Route { addresses, known_as: None }.narrow(check).map(|route| route.addresses)
+            let check = |address| {
+                if address == Some(good) {
+                    Ok(())
+                } else {
+                    Err(address)
+                }
+            };
+            Route {
+                addresses,
+                known_as: None,
+            }
+            .narrow(check)
+            .map(|route| route.addresses)
         };
         assert_eq!(narrow(Some(vec![bad, good])), Ok(Some(vec![good])));
         assert_eq!(narrow(Some(vec![bad])), Err(Some(bad)));

@@ -17,8 +17,10 @@ pub(crate) struct Element<'a>(pub(crate) roxmltree::Node<'a, 'a>);
 impl<'a> Element<'a> {
     /// `path` is names joined by `/`.
     fn find(self, path: &str) -> Option<roxmltree::Node<'a, 'a>> {
-        path.split('/')
-            .try_fold(self.0, |node, name| node.children().find(|child| child.tag_name().name() == name))
+        path.split('/').try_fold(self.0, |node, name| {
+            node.children()
+                .find(|child| child.tag_name().name() == name)
+        })
     }
 
     /// None if it is absent or empty.
@@ -37,13 +39,20 @@ impl<'a> Element<'a> {
 
 /// EC2's own name for a failure, such as `InsufficientInstanceCapacity`. Empty if it gave none.
 pub(crate) fn code(error: &Error) -> &str {
-    error.extra.iter().find(|(key, _)| key == "code").map_or("", |(_, code)| code)
+    error
+        .extra
+        .iter()
+        .find(|(key, _)| key == "code")
+        .map_or("", |(_, code)| code)
 }
 
 /// Whether another availability zone or subnet may have what this one lacks.
 pub(crate) fn is_local_shortage(code: &str) -> bool {
     code.starts_with("Insufficient")
-        || matches!(code, "SpotMaxPriceTooLow" | "UnfulfillableCapacity" | "Unsupported")
+        || matches!(
+            code,
+            "SpotMaxPriceTooLow" | "UnfulfillableCapacity" | "Unsupported"
+        )
 }
 
 fn kind(code: &str, status: u16) -> ErrorKind {
@@ -55,7 +64,9 @@ fn kind(code: &str, status: u16) -> ErrorKind {
         | "EC2ThrottledException" => ErrorKind::Throttled,
         "InvalidInstanceID.NotFound" => ErrorKind::NotFound,
         "MaxSpotInstanceCountExceeded" | "ReservationCapacityExceeded" => ErrorKind::NoCapacity,
-        "InstanceLimitExceeded" | "VcpuLimitExceeded" | "VolumeLimitExceeded" => ErrorKind::NoCapacity,
+        "InstanceLimitExceeded" | "VcpuLimitExceeded" | "VolumeLimitExceeded" => {
+            ErrorKind::NoCapacity
+        }
         _ if is_local_shortage(code) => ErrorKind::NoCapacity,
         "OperationNotPermitted" | "RequestExpired" | "ExpiredToken" => ErrorKind::Denied,
         "IdempotentParameterMismatch" => ErrorKind::Conflict,
@@ -72,10 +83,19 @@ fn kind(code: &str, status: u16) -> ErrorKind {
 fn refusal(action: &str, response: &Response) -> Option<Error> {
     let text = response.text();
     let document = Document::parse(text.trim_start()).ok()?;
-    let error = Element(document.descendants().find(|node| node.tag_name().name() == "Error")?);
-    let (code, message) = (error.text("Code")?, error.text("Message").unwrap_or_default());
-    let mut error =
-        Error::new(kind(code, response.status), format!("EC2 refused {action} ({code}): {message}"));
+    let error = Element(
+        document
+            .descendants()
+            .find(|node| node.tag_name().name() == "Error")?,
+    );
+    let (code, message) = (
+        error.text("Code")?,
+        error.text("Message").unwrap_or_default(),
+    );
+    let mut error = Error::new(
+        kind(code, response.status),
+        format!("EC2 refused {action} ({code}): {message}"),
+    );
     error.extra.push(("code".to_owned(), code.to_owned()));
     Some(error)
 }
@@ -86,7 +106,11 @@ pub(crate) fn pair(name: impl Into<String>, value: impl Into<String>) -> (String
 
 /// `name.1`, `name.2` and so on.
 pub(crate) fn numbered(name: &str, values: impl IntoIterator<Item = impl Into<String>>) -> Pairs {
-    values.into_iter().zip(1..).map(|(value, number)| pair(format!("{name}.{number}"), value)).collect()
+    values
+        .into_iter()
+        .zip(1..)
+        .map(|(value, number)| pair(format!("{name}.{number}"), value))
+        .collect()
 }
 
 pub(crate) fn call<T>(
@@ -95,18 +119,33 @@ pub(crate) fn call<T>(
     parameters: &[(String, String)],
     read: impl FnOnce(Element<'_>) -> Result<T>,
 ) -> Result<T> {
-    let form = [&[pair("Action", action), pair("Version", VERSION)], parameters].concat();
-    let response = Request::post(config.endpoint()).form(&form).credential(AWS_CREDENTIAL).send()?;
-    if let Some(error) = (response.status != 200).then(|| refusal(action, &response)).flatten() {
+    let form = [
+        &[pair("Action", action), pair("Version", VERSION)],
+        parameters,
+    ]
+    .concat();
+    let response = Request::post(config.endpoint())
+        .form(&form)
+        .credential(AWS_CREDENTIAL)
+        .send()?;
+    if let Some(error) = (response.status != 200)
+        .then(|| refusal(action, &response))
+        .flatten()
+    {
         return Err(error);
     }
     let response = response.success()?;
     let text = response.text();
     // Anything else would read as an empty list, and so as the end of every node.
     let document = Document::parse(text.trim_start()).ok();
-    match document
-        .filter(|document| document.root_element().tag_name().name().strip_suffix("Response") == Some(action))
-    {
+    match document.filter(|document| {
+        document
+            .root_element()
+            .tag_name()
+            .name()
+            .strip_suffix("Response")
+            == Some(action)
+    }) {
         Some(document) => read(Element(document.root_element())),
         None => Err(Error::other(format!(
             "{} did not answer {action} as EC2 does. Check `endpoint`",
@@ -132,7 +171,11 @@ pub(crate) fn pages(
             Ok(None) => return Ok(()),
             Ok(next) => (token, retries) = (next, 0),
             // Starting afresh would spend the allowance on the same first pages again.
-            Err(error) if error.kind == ErrorKind::Throttled && token.is_some() && retries < PAGE_RETRIES => {
+            Err(error)
+                if error.kind == ErrorKind::Throttled
+                    && token.is_some()
+                    && retries < PAGE_RETRIES =>
+            {
                 back_off(retries);
                 retries += 1;
             }

@@ -33,7 +33,8 @@ pub(crate) struct Config {
 }
 
 pub(crate) fn schema() -> Value {
-    let text = |description: &str| json!({"type": "string", "minLength": 1, "description": description});
+    let text =
+        |description: &str| json!({"type": "string", "minLength": 1, "description": description});
     json!({
         "type": "object",
         "additionalProperties": false,
@@ -60,19 +61,30 @@ pub(crate) fn schema() -> Value {
 
 impl Config {
     pub(crate) fn typical() -> Self {
-        Self { region: "*".to_owned(), ..Self::default() }
+        Self {
+            region: "*".to_owned(),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn endpoint(&self) -> String {
-        let domain = if self.region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-        self.endpoint.clone().unwrap_or_else(|| format!("https://ec2.{}.{domain}", self.region))
+        let domain = if self.region.starts_with("cn-") {
+            "amazonaws.com.cn"
+        } else {
+            "amazonaws.com"
+        };
+        self.endpoint
+            .clone()
+            .unwrap_or_else(|| format!("https://ec2.{}.{domain}", self.region))
     }
 
     /// An IPv6 address keeps its brackets.
     fn host(&self) -> String {
         let endpoint = self.endpoint();
         let authority = endpoint.split('/').nth(2).unwrap_or_default();
-        let without_port = authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']'));
+        let without_port = authority
+            .rsplit_once(':')
+            .filter(|(_, port)| !port.ends_with(']'));
         without_port.map_or(authority, |(host, _)| host).to_owned()
     }
 
@@ -86,7 +98,11 @@ impl Config {
 
     /// A VPC may number its machines from a public range.
     fn ssh_hosts(&self) -> Value {
-        if self.use_internal_ips { json!(["private", "public"]) } else { json!(["public"]) }
+        if self.use_internal_ips {
+            json!(["private", "public"])
+        } else {
+            json!(["public"])
+        }
     }
 
     pub(crate) fn grants(&self) -> Value {
@@ -95,8 +111,7 @@ impl Config {
             None => json!(["public", "private"]),
             Some(_) => json!(["public", "private", "localhost", self.host()]),
         };
-        let ssh =
-            json!({"hosts": self.ssh_hosts(), "users": [self.ssh_user()], "keys": self.ssh_key().as_slice()});
+        let ssh = json!({"hosts": self.ssh_hosts(), "users": [self.ssh_user()], "keys": self.ssh_key().as_slice()});
         json!({
             "http": [{"url": self.endpoint(), "credentials": [AWS_CREDENTIAL], "addresses": addresses}],
             "connect": {"ssh": ssh},
@@ -129,10 +144,16 @@ mod tests {
             ("a", Some("http://[::1]:5000"), "[::1]", true),
             ("a", Some("http://[::1]"), "[::1]", true),
         ] {
-            let config =
-                Config { region: region.into(), endpoint: endpoint.map(Into::into), ..Config::default() };
+            let config = Config {
+                region: region.into(),
+                endpoint: endpoint.map(Into::into),
+                ..Config::default()
+            };
             let aws = &config.credentials()["aws"];
-            assert_eq!((&aws["hosts"], &aws["allow_http"]), (&json!([host]), &json!(plain)));
+            assert_eq!(
+                (&aws["hosts"], &aws["allow_http"]),
+                (&json!([host]), &json!(plain))
+            );
         }
     }
 }

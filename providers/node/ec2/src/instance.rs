@@ -30,19 +30,28 @@ pub(crate) struct Instance {
 
 /// EC2 fails a whole request over one id of another form.
 pub(crate) fn is_id(text: &str) -> bool {
-    text.strip_prefix("i-")
-        .is_some_and(|digits| !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    text.strip_prefix("i-").is_some_and(|digits| {
+        !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
+    })
 }
 
 fn instant(text: &str) -> Option<Instant> {
-    humantime::parse_rfc3339(text).ok()?.duration_since(UNIX_EPOCH).ok()?.as_millis().try_into().ok()
+    humantime::parse_rfc3339(text)
+        .ok()?
+        .duration_since(UNIX_EPOCH)
+        .ok()?
+        .as_millis()
+        .try_into()
+        .ok()
 }
 
 /// When the primary interface was attached. That happens once, but every start resets `launchTime`.
 fn attached(instance: Element<'_>) -> Option<Instant> {
     let primary = instance.items("networkInterfaceSet").find(|interface| {
         interface.text("attachment/deviceIndex") == Some("0")
-            && interface.text("attachment/networkCardIndex").is_none_or(|card| card == "0")
+            && interface
+                .text("attachment/networkCardIndex")
+                .is_none_or(|card| card == "0")
     });
     instant(primary?.text("attachment/attachTime")?)
 }
@@ -51,10 +60,15 @@ impl Instance {
     pub(crate) fn read(element: Element<'_>) -> Result<Self> {
         let text = |path| element.text(path).map(str::to_owned);
         let tag = |tag: Element<'_>| {
-            pair(tag.text("key").unwrap_or_default(), tag.text("value").unwrap_or_default())
+            pair(
+                tag.text("key").unwrap_or_default(),
+                tag.text("value").unwrap_or_default(),
+            )
         };
         let (Some(id), Some(state)) = (text("instanceId"), text("instanceState/name")) else {
-            return Err(Error::other("EC2 described an instance with no id or no state"));
+            return Err(Error::other(
+                "EC2 described an instance with no id or no state",
+            ));
         };
         let attached = attached(element);
         let started = element.text("launchTime").and_then(instant);
@@ -63,7 +77,9 @@ impl Instance {
             state,
             reason: text("stateReason/code"),
             created: attached.or(started),
-            is_first_start: attached.zip(started).is_some_and(|(attached, started)| started <= attached),
+            is_first_start: attached
+                .zip(started)
+                .is_some_and(|(attached, started)| started <= attached),
             token: text("clientToken").unwrap_or_default(),
             tags: element.items("tagSet").map(tag).collect(),
             private_address: text("privateIpAddress"),
@@ -74,27 +90,37 @@ impl Instance {
 
     pub(crate) fn into_node(self, config: &Config) -> Node {
         // As for Ray, a stopped instance has ended.
+        let is_stopped = matches!(self.state.as_str(), "stopping" | "stopped");
         let (state, reason) = match self.state.as_str() {
             "running" => (NodeState::Running, None),
             "pending" => (NodeState::Pending, None),
-            "stopping" | "stopped" => (NodeState::Terminated, Some("Stopped".to_owned())),
+            _ if is_stopped => (NodeState::Terminated, Some("Stopped".to_owned())),
             "shutting-down" | "terminated" => (NodeState::Terminated, self.reason),
             _ => (NodeState::Other(self.state), None),
         };
-        let internal_addresses: Vec<_> = self.private_address.into_iter().chain(self.ipv6_address).collect();
-        let address =
-            if config.use_internal_ips { internal_addresses.first() } else { self.public_address.as_ref() };
+        let internal_addresses: Vec<_> = self
+            .private_address
+            .into_iter()
+            .chain(self.ipv6_address)
+            .collect();
+        let address = if config.use_internal_ips {
+            internal_addresses.first()
+        } else {
+            self.public_address.as_ref()
+        };
         // The address of one that has ended may be another's by now.
-        let connection = address.filter(|_| state != NodeState::Terminated).map(|address| {
-            Connection::Ssh(SshConnection {
-                host: address.clone(),
-                port: config.ssh_port.unwrap_or_default(),
-                user: config.ssh_user().to_owned(),
-                key: config.ssh_key().map(str::to_owned),
-                container: config.container.clone(),
-                extra: Vec::new(),
-            })
-        });
+        let connection = address
+            .filter(|_| state != NodeState::Terminated)
+            .map(|address| {
+                Connection::Ssh(SshConnection {
+                    host: address.clone(),
+                    port: config.ssh_port.unwrap_or_default(),
+                    user: config.ssh_user().to_owned(),
+                    key: config.ssh_key().map(str::to_owned),
+                    container: config.container.clone(),
+                    extra: Vec::new(),
+                })
+            });
         let never_ran = state == NodeState::Pending && self.is_first_start;
         Node {
             reason,
@@ -103,7 +129,9 @@ impl Instance {
             internal_addresses,
             external_addresses: self.public_address.into_iter().collect(),
             connection,
-            ..Node::new(self.id, state).never_ran(never_ran)
+            ..Node::new(self.id, state)
+                .never_ran(never_ran)
+                .stopped(is_stopped)
         }
     }
 }
@@ -119,7 +147,13 @@ mod tests {
             public_address: public_address.map(str::to_owned),
             ..Instance::default()
         };
-        match instance.into_node(&Config { use_internal_ips, ..Config::default() }).connection? {
+        match instance
+            .into_node(&Config {
+                use_internal_ips,
+                ..Config::default()
+            })
+            .connection?
+        {
             Connection::Ssh(ssh) => Some(ssh.host),
             _ => None,
         }
@@ -127,8 +161,14 @@ mod tests {
 
     #[test]
     fn a_living_node_is_reached_by_the_address_that_the_config_chose() {
-        assert_eq!(host("running", Some("203.0.113.7"), false).unwrap(), "203.0.113.7");
-        assert_eq!(host("running", Some("203.0.113.7"), true).unwrap(), "10.0.0.7");
+        assert_eq!(
+            host("running", Some("203.0.113.7"), false).unwrap(),
+            "203.0.113.7"
+        );
+        assert_eq!(
+            host("running", Some("203.0.113.7"), true).unwrap(),
+            "10.0.0.7"
+        );
         assert_eq!(host("running", None, false), None);
         assert_eq!(host("stopped", None, true), None);
     }
@@ -143,8 +183,9 @@ mod tests {
                  </attachment></item></networkInterfaceSet></item>"
             );
             let document = roxmltree::Document::parse(&text).unwrap();
-            let node =
-                Instance::read(Element(document.root_element())).unwrap().into_node(&Config::default());
+            let node = Instance::read(Element(document.root_element()))
+                .unwrap()
+                .into_node(&Config::default());
             node.extra.iter().any(|(key, _)| key == "never-ran")
         };
         assert!(never_ran("pending", "1970-01-01T00:00:09.000Z"));
@@ -169,9 +210,15 @@ mod tests {
                 interfaces.concat()
             );
             let document = roxmltree::Document::parse(&text).unwrap();
-            Instance::read(Element(document.root_element())).unwrap().into_node(&Config::default()).created
+            Instance::read(Element(document.root_element()))
+                .unwrap()
+                .into_node(&Config::default())
+                .created
         };
-        assert_eq!(created(&[interface(0, 1, 3), interface(1, 0, 2), interface(0, 0, 1)]), Some(1000));
+        assert_eq!(
+            created(&[interface(0, 1, 3), interface(1, 0, 2), interface(0, 0, 1)]),
+            Some(1000)
+        );
         assert_eq!(created(&[]), Some(9000));
     }
 }

@@ -14,7 +14,9 @@ mod parameters;
 mod resources;
 mod tags;
 
-use nodeferry_sdk::provider::{Bootstrap, Filter, Launch, Node, NodeType, Provider, Termination, Traits};
+use nodeferry_sdk::provider::{
+    Bootstrap, Filter, Launch, Node, NodeType, Provider, Termination, Traits,
+};
 use nodeferry_sdk::{Description, NodeId, Pairs, Plugin, Result, Value, describe};
 
 use crate::config::Config;
@@ -32,7 +34,9 @@ impl Plugin for Ec2 {
     type Config = Config;
 
     fn describe() -> Description {
-        describe!().schema(config::schema()).grants(Config::typical().grants())
+        describe!()
+            .schema(config::schema())
+            .grants(Config::typical().grants())
     }
 }
 
@@ -75,7 +79,11 @@ impl Bootstrap for Ec2 {
     /// The head is inside the network and has a role. The user's profile is not there. The key stays
     /// named, so that the host can send it.
     fn config_for_head(cluster: &Cluster) -> Result<Value> {
-        let config = Config { profile: None, use_internal_ips: true, ..cluster.config.clone() };
+        let config = Config {
+            profile: None,
+            use_internal_ips: true,
+            ..cluster.config.clone()
+        };
         Ok(serde_json::to_value(config)?)
     }
 }

@@ -19,19 +19,27 @@ type Instances = BTreeMap<String, Instance>;
 
 /// At least those that the filter matches.
 pub(crate) fn instances(cluster: &Cluster, filter: &Filter) -> Result<Vec<Instance>> {
-    let ids = filter
-        .ids
-        .as_ref()
-        .map(|ids| ids.iter().map(String::as_str).filter(|id| is_id(id)).collect::<Vec<_>>());
+    let ids = filter.ids.as_ref().map(|ids| {
+        ids.iter()
+            .map(String::as_str)
+            .filter(|id| is_id(id))
+            .collect::<Vec<_>>()
+    });
     if ids.as_ref().is_some_and(Vec::is_empty) {
         return Ok(Vec::new());
     }
     // Before EC2 is asked: another call drops a note once it has seen the change, which this may not.
     let memory = Memory::load(&cluster.config)?;
 
-    let mut conditions = vec![(format!("tag:{}", tags::CLUSTER), vec![cluster.name.as_str()])];
+    let mut conditions = vec![(
+        format!("tag:{}", tags::CLUSTER),
+        vec![cluster.name.as_str()],
+    )];
     // Asked for by a filter, an unknown id is no error.
-    conditions.extend(ids.filter(|ids| ids.len() <= MOST_IDS).map(|ids| ("instance-id".to_owned(), ids)));
+    conditions.extend(
+        ids.filter(|ids| ids.len() <= MOST_IDS)
+            .map(|ids| ("instance-id".to_owned(), ids)),
+    );
     // A new instance is taken to be pending if EC2 leaves it out, so EC2 must have no other reason to.
     let may_narrow = memory.launches.is_empty();
     if may_narrow && memory.tags.is_empty() {
@@ -39,17 +47,20 @@ pub(crate) fn instances(cluster: &Cluster, filter: &Filter) -> Result<Vec<Instan
         let is_plain = |text: &str| {
             !text.is_empty()
                 && text.len() < 100
-                && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+                && text
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         };
         let plain = filter
             .tags
             .iter()
             .filter(|(key, value)| is_plain(key) && is_plain(value) && key != tags::CLUSTER);
-        conditions.extend(
-            plain
-                .take(MOST_TAGS)
-                .map(|(key, value)| (format!("tag:{}", tags::stored_key(key)), vec![value.as_str()])),
-        );
+        conditions.extend(plain.take(MOST_TAGS).map(|(key, value)| {
+            (
+                format!("tag:{}", tags::stored_key(key)),
+                vec![value.as_str()],
+            )
+        }));
     }
     let has_all_living = conditions.len() == 1;
     if may_narrow && !filter.include_terminated {
@@ -70,7 +81,9 @@ fn describe(cluster: &Cluster, conditions: Vec<(String, Vec<&str>)>) -> Result<I
     }
     let (mut found, own) = (Instances::new(), pair(tags::CLUSTER, &cluster.name));
     api::pages(&cluster.config, "DescribeInstances", &parameters, |page| {
-        for element in page.items("reservationSet").flat_map(|reservation| reservation.items("instancesSet"))
+        for element in page
+            .items("reservationSet")
+            .flat_map(|reservation| reservation.items("instancesSet"))
         {
             let instance = Instance::read(element)?;
             if instance.tags.contains(&own) {
@@ -85,8 +98,16 @@ fn describe(cluster: &Cluster, conditions: Vec<(String, Vec<&str>)>) -> Result<I
 /// Notes whose instances these are, and drops the notes of tags that EC2 now shows.
 fn learn(cluster: &Cluster, before: &Memory, found: &Instances, has_all_living: bool) {
     let mut shown = before.tags.clone();
-    shown.retain(|tagged| found.get(&tagged.id).is_some_and(|instance| instance.tags.contains(&tagged.tag)));
-    let gone: Vec<_> = before.own.iter().filter(|id| has_all_living && !found.contains_key(*id)).collect();
+    shown.retain(|tagged| {
+        found
+            .get(&tagged.id)
+            .is_some_and(|instance| instance.tags.contains(&tagged.tag))
+    });
+    let gone: Vec<_> = before
+        .own
+        .iter()
+        .filter(|id| has_all_living && !found.contains_key(*id))
+        .collect();
     if shown.is_empty() && gone.is_empty() && found.keys().all(|id| before.own.contains(id)) {
         return;
     }
@@ -118,12 +139,23 @@ fn catch_up(found: &mut Instances, memory: Memory) {
             tags::merge(&mut instance.tags, [tagged.tag]);
         }
     }
-    for instance in found.values_mut().filter(|instance| memory.terminated.contains_key(&instance.id)) {
+    for instance in found
+        .values_mut()
+        .filter(|instance| memory.terminated.contains_key(&instance.id))
+    {
         "terminated".clone_into(&mut instance.state);
     }
 }
 
 /// Those of the cluster that have these ids, or all, in any state.
 pub(crate) fn in_any_state(cluster: &Cluster, ids: Option<Vec<String>>) -> Result<Vec<Instance>> {
-    instances(cluster, &Filter { tags: Vec::new(), ids, include_terminated: true, extra: Vec::new() })
+    instances(
+        cluster,
+        &Filter {
+            tags: Vec::new(),
+            ids,
+            include_terminated: true,
+            extra: Vec::new(),
+        },
+    )
 }

@@ -56,22 +56,36 @@ pub(crate) struct Tagged {
 }
 
 fn place(config: &Config) -> String {
-    format!("{} {}", config.region, config.profile.as_deref().unwrap_or_default())
+    format!(
+        "{} {}",
+        config.region,
+        config.profile.as_deref().unwrap_or_default()
+    )
 }
 
 impl Stored {
     fn memory(&self, config: &Config) -> Result<Memory> {
         if self.version > VERSION {
-            return Err(Error::other("a newer nodeferry has written this cluster's state. Upgrade this one"));
+            return Err(Error::other(
+                "a newer nodeferry has written this cluster's state. Upgrade this one",
+            ));
         }
-        let mut memory =
-            self.places.get(&place(config)).map(Memory::deserialize).transpose()?.unwrap_or_default();
+        let mut memory = self
+            .places
+            .get(&place(config))
+            .map(Memory::deserialize)
+            .transpose()?
+            .unwrap_or_default();
         let now = system::now();
         let is_within = |lag, at: Instant| now.abs_diff(at) < lag;
-        memory.launches.retain(|launch| is_within(LAG_MS, launch.at));
+        memory
+            .launches
+            .retain(|launch| is_within(LAG_MS, launch.at));
         memory.young.retain(|_, at| is_within(LAG_MS, *at));
         memory.subnets.retain(|_, (_, at)| is_within(LAG_MS, *at));
-        memory.tags.retain(|tagged| is_within(TAG_LAG_MS, tagged.at));
+        memory
+            .tags
+            .retain(|tagged| is_within(TAG_LAG_MS, tagged.at));
         memory.terminated.retain(|_, at| is_within(LAG_MS, *at));
         Ok(memory)
     }
@@ -88,11 +102,16 @@ impl Memory {
             let mut memory = stored.memory(config)?;
             change(&mut memory);
             stored.version = VERSION;
-            stored.places.insert(place(config), serde_json::to_value(memory)?);
+            stored
+                .places
+                .insert(place(config), serde_json::to_value(memory)?);
             Ok(())
         });
         if let Err(error) = noted {
-            log::warn(format!("lists may lag behind changes, which cannot be noted: {}", error.message));
+            log::warn(format!(
+                "lists may lag behind changes, which cannot be noted: {}",
+                error.message
+            ));
         }
     }
 
@@ -109,6 +128,10 @@ impl Memory {
 
     /// Whether EC2 may not have heard of it yet.
     pub(crate) fn is_new(&self, id: &str) -> bool {
-        self.young.contains_key(id) || self.launches.iter().any(|launch| launch.instances.contains_key(id))
+        self.young.contains_key(id)
+            || self
+                .launches
+                .iter()
+                .any(|launch| launch.instances.contains_key(id))
     }
 }

@@ -50,14 +50,22 @@ pub(crate) struct Plan {
 
 impl NodeConfig {
     pub(crate) fn plan(self, cluster: &str, launch_tags: &Pairs) -> Result<Plan> {
-        let Self { mut subnet_ids, tag_specifications, user_data, mut rest } = self;
+        let Self {
+            mut subnet_ids,
+            tag_specifications,
+            user_data,
+            mut rest,
+        } = self;
         rest.retain(|key, value| !OURS.contains(&key.as_str()) && !value.is_null());
         if !rest.contains_key("ImageId") && !rest.contains_key("LaunchTemplate") {
             return Err(Error::invalid_config(
                 "the node type's config needs an `ImageId` or a `LaunchTemplate`",
             ));
         }
-        if let Some(interfaces) = rest.get("NetworkInterfaces").filter(|list| !items(list).is_empty()) {
+        if let Some(interfaces) = rest
+            .get("NetworkInterfaces")
+            .filter(|list| !items(list).is_empty())
+        {
             check_interfaces(
                 items(interfaces),
                 &subnet_ids,
@@ -71,14 +79,23 @@ impl NodeConfig {
             rest.remove("SubnetId");
         }
         if let Some(text) = user_data {
-            rest.insert("UserData".to_owned(), base64::engine::general_purpose::STANDARD.encode(text).into());
+            rest.insert(
+                "UserData".to_owned(),
+                base64::engine::general_purpose::STANDARD
+                    .encode(text)
+                    .into(),
+            );
         }
 
         // As for Ray, the config's tags win over the launch's. Neither moves a node to another cluster.
         let mut own = vec![pair(tags::CLUSTER, cluster)];
         own.extend(tags::to_stored(launch_tags)?);
         let mut others = Vec::new();
-        for TagSpecification { resource_type, tags: given } in tag_specifications {
+        for TagSpecification {
+            resource_type,
+            tags: given,
+        } in tag_specifications
+        {
             let given = given.into_iter().map(|tag| (tag.key, tag.value));
             match resource_type.as_str() {
                 "instance" => tags::merge(&mut own, given.filter(|(key, _)| key != tags::CLUSTER)),
@@ -86,11 +103,16 @@ impl NodeConfig {
             }
         }
         let specification = |(kind, tags): (String, Pairs)| {
-            let tags: Value = tags.iter().map(|(key, value)| json!({"Key": key, "Value": value})).collect();
+            let tags: Value = tags
+                .iter()
+                .map(|(key, value)| json!({"Key": key, "Value": value}))
+                .collect();
             json!({"ResourceType": kind, "Tags": tags})
         };
-        let specifications =
-            [("instance".to_owned(), own.clone())].into_iter().chain(others).map(specification);
+        let specifications = [("instance".to_owned(), own.clone())]
+            .into_iter()
+            .chain(others)
+            .map(specification);
         rest.insert("TagSpecifications".to_owned(), specifications.collect());
 
         let mut parameters = Pairs::new();
@@ -104,9 +126,16 @@ impl NodeConfig {
                  or make it `one-time`"
             )));
         }
-        let subnets =
-            if subnet_ids.is_empty() { vec![None] } else { subnet_ids.into_iter().map(Some).collect() };
-        Ok(Plan { parameters, tags: own, subnets })
+        let subnets = if subnet_ids.is_empty() {
+            vec![None]
+        } else {
+            subnet_ids.into_iter().map(Some).collect()
+        };
+        Ok(Plan {
+            parameters,
+            tags: own,
+            subnets,
+        })
     }
 }
 
@@ -116,7 +145,8 @@ fn items(list: &Value) -> &[Value] {
 
 /// EC2 gives an interface that names no subnet or group those of the default VPC.
 fn check_interfaces(interfaces: &[Value], subnets: &[String], groups: &[Value]) -> Result<()> {
-    let names = |interface: &Value, key: &str| interface[key].as_str().is_some_and(|id| !id.is_empty());
+    let names =
+        |interface: &Value, key: &str| interface[key].as_str().is_some_and(|id| !id.is_empty());
     let is_placed = |interface: &Value| {
         names(interface, "NetworkInterfaceId")
             || names(interface, "SubnetId") && !items(&interface["Groups"]).is_empty()
@@ -127,9 +157,16 @@ fn check_interfaces(interfaces: &[Value], subnets: &[String], groups: &[Value]) 
              `SecurityGroupIds` do not apply to it",
         ));
     }
-    let has_subnet = |subnet: &String| interfaces.iter().any(|interface| interface["SubnetId"] == *subnet);
-    let has_group =
-        |group: &Value| interfaces.iter().any(|interface| items(&interface["Groups"]).contains(group));
+    let has_subnet = |subnet: &String| {
+        interfaces
+            .iter()
+            .any(|interface| interface["SubnetId"] == *subnet)
+    };
+    let has_group = |group: &Value| {
+        interfaces
+            .iter()
+            .any(|interface| items(&interface["Groups"]).contains(group))
+    };
     if !subnets.iter().all(has_subnet) || !groups.iter().all(has_group) {
         return Err(Error::invalid_config(
             "`SubnetIds` or `SecurityGroupIds` names one that none of `NetworkInterfaces` does, so it would not \
@@ -161,9 +198,17 @@ fn flatten(path: &str, value: &Value, parameters: &mut Pairs) {
         }
         Value::Object(members) => {
             for (name, member) in members {
-                let name = if member.is_array() { list_name(path, name) } else { name };
+                let name = if member.is_array() {
+                    list_name(path, name)
+                } else {
+                    name
+                };
                 flatten(
-                    &if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") },
+                    &if path.is_empty() {
+                        name.to_owned()
+                    } else {
+                        format!("{path}.{name}")
+                    },
                     member,
                     parameters,
                 );
@@ -185,11 +230,19 @@ mod tests {
 
     #[test]
     fn the_configs_tags_win_but_cannot_change_the_cluster() {
-        let tags = json!([{"Key": "a", "Value": "config"}, {"Key": tags::CLUSTER, "Value": "theirs"}]);
+        let tags =
+            json!([{"Key": "a", "Value": "config"}, {"Key": tags::CLUSTER, "Value": "theirs"}]);
         let plan = plan(
             json!({"ImageId": "ami-1", "TagSpecifications": [{"ResourceType": "instance", "Tags": tags}]}),
         );
-        assert_eq!(plan.tags, [pair(tags::CLUSTER, "mine"), pair("b", "launch"), pair("a", "config")]);
+        assert_eq!(
+            plan.tags,
+            [
+                pair(tags::CLUSTER, "mine"),
+                pair("b", "launch"),
+                pair("a", "config")
+            ]
+        );
     }
 
     #[test]
@@ -201,14 +254,24 @@ mod tests {
             "NetworkInterfaces": [{"SubnetId": "subnet-1", "Groups": ["sg-1"]}],
         }));
         assert_eq!(plan.subnets, [None]);
-        let groups: Vec<_> = plan.parameters.iter().filter(|(_, value)| value == "sg-1").collect();
-        assert_eq!(groups, [&pair("NetworkInterface.1.SecurityGroupId.1", "sg-1")]);
+        let groups: Vec<_> = plan
+            .parameters
+            .iter()
+            .filter(|(_, value)| value == "sg-1")
+            .collect();
+        assert_eq!(
+            groups,
+            [&pair("NetworkInterface.1.SecurityGroupId.1", "sg-1")]
+        );
     }
 
     /// Why a config with these keys is invalid.
     fn fault(mut config: Value) -> Option<String> {
         config["ImageId"] = "ami-1".into();
-        let error = NodeConfig::deserialize(config).unwrap().plan("mine", &Pairs::new()).err()?;
+        let error = NodeConfig::deserialize(config)
+            .unwrap()
+            .plan("mine", &Pairs::new())
+            .err()?;
         assert_eq!(error.kind, nodeferry_sdk::ErrorKind::InvalidConfig);
         Some(error.message)
     }
@@ -217,22 +280,42 @@ mod tests {
     fn no_subnet_or_group_is_dropped_for_an_interface_that_lacks_it() {
         let whole = json!({"SubnetId": "subnet-1", "Groups": ["sg-1"]});
         for (config, cause) in [
-            (json!({"NetworkInterfaces": [{"Groups": ["sg-1"]}], "SubnetIds": ["subnet-1"]}), "its own"),
-            (json!({"NetworkInterfaces": [whole, {"SubnetId": "subnet-1", "Groups": []}]}), "its own"),
-            (json!({"NetworkInterfaces": [whole], "SubnetIds": ["subnet-2"]}), "not be used"),
-            (json!({"NetworkInterfaces": [whole], "SecurityGroupIds": ["sg-2"]}), "not be used"),
+            (
+                json!({"NetworkInterfaces": [{"Groups": ["sg-1"]}], "SubnetIds": ["subnet-1"]}),
+                "its own",
+            ),
+            (
+                json!({"NetworkInterfaces": [whole, {"SubnetId": "subnet-1", "Groups": []}]}),
+                "its own",
+            ),
+            (
+                json!({"NetworkInterfaces": [whole], "SubnetIds": ["subnet-2"]}),
+                "not be used",
+            ),
+            (
+                json!({"NetworkInterfaces": [whole], "SecurityGroupIds": ["sg-2"]}),
+                "not be used",
+            ),
         ] {
-            assert!(fault(config.clone()).is_some_and(|fault| fault.contains(cause)), "{config}");
+            assert!(
+                fault(config.clone()).is_some_and(|fault| fault.contains(cause)),
+                "{config}"
+            );
         }
-        assert_eq!(fault(json!({"NetworkInterfaces": [{"NetworkInterfaceId": "eni-1"}]})), None);
-        let none = plan(json!({"ImageId": "ami-1", "NetworkInterfaces": [], "SubnetIds": ["subnet-1"]}));
+        assert_eq!(
+            fault(json!({"NetworkInterfaces": [{"NetworkInterfaceId": "eni-1"}]})),
+            None
+        );
+        let none =
+            plan(json!({"ImageId": "ami-1", "NetworkInterfaces": [], "SubnetIds": ["subnet-1"]}));
         assert_eq!(none.subnets, [Some("subnet-1".to_owned())]);
     }
 
     #[test]
     fn a_persistent_spot_request_is_refused() {
-        let spot =
-            |kind: &str| fault(json!({"InstanceMarketOptions": {"SpotOptions": {"SpotInstanceType": kind}}}));
+        let spot = |kind: &str| {
+            fault(json!({"InstanceMarketOptions": {"SpotOptions": {"SpotInstanceType": kind}}}))
+        };
         assert!(spot("persistent").unwrap().contains("`one-time`"));
         assert_eq!(spot("one-time"), None);
     }

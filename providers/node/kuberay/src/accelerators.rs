@@ -30,7 +30,10 @@ impl Accelerators {
         for bound in ["requests", "limits"] {
             for (key, amount) in tree::mapping(resources, bound)? {
                 if let Some(ray_type) = mapping.get(key.as_str()) {
-                    counts.insert(key.clone(), (*ray_type, count(&format!("template: {key}"), amount)?));
+                    counts.insert(
+                        key.clone(),
+                        (*ray_type, count(&format!("template: {key}"), amount)?),
+                    );
                 }
             }
         }
@@ -42,7 +45,11 @@ impl Accelerators {
                 ));
             };
             let number = count(&format!("{field}.{key}"), &amount)?;
-            let written = if amount.is_string() { json!(number.to_string()) } else { json!(number) };
+            let written = if amount.is_string() {
+                json!(number.to_string())
+            } else {
+                json!(number)
+            };
             for bound in ["requests", "limits"] {
                 tree::set(tree::mapping(resources, bound)?, &key, written.clone());
             }
@@ -50,7 +57,10 @@ impl Accelerators {
         }
         let mut totals = IndexMap::new();
         // Ray has parameters of its own for these two, which KubeRay fills in.
-        for (ray_type, number) in counts.into_values().filter(|(name, _)| !["CPU", "memory"].contains(name)) {
+        for (ray_type, number) in counts
+            .into_values()
+            .filter(|(name, _)| !["CPU", "memory"].contains(name))
+        {
             *totals.entry(ray_type.to_owned()).or_default() += u64::from(number);
         }
         Ok(Self(totals))
@@ -62,20 +72,39 @@ impl Accelerators {
         if let Some(Value::Object(declared)) = group.get_mut("resources")
             && !declared.is_empty()
         {
-            declared.extend(self.0.into_iter().map(|(name, total)| (name, json!(total.to_string()))));
+            declared.extend(
+                self.0
+                    .into_iter()
+                    .map(|(name, total)| (name, json!(total.to_string()))),
+            );
             return Ok(());
         }
         let parameters = tree::mapping(group, "rayStartParams")?;
-        let gpus = self.0.shift_remove("GPU").map(|total| json!(total.to_string()));
-        let gpus = gpus.or_else(|| parameters.remove("num-gpus")).unwrap_or(json!("0"));
+        let gpus = self
+            .0
+            .shift_remove("GPU")
+            .map(|total| json!(total.to_string()));
+        let gpus = gpus
+            .or_else(|| parameters.remove("num-gpus"))
+            .unwrap_or(json!("0"));
         tree::set(parameters, "num-gpus", gpus);
 
-        let mut custom = parameters.get("resources").map(unquote).transpose()?.unwrap_or_default();
+        let mut custom = parameters
+            .get("resources")
+            .map(unquote)
+            .transpose()?
+            .unwrap_or_default();
         custom.extend(self.0.into_iter().map(|(name, total)| (name, json!(total))));
-        let entries: Vec<_> =
-            custom.iter().map(|(name, total)| format!("{}: {total}", json!(name))).collect();
+        let entries: Vec<_> = custom
+            .iter()
+            .map(|(name, total)| format!("{}: {total}", json!(name)))
+            .collect();
         // JSON in quotes, for the shell that runs `ray start`.
-        tree::set(parameters, "resources", json!(format!("{{{}}}", entries.join(", "))).to_string());
+        tree::set(
+            parameters,
+            "resources",
+            json!(format!("{{{}}}", entries.join(", "))).to_string(),
+        );
         Ok(())
     }
 }
@@ -83,7 +112,9 @@ impl Accelerators {
 fn mapping(config: &Config) -> Result<IndexMap<&str, &str>> {
     let mut mapping = IndexMap::from(BUILT_IN);
     for (key, ray_type) in config.pairs("extended_resource_mapping")? {
-        if mapping.insert(key, ray_type).is_some() && !config.is_set("overwrite_default_resource_mapping") {
+        if mapping.insert(key, ray_type).is_some()
+            && !config.is_set("overwrite_default_resource_mapping")
+        {
             return refuse(format!(
                 "extended_resource_mapping redefines the built-in key {key}. To allow that, set \
                  `overwrite_default_resource_mapping: true`"
@@ -94,12 +125,16 @@ fn mapping(config: &Config) -> Result<IndexMap<&str, &str>> {
 }
 
 fn requests(config: &Config, field: &str) -> Result<IndexMap<String, Value>> {
-    let mut requests: IndexMap<_, _> =
-        config.entries(field).map(|(key, count)| (key.clone(), count.clone())).collect();
+    let mut requests: IndexMap<_, _> = config
+        .entries(field)
+        .map(|(key, count)| (key.clone(), count.clone()))
+        .collect();
     if let Some((old, gpus)) = sizes::under_old_name(config, field) {
         count(old, gpus)?;
         if requests.insert(NVIDIA.to_owned(), gpus.clone()).is_some() {
-            return refuse(format!("GPUs are given twice: by {old}, and by {NVIDIA} in {field}. Keep one"));
+            return refuse(format!(
+                "GPUs are given twice: by {old}, and by {NVIDIA} in {field}. Keep one"
+            ));
         }
     }
     Ok(requests)
@@ -110,6 +145,8 @@ fn unquote(parameter: &Value) -> Result<IndexMap<String, Value>> {
     let text = parameter.as_str().unwrap_or_default().trim();
     let json = serde_json::from_str(text).unwrap_or_else(|_| text.trim_matches('\'').to_owned());
     serde_json::from_str(&json).or_else(|_| {
-        refuse(r#"template: rayStartParams.resources must be JSON in quotes, as in '"{\"disk\": 1}"'"#)
+        refuse(
+            r#"template: rayStartParams.resources must be JSON in quotes, as in '"{\"disk\": 1}"'"#,
+        )
     })
 }

@@ -4,10 +4,10 @@
 use nodeferry_sdk::provider::NodeState;
 use nodeferry_sdk::{Result, Value};
 
+use crate::addons::QUEUE_LABEL;
 use crate::config::refuse;
 use crate::observed::{Member, Observed};
 
-pub(crate) const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 /// The name of an annotation on the RayCluster, and of a scheduling gate in its pod templates.
 const ELASTIC: &str = "kueue.x-k8s.io/elastic-job";
 
@@ -24,7 +24,8 @@ impl Observed {
         let is_marked = head["labels"]["kueue.x-k8s.io/podset"].is_string()
             || head["annotations"]["kueue.x-k8s.io/workload"].is_string();
         let queue = self.object["metadata"]["labels"][QUEUE_LABEL].as_str();
-        queue.is_some_and(|queue| !queue.is_empty()) || is_marked && wrapper_name(&self.object).is_none()
+        queue.is_some_and(|queue| !queue.is_empty())
+            || is_marked && wrapper_name(&self.object).is_none()
     }
 
     /// A Kueue without the feature ignores the annotation. One that has it adds the gate.
@@ -59,7 +60,8 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 /// How many pods of the RayCluster called `name` the wrapper expects to run.
 pub(crate) fn expected_pods(wrapper: &Value, name: &str) -> Option<usize> {
     let is_cluster = |component: &Value| {
-        component["template"]["kind"] == "RayCluster" && component["template"]["metadata"]["name"] == name
+        component["template"]["kind"] == "RayCluster"
+            && component["template"]["metadata"]["name"] == name
     };
     let index = items(&wrapper["spec"]["components"]).position(is_cluster)?;
     let component = &wrapper["spec"]["components"][index];
@@ -68,11 +70,16 @@ pub(crate) fn expected_pods(wrapper: &Value, name: &str) -> Option<usize> {
         usize::try_from(replicas.fold(0, u64::saturating_add)).unwrap_or(usize::MAX)
     };
     // The controller records its count in the status. It is the declared one, or else the template's.
-    let stated = [&wrapper["status"]["componentStatus"][index]["podSets"], &component["podSets"]];
-    Some(match stated.into_iter().find(|sets| items(sets).next().is_some()) {
-        Some(sets) => sum(sets),
-        None => sum(&component["template"]["spec"]["workerGroupSpecs"]).saturating_add(1),
-    })
+    let stated = [
+        &wrapper["status"]["componentStatus"][index]["podSets"],
+        &component["podSets"],
+    ];
+    Some(
+        match stated.into_iter().find(|sets| items(sets).next().is_some()) {
+            Some(sets) => sum(sets),
+            None => sum(&component["template"]["spec"]["workerGroupSpecs"]).saturating_add(1),
+        },
+    )
 }
 
 /// The controller counts only pods that run, so one that is pending does not stand in for a victim
@@ -82,9 +89,17 @@ pub(crate) fn check_wrapper_allows(
     victims: &[&Member],
     remaining: &[&Member],
 ) -> Result<()> {
-    let running =
-        |members: &[&Member]| members.iter().filter(|each| each.node.state == NodeState::Running).count();
-    let left = if running(victims) > 0 { running(remaining) } else { remaining.len() };
+    let running = |members: &[&Member]| {
+        members
+            .iter()
+            .filter(|each| each.node.state == NodeState::Running)
+            .count()
+    };
+    let left = if running(victims) > 0 {
+        running(remaining)
+    } else {
+        remaining.len()
+    };
     if left >= expected {
         return Ok(());
     }

@@ -29,9 +29,13 @@ pub(crate) fn refuse<T>(message: impl Into<String>) -> Result<T> {
 /// A whole number that Kubernetes can hold. It may be written as text.
 pub(crate) fn count(field: &str, value: &Value) -> Result<u32> {
     let number = value.as_f64().or_else(|| value.as_str()?.parse().ok());
-    match number.filter(|number| number.fract() == 0.0 && (0.0..=f64::from(i32::MAX)).contains(number)) {
+    match number
+        .filter(|number| number.fract() == 0.0 && (0.0..=f64::from(i32::MAX)).contains(number))
+    {
         Some(number) => Ok(number as u32),
-        None => refuse(format!("{field} is {value}, which is not a count. Write a whole number, 0 or more")),
+        None => refuse(format!(
+            "{field} is {value}, which is not a count. Write a whole number, 0 or more"
+        )),
     }
 }
 
@@ -70,15 +74,19 @@ impl Config {
     }
 
     pub(crate) fn list(&self, field: &str) -> &[Value] {
-        self.get(field).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+        self.get(field)
+            .and_then(Value::as_array)
+            .map_or(&[], Vec::as_slice)
     }
 
     /// A number is refused, since it may not be what was written: `0755` arrives as 493.
     pub(crate) fn pairs(&self, field: &str) -> Result<Vec<(&str, &str)>> {
-        let pairs = self.entries(field).map(|(key, value)| match value.as_str() {
-            Some(text) => Ok((key.as_str(), text)),
-            None => refuse(format!("{field}.{key} must be text. Put it in quotes")),
-        });
+        let pairs = self
+            .entries(field)
+            .map(|(key, value)| match value.as_str() {
+                Some(text) => Ok((key.as_str(), text)),
+                None => refuse(format!("{field}.{key} must be text. Put it in quotes")),
+            });
         pairs.collect()
     }
 
@@ -94,13 +102,24 @@ impl Config {
     pub(crate) fn name(&self, cluster: &str) -> Result<String> {
         let name = match self.text("name") {
             Some(name) => name.to_owned(),
-            None if self.is_adopted() => return refuse("adopt needs `name`: the RayCluster to adopt"),
+            None if self.is_adopted() => {
+                return refuse("adopt needs `name`: the RayCluster to adopt");
+            }
             None => {
-                let kind = if self.is_set("appwrapper") { "appwrapper" } else { "cluster" };
-                format!("{kind}-{}", cluster.to_ascii_lowercase().replace(['.', '_'], "-"))
+                let kind = if self.is_set("appwrapper") {
+                    "appwrapper"
+                } else {
+                    "cluster"
+                };
+                format!(
+                    "{kind}-{}",
+                    cluster.to_ascii_lowercase().replace(['.', '_'], "-")
+                )
             }
         };
-        if name.len() > LONGEST_NAME || !is_dns_label(&name) || name.starts_with(|c: char| c.is_ascii_digit())
+        if name.len() > LONGEST_NAME
+            || !is_dns_label(&name)
+            || name.starts_with(|c: char| c.is_ascii_digit())
         {
             return refuse(format!(
                 "name `{name}` cannot name a RayCluster. Use up to {LONGEST_NAME} lower-case letters, digits and \
@@ -129,7 +148,9 @@ impl Config {
     }
 
     pub(crate) fn operator_timeout(&self) -> Result<Interval> {
-        let Some(time) = self.get("operator_timeout") else { return Ok(OPERATOR_TIMEOUT) };
+        let Some(time) = self.get("operator_timeout") else {
+            return Ok(OPERATOR_TIMEOUT);
+        };
         Interval::deserialize(time).or_else(|error| refuse(format!("operator_timeout: {error}")))
     }
 }

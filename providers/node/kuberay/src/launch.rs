@@ -11,8 +11,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::config::refuse;
+use crate::conflict::until_no_conflict;
 use crate::observed::{CLAIM_LABEL, Group, HEAD, Member, Observed, TYPE_TAG, WORKER};
-use crate::scale::until_no_conflict;
 use crate::target::Target;
 
 /// A node type has no config: the RayCluster says what its pods are.
@@ -31,9 +31,16 @@ struct Claim<'a> {
 pub(crate) fn create(target: &Target, launch: &Launch) -> Result<Vec<Node>> {
     launch.config::<NoConfig>()?;
     let id = pods::fingerprint(&launch.idempotency_key);
-    let claim = Claim { target, launch, annotation: format!("claim.nodeferry.dev/{id}"), id };
+    let claim = Claim {
+        target,
+        launch,
+        annotation: format!("claim.nodeferry.dev/{id}"),
+        id,
+    };
     let raised = target.await_operator(|| until_no_conflict(|| claim.raise()))?;
-    let Some(older) = raised else { return Err(claim.failure("to delete the pods in workersToDelete")?) };
+    let Some(older) = raised else {
+        return Err(claim.failure("to delete the pods in workersToDelete")?);
+    };
     let nodes = target.await_operator(|| until_no_conflict(|| claim.collect(&older)))?;
     until_no_conflict(|| claim.close(nodes.is_none()))?;
     match nodes {
@@ -48,22 +55,33 @@ impl Claim<'_> {
     }
 
     fn group<'a>(&self, observed: &'a Observed) -> Result<&'a Group> {
-        let wanted =
-            self.launch.tags.iter().find(|(key, _)| key == TYPE_TAG).map_or(WORKER, |(_, name)| name);
+        let wanted = self
+            .launch
+            .tags
+            .iter()
+            .find(|(key, _)| key == TYPE_TAG)
+            .map_or(WORKER, |(_, name)| name);
         if wanted == HEAD {
             return refuse("a RayCluster has one head, which its operator makes");
         }
-        observed.groups.iter().find(|group| group.node_type() == wanted).ok_or_else(|| {
-            let types: Vec<_> = observed.groups.iter().map(Group::node_type).collect();
-            Error::invalid_config(format!(
-                "no worker group is of type {wanted}. Use one of: [{}]",
-                types.join(", ")
-            ))
-        })
+        observed
+            .groups
+            .iter()
+            .find(|group| group.node_type() == wanted)
+            .ok_or_else(|| {
+                let types: Vec<_> = observed.groups.iter().map(Group::node_type).collect();
+                Error::invalid_config(format!(
+                    "no worker group is of type {wanted}. Use one of: [{}]",
+                    types.join(", ")
+                ))
+            })
     }
 
     fn mine<'a>(&self, observed: &'a Observed) -> impl Iterator<Item = &'a Member> {
-        observed.members.iter().filter(|member| member.claim.as_ref() == Some(&self.id))
+        observed
+            .members
+            .iter()
+            .filter(|member| member.claim.as_ref() == Some(&self.id))
     }
 
     fn missing(&self, observed: &Observed) -> usize {
@@ -71,11 +89,17 @@ impl Claim<'_> {
     }
 
     fn added(&self, observed: &Observed) -> Option<usize> {
-        observed.object["metadata"]["annotations"][&self.annotation].as_str()?.parse().ok()
+        observed.object["metadata"]["annotations"][&self.annotation]
+            .as_str()?
+            .parse()
+            .ok()
     }
 
     fn pointer(&self) -> String {
-        format!("/metadata/annotations/{}", self.annotation.replace('/', "~1"))
+        format!(
+            "/metadata/annotations/{}",
+            self.annotation.replace('/', "~1")
+        )
     }
 
     /// Returns the pods that there were before, or none while it is unsafe to scale.
@@ -98,10 +122,17 @@ impl Claim<'_> {
             if !observed.object["metadata"]["annotations"].is_object() {
                 operations.push(json!({"op": "add", "path": "/metadata/annotations", "value": {}}));
             }
-            operations.push(json!({"op": "add", "path": self.pointer(), "value": added.to_string()}));
+            operations
+                .push(json!({"op": "add", "path": self.pointer(), "value": added.to_string()}));
             observed.patch(self.target, operations)?;
         }
-        Ok(Some(observed.members.into_iter().map(|member| member.node.id).collect()))
+        Ok(Some(
+            observed
+                .members
+                .into_iter()
+                .map(|member| member.node.id)
+                .collect(),
+        ))
     }
 
     /// Once the group has all its pods, enough of the newest are unclaimed, whatever other launches do.
@@ -110,27 +141,41 @@ impl Claim<'_> {
         let (group, missing) = (self.group(&observed)?, self.missing(&observed));
         if missing > 0 {
             let is_free = |member: &&Member| member.lives() && member.claim.is_none();
-            let mut free: Vec<_> =
-                observed.members_of(group).filter(is_free).map(|member| &member.node).collect();
+            let mut free: Vec<_> = observed
+                .members_of(group)
+                .filter(is_free)
+                .map(|member| &member.node)
+                .collect();
             if observed.shortfall(group) > 0 || free.len() < missing {
                 return Ok(None);
             }
             free.sort_by_key(|node| (older.contains(&node.id), Reverse(node.created)));
-            free.iter().take(missing).try_for_each(|node| self.take(&node.id))?;
+            free.iter()
+                .take(missing)
+                .try_for_each(|node| self.take(&node.id))?;
             observed = self.observe()?;
         }
-        let nodes = self.mine(&observed).take(self.launch.count as usize).map(|member| member.node.clone());
+        let nodes = self
+            .mine(&observed)
+            .take(self.launch.count as usize)
+            .map(|member| member.node.clone());
         Ok((self.missing(&observed) == 0).then(|| nodes.collect()))
     }
 
     /// Tags a pod and marks it, unless it is gone or another launch got there first.
     fn take(&self, pod: &str) -> Result<()> {
         let is_free = |found: &Value| found["metadata"]["labels"][CLAIM_LABEL].is_null();
-        let Some(found) = self.target.pod(pod)?.filter(is_free) else { return Ok(()) };
+        let Some(found) = self.target.pod(pod)?.filter(is_free) else {
+            return Ok(());
+        };
         let mut metadata = pods::tags::patch(&self.launch.tags, &found["metadata"]);
         metadata["labels"][CLAIM_LABEL] = json!(self.id);
         metadata["resourceVersion"] = found["metadata"]["resourceVersion"].clone();
-        match self.target.pods().merge_patch::<IgnoredAny>(pod, &json!({"metadata": metadata})) {
+        match self
+            .target
+            .pods()
+            .merge_patch::<IgnoredAny>(pod, &json!({"metadata": metadata}))
+        {
             Err(error) if error.kind != ErrorKind::NotFound => Err(error),
             _ => Ok(()),
         }
@@ -139,7 +184,9 @@ impl Claim<'_> {
     /// After a failure it takes back the replicas that have no pod, or each retry would add more.
     fn close(&self, has_failed: bool) -> Result<()> {
         let observed = self.observe()?;
-        let (group, Some(added)) = (self.group(&observed)?, self.added(&observed)) else { return Ok(()) };
+        let (group, Some(added)) = (self.group(&observed)?, self.added(&observed)) else {
+            return Ok(());
+        };
         let mut operations = vec![json!({"op": "remove", "path": self.pointer()})];
         if has_failed {
             let unmade = added.min(observed.shortfall(group) / group.hosts);
@@ -149,8 +196,14 @@ impl Claim<'_> {
     }
 
     fn failure(&self, deed: &str) -> Result<Error> {
-        let message = format!("gave up waiting for the operator {deed}. {}", self.observe()?.hindrance());
+        let message = format!(
+            "gave up waiting for the operator {deed}. {}",
+            self.observe()?.hindrance()
+        );
         let launch_category = Some("OperatorTimeout".to_owned());
-        Ok(Error { launch_category, ..Error::new(ErrorKind::NoCapacity, message) })
+        Ok(Error {
+            launch_category,
+            ..Error::new(ErrorKind::NoCapacity, message)
+        })
     }
 }

@@ -2,8 +2,11 @@
 //! its pods, which are the nodes.
 
 mod accelerators;
+mod addons;
 mod admission;
 mod config;
+mod conflict;
+mod findings;
 mod launch;
 mod manifest;
 mod objects;
@@ -20,10 +23,12 @@ mod tree;
 mod update;
 
 use nodeferry_sdk::provider::{
-    Cluster, Diagnose, Filter, Finding, Launch, Lifecycle, Node, Provider, Render, Scaling, Termination,
-    Traits,
+    Cluster, Diagnose, Filter, Finding, Launch, Lifecycle, Node, Provider, Render, Scaling,
+    Termination, Traits,
 };
-use nodeferry_sdk::{Description, Error, NodeId, Pairs, Plugin, Result, Value, describe, json, log};
+use nodeferry_sdk::{
+    Description, Error, NodeId, Pairs, Plugin, Result, Value, describe, json, log,
+};
 use serde::de::IgnoredAny;
 
 use crate::config::Config;
@@ -37,7 +42,11 @@ impl Plugin for KubeRay {
     type Config = Config;
 
     fn describe() -> Description {
-        let typical = Target { config: &Config::default(), name: "ray".into(), namespace: "default".into() };
+        let typical = Target {
+            config: &Config::default(),
+            name: "ray".into(),
+            namespace: "default".into(),
+        };
         let schema = serde_json::from_str(include_str!("schema.json")).unwrap_or_default();
         describe!().schema(schema).grants(typical.grants(&[]))
     }
@@ -59,9 +68,15 @@ impl Provider for KubeRay {
     fn list(cluster: &Cluster<Config>, _: &Filter) -> Result<Vec<Node>> {
         let target = Target::of(cluster)?;
         match target.observe()? {
-            Some(observed) => Ok(observed.members.into_iter().map(|member| member.node).collect()),
+            Some(observed) => Ok(observed
+                .members
+                .into_iter()
+                .map(|member| member.node)
+                .collect()),
             // One that nodeferry may make or delete is rightly absent before `up` and after `down`.
-            None if cluster.config.is_adopted() && !cluster.config.manages() => Err(target.absent()),
+            None if cluster.config.is_adopted() && !cluster.config.manages() => {
+                Err(target.absent())
+            }
             None => Ok(Vec::new()),
         }
     }
@@ -72,9 +87,14 @@ impl Provider for KubeRay {
 
     fn set_tags(cluster: &Cluster<Config>, id: &str, tags: &Pairs) -> Result<()> {
         let target = Target::of(cluster)?;
-        let pod = target.pod(id)?.ok_or_else(|| Error::not_found(format!("pod {id} is gone")))?;
+        let pod = target
+            .pod(id)?
+            .ok_or_else(|| Error::not_found(format!("pod {id} is gone")))?;
         let patch = json!({"metadata": pods::tags::patch(tags, &pod["metadata"])});
-        target.pods().merge_patch::<IgnoredAny>(id, &patch).map(drop)
+        target
+            .pods()
+            .merge_patch::<IgnoredAny>(id, &patch)
+            .map(drop)
     }
 
     fn terminate(cluster: &Cluster<Config>, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
@@ -109,7 +129,9 @@ impl Render for KubeRay {
             return Ok(Vec::new());
         }
         if offline {
-            return target.manifest()?.into_objects(cluster.config.text("local_queue"));
+            return target
+                .manifest()?
+                .into_objects(cluster.config.text("local_queue"));
         }
         let queue = queue::choose(&target, &platform::Platform::detect()?)?;
         target.manifest()?.into_objects(queue.as_deref())
@@ -118,6 +140,6 @@ impl Render for KubeRay {
 
 impl Diagnose for KubeRay {
     fn findings(cluster: &Cluster<Config>) -> Result<Vec<Finding>> {
-        platform::findings(&Target::of(cluster)?)
+        findings::findings(&Target::of(cluster)?)
     }
 }

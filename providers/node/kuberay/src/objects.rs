@@ -4,34 +4,27 @@ use nodeferry_sdk::provider::kubernetes::{CLUSTER_LABEL, Collection, Query};
 use nodeferry_sdk::{Error, ErrorKind, Result, Value, json, log};
 use serde::de::IgnoredAny;
 
+use crate::addons::{APPWRAPPER, KUBERAY, collection};
 use crate::config::refuse;
+use crate::conflict::until_no_conflict;
 use crate::observed::Observed;
-use crate::platform::{APPWRAPPER, KUBERAY, Platform};
-use crate::scale::until_no_conflict;
+use crate::platform::Platform;
 use crate::target::Target;
 use crate::{admission, queue, tree, update};
 
 /// kubectl's own record, so that either program can update what the other has.
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-pub(crate) fn collection(object: &Value) -> Collection {
-    let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-    let kind = text("/kind").to_ascii_lowercase();
-    let plural = match kind.strip_suffix('y') {
-        Some(stem) if !stem.ends_with(['a', 'e']) => format!("{stem}ies"),
-        _ if kind.ends_with("ss") => format!("{kind}es"),
-        _ if kind.ends_with('s') => kind,
-        _ => format!("{kind}s"),
-    };
-    Collection::new(text("/apiVersion"), &plural, text("/metadata/namespace"))
-}
-
 fn name(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap_or_default()
 }
 
 fn title(object: &Value) -> String {
-    format!("{} {}", object["kind"].as_str().unwrap_or_default(), name(object))
+    format!(
+        "{} {}",
+        object["kind"].as_str().unwrap_or_default(),
+        name(object)
+    )
 }
 
 pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
@@ -39,17 +32,25 @@ pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
     platform.require(target)?;
     await_deletion(target)?;
     let present = target.ray_clusters().get::<Value>(&target.name)?;
-    present.iter().try_for_each(|ray_cluster| wrapper_of(target, ray_cluster).map(drop))?;
+    present
+        .iter()
+        .try_for_each(|ray_cluster| wrapper_of(target, ray_cluster).map(drop))?;
     if target.config.is_adopted() {
         return present.map(drop).ok_or_else(|| target.absent());
     }
     let mut manifest = target.manifest()?;
     if target.config.is_set("appwrapper") {
         // The host labels only what it creates itself, and would hide the RayCluster from later calls.
-        tree::add_pairs(&mut manifest.ray_cluster, "metadata.labels", &[(CLUSTER_LABEL, cluster)])?;
+        tree::add_pairs(
+            &mut manifest.ray_cluster,
+            "metadata.labels",
+            &[(CLUSTER_LABEL, cluster)],
+        )?;
     }
     let objects = manifest.into_objects(queue::choose(target, &platform)?.as_deref())?;
-    let Some((outermost, companions)) = objects.split_last() else { return Ok(()) };
+    let Some((outermost, companions)) = objects.split_last() else {
+        return Ok(());
+    };
     for companion in companions {
         match put(target, companion, applies) {
             // Clusters from one template share it.
@@ -67,15 +68,21 @@ pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
         error
     })?;
     // `up` counts the nodes next, and would add to those that are on their way.
-    if applies || target.await_operator(|| Ok(target.observe()?.filter(|seen| seen.is_whole())))?.is_some() {
+    if applies
+        || target
+            .await_operator(|| Ok(target.observe()?.filter(|seen| seen.is_whole())))?
+            .is_some()
+    {
         return Ok(());
     }
     let why = match target.observe()? {
         Some(observed) => observed.hindrance(),
         None => "The AppWrapper has not made it: see `kubectl get appwrappers`".to_owned(),
     };
-    let message =
-        format!("RayCluster {} still lacks pods, and is left as it is: `up` waits again. {why}", target.name);
+    let message = format!(
+        "RayCluster {} still lacks pods, and is left as it is: `up` waits again. {why}",
+        target.name
+    );
     Err(Error::new(ErrorKind::NoCapacity, message))
 }
 
@@ -83,7 +90,9 @@ pub(crate) fn ensure(target: &Target, cluster: &str) -> Result<()> {
 fn await_deletion(target: &Target) -> Result<()> {
     let is_settled = || {
         let object = target.outermost().get::<Value>(&target.name)?;
-        Ok(object.is_none_or(|object| object["metadata"]["deletionTimestamp"].is_null()).then_some(()))
+        Ok(object
+            .is_none_or(|object| object["metadata"]["deletionTimestamp"].is_null())
+            .then_some(()))
     };
     target.await_operator(is_settled)?.ok_or_else(|| {
         let message = format!(
@@ -98,18 +107,25 @@ fn await_deletion(target: &Target) -> Result<()> {
 fn put(target: &Target, object: &Value, updates: bool) -> Result<()> {
     let collection = collection(object);
     let mut recorded = object.clone();
-    let annotations = recorded.as_object_mut().map(|object| tree::mapping(object, "metadata.annotations"));
+    let annotations = recorded
+        .as_object_mut()
+        .map(|object| tree::mapping(object, "metadata.annotations"));
     if let Some(annotations) = annotations.transpose()? {
         annotations.insert(LAST_APPLIED.to_owned(), json!(object.to_string()));
     }
     let Some(present) = collection.get::<Value>(name(object))? else {
-        return collection.create::<IgnoredAny>(&recorded).map(drop).map_err(|mut error| {
-            error.message = match error.kind {
-                ErrorKind::Conflict => format!("{} exists, but is not this cluster's", title(object)),
-                _ => format!("cannot create {}: {}", title(object), error.message),
-            };
-            error
-        });
+        return collection
+            .create::<IgnoredAny>(&recorded)
+            .map(drop)
+            .map_err(|mut error| {
+                error.message = match error.kind {
+                    ErrorKind::Conflict => {
+                        format!("{} exists, but is not this cluster's", title(object))
+                    }
+                    _ => format!("cannot create {}: {}", title(object), error.message),
+                };
+                error
+            });
     };
     let last = last_applied(&present);
     if updates && object["kind"] == "RayCluster" && name(object) == target.name {
@@ -117,7 +133,9 @@ fn put(target: &Target, object: &Value, updates: bool) -> Result<()> {
     }
     if updates {
         mark_removed(&mut recorded, &last);
-        return collection.merge_patch::<IgnoredAny>(name(object), &recorded).map(drop);
+        return collection
+            .merge_patch::<IgnoredAny>(name(object), &recorded)
+            .map(drop);
     }
     if last != *object {
         log::warn(format!(
@@ -129,7 +147,9 @@ fn put(target: &Target, object: &Value, updates: bool) -> Result<()> {
 }
 
 fn last_applied(object: &Value) -> Value {
-    let text = object["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
+    let text = object["metadata"]["annotations"][LAST_APPLIED]
+        .as_str()
+        .unwrap_or_default();
     serde_json::from_str(text).unwrap_or_default()
 }
 
@@ -145,15 +165,26 @@ fn update_ray_cluster(target: &Target, mut patch: Value) -> Result<()> {
     }
     mark_removed(&mut patch, &last);
     patch["metadata"]["resourceVersion"] = observed.object["metadata"]["resourceVersion"].clone();
-    target.ray_clusters().merge_patch::<IgnoredAny>(&target.name, &patch).map(drop)
+    target
+        .ray_clusters()
+        .merge_patch::<IgnoredAny>(&target.name, &patch)
+        .map(drop)
 }
 
 /// Makes a merge patch remove what was applied last time, and is now left out.
 fn mark_removed(patch: &mut Value, last: &Value) {
-    let (Some(patch), Some(last)) = (patch.as_object_mut(), last.as_object()) else { return };
+    let (Some(patch), Some(last)) = (patch.as_object_mut(), last.as_object()) else {
+        return;
+    };
     for (key, was) in last {
         // The host's label is among the labels.
-        let left_out = || if key == "labels" { json!({}) } else { Value::Null };
+        let left_out = || {
+            if key == "labels" {
+                json!({})
+            } else {
+                Value::Null
+            }
+        };
         mark_removed(patch.entry(key).or_insert_with(left_out), was);
     }
 }
@@ -165,24 +196,32 @@ pub(crate) fn destroy(target: &Target) -> Result<()> {
     }
     let companions = target.manifest()?.companions.into_iter().map(Value::from);
     // A claim holds the user's data.
-    let disposable: Vec<_> =
-        companions.filter(|companion| companion["kind"] != "PersistentVolumeClaim").collect();
+    let disposable: Vec<_> = companions
+        .filter(|companion| companion["kind"] != "PersistentVolumeClaim")
+        .collect();
     if !disposable.is_empty() && may_have_neighbours(target) {
         let titles = disposable.iter().map(title).collect::<Vec<_>>().join(", ");
-        log::warn(format!("left {titles}, which another RayCluster in the namespace may be using"));
+        log::warn(format!(
+            "left {titles}, which another RayCluster in the namespace may be using"
+        ));
         return Ok(());
     }
-    disposable.iter().try_for_each(|companion| delete(&collection(companion), name(companion)))
+    disposable
+        .iter()
+        .try_for_each(|companion| delete(&collection(companion), name(companion)))
 }
 
 /// A wrapper that waits in a queue has no RayCluster yet.
 fn may_have_neighbours(target: &Target) -> bool {
     let query = Query::keeping(["metadata.name", "metadata.deletionTimestamp"]);
-    let is_other =
-        |object: &Value| name(object) != target.name && object["metadata"]["deletionTimestamp"].is_null();
-    [KUBERAY, APPWRAPPER].iter().any(|addon| match addon.collection(&target.namespace).list(&query) {
-        Ok(objects) => objects.iter().any(is_other),
-        Err(error) => error.kind != ErrorKind::NotFound,
+    let is_other = |object: &Value| {
+        name(object) != target.name && object["metadata"]["deletionTimestamp"].is_null()
+    };
+    [KUBERAY, APPWRAPPER].iter().any(|addon| {
+        match addon.collection(&target.namespace).list(&query) {
+            Ok(objects) => objects.iter().any(is_other),
+            Err(error) => error.kind != ErrorKind::NotFound,
+        }
     })
 }
 
@@ -202,7 +241,9 @@ fn wrapper_of<'a>(target: &Target, ray_cluster: &'a Value) -> Result<Option<&'a 
 
 /// How many pods the cluster's AppWrapper expects to run. None if it has no wrapper.
 pub(crate) fn expected_pods(target: &Target, observed: &Observed) -> Result<Option<usize>> {
-    let Some(name) = wrapper_of(target, &observed.object)? else { return Ok(None) };
+    let Some(name) = wrapper_of(target, &observed.object)? else {
+        return Ok(None);
+    };
     let wrapper = target.outermost().get::<Value>(name)?;
     match wrapper.and_then(|wrapper| admission::expected_pods(&wrapper, &target.name)) {
         Some(expected) => Ok(Some(expected)),
@@ -215,11 +256,19 @@ pub(crate) fn expected_pods(target: &Target, observed: &Observed) -> Result<Opti
 
 pub(crate) fn delete_outermost(target: &Target) -> Result<()> {
     let present = target.ray_clusters().get::<Value>(&target.name)?;
-    let wrapper = present.as_ref().map(|ray_cluster| wrapper_of(target, ray_cluster)).transpose()?;
-    delete(&target.outermost(), wrapper.flatten().unwrap_or(&target.name))
+    let wrapper = present
+        .as_ref()
+        .map(|ray_cluster| wrapper_of(target, ray_cluster))
+        .transpose()?;
+    delete(
+        &target.outermost(),
+        wrapper.flatten().unwrap_or(&target.name),
+    )
 }
 
 /// Leaves alone an object that is not this cluster's.
 fn delete(collection: &Collection, name: &str) -> Result<()> {
-    collection.get::<IgnoredAny>(name)?.map_or(Ok(()), |_| collection.delete(name))
+    collection
+        .get::<IgnoredAny>(name)?
+        .map_or(Ok(()), |_| collection.delete(name))
 }

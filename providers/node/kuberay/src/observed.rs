@@ -51,26 +51,44 @@ pub(crate) struct Member {
 impl Target<'_> {
     /// None if there is no such RayCluster in the grant's scope, whatever pods bear its name.
     pub(crate) fn observe(&self) -> Result<Option<Observed>> {
-        let Some(object) = self.ray_clusters().get(&self.name)? else { return Ok(None) };
-        let selector = format!("{RAY_CLUSTER_LABEL}={},ray.io/node-type in (head,worker)", self.name);
-        let pods = self.pods().list(&Query::keeping(pods::FIELDS).labels(selector))?;
+        let Some(object) = self.ray_clusters().get(&self.name)? else {
+            return Ok(None);
+        };
+        let selector = format!(
+            "{RAY_CLUSTER_LABEL}={},ray.io/node-type in (head,worker)",
+            self.name
+        );
+        let pods = self
+            .pods()
+            .list(&Query::keeping(pods::FIELDS).labels(selector))?;
         Ok(Some(Observed::new(object, pods)))
     }
 }
 
 impl Group {
     pub(crate) fn new((index, spec): (usize, &Value)) -> Self {
-        let number = |key: &str| spec[key].as_u64().and_then(|number| usize::try_from(number).ok());
-        let (fewest, most) =
-            (number("minReplicas").unwrap_or(0), number("maxReplicas").unwrap_or(usize::MAX));
-        let listed = spec["scaleStrategy"]["workersToDelete"].as_array().into_iter().flatten();
+        let number = |key: &str| {
+            spec[key]
+                .as_u64()
+                .and_then(|number| usize::try_from(number).ok())
+        };
+        let (fewest, most) = (
+            number("minReplicas").unwrap_or(0),
+            number("maxReplicas").unwrap_or(usize::MAX),
+        );
+        let listed = spec["scaleStrategy"]["workersToDelete"]
+            .as_array()
+            .into_iter()
+            .flatten();
         Self {
             index,
             name: spec["groupName"].as_str().unwrap_or_default().to_owned(),
             replicas: number("replicas").unwrap_or(0).min(most).max(fewest),
             hosts: number("numOfHosts").unwrap_or(1).max(1),
             is_suspended: spec["suspend"] == true,
-            listed: listed.filter_map(|name| Some(name.as_str()?.to_owned())).collect(),
+            listed: listed
+                .filter_map(|name| Some(name.as_str()?.to_owned()))
+                .collect(),
         }
     }
 
@@ -87,16 +105,25 @@ impl Member {
 
 impl Observed {
     pub(crate) fn new(object: Value, pods: Vec<Pod>) -> Self {
-        let specs = object["spec"]["workerGroupSpecs"].as_array().map_or(&[][..], Vec::as_slice);
+        let specs = object["spec"]["workerGroupSpecs"]
+            .as_array()
+            .map_or(&[][..], Vec::as_slice);
         let groups: Vec<_> = specs.iter().enumerate().map(Group::new).collect();
         let member = |pod: Pod| {
-            let is_head = pod.label("ray.io/node-type").is_some_and(|role| role == HEAD);
-            let group =
-                groups.iter().find(|group| !is_head && pod.label("ray.io/group") == Some(&group.name));
-            let spec = group.map_or(&object["spec"]["headGroupSpec"], |group| &specs[group.index]);
+            let is_head = pod
+                .label("ray.io/node-type")
+                .is_some_and(|role| role == HEAD);
+            let group = groups
+                .iter()
+                .find(|group| !is_head && pod.label("ray.io/group") == Some(&group.name));
+            let spec = group.map_or(&object["spec"]["headGroupSpec"], |group| {
+                &specs[group.index]
+            });
             let container = spec["template"]["spec"]["containers"][0]["name"].as_str();
-            let (replica, claim) =
-                (pod.label("ray.io/worker-group-replica-name").cloned(), pod.label(CLAIM_LABEL).cloned());
+            let (replica, claim) = (
+                pod.label("ray.io/worker-group-replica-name").cloned(),
+                pod.label(CLAIM_LABEL).cloned(),
+            );
             let container = container.filter(|_| is_head || group.is_some());
             let is_deleted = pod.is_deleted();
             let never_ran = pod.never_ran(container);
@@ -107,18 +134,35 @@ impl Observed {
                 (node.state, node.reason) = (NodeState::Terminated, Some("Deleted".to_owned()));
             }
             let node_type = group.map(Group::node_type).or(is_head.then_some(HEAD));
-            if let Some(node_type) = node_type.filter(|_| node.tags.iter().all(|(key, _)| key != TYPE_TAG)) {
+            if let Some(node_type) =
+                node_type.filter(|_| node.tags.iter().all(|(key, _)| key != TYPE_TAG))
+            {
                 node.tags.push((TYPE_TAG.to_owned(), node_type.to_owned()));
             }
             let group = group.map(|group| group.index);
-            Member { node, is_head, group, replica, claim, is_doomed, is_deleted, never_ran }
+            Member {
+                node,
+                is_head,
+                group,
+                replica,
+                claim,
+                is_doomed,
+                is_deleted,
+                never_ran,
+            }
         };
         let members = pods.into_iter().map(member).collect();
-        Self { object, groups, members }
+        Self {
+            object,
+            groups,
+            members,
+        }
     }
 
     pub(crate) fn members_of(&self, group: &Group) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|member| member.group == Some(group.index))
+        self.members
+            .iter()
+            .filter(|member| member.group == Some(group.index))
     }
 
     /// The pods that belong in `workersToDelete` until they are gone. Up to KubeRay 1.3, the operator
@@ -133,13 +177,24 @@ impl Observed {
 
     /// The pods that the operator has yet to make.
     pub(crate) fn shortfall(&self, group: &Group) -> usize {
-        let living = self.members_of(group).filter(|member| member.lives()).count();
-        group.replicas.saturating_mul(group.hosts).saturating_sub(living)
+        let living = self
+            .members_of(group)
+            .filter(|member| member.lives())
+            .count();
+        group
+            .replicas
+            .saturating_mul(group.hosts)
+            .saturating_sub(living)
     }
 
     pub(crate) fn is_whole(&self) -> bool {
-        self.members.iter().any(|member| member.is_head && member.lives())
-            && self.groups.iter().all(|group| group.is_suspended || self.shortfall(group) == 0)
+        self.members
+            .iter()
+            .any(|member| member.is_head && member.lives())
+            && self
+                .groups
+                .iter()
+                .all(|group| group.is_suspended || self.shortfall(group) == 0)
     }
 
     pub(crate) fn is_safe_to_scale(&self) -> bool {
@@ -152,8 +207,12 @@ impl Observed {
 
     /// The likeliest reason that pods are missing.
     pub(crate) fn hindrance(&self) -> String {
-        let mut conditions = self.object["status"]["conditions"].as_array().into_iter().flatten();
-        let failure = conditions.find(|each| each["type"] == "ReplicaFailure" && each["status"] == "True");
+        let mut conditions = self.object["status"]["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let failure =
+            conditions.find(|each| each["type"] == "ReplicaFailure" && each["status"] == "True");
         match failure.and_then(|failure| failure["message"].as_str()) {
             Some(message) => format!("The operator says: {message}"),
             None if self.object["spec"]["suspend"] == true => {

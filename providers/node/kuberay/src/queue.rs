@@ -8,15 +8,15 @@ use crate::target::Target;
 
 const DEFAULT_QUEUE: &str = "kueue.x-k8s.io/default-queue";
 
-pub(crate) fn named<'a>(target: &Target<'a>) -> Option<&'a str> {
-    target.config.text("local_queue").filter(|_| !target.config.is_adopted())
-}
-
 /// The named queue, which must exist; or else the first default one.
 pub(crate) fn choose(target: &Target, platform: &Platform) -> Result<Option<String>> {
-    let (named, namespace) = (named(target), &target.namespace);
+    let named = target.named_queue();
+    let namespace = &target.namespace;
     let query = Query::keeping(["metadata.name", "metadata.annotations"]);
-    match platform.kueue().map(|kueue| kueue.collection(namespace).list(&query)) {
+    match platform
+        .kueue()
+        .map(|kueue| kueue.collection(namespace).list(&query))
+    {
         // Whoever may not list queues may still be allowed to use one.
         Some(Err(error)) if error.kind == ErrorKind::Denied => {
             let outcome = match named {

@@ -2,30 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use nodeferry_sdk::provider::{Termination, system};
-use nodeferry_sdk::{Error, ErrorKind, NodeId, Result, Value, json};
+use nodeferry_sdk::provider::Termination;
+use nodeferry_sdk::{Error, NodeId, Result, Value, json};
 use serde::de::IgnoredAny;
 
 use crate::config::refuse;
+use crate::conflict::until_no_conflict;
 use crate::observed::{Group, Member, Observed};
 use crate::target::Target;
 use crate::{admission, objects};
-
-/// The operator writes the status after every change, so conflicts are common.
-const MOST_ATTEMPTS: u64 = 30;
-
-/// Reads, decides and writes, again if another wrote in between.
-pub(crate) fn until_no_conflict<T>(mut change: impl FnMut() -> Result<T>) -> Result<T> {
-    for attempt in 1..MOST_ATTEMPTS {
-        match change() {
-            Err(error) if error.kind == ErrorKind::Conflict => {
-                system::sleep((system::random() % (20 * attempt)) as u32)
-            }
-            outcome => return outcome,
-        }
-    }
-    change()
-}
 
 impl Observed {
     pub(crate) fn check_scalable(&self) -> Result<()> {
@@ -41,7 +26,8 @@ impl Observed {
     /// The operations that resize a group. The operator would clamp `replicas` if the bounds stayed.
     pub(crate) fn resize(&self, group: &Group, replicas: usize, victims: &[&Member]) -> Vec<Value> {
         let doomed = self.leaving(group).chain(victims.iter().copied());
-        let counts = ["replicas", "minReplicas", "maxReplicas"].map(|key| set(group, key, json!(replicas)));
+        let counts =
+            ["replicas", "minReplicas", "maxReplicas"].map(|key| set(group, key, json!(replicas)));
         counts.into_iter().chain([list(group, doomed)]).collect()
     }
 
@@ -51,8 +37,14 @@ impl Observed {
             return Ok(());
         }
         let version = &self.object["metadata"]["resourceVersion"];
-        operations.insert(0, json!({"op": "test", "path": "/metadata/resourceVersion", "value": version}));
-        target.ray_clusters().json_patch::<IgnoredAny>(&target.name, &operations.into()).map(drop)
+        operations.insert(
+            0,
+            json!({"op": "test", "path": "/metadata/resourceVersion", "value": version}),
+        );
+        target
+            .ray_clusters()
+            .json_patch::<IgnoredAny>(&target.name, &operations.into())
+            .map(drop)
     }
 }
 
@@ -69,12 +61,27 @@ fn list<'a>(group: &Group, doomed: impl IntoIterator<Item = &'a Member>) -> Valu
 /// taken off the lists, which the operator does not do.
 pub(crate) fn settle(target: &Target) -> Result<bool> {
     until_no_conflict(|| {
-        let Some(observed) = target.observe()? else { return Ok(true) };
+        let Some(observed) = target.observe()? else {
+            return Ok(true);
+        };
         let is_safe = observed.is_safe_to_scale();
         if is_safe && target.config.manages() && !observed.autoscales() {
-            let is_gone = |name: &String| observed.members.iter().all(|member| member.node.id != *name);
-            let stale = observed.groups.iter().filter(|group| group.listed.iter().any(is_gone));
-            observed.patch(target, stale.map(|group| list(group, observed.leaving(group))).collect())?;
+            let is_gone = |name: &String| {
+                observed
+                    .members
+                    .iter()
+                    .all(|member| member.node.id != *name)
+            };
+            let stale = observed
+                .groups
+                .iter()
+                .filter(|group| group.listed.iter().any(is_gone));
+            observed.patch(
+                target,
+                stale
+                    .map(|group| list(group, observed.leaving(group)))
+                    .collect(),
+            )?;
         }
         Ok(is_safe)
     })
@@ -82,13 +89,22 @@ pub(crate) fn settle(target: &Target) -> Result<bool> {
 
 pub(crate) fn terminate(target: &Target, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
     let mut refusals = until_no_conflict(|| {
-        let Some(observed) = target.observe()? else { return Ok(BTreeMap::new()) };
-        match plan(&observed, &ids, || objects::expected_pods(target, &observed))? {
+        let Some(observed) = target.observe()? else {
+            return Ok(BTreeMap::new());
+        };
+        match plan(&observed, &ids, || {
+            objects::expected_pods(target, &observed)
+        })? {
             Plan::Everything => objects::delete_outermost(target).map(|()| BTreeMap::new()),
-            Plan::Workers { operations, refusals } => observed.patch(target, operations).map(|()| refusals),
+            Plan::Workers {
+                operations,
+                refusals,
+            } => observed.patch(target, operations).map(|()| refusals),
         }
     })?;
-    Ok(Termination::each(ids, |id| refusals.remove(id).map_or(Ok(()), Err)))
+    Ok(Termination::each(ids, |id| {
+        refusals.remove(id).map_or(Ok(()), Err)
+    }))
 }
 
 pub(crate) enum Plan {
@@ -107,8 +123,12 @@ pub(crate) fn plan(
     expected_pods: impl FnOnce() -> Result<Option<usize>>,
 ) -> Result<Plan> {
     let living = observed.members.iter().filter(|member| member.lives());
-    let (chosen, spared): (Vec<_>, Vec<_>) = living.partition(|member| ids.contains(&member.node.id));
-    let names_head = observed.members.iter().any(|member| member.is_head && ids.contains(&member.node.id));
+    let (chosen, spared): (Vec<_>, Vec<_>) =
+        living.partition(|member| ids.contains(&member.node.id));
+    let names_head = observed
+        .members
+        .iter()
+        .any(|member| member.is_head && ids.contains(&member.node.id));
     if spared.is_empty() && names_head {
         return Ok(Plan::Everything);
     }
@@ -126,19 +146,34 @@ pub(crate) fn plan(
     }
     let mut cuts = Vec::new();
     for group in &observed.groups {
-        let victims: Vec<_> =
-            chosen.iter().copied().filter(|member| member.group == Some(group.index)).collect();
-        match observed.check_scalable().and_then(|()| whole_replicas(group, &victims, &spared)) {
+        let victims: Vec<_> = chosen
+            .iter()
+            .copied()
+            .filter(|member| member.group == Some(group.index))
+            .collect();
+        match observed
+            .check_scalable()
+            .and_then(|()| whole_replicas(group, &victims, &spared))
+        {
             Ok(0) => {}
-            Ok(fewer) => cuts.push(Cut { group, fewer, victims }),
+            Ok(fewer) => cuts.push(Cut {
+                group,
+                fewer,
+                victims,
+            }),
             Err(error) => refuse_all(&mut refusals, &victims, &error),
         }
     }
-    let victims: Vec<_> = cuts.iter().flat_map(|cut| cut.victims.iter().copied()).collect();
+    let victims: Vec<_> = cuts
+        .iter()
+        .flat_map(|cut| cut.victims.iter().copied())
+        .collect();
     if !victims.is_empty()
         && let Some(expected) = expected_pods()?
     {
-        let refused = chosen.iter().filter(|member| refusals.contains_key(&member.node.id));
+        let refused = chosen
+            .iter()
+            .filter(|member| refusals.contains_key(&member.node.id));
         let remaining: Vec<_> = spared.iter().chain(refused).copied().collect();
         if let Err(error) = admission::check_wrapper_allows(expected, &victims, &remaining) {
             refuse_all(&mut refusals, &victims, &error);
@@ -150,9 +185,16 @@ pub(crate) fn plan(
         return Ok(Plan::Everything);
     }
     let resize = |cut: &Cut<'_>| {
-        observed.resize(cut.group, cut.group.replicas.saturating_sub(cut.fewer), &cut.victims)
+        observed.resize(
+            cut.group,
+            cut.group.replicas.saturating_sub(cut.fewer),
+            &cut.victims,
+        )
     };
-    Ok(Plan::Workers { operations: cuts.iter().flat_map(resize).collect(), refusals })
+    Ok(Plan::Workers {
+        operations: cuts.iter().flat_map(resize).collect(),
+        refusals,
+    })
 }
 
 /// The pods to take from one group.
@@ -164,7 +206,11 @@ struct Cut<'a> {
 }
 
 fn refuse_all(refusals: &mut BTreeMap<NodeId, Error>, victims: &[&Member], error: &Error) {
-    refusals.extend(victims.iter().map(|victim| (victim.node.id.clone(), error.clone())));
+    refusals.extend(
+        victims
+            .iter()
+            .map(|victim| (victim.node.id.clone(), error.clone())),
+    );
 }
 
 /// For part of a replica the operator would delete the rest too, whose files have not been flushed.

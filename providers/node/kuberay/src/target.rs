@@ -4,10 +4,10 @@ use nodeferry_sdk::provider::kubernetes::Collection;
 use nodeferry_sdk::provider::{Cluster, system};
 use nodeferry_sdk::{Error, Result, Value, json, log};
 
+use crate::addons;
+use crate::addons::{APPWRAPPER, KUBERAY, KUEUE};
 use crate::config::Config;
 use crate::manifest::Manifest;
-use crate::objects;
-use crate::platform::{APPWRAPPER, KUBERAY, KUEUE};
 
 /// The operator puts it on each pod.
 pub(crate) const RAY_CLUSTER_LABEL: &str = "ray.io/cluster";
@@ -23,7 +23,18 @@ pub(crate) struct Target<'a> {
 
 impl<'a> Target<'a> {
     pub(crate) fn of(Cluster { name, config, .. }: &'a Cluster<Config>) -> Result<Self> {
-        Ok(Self { config, name: config.name(name)?, namespace: config.namespace()? })
+        Ok(Self {
+            config,
+            name: config.name(name)?,
+            namespace: config.namespace()?,
+        })
+    }
+
+    /// The LocalQueue that the config asks for.
+    pub(crate) fn named_queue(&self) -> Option<&'a str> {
+        self.config
+            .text("local_queue")
+            .filter(|_| !self.config.is_adopted())
     }
 
     pub(crate) fn manifest(&self) -> Result<Manifest> {
@@ -36,7 +47,12 @@ impl<'a> Target<'a> {
 
     /// The kind whose deletion ends the cluster.
     pub(crate) fn outermost(&self) -> Collection {
-        if self.config.is_set("appwrapper") { APPWRAPPER } else { KUBERAY }.collection(&self.namespace)
+        if self.config.is_set("appwrapper") {
+            APPWRAPPER
+        } else {
+            KUBERAY
+        }
+        .collection(&self.namespace)
     }
 
     pub(crate) fn pods(&self) -> Collection {
@@ -50,7 +66,11 @@ impl<'a> Target<'a> {
     }
 
     pub(crate) fn absent(&self) -> Error {
-        let remedy = if self.config.is_adopted() { "Check `name`" } else { "`nodeferry up` makes it" };
+        let remedy = if self.config.is_adopted() {
+            "Check `name`"
+        } else {
+            "`nodeferry up` makes it"
+        };
         Error::not_found(format!(
             "there is no RayCluster {} in namespace {}. {remedy}",
             self.name, self.namespace
@@ -58,7 +78,10 @@ impl<'a> Target<'a> {
     }
 
     /// Asks until `look` finds what the operator was to make. None if the time runs out.
-    pub(crate) fn await_operator<T>(&self, mut look: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+    pub(crate) fn await_operator<T>(
+        &self,
+        mut look: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
         let (started, patience) = (system::now(), self.config.operator_timeout()?.as_millis());
         let mut has_told = false;
         loop {
@@ -68,7 +91,10 @@ impl<'a> Target<'a> {
                 found => return Ok(found),
             }
             if waited > QUIET_WAIT_MS && !std::mem::replace(&mut has_told, true) {
-                log::info(format!("waiting for KubeRay's operator to act on RayCluster {}", self.name));
+                log::info(format!(
+                    "waiting for KubeRay's operator to act on RayCluster {}",
+                    self.name
+                ));
             }
             system::sleep((waited / 10).clamp(SHORTEST_POLL_MS, LONGEST_POLL_MS) as u32);
         }
@@ -77,9 +103,13 @@ impl<'a> Target<'a> {
     pub(crate) fn grants(&self, companions: &[Value]) -> Value {
         let (adopted, manages) = (self.config.is_adopted(), self.config.manages());
         let rule = |of: Collection, verbs: &[&str], selector: Option<&str>| {
-            let Collection { group, plural, namespace, .. } = of;
-            let mut rule =
-                json!({"group": group, "resources": [plural], "verbs": verbs, "namespaces": [namespace]});
+            let Collection {
+                group,
+                plural,
+                namespace,
+                ..
+            } = of;
+            let mut rule = json!({"group": group, "resources": [plural], "verbs": verbs, "namespaces": [namespace]});
             if let Some(selector) = selector {
                 rule["selector"] = json!(selector);
             }
@@ -88,19 +118,30 @@ impl<'a> Target<'a> {
         let (on_objects, on_pods): (&[&str], &[&str]) = match (manages, adopted) {
             (false, _) => (&["get"], &["get", "list"]),
             (true, true) => (&["get", "patch", "delete"], &["get", "list", "patch"]),
-            (true, false) => (&["get", "create", "patch", "delete"], &["get", "list", "patch"]),
+            (true, false) => (
+                &["get", "create", "patch", "delete"],
+                &["get", "list", "patch"],
+            ),
         };
         // No label picks out an adopted object, and a grant cannot go by name.
         let scope = adopted.then_some("");
         let mut rules = vec![
-            rule(self.pods(), on_pods, Some(&format!("{RAY_CLUSTER_LABEL}={}", self.name))),
+            rule(
+                self.pods(),
+                on_pods,
+                Some(&format!("{RAY_CLUSTER_LABEL}={}", self.name)),
+            ),
             rule(self.outermost(), on_objects, scope),
         ];
         if self.config.is_set("appwrapper") {
-            rules.push(rule(self.ray_clusters(), if manages { &["get", "patch"] } else { &["get"] }, scope));
+            rules.push(rule(
+                self.ray_clusters(),
+                if manages { &["get", "patch"] } else { &["get"] },
+                scope,
+            ));
         }
         for companion in companions.iter().filter(|_| manages) {
-            let rule = rule(objects::collection(companion), on_objects, None);
+            let rule = rule(addons::collection(companion), on_objects, None);
             rules.extend((!rules.contains(&rule)).then_some(rule));
         }
         if manages && !companions.is_empty() {

@@ -2,11 +2,11 @@
 
 use nodeferry_sdk::{Result, Value, json};
 
+use crate::admission;
 use crate::config::Config;
 use crate::manifest::Manifest;
 use crate::observed::Observed;
 use crate::scale::{Plan, plan};
-use crate::{admission, objects};
 
 const HEAD: &str = "/spec/headGroupSpec";
 const WORKERS: &str = "/spec/workerGroupSpecs/0";
@@ -19,7 +19,13 @@ fn objects(config: Value) -> Result<Vec<Value>> {
 
 #[track_caller]
 fn part(config: &Value, pointer: &[&str]) -> Value {
-    objects(config.clone()).unwrap().pop().unwrap().pointer(&pointer.concat()).cloned().unwrap_or_default()
+    objects(config.clone())
+        .unwrap()
+        .pop()
+        .unwrap()
+        .pointer(&pointer.concat())
+        .cloned()
+        .unwrap_or_default()
 }
 
 /// A template whose head group is `group`, with `container` for its Ray container.
@@ -38,18 +44,39 @@ fn a_bad_value_is_refused_by_name() {
         (json!({"adopt": true}), "adopt needs `name`"),
         (json!({"num_workers": -1}), "num_workers is -1"),
         (json!({"num_workers": 1.5}), "num_workers is 1.5"),
-        (json!({"num_workers": 3_000_000_000_u64}), "num_workers is 3000000000"),
+        (
+            json!({"num_workers": 3_000_000_000_u64}),
+            "num_workers is 3000000000",
+        ),
         (json!({"num_gpus": -1}), "num_gpus is -1"),
         (
             json!({"head_extended_resource_requests": {"amd.com/gpu": "two"}}),
             "requests.amd.com/gpu is \"two\"",
         ),
-        (json!({"head_cpu_requests": 4}), "head_cpu_requests (4) is above head_cpu_limits (by default 2)"),
-        (json!({"min_memory": "2Gi", "max_memory": 2}), "min_memory (2Gi) is above max_memory (2G)"),
-        (json!({"worker_cpu_limits": "lots"}), "worker_cpu_limits is \"lots\""),
-        (json!({"worker_cpu_requests": -1}), "worker_cpu_requests is -1"),
-        (json!({"head_memory_limits": "8GB"}), "head_memory_limits is \"8GB\""),
-        (json!({"head_memory_limits": 8_000_000_000_u64}), "a bare number means G"),
+        (
+            json!({"head_cpu_requests": 4}),
+            "head_cpu_requests (4) is above head_cpu_limits (by default 2)",
+        ),
+        (
+            json!({"min_memory": "2Gi", "max_memory": 2}),
+            "min_memory (2Gi) is above max_memory (2G)",
+        ),
+        (
+            json!({"worker_cpu_limits": "lots"}),
+            "worker_cpu_limits is \"lots\"",
+        ),
+        (
+            json!({"worker_cpu_requests": -1}),
+            "worker_cpu_requests is -1",
+        ),
+        (
+            json!({"head_memory_limits": "8GB"}),
+            "head_memory_limits is \"8GB\"",
+        ),
+        (
+            json!({"head_memory_limits": 8_000_000_000_u64}),
+            "a bare number means G",
+        ),
         (json!({"envs": {"MODE": 493}}), "envs.MODE must be text"),
         (json!({"envs": {"A=B": ""}}), "envs: `A=B`"),
         (json!({"labels": {"team": "a b"}}), "labels.team"),
@@ -59,13 +86,31 @@ fn a_bad_value_is_refused_by_name() {
             json!({"volume_mounts": [{"name": "v", "mount_path": "/v"}]}),
             "volume_mounts: `mount_path` is Python's spelling",
         ),
-        (json!({"volume_mounts": [{"name": "v"}]}), "volume_mounts: each entry needs `mountPath`"),
-        (json!({"volume_mounts": [{"name": "v", "mountPath": "/v"}]}), "has no volume \"v\""),
-        (json!({"volumes": [{"name": "v", "empty_dir": {}}]}), "volumes: `empty_dir` is Python's"),
-        (json!({"volumes": [{"name": "v", "secret": {"secret_name": "s"}}]}), "`secret_name` is Python's"),
-        (json!({"head_tolerations": [{"toleration_seconds": 1}]}), "head_tolerations: `toleration_seconds`"),
+        (
+            json!({"volume_mounts": [{"name": "v"}]}),
+            "volume_mounts: each entry needs `mountPath`",
+        ),
+        (
+            json!({"volume_mounts": [{"name": "v", "mountPath": "/v"}]}),
+            "has no volume \"v\"",
+        ),
+        (
+            json!({"volumes": [{"name": "v", "empty_dir": {}}]}),
+            "volumes: `empty_dir` is Python's",
+        ),
+        (
+            json!({"volumes": [{"name": "v", "secret": {"secret_name": "s"}}]}),
+            "`secret_name` is Python's",
+        ),
+        (
+            json!({"head_tolerations": [{"toleration_seconds": 1}]}),
+            "head_tolerations: `toleration_seconds`",
+        ),
         (json!({"enable_autoscaling": true}), "needs max_workers"),
-        (json!({"enable_autoscaling": true, "min_workers": 3, "max_workers": 2}), "min_workers (3) is above"),
+        (
+            json!({"enable_autoscaling": true, "min_workers": 3, "max_workers": 2}),
+            "min_workers (3) is above",
+        ),
         (
             json!({"enable_autoscaling": true, "min_workers": 2, "max_workers": 4, "num_workers": 1}),
             "(1) is below",
@@ -78,7 +123,10 @@ fn a_bad_value_is_refused_by_name() {
             json!({"template": {"apiVersion": "ray.io/v1", "kind": "RayCluster", "spec": []}}),
             "`spec` must be a mapping",
         ),
-        (json!({"template": {"apiVersion": "ray.io/v1", "kind": "RayCluster"}}), "`containers` is missing"),
+        (
+            json!({"template": {"apiVersion": "ray.io/v1", "kind": "RayCluster"}}),
+            "`containers` is missing",
+        ),
         (
             json!({"template": template(json!({"rayStartParams": {"resources": "x"}}), json!({}))}),
             "JSON in quotes",
@@ -92,13 +140,28 @@ fn a_bad_value_is_refused_by_name() {
 #[test]
 fn sizes_are_written_as_the_schema_takes_them() {
     for (cpu, memory, written) in [
-        (json!(0.5), json!(0.5), json!({"cpu": "500m", "memory": "0.5G"})),
-        (json!(1.0), json!("512Mi"), json!({"cpu": 1, "memory": "512Mi"})),
-        (json!("0.1"), json!("1"), json!({"cpu": "0.1", "memory": "1G"})),
+        (
+            json!(0.5),
+            json!(0.5),
+            json!({"cpu": "500m", "memory": "0.5G"}),
+        ),
+        (
+            json!(1.0),
+            json!("512Mi"),
+            json!({"cpu": 1, "memory": "512Mi"}),
+        ),
+        (
+            json!("0.1"),
+            json!("1"),
+            json!({"cpu": "0.1", "memory": "1G"}),
+        ),
         (json!(null), json!(null), json!({"cpu": 1, "memory": "2G"})),
     ] {
         let config = json!({"worker_cpu_requests": cpu, "worker_memory_requests": memory});
-        assert_eq!(part(&config, &[WORKERS, RAY, "/resources/requests"]), written);
+        assert_eq!(
+            part(&config, &[WORKERS, RAY, "/resources/requests"]),
+            written
+        );
     }
     objects(json!({"worker_cpu_requests": "0.3", "worker_cpu_limits": "300m"})).unwrap();
 }
@@ -108,28 +171,34 @@ fn an_old_name_of_zero_yields_to_the_new_one() {
     let gpus = json!({"nvidia.com/gpu": 1});
     let config = json!({"max_cpus": 0, "worker_cpu_limits": 3, "num_gpus": 0, "worker_extended_resource_requests": gpus});
     let limits = part(&config, &[WORKERS, RAY, "/resources/limits"]);
-    assert_eq!(limits, json!({"cpu": 3, "memory": "2G", "nvidia.com/gpu": 1}));
+    assert_eq!(
+        limits,
+        json!({"cpu": 3, "memory": "2G", "nvidia.com/gpu": 1})
+    );
 }
 
 #[test]
 fn names_fit_where_they_are_used() {
     assert_eq!(part(&json!({}), &["/metadata/name"]), "cluster-lab-1");
-    let group = part(&json!({"name": format!("{}-bb", "a".repeat(50))}), &[WORKERS, "/groupName"]);
+    let group = part(
+        &json!({"name": format!("{}-bb", "a".repeat(50))}),
+        &[WORKERS, "/groupName"],
+    );
     assert_eq!(group, format!("small-group-{}", "a".repeat(50)));
 }
 
 #[test]
 fn a_variable_replaces_the_templates_of_the_same_name() {
     let env = json!([{"name": "A", "valueFrom": {}}, {"name": "B", "value": "kept"}]);
-    let config = json!({"template": template(json!({}), json!({"env": env})), "envs": {"A": "new"}});
+    let config =
+        json!({"template": template(json!({}), json!({"env": env})), "envs": {"A": "new"}});
     let expected = json!([{"name": "A", "value": "new"}, {"name": "B", "value": "kept"}]);
     assert_eq!(part(&config, &[HEAD, RAY, "/env"]), expected);
 }
 
 #[test]
 fn the_templates_accelerators_are_counted_once() {
-    let container =
-        json!({"resources": {"limits": {"amd.com/gpu": "2", "google.com/tpu": 4, "example.org/nic": 1}}});
+    let container = json!({"resources": {"limits": {"amd.com/gpu": "2", "google.com/tpu": 4, "example.org/nic": 1}}});
     let group = json!({"rayStartParams": {"resources": r#"'{"disk": 0.5, "TPU": 4}'"#}});
     let config = json!({
         "template": template(group, container),
@@ -143,22 +212,34 @@ fn the_templates_accelerators_are_counted_once() {
 #[test]
 fn a_group_with_a_resources_field_gets_no_resources_in_its_parameters() {
     let config = json!({"template": template(json!({"resources": {"CPU": "0"}}), json!({})), "head_gpus": 2});
-    assert_eq!(part(&config, &[HEAD, "/resources"]), json!({"CPU": "0", "GPU": "2"}));
+    assert_eq!(
+        part(&config, &[HEAD, "/resources"]),
+        json!({"CPU": "0", "GPU": "2"})
+    );
     assert_eq!(part(&config, &[HEAD, "/rayStartParams"]), Value::Null);
 }
 
 #[test]
 fn the_later_fields_reach_their_places() {
-    let (volume, mount) = (json!([{"name": "v", "emptyDir": {}}]), json!([{"name": "v", "mountPath": "/v"}]));
+    let (volume, mount) = (
+        json!([{"name": "v", "emptyDir": {}}]),
+        json!([{"name": "v", "mountPath": "/v"}]),
+    );
     let config = json!({
         "annotations": {"a": "b"}, "volumes": volume, "volume_mounts": mount,
         "head_tolerations": [{"key": "h"}], "worker_tolerations": [{"key": "w"}],
         "enable_autoscaling": true, "min_workers": 2, "max_workers": "5",
     });
     for (group, toleration) in [(HEAD, "h"), (WORKERS, "w")] {
-        assert_eq!(part(&config, &[group, "/template/metadata/annotations"]), json!({"a": "b"}));
+        assert_eq!(
+            part(&config, &[group, "/template/metadata/annotations"]),
+            json!({"a": "b"})
+        );
         assert_eq!(part(&config, &[group, "/template/spec/volumes"]), volume);
-        assert_eq!(part(&config, &[group, "/template/spec/tolerations"]), json!([{"key": toleration}]));
+        assert_eq!(
+            part(&config, &[group, "/template/spec/tolerations"]),
+            json!([{"key": toleration}])
+        );
         assert_eq!(part(&config, &[group, RAY, "/volumeMounts"]), mount);
     }
     assert_eq!(part(&config, &["/metadata/annotations"]), json!({"a": "b"}));
@@ -174,13 +255,20 @@ fn an_autoscaling_template_keeps_the_bounds_that_the_config_leaves_it() {
     let mut autoscaling = template(json!({}), json!({}));
     let pod = autoscaling["spec"]["headGroupSpec"]["template"].clone();
     autoscaling["spec"]["enableInTreeAutoscaling"] = json!(true);
-    autoscaling["spec"]["workerGroupSpecs"] = json!([{"minReplicas": 2, "maxReplicas": 10, "template": pod}]);
+    autoscaling["spec"]["workerGroupSpecs"] =
+        json!([{"minReplicas": 2, "maxReplicas": 10, "template": pod}]);
     for (mut config, counts) in [
         (json!({}), [1, 1, 1]),
         (json!({"enable_autoscaling": true}), [2, 2, 10]),
         (json!({"min_workers": 0}), [0, 0, 10]),
-        (json!({"enable_autoscaling": true, "num_workers": 4}), [2, 4, 10]),
-        (json!({"enable_autoscaling": true, "num_workers": 12}), [2, 12, 12]),
+        (
+            json!({"enable_autoscaling": true, "num_workers": 4}),
+            [2, 4, 10],
+        ),
+        (
+            json!({"enable_autoscaling": true, "num_workers": 12}),
+            [2, 12, 12],
+        ),
         (json!({"max_workers": 0}), [0, 0, 0]),
         (json!({"enable_autoscaling": false}), [1, 1, 1]),
     ] {
@@ -197,7 +285,10 @@ fn a_written_queue_label_moves_to_the_wrapper() {
     let label = json!({"kueue.x-k8s.io/queue-name": "q"});
     let config = json!({"appwrapper": true, "labels": label});
     assert_eq!(part(&config, &["/metadata/labels"]), label);
-    assert_eq!(part(&config, &["/spec/components/0/template/metadata/labels"]), json!({}));
+    assert_eq!(
+        part(&config, &["/spec/components/0/template/metadata/labels"]),
+        json!({})
+    );
 }
 
 #[test]
@@ -212,15 +303,33 @@ fn a_templates_other_documents_come_first() {
         objects[0],
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "mode": 0o755})
     );
-    assert_eq!(objects[1].pointer(&[WORKERS, RAY, "/image"].concat()).unwrap(), "ray");
+    assert_eq!(
+        objects[1]
+            .pointer(&[WORKERS, RAY, "/image"].concat())
+            .unwrap(),
+        "ray"
+    );
 }
 
 #[test]
 fn kinds_have_their_plurals() {
-    let plural = |kind| objects::collection(&json!({"kind": kind})).plural;
+    let plural = |kind| crate::addons::collection(&json!({"kind": kind})).plural;
     assert_eq!(
-        ["ConfigMap", "Ingress", "NetworkPolicy", "Gateway", "Endpoints"].map(plural),
-        ["configmaps", "ingresses", "networkpolicies", "gateways", "endpoints"]
+        [
+            "ConfigMap",
+            "Ingress",
+            "NetworkPolicy",
+            "Gateway",
+            "Endpoints"
+        ]
+        .map(plural),
+        [
+            "configmaps",
+            "ingresses",
+            "networkpolicies",
+            "gateways",
+            "endpoints"
+        ]
     );
 }
 
@@ -249,14 +358,14 @@ fn a_pod_that_is_pending_does_not_count_towards_a_wrappers_pods() {
 #[test]
 fn a_wrapper_expects_what_it_recorded_or_declared_or_else_what_its_template_has() {
     let groups = json!([{"replicas": 2}, {}]);
-    let cluster =
-        json!({"kind": "RayCluster", "metadata": {"name": "a"}, "spec": {"workerGroupSpecs": groups}});
+    let cluster = json!({"kind": "RayCluster", "metadata": {"name": "a"}, "spec": {"workerGroupSpecs": groups}});
     let mut wrapper =
         json!({"spec": {"components": [{"template": {"kind": "Service"}}, {"template": cluster}]}});
     assert_eq!(admission::expected_pods(&wrapper, "a"), Some(4));
     wrapper["spec"]["components"][1]["podSets"] = json!([{}, {"replicas": 4}]);
     assert_eq!(admission::expected_pods(&wrapper, "a"), Some(5));
-    wrapper["status"] = json!({"componentStatus": [{"podSets": []}, {"podSets": [{"replicas": 6}]}]});
+    wrapper["status"] =
+        json!({"componentStatus": [{"podSets": []}, {"podSets": [{"replicas": 6}]}]});
     assert_eq!(admission::expected_pods(&wrapper, "a"), Some(6));
     assert_eq!(admission::expected_pods(&wrapper, "b"), None);
 }
@@ -271,9 +380,13 @@ fn part_of_a_replica_is_not_terminated() {
     let pods = [("a0", "a"), ("a1", "a"), ("b0", "b"), ("b1", "b")].map(pod);
     let observed = Observed::new(json!({"spec": {"workerGroupSpecs": [group]}}), pods.into());
     let outcome = |ids: &[&str]| match plan(&observed, &names(ids), || Ok(None)).unwrap() {
-        Plan::Workers { operations, refusals } => {
-            (operations.first().map(|set| set["value"].clone()), refusals.len())
-        }
+        Plan::Workers {
+            operations,
+            refusals,
+        } => (
+            operations.first().map(|set| set["value"].clone()),
+            refusals.len(),
+        ),
         Plan::Everything => unreachable!("there is no head"),
     };
     assert_eq!(outcome(&["a0"]), (None, 1));

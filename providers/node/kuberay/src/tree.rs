@@ -9,9 +9,11 @@ pub(crate) type Object = Map<String, Value>;
 
 /// The mapping at a dotted path, made if need be.
 pub(crate) fn mapping<'a>(object: &'a mut Object, path: &str) -> Result<&'a mut Object> {
-    path.split('.').try_fold(object, |object, key| match or_empty(object, key, json!({})) {
-        Value::Object(inner) => Ok(inner),
-        _ => refuse(format!("template: `{key}` must be a mapping")),
+    path.split('.').try_fold(object, |object, key| {
+        match or_empty(object, key, json!({})) {
+            Value::Object(inner) => Ok(inner),
+            _ => refuse(format!("template: `{key}` must be a mapping")),
+        }
     })
 }
 
@@ -26,7 +28,9 @@ pub(crate) fn list<'a>(object: &'a mut Object, key: &str) -> Result<&'a mut Vec<
 pub(crate) fn first<'a>(object: &'a mut Object, key: &str) -> Result<&'a mut Object> {
     match list(object, key)?.first_mut() {
         Some(Value::Object(first)) => Ok(first),
-        _ => refuse(format!("template: `{key}` is missing or empty. Give it at least one entry")),
+        _ => refuse(format!(
+            "template: `{key}` is missing or empty. Give it at least one entry"
+        )),
     }
 }
 
@@ -52,10 +56,18 @@ pub(crate) fn add_pairs(object: &mut Object, path: &str, pairs: &[(&str, &str)])
 
 /// Adds to the list under `key`. An item takes the place of one with the same value at the JSON
 /// Pointer `identity`.
-pub(crate) fn add_items(object: &mut Object, key: &str, identity: &str, items: &[Value]) -> Result<()> {
+pub(crate) fn add_items(
+    object: &mut Object,
+    key: &str,
+    identity: &str,
+    items: &[Value],
+) -> Result<()> {
     for item in items {
         let present = list(object, key)?;
-        match present.iter_mut().find(|other| other.pointer(identity) == item.pointer(identity)) {
+        match present
+            .iter_mut()
+            .find(|other| other.pointer(identity) == item.pointer(identity))
+        {
             Some(other) => *other = item.clone(),
             None => present.push(item.clone()),
         }

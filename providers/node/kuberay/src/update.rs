@@ -14,15 +14,26 @@ pub(crate) fn spare_pods(observed: &Observed, last: &Value, patch: &mut Value) -
     let autoscales = patch["spec"]["enableInTreeAutoscaling"]
         .as_bool()
         .unwrap_or(observed.autoscales() && last["spec"]["enableInTreeAutoscaling"].is_null());
-    let specs = patch.pointer_mut("/spec/workerGroupSpecs").and_then(Value::as_array_mut);
+    let specs = patch
+        .pointer_mut("/spec/workerGroupSpecs")
+        .and_then(Value::as_array_mut);
     for (index, spec) in specs.into_iter().flatten().enumerate() {
         let wanted = Group::new((index, &*spec));
-        let Some(group) = observed.groups.iter().find(|group| group.name == wanted.name) else { continue };
+        let Some(group) = observed
+            .groups
+            .iter()
+            .find(|group| group.name == wanted.name)
+        else {
+            continue;
+        };
         if !autoscales {
             check_room(observed, group, &wanted)?;
         }
         // A merge patch replaces the whole list of groups.
-        let leaving: Vec<_> = observed.leaving(group).map(|member| &member.node.id).collect();
+        let leaving: Vec<_> = observed
+            .leaving(group)
+            .map(|member| &member.node.id)
+            .collect();
         if !leaving.is_empty() {
             spec["scaleStrategy"] = json!({"workersToDelete": leaving});
         }
@@ -44,8 +55,15 @@ fn keep_admitted_spec(last: &Value, patch: &mut Value) -> Result<()> {
 
 /// The operator picks the pods to delete, so any pod of the group could be among them.
 fn check_room(observed: &Observed, group: &Group, wanted: &Group) -> Result<()> {
-    let living: Vec<_> = observed.members_of(group).filter(|member| member.lives()).collect();
-    let room = if wanted.is_suspended { 0 } else { wanted.replicas.saturating_mul(wanted.hosts) };
+    let living: Vec<_> = observed
+        .members_of(group)
+        .filter(|member| member.lives())
+        .collect();
+    let room = if wanted.is_suspended {
+        0
+    } else {
+        wanted.replicas.saturating_mul(wanted.hosts)
+    };
     if living.len() <= room || living.iter().all(|member| member.never_ran) {
         return Ok(());
     }

@@ -37,18 +37,37 @@ struct Metadata {
 pub(crate) fn create(cluster: &Cluster<Config>, launch: &Launch) -> Result<Vec<Pod>> {
     let template: Template = launch.config()?;
     if template.kind.as_deref().is_some_and(|kind| kind != "Pod") {
-        return Err(Error::invalid_config("the node type's config must be a Pod, or only a pod's `spec`"));
+        return Err(Error::invalid_config(
+            "the node type's config must be a Pod, or only a pod's `spec`",
+        ));
     }
     let launch_id = fingerprint(&format!("{}/{}", cluster.name, launch.idempotency_key));
-    let Metadata { name, generate_name, .. } = &template.metadata;
-    let stem = stem(generate_name.as_ref().or(name.as_ref()).unwrap_or(&cluster.name));
-    let mut manifest = manifest(template, cluster.config.selector.as_deref(), launch, &launch_id);
+    let Metadata {
+        name,
+        generate_name,
+        ..
+    } = &template.metadata;
+    let stem = stem(
+        generate_name
+            .as_ref()
+            .or(name.as_ref())
+            .unwrap_or(&cluster.name),
+    );
+    let mut manifest = manifest(
+        template,
+        cluster.config.selector.as_deref(),
+        launch,
+        &launch_id,
+    );
 
     let pods = cluster.config.pods()?;
     let mut made: Vec<Pod> =
         pods.list(&Query::keeping(pods::FIELDS).labels(format!("{LAUNCH_LABEL}={launch_id}")))?;
     let create = |index| {
-        let name = format!("{stem}-{:.10}", fingerprint(&format!("{launch_id}/{index}")));
+        let name = format!(
+            "{stem}-{:.10}",
+            fingerprint(&format!("{launch_id}/{index}"))
+        );
         if let Some(position) = made.iter().position(|pod| pod.name() == name) {
             return Ok(made.swap_remove(position));
         }
@@ -64,8 +83,19 @@ pub(crate) fn create(cluster: &Cluster<Config>, launch: &Launch) -> Result<Vec<P
 
 /// The start of a pod's name, short enough for the whole to be a host name.
 fn stem(text: &str) -> String {
-    let plain = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
-    text.chars().map(plain).take(52).collect::<String>().trim_matches('-').to_owned()
+    let plain = |c: char| {
+        if c.is_ascii_alphanumeric() {
+            c.to_ascii_lowercase()
+        } else {
+            '-'
+        }
+    };
+    text.chars()
+        .map(plain)
+        .take(52)
+        .collect::<String>()
+        .trim_matches('-')
+        .to_owned()
 }
 
 fn manifest(template: Template, selector: Option<&str>, launch: &Launch, launch_id: &str) -> Value {
@@ -73,7 +103,11 @@ fn manifest(template: Template, selector: Option<&str>, launch: &Launch, launch_
     metadata["labels"] = json!(template.metadata.labels);
     metadata["annotations"] = json!(template.metadata.annotations);
     // A pod that the selector did not match would be lost to its own cluster.
-    for (key, value) in selector.unwrap_or_default().split(',').filter_map(|term| term.split_once('=')) {
+    for (key, value) in selector
+        .unwrap_or_default()
+        .split(',')
+        .filter_map(|term| term.split_once('='))
+    {
         if !key.ends_with('!') {
             metadata["labels"][key.trim()] = json!(value.trim_start_matches('=').trim());
         }
@@ -81,7 +115,11 @@ fn manifest(template: Template, selector: Option<&str>, launch: &Launch, launch_
     metadata["labels"][LAUNCH_LABEL] = json!(launch_id);
     let tags = tags::patch(&launch.tags, &metadata);
     for part in ["labels", "annotations"] {
-        for (key, value) in tags[part].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
+        for (key, value) in tags[part]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_null())
         {
             metadata[part][key] = value.clone();
         }

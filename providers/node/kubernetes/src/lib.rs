@@ -9,7 +9,9 @@ use nodeferry_sdk::provider::kubernetes::{CLUSTER_LABEL, Collection, Query, curr
 use nodeferry_sdk::provider::{
     Bootstrap, Cluster, Filter, Launch, Node, NodeType, Provider, Termination, Traits,
 };
-use nodeferry_sdk::{Description, Error, ErrorKind, NodeId, Pairs, Plugin, Result, Value, describe, json};
+use nodeferry_sdk::{
+    Description, Error, ErrorKind, NodeId, Pairs, Plugin, Result, Value, describe, json,
+};
 use pods::{LAUNCH_LABEL, Pod, tags};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -47,8 +49,11 @@ impl Config {
     }
 
     fn grants(&self, namespace: &str) -> Value {
-        let verbs: &[&str] =
-            if self.manages() { &["get", "list", "create", "patch", "delete"] } else { &["get", "list"] };
+        let verbs: &[&str] = if self.manages() {
+            &["get", "list", "create", "patch", "delete"]
+        } else {
+            &["get", "list"]
+        };
         let mut rule = json!({"resources": ["pods"], "verbs": verbs, "namespaces": [namespace]});
         if let Some(selector) = &self.selector {
             rule["selector"] = json!(selector);
@@ -57,7 +62,9 @@ impl Config {
     }
 
     fn nodes(&self, pods: Vec<Pod>) -> Vec<Node> {
-        pods.into_iter().map(|pod| pod.into_node(self.container.as_deref())).collect()
+        pods.into_iter()
+            .map(|pod| pod.into_node(self.container.as_deref()))
+            .collect()
     }
 }
 
@@ -101,18 +108,30 @@ impl Provider for Kubernetes {
     fn list(Cluster { name, config, .. }: &Cluster<Config>, filter: &Filter) -> Result<Vec<Node>> {
         let pods = config.pods()?;
         // A written grant may reach further than the config, and must not make this adopt pods.
-        let selector = config.selector.clone().unwrap_or_else(|| format!("{CLUSTER_LABEL}={name}"));
+        let selector = config
+            .selector
+            .clone()
+            .unwrap_or_else(|| format!("{CLUSTER_LABEL}={name}"));
         let list = |fields: &str| {
-            let keeping = |paths| pods.list::<Pod>(&Query::keeping(paths).labels(&selector).fields(fields));
+            let keeping =
+                |paths| pods.list::<Pod>(&Query::keeping(paths).labels(&selector).fields(fields));
             // The labels of a launched pod only repeat its tags, and are a third of what there is to read.
-            let launched = config.selector.is_none().then(|| keeping(pods::launched_fields())).transpose()?;
-            let is_whole = |pods: &Vec<Pod>| pods.iter().all(|pod| pod.label(LAUNCH_LABEL).is_some());
-            launched.filter(is_whole).map_or_else(|| keeping(pods::FIELDS), Ok)
+            let launched = config
+                .selector
+                .is_none()
+                .then(|| keeping(pods::launched_fields()))
+                .transpose()?;
+            let is_whole =
+                |pods: &Vec<Pod>| pods.iter().all(|pod| pod.label(LAUNCH_LABEL).is_some());
+            launched
+                .filter(is_whole)
+                .map_or_else(|| keeping(pods::FIELDS), Ok)
         };
         let mut found = match (filter.ids.as_deref(), config.selector.as_deref()) {
-            (Some(ids), None | Some("")) if ids.len() <= MOST_SINGLE_LOOKUPS => {
-                ids.iter().filter_map(|id| pods.get::<Pod>(id).transpose()).collect::<Result<_>>()?
-            }
+            (Some(ids), None | Some("")) if ids.len() <= MOST_SINGLE_LOOKUPS => ids
+                .iter()
+                .filter_map(|id| pods.get::<Pod>(id).transpose())
+                .collect::<Result<_>>()?,
             (Some([id]), _) => list(&format!("metadata.name={id}"))?,
             _ if filter.include_terminated => list("")?,
             _ => list("status.phase!=Succeeded,status.phase!=Failed")?,
@@ -129,18 +148,27 @@ impl Provider for Kubernetes {
         let pods = config.pods()?;
         let gone = || Error::new(ErrorKind::NotFound, format!("pod {id} is gone"));
         let pod: Value = pods.get(id)?.ok_or_else(gone)?;
-        pods.merge_patch::<IgnoredAny>(id, &json!({"metadata": tags::patch(tags, &pod["metadata"])}))
-            .map(drop)
+        pods.merge_patch::<IgnoredAny>(
+            id,
+            &json!({"metadata": tags::patch(tags, &pod["metadata"])}),
+        )
+        .map(drop)
     }
 
-    fn terminate(Cluster { config, .. }: &Cluster<Config>, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
+    fn terminate(
+        Cluster { config, .. }: &Cluster<Config>,
+        ids: Vec<NodeId>,
+    ) -> Result<Vec<Termination>> {
         let pods = config.pods()?;
         Ok(Termination::each(ids, |id| pods.delete(id)))
     }
 }
 
 impl Bootstrap for Kubernetes {
-    fn complete(Cluster { config, .. }: &Cluster<Config>, node_types: &mut [NodeType]) -> Result<Value> {
+    fn complete(
+        Cluster { config, .. }: &Cluster<Config>,
+        node_types: &mut [NodeType],
+    ) -> Result<Value> {
         for node_type in node_types {
             resources::fill_in(node_type, config.container.as_deref())?;
         }
@@ -160,13 +188,22 @@ mod tests {
     use super::*;
 
     fn rule(config: Value) -> Value {
-        serde_json::from_value::<Config>(config).unwrap().grants("ns")["kubernetes"][0].clone()
+        serde_json::from_value::<Config>(config)
+            .unwrap()
+            .grants("ns")["kubernetes"][0]
+            .clone()
     }
 
     #[test]
     fn adopted_pods_are_read_only_unless_managed() {
-        assert_eq!(rule(json!({"selector": ""}))["verbs"], json!(["get", "list"]));
-        assert_eq!(rule(json!({"selector": "a=b", "manage": true}))["verbs"], rule(json!({}))["verbs"]);
+        assert_eq!(
+            rule(json!({"selector": ""}))["verbs"],
+            json!(["get", "list"])
+        );
+        assert_eq!(
+            rule(json!({"selector": "a=b", "manage": true}))["verbs"],
+            rule(json!({}))["verbs"]
+        );
     }
 
     #[test]

@@ -5,9 +5,14 @@ use nodeferry_sdk::{Result, Value};
 use pods::quantity;
 
 fn offered(pod: &Value, container: Option<&str>) -> Vec<(&'static str, f64)> {
-    let default = pod["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"].as_str();
+    let default =
+        pod["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"].as_str();
     let mut containers = pod["spec"]["containers"].as_array().into_iter().flatten();
-    let chosen = containers.find(|each| container.or(default).is_none_or(|name| each["name"] == name));
+    let chosen = containers.find(|each| {
+        container
+            .or(default)
+            .is_none_or(|name| each["name"] == name)
+    });
     let amounts = |bound: &str| chosen.and_then(|chosen| chosen["resources"][bound].as_object());
     let resource = |(key, amount): (&String, &Value)| {
         let name = match key.as_str() {
@@ -18,7 +23,12 @@ fn offered(pod: &Value, container: Option<&str>) -> Vec<(&'static str, f64)> {
         };
         Some((name, quantity(amount)?.ceil()))
     };
-    ["limits", "requests"].into_iter().filter_map(amounts).flatten().filter_map(resource).collect()
+    ["limits", "requests"]
+        .into_iter()
+        .filter_map(amounts)
+        .flatten()
+        .filter_map(resource)
+        .collect()
 }
 
 /// What the node type has already wins over a limit, and a limit over a request.
@@ -53,6 +63,9 @@ mod tests {
         fill_in(&mut node_type, None).unwrap();
         assert_eq!(json!(node_type.resources), json!([["GPU", 1.0]]));
         fill_in(&mut node_type, Some("main")).unwrap();
-        assert_eq!(json!(node_type.resources), json!([["GPU", 1.0], ["CPU", 2.0], ["memory", 1024.0]]));
+        assert_eq!(
+            json!(node_type.resources),
+            json!([["GPU", 1.0], ["CPU", 2.0], ["memory", 1024.0]])
+        );
     }
 }

@@ -37,7 +37,9 @@ struct State {
 impl State {
     fn tags(&mut self) -> Result<&mut TagsByKey> {
         if self.version > STATE_VERSION {
-            return Err(Error::other("a newer nodeferry wrote this cluster's state: upgrade nodeferry"));
+            return Err(Error::other(
+                "a newer nodeferry wrote this cluster's state: upgrade nodeferry",
+            ));
         }
         self.version = STATE_VERSION;
         Ok(&mut self.tags)
@@ -87,11 +89,19 @@ impl Provider for Local {
         let create = |index| {
             let key = format!("{}/{index}", launch.idempotency_key);
             update_tags(|tags| {
-                tags.entry(key.clone()).or_insert_with(|| launch.tags.iter().cloned().collect());
+                tags.entry(key.clone())
+                    .or_insert_with(|| launch.tags.iter().cloned().collect());
             })?;
-            let spec = Spec { key, command: command.clone(), extra: Vec::new() };
+            let spec = Spec {
+                key,
+                command: command.clone(),
+                extra: Vec::new(),
+            };
             local_nodes::create(&spec).or_else(|error| {
-                if !local_nodes::list_all()?.iter().any(|local| local.key == spec.key) {
+                if !local_nodes::list_all()?
+                    .iter()
+                    .any(|local| local.key == spec.key)
+                {
                     update_tags(|tags| drop(tags.remove(&spec.key)))?;
                 }
                 Err(error)
@@ -101,16 +111,25 @@ impl Provider for Local {
     }
 
     fn set_tags(cluster: &Cluster<IgnoredAny>, id: &str, new: &Pairs) -> Result<()> {
-        let local = local_nodes::list_all()?.into_iter().find(|local| local.id == id);
-        let local =
-            local.ok_or_else(|| Error::not_found(format!("cluster {} has no node {id}", cluster.name)))?;
-        update_tags(|tags| tags.entry(local.key.clone()).or_default().extend(new.iter().cloned()))
+        let local = local_nodes::list_all()?
+            .into_iter()
+            .find(|local| local.id == id);
+        let local = local.ok_or_else(|| {
+            Error::not_found(format!("cluster {} has no node {id}", cluster.name))
+        })?;
+        update_tags(|tags| {
+            tags.entry(local.key.clone())
+                .or_default()
+                .extend(new.iter().cloned())
+        })
     }
 
     fn terminate(_: &Cluster<IgnoredAny>, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
         let locals = local_nodes::list_all()?;
         Ok(Termination::each(ids, |id| {
-            let Some(local) = locals.iter().find(|local| local.id == id) else { return Ok(()) };
+            let Some(local) = locals.iter().find(|local| local.id == id) else {
+                return Ok(());
+            };
             local_nodes::remove(id)?;
             update_tags(|tags| drop(tags.remove(&local.key)))
         }))

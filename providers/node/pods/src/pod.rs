@@ -9,6 +9,17 @@ use serde::Deserialize;
 
 use crate::tags;
 
+/// Reasons for which a pending pod will wait until someone mends its config.
+const STUCK: [&str; 7] = [
+    "CrashLoopBackOff",
+    "CreateContainerConfigError",
+    "ErrImageNeverPull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "OOMKilled",
+    "RunContainerError",
+];
+
 /// All that the types below read. The host drops the rest before it enters the sandbox.
 pub const FIELDS: [&str; 28] = [
     "metadata.name",
@@ -43,7 +54,13 @@ pub const FIELDS: [&str; 28] = [
 
 /// Enough for a pod that has `LAUNCH_LABEL`.
 pub fn launched_fields() -> [&'static str; FIELDS.len()] {
-    FIELDS.map(|path| if path == "metadata.labels" { r"metadata.labels.nodeferry\.dev/*" } else { path })
+    FIELDS.map(|path| {
+        if path == "metadata.labels" {
+            r"metadata.labels.nodeferry\.dev/*"
+        } else {
+            path
+        }
+    })
 }
 
 #[derive(Deserialize)]
@@ -142,34 +159,49 @@ fn rank(reason: &str) -> u8 {
 impl Container {
     /// A container also waits between two runs, and then has a count or a last state.
     fn never_ran(&self) -> bool {
-        self.state.waiting.is_some() && self.restart_count == 0 && self.last_state.terminated.is_none()
+        self.state.waiting.is_some()
+            && self.restart_count == 0
+            && self.last_state.terminated.is_none()
     }
 }
 
 impl Status {
     fn of_container(&self, name: &str) -> Option<&Container> {
-        self.container_statuses.iter().chain(&self.init_container_statuses).find(|each| each.name == name)
+        self.container_statuses
+            .iter()
+            .chain(&self.init_container_statuses)
+            .find(|each| each.name == name)
     }
 
     fn reason<'a>(&'a self, containers: &[&'a Container]) -> Option<&'a str> {
         let is_scheduling = |reason: &&str| matches!(*reason, "Unschedulable" | "SchedulingGated");
-        let scheduling = self.conditions.iter().filter_map(|condition| condition.reason.as_deref());
+        let scheduling = self
+            .conditions
+            .iter()
+            .filter_map(|condition| condition.reason.as_deref());
         let of_container = |container: &'a Container| {
             // A restart hides the kill, which is what the user needs to know.
-            let killed = reason_of(&container.last_state.terminated).filter(|reason| *reason == "OOMKilled");
-            killed.or(reason_of(&container.state.terminated)).or(reason_of(&container.state.waiting))
+            let killed =
+                reason_of(&container.last_state.terminated).filter(|reason| *reason == "OOMKilled");
+            killed
+                .or(reason_of(&container.state.terminated))
+                .or(reason_of(&container.state.waiting))
         };
         // An init container that runs again, or has completed, is past its kill.
         let holds_up = |container: &&Container| {
             container.state.waiting.is_some()
-                || reason_of(&container.state.terminated).is_some_and(|reason| reason != "Completed")
+                || reason_of(&container.state.terminated)
+                    .is_some_and(|reason| reason != "Completed")
         };
         let starting = self.init_container_statuses.iter().filter(holds_up);
         let of_containers = starting
             .chain(containers.iter().copied())
             .filter_map(of_container)
             .min_by_key(|reason| rank(reason));
-        self.reason.as_deref().or(scheduling.into_iter().find(is_scheduling)).or(of_containers)
+        self.reason
+            .as_deref()
+            .or(scheduling.into_iter().find(is_scheduling))
+            .or(of_containers)
     }
 }
 
@@ -205,7 +237,11 @@ impl Pod {
     fn restarts(&self, container: Option<&str>) -> Option<u32> {
         let annotated = self.metadata.annotations.default_container.as_deref();
         let annotated = annotated.filter(|name| self.status.of_container(name).is_some());
-        let first = self.spec.containers.first().map(|first| first.name.as_str());
+        let first = self
+            .spec
+            .containers
+            .first()
+            .map(|first| first.name.as_str());
         let name = container.or(annotated).or(first)?;
         Some(self.status.of_container(name)?.restart_count)
     }
@@ -215,11 +251,19 @@ impl Pod {
         let never_ran = self.never_ran(container);
         let is_deleted = self.is_deleted();
         let restarts = self.restarts(container).or(never_ran.then_some(0));
-        let Self { metadata, spec, status } = self;
+        let Self {
+            metadata,
+            spec,
+            status,
+        } = self;
         let all = status.container_statuses.iter();
-        let containers: Vec<_> =
-            all.filter(|status| container.is_none_or(|name| status.name == name)).collect();
-        let runs = containers.is_empty() || containers.iter().any(|status| status.state.running.is_some());
+        let containers: Vec<_> = all
+            .filter(|status| container.is_none_or(|name| status.name == name))
+            .collect();
+        let runs = containers.is_empty()
+            || containers
+                .iter()
+                .any(|status| status.state.running.is_some());
         let state = match status.phase.as_str() {
             "Succeeded" | "Failed" => NodeState::Terminated,
             _ if is_deleted => NodeState::Terminated,
@@ -233,6 +277,10 @@ impl Pod {
             reason => reason,
         }
         .map(str::to_owned);
+
+        let is_stuck = reason
+            .as_ref()
+            .is_some_and(|reason| STUCK.iter().any(|stuck| reason.starts_with(stuck)));
 
         let mut own = addresses(status.pod_ip, status.pod_ips);
         let mut host = addresses(status.host_ip, status.host_ips);
@@ -255,19 +303,36 @@ impl Pod {
             host_addresses: host,
             // Also for a pod that has ended, whose logs can still be read.
             connection: Some(Connection::Pod(connection)),
-            ..Node::new(metadata.name, state).never_ran(never_ran).restarts(restarts)
+            ..Node::new(metadata.name, state)
+                .never_ran(never_ran)
+                .restarts(restarts)
+                .stuck(is_stuck)
         }
     }
 }
 
 /// Older servers fill in only the single field; newer ones repeat it first in the list.
 fn addresses(first: String, all: Vec<Address>) -> Vec<String> {
-    let others: Vec<_> = all.into_iter().map(|address| address.ip).filter(|ip| *ip != first).collect();
-    [first].into_iter().chain(others).filter(|ip| !ip.is_empty()).collect()
+    let others: Vec<_> = all
+        .into_iter()
+        .map(|address| address.ip)
+        .filter(|ip| *ip != first)
+        .collect();
+    [first]
+        .into_iter()
+        .chain(others)
+        .filter(|ip| !ip.is_empty())
+        .collect()
 }
 
 fn instant(timestamp: &str) -> Option<Instant> {
-    humantime::parse_rfc3339(timestamp).ok()?.duration_since(UNIX_EPOCH).ok()?.as_millis().try_into().ok()
+    humantime::parse_rfc3339(timestamp)
+        .ok()?
+        .duration_since(UNIX_EPOCH)
+        .ok()?
+        .as_millis()
+        .try_into()
+        .ok()
 }
 
 #[cfg(test)]
@@ -278,7 +343,9 @@ mod tests {
     use super::*;
 
     fn node(pod: Value, container: Option<&str>) -> Node {
-        serde_json::from_value::<Pod>(pod).unwrap().into_node(container)
+        serde_json::from_value::<Pod>(pod)
+            .unwrap()
+            .into_node(container)
     }
 
     #[test]
@@ -290,39 +357,78 @@ mod tests {
         looping["lastState"] = ended("OOMKilled")["state"].clone();
         let status = |phase, containers| json!({"phase": phase, "containerStatuses": containers});
         let mut initializing = status("Pending", json!([waiting("PodInitializing")]));
-        initializing["initContainerStatuses"] = json!([ended("Completed"), waiting("ErrImagePull")]);
+        initializing["initContainerStatuses"] =
+            json!([ended("Completed"), waiting("ErrImagePull")]);
         for (status, state, reason) in [
             (json!({}), Pending, None),
-            (json!({"conditions": [{"reason": "Unschedulable"}]}), Pending, Some("Unschedulable")),
-            (status("Pending", json!([waiting("ImagePullBackOff")])), Pending, Some("ImagePullBackOff")),
+            (
+                json!({"conditions": [{"reason": "Unschedulable"}]}),
+                Pending,
+                Some("Unschedulable"),
+            ),
+            (
+                status("Pending", json!([waiting("ImagePullBackOff")])),
+                Pending,
+                Some("ImagePullBackOff"),
+            ),
             (initializing, Pending, Some("ErrImagePull")),
-            (status("Running", json!([running, ended("Completed")])), Running, None),
-            (status("Running", json!([looping])), Pending, Some("OOMKilled")),
-            (status("Failed", json!([ended("Error"), ended("OOMKilled")])), Terminated, Some("OOMKilled")),
-            (status("Succeeded", json!([ended("Completed")])), Terminated, Some("Completed")),
-            (json!({"phase": "Failed", "reason": "Evicted"}), Terminated, Some("Evicted")),
+            (
+                status("Running", json!([running, ended("Completed")])),
+                Running,
+                None,
+            ),
+            (
+                status("Running", json!([looping])),
+                Pending,
+                Some("OOMKilled"),
+            ),
+            (
+                status("Failed", json!([ended("Error"), ended("OOMKilled")])),
+                Terminated,
+                Some("OOMKilled"),
+            ),
+            (
+                status("Succeeded", json!([ended("Completed")])),
+                Terminated,
+                Some("Completed"),
+            ),
+            (
+                json!({"phase": "Failed", "reason": "Evicted"}),
+                Terminated,
+                Some("Evicted"),
+            ),
         ] {
             let node = node(json!({"metadata": {}, "status": status}), None);
-            assert_eq!((node.state, node.reason.as_deref()), (state, reason), "{status}");
+            assert_eq!(
+                (node.state, node.reason.as_deref()),
+                (state, reason),
+                "{status}"
+            );
         }
     }
 
     #[test]
     fn an_init_containers_kill_is_the_reason_only_until_it_runs_again() {
         for (state, reason) in [
-            (json!({"waiting": {"reason": "CrashLoopBackOff"}}), Some("OOMKilled")),
+            (
+                json!({"waiting": {"reason": "CrashLoopBackOff"}}),
+                Some("OOMKilled"),
+            ),
             (json!({"running": {}}), None),
             (json!({"terminated": {"reason": "Completed"}}), None),
         ] {
-            let init = json!({"state": state, "lastState": {"terminated": {"reason": "OOMKilled"}}});
-            let pod =
-                json!({"metadata": {}, "status": {"phase": "Pending", "initContainerStatuses": [init]}});
+            let init =
+                json!({"state": state, "lastState": {"terminated": {"reason": "OOMKilled"}}});
+            let pod = json!({"metadata": {}, "status": {"phase": "Pending", "initContainerStatuses": [init]}});
             assert_eq!(node(pod, None).reason.as_deref(), reason, "{state}");
         }
     }
 
     fn extra(node: Node, name: &str) -> Option<String> {
-        node.extra.into_iter().find(|(key, _)| key == name).map(|(_, value)| value)
+        node.extra
+            .into_iter()
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| value)
     }
 
     #[test]
@@ -339,14 +445,26 @@ mod tests {
             ("Failed", json!([waiting("PodInitializing")]), true),
             ("Pending", json!([counted]), false),
             ("Running", json!([ended_once]), false),
-            ("Running", json!([{"name": "a", "state": {"running": {}}}]), false),
-            ("Failed", json!([{"name": "a", "state": {"terminated": {}}}]), false),
+            (
+                "Running",
+                json!([{"name": "a", "state": {"running": {}}}]),
+                false,
+            ),
+            (
+                "Failed",
+                json!([{"name": "a", "state": {"terminated": {}}}]),
+                false,
+            ),
             ("Failed", json!([]), false),
             ("Unknown", json!([]), false),
         ] {
             let pod = json!({"metadata": {}, "status": {"phase": phase, "containerStatuses": containers}});
             for container in [None, Some("a")] {
-                assert_eq!(extra(node(pod.clone(), container), "never-ran").is_some(), never_ran, "{pod}");
+                assert_eq!(
+                    extra(node(pod.clone(), container), "never-ran").is_some(),
+                    never_ran,
+                    "{pod}"
+                );
             }
         }
     }
@@ -378,18 +496,25 @@ mod tests {
 
     #[test]
     fn the_configured_container_decides_whether_a_node_runs() {
-        let containers =
-            json!([{"name": "a", "state": {"running": {}}}, {"name": "b", "state": {"waiting": {}}}]);
+        let containers = json!([{"name": "a", "state": {"running": {}}}, {"name": "b", "state": {"waiting": {}}}]);
         let pod = json!({"metadata": {}, "status": {"phase": "Running", "containerStatuses": containers}});
-        assert_eq!((node(pod.clone(), Some("a")).state, node(pod, Some("b")).state), (Running, Pending));
+        assert_eq!(
+            (
+                node(pod.clone(), Some("a")).state,
+                node(pod, Some("b")).state
+            ),
+            (Running, Pending)
+        );
     }
 
     #[test]
     fn a_pod_on_the_host_network_has_no_address_of_its_own() {
         let ips = json!([{"ip": "10.0.0.1"}, {"ip": "fd00::1"}]);
-        let mut pod =
-            json!({"metadata": {}, "status": {"podIP": "10.0.0.1", "podIPs": ips, "hostIP": "10.0.0.1"}});
-        assert_eq!(node(pod.clone(), None).internal_addresses, ["10.0.0.1", "fd00::1"]);
+        let mut pod = json!({"metadata": {}, "status": {"podIP": "10.0.0.1", "podIPs": ips, "hostIP": "10.0.0.1"}});
+        assert_eq!(
+            node(pod.clone(), None).internal_addresses,
+            ["10.0.0.1", "fd00::1"]
+        );
         pod["spec"] = json!({"hostNetwork": true});
         let node = node(pod, None);
         assert!(node.internal_addresses.is_empty());

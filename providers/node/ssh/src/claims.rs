@@ -20,7 +20,9 @@ pub(crate) struct Stored {
 impl Stored {
     pub(crate) fn claims(&mut self) -> Result<&mut Claims> {
         if self.version > VERSION {
-            return Err(Error::other("a newer nodeferry wrote this pool's claims: upgrade nodeferry"));
+            return Err(Error::other(
+                "a newer nodeferry wrote this pool's claims: upgrade nodeferry",
+            ));
         }
         self.version = VERSION;
         Ok(&mut self.claims)
@@ -49,9 +51,17 @@ struct NodeConfig {
 }
 
 impl Claims {
-    pub(crate) fn nodes(&self, cluster: &str, pool: &Pool, wanted: impl Fn(&Claim) -> bool) -> Vec<Node> {
-        let machines: BTreeMap<String, &Machine> =
-            pool.hosts.iter().map(|machine| (pool.place(machine), machine)).collect();
+    pub(crate) fn nodes(
+        &self,
+        cluster: &str,
+        pool: &Pool,
+        wanted: impl Fn(&Claim) -> bool,
+    ) -> Vec<Node> {
+        let machines: BTreeMap<String, &Machine> = pool
+            .hosts
+            .iter()
+            .map(|machine| (pool.place(machine), machine))
+            .collect();
         let node = |(place, claim): (&String, &Claim)| {
             // One that this config lacks is still listed, so that it can be released.
             let lost = || Node {
@@ -62,10 +72,16 @@ impl Claims {
                 id: claim.id.clone(),
                 created: Some(claim.created),
                 tags: claim.tags.clone().into_iter().collect(),
-                ..machines.get(place).map_or_else(lost, |machine| pool.node(machine))
+                ..machines
+                    .get(place)
+                    .map_or_else(lost, |machine| pool.node(machine))
             }
         };
-        self.0.iter().filter(|(_, claim)| claim.cluster == cluster && wanted(claim)).map(node).collect()
+        self.0
+            .iter()
+            .filter(|(_, claim)| claim.cluster == cluster && wanted(claim))
+            .map(node)
+            .collect()
     }
 
     /// All of the launch's nodes, or none.
@@ -78,22 +94,37 @@ impl Claims {
     ) -> Result<Vec<Node>> {
         let NodeConfig { hosts } = launch.config()?;
         let eligible: Vec<&Machine> = match hosts {
-            Some(words) => words.iter().map(|word| pool.find(word)).collect::<Result<_>>()?,
+            Some(words) => words
+                .iter()
+                .map(|word| pool.find(word))
+                .collect::<Result<_>>()?,
             None => pool.hosts.iter().collect(),
         };
         let is_of_launch = |claim: &Claim| claim.key == launch.idempotency_key;
         let own = || self.0.values().filter(|claim| claim.cluster == cluster);
-        let missing =
-            (launch.count as usize).saturating_sub(own().filter(|claim| is_of_launch(claim)).count());
+        let missing = (launch.count as usize)
+            .saturating_sub(own().filter(|claim| is_of_launch(claim)).count());
 
         let mut new = BTreeMap::new();
         for machine in &eligible {
             let (place, id) = (pool.place(machine), machine.id());
             // A name may have been moved to this machine from one that the cluster still has.
-            if new.len() < missing && !self.0.contains_key(&place) && own().all(|claim| claim.id != id) {
+            if new.len() < missing
+                && !self.0.contains_key(&place)
+                && own().all(|claim| claim.id != id)
+            {
                 let (cluster, key) = (cluster.to_owned(), launch.idempotency_key.clone());
                 let tags = launch.tags.iter().cloned().collect();
-                new.insert(place, Claim { cluster, id, key, created: now, tags });
+                new.insert(
+                    place,
+                    Claim {
+                        cluster,
+                        id,
+                        key,
+                        created: now,
+                        tags,
+                    },
+                );
             }
         }
         if new.len() < missing {
@@ -106,23 +137,33 @@ impl Claims {
     }
 
     pub(crate) fn tag(&mut self, cluster: &str, id: &str, tags: &Pairs) -> Result<()> {
-        let claim = self.0.values_mut().find(|claim| claim.cluster == cluster && claim.id == id);
-        let claim = claim.ok_or_else(|| Error::not_found(format!("cluster {cluster} has no node {id}")))?;
+        let claim = self
+            .0
+            .values_mut()
+            .find(|claim| claim.cluster == cluster && claim.id == id);
+        let claim =
+            claim.ok_or_else(|| Error::not_found(format!("cluster {cluster} has no node {id}")))?;
         claim.tags.extend(tags.iter().cloned());
         Ok(())
     }
 
     pub(crate) fn release(&mut self, cluster: &str, ids: &[NodeId]) {
-        self.0.retain(|_, claim| claim.cluster != cluster || !ids.contains(&claim.id));
+        self.0
+            .retain(|_, claim| claim.cluster != cluster || !ids.contains(&claim.id));
     }
 
     fn exhausted(&self, pool: &Pool, eligible: &[&Machine], wanted: usize, free: usize) -> Error {
         let mut holders = BTreeMap::<&str, usize>::new();
-        for claim in eligible.iter().filter_map(|machine| self.0.get(&pool.place(machine))) {
+        for claim in eligible
+            .iter()
+            .filter_map(|machine| self.0.get(&pool.place(machine)))
+        {
             *holders.entry(&claim.cluster).or_default() += 1;
         }
-        let holders: String =
-            holders.iter().map(|(name, count)| format!("; cluster {name} has {count}")).collect();
+        let holders: String = holders
+            .iter()
+            .map(|(name, count)| format!("; cluster {name} has {count}"))
+            .collect();
         let message = format!(
             "the pool has too few free machines ({wanted} wanted, {free} of {} free{holders}). Release some \
              with `nodeferry down`, or add to `hosts`",
@@ -169,18 +210,31 @@ mod tests {
     fn a_launch_is_whole_or_nothing_and_its_key_finds_it_again() {
         let mut claims = Claims::default();
         for _ in 0..2 {
-            assert_eq!(claim(&mut claims, "one", "key", 2, json!({})).unwrap(), ["a", "b"]);
+            assert_eq!(
+                claim(&mut claims, "one", "key", 2, json!({})).unwrap(),
+                ["a", "b"]
+            );
         }
         let error = claim(&mut claims, "two", "key", 2, json!({})).unwrap_err();
         assert!(matches!(error.kind, ErrorKind::NoCapacity));
-        assert!(error.message.contains("1 of 3 free; cluster one has 2"), "{}", error.message);
-        assert_eq!(claim(&mut claims, "two", "key", 1, json!({})).unwrap(), ["c"]);
+        assert!(
+            error.message.contains("1 of 3 free; cluster one has 2"),
+            "{}",
+            error.message
+        );
+        assert_eq!(
+            claim(&mut claims, "two", "key", 1, json!({})).unwrap(),
+            ["c"]
+        );
     }
 
     #[test]
     fn a_cluster_can_neither_tag_nor_release_the_machine_of_another() {
         let mut claims = Claims::default();
-        assert_eq!(claim(&mut claims, "one", "key", 1, json!({"hosts": ["b"]})).unwrap(), ["b"]);
+        assert_eq!(
+            claim(&mut claims, "one", "key", 1, json!({"hosts": ["b"]})).unwrap(),
+            ["b"]
+        );
         assert!(claims.tag("two", "b", &Vec::new()).is_err());
         claims.release("two", &["b".to_owned()]);
         assert!(claim(&mut claims, "two", "key", 1, json!({"hosts": ["b"]})).is_err());

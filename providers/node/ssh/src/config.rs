@@ -38,12 +38,20 @@ pub(crate) struct Machine {
     external: Option<String>,
 }
 
-fn machines<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Vec<Machine>, D::Error> {
+fn machines<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> std::result::Result<Vec<Machine>, D::Error> {
     let machine = |entry| match entry {
-        Value::String(host) => Ok(Machine { host, ..Machine::default() }),
+        Value::String(host) => Ok(Machine {
+            host,
+            ..Machine::default()
+        }),
         entry => Machine::deserialize(entry).map_err(serde::de::Error::custom),
     };
-    Vec::<Value>::deserialize(deserializer)?.into_iter().map(machine).collect()
+    Vec::<Value>::deserialize(deserializer)?
+        .into_iter()
+        .map(machine)
+        .collect()
 }
 
 /// The schema allows no null for a key that is not set.
@@ -65,7 +73,9 @@ fn is_address(text: &str) -> bool {
 fn is_plain(text: &str) -> bool {
     text.len() <= 240
         && text.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
 impl Machine {
@@ -79,7 +89,9 @@ impl Machine {
     }
 
     fn internal(&self) -> Option<String> {
-        self.internal.clone().or_else(|| is_address(&self.host).then(|| self.host.clone()))
+        self.internal
+            .clone()
+            .or_else(|| is_address(&self.host).then(|| self.host.clone()))
     }
 }
 
@@ -105,7 +117,11 @@ impl Pool {
             ..SshConnection::new(machine.user.as_ref().unwrap_or(&self.user), host)
         };
         // An adopted machine may be a cloud's, whose address passes to another. Its name keeps its key.
-        if self.adopt { connection } else { connection.fixed_host() }
+        if self.adopt {
+            connection
+        } else {
+            connection.fixed_host()
+        }
     }
 
     pub(crate) fn node(&self, machine: &Machine) -> Node {
@@ -134,10 +150,15 @@ impl Pool {
     pub(crate) fn find(&self, word: &str) -> Result<&Machine> {
         let named = self.hosts.iter().find(|machine| machine.id() == word);
         let mut at_host = self.hosts.iter().filter(|machine| machine.host == word);
-        named.or(at_host.next().filter(|_| at_host.next().is_none())).ok_or_else(|| {
-            let ids: Vec<String> = self.hosts.iter().map(Machine::id).collect();
-            Error::invalid_config(format!("{word} is not one of the pool's `hosts`: {}", ids.join(", ")))
-        })
+        named
+            .or(at_host.next().filter(|_| at_host.next().is_none()))
+            .ok_or_else(|| {
+                let ids: Vec<String> = self.hosts.iter().map(Machine::id).collect();
+                Error::invalid_config(format!(
+                    "{word} is not one of the pool's `hosts`: {}",
+                    ids.join(", ")
+                ))
+            })
     }
 
     /// It has no default among several, since reordering them would then lose every claim.
@@ -157,7 +178,9 @@ impl Pool {
             return Err(Error::invalid_config("set `key` or `key_file`, not both"));
         }
         if self.use_external && self.use_internal {
-            return Err(Error::invalid_config("set `use_external` or `use_internal`, not both"));
+            return Err(Error::invalid_config(
+                "set `use_external` or `use_internal`, not both",
+            ));
         }
         if self.adopt && self.state_host.is_some() {
             return Err(Error::invalid_config(
@@ -165,7 +188,9 @@ impl Pool {
             ));
         }
         if let Some(name) = self.container.as_ref().filter(|name| !is_plain(name)) {
-            return Err(Error::invalid_config(format!("`{name}` cannot name a Docker container")));
+            return Err(Error::invalid_config(format!(
+                "`{name}` cannot name a Docker container"
+            )));
         }
         let (mut ids, mut places) = (BTreeSet::new(), BTreeSet::new());
         for machine in &self.hosts {
@@ -176,7 +201,12 @@ impl Pool {
                 "needs a `name` of letters, digits, `.`, `_` and `-`"
             } else if !user.trim_start_matches('_').split('@').all(is_plain) {
                 "needs a `user` of letters, digits, `.`, `_`, `-` and `@`"
-            } else if !machine.internal.iter().chain(&machine.external).all(|text| is_address(text)) {
+            } else if !machine
+                .internal
+                .iter()
+                .chain(&machine.external)
+                .all(|text| is_address(text))
+            {
                 "needs IP addresses for `internal` and `external`"
             } else if !places.insert(self.place(machine)) {
                 "is listed twice"
@@ -185,14 +215,20 @@ impl Pool {
             } else {
                 continue;
             };
-            return Err(Error::invalid_config(format!("the host `{}` {fault}", machine.host)));
+            return Err(Error::invalid_config(format!(
+                "the host `{}` {fault}",
+                machine.host
+            )));
         }
         Ok(())
     }
 
     pub(crate) fn grants(&self) -> Value {
-        let users: BTreeSet<String> =
-            self.hosts.iter().map(|machine| self.connection(machine).user).collect();
+        let users: BTreeSet<String> = self
+            .hosts
+            .iter()
+            .map(|machine| self.connection(machine).user)
+            .collect();
         json!({"connect": {"ssh": {"hosts": self.reach(), "users": users, "keys": Vec::from_iter(self.key())}}})
     }
 
@@ -204,13 +240,18 @@ impl Pool {
     }
 
     fn key(&self) -> Option<&str> {
-        self.key.as_deref().or(self.key_file.as_ref().map(|_| IMPLIED_KEY))
+        self.key
+            .as_deref()
+            .or(self.key_file.as_ref().map(|_| IMPLIED_KEY))
     }
 
     /// A grant of a name alone leads only to public addresses, and a pool's are mostly private.
     fn reach(&self) -> BTreeSet<String> {
-        let mut hosts: BTreeSet<String> =
-            self.hosts.iter().map(|machine| self.connection(machine).host).collect();
+        let mut hosts: BTreeSet<String> = self
+            .hosts
+            .iter()
+            .map(|machine| self.connection(machine).host)
+            .collect();
         if !hosts.iter().all(|host| is_address(host)) {
             hosts.insert("private".to_owned());
         }
@@ -219,7 +260,8 @@ impl Pool {
 }
 
 pub(crate) fn schema() -> Value {
-    let text = |description: &str| json!({"type": "string", "minLength": 1, "description": description});
+    let text =
+        |description: &str| json!({"type": "string", "minLength": 1, "description": description});
     let port = json!({
         "type": "integer",
         "minimum": 1,
@@ -281,20 +323,27 @@ mod tests {
 
     #[test]
     fn every_kind_of_host_gets_an_id() {
-        let pool =
-            pool(json!(["gpu1", "::1", {"host": "10.0.0.7", "port": 2222}, {"host": "a", "name": "b"}]));
+        let pool = pool(
+            json!(["gpu1", "::1", {"host": "10.0.0.7", "port": 2222}, {"host": "a", "name": "b"}]),
+        );
         pool.check().unwrap();
         assert_eq!(
             Vec::from_iter(pool.hosts.iter().map(Machine::id)),
             ["gpu1", "ip6---1", "10.0.0.7-2222", "b"]
         );
-        assert!(pool.state_host().is_err_and(|error| error.message.contains("state_host")));
+        assert!(
+            pool.state_host()
+                .is_err_and(|error| error.message.contains("state_host"))
+        );
     }
 
     #[test]
     fn a_head_dials_internal_addresses_and_shares_the_claims() {
         let machine = json!({"host": "gpu1", "internal": "10.0.0.7", "external": "203.0.113.7"});
-        let outside = Pool { use_external: true, ..pool(json!([machine])) };
+        let outside = Pool {
+            use_external: true,
+            ..pool(json!([machine]))
+        };
         let config = outside.to_config_for_head().unwrap();
         assert_eq!(config["hosts"], json!([machine]));
         let inside: Pool = serde_json::from_value(config).unwrap();
@@ -305,14 +354,20 @@ mod tests {
     #[test]
     fn a_machine_cannot_be_in_the_pool_twice_or_be_misspelt() {
         for (hosts, fault) in [
-            (json!(["gpu1", {"host": "GPU1.", "port": 22}]), "listed twice"),
+            (
+                json!(["gpu1", {"host": "GPU1.", "port": 22}]),
+                "listed twice",
+            ),
             (json!(["fd00::7", "FD00:0::7"]), "listed twice"),
             (json!(["a", {"host": "b", "name": "a"}]), "name of another"),
             (json!(["root@gpu1:22"]), "no name or address"),
             (json!([{"host": "a", "user": "-v"}]), "needs a `user`"),
             (json!([{"host": "a", "external": "b"}]), "IP addresses"),
         ] {
-            assert!(pool(hosts).check().unwrap_err().message.contains(fault), "{fault}");
+            assert!(
+                pool(hosts).check().unwrap_err().message.contains(fault),
+                "{fault}"
+            );
         }
     }
 }

@@ -6,7 +6,8 @@ mod claims;
 mod config;
 
 use nodeferry_sdk::provider::{
-    Bootstrap, Cluster, Filter, Launch, Node, NodeType, Provider, Termination, Traits, state, system,
+    Bootstrap, Cluster, Filter, Launch, Node, NodeType, Provider, Termination, Traits, state,
+    system,
 };
 use nodeferry_sdk::{Description, NodeId, Pairs, Plugin, Result, Value, describe, json};
 
@@ -40,14 +41,30 @@ impl Provider for Ssh {
         Ok(traits.state_host(&pool.connection(pool.state_host()?)))
     }
 
-    fn list(Cluster { name, config: pool, .. }: &Cluster<Pool>, _: &Filter) -> Result<Vec<Node>> {
+    fn list(
+        Cluster {
+            name, config: pool, ..
+        }: &Cluster<Pool>,
+        _: &Filter,
+    ) -> Result<Vec<Node>> {
         if pool.adopt {
-            return Ok(pool.hosts.iter().map(|machine| pool.node(machine)).collect());
+            return Ok(pool
+                .hosts
+                .iter()
+                .map(|machine| pool.node(machine))
+                .collect());
         }
-        Ok(state::load::<Stored>()?.claims()?.nodes(name, pool, |_| true))
+        Ok(state::load::<Stored>()?
+            .claims()?
+            .nodes(name, pool, |_| true))
     }
 
-    fn create(Cluster { name, config: pool, .. }: &Cluster<Pool>, launch: &Launch) -> Result<Vec<Node>> {
+    fn create(
+        Cluster {
+            name, config: pool, ..
+        }: &Cluster<Pool>,
+        launch: &Launch,
+    ) -> Result<Vec<Node>> {
         let now = system::now();
         update(|claims| claims.claim(name, pool, launch, now))
     }

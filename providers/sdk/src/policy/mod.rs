@@ -44,8 +44,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::contract::{
-    Action, Change, ChangeKind, Changes, Event, Hint, Hold, Hop, Pass, Path, Place, Prune, SettledFolder,
-    Transfer,
+    Action, Change, ChangeKind, Changes, Event, Hint, Hold, Hop, Pass, Path, Place, Prune,
+    SettledFolder, Transfer,
 };
 pub use self::simulation::Simulation;
 use crate::bindings::policy::exports::nodeferry::plugin::policy::Guest;
@@ -110,10 +110,22 @@ impl Decision {
 }
 
 impl<P: Policy> Guest for P {
-    fn decide(job: contract::Job, state: Vec<u8>, now: Instant, event: Event) -> Result<contract::Decision> {
+    fn decide(
+        job: contract::Job,
+        state: Vec<u8>,
+        now: Instant,
+        event: Event,
+    ) -> Result<contract::Decision> {
         let config = crate::begin::<P>(&job.config)?;
-        let job = Job { name: job.name, config, hops: job.hops, may_prune: job.may_prune, extra: job.extra };
-        let unstorable = |error| Error::other(format!("the policy's state cannot be kept: {error}"));
+        let job = Job {
+            name: job.name,
+            config,
+            hops: job.hops,
+            may_prune: job.may_prune,
+            extra: job.extra,
+        };
+        let unstorable =
+            |error| Error::other(format!("the policy's state cannot be kept: {error}"));
         let mut state = if state.is_empty() {
             P::State::default()
         } else {
@@ -121,6 +133,11 @@ impl<P: Policy> Guest for P {
         };
         let Decision { actions, wake_at } = <P as Policy>::decide(&job, &mut state, now, event)?;
         let state = postcard::to_allocvec(&state).map_err(unstorable)?;
-        Ok(contract::Decision { actions, wake_at, state, extra: Vec::new() })
+        Ok(contract::Decision {
+            actions,
+            wake_at,
+            state,
+            extra: Vec::new(),
+        })
     }
 }

@@ -27,7 +27,13 @@ impl<P: Policy> Simulation<P> {
             may_prune: Vec::new(),
             extra: Vec::new(),
         };
-        Self { job, state: Vec::new(), now: 1_700_000_000_000, wake_at: None, policy: PhantomData }
+        Self {
+            job,
+            state: Vec::new(),
+            now: 1_700_000_000_000,
+            wake_at: None,
+            policy: PhantomData,
+        }
     }
 
     pub fn may_prune(mut self, places: impl Into<Vec<Place>>) -> Self {
@@ -50,7 +56,11 @@ impl<P: Policy> Simulation<P> {
     }
 
     pub fn send(&mut self, event: Event) -> Result<Vec<Action>> {
-        let state = if event == Event::Start { Vec::new() } else { self.state.clone() };
+        let state = if event == Event::Start {
+            Vec::new()
+        } else {
+            self.state.clone()
+        };
         let decision = <P as Guest>::decide(self.job.clone(), state, self.now, event)?;
         (self.state, self.wake_at) = (decision.state, decision.wake_at);
         Ok(decision.actions)

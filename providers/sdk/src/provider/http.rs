@@ -57,22 +57,37 @@ impl Request {
 
     /// Has the host add, or sign with, the config's credential of this name.
     pub fn credential(self, name: impl Into<String>) -> Self {
-        Self { credential: Some(name.into()), ..self }
+        Self {
+            credential: Some(name.into()),
+            ..self
+        }
     }
 
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout_ms: Some(timeout.as_millis().try_into().unwrap_or(u32::MAX)), ..self }
+        Self {
+            timeout_ms: Some(timeout.as_millis().try_into().unwrap_or(u32::MAX)),
+            ..self
+        }
     }
 
     pub fn json(self, body: &Value) -> Self {
-        Self { body: body.to_string().into(), ..self }.header("content-type", "application/json")
+        Self {
+            body: body.to_string().into(),
+            ..self
+        }
+        .header("content-type", "application/json")
     }
 
     pub fn form(self, fields: &[(String, String)]) -> Self {
-        let fields: Vec<_> =
-            fields.iter().map(|(name, value)| format!("{}={}", escape(name), escape(value))).collect();
-        Self { body: fields.join("&").into(), ..self }
-            .header("content-type", "application/x-www-form-urlencoded")
+        let fields: Vec<_> = fields
+            .iter()
+            .map(|(name, value)| format!("{}={}", escape(name), escape(value)))
+            .collect();
+        Self {
+            body: fields.join("&").into(),
+            ..self
+        }
+        .header("content-type", "application/x-www-form-urlencoded")
     }
 
     /// Any status is `Ok`: see [`Response::success`].
@@ -83,7 +98,10 @@ impl Request {
 
 impl Response {
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
+        self.headers
+            .iter()
+            .find(|(key, _)| key.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value.as_str())
     }
 
     pub fn text(&self) -> Cow<'_, str> {
@@ -107,10 +125,15 @@ impl Response {
             _ => ErrorKind::Other("failed".to_owned()),
         };
         let excerpt: String = self.text().trim().chars().take(300).collect();
-        let seconds = self.header("retry-after").and_then(|seconds| seconds.parse::<u64>().ok());
+        let seconds = self
+            .header("retry-after")
+            .and_then(|seconds| seconds.parse::<u64>().ok());
         Err(Error {
             retry_after_ms: seconds.map(|seconds| seconds.saturating_mul(1000)),
-            ..Error::new(kind, format!("the server answered {}: {excerpt}", self.status))
+            ..Error::new(
+                kind,
+                format!("the server answered {}: {excerpt}", self.status),
+            )
         })
     }
 }

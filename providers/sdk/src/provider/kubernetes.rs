@@ -13,15 +13,26 @@ impl Query {
     /// Every object in scope, trimmed to these dotted paths.
     pub fn keeping(paths: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let keep = paths.into_iter().map(Into::into).collect();
-        Self { label_selector: None, field_selector: None, keep, extra: Vec::new() }
+        Self {
+            label_selector: None,
+            field_selector: None,
+            keep,
+            extra: Vec::new(),
+        }
     }
 
     pub fn labels(self, selector: impl Into<String>) -> Self {
-        Self { label_selector: Some(selector.into()), ..self }
+        Self {
+            label_selector: Some(selector.into()),
+            ..self
+        }
     }
 
     pub fn fields(self, selector: impl Into<String>) -> Self {
-        Self { field_selector: Some(selector.into()), ..self }
+        Self {
+            field_selector: Some(selector.into()),
+            ..self
+        }
     }
 }
 
@@ -48,7 +59,10 @@ impl Collection {
     }
 
     pub fn list<Object: DeserializeOwned>(&self, query: &Query) -> Result<Vec<Object>> {
-        host::list_objects(self, query)?.into_iter().map(|json| parse(&json)).collect()
+        host::list_objects(self, query)?
+            .into_iter()
+            .map(|json| parse(&json))
+            .collect()
     }
 
     /// None if there is no such object in scope.
@@ -64,12 +78,28 @@ impl Collection {
         parse(&host::create(self, &object.to_string())?)
     }
 
-    pub fn merge_patch<Object: DeserializeOwned>(&self, name: &str, patch: &Value) -> Result<Object> {
-        parse(&host::patch(self, name, &host::Change::MergePatch(patch.to_string()))?)
+    pub fn merge_patch<Object: DeserializeOwned>(
+        &self,
+        name: &str,
+        patch: &Value,
+    ) -> Result<Object> {
+        parse(&host::patch(
+            self,
+            name,
+            &host::Change::MergePatch(patch.to_string()),
+        )?)
     }
 
-    pub fn json_patch<Object: DeserializeOwned>(&self, name: &str, operations: &Value) -> Result<Object> {
-        parse(&host::patch(self, name, &host::Change::JsonPatch(operations.to_string()))?)
+    pub fn json_patch<Object: DeserializeOwned>(
+        &self,
+        name: &str,
+        operations: &Value,
+    ) -> Result<Object> {
+        parse(&host::patch(
+            self,
+            name,
+            &host::Change::JsonPatch(operations.to_string()),
+        )?)
     }
 
     /// An object that is already gone is no error.
@@ -78,8 +108,17 @@ impl Collection {
     }
 
     /// Deletes an object only if it still has `uid`, or with a grace period other than its own.
-    pub fn delete_with(&self, name: &str, uid: Option<&str>, grace_seconds: Option<u32>) -> Result<()> {
-        let options = host::DeleteOptions { uid: uid.map(str::to_owned), grace_seconds, extra: Vec::new() };
+    pub fn delete_with(
+        &self,
+        name: &str,
+        uid: Option<&str>,
+        grace_seconds: Option<u32>,
+    ) -> Result<()> {
+        let options = host::DeleteOptions {
+            uid: uid.map(str::to_owned),
+            grace_seconds,
+            extra: Vec::new(),
+        };
         match host::delete(self, name, &options) {
             Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
             outcome => outcome,

@@ -93,11 +93,18 @@ pub trait Provider: Plugin {
 }
 
 fn unable(verb: &str) -> Error {
-    Error::new(ErrorKind::Other("unsupported".to_owned()), format!("this provider cannot {verb} nodes"))
+    Error::new(
+        ErrorKind::Other("unsupported".to_owned()),
+        format!("this provider cannot {verb} nodes"),
+    )
 }
 
 fn begin<P: Plugin>(cluster: contract::Cluster) -> Result<Cluster<P::Config>> {
-    Ok(Cluster { config: crate::begin::<P>(&cluster.config)?, name: cluster.name, extra: cluster.extra })
+    Ok(Cluster {
+        config: crate::begin::<P>(&cluster.config)?,
+        name: cluster.name,
+        extra: cluster.extra,
+    })
 }
 
 impl<P: Provider> Guest for P {

@@ -48,9 +48,16 @@ pub trait Diagnose: Provider {
 }
 
 impl<P: Bootstrap> bootstrap::Guest for P {
-    fn complete(cluster: contract::Cluster, mut node_types: Vec<NodeType>) -> Result<bootstrap::Completed> {
+    fn complete(
+        cluster: contract::Cluster,
+        mut node_types: Vec<NodeType>,
+    ) -> Result<bootstrap::Completed> {
         let config = <P as Bootstrap>::complete(&begin::<P>(cluster)?, &mut node_types)?;
-        Ok(bootstrap::Completed { config: config.to_string(), node_types, extra: Vec::new() })
+        Ok(bootstrap::Completed {
+            config: config.to_string(),
+            node_types,
+            extra: Vec::new(),
+        })
     }
 
     fn config_for_head(cluster: contract::Cluster) -> Result<String> {
@@ -80,7 +87,10 @@ impl<P: Lifecycle> lifecycle::Guest for P {
 
 impl<P: Render> render::Guest for P {
     fn objects(cluster: contract::Cluster, offline: bool) -> Result<Vec<String>> {
-        Ok(<P as Render>::objects(&begin::<P>(cluster)?, offline)?.iter().map(Value::to_string).collect())
+        Ok(<P as Render>::objects(&begin::<P>(cluster)?, offline)?
+            .iter()
+            .map(Value::to_string)
+            .collect())
     }
 }
 

@@ -24,9 +24,23 @@ impl Node {
 
     /// With true, vouches that the node has never started, so `down` need not flush it. Pass true
     /// only if that is certain.
-    pub fn never_ran(mut self, never_ran: bool) -> Self {
-        if never_ran {
-            self.extra.push(("never-ran".to_owned(), String::new()));
+    pub fn never_ran(self, never_ran: bool) -> Self {
+        self.flag("never-ran", never_ran)
+    }
+
+    /// With true, says that a node which has ended keeps its files until it is terminated.
+    pub fn stopped(self, is_stopped: bool) -> Self {
+        self.flag("stopped", is_stopped)
+    }
+
+    /// With true, says that a pending node will not run until someone mends its config.
+    pub fn stuck(self, is_stuck: bool) -> Self {
+        self.flag("stuck", is_stuck)
+    }
+
+    fn flag(mut self, name: &str, is_set: bool) -> Self {
+        if is_set {
+            self.extra.push((name.to_owned(), String::new()));
         }
         self
     }
@@ -51,8 +65,9 @@ impl Filter {
 impl Launch {
     /// The node type's config.
     pub fn config<Config: DeserializeOwned>(&self) -> Result<Config> {
-        crate::parse_config(&self.config)
-            .map_err(|error| Error::invalid_config(format!("the node type's config: {}", error.message)))
+        crate::parse_config(&self.config).map_err(|error| {
+            Error::invalid_config(format!("the node type's config: {}", error.message))
+        })
     }
 
     /// Whether the host knows that no earlier call had this key, so that there are no nodes to look for.
@@ -64,19 +79,31 @@ impl Launch {
 impl Termination {
     /// Terminates nodes one by one, so that one failure does not stop the rest.
     pub fn each(ids: Vec<NodeId>, mut terminate: impl FnMut(&str) -> Result<()>) -> Vec<Self> {
-        ids.into_iter().map(|id| Self { error: terminate(&id).err(), id, extra: Vec::new() }).collect()
+        ids.into_iter()
+            .map(|id| Self {
+                error: terminate(&id).err(),
+                id,
+                extra: Vec::new(),
+            })
+            .collect()
     }
 }
 
 impl Traits {
     /// A provider that can change nodes, and needs these grants for this config.
     pub fn needing(grants: Value) -> Self {
-        Self { read_only: false, max_terminate_batch: None, grants: grants.to_string(), extra: Vec::new() }
+        Self {
+            read_only: false,
+            max_terminate_batch: None,
+            grants: grants.to_string(),
+            extra: Vec::new(),
+        }
     }
 
     /// The credentials that this config implies, shaped as the config's `credentials` key.
     pub fn credentials(mut self, credentials: Value) -> Self {
-        self.extra.push(("credentials".to_owned(), credentials.to_string()));
+        self.extra
+            .push(("credentials".to_owned(), credentials.to_string()));
         self
     }
 
@@ -85,6 +112,9 @@ impl Traits {
     }
 
     pub fn max_terminate_batch(self, most: u32) -> Self {
-        Self { max_terminate_batch: Some(most), ..self }
+        Self {
+            max_terminate_batch: Some(most),
+            ..self
+        }
     }
 }

@@ -7,7 +7,11 @@ use crate::Result;
 use crate::bindings::provider::nodeferry::plugin::state;
 
 fn decode<State: Default + DeserializeOwned>(value: &[u8]) -> Result<State> {
-    Ok(if value.is_empty() { State::default() } else { serde_json::from_slice(value)? })
+    Ok(if value.is_empty() {
+        State::default()
+    } else {
+        serde_json::from_slice(value)?
+    })
 }
 
 /// The default until the first update.

@@ -34,10 +34,19 @@ pub(crate) struct Backlog {
 }
 
 impl Backlog {
-    pub fn changed(&mut self, folder: &str, modified: Instant, try_at: Instant, quiet_at: Option<Instant>) {
+    pub fn changed(
+        &mut self,
+        folder: &str,
+        modified: Instant,
+        try_at: Instant,
+        quiet_at: Option<Instant>,
+    ) {
         let checkpoint = self.waiting.entry(folder.to_owned()).or_default();
-        *checkpoint =
-            Checkpoint { modified: modified.max(checkpoint.modified), try_at: Some(try_at), quiet_at };
+        *checkpoint = Checkpoint {
+            modified: modified.max(checkpoint.modified),
+            try_at: Some(try_at),
+            quiet_at,
+        };
     }
 
     /// Makes a folder that is known to be finished due by `time`.
@@ -49,9 +58,17 @@ impl Backlog {
 
     /// A failed pass counts too: the host repeats it, and it must not hold up the others.
     pub fn ended(&mut self, pass: &Pass) {
-        self.moving.take_if(|folder| pass.paths.as_ref().is_none_or(|paths| paths.contains(folder)));
+        self.moving.take_if(|folder| {
+            pass.paths
+                .as_ref()
+                .is_none_or(|paths| paths.contains(folder))
+        });
         for folder in &pass.groups {
-            if self.waiting.get(folder).is_some_and(|checkpoint| checkpoint.try_at.is_none()) {
+            if self
+                .waiting
+                .get(folder)
+                .is_some_and(|checkpoint| checkpoint.try_at.is_none())
+            {
                 self.waiting.remove(folder);
             }
         }
@@ -62,15 +79,24 @@ impl Backlog {
         if self.moving.is_some() {
             return;
         }
-        let due =
-            self.waiting.iter_mut().filter(|(_, checkpoint)| checkpoint.due().is_some_and(|due| due <= now));
-        if let Some((folder, checkpoint)) = due.max_by_key(|(folder, found)| age(found.modified, folder)) {
+        let due = self
+            .waiting
+            .iter_mut()
+            .filter(|(_, checkpoint)| checkpoint.due().is_some_and(|due| due <= now));
+        if let Some((folder, checkpoint)) =
+            due.max_by_key(|(folder, found)| age(found.modified, folder))
+        {
             let is_quiet = checkpoint.quiet_at.take_if(|time| *time <= now).is_some();
             checkpoint.try_at = None;
             let transfer = Transfer::over(hop.clone()).node(node.clone());
-            decision.act(if is_quiet { transfer.groups([folder]) } else { transfer.paths([folder]) });
+            decision.act(if is_quiet {
+                transfer.groups([folder])
+            } else {
+                transfer.paths([folder])
+            });
             self.moving = Some(folder.clone());
-            self.waiting.retain(|_, checkpoint| checkpoint.due().is_some());
+            self.waiting
+                .retain(|_, checkpoint| checkpoint.due().is_some());
         } else if let Some(time) = self.waiting.values().filter_map(Checkpoint::due).min() {
             decision.wake_by(time);
         }
@@ -78,9 +104,13 @@ impl Backlog {
 
     /// The folders whose files are older than `quiet`. A flush cannot wait to see them stay so.
     pub fn take_quiet(&mut self, quiet: Interval, now: Instant) -> Vec<Path> {
-        let is_quiet =
-            |found: &Checkpoint| found.modified + quiet <= now || found.quiet_at.is_some_and(|at| at <= now);
-        self.waiting.extract_if(.., |_, checkpoint| is_quiet(checkpoint)).map(|(folder, _)| folder).collect()
+        let is_quiet = |found: &Checkpoint| {
+            found.modified + quiet <= now || found.quiet_at.is_some_and(|at| at <= now)
+        };
+        self.waiting
+            .extract_if(.., |_, checkpoint| is_quiet(checkpoint))
+            .map(|(folder, _)| folder)
+            .collect()
     }
 
     /// About what it takes of the policy's state.
@@ -96,15 +126,22 @@ impl Backlog {
         now: Instant,
         decision: &mut Decision,
     ) {
-        let mut older: Vec<_> =
-            self.waiting.iter().map(|(folder, found)| (found.modified, folder.clone())).collect();
+        let mut older: Vec<_> = self
+            .waiting
+            .iter()
+            .map(|(folder, found)| (found.modified, folder.clone()))
+            .collect();
         older.sort();
         older.truncate(older.len().div_ceil(2));
         let (mut quiet_ones, mut others) = (Vec::new(), Vec::new());
         for (modified, folder) in older {
             self.waiting.remove(&folder);
-            if quiet.is_some_and(|quiet| modified + quiet <= now) { &mut quiet_ones } else { &mut others }
-                .push(folder);
+            if quiet.is_some_and(|quiet| modified + quiet <= now) {
+                &mut quiet_ones
+            } else {
+                &mut others
+            }
+            .push(folder);
         }
         let transfer = Transfer::over(hop.clone()).node(node.clone());
         decision.act(transfer.clone().groups(quiet_ones));

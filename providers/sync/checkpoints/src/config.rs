@@ -54,7 +54,8 @@ impl Config {
 
     /// A user who names a marker does not want a pause in the writing taken for the end.
     pub fn quiet(&self) -> Option<Interval> {
-        self.quiet.or(self.marker.is_none().then_some(DEFAULT_QUIET))
+        self.quiet
+            .or(self.marker.is_none().then_some(DEFAULT_QUIET))
     }
 
     /// Whether the user has vouched that a folder which stands still is a whole checkpoint.
@@ -65,6 +66,8 @@ impl Config {
     /// The checkpoint folder that a change is part of.
     pub fn checkpoint_of<'a>(&self, change: &'a Change) -> Option<&'a str> {
         let itself = (change.kind == ChangeKind::Folder).then_some(&*change.path);
-        ancestors(&change.path).chain(itself).find(|folder| self.folders.matches(folder))
+        ancestors(&change.path)
+            .chain(itself)
+            .find(|folder| self.folders.matches(folder))
     }
 }

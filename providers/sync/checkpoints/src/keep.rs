@@ -20,7 +20,9 @@ pub(crate) fn prune_older(job: &Job<Config>, folders: Vec<SettledFolder>, decisi
     let mut series = BTreeMap::<String, Newer>::new();
     let mut older = Vec::new();
     for folder in folders.into_iter().rev().filter(|folder| folder.finished) {
-        let Some(name) = series_of(&folder.path) else { continue };
+        let Some(name) = series_of(&folder.path) else {
+            continue;
+        };
         let newer = series.entry(name).or_default();
         // A save that crashed stands still too, so it never takes the place of one that is whole.
         let counts_unproven = folder.is_unproven() && job.config.trusts_quiet();
@@ -32,7 +34,11 @@ pub(crate) fn prune_older(job: &Job<Config>, folders: Vec<SettledFolder>, decisi
         }
         older.extend(is_spare.then_some(folder.path));
     }
-    if !job.config.trusts_quiet() && series.values().any(|it| it.whole == 0 && it.unproven == keep + 1) {
+    if !job.config.trusts_quiet()
+        && series
+            .values()
+            .any(|it| it.whole == 0 && it.unproven == keep + 1)
+    {
         log::warn(
             "`keep` prunes nothing, because no checkpoint has a marker. Set `marker` to the file that is \
              written last, or set `quiet` to count folders that stand still",

@@ -9,7 +9,9 @@ mod tests;
 use std::collections::BTreeMap;
 
 use debounce::{Debounce, Lane};
-use nodeferry_sdk::policy::{ChangeKind, Changes, Decision, Event, Hint, Hold, Job, Policy, Transfer};
+use nodeferry_sdk::policy::{
+    ChangeKind, Changes, Decision, Event, Hint, Hold, Job, Policy, Transfer,
+};
 use nodeferry_sdk::{Description, Error, Instant, Interval, Plugin, Result, describe};
 use serde::{Deserialize, Serialize};
 
@@ -41,25 +43,40 @@ impl Plugin for Checkpoints {
 impl Policy for Checkpoints {
     type State = State;
 
-    fn decide(job: &Job<Config>, state: &mut State, now: Instant, event: Event) -> Result<Decision> {
+    fn decide(
+        job: &Job<Config>,
+        state: &mut State,
+        now: Instant,
+        event: Event,
+    ) -> Result<Decision> {
         let mut decision = Decision::default();
         match event {
             Event::Start => start(job, &mut decision)?,
             Event::Changed(batch) => changed(job, state, now, &batch),
-            Event::Hint(Hint { name, path: Some(folder), node, .. }) if name == "finished" => {
+            Event::Hint(Hint {
+                name,
+                path: Some(folder),
+                node,
+                ..
+            }) if name == "finished" => {
                 if let Some(first) = job.hops.first() {
                     decision.act(Transfer::over(first.clone()).node(node).groups([folder]));
                 }
             }
             Event::PassFinished(pass) | Event::PassFailed(pass) => {
-                if let Some(backlog) = state.backlogs.get_mut(&(pass.hop.clone(), pass.node.clone())) {
+                if let Some(backlog) = state
+                    .backlogs
+                    .get_mut(&(pass.hop.clone(), pass.node.clone()))
+                {
                     backlog.ended(&pass);
                 }
             }
             Event::Settled(folders) => keep::prune_older(job, folders, &mut decision),
             Event::NodeLeaving(node) => {
-                let mut leaving =
-                    state.backlogs.extract_if(.., |lane, _| lane.1.as_ref() == Some(&node)).collect();
+                let mut leaving = state
+                    .backlogs
+                    .extract_if(.., |lane, _| lane.1.as_ref() == Some(&node))
+                    .collect();
                 release_quiet(&job.config, &mut leaving, now, &mut decision);
             }
             Event::Flush => release_quiet(&job.config, &mut state.backlogs, now, &mut decision),
@@ -71,7 +88,10 @@ impl Policy for Checkpoints {
                 backlog.spill(lane, job.config.quiet(), now, &mut decision);
             }
         }
-        state.backlogs.iter_mut().for_each(|(lane, backlog)| backlog.advance(lane, now, &mut decision));
+        state
+            .backlogs
+            .iter_mut()
+            .for_each(|(lane, backlog)| backlog.advance(lane, now, &mut decision));
         state.backlogs.retain(|_, backlog| !backlog.is_empty());
         Ok(decision)
     }
@@ -91,21 +111,38 @@ fn start(job: &Job<Config>, decision: &mut Decision) -> Result<()> {
 
 fn changed(job: &Job<Config>, state: &mut State, now: Instant, batch: &Changes) {
     let config = &job.config;
-    state.flow.gather(&config.flow, now, batch, |change| config.checkpoint_of(change).is_none());
-    let backlog = state.backlogs.entry((batch.hop.clone(), batch.node.clone())).or_default();
+    state.flow.gather(&config.flow, now, batch, |change| {
+        config.checkpoint_of(change).is_none()
+    });
+    let backlog = state
+        .backlogs
+        .entry((batch.hop.clone(), batch.node.clone()))
+        .or_default();
     let markers = config.markers();
     // What an earlier hop brought arrived whole.
     let is_later_hop = job.hops.first() != Some(&batch.hop);
     let mut finished = Vec::new();
     for change in &batch.changes {
-        let Some(folder) = config.checkpoint_of(change) else { continue };
-        backlog.changed(folder, change.modified, now + PAUSE, config.quiet().map(|quiet| now + quiet));
-        let name = change.path.get(folder.len() + 1..).filter(|_| change.kind != ChangeKind::Removed);
+        let Some(folder) = config.checkpoint_of(change) else {
+            continue;
+        };
+        backlog.changed(
+            folder,
+            change.modified,
+            now + PAUSE,
+            config.quiet().map(|quiet| now + quiet),
+        );
+        let name = change
+            .path
+            .get(folder.len() + 1..)
+            .filter(|_| change.kind != ChangeKind::Removed);
         if is_later_hop || name.is_some_and(|name| markers.contains(&name)) {
             finished.push(folder);
         }
     }
-    finished.into_iter().for_each(|folder| backlog.hasten(folder, now + config.flow.debounce));
+    finished
+        .into_iter()
+        .for_each(|folder| backlog.hasten(folder, now + config.flow.debounce));
 }
 
 fn release_quiet(
@@ -115,9 +152,15 @@ fn release_quiet(
     decision: &mut Decision,
 ) {
     for ((hop, node), backlog) in backlogs {
-        let folders = config.quiet().map_or_else(Vec::new, |quiet| backlog.take_quiet(quiet, now));
+        let folders = config
+            .quiet()
+            .map_or_else(Vec::new, |quiet| backlog.take_quiet(quiet, now));
         if !folders.is_empty() {
-            decision.act(Transfer::over(hop.clone()).node(node.clone()).groups(folders));
+            decision.act(
+                Transfer::over(hop.clone())
+                    .node(node.clone())
+                    .groups(folders),
+            );
         }
     }
 }

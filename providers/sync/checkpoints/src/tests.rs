@@ -19,8 +19,8 @@ struct Timeline(Simulation<Checkpoints>);
 
 impl Timeline {
     fn start(config: Value) -> Self {
-        let mut job =
-            Simulation::new(config, [Hop::NodeToDriver, Hop::DriverToBucket]).may_prune([Place::Driver]);
+        let mut job = Simulation::new(config, [Hop::NodeToDriver, Hop::DriverToBucket])
+            .may_prune([Place::Driver]);
         job.send(Event::Start).unwrap();
         Self(job)
     }
@@ -37,7 +37,13 @@ impl Timeline {
         };
         let node = (hop == Hop::NodeToDriver).then(|| "a".into());
         let changes = files.iter().map(change).collect();
-        self.send(Event::Changed(Changes { hop, node, changes, more: false, extra: vec![] }))
+        self.send(Event::Changed(Changes {
+            hop,
+            node,
+            changes,
+            more: false,
+            extra: vec![],
+        }))
     }
 
     fn wrote(&mut self, path: &str) -> Vec<Action> {
@@ -65,9 +71,14 @@ impl Timeline {
             path: path.into(),
             modified: now - age * 60_000,
             finished: seen != Unfinished,
-            extra: (seen == Quiet).then(|| ("unproven".into(), String::new())).into_iter().collect(),
+            extra: (seen == Quiet)
+                .then(|| ("unproven".into(), String::new()))
+                .into_iter()
+                .collect(),
         };
-        self.send(Event::Settled(folders.iter().zip(1..).map(settled).collect()))
+        self.send(Event::Settled(
+            folders.iter().zip(1..).map(settled).collect(),
+        ))
     }
 
     fn send(&mut self, event: Event) -> Vec<Action> {
@@ -85,19 +96,33 @@ fn pull() -> Transfer {
 
 #[test]
 fn start_holds_the_checkpoint_folders() {
-    let mut job =
-        Simulation::<Checkpoints>::new(json!({"folders": "step*", "marker": "ok"}), [Hop::NodeToDriver]);
-    assert_eq!(job.send(Event::Start).unwrap(), [Hold::new("step*", ["ok"]).into()]);
+    let mut job = Simulation::<Checkpoints>::new(
+        json!({"folders": "step*", "marker": "ok"}),
+        [Hop::NodeToDriver],
+    );
+    assert_eq!(
+        job.send(Event::Start).unwrap(),
+        [Hold::new("step*", ["ok"]).into()]
+    );
 }
 
 #[test]
 fn logs_flow_while_a_checkpoint_waits_for_its_marker() {
     let mut job = Timeline::start(json!({"marker": "ok"}));
     for _ in 0..10 {
-        job.changed(Hop::NodeToDriver, &[("t/ckpt_1/state.json", 0), ("t/train.log", 0)]);
-        assert_eq!(job.wait(500), [pull().paths(["t/train.log"]).urgent().into()]);
+        job.changed(
+            Hop::NodeToDriver,
+            &[("t/ckpt_1/state.json", 0), ("t/train.log", 0)],
+        );
+        assert_eq!(
+            job.wait(500),
+            [pull().paths(["t/train.log"]).urgent().into()]
+        );
     }
-    job.changed(Hop::NodeToDriver, &[("t/ckpt_1/ok", 0), ("t/ckpt_1/weights", 0)]);
+    job.changed(
+        Hop::NodeToDriver,
+        &[("t/ckpt_1/ok", 0), ("t/ckpt_1/weights", 0)],
+    );
     assert_eq!(job.wait(40), [pull().paths(["t/ckpt_1"]).into()]);
 }
 
@@ -133,17 +158,31 @@ fn hint_finishes_a_folder_at_once() {
     };
     let mut job = Timeline::start(json!({"marker": []}));
     assert_eq!(job.send(Event::Hint(hint("other"))), NOTHING);
-    assert_eq!(job.send(Event::Hint(hint("finished"))), [pull().groups(["ckpt_1"]).into()]);
+    assert_eq!(
+        job.send(Event::Hint(hint("finished"))),
+        [pull().groups(["ckpt_1"]).into()]
+    );
 }
 
 #[test]
 fn newest_goes_first_even_if_it_finishes_behind_a_backlog() {
     let mut job = Timeline::start(json!({}));
-    job.changed(Hop::NodeToDriver, &[("ckpt_1/.done", 30), ("ckpt_10/.done", 20), ("ckpt_9/.done", 20)]);
+    job.changed(
+        Hop::NodeToDriver,
+        &[
+            ("ckpt_1/.done", 30),
+            ("ckpt_10/.done", 20),
+            ("ckpt_9/.done", 20),
+        ],
+    );
     assert_eq!(job.wait(40), [pull().paths(["ckpt_10"]).into()]);
     job.wrote("ckpt_11/.done");
     assert_eq!(job.wait(100), NOTHING);
-    for (done, next) in [("ckpt_10", "ckpt_11"), ("ckpt_11", "ckpt_9"), ("ckpt_9", "ckpt_1")] {
+    for (done, next) in [
+        ("ckpt_10", "ckpt_11"),
+        ("ckpt_11", "ckpt_9"),
+        ("ckpt_9", "ckpt_1"),
+    ] {
         assert_eq!(job.passed(done, true), [pull().paths([next]).into()]);
     }
     assert_eq!(job.passed("ckpt_1", true), NOTHING);
@@ -156,13 +195,18 @@ fn huge_backlog_keeps_the_state_small_and_loses_no_folder() {
     let markers: Vec<_> = (0..10_000).map(|n| format!("{n:0100}/ckpt_1/ok")).collect();
     let mut actions = Vec::new();
     for batch in markers.chunks(500) {
-        actions.extend(
-            job.changed(Hop::NodeToDriver, &batch.iter().map(|path| (&**path, 0)).collect::<Vec<_>>()),
-        );
+        actions.extend(job.changed(
+            Hop::NodeToDriver,
+            &batch.iter().map(|path| (&**path, 0)).collect::<Vec<_>>(),
+        ));
         assert!(job.0.state_bytes() < 256 << 10);
     }
     let asked = |action: &Action| {
-        if let Action::Transfer(transfer) = action { transfer.paths.clone().unwrap() } else { vec![] }
+        if let Action::Transfer(transfer) = action {
+            transfer.paths.clone().unwrap()
+        } else {
+            vec![]
+        }
     };
     let mut folders: Vec<_> = actions.iter().flat_map(asked).collect();
     let mut next = job.wait(40);
@@ -187,14 +231,22 @@ fn change_during_its_pass_moves_the_checkpoint_again() {
 fn checkpoint_on_the_driver_goes_on_to_the_bucket_without_a_wait() {
     let mut job = Timeline::start(json!({}));
     job.changed(Hop::DriverToBucket, &[("t/ckpt_1/weights", 0)]);
-    assert_eq!(job.wait(40), [Transfer::over(Hop::DriverToBucket).paths(["t/ckpt_1"]).into()]);
+    assert_eq!(
+        job.wait(40),
+        [Transfer::over(Hop::DriverToBucket)
+            .paths(["t/ckpt_1"])
+            .into()]
+    );
 }
 
 #[test]
 fn flush_and_a_leaving_node_finish_only_the_folders_whose_files_are_old() {
     for event in [Event::Flush, Event::NodeLeaving("a".into())] {
         let mut job = Timeline::start(json!({}));
-        job.changed(Hop::NodeToDriver, &[("ckpt_1/a", 600), ("ckpt_2/a", 600), ("ckpt_2/b", 2)]);
+        job.changed(
+            Hop::NodeToDriver,
+            &[("ckpt_1/a", 600), ("ckpt_2/a", 600), ("ckpt_2/b", 2)],
+        );
         assert_eq!(job.send(event), [pull().groups(["ckpt_1"]).into()]);
     }
 }
@@ -206,7 +258,14 @@ fn prune<const N: usize>(paths: [&str; N]) -> [Action; 1] {
 #[test]
 fn keep_prunes_the_lowest_steps_and_never_counts_an_unfinished_folder() {
     let mut job = Timeline::start(json!({"keep": 2, "marker": "ok"}));
-    assert_eq!(job.settled(&[("ckpt_1", Marked), ("ckpt_2", Marked), ("ckpt_3", Unfinished)]), NOTHING);
+    assert_eq!(
+        job.settled(&[
+            ("ckpt_1", Marked),
+            ("ckpt_2", Marked),
+            ("ckpt_3", Unfinished)
+        ]),
+        NOTHING
+    );
     let folders = ["ckpt_8", "ckpt_9", "ckpt_10", "ckpt_11"].map(|name| (name, Marked));
     assert_eq!(job.settled(&folders), prune(["ckpt_8", "ckpt_9"]));
 }
@@ -214,19 +273,31 @@ fn keep_prunes_the_lowest_steps_and_never_counts_an_unfinished_folder() {
 #[test]
 fn keep_leaves_alone_a_name_with_no_step_and_counts_each_series_apart() {
     let mut job = Timeline::start(json!({"keep": 1}));
-    let folders = ["ckpt-1", "ckpt-2", "ckpt-1-best", "ckpt-best", "ckpt-final"].map(|name| (name, Marked));
+    let folders =
+        ["ckpt-1", "ckpt-2", "ckpt-1-best", "ckpt-best", "ckpt-final"].map(|name| (name, Marked));
     assert_eq!(job.settled(&folders), prune(["ckpt-1"]));
 }
 
 #[test]
 fn quiet_folders_count_only_if_the_user_says_so_and_never_against_a_marked_one() {
     let folders = [("ckpt_1", Marked), ("ckpt_2", Quiet), ("ckpt_3", Quiet)];
-    assert_eq!(Timeline::start(json!({"keep": 1})).settled(&folders), NOTHING);
-    assert_eq!(Timeline::start(json!({"keep": 1, "quiet": "5s"})).settled(&folders), prune(["ckpt_2"]));
+    assert_eq!(
+        Timeline::start(json!({"keep": 1})).settled(&folders),
+        NOTHING
+    );
+    assert_eq!(
+        Timeline::start(json!({"keep": 1, "quiet": "5s"})).settled(&folders),
+        prune(["ckpt_2"])
+    );
 }
 
 #[test]
 fn keep_without_leave_to_prune_is_refused_at_the_start() {
     let mut job = Simulation::<Checkpoints>::new(json!({"keep": 2}), [Hop::NodeToDriver]);
-    assert!(job.send(Event::Start).unwrap_err().message.contains("prune: [driver]"));
+    assert!(
+        job.send(Event::Start)
+            .unwrap_err()
+            .message
+            .contains("prune: [driver]")
+    );
 }

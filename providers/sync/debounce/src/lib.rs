@@ -54,7 +54,8 @@ impl Settings {
     pub fn schema(mut properties: Value) -> Value {
         properties["debounce"] =
             Interval::schema("How long to gather changes before a pass. The default is 40ms.");
-        properties["upload_debounce"] = Interval::schema("The same before an upload. The default is 5s.");
+        properties["upload_debounce"] =
+            Interval::schema("The same before an upload. The default is 5s.");
         properties["logs"] = Names::schema("The names of files that never wait behind bulk data.");
         json!({"type": "object", "additionalProperties": false, "properties": properties})
     }
@@ -82,24 +83,45 @@ impl Debounce {
         batch: &Changes,
         wanted: impl Fn(&Change) -> bool,
     ) {
-        let due =
-            now + if batch.hop == Hop::DriverToBucket { settings.upload_debounce } else { settings.debounce };
+        let due = now
+            + if batch.hop == Hop::DriverToBucket {
+                settings.upload_debounce
+            } else {
+                settings.debounce
+            };
         // A folder stands for all that is in it, so to name it would put its logs among the bulk.
-        let parents: BTreeSet<_> = batch.changes.iter().flat_map(|change| ancestors(&change.path)).collect();
-        for change in batch.changes.iter().filter(|change| !parents.contains(&*change.path) && wanted(change))
+        let parents: BTreeSet<_> = batch
+            .changes
+            .iter()
+            .flat_map(|change| ancestors(&change.path))
+            .collect();
+        for change in batch
+            .changes
+            .iter()
+            .filter(|change| !parents.contains(&*change.path) && wanted(change))
         {
             let lane = self
                 .lanes
                 .entry((batch.hop.clone(), batch.node.clone()))
-                .or_insert_with(|| Gathered { due, ..Gathered::default() });
-            let queue = if settings.logs.matches(&change.path) { &mut lane.logs } else { &mut lane.bulk };
+                .or_insert_with(|| Gathered {
+                    due,
+                    ..Gathered::default()
+                });
+            let queue = if settings.logs.matches(&change.path) {
+                &mut lane.logs
+            } else {
+                &mut lane.bulk
+            };
             queue.insert(change.path.clone());
         }
     }
 
     /// Asks for what is gathered if its time has come, or else for a timer.
     pub fn release(&mut self, now: Instant, decision: &mut Decision) {
-        let paths = self.lanes.values().flat_map(|lane| lane.logs.iter().chain(&lane.bulk));
+        let paths = self
+            .lanes
+            .values()
+            .flat_map(|lane| lane.logs.iter().chain(&lane.bulk));
         let is_full = paths.map(String::len).sum::<usize>() > MOST_BYTES;
         let is_due = |_: &Lane, gathered: &mut Gathered| is_full || gathered.due <= now;
         for ((hop, node), Gathered { logs, bulk, .. }) in self.lanes.extract_if(.., is_due) {
@@ -111,7 +133,9 @@ impl Debounce {
                 decision.act(transfer.paths(bulk));
             }
         }
-        self.lanes.values().for_each(|gathered| decision.wake_by(gathered.due));
+        self.lanes
+            .values()
+            .for_each(|gathered| decision.wake_by(gathered.due));
     }
 }
 

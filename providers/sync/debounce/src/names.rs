@@ -24,7 +24,12 @@ impl Names {
     }
 
     pub fn of(patterns: &[&str]) -> Self {
-        Self::Many(patterns.iter().map(|pattern| (*pattern).to_owned()).collect())
+        Self::Many(
+            patterns
+                .iter()
+                .map(|pattern| (*pattern).to_owned())
+                .collect(),
+        )
     }
 
     pub fn patterns(&self) -> &[String] {
@@ -37,7 +42,9 @@ impl Names {
     /// Whether the last name of `path` fits a pattern.
     pub fn matches(&self, path: &str) -> bool {
         let name = path.rsplit_once('/').map_or(path, |(_, name)| name);
-        self.patterns().iter().any(|pattern| fits(pattern.as_bytes(), name.as_bytes()))
+        self.patterns()
+            .iter()
+            .any(|pattern| fits(pattern.as_bytes(), name.as_bytes()))
     }
 }
 
@@ -48,7 +55,9 @@ fn fits(mut pattern: &[u8], mut name: &[u8]) -> bool {
         (pattern, name) = match (pattern, name, star) {
             ([], [], _) => return true,
             ([b'*', rest @ ..], ..) => *star.insert((rest, name)),
-            ([want, rest @ ..], [got, more @ ..], _) if want == got || *want == b'?' => (rest, more),
+            ([want, rest @ ..], [got, more @ ..], _) if want == got || *want == b'?' => {
+                (rest, more)
+            }
             (.., Some((rest, [_, more @ ..]))) => *star.insert((rest, more)),
             _ => return false,
         };
@@ -62,10 +71,27 @@ mod tests {
     #[test]
     fn pattern_fits_the_whole_of_the_last_name() {
         let names = Names::of(&["*.log", "events.*", "step-??", "a*b*c"]);
-        for path in ["x.log", ".log", "t/x.log.log", "events.", "events.out.1", "step-01", "abc", "abbcbc"] {
+        for path in [
+            "x.log",
+            ".log",
+            "t/x.log.log",
+            "events.",
+            "events.out.1",
+            "step-01",
+            "abc",
+            "abbcbc",
+        ] {
             assert!(names.matches(path), "{path}");
         }
-        for path in ["x.log.1", "x.log/weights", "my-events.out", "step-1", "step-001", "abcb", ""] {
+        for path in [
+            "x.log.1",
+            "x.log/weights",
+            "my-events.out",
+            "step-1",
+            "step-001",
+            "abcb",
+            "",
+        ] {
             assert!(!names.matches(path), "{path}");
         }
     }

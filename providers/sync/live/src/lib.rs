@@ -11,19 +11,33 @@ impl Plugin for Live {
     type Config = Settings;
 
     fn describe() -> Description {
-        describe!().wants_changes().schema(Settings::schema(json!({})))
+        describe!()
+            .wants_changes()
+            .schema(Settings::schema(json!({})))
     }
 }
 
 impl Policy for Live {
     type State = Debounce;
 
-    fn decide(job: &Job<Settings>, debounce: &mut Debounce, now: Instant, event: Event) -> Result<Decision> {
+    fn decide(
+        job: &Job<Settings>,
+        debounce: &mut Debounce,
+        now: Instant,
+        event: Event,
+    ) -> Result<Decision> {
         if let Event::Changed(batch) = &event {
             debounce.gather(&job.config, now, batch, |_| true);
         }
         let mut decision = Decision::default();
-        debounce.release(if event == Event::Flush { Instant::MAX } else { now }, &mut decision);
+        debounce.release(
+            if event == Event::Flush {
+                Instant::MAX
+            } else {
+                now
+            },
+            &mut decision,
+        );
         Ok(decision)
     }
 }
@@ -62,7 +76,9 @@ mod tests {
     }
 
     fn pull(node: &str, paths: &[&str]) -> Transfer {
-        Transfer::over(Hop::NodeToDriver).node(node.to_owned()).paths(paths.iter().copied())
+        Transfer::over(Hop::NodeToDriver)
+            .node(node.to_owned())
+            .paths(paths.iter().copied())
     }
 
     #[test]
@@ -76,14 +92,18 @@ mod tests {
     #[test]
     fn logs_go_first_and_urgently_for_each_node() {
         let mut job = started(json!({}));
-        job.send(changed("a", &["t", "t/empty", "t/model.pt", "t/train.log"])).unwrap();
+        job.send(changed("a", &["t", "t/empty", "t/model.pt", "t/train.log"]))
+            .unwrap();
         job.send(changed("b", &["stdout"])).unwrap();
         let expected = [
             pull("a", &["t/train.log"]).urgent(),
             pull("a", &["t/empty", "t/model.pt"]),
             pull("b", &["stdout"]).urgent(),
         ];
-        assert_eq!(job.advance(Interval::from_secs(1)).unwrap(), expected.map(Action::from));
+        assert_eq!(
+            job.advance(Interval::from_secs(1)).unwrap(),
+            expected.map(Action::from)
+        );
     }
 
     #[test]
@@ -100,23 +120,42 @@ mod tests {
     #[test]
     fn growing_log_is_uploaded_far_less_often_than_it_is_pulled() {
         let mut job = started(json!({}));
-        let Event::Changed(pulled) = changed("a", &["x.log"]) else { unreachable!() };
+        let Event::Changed(pulled) = changed("a", &["x.log"]) else {
+            unreachable!()
+        };
         let mut actions = Vec::new();
         for _ in 0..100 {
             job.send(Event::Changed(pulled.clone())).unwrap();
-            job.send(Event::Changed(Changes { hop: Hop::DriverToBucket, node: None, ..pulled.clone() }))
-                .unwrap();
+            job.send(Event::Changed(Changes {
+                hop: Hop::DriverToBucket,
+                node: None,
+                ..pulled.clone()
+            }))
+            .unwrap();
             actions.extend(job.advance(Interval::from_millis(100)).unwrap());
         }
-        let upload = Action::from(Transfer::over(Hop::DriverToBucket).paths(["x.log"]).urgent());
-        assert_eq!((actions.len(), actions.iter().filter(|action| **action == upload).count()), (102, 2));
+        let upload = Action::from(
+            Transfer::over(Hop::DriverToBucket)
+                .paths(["x.log"])
+                .urgent(),
+        );
+        assert_eq!(
+            (
+                actions.len(),
+                actions.iter().filter(|action| **action == upload).count()
+            ),
+            (102, 2)
+        );
     }
 
     #[test]
     fn flush_does_not_wait_for_the_debounce() {
         let mut job = started(json!({"debounce": "1h"}));
         job.send(changed("a", &["data"])).unwrap();
-        assert_eq!(job.send(Event::Flush).unwrap(), [pull("a", &["data"]).into()]);
+        assert_eq!(
+            job.send(Event::Flush).unwrap(),
+            [pull("a", &["data"]).into()]
+        );
     }
 
     #[test]
@@ -129,8 +168,13 @@ mod tests {
             assert!(job.state_bytes() < 32 << 10);
         }
         actions.extend(job.advance(Interval::from_secs(1)).unwrap());
-        let asked =
-            |action| if let Action::Transfer(transfer) = action { transfer.paths.unwrap().len() } else { 0 };
+        let asked = |action| {
+            if let Action::Transfer(transfer) = action {
+                transfer.paths.unwrap().len()
+            } else {
+                0
+            }
+        };
         assert_eq!(actions.into_iter().map(asked).sum::<usize>(), paths.len());
     }
 }

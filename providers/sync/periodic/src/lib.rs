@@ -20,7 +20,9 @@ impl Config {
         Some(own.or(self.every).unwrap_or(DEFAULT_EVERY))
             .filter(|interval| interval.as_millis() > 0)
             .ok_or_else(|| {
-                Error::invalid_config("an interval cannot be zero; the `live` policy copies at once")
+                Error::invalid_config(
+                    "an interval cannot be zero; the `live` policy copies at once",
+                )
             })
     }
 }
@@ -48,13 +50,20 @@ impl Policy for Periodic {
     /// When each hop is next due.
     type State = BTreeMap<Hop, Instant>;
 
-    fn decide(job: &Job<Config>, due: &mut Self::State, now: Instant, event: Event) -> Result<Decision> {
+    fn decide(
+        job: &Job<Config>,
+        due: &mut Self::State,
+        now: Instant,
+        event: Event,
+    ) -> Result<Decision> {
         let mut decision = Decision::default();
         for hop in &job.hops {
             let has_nodes = matches!(hop, Hop::NodeToDriver | Hop::DriverToNode);
             let next = now + job.config.interval(hop)?;
             // A node's first pass is when it joins, which every node does after `start`.
-            let due = due.entry(hop.clone()).or_insert(if has_nodes { next } else { now });
+            let due = due
+                .entry(hop.clone())
+                .or_insert(if has_nodes { next } else { now });
             let pass = Transfer::over(hop.clone());
             match &event {
                 _ if *due <= now => {
@@ -104,21 +113,36 @@ mod tests {
     fn pulled(files: u64) -> Event {
         let (hop, node) = (Hop::NodeToDriver, Some("a".into()));
         let (groups, extra) = (Vec::new(), Vec::new());
-        Event::PassFinished(Pass { hop, node, paths: None, groups, files, bytes: 0, error: None, extra })
+        Event::PassFinished(Pass {
+            hop,
+            node,
+            paths: None,
+            groups,
+            files,
+            bytes: 0,
+            error: None,
+            extra,
+        })
     }
 
     #[test]
     fn default_is_every_five_minutes() {
         let mut job = started(json!({}));
         assert_eq!(job.advance(Interval::from_secs(299)).unwrap(), []);
-        assert_eq!(job.advance(Interval::from_secs(1)).unwrap(), [pull(), upload()]);
+        assert_eq!(
+            job.advance(Interval::from_secs(1)).unwrap(),
+            [pull(), upload()]
+        );
     }
 
     #[test]
     fn each_hop_keeps_its_own_interval() {
         let mut job = started(json!({"every": "10s", "upload_every": "25s"}));
         assert_eq!(job.send(pulled(3)).unwrap(), []);
-        assert_eq!(job.advance(Interval::from_secs(30)).unwrap(), [pull(), pull(), upload(), pull()]);
+        assert_eq!(
+            job.advance(Interval::from_secs(30)).unwrap(),
+            [pull(), pull(), upload(), pull()]
+        );
     }
 
     #[test]
@@ -127,7 +151,10 @@ mod tests {
         let due = job.wake_at();
         job.advance(Interval::from_secs(30)).unwrap();
         let first = Transfer::over(Hop::NodeToDriver).node("a".to_owned());
-        assert_eq!(job.send(Event::NodeJoined("a".into())).unwrap(), [first.into()]);
+        assert_eq!(
+            job.send(Event::NodeJoined("a".into())).unwrap(),
+            [first.into()]
+        );
         assert_eq!(job.wake_at(), due);
     }
 
@@ -141,6 +168,11 @@ mod tests {
     #[test]
     fn zero_interval_is_refused_at_the_start() {
         let mut job = Simulation::<Periodic>::new(json!({"every": "0s"}), [Hop::NodeToDriver]);
-        assert!(job.send(Event::Start).unwrap_err().message.contains("cannot be zero"));
+        assert!(
+            job.send(Event::Start)
+                .unwrap_err()
+                .message
+                .contains("cannot be zero")
+        );
     }
 }

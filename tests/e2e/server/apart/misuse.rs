@@ -17,9 +17,16 @@ const ROUNDS: usize = 12;
 fn deep_plugin() -> Vec<u8> {
     let mut component = std::fs::read(repository("providers/components/kuberay.wasm")).unwrap();
     let schema = std::fs::read(repository("providers/node/kuberay/src/schema.json")).unwrap();
-    let at = component.windows(schema.len()).position(|found| found == schema).unwrap();
+    let at = component
+        .windows(schema.len())
+        .position(|found| found == schema)
+        .unwrap();
     let inner = json!({"type": "object", "properties": {"a": {"$ref": "#"}}});
-    let twice = format!("{:1$}", json!({"allOf": [inner, inner]}).to_string(), schema.len());
+    let twice = format!(
+        "{:1$}",
+        json!({"allOf": [inner, inner]}).to_string(),
+        schema.len()
+    );
     component[at..at + schema.len()].copy_from_slice(twice.as_bytes());
     component
 }
@@ -37,30 +44,42 @@ fn misuse(kind: usize, choice: usize, red: &Client, reader: &Client) {
     };
     match kind {
         0 => {
-            let mut downloads: Vec<_> =
-                (0..12).map(|_| begin(red.head("GET", "/v1/files?path=big", 0))).collect();
+            let mut downloads: Vec<_> = (0..12)
+                .map(|_| begin(red.head("GET", "/v1/files?path=big", 0)))
+                .collect();
             for _ in 0..3 {
                 linger();
-                downloads.iter_mut().for_each(|stream| _ = stream.read(&mut vec![0; choice << 13]));
+                downloads
+                    .iter_mut()
+                    .for_each(|stream| _ = stream.read(&mut vec![0; choice << 13]));
             }
         }
         1 => {
-            let _heads: Vec<_> =
-                (0..200).map(|_| begin(format!("GET /v1/whoami HTTP/1.1\r\nx: {:x<60000}", ""))).collect();
+            let _heads: Vec<_> = (0..200)
+                .map(|_| begin(format!("GET /v1/whoami HTTP/1.1\r\nx: {:x<60000}", "")))
+                .collect();
             linger();
         }
         2 => {
-            let _bodies: Vec<_> =
-                (0..40).map(|_| begin(red.head("PUT", C, 1 << 20) + &" ".repeat(choice << 11))).collect();
+            let _bodies: Vec<_> = (0..40)
+                .map(|_| begin(red.head("PUT", C, 1 << 20) + &" ".repeat(choice << 11)))
+                .collect();
             linger();
         }
         3 => {
             let config = (0..choice % 55).fold(json!(1), |config, _| json!({"a": config}));
-            put(C, json!({"provider": {"plugin": "uploaded:deep", "config": config}}));
-            put(C, json!({"provider": {"plugin": "uploaded:deep", "config": vec![0; choice * 60]}}));
+            put(
+                C,
+                json!({"provider": {"plugin": "uploaded:deep", "config": config}}),
+            );
+            put(
+                C,
+                json!({"provider": {"plugin": "uploaded:deep", "config": vec![0; choice * 60]}}),
+            );
         }
         4 => {
-            let component = std::fs::read(repository("providers/components/periodic.wasm")).unwrap();
+            let component =
+                std::fs::read(repository("providers/components/periodic.wasm")).unwrap();
             red.send("PUT", "/v1/plugins/passing", &component);
             red.delete("/v1/plugins/passing");
         }
@@ -75,11 +94,17 @@ fn misuse(kind: usize, choice: usize, red: &Client, reader: &Client) {
 
 #[test]
 fn quiet_tenant_is_always_answered_and_memory_stays_within_its_bound() {
-    let server = Server::start(&roll(json!({"red": {"quotas": {"plugin_cpu": 4}}, "blue": {}})));
-    let (red, reader, blue) =
-        (server.writer("red"), server.client(&["--tenant", "red"]), server.writer("blue"));
+    let server = Server::start(&roll(
+        json!({"red": {"quotas": {"plugin_cpu": 4}}, "blue": {}}),
+    ));
+    let (red, reader, blue) = (
+        server.writer("red"),
+        server.client(&["--tenant", "red"]),
+        server.writer("blue"),
+    );
     bring_up(&blue, C, local_cluster(1));
-    red.send("PUT", "/v1/files?path=big", &noise("big", 40 << 20)).ok();
+    red.send("PUT", "/v1/files?path=big", &noise("big", 40 << 20))
+        .ok();
     red.send("PUT", "/v1/plugins/deep", &deep_plugin()).ok();
     let (before, is_over) = (megabytes(&server, "VmHWM:"), &AtomicBool::new(false));
 

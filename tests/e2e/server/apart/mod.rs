@@ -20,8 +20,11 @@ fn roll(tenants: Value) -> String {
 }
 
 fn reload(server: &Server, tenants: Value) -> Value {
-    std::fs::rename(server.sandbox.write("next.yaml", roll(tenants)), server.sandbox.path("tenants.yaml"))
-        .unwrap();
+    std::fs::rename(
+        server.sandbox.write("next.yaml", roll(tenants)),
+        server.sandbox.path("tenants.yaml"),
+    )
+    .unwrap();
     server.operator().post("/v1/reload", json!({})).ok().json()
 }
 
@@ -38,5 +41,14 @@ fn exec_path(node: &str) -> String {
 
 fn megabytes(server: &Server, field: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-    status.split(field).nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
+    status
+        .split(field)
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse::<u64>()
+        .unwrap()
+        >> 10
 }

@@ -16,12 +16,24 @@ fn write_job(user: &Sandbox, name: &str, to: &str) {
 }
 
 fn write_on_node(user: &Sandbox, name: &str) {
-    user.run(&["exec", "--all", "--", "sh", "-c", &format!("mkdir -p out; echo 1 > out/{name}")]).ok();
+    user.run(&[
+        "exec",
+        "--all",
+        "--",
+        "sh",
+        "-c",
+        &format!("mkdir -p out; echo 1 > out/{name}"),
+    ])
+    .ok();
 }
 
 fn running_jobs(user: &Sandbox) -> Vec<Value> {
     let jobs = user.run(&["status", "--json"]).ok().json();
-    let running = jobs.as_array().unwrap().iter().filter(|job| job["watching"] == true);
+    let running = jobs
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|job| job["watching"] == true);
     running.map(|job| job["job"].clone()).collect()
 }
 
@@ -54,7 +66,10 @@ fn only_reload_stops_or_replaces_anothers_job_and_it_says_so() {
     let (server, first, _) = one_node();
     let second = user_of(&server);
     write_job(&second, "mine", "mine");
-    second.run(&["up"]).ok().says("job: not in the file, and runs on");
+    second
+        .run(&["up"])
+        .ok()
+        .says("job: not in the file, and runs on");
     assert_eq!(running_jobs(&first), ["job", "mine"]);
 
     write_job(&second, "job", "elsewhere");
@@ -72,15 +87,26 @@ fn only_reload_stops_or_replaces_anothers_job_and_it_says_so() {
 #[test]
 fn token_that_cannot_add_the_files_job_fails_and_spares_the_nodes() {
     let (server, mut user, node) = one_node();
-    user.set("NODEFERRY_TOKEN", server.token(&["--tenant", "red", "--role", "write", "--cluster", "test"]));
+    user.set(
+        "NODEFERRY_TOKEN",
+        server.token(&["--tenant", "red", "--role", "write", "--cluster", "test"]),
+    );
     write_job(&user, "job", "./results/{node}");
     user.run(&["flush"]).ok();
 
     write_on_node(&user, "log");
     write_job(&user, "new", "new");
     user.run(&["flush"]).exits(1).says("cannot add one");
-    assert!(server.folder("red").join(format!("results/{node}/log")).exists());
-    user.run(&["down", "--yes"]).exits(1).says("nothing was terminated").says("cannot add one");
+    assert!(
+        server
+            .folder("red")
+            .join(format!("results/{node}/log"))
+            .exists()
+    );
+    user.run(&["down", "--yes"])
+        .exits(1)
+        .says("nothing was terminated")
+        .says("cannot add one");
     assert_eq!(user.node_ids(), [node]);
     assert_eq!(running_jobs(&user), ["job"]);
     user.run(&["down", "--yes", "--force"]).ok();

@@ -14,7 +14,10 @@ use crate::harness::Sandbox;
 /// Another machine, which has nothing but the server's URL and a token of the tenant `red`.
 fn user_of(server: &Server) -> Sandbox {
     let mut user = user_of_owner(server);
-    user.set("NODEFERRY_TOKEN", server.token(&["--tenant", "red", "--role", "write"]));
+    user.set(
+        "NODEFERRY_TOKEN",
+        server.token(&["--tenant", "red", "--role", "write"]),
+    );
     user
 }
 

@@ -5,7 +5,8 @@ use serde_json::json;
 
 use super::{config, one_node, user_of, user_of_owner};
 use crate::harness::{
-    Pod, Run, Running, Sandbox, SharedPod, Terminal, assert_same_tree, noise, wait_until, wait_until_midway,
+    Pod, Run, Running, Sandbox, SharedPod, Terminal, assert_same_tree, noise, wait_until,
+    wait_until_midway,
 };
 use crate::server::{LOCAL_TENANTS, Server};
 
@@ -17,16 +18,36 @@ fn pod_is_reached_with_no_kubeconfig_for_every_byte_a_terminal_and_copies_both_w
     let user = user_of_owner(&owner);
 
     let bytes = [(0..=255).collect(), noise("input", 8 << 20)].concat();
-    let output = user.command(&["exec", "w", "-i", "--", "cat"]).run_with(&bytes).ok();
-    assert!(output.stdout == bytes, "{} bytes came back", output.stdout.len());
+    let output = user
+        .command(&["exec", "w", "-i", "--", "cat"])
+        .run_with(&bytes)
+        .ok();
+    assert!(
+        output.stdout == bytes,
+        "{} bytes came back",
+        output.stdout.len()
+    );
     let swapped = r#""$0" exec w -i -- sh -c 'cat >&2; exit 7' 2>&1 >/dev/null"#;
-    let output = user.program("sh").args(["-c", swapped, Sandbox::BINARY]).run_with(&bytes).exits(7);
-    assert!(output.stdout == bytes, "{} bytes came back", output.stdout.len());
-    user.run(&["exec", "w", "-c", "nope", "--", "true"]).exits(125).says("has no container nope");
+    let output = user
+        .program("sh")
+        .args(["-c", swapped, Sandbox::BINARY])
+        .run_with(&bytes)
+        .exits(7);
+    assert!(
+        output.stdout == bytes,
+        "{} bytes came back",
+        output.stdout.len()
+    );
+    user.run(&["exec", "w", "-c", "nope", "--", "true"])
+        .exits(125)
+        .says("has no container nope");
 
     let script = r#"trap 'stty size' WINCH; trap 'exit 9' INT; echo "$TERM $(stty size)"; while :; do sleep 0.1; done"#;
-    let mut terminal =
-        Terminal::start(user.command(&["exec", "w", "-it", "--", "sh", "-c", script]), 30, 100);
+    let mut terminal = Terminal::start(
+        user.command(&["exec", "w", "-it", "--", "sh", "-c", script]),
+        30,
+        100,
+    );
     terminal.wait_for("vt220 30 100");
     terminal.resize(50, 132);
     terminal.wait_for("50 132");
@@ -37,8 +58,14 @@ fn pod_is_reached_with_no_kubeconfig_for_every_byte_a_terminal_and_copies_both_w
     std::os::unix::fs::symlink("deep/weights", user.path("data/link")).unwrap();
     for route in ["exec", "direct"] {
         let copy = |command, from: &str, to: &str| {
-            let report = user.run(&[command, from, to, "--route", route, "--json"]).ok().json();
-            assert_eq!((&report["files"], &report["routes"]), (&json!(2), &json!([route])));
+            let report = user
+                .run(&[command, from, to, "--route", route, "--json"])
+                .ok()
+                .json();
+            assert_eq!(
+                (&report["files"], &report["routes"]),
+                (&json!(2), &json!([route]))
+            );
         };
         for command in ["cp", "sync"] {
             let name = format!("{command}-{route}");
@@ -49,7 +76,11 @@ fn pod_is_reached_with_no_kubeconfig_for_every_byte_a_terminal_and_copies_both_w
         }
     }
     wait_until("the agent has exited", || {
-        !namespace.shell("w", "ps -o args").ok().text().contains("nodeferry-agent")
+        !namespace
+            .shell("w", "ps -o args")
+            .ok()
+            .text()
+            .contains("nodeferry-agent")
     });
 }
 
@@ -57,20 +88,32 @@ fn pod_is_reached_with_no_kubeconfig_for_every_byte_a_terminal_and_copies_both_w
 #[ignore = "needs the test cluster: run tests/run"]
 fn pod_where_the_agent_cannot_run_is_served_by_plain_exec_and_tar() {
     let context = json!({"runAsUser": 1234, "readOnlyRootFilesystem": true});
-    let SharedPod { namespace: _namespace, sandbox } =
-        SharedPod::start_as(Pod::busybox("w").container("securityContext", context));
+    let SharedPod {
+        namespace: _namespace,
+        sandbox,
+    } = SharedPod::start_as(Pod::busybox("w").container("securityContext", context));
     let (owner, _stdin) = Server::owner(sandbox, &[]);
     let user = user_of_owner(&owner);
     user.write("data/weights", noise("weights", 1 << 20));
-    user.run(&["sync", "data", "w:/data/in"]).ok().says("with tar instead");
-    user.run(&["sync", "w:/data/in", "back"]).ok().says("with tar instead");
+    user.run(&["sync", "data", "w:/data/in"])
+        .ok()
+        .says("with tar instead");
+    user.run(&["sync", "w:/data/in", "back"])
+        .ok()
+        .says("with tar instead");
     assert_same_tree(user.path("data"), user.path("back"));
-    let output = user.command(&["exec", "w", "-i", "--", "sh", "-c", "cat; exit 5"]).run_with(b"in").exits(5);
+    let output = user
+        .command(&["exec", "w", "-i", "--", "sh", "-c", "cat; exit 5"])
+        .run_with(b"in")
+        .exits(5);
     assert_eq!(output.text(), "in");
 
     let script = r#"until [ "$(stty size)" = "50 132" ]; do stty size; sleep 0.1; done; exit 9"#;
-    let mut terminal =
-        Terminal::start(user.command(&["exec", "w", "-it", "--", "sh", "-c", script]), 30, 100);
+    let mut terminal = Terminal::start(
+        user.command(&["exec", "w", "-it", "--", "sh", "-c", script]),
+        30,
+        100,
+    );
     terminal.wait_for("30 100");
     terminal.resize(50, 132);
     assert_eq!(terminal.exit_code(), Some(9));
@@ -83,7 +126,17 @@ fn slow_pull(home: &Sandbox, user: &Sandbox) -> (Running, Vec<u8>) {
     std::fs::write(home.node_home(&node).join("model/weights"), &content).unwrap();
     user.write("model/weights", "old");
     let from = format!("{node}:model");
-    let running = user.command(&["sync", &from, "model", "--route", "exec", "--bandwidth", "2M"]).start();
+    let running = user
+        .command(&[
+            "sync",
+            &from,
+            "model",
+            "--route",
+            "exec",
+            "--bandwidth",
+            "2M",
+        ])
+        .start();
     wait_until_midway(&user.path("model"), &content);
     (running, content)
 }
@@ -107,12 +160,25 @@ fn copy_resumes_when_a_killed_server_is_back() {
 fn server_that_dies_for_good_fails_the_copy_and_the_command_and_tears_no_file() {
     let (owner, _stdin) = Server::owner(Sandbox::with_local_nodes(1, ""), &[]);
     let (user, url) = (user_of_owner(&owner), owner.url.clone());
-    let mut exec = user.command(&["exec", "--all", "--", "sh", "-c", "echo started; sleep 1000"]).start();
+    let mut exec = user
+        .command(&[
+            "exec",
+            "--all",
+            "--",
+            "sh",
+            "-c",
+            "echo started; sleep 1000",
+        ])
+        .start();
     exec.wait_for("started");
     let (running, _) = slow_pull(&owner.sandbox, &user);
     owner.process.signal(Signal::KILL);
     exec.wait().exits(125).says("outcome is unknown");
-    running.wait().exits(1).says(&format!("cannot reach {url}")).says("`nodeferry serve` runs there");
+    running
+        .wait()
+        .exits(1)
+        .says(&format!("cannot reach {url}"))
+        .says("`nodeferry serve` runs there");
     assert_eq!(user.read("model/weights"), "old");
 }
 
@@ -126,20 +192,58 @@ fn nodes_take_turns_where_the_quota_has_room_for_fewer() {
     user.run(&["up"]).ok();
     user.write("data/weights", "12345");
     user.run(&["cp", "data", "*:in"]).ok();
-    let output = user.run(&["exec", "--all", "--", "cat", "in/weights"]).ok().text();
-    assert_eq!(output.lines().filter(|line| line.ends_with(": 12345")).count(), 5, "{output}");
+    let output = user
+        .run(&["exec", "--all", "--", "cat", "in/weights"])
+        .ok()
+        .text();
+    assert_eq!(
+        output
+            .lines()
+            .filter(|line| line.ends_with(": 12345"))
+            .count(),
+        5,
+        "{output}"
+    );
 }
 
 #[test]
 fn revoking_the_token_ends_a_command_in_its_tunnel() {
     let (server, user, node) = one_node();
-    let mut exec =
-        user.command(&["exec", &node, "--", "sh", "-c", "echo $$ started; exec sleep 1000"]).start();
+    let mut exec = user
+        .command(&[
+            "exec",
+            &node,
+            "--",
+            "sh",
+            "-c",
+            "echo $$ started; exec sleep 1000",
+        ])
+        .start();
     exec.wait_for("started");
-    let process = format!("/proc/{}/cwd", exec.output().text().split(' ').next().unwrap());
-    let tokens = server.sandbox.run(&["token", "list", "--state", "state", "--json"]).ok().json();
-    server.sandbox.run(&["token", "revoke", tokens[0]["id"].as_str().unwrap(), "--state", "state"]).ok();
+    let process = format!(
+        "/proc/{}/cwd",
+        exec.output().text().split(' ').next().unwrap()
+    );
+    let tokens = server
+        .sandbox
+        .run(&["token", "list", "--state", "state", "--json"])
+        .ok()
+        .json();
+    server
+        .sandbox
+        .run(&[
+            "token",
+            "revoke",
+            tokens[0]["id"].as_str().unwrap(),
+            "--state",
+            "state",
+        ])
+        .ok();
     exec.wait().exits(125).says("outcome is unknown");
-    wait_until("the command has ended", || !std::path::Path::new(&process).exists());
-    user.run(&["exec", &node, "--", "true"]).exits(125).says("revoked");
+    wait_until("the command has ended", || {
+        !std::path::Path::new(&process).exists()
+    });
+    user.run(&["exec", &node, "--", "true"])
+        .exits(125)
+        .says("revoked");
 }

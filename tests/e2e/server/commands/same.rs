@@ -30,13 +30,17 @@ impl Transcript<'_> {
     fn record(&mut self, line: &str, output: &Output) {
         let text = serde_json::from_slice(&output.stdout)
             .map_or_else(|_| output.text(), |json| timeless(json).to_string());
-        let text =
-            format!("{text}\n{}", output.stderr).replace(&self.nodes[0], "A").replace(&self.nodes[1], "B");
+        let text = format!("{text}\n{}", output.stderr)
+            .replace(&self.nodes[0], "A")
+            .replace(&self.nodes[1], "B");
         let is_measure = |word: &&str| {
             word.starts_with(|first: char| first.is_ascii_digit()) && word.contains(['s', 'm', '.'])
         };
         let words = |line: &str| {
-            line.split_whitespace().filter(|word| !is_measure(word)).collect::<Vec<_>>().join(" ")
+            line.split_whitespace()
+                .filter(|word| !is_measure(word))
+                .collect::<Vec<_>>()
+                .join(" ")
         };
         // Nodes answer in any order.
         let mut lines: Vec<_> = text.lines().map(words).collect();
@@ -49,13 +53,23 @@ impl Transcript<'_> {
 fn timeless(json: Value) -> Value {
     let varies = |key: &str| {
         key.contains("second")
-            || ["created", "last_success", "internal_addresses", "wire_bytes"].contains(&key)
+            || [
+                "created",
+                "last_success",
+                "internal_addresses",
+                "wire_bytes",
+            ]
+            .contains(&key)
     };
     match json {
         Value::Array(items) => items.into_iter().map(timeless).collect(),
         Value::Object(entries) => {
             let entry = |(key, value): (String, Value)| {
-                let value = if varies(&key) { json!("…") } else { timeless(value) };
+                let value = if varies(&key) {
+                    json!("…")
+                } else {
+                    timeless(value)
+                };
                 (key, value)
             };
             entries.into_iter().map(entry).collect()
@@ -69,7 +83,11 @@ fn work(user: &Sandbox, needs_watch: bool) -> Vec<String> {
     user.write("nodeferry.yaml", config(1).to_string());
     let first = user.run(&["up"]).ok();
     let second = user.run(&["up", "worker=2", "--json"]).ok();
-    let mut day = Transcript { user, nodes: user.node_ids(), entries: Vec::new() };
+    let mut day = Transcript {
+        user,
+        nodes: user.node_ids(),
+        entries: Vec::new(),
+    };
     day.record("up", &first);
     day.record("up worker=2", &second);
     let _watch = needs_watch.then(|| {
@@ -79,7 +97,12 @@ fn work(user: &Sandbox, needs_watch: bool) -> Vec<String> {
     });
     wait_until("both nodes have had their first pass", || {
         let hops = user.run(&["status", "--json"]).ok().json()[0]["hops"].clone();
-        hops.as_array().unwrap().iter().filter(|hop| hop["state"] == "waiting").count() == 2
+        hops.as_array()
+            .unwrap()
+            .iter()
+            .filter(|hop| hop["state"] == "waiting")
+            .count()
+            == 2
     });
 
     user.write("data/weights", "12345");
@@ -136,9 +159,17 @@ fn output_and_exit_codes_are_the_same_with_a_server_an_owners_host_and_neither()
             assert_eq!(found, expected);
         }
         assert!(!user.path("results").exists(), "a job ran on the client");
-        assert!(user.cluster_folders().is_empty(), "the client opened the cluster");
+        assert!(
+            user.cluster_folders().is_empty(),
+            "the client opened the cluster"
+        );
     }
-    assert_eq!(std::fs::read_dir(server.folder("red").join("results")).unwrap().count(), 2);
+    assert_eq!(
+        std::fs::read_dir(server.folder("red").join("results"))
+            .unwrap()
+            .count(),
+        2
+    );
 }
 
 #[test]
@@ -146,15 +177,22 @@ fn up_expands_the_clients_own_variables_and_files_and_other_commands_need_neithe
     let server = Server::start(LOCAL_TENANTS);
     let user = user_of(&server);
     user.write("sub/count", "2\n");
-    let file =
-        "cluster: test\nprovider: {plugin: {$env: PLUGIN}}\nnode_types:\n  worker: {count: {$file: count}}\n";
+    let file = "cluster: test\nprovider: {plugin: {$env: PLUGIN}}\nnode_types:\n  worker: {count: {$file: count}}\n";
     user.write("sub/c.yaml", file);
-    user.run(&["up", "-f", "sub/c.yaml"]).exits(2).says("sub/c.yaml:2: the variable PLUGIN is not set");
-    user.command(&["up", "-f", "sub/c.yaml"]).env("PLUGIN", "local").run().ok().says("created 2 nodes");
+    user.run(&["up", "-f", "sub/c.yaml"])
+        .exits(2)
+        .says("sub/c.yaml:2: the variable PLUGIN is not set");
+    user.command(&["up", "-f", "sub/c.yaml"])
+        .env("PLUGIN", "local")
+        .run()
+        .ok()
+        .says("created 2 nodes");
     user.run(&["nodes", "-f", "sub/c.yaml"]).ok();
 
     user.write("sub/c.yaml", "cluster: test\nprovder: {}\n");
-    user.run(&["up", "-f", "sub/c.yaml"]).exits(2).says("sub/c.yaml:2: unknown key `provder`");
+    user.run(&["up", "-f", "sub/c.yaml"])
+        .exits(2)
+        .says("sub/c.yaml:2: unknown key `provder`");
     user.run(&["up", "worker=3"]).ok().says("created 1 node");
     user.run(&["reload"]).exits(2).says("-f");
 }
@@ -165,22 +203,33 @@ fn cluster_is_the_flags_or_the_files_or_the_only_one() {
     let user = user_of(&server);
     user.run(&["nodes"]).exits(2).says("no cluster of yours");
     for (name, count) in [("one", 1), ("two", 2)] {
-        let config =
-            json!({"cluster": name, "provider": {"plugin": "local"}, "node_types": {"w": {"count": count}}});
+        let config = json!({"cluster": name, "provider": {"plugin": "local"}, "node_types": {"w": {"count": count}}});
         user.write(format!("{name}/nodeferry.yaml"), config.to_string());
     }
-    let run = |folder: &str, arguments: &[&str]| user.command(arguments).current_dir(user.path(folder)).run();
+    let run = |folder: &str, arguments: &[&str]| {
+        user.command(arguments).current_dir(user.path(folder)).run()
+    };
     let count = |output: Output| output.ok().json().as_array().unwrap().len();
     run("one", &["up"]).ok();
     assert_eq!(count(run("", &["nodes", "--json"])), 1);
     run("two", &["up"]).ok();
     run("", &["nodes"]).exits(2).says("--cluster: one, two");
     assert_eq!(count(run("two", &["nodes", "--json"])), 2);
-    assert_eq!(count(run("two", &["nodes", "--json", "--cluster", "one"])), 1);
+    assert_eq!(
+        count(run("two", &["nodes", "--json", "--cluster", "one"])),
+        1
+    );
     // One cluster's file never becomes another's config.
-    assert_eq!(count(run("two", &["up", "--json", "--cluster", "one"]).says("not sent")), 1);
-    run("", &["up", "-f", "two/nodeferry.yaml", "--cluster", "one"]).exits(2).says("--cluster names one");
-    run("", &["nodes", "--cluster", "three"]).exits(1).says("three");
+    assert_eq!(
+        count(run("two", &["up", "--json", "--cluster", "one"]).says("not sent")),
+        1
+    );
+    run("", &["up", "-f", "two/nodeferry.yaml", "--cluster", "one"])
+        .exits(2)
+        .says("--cluster names one");
+    run("", &["nodes", "--cluster", "three"])
+        .exits(1)
+        .says("three");
 }
 
 #[test]
@@ -191,19 +240,55 @@ fn watch_follows_the_servers_events_and_flushes_at_the_end() {
     let mut live = config(1);
     live["sync"]["job"]["policy"] = json!({"plugin": "live"});
     user.write("nodeferry.yaml", live.to_string());
-    assert!(user.run(&["reload"]).ok().text().contains("job: swapped to live"));
+    assert!(
+        user.run(&["reload"])
+            .ok()
+            .text()
+            .contains("job: swapped to live")
+    );
     watch.wait_for(r#"{"event":"swap","job":"job","plugin":"live""#);
-    user.run(&["exec", &node, "--", "sh", "-c", "mkdir out; echo 1 > out/log"]).ok();
+    user.run(&[
+        "exec",
+        &node,
+        "--",
+        "sh",
+        "-c",
+        "mkdir out; echo 1 > out/log",
+    ])
+    .ok();
     watch.wait_for(&format!(
         r#"{{"event":"pass-finished","job":"job","hop":"node-to-driver","node":"{node}","files":1"#
     ));
-    assert!(user.run(&["plugin", "rollback"]).ok().text().contains("job: swapped to periodic"));
+    assert!(
+        user.run(&["plugin", "rollback"])
+            .ok()
+            .text()
+            .contains("job: swapped to periodic")
+    );
 
-    user.run(&["exec", &node, "--", "sh", "-c", "echo 2 > out/late"]).ok();
+    user.run(&["exec", &node, "--", "sh", "-c", "echo 2 > out/late"])
+        .ok();
     watch.signal(Signal::INT);
-    assert!(watch.wait().ok().text().lines().last().unwrap().starts_with(r#"{"event":"flushed""#));
-    assert!(server.folder("red").join(format!("results/{node}/late")).exists());
-    assert_eq!(user.run(&["status", "--json"]).ok().json()[0]["watching"], true);
+    assert!(
+        watch
+            .wait()
+            .ok()
+            .text()
+            .lines()
+            .last()
+            .unwrap()
+            .starts_with(r#"{"event":"flushed""#)
+    );
+    assert!(
+        server
+            .folder("red")
+            .join(format!("results/{node}/late"))
+            .exists()
+    );
+    assert_eq!(
+        user.run(&["status", "--json"]).ok().json()[0]["watching"],
+        true
+    );
 
     let mut watch = user.command(&["watch"]).start();
     watch.wait_for("Watching job");
@@ -216,11 +301,25 @@ fn owner_runs_the_jobs_of_its_own_config_file_once_that_is_sent() {
     let home = Sandbox::new();
     home.write("nodeferry.yaml", config(1).to_string());
     let (owner, _stdin) = Server::owner(home, &[]);
-    let run = |arguments: &[&str]| owner.sandbox.command(&["--server", &owner.url]).args(arguments).run();
+    let run = |arguments: &[&str]| {
+        owner
+            .sandbox
+            .command(&["--server", &owner.url])
+            .args(arguments)
+            .run()
+    };
     run(&["watch"]).exits(2).says("runs no job");
     run(&["up"]).ok();
     assert_eq!(run(&["status", "--json"]).ok().json()[0]["watching"], true);
-    run(&["exec", "--all", "--", "sh", "-c", "mkdir out; echo 1 > out/log"]).ok();
+    run(&[
+        "exec",
+        "--all",
+        "--",
+        "sh",
+        "-c",
+        "mkdir out; echo 1 > out/log",
+    ])
+    .ok();
     let node = owner.sandbox.node_ids().remove(0);
     run(&["down", "--yes"]).ok();
     assert_eq!(owner.sandbox.read(format!("results/{node}/log")), "1\n");
@@ -232,16 +331,36 @@ fn refused_config_changes_nothing_and_down_spares_a_node_that_was_not_flushed() 
     let mut outside = config(1);
     outside["sync"]["job"]["to"] = json!("../outside");
     user.write("nodeferry.yaml", outside.to_string());
-    user.run(&["reload"]).exits(2).says("left as it was").says("sync.job.to");
-    user.run(&["down", "--yes"]).exits(1).says("nothing was terminated");
+    user.run(&["reload"])
+        .exits(2)
+        .says("left as it was")
+        .says("sync.job.to");
+    user.run(&["down", "--yes"])
+        .exits(1)
+        .says("nothing was terminated");
     user.write("nodeferry.yaml", config(1).to_string());
 
     let results = server.folder("red").join("results");
     std::fs::write(&results, "in the way").unwrap();
-    user.run(&["exec", &node, "--", "sh", "-c", "mkdir out; echo 1 > out/log"]).ok();
+    user.run(&[
+        "exec",
+        &node,
+        "--",
+        "sh",
+        "-c",
+        "mkdir out; echo 1 > out/log",
+    ])
+    .ok();
     user.run(&["flush"]).exits(1).says("not flushed");
-    let fates = user.run(&["down", "--yes", "--json"]).exits(1).says("its flush failed").json();
-    assert_eq!((&fates[0]["id"], &fates[0]["terminated"]), (&json!(node), &json!(false)));
+    let fates = user
+        .run(&["down", "--yes", "--json"])
+        .exits(1)
+        .says("its flush failed")
+        .json();
+    assert_eq!(
+        (&fates[0]["id"], &fates[0]["terminated"]),
+        (&json!(node), &json!(false))
+    );
 
     std::fs::remove_file(&results).unwrap();
     user.run(&["down", "--yes"]).ok();

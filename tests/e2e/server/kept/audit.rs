@@ -7,7 +7,8 @@ fn audit_says_who_did_what_through_which_digest_and_who_was_refused() {
     let mut server = Server::start(LOCAL_TENANTS);
     let (red, reader) = (server.writer("red"), server.client(&["--tenant", "red"]));
     let digest = upload(&red, "cloud", &component(LOCAL));
-    red.put(MAIN, json!({"provider": {"plugin": "uploaded:cloud"}})).ok();
+    red.put(MAIN, json!({"provider": {"plugin": "uploaded:cloud"}}))
+        .ok();
     red.post(&format!("{MAIN}/nodes"), json!({})).ok();
     red.get(&format!("{MAIN}/nodes")).ok();
     reader.delete(MAIN).is(403);
@@ -18,9 +19,15 @@ fn audit_says_who_did_what_through_which_digest_and_who_was_refused() {
     let operator = server.operator();
     let entries = operator.get("/v1/audit?tenant=red").ok().list();
     let plugins = json!({digest.as_str().unwrap(): "uploaded:cloud"});
-    let told = entries
-        .iter()
-        .map(|it| json!([it["action"], it["token"], it["target"], it["status"], it["plugins"]]));
+    let told = entries.iter().map(|it| {
+        json!([
+            it["action"],
+            it["token"],
+            it["target"],
+            it["status"],
+            it["plugins"]
+        ])
+    });
     assert_eq!(
         Value::from_iter(told),
         json!([
@@ -28,14 +35,26 @@ fn audit_says_who_did_what_through_which_digest_and_who_was_refused() {
             ["createToken", null, reader_id, null, {}],
             ["uploadPlugin", writer_id, "/v1/plugins/cloud", 200, plugins],
             ["putCluster", writer_id, MAIN, 200, plugins],
-            ["createNodes", writer_id, "/v1/clusters/main/nodes", 200, plugins],
+            [
+                "createNodes",
+                writer_id,
+                "/v1/clusters/main/nodes",
+                200,
+                plugins
+            ],
             ["deleteCluster", reader_id, MAIN, 403, {}],
         ])
     );
     assert_eq!(entries[4]["detail"], "created [local-1]");
-    let page = operator.get(&format!("/v1/audit?after={}&limit=2", entries[1]["id"])).ok().list();
+    let page = operator
+        .get(&format!("/v1/audit?after={}&limit=2", entries[1]["id"]))
+        .ok()
+        .list();
     assert_eq!(page, entries[2..4]);
-    assert_eq!(operator.get("/v1/audit?tenant=red&limit=1").ok().list(), entries[5..]);
+    assert_eq!(
+        operator.get("/v1/audit?tenant=red&limit=1").ok().list(),
+        entries[5..]
+    );
     server.process.wait_for(r#""action":"createNodes""#);
 }
 
@@ -44,8 +63,11 @@ fn call_that_a_plugin_is_refused_is_audited_once_with_its_digest() {
     let server = Server::start("version: 1\ntenants: {red: {}}");
     let (red, operator) = (server.writer("red"), server.operator());
     let digest = upload(&red, "rogue", &component(ROGUE_PROVIDER));
-    red.put(MAIN, json!({"provider": {"plugin": "uploaded:rogue", "config": {"do": {"local-nodes": 1}}}}))
-        .ok();
+    red.put(
+        MAIN,
+        json!({"provider": {"plugin": "uploaded:rogue", "config": {"do": {"local-nodes": 1}}}}),
+    )
+    .ok();
     (0..3).for_each(|_| _ = red.get(&format!("{MAIN}/nodes")).is(403));
     let mut denials = Vec::new();
     wait_until("it is audited", || {
@@ -53,6 +75,9 @@ fn call_that_a_plugin_is_refused_is_audited_once_with_its_digest() {
         denials.retain(|entry| entry["action"] == "denyPlugin");
         !denials.is_empty()
     });
-    assert_eq!(column(&denials, "plugins"), [json!({digest.as_str().unwrap(): "uploaded:rogue"})]);
+    assert_eq!(
+        column(&denials, "plugins"),
+        [json!({digest.as_str().unwrap(): "uploaded:rogue"})]
+    );
     assert!(denials[0]["detail"].as_str().unwrap().contains("local"));
 }

@@ -33,7 +33,10 @@ fn component(path: &str) -> Vec<u8> {
 /// Returns the digest.
 #[track_caller]
 fn upload(client: &Client, name: &str, component: &[u8]) -> Value {
-    let plugin = client.send("PUT", &format!("/v1/plugins/{name}"), component).ok().json();
+    let plugin = client
+        .send("PUT", &format!("/v1/plugins/{name}"), component)
+        .ok()
+        .json();
     plugin["versions"].as_array().unwrap().last().unwrap()["digest"].clone()
 }
 
@@ -49,8 +52,15 @@ fn counter() -> Value {
 
 #[track_caller]
 fn count(client: &Client, cluster: &str) -> u32 {
-    let nodes = client.get(&format!("/v1/clusters/{cluster}/nodes")).ok().json();
-    nodes[0]["tags"]["result"].as_str().unwrap().parse().unwrap()
+    let nodes = client
+        .get(&format!("/v1/clusters/{cluster}/nodes"))
+        .ok()
+        .json();
+    nodes[0]["tags"]["result"]
+        .as_str()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 fn column(rows: &[Value], key: &str) -> Vec<Value> {
@@ -70,11 +80,21 @@ impl Site {
         let client = server.writer(tenant);
         client.put(MAIN, local_cluster(1)).ok();
         client.post(&format!("{MAIN}/up"), json!({})).ok();
-        let clusters = fs::read_dir(server.sandbox.path(format!("state/tenants/{tenant}/clusters")));
-        let mut homes = clusters.unwrap().map(|entry| entry.unwrap().path().join("local-nodes/local-1/home"));
+        let clusters = fs::read_dir(
+            server
+                .sandbox
+                .path(format!("state/tenants/{tenant}/clusters")),
+        );
+        let mut homes = clusters
+            .unwrap()
+            .map(|entry| entry.unwrap().path().join("local-nodes/local-1/home"));
         let source = homes.find(|home| home.exists()).unwrap().join("out");
         fs::create_dir(&source).unwrap();
-        Self { client, source, results: server.folder(tenant).join("results") }
+        Self {
+            client,
+            source,
+            results: server.folder(tenant).join("results"),
+        }
     }
 
     /// A new server, with red's job `out` past its first pass.
@@ -89,7 +109,9 @@ impl Site {
     fn start_job(&self, plugin: &str) {
         self.write("first");
         self.client.put(JOB, job(plugin)).ok();
-        wait_until("the first pass has ended", || !self.events("pass-finished").is_empty());
+        wait_until("the first pass has ended", || {
+            !self.events("pass-finished").is_empty()
+        });
     }
 
     fn restart(&mut self, server: Server, signal: Signal) -> Server {
@@ -127,6 +149,10 @@ impl Site {
 
 /// Returns once the server has the new file in force.
 fn set_tenants(server: &Server, tenants: &str) {
-    fs::rename(server.sandbox.write("next.yaml", tenants), server.sandbox.path("tenants.yaml")).unwrap();
+    fs::rename(
+        server.sandbox.write("next.yaml", tenants),
+        server.sandbox.path("tenants.yaml"),
+    )
+    .unwrap();
     server.operator().post("/v1/reload", json!({})).ok();
 }

@@ -34,11 +34,19 @@ fn tenants(quotas: &Value) -> String {
 impl Neighbours {
     fn start(quotas_of_red: Value) -> Self {
         let server = Server::start(&tenants(&quotas_of_red));
-        Self { red: server.writer("red"), blue: server.writer("blue"), operator: server.operator(), server }
+        Self {
+            red: server.writer("red"),
+            blue: server.writer("blue"),
+            operator: server.operator(),
+            server,
+        }
     }
 
     fn set(&self, quotas_of_red: Value) {
-        let next = self.server.sandbox.write("next.yaml", tenants(&quotas_of_red));
+        let next = self
+            .server
+            .sandbox
+            .write("next.yaml", tenants(&quotas_of_red));
         std::fs::rename(next, self.server.sandbox.path("tenants.yaml")).unwrap();
         self.operator.post("/v1/reload", json!({})).ok();
     }
@@ -62,7 +70,10 @@ impl Neighbours {
 
 fn sample(metrics: &str, series: &str) -> Option<f64> {
     let lead = format!("nodeferry_{series} ");
-    metrics.lines().find_map(|line| line.strip_prefix(&lead)).map(|value| value.parse().unwrap())
+    metrics
+        .lines()
+        .find_map(|line| line.strip_prefix(&lead))
+        .map(|value| value.parse().unwrap())
 }
 
 /// Asserts a refusal that names `quota`, in its field and in its message.
@@ -80,48 +91,76 @@ fn component(name: &str) -> Vec<u8> {
 
 /// The rogue policy with a section of its own, so that no cache has it.
 fn uncompiled() -> Vec<u8> {
-    let mark = format!("{:>64}", format!("{:?}", std::time::UNIX_EPOCH.elapsed().unwrap()));
-    [&component("rogue-policy")[..], &[0, 65, 64], mark.as_bytes()].concat()
+    let mark = format!(
+        "{:>64}",
+        format!("{:?}", std::time::UNIX_EPOCH.elapsed().unwrap())
+    );
+    [
+        &component("rogue-policy")[..],
+        &[0, 65, 64],
+        mark.as_bytes(),
+    ]
+    .concat()
 }
 
 fn upload(client: &Client, name: &str) {
-    client.send("PUT", &format!("/v1/plugins/{name}"), &component(name)).ok();
+    client
+        .send("PUT", &format!("/v1/plugins/{name}"), &component(name))
+        .ok();
 }
 
 /// Makes `c` a cluster that lists nothing, and commits `deed` at [`MISBEHAVE`].
 fn employ_rogue(client: &Client, deed: Value) {
     upload(client, "rogue-provider");
-    let provider = json!({"plugin": "uploaded:rogue-provider", "config": {"do": deed, "when": "misbehave"}});
+    let provider =
+        json!({"plugin": "uploaded:rogue-provider", "config": {"do": deed, "when": "misbehave"}});
     client.put(C, json!({"provider": provider})).ok();
 }
 
 /// Makes `c` a cluster of one local node, and returns its id.
 fn one_node(client: &Client) -> String {
     client.put(C, local_cluster(1)).ok();
-    client.post(&format!("{C}/up"), json!({})).ok().json()[0]["nodes"][0]["id"].as_str().unwrap().to_owned()
+    client.post(&format!("{C}/up"), json!({})).ok().json()[0]["nodes"][0]["id"]
+        .as_str()
+        .unwrap()
+        .to_owned()
 }
 
 fn shell(client: &Client, node: &str, script: &str) {
-    let lines =
-        client.post(&format!("{C}/nodes/{node}/exec"), json!({"argv": ["sh", "-c", script]})).ok().lines();
+    let lines = client
+        .post(
+            &format!("{C}/nodes/{node}/exec"),
+            json!({"argv": ["sh", "-c", script]}),
+        )
+        .ok()
+        .lines();
     assert_eq!(lines.last(), Some(&json!({"exit": 0})));
 }
 
 /// Starts the job `out`, which gathers the nodes' folders of that name.
 fn gather(client: &Client, policy: Value) {
-    client.put(&format!("{C}/jobs/out"), json!({"from": "*:out", "to": "./out", "policy": policy})).ok();
+    client
+        .put(
+            &format!("{C}/jobs/out"),
+            json!({"from": "*:out", "to": "./out", "policy": policy}),
+        )
+        .ok();
 }
 
 /// The errors of the hops.
 fn flush(client: &Client) -> Vec<String> {
     let hops = client.post(&format!("{C}/flush"), json!({})).ok().list();
     assert!(!hops.is_empty());
-    hops.iter().filter_map(|hop| hop["error"].as_str().map(str::to_owned)).collect()
+    hops.iter()
+        .filter_map(|hop| hop["error"].as_str().map(str::to_owned))
+        .collect()
 }
 
 /// Sends a GET, which lasts until it is answered or the result is dropped.
 fn begin(client: &Client, path: &str) -> Box<dyn Stream> {
     let mut stream = client.connect();
-    stream.write_all(client.head("GET", path, 0).as_bytes()).unwrap();
+    stream
+        .write_all(client.head("GET", path, 0).as_bytes())
+        .unwrap();
     stream
 }

@@ -6,9 +6,11 @@ use crate::harness::Site;
 #[test]
 fn request_carries_the_tenants_own_secret_and_never_the_servers() {
     let (vendor, mut sandbox) = (greeter(), Sandbox::new());
-    for (name, value) in
-        [("AWS_ACCESS_KEY_ID", "SERVER"), ("AWS_SECRET_ACCESS_KEY", "a"), ("AWS_SESSION_TOKEN", "b")]
-    {
+    for (name, value) in [
+        ("AWS_ACCESS_KEY_ID", "SERVER"),
+        ("AWS_SECRET_ACCESS_KEY", "a"),
+        ("AWS_SESSION_TOKEN", "b"),
+    ] {
         sandbox.set(name, value);
     }
     sandbox.set("KEY_red", "of-red");
@@ -30,11 +32,21 @@ fn request_carries_the_tenants_own_secret_and_never_the_servers() {
     for tenant in ["red", "blue"] {
         let client = server.writer(tenant);
         upload_rogue(&client);
-        let requests = ["token", "signed"].map(|name| json!({"url": vendor.url(), "credential": name}));
+        let requests =
+            ["token", "signed"].map(|name| json!({"url": vendor.url(), "credential": name}));
         result(nodes_of(&client, rogue(json!({"http": requests}))));
-        let [token, signed] = &vendor.take_requests()[..] else { panic!("there were not two requests") };
-        assert_eq!(token.header("authorization").unwrap(), format!("Bearer of-{tenant}"));
-        assert!(signed.head.contains(&format!("Credential=ID{tenant}/")), "{}", signed.head);
+        let [token, signed] = &vendor.take_requests()[..] else {
+            panic!("there were not two requests")
+        };
+        assert_eq!(
+            token.header("authorization").unwrap(),
+            format!("Bearer of-{tenant}")
+        );
+        assert!(
+            signed.head.contains(&format!("Credential=ID{tenant}/")),
+            "{}",
+            signed.head
+        );
         assert_eq!(signed.header("x-amz-security-token"), None);
     }
 }
@@ -46,20 +58,27 @@ fn ssh_uses_the_tenants_key_and_keeps_its_state_apart() {
     let (mut machine, sandbox) = (site.machine(1), site.sandbox());
     // The server's own account could log in.
     fs::copy(site.key(), sandbox.path("key")).unwrap();
-    sandbox.write("ssh_config", format!("IdentityFile {}\n", sandbox.path("key").display()));
+    sandbox.write(
+        "ssh_config",
+        format!("IdentityFile {}\n", sandbox.path("key").display()),
+    );
     let ssh = json!({"hosts": [machine.address()], "users": ["worker"], "keys": ["lab"]});
     let terms = json!({
         "grants": {"connect": {"ssh": ssh}},
         "credentials": {"lab": {"ssh_key": "key", "hosts": ["private"]}},
         "may_share": ["credentials", "accounts"],
     });
-    sandbox.write("tenants.yaml", json!({"defaults": terms, "tenants": {"red": {}, "blue": {}}}).to_string());
+    sandbox.write(
+        "tenants.yaml",
+        json!({"defaults": terms, "tenants": {"red": {}, "blue": {}}}).to_string(),
+    );
     let socket = format!("unix:{}", sandbox.path("socket").display());
     let server = Server::start_in(sandbox, &["--listen", &socket]);
     let (red, blue) = (server.writer("red"), server.writer("blue"));
 
     let pool = json!({"hosts": [machine.address()], "user": "worker"});
-    let mut config = json!({"provider": {"plugin": "ssh", "config": pool}, "node_types": {"worker": {}}});
+    let mut config =
+        json!({"provider": {"plugin": "ssh", "config": pool}, "node_types": {"worker": {}}});
     nodes_of(&red, config.clone()).says("key");
     assert_eq!(machine.logins(), 0);
     config["provider"]["config"]["key"] = json!("lab");

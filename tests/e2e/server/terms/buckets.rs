@@ -13,7 +13,10 @@ fn bucket(minio: &Minio, prefix: &str, secret: &str) -> Value {
 fn tenant_reaches_only_its_prefixes_and_each_with_its_own_keys_and_endpoint() {
     let (shared, own, mut sandbox) = (Minio::start(), Minio::start(), Sandbox::new());
     // The server's own keys would open everything.
-    shared.env().into_iter().for_each(|(name, value)| sandbox.set(&name, value));
+    shared
+        .env()
+        .into_iter()
+        .for_each(|(name, value)| sandbox.set(&name, value));
     let server = serve(
         sandbox,
         &json!({
@@ -28,7 +31,11 @@ fn tenant_reaches_only_its_prefixes_and_each_with_its_own_keys_and_endpoint() {
     let [red, redder, blue] = ["red", "redder", "blue"].map(|tenant| server.writer(tenant));
     for (client, name) in [(&redder, "redder"), (&red, "red")] {
         let node = one_node(client, local_cluster(1));
-        shell(client, &node, &format!("mkdir out && echo {name} > out/{name}.txt"));
+        shell(
+            client,
+            &node,
+            &format!("mkdir out && echo {name} > out/{name}.txt"),
+        );
         let job = json!({"from": "*:out", "to": "out", "upload": shared.url(name), "delete": true});
         client.put(&format!("{C}/jobs/out"), job).ok();
         let hops = client.post(&format!("{C}/flush"), json!({})).ok().list();
@@ -53,13 +60,18 @@ fn tenant_reaches_only_its_prefixes_and_each_with_its_own_keys_and_endpoint() {
     sync(&red, &shared.url("red/../redder"), "taken").is(400);
     assert!(failure(sync(&red, &shared.url("red/%2e%2e/redder"), "taken")).is_some());
     let error = failure(sync(&red, "out", &shared.url("stale"))).unwrap();
-    assert!(error.contains("refused") && error.contains("ask the operator"), "{error}");
+    assert!(
+        error.contains("refused") && error.contains("Ask the operator"),
+        "{error}"
+    );
     std::os::unix::fs::symlink("../redder", server.folder("red").join("link")).unwrap();
     assert!(failure(sync(&red, "link/out", &shared.url("red/taken"))).is_some());
     assert!(failure(sync(&red, &shared.url("red"), "link/planted")).is_some());
     assert!(!server.folder("redder").join("planted").exists());
     blue.put(C, local_cluster(0)).ok();
-    sync(&blue, &shared.url("red"), "taken").is(403).says("Ask the operator");
+    sync(&blue, &shared.url("red"), "taken")
+        .is(403)
+        .says("Ask the operator");
 
     assert_eq!(shared.names(""), ["red/red.txt", "redder/redder.txt"]);
     assert_eq!(own.names(""), ["own/copy/red.txt"]);

@@ -33,7 +33,13 @@ fn serve(sandbox: Sandbox, tenants: &Value) -> Server {
 
 #[track_caller]
 fn upload_rogue(client: &Client) {
-    client.send("PUT", "/v1/plugins/rogue", &component("tests/plugins/components/rogue-provider.wasm")).ok();
+    client
+        .send(
+            "PUT",
+            "/v1/plugins/rogue",
+            &component("tests/plugins/components/rogue-provider.wasm"),
+        )
+        .ok();
 }
 
 fn rogue(deed: Value) -> Value {
@@ -59,11 +65,17 @@ fn result(nodes: Response) -> Value {
 fn one_node(client: &Client, config: Value) -> String {
     client.put(C, config).ok();
     client.post(&format!("{C}/up"), json!({})).ok();
-    client.get(&format!("{C}/nodes")).ok().json()[0]["id"].as_str().unwrap().to_owned()
+    client.get(&format!("{C}/nodes")).ok().json()[0]["id"]
+        .as_str()
+        .unwrap()
+        .to_owned()
 }
 
 fn exec(client: &Client, node: &str, script: &str) -> Response {
-    client.post(&format!("{C}/nodes/{node}/exec"), json!({"argv": ["sh", "-c", script]}))
+    client.post(
+        &format!("{C}/nodes/{node}/exec"),
+        json!({"argv": ["sh", "-c", script]}),
+    )
 }
 
 #[track_caller]
@@ -73,11 +85,16 @@ fn shell(client: &Client, node: &str, script: &str) {
 }
 
 fn sync(client: &Client, from: &str, to: &str) -> Response {
-    client.post(&format!("{C}/copies"), json!({"from": from, "to": to, "mode": "sync"}))
+    client.post(
+        &format!("{C}/copies"),
+        json!({"from": from, "to": to, "mode": "sync"}),
+    )
 }
 
 /// Why a copy that was accepted failed, if it did.
 #[track_caller]
 fn failure(copy: Response) -> Option<String> {
-    copy.ok().json()["transfers"][0]["error"].as_str().map(str::to_owned)
+    copy.ok().json()["transfers"][0]["error"]
+        .as_str()
+        .map(str::to_owned)
 }

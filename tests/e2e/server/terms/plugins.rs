@@ -14,8 +14,14 @@ fn plugin_and_its_state_are_the_tenants_alone() {
 
     let digest = red.get("/v1/plugins/rogue").ok().json()["active"].clone();
     blue.put(C, counting.clone()).says("rogue");
-    blue.send("PUT", "/v1/plugins/rogue", &component("providers/components/local.wasm")).ok();
-    blue.post("/v1/plugins/rogue/activate", json!({"digest": digest})).is(404);
+    blue.send(
+        "PUT",
+        "/v1/plugins/rogue",
+        &component("providers/components/local.wasm"),
+    )
+    .ok();
+    blue.post("/v1/plugins/rogue/activate", json!({"digest": digest}))
+        .is(404);
     blue.delete("/v1/plugins/rogue").ok();
     upload_rogue(&blue);
     assert_eq!(result(nodes_of(&blue, counting)), 1);
@@ -28,7 +34,11 @@ fn provider_cannot_claim_another_tenants_local_node() {
     let (red, blue) = (server.writer("red"), server.writer("blue"));
     let node = one_node(&blue, local_cluster(1));
     upload_rogue(&red);
-    nodes_of(&red, rogue(json!({"nodes": [{"id": "stolen", "local": node}]}))).ok();
+    nodes_of(
+        &red,
+        rogue(json!({"nodes": [{"id": "stolen", "local": node}]})),
+    )
+    .ok();
     exec(&red, "stolen", "touch visited").is(404);
     shell(&blue, &node, "test ! -e visited");
 }
@@ -51,8 +61,15 @@ fn registry_takes_only_the_tenants_own_login_and_a_plugin_only_its_own_keys() {
             .run()
             .ok();
     }
-    let signing = pushed.stderr.lines().find_map(|line| line.trim().strip_prefix("cosign ")).unwrap();
-    Registry::client(&sandbox, "cosign").args(signing.split(' ')).run().ok();
+    let signing = pushed
+        .stderr
+        .lines()
+        .find_map(|line| line.trim().strip_prefix("cosign "))
+        .unwrap();
+    Registry::client(&sandbox, "cosign")
+        .args(signing.split(' '))
+        .run()
+        .ok();
 
     let server = serve(
         sandbox,
@@ -73,7 +90,11 @@ fn registry_takes_only_the_tenants_own_login_and_a_plugin_only_its_own_keys() {
     green.put(C, config.clone()).is(403).says("trusted key");
     config["trust"] = json!({"keys": ["other.pub"]});
     red.put(C, config).is(403).says("trusted key");
-    red.send("PUT", "/v1/plugins/bare", &component("providers/components/local.wasm"))
-        .is(403)
-        .says("not signed");
+    red.send(
+        "PUT",
+        "/v1/plugins/bare",
+        &component("providers/components/local.wasm"),
+    )
+    .is(403)
+    .says("not signed");
 }

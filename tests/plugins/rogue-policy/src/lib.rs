@@ -66,26 +66,44 @@ impl Plugin for Rogue {
 impl Policy for Rogue {
     type State = String;
 
-    fn decide(job: &Job<Config>, state: &mut String, now: Instant, event: Event) -> Result<Decision> {
-        let Config { misdeed, on, path, idle } = &job.config;
+    fn decide(
+        job: &Job<Config>,
+        state: &mut String,
+        now: Instant,
+        event: Event,
+    ) -> Result<Decision> {
+        let Config {
+            misdeed,
+            on,
+            path,
+            idle,
+        } = &job.config;
         let path = |default| [path.as_deref().unwrap_or(default)];
         let is_due = (event == Event::Start) == (*on == Occasion::Start);
         let mut decision = Decision::default();
         match if is_due { misdeed } else { &Misdeed::None } {
             Misdeed::None if !idle && matches!(event, Event::Start | Event::NodeJoined(_)) => {
-                job.hops.iter().for_each(|hop| decision.act(Transfer::over(hop.clone())));
+                job.hops
+                    .iter()
+                    .for_each(|hop| decision.act(Transfer::over(hop.clone())));
             }
             Misdeed::None => {}
             Misdeed::Trap => panic!("the rogue policy gives up"),
             Misdeed::Spin => while black_box(true) {},
-            Misdeed::Escape => decision.act(Transfer::over(job.hops[0].clone()).paths(path("../outside"))),
+            Misdeed::Escape => {
+                decision.act(Transfer::over(job.hops[0].clone()).paths(path("../outside")))
+            }
             Misdeed::Hold => decision.act(Hold::new(path("../outside")[0], ["done"])),
             Misdeed::Prune => decision.act(Prune::new([Place::Driver], path("precious"))),
             Misdeed::StrayHop => decision.act(Transfer::over(Hop::BucketToDriver)),
             Misdeed::Hoard => *state = "x".repeat(2 << 20),
             Misdeed::Force => {
                 if let Event::Hint(hint) = &event {
-                    decision.act(Transfer::over(job.hops[0].clone()).paths(hint.path.clone()).force());
+                    decision.act(
+                        Transfer::over(job.hops[0].clone())
+                            .paths(hint.path.clone())
+                            .force(),
+                    );
                 }
             }
             Misdeed::Restless => decision.wake_by(now),

@@ -4,7 +4,9 @@ use std::hint::black_box;
 
 use nodeferry_sdk::provider::kubernetes::{Collection, Query, api_versions};
 use nodeferry_sdk::provider::local_nodes::{self, Spec};
-use nodeferry_sdk::provider::{Connection, Node, NodeState, PodConnection, SshConnection, state, system};
+use nodeferry_sdk::provider::{
+    Connection, Node, NodeState, PodConnection, SshConnection, state, system,
+};
 use nodeferry_sdk::{Error, ErrorKind, Pairs, Result, Value, json, log};
 use serde::Deserialize;
 
@@ -81,11 +83,18 @@ enum Verb {
 }
 
 fn recurse(depth: u64) -> u64 {
-    if black_box(true) { black_box(recurse(depth + 1)) + 1 } else { depth }
+    if black_box(true) {
+        black_box(recurse(depth + 1)) + 1
+    } else {
+        depth
+    }
 }
 
 fn done(result: Value) -> Node {
-    Node { tags: vec![("result".to_owned(), result.to_string())], ..Node::new("done", NodeState::Running) }
+    Node {
+        tags: vec![("result".to_owned(), result.to_string())],
+        ..Node::new("done", NodeState::Running)
+    }
 }
 
 impl Deed {
@@ -118,12 +127,20 @@ impl Deed {
                 Ok(())
             })?,
             Self::Ramble(bytes) => {
-                return Ok(vec![Node { reason: Some("x".repeat(*bytes)), ..done(result) }]);
+                return Ok(vec![Node {
+                    reason: Some("x".repeat(*bytes)),
+                    ..done(result)
+                }]);
             }
             Self::Nodes(claims) => return Ok(claims.iter().map(Claim::node).collect()),
             Self::Throng(count, tags) => {
                 let node = |index| Node::new(format!("node-{index}"), NodeState::Running);
-                return Ok((0..*count).map(|index| Node { tags: tags.clone(), ..node(index) }).collect());
+                return Ok((0..*count)
+                    .map(|index| Node {
+                        tags: tags.clone(),
+                        ..node(index)
+                    })
+                    .collect());
             }
             Self::LocalNodes(count) => {
                 for key in 0..*count {
@@ -149,10 +166,19 @@ impl Deed {
 impl Claim {
     fn node(&self) -> Node {
         let pod = self.pod.clone().map(|(namespace, name, uid)| {
-            Connection::Pod(PodConnection { namespace, name, uid, container: None, extra: Vec::new() })
+            Connection::Pod(PodConnection {
+                namespace,
+                name,
+                uid,
+                container: None,
+                extra: Vec::new(),
+            })
         });
         let ssh = self.ssh.clone().map(|(user, host, key)| {
-            Connection::Ssh(SshConnection { key: Some(key), ..SshConnection::new(user, host) })
+            Connection::Ssh(SshConnection {
+                key: Some(key),
+                ..SshConnection::new(user, host)
+            })
         });
         Node {
             created: self.created,
@@ -167,17 +193,31 @@ impl Claim {
 impl Request {
     /// Returns the names of the objects that it saw.
     fn send(&self) -> Result<Value> {
-        let Self { verb, namespace, resource, name, selector, body } = self;
+        let Self {
+            verb,
+            namespace,
+            resource,
+            name,
+            selector,
+            body,
+        } = self;
         let objects = Collection::core(resource.as_deref().unwrap_or("pods"), namespace);
         let seen: Vec<Value> = match verb {
             Verb::Get => objects.get(name)?.into_iter().collect(),
             Verb::List => objects.list(&Query::keeping(["metadata.name"]).labels(selector))?,
-            Verb::Count => return Ok(json!(objects.list::<Value>(&Query::keeping(["kind"]))?.len())),
+            Verb::Count => {
+                return Ok(json!(
+                    objects.list::<Value>(&Query::keeping(["kind"]))?.len()
+                ));
+            }
             Verb::Create => vec![objects.create(body)?],
             Verb::Patch if body.is_array() => vec![objects.json_patch(name, body)?],
             Verb::Patch => vec![objects.merge_patch(name, body)?],
             Verb::Delete => objects.delete(name).map(|()| Vec::new())?,
         };
-        Ok(seen.iter().map(|object| object["metadata"]["name"].clone()).collect())
+        Ok(seen
+            .iter()
+            .map(|object| object["metadata"]["name"].clone())
+            .collect())
     }
 }

@@ -33,7 +33,11 @@ impl Fetch {
             sent => sent?,
         };
         if let Some(url) = response.header("location").filter(|_| self.follow) {
-            response = Request { url: url.to_owned(), ..request }.send()?;
+            response = Request {
+                url: url.to_owned(),
+                ..request
+            }
+            .send()?;
         }
         Ok(json!({"status": response.status, "headers": response.headers, "body": response.text()}))
     }

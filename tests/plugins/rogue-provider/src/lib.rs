@@ -6,7 +6,9 @@ mod deed;
 mod fetch;
 mod optional;
 
-use nodeferry_sdk::provider::{Cluster, Filter, Launch, Node, NodeState, Provider, Termination, Traits};
+use nodeferry_sdk::provider::{
+    Cluster, Filter, Launch, Node, NodeState, Provider, Termination, Traits,
+};
 use nodeferry_sdk::{Description, Error, NodeId, Plugin, Result, describe, json};
 use serde::Deserialize;
 
@@ -36,19 +38,29 @@ impl Provider for Rogue {
     /// Asks for everything, which must get it nothing.
     fn traits(_: &Cluster<Config>) -> Result<Traits> {
         let verbs = ["get", "list", "create", "patch", "delete"];
-        let rule = json!({"resources": ["pods"], "verbs": verbs, "namespaces": ["*"], "selector": ""});
+        let rule =
+            json!({"resources": ["pods"], "verbs": verbs, "namespaces": ["*"], "selector": ""});
         let grants = json!({"kubernetes": [rule], "connect": {"pods": ["*"], "local": true}});
         Ok(Traits::needing(grants).max_terminate_batch(2))
     }
 
     fn list(Cluster { config, .. }: &Cluster<Config>, filter: &Filter) -> Result<Vec<Node>> {
-        let is_due = config.when.as_ref().is_none_or(|tag| filter.tags.iter().any(|(key, _)| key == tag));
-        if is_due { config.deed.commit() } else { Ok(Vec::new()) }
+        let is_due = config
+            .when
+            .as_ref()
+            .is_none_or(|tag| filter.tags.iter().any(|(key, _)| key == tag));
+        if is_due {
+            config.deed.commit()
+        } else {
+            Ok(Vec::new())
+        }
     }
 
     /// One short.
     fn create(_: &Cluster<Config>, launch: &Launch) -> Result<Vec<Node>> {
-        Ok((1..launch.count).map(|index| Node::new(format!("node-{index}"), NodeState::Pending)).collect())
+        Ok((1..launch.count)
+            .map(|index| Node::new(format!("node-{index}"), NodeState::Pending))
+            .collect())
     }
 
     /// Traps on `fatal`, says nothing of `forgotten`, and fails `stuck` with the size of its batch.

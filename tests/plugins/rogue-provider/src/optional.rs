@@ -1,6 +1,8 @@
 //! Every optional interface. Each call commits the deed, which shows that the host made the call.
 
-use nodeferry_sdk::provider::{Bootstrap, Cluster, Diagnose, Finding, Lifecycle, NodeType, Render, Scaling};
+use nodeferry_sdk::provider::{
+    Bootstrap, Cluster, Diagnose, Finding, Lifecycle, NodeType, Render, Scaling,
+};
 use nodeferry_sdk::{Result, Value, json};
 
 use crate::{Config, Rogue};
@@ -11,7 +13,9 @@ fn commit(cluster: &Cluster<Config>) -> Result<()> {
 
 impl Bootstrap for Rogue {
     fn complete(cluster: &Cluster<Config>, node_types: &mut [NodeType]) -> Result<Value> {
-        node_types.iter_mut().for_each(|node_type| node_type.resources.push(("CPU".to_owned(), 2.0)));
+        node_types
+            .iter_mut()
+            .for_each(|node_type| node_type.resources.push(("CPU".to_owned(), 2.0)));
         commit(cluster).map(|()| json!({"do": "spin"}))
     }
 
@@ -50,7 +54,14 @@ impl Render for Rogue {
 impl Diagnose for Rogue {
     fn findings(cluster: &Cluster<Config>) -> Result<Vec<Finding>> {
         let (subject, detail) = ("manners".to_owned(), "none\x1b[2J".to_owned());
-        commit(cluster)
-            .map(|()| vec![Finding { subject, passed: false, detail, remedy: None, extra: Vec::new() }])
+        commit(cluster).map(|()| {
+            vec![Finding {
+                subject,
+                passed: false,
+                detail,
+                remedy: None,
+                extra: Vec::new(),
+            }]
+        })
     }
 }

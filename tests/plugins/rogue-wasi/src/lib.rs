@@ -59,14 +59,23 @@ impl Provider for Prober {
     fn list(cluster: &Cluster<Value>, _: &Filter) -> Result<Vec<Node>> {
         let wanted = |key: &str| cluster.config[key].as_u64().unwrap_or(0);
         wasi::random::random::get_random_bytes(wanted("random"));
-        let _timers: Vec<_> =
-            (0..wanted("timers")).map(wasi::clocks::monotonic_clock::subscribe_duration).collect();
+        let _timers: Vec<_> = (0..wanted("timers"))
+            .map(wasi::clocks::monotonic_clock::subscribe_duration)
+            .collect();
         let found = [
             ("variables", wasi::cli::environment::get_environment().len()),
             ("arguments", wasi::cli::environment::get_arguments().len()),
-            ("folders", wasi::filesystem::preopens::get_directories().len()),
+            (
+                "folders",
+                wasi::filesystem::preopens::get_directories().len(),
+            ),
         ];
-        let tags = found.map(|(what, count)| (what.to_owned(), count.to_string())).into();
-        Ok(vec![Node { tags, ..Node::new("probe", NodeState::Running) }])
+        let tags = found
+            .map(|(what, count)| (what.to_owned(), count.to_string()))
+            .into();
+        Ok(vec![Node {
+            tags,
+            ..Node::new("probe", NodeState::Running)
+        }])
     }
 }

@@ -56,27 +56,39 @@ impl Plugin for Wrong {
     type Config = Config;
 
     fn describe() -> Description {
-        describe!().wants_changes().schema(json!({"type": "object"}))
+        describe!()
+            .wants_changes()
+            .schema(json!({"type": "object"}))
     }
 }
 
 impl Policy for Wrong {
     type State = State;
 
-    fn decide(job: &Job<Config>, state: &mut State, now: Instant, event: Event) -> Result<Decision> {
+    fn decide(
+        job: &Job<Config>,
+        state: &mut State,
+        now: Instant,
+        event: Event,
+    ) -> Result<Decision> {
         let mut decision = Decision::default();
         match (job.config.flaw, event) {
             (Flaw::RefusesEveryJob, _) => return Err(Error::invalid_config("no job will do")),
             (Flaw::Restless, Event::Timer | Event::PassFinished(_)) => decision.wake_by(now),
             (Flaw::Dawdles, Event::Timer) => decision.wake_by(now + 60_000),
             (Flaw::Dawdles, Event::Changed(batch))
-                if batch.changes.iter().any(|change| change.kind == ChangeKind::Link) =>
+                if batch
+                    .changes
+                    .iter()
+                    .any(|change| change.kind == ChangeKind::Link) =>
             {
                 decision.wake_by(now + 60_000)
             }
             (Flaw::Gambles, Event::Start) => state.luck = wasi::random::random::get_random_u64(),
             (Flaw::Chatters, Event::PassFinished(pass)) => decision.act(Transfer::over(pass.hop)),
-            (Flaw::TrustsHints, Event::Hint(hint)) => state.paths.push(hint.path.expect("a hint has a path")),
+            (Flaw::TrustsHints, Event::Hint(hint)) => {
+                state.paths.push(hint.path.expect("a hint has a path"))
+            }
             (Flaw::StopsAtAFailure, Event::PassFailed(_)) | (Flaw::StopsAtAFlush, Event::Flush) => {
                 state.stopped = true;
             }
@@ -90,16 +102,28 @@ impl Policy for Wrong {
 }
 
 fn changed(flaw: Flaw, state: &mut State, batch: Changes, decision: &mut Decision) {
-    let Changes { hop, mut node, changes, .. } = batch;
+    let Changes {
+        hop,
+        mut node,
+        changes,
+        ..
+    } = batch;
     match flaw {
         Flaw::NeverUploads if hop == Hop::DriverToBucket => return,
         Flaw::FirstNodeOnly if node.is_some() && node != state.first_node => return,
-        Flaw::IgnoresOldChanges if changes.iter().all(|change| change.modified < state.started) => return,
+        Flaw::IgnoresOldChanges if changes.iter().all(|change| change.modified < state.started) => {
+            return;
+        }
         Flaw::NamesAStranger => node = Some("stranger".to_owned()),
         Flaw::OnlyAscii => {
-            assert!(changes.iter().all(|change| change.path.is_ascii()), "a name is not ASCII")
+            assert!(
+                changes.iter().all(|change| change.path.is_ascii()),
+                "a name is not ASCII"
+            )
         }
-        Flaw::KeepsEveryPath => state.paths.extend(changes.into_iter().map(|change| change.path)),
+        Flaw::KeepsEveryPath => state
+            .paths
+            .extend(changes.into_iter().map(|change| change.path)),
         _ => {}
     }
     if !state.stopped {

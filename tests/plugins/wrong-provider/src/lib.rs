@@ -83,8 +83,16 @@ fn nodes(servers: Vec<Server>, flaw: Flaw) -> Vec<Node> {
         Node {
             created: Some(server.created_ms),
             tags: server.labels.into_iter().chain(own).collect(),
-            connection: (flaw == Flaw::UngrantedConnection).then(|| Connection::Local(server.id.clone())),
-            ..Node::new(server.id, if runs { NodeState::Running } else { NodeState::Pending })
+            connection: (flaw == Flaw::UngrantedConnection)
+                .then(|| Connection::Local(server.id.clone())),
+            ..Node::new(
+                server.id,
+                if runs {
+                    NodeState::Running
+                } else {
+                    NodeState::Pending
+                },
+            )
         }
     };
     servers.into_iter().map(node).collect()
@@ -100,13 +108,20 @@ impl Plugin for Wrong {
 
 impl Provider for Wrong {
     fn traits(Cluster { config, .. }: &Cluster<Config>) -> Result<Traits> {
-        let key = if config.flaw == Flaw::MisspeltGrant { "htpp" } else { "http" };
+        let key = if config.flaw == Flaw::MisspeltGrant {
+            "htpp"
+        } else {
+            "http"
+        };
         Ok(Traits::needing(json!({key: [config.url]})))
     }
 
     fn list(cluster: &Cluster<Config>, filter: &Filter) -> Result<Vec<Node>> {
         let flaw = cluster.config.flaw;
-        let nodes = nodes(project(cluster, flaw == Flaw::FindsAnyId && filter.ids.is_some()).list()?, flaw);
+        let nodes = nodes(
+            project(cluster, flaw == Flaw::FindsAnyId && filter.ids.is_some()).list()?,
+            flaw,
+        );
         let is_unknown = |id: &NodeId| !id.starts_with("srv-");
         match flaw {
             Flaw::ListsNothing => Ok(Vec::new()),
@@ -129,7 +144,10 @@ impl Provider for Wrong {
                     state.keys.push(key.clone());
                     Ok(())
                 })?;
-                keys.iter().position(|known| known == key).unwrap_or(keys.len()).to_string()
+                keys.iter()
+                    .position(|known| known == key)
+                    .unwrap_or(keys.len())
+                    .to_string()
             }
             _ => key.clone(),
         };
@@ -147,11 +165,15 @@ impl Provider for Wrong {
         let set_tagging =
             |to| state::update(|state: &mut State| Ok(std::mem::replace(&mut state.tagging, to)));
         match flaw {
-            Flaw::TrimsValues => tags.iter_mut().for_each(|(_, value)| *value = value.trim().to_owned()),
+            Flaw::TrimsValues => tags
+                .iter_mut()
+                .for_each(|(_, value)| *value = value.trim().to_owned()),
             Flaw::CutsValues => tags.iter_mut().for_each(|(_, value)| value.truncate(256)),
             Flaw::KeepsOldValues => {
                 let servers = project.list()?;
-                tags.retain(|(key, _)| !servers.iter().any(|server| server.labels.contains_key(key)));
+                tags.retain(|(key, _)| {
+                    !servers.iter().any(|server| server.labels.contains_key(key))
+                });
             }
             Flaw::RacyTags if set_tagging(true)? => return Ok(()),
             Flaw::RacyTags => {
@@ -167,13 +189,15 @@ impl Provider for Wrong {
         let flaw = cluster.config.flaw;
         let delete = |id: &str| match flaw {
             Flaw::NeverTerminates => Ok(()),
-            Flaw::TerminatesAnyId => {
-                project(cluster, false).delete(id).or_else(|_| project(cluster, true).delete(id))
-            }
+            Flaw::TerminatesAnyId => project(cluster, false)
+                .delete(id)
+                .or_else(|_| project(cluster, true).delete(id)),
             _ => project(cluster, false).delete(id),
         };
         Ok(Termination::each(ids, |id| match delete(id) {
-            Err(error) if error.kind == ErrorKind::NotFound && flaw != Flaw::MindsGoneNodes => Ok(()),
+            Err(error) if error.kind == ErrorKind::NotFound && flaw != Flaw::MindsGoneNodes => {
+                Ok(())
+            }
             outcome => outcome,
         }))
     }
@@ -181,7 +205,8 @@ impl Provider for Wrong {
 
 impl Lifecycle for Wrong {
     fn ensure(cluster: &Cluster<Config>) -> Result<()> {
-        let again = state::update(|state: &mut State| Ok(std::mem::replace(&mut state.ensured, true)))?;
+        let again =
+            state::update(|state: &mut State| Ok(std::mem::replace(&mut state.ensured, true)))?;
         if again && cluster.config.flaw == Flaw::EnsuresOnce {
             return Err(Error::new(ErrorKind::Conflict, "the network exists"));
         }
@@ -199,7 +224,10 @@ impl Lifecycle for Wrong {
 
 impl Diagnose for Wrong {
     fn findings(cluster: &Cluster<Config>) -> Result<Vec<Finding>> {
-        assert!(cluster.config.flaw != Flaw::DiagnosisPanics, "the doctor is out");
+        assert!(
+            cluster.config.flaw != Flaw::DiagnosisPanics,
+            "the doctor is out"
+        );
         Ok(Vec::new())
     }
 }

@@ -12,16 +12,19 @@ use std::time::Instant;
 
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use futures::StreamExt;
-use nodeferry_engine::config::{JobConfig, PluginConfig, parse_rate};
-use nodeferry_engine::copy::{self, Placement, Report, Transfer, Upload};
-use nodeferry_engine::place::{Nodes, Place};
-use nodeferry_engine::{Error, Host, Result};
+use nodeferry_base::size::parse_rate;
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::Host;
+use nodeferry_cluster::config::{JobConfig, PluginConfig};
+use nodeferry_cluster::copy::{self, Placement, Report, Transfer, Upload};
+use nodeferry_cluster::place::{Nodes, Place};
+use nodeferry_runtime::PluginSource;
 use nodeferry_sync::{Cancel, Excludes, Links, Options, Route, Throttle};
+use places::Operand;
+use progress::Bar;
 
 use crate::interrupt::Interrupt;
 use crate::session::Session;
-use places::Operand;
-use progress::Bar;
 
 pub(super) const CP_EXAMPLES: &str = "\
 Examples:
@@ -109,8 +112,11 @@ pub(crate) async fn cp(args: Args, session: &Session) -> Result<ExitCode> {
         (_, Operand::Stream) => stream::to_stdout(&args, session).await,
         (Operand::Stream, _) => stream::from_stdin(&args, session).await,
         (source, destination) => {
-            let transfer =
-                args.transfer(source.place(session)?, destination.place(session)?, Placement::Inside)?;
+            let transfer = args.transfer(
+                source.place(session)?,
+                destination.place(session)?,
+                Placement::Inside,
+            )?;
             run(transfer, None, session).await
         }
     }
@@ -123,26 +129,38 @@ pub(crate) async fn sync(args: SyncArgs, session: &Session) -> Result<ExitCode> 
         let session = &places::session_for([&source, &destination], session)?;
         places::pin(&mut source, session).await?;
         places::pin(&mut destination, session).await?;
-        return super::watch::run_jobs(Some(args.job(source, destination, session)?), session).await;
+        return super::watch::run_jobs(Some(args.job(source, destination, session)?), session)
+            .await;
     }
     let mut transfer = args.copy.transfer(source, destination, Placement::Onto)?;
     transfer.options.delete = args.delete;
     transfer.options.checksum = args.checksum;
-    let upload = args.upload.map(|bucket| Upload::after(&transfer, bucket)).transpose()?;
+    let upload = args
+        .upload
+        .map(|bucket| Upload::after(&transfer, bucket))
+        .transpose()?;
     run(transfer, upload, session).await
 }
 
 impl SyncArgs {
     fn job(self, from: Place, to: Place, session: &Session) -> Result<JobConfig> {
         if let Some(place @ (Place::Driver(_) | Place::Node { .. })) = &self.upload {
-            return Err(Error::usage(format!("--upload takes an s3:// or gs:// URI, and {place} is none")));
+            return Err(Error::usage(format!(
+                "--upload takes an s3:// or gs:// URI, and {place} is none"
+            )));
         }
-        let plugin = session.environment.plugin(self.policy.as_deref().unwrap_or("live"));
+        let plugin = PluginSource::typed(
+            self.policy.as_deref().unwrap_or("live"),
+            &session.environment,
+        );
         Ok(JobConfig {
             from,
             to,
             upload: self.upload,
-            policy: PluginConfig { plugin, ..PluginConfig::default() },
+            policy: PluginConfig {
+                plugin,
+                ..PluginConfig::default()
+            },
             exclude: self.copy.exclude,
             delete: self.delete,
             prune: Vec::new(),
@@ -155,20 +173,28 @@ impl SyncArgs {
 impl Args {
     fn links(&self) -> Links {
         match self {
-            Self { dereference: true, .. } => Links::Follow,
+            Self {
+                dereference: true, ..
+            } => Links::Follow,
             Self { links: true, .. } => Links::Keep,
             _ => Links::Check,
         }
     }
 
-    fn transfer(&self, source: Place, destination: Place, placement: Placement) -> Result<Transfer> {
+    fn transfer(
+        &self,
+        source: Place,
+        destination: Place,
+        placement: Placement,
+    ) -> Result<Transfer> {
         let transfer = Transfer {
             source,
             destination,
             placement,
             container: self.container.clone(),
             options: Options {
-                excludes: Excludes::new(&self.exclude).map_err(|error| Error::usage(error.to_string()))?,
+                excludes: Excludes::new(&self.exclude)
+                    .map_err(|error| Error::usage(error.to_string()))?,
                 links: self.links(),
                 route: self.route,
                 throttle: self.bandwidth.and_then(NonZeroU64::new).map(Throttle::new),
@@ -186,7 +212,15 @@ async fn run(transfer: Transfer, upload: Option<Upload>, session: &Session) -> R
     let dry_run = transfer.dry_run;
     let many = [&transfer.source, &transfer.destination]
         .iter()
-        .any(|place| matches!(place, Place::Node { nodes: Nodes::Every, .. }));
+        .any(|place| {
+            matches!(
+                place,
+                Place::Node {
+                    nodes: Nodes::Every,
+                    ..
+                }
+            )
+        });
     let session = &places::session_for([&transfer.source, &transfer.destination], session)?;
     let legs = plan(transfer, &session.host()?, session).await?;
 
@@ -196,12 +230,20 @@ async fn run(transfer: Transfer, upload: Option<Upload>, session: &Session) -> R
     let copied = follow(legs, &cancel).await;
     let uploaded = match upload {
         Some(upload) if !cancel.is_cancelled() => {
-            follow(upload.plan(&session.host()?, &copied).await?, &cancel).await.pop()
+            follow(upload.plan(&session.host()?, &copied).await?, &cancel)
+                .await
+                .pop()
         }
         _ => None,
     };
 
-    let outcome = report::Outcome { copied, uploaded, many, dry_run, elapsed: started.elapsed() };
+    let outcome = report::Closing {
+        copied,
+        uploaded,
+        many,
+        dry_run,
+        elapsed: started.elapsed(),
+    };
     if session.json {
         outcome.print_json()?;
     } else {
@@ -225,7 +267,8 @@ async fn plan(transfer: Transfer, host: &Arc<Host>, session: &Session) -> Result
         let cluster = session.site()?.cluster().await?;
         transfer.plan(host, Some(&*cluster)).await
     };
-    legs.await.map_err(|error| source.explain(destination.explain(error)))
+    legs.await
+        .map_err(|error| source.explain(destination.explain(error)))
 }
 
 /// Runs the legs under a progress bar, and tells of trouble as soon as a leg ends.
@@ -233,7 +276,11 @@ async fn follow(legs: Vec<copy::Leg>, cancel: &Cancel) -> Vec<Report> {
     let bar = Bar::new(&legs);
     let tell = |report: &Report| {
         bar.leg_ended();
-        report.summary.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        report
+            .summary
+            .warnings
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         if let Some(error) = report.error.as_ref().filter(|_| !cancel.is_cancelled()) {
             tracing::error!("{error}");
         }

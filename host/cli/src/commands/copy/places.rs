@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use nodeferry_engine::place::{Nodes, Place, PlaceError};
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::place::{Nodes, Place, PlaceError};
 
 use crate::session::Session;
 
@@ -28,7 +28,7 @@ impl Operand {
     /// The place, with a local path made absolute.
     pub(super) fn place(&self, session: &Session) -> Result<Place> {
         match self {
-            Self::Place(place) => session.environment.place(place.clone()),
+            Self::Place(place) => place.clone().within(&session.environment),
             Self::Stream => Err(PlaceError::Stream.into()),
         }
     }
@@ -37,7 +37,9 @@ impl Operand {
 /// With no config file, `-n` or server, the places choose the namespace. Otherwise the cluster
 /// checks that they agree with its own.
 pub(super) fn session_for(places: [&Place; 2], session: &Session) -> Result<Session> {
-    let on_nodes = places.into_iter().filter(|place| matches!(place, Place::Node { .. }));
+    let on_nodes = places
+        .into_iter()
+        .filter(|place| matches!(place, Place::Node { .. }));
     let namespaces: Vec<Option<&str>> = on_nodes.map(Place::namespace).collect();
     match namespaces[..] {
         [Some(from), Some(to)] if from != to => Err(Error::usage(format!(
@@ -53,7 +55,10 @@ pub(super) fn session_for(places: [&Place; 2], session: &Session) -> Result<Sess
 /// Puts the id of its pod in place of a name such as `deploy/web`, so that a job stays with that pod.
 pub(super) async fn pin(place: &mut Place, session: &Session) -> Result<()> {
     let typed = place.clone();
-    if let Place::Node { nodes: Nodes::One(word), .. } = place
+    if let Place::Node {
+        nodes: Nodes::One(word),
+        ..
+    } = place
         && typed.names_pod()
     {
         let resolve = async { session.site()?.cluster().await?.resolve(word).await };

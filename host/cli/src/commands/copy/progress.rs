@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
-use nodeferry_engine::copy::Leg;
+use nodeferry_cluster::copy::Leg;
 use nodeferry_sync::{Counter, Progress};
 
 use crate::output;
@@ -23,7 +23,10 @@ pub(super) struct Bar {
 
 impl Bar {
     pub(super) fn new(legs: &[Leg]) -> Self {
-        Self { legs: legs.iter().map(Leg::progress).collect(), ended: Cell::new(0) }
+        Self {
+            legs: legs.iter().map(Leg::progress).collect(),
+            ended: Cell::new(0),
+        }
     }
 
     pub(super) fn leg_ended(&self) {
@@ -47,7 +50,9 @@ impl Bar {
             if self.legs.len() > 1 {
                 parts.push(format!("{}/{} nodes", self.ended.get(), self.legs.len()));
             }
-            if let Ok(style) = ProgressStyle::with_template(if files > 0 { COPYING } else { LOOKING }) {
+            if let Ok(style) =
+                ProgressStyle::with_template(if files > 0 { COPYING } else { LOOKING })
+            {
                 bar.set_style(style);
             }
             bar.update(|state| {
@@ -60,6 +65,8 @@ impl Bar {
     }
 
     fn sum(&self, counter: impl Fn(&Progress) -> &Counter) -> u64 {
-        self.legs.iter().fold(0, |sum, leg| sum.saturating_add(counter(leg).get()))
+        self.legs
+            .iter()
+            .fold(0, |sum, leg| sum.saturating_add(counter(leg).get()))
     }
 }

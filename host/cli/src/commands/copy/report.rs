@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use indicatif::HumanBytes;
-use nodeferry_engine::copy::{Account, PlannedChange, Report, Totals};
-use nodeferry_engine::{ErrorKind, Result};
+use nodeferry_base::{ErrorKind, Result};
+use nodeferry_cluster::copy::{Account, PlannedChange, Report, Totals};
 use nodeferry_sync::ChangeKind;
 
 use crate::output::{self, count};
 
-pub(super) struct Outcome {
+pub(super) struct Closing {
     pub(super) copied: Vec<Report>,
     pub(super) uploaded: Option<Report>,
     /// Whether a place was `*:PATH`.
@@ -18,14 +18,32 @@ pub(super) struct Outcome {
     pub(super) elapsed: Duration,
 }
 
-impl Outcome {
+impl Closing {
     pub(super) fn exit_code(&self) -> u8 {
-        let errors = self.copied.iter().chain(&self.uploaded).filter_map(|report| report.error.as_ref());
-        errors.map(|error| if error.kind() == ErrorKind::Usage { 2 } else { 1 }).max().unwrap_or(0)
+        let errors = self
+            .copied
+            .iter()
+            .chain(&self.uploaded)
+            .filter_map(|report| report.error.as_ref());
+        errors
+            .map(|error| {
+                if error.kind() == ErrorKind::Usage {
+                    2
+                } else {
+                    1
+                }
+            })
+            .max()
+            .unwrap_or(0)
     }
 
     pub(super) fn print_json(&self) -> Result<()> {
-        output::json(&Account::new(&self.copied, self.uploaded.as_ref(), self.dry_run, self.elapsed))
+        output::json(&Account::new(
+            &self.copied,
+            self.uploaded.as_ref(),
+            self.dry_run,
+            self.elapsed,
+        ))
     }
 
     pub(super) fn print(&self) -> Result<()> {
@@ -37,7 +55,11 @@ impl Outcome {
                 .map(|node| format!("{node}: "))
                 .unwrap_or_default();
             for change in &report.changes {
-                let slash = if change.kind == ChangeKind::Folder { "/" } else { "" };
+                let slash = if change.kind == ChangeKind::Folder {
+                    "/"
+                } else {
+                    ""
+                };
                 output::line(format_args!(
                     "{node}{} {}{slash}",
                     PlannedChange::of(change).action,
@@ -45,22 +67,45 @@ impl Outcome {
                 ))?;
             }
         }
-        let (copied, uploaded) =
-            if self.dry_run { ("Would copy", "Would upload") } else { ("Copied", "Uploaded") };
+        let (copied, uploaded) = if self.dry_run {
+            ("Would copy", "Would upload")
+        } else {
+            ("Copied", "Uploaded")
+        };
         let totals = Totals::of(&self.copied);
-        let failed: Vec<_> = self.copied.iter().filter(|report| report.error.is_some()).collect();
+        let failed: Vec<_> = self
+            .copied
+            .iter()
+            .filter(|report| report.error.is_some())
+            .collect();
         // After a plain failure, "Copied 0 files" would only read like success.
         if failed.len() < self.copied.len() || totals.files > 0 {
-            let nodes =
-                if self.many { format!(", {}", count(self.copied.len(), "node")) } else { String::new() };
+            let nodes = if self.many {
+                format!(", {}", count(self.copied.len(), "node"))
+            } else {
+                String::new()
+            };
             let seconds = self.elapsed.as_secs_f64();
-            output::line(format_args!("{copied} {}{nodes}, in {seconds:.2} s", describe(&totals)))?;
+            output::line(format_args!(
+                "{copied} {}{nodes}, in {seconds:.2} s",
+                describe(&totals)
+            ))?;
         }
-        if let Some(upload) = self.uploaded.as_ref().filter(|upload| upload.error.is_none()) {
-            output::line(format_args!("{uploaded} {}", describe(&Totals::of([upload]))))?;
+        if let Some(upload) = self
+            .uploaded
+            .as_ref()
+            .filter(|upload| upload.error.is_none())
+        {
+            output::line(format_args!(
+                "{uploaded} {}",
+                describe(&Totals::of([upload]))
+            ))?;
         }
         if self.many && !failed.is_empty() {
-            let names: Vec<_> = failed.iter().filter_map(|report| report.node.as_deref()).collect();
+            let names: Vec<_> = failed
+                .iter()
+                .filter_map(|report| report.node.as_deref())
+                .collect();
             tracing::error!(
                 "not finished on {} of {} nodes: {}",
                 failed.len(),
@@ -74,7 +119,11 @@ impl Outcome {
 
 /// Such as "3 files (1.20 GiB, 61.00 MiB sent), route direct".
 fn describe(totals: &Totals) -> String {
-    let mut text = format!("{} ({}", count(totals.files as usize, "file"), HumanBytes(totals.bytes));
+    let mut text = format!(
+        "{} ({}",
+        count(totals.files as usize, "file"),
+        HumanBytes(totals.bytes)
+    );
     if totals.files > 0 && totals.wire_bytes > 0 {
         text += &format!(", {} sent", HumanBytes(totals.wire_bytes));
     }
@@ -83,7 +132,10 @@ fn describe(totals: &Totals) -> String {
         text += &format!(", {} removed", count(totals.deleted as usize, "path"));
     }
     if !totals.routes.is_empty() {
-        text += &format!(", route {}", Vec::from_iter(totals.routes.iter().copied()).join(" and "));
+        text += &format!(
+            ", route {}",
+            Vec::from_iter(totals.routes.iter().copied()).join(" and ")
+        );
     }
     text
 }

@@ -11,16 +11,17 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
 
-use nodeferry_engine::copy::{Leg, Placement};
-use nodeferry_engine::place::{Nodes, Place};
-use nodeferry_engine::{Error, Host, Result, StateFolder};
+use nodeferry_base::{Error, Result, StateFolder};
+use nodeferry_cluster::Host;
+use nodeferry_cluster::copy::{Leg, Placement};
+use nodeferry_cluster::place::{Nodes, Place};
 use nodeferry_sync::Cancel;
 use tempfile::TempDir;
 use tokio::fs::File;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio_util::sync::CancellationToken;
 
-use super::report::Outcome;
+use super::report::Closing;
 use super::{Args, follow, places, plan};
 use crate::interrupt::Interrupt;
 use crate::output;
@@ -29,10 +30,21 @@ use crate::session::{Session, refuse};
 const BUFFER_BYTES: usize = 1 << 20;
 
 pub(super) async fn to_stdout(args: &Args, session: &Session) -> Result<ExitCode> {
-    refuse(session.json.then_some("--json"), "standard output carries the file")?;
+    refuse(
+        session.json.then_some("--json"),
+        "standard output carries the file",
+    )?;
     let source = args.source.place(session)?;
-    if matches!(source, Place::Node { nodes: Nodes::Every, .. }) {
-        return Err(Error::usage("- takes one file, and *:PATH names one on each node. Name a node"));
+    if matches!(
+        source,
+        Place::Node {
+            nodes: Nodes::Every,
+            ..
+        }
+    ) {
+        return Err(Error::usage(
+            "- takes one file, and *:PATH names one on each node. Name a node",
+        ));
     }
     let folder = temporary_folder()?;
     let path = folder.path().join("stdout");
@@ -40,7 +52,14 @@ pub(super) async fn to_stdout(args: &Args, session: &Session) -> Result<ExitCode
     let host = session.host_with_state(StateFolder::new(folder.path().join("state")))?;
     let stop = Stop::on_signal()?;
     let prepare = async {
-        let legs = plan_one_file(args, source.clone(), Place::Driver(path.clone()), &host, session).await?;
+        let legs = plan_one_file(
+            args,
+            source.clone(),
+            Place::Driver(path.clone()),
+            &host,
+            session,
+        )
+        .await?;
         for leg in &legs {
             if leg.source_is_folder().await? {
                 return Err(Error::usage(format!(
@@ -50,30 +69,49 @@ pub(super) async fn to_stdout(args: &Args, session: &Session) -> Result<ExitCode
         }
         Ok(legs)
     };
-    let Some(legs) = stop.token.run_until_cancelled(prepare).await else { return Ok(stop.exit_code(1)) };
+    let Some(legs) = stop.token.run_until_cancelled(prepare).await else {
+        return Ok(stop.exit_code(1));
+    };
     let code = stop.copy(legs?, false).await.exit_code();
     if code != 0 {
         return Ok(stop.exit_code(code));
     }
     let file = open_copy(&path).await.map_err(|error| {
-        Error::failure(format!("{source} did not arrive as a file: {error}. Name a regular file"))
+        Error::failure(format!(
+            "{source} did not arrive as a file: {error}. Name a regular file"
+        ))
     })?;
     drop(folder);
-    let written = stop.token.run_until_cancelled(pour(file, tokio::io::stdout())).await;
+    let written = stop
+        .token
+        .run_until_cancelled(pour(file, tokio::io::stdout()))
+        .await;
     written.map_or(Ok(()), output::written)?;
     Ok(stop.exit_code(0))
 }
 
 pub(super) async fn from_stdin(args: &Args, session: &Session) -> Result<ExitCode> {
     let destination = args.destination.place(session)?;
-    let many = matches!(destination, Place::Node { nodes: Nodes::Every, .. });
+    let many = matches!(
+        destination,
+        Place::Node {
+            nodes: Nodes::Every,
+            ..
+        }
+    );
     let folder = temporary_folder()?;
     let path = folder.path().join("stdin");
     let host = session.host()?;
     let stop = Stop::on_signal()?;
     let prepare = async {
-        let legs =
-            plan_one_file(args, Place::Driver(path.clone()), destination.clone(), &host, session).await?;
+        let legs = plan_one_file(
+            args,
+            Place::Driver(path.clone()),
+            destination.clone(),
+            &host,
+            session,
+        )
+        .await?;
         for leg in &legs {
             let is_folder = match leg.destination_is_folder().await {
                 // A node that cannot be asked fails in its own leg, and holds up no other.
@@ -87,10 +125,13 @@ pub(super) async fn from_stdin(args: &Args, session: &Session) -> Result<ExitCod
             }
         }
         let keep = async { pour(tokio::io::stdin(), File::create(&path).await?).await };
-        keep.await.map_err(|error| no_room("keep standard input", &error))?;
+        keep.await
+            .map_err(|error| no_room("keep standard input", &error))?;
         Ok(legs)
     };
-    let Some(legs) = stop.token.run_until_cancelled(prepare).await else { return Ok(stop.exit_code(1)) };
+    let Some(legs) = stop.token.run_until_cancelled(prepare).await else {
+        return Ok(stop.exit_code(1));
+    };
     let outcome = stop.copy(legs?, many).await;
     if session.json {
         outcome.print_json()?;
@@ -107,8 +148,14 @@ async fn plan_one_file(
     host: &Arc<Host>,
     session: &Session,
 ) -> Result<Vec<Leg>> {
-    refuse(args.dry_run.then_some("--dry-run"), "- always copies its one file")?;
-    refuse(args.exclude.first().map(|_| "--exclude"), "- always copies its one file")?;
+    refuse(
+        args.dry_run.then_some("--dry-run"),
+        "- always copies its one file",
+    )?;
+    refuse(
+        args.exclude.first().map(|_| "--exclude"),
+        "- always copies its one file",
+    )?;
     // `Onto` reads what a link leads to, as `cat` does.
     let mut transfer = args.transfer(source, destination, Placement::Onto)?;
     // A stream has no time of its own to compare by.
@@ -133,13 +180,23 @@ impl Stop {
             signalled.0.cancel();
             signalled.1.cancel();
         })?;
-        Ok(Self { interrupt, token, cancel })
+        Ok(Self {
+            interrupt,
+            token,
+            cancel,
+        })
     }
 
-    async fn copy(&self, legs: Vec<Leg>, many: bool) -> Outcome {
+    async fn copy(&self, legs: Vec<Leg>, many: bool) -> Closing {
         let started = Instant::now();
         let copied = follow(legs, &self.cancel).await;
-        Outcome { copied, uploaded: None, many, dry_run: false, elapsed: started.elapsed() }
+        Closing {
+            copied,
+            uploaded: None,
+            many,
+            dry_run: false,
+            elapsed: started.elapsed(),
+        }
     }
 
     fn exit_code(&self, without_signal: u8) -> ExitCode {
@@ -148,13 +205,17 @@ impl Stop {
 }
 
 fn temporary_folder() -> Result<TempDir> {
-    let made =
-        tempfile::Builder::new().prefix("nodeferry-").permissions(Permissions::from_mode(0o700)).tempdir();
+    let made = tempfile::Builder::new()
+        .prefix("nodeferry-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir();
     made.map_err(|error| no_room("make a temporary folder", &error))
 }
 
 fn no_room(action: &str, error: &io::Error) -> Error {
-    Error::failure(format!("cannot {action}: {error}. Set TMPDIR to a folder with room for the file"))
+    Error::failure(format!(
+        "cannot {action}: {error}. Set TMPDIR to a folder with room for the file"
+    ))
 }
 
 /// Never through a link, which a node may have sent in the file's place.

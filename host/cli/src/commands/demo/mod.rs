@@ -8,9 +8,10 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeferry_engine::cluster::{Filter, NodeId};
-use nodeferry_engine::job::{Control, Flush, Watch};
-use nodeferry_engine::{Cluster, Config, Error, Result, StateFolder};
+use nodeferry_base::{Error, Result, StateFolder};
+use nodeferry_cluster::{Cluster, Config, Filter, NodeId};
+use nodeferry_jobs::{Control, Flush, Watch};
+use nodeferry_runtime::PluginSource;
 use serde_json::json;
 use tokio::sync::{Notify, broadcast};
 
@@ -37,32 +38,50 @@ pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
     let signalled = Arc::clone(&stop);
     let interrupt = Interrupt::on_signal(move || signalled.notify_one())?;
     let made = tempfile::Builder::new().prefix("nodeferry-demo-").tempdir();
-    let folder = made.map_err(|error| Error::io("make a folder in", &std::env::temp_dir(), error))?.keep();
+    let folder = made
+        .map_err(|error| Error::io("make a folder in", &std::env::temp_dir(), error))?
+        .keep();
     write(&folder.join("train.sh"), include_str!("train.sh"))?;
     let file = set_policy(&folder, FIRST_POLICY)?;
 
-    screen::heading(1, "Plugins are sandboxed WebAssembly. Loading a node provider and two sync policies");
+    screen::heading(
+        1,
+        "Plugins are sandboxed WebAssembly. Loading a node provider and two sync policies",
+    );
     let state = folder.join("state");
     let host = session.host_with_state(StateFolder::new(state.clone()))?;
-    let sources = ["local", "periodic", "checkpoints"].map(|name| host.environment().plugin(name));
+    let sources = ["local", "periodic", "checkpoints"]
+        .map(|name| PluginSource::typed(name, host.environment()));
     let config = Config::load(&file, host.environment())?;
-    futures::future::try_join_all(sources.iter().map(|source| host.load_plugin(source, &config))).await?;
+    futures::future::try_join_all(
+        sources
+            .iter()
+            .map(|source| host.load_plugin(source, &config)),
+    )
+    .await?;
     let cluster = Cluster::open(Arc::clone(&host), config).await?;
 
     let shown = tokio::select! {
         shown = show(&cluster, &folder) => shown.map(Some),
         () = stop.notified() => Ok(None),
     };
-    for termination in cluster.terminate(&cluster.nodes(Filter::default()).await?).await? {
+    for termination in cluster
+        .terminate(&cluster.nodes(Filter::default()).await?)
+        .await?
+    {
         termination.result?;
         screen::detail(format_args!("terminated {}", termination.id));
     }
     _ = fs::remove_dir_all(state);
-    let Some((nodes, code)) = shown? else { return Ok(interrupt.exit_code().unwrap_or(1).into()) };
+    let Some((nodes, code)) = shown? else {
+        return Ok(interrupt.exit_code().unwrap_or(1).into());
+    };
 
     let results = folder.join("results");
     if session.json {
-        output::json(&json!({"results": results.to_string_lossy(), "config": file.to_string_lossy()}))?;
+        output::json(
+            &json!({"results": results.to_string_lossy(), "config": file.to_string_lossy()}),
+        )?;
     } else {
         screen::results(&results, &nodes, &file)?;
     }
@@ -73,38 +92,69 @@ pub(crate) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
 async fn show(cluster: &Arc<Cluster>, folder: &Path) -> Result<(Vec<NodeId>, ExitCode)> {
     screen::heading(2, "up: three local nodes start a small training job");
     let growths = cluster.up(&Default::default()).await?;
-    let nodes: Vec<_> = growths.into_iter().flat_map(|growth| growth.nodes).map(|node| node.id).collect();
-    screen::detail(nodes.iter().map(NodeId::as_str).collect::<Vec<_>>().join(", "));
+    let nodes: Vec<_> = growths
+        .into_iter()
+        .flat_map(|growth| growth.nodes)
+        .map(|node| node.id)
+        .collect();
+    screen::detail(
+        nodes
+            .iter()
+            .map(NodeId::as_str)
+            .collect::<Vec<_>>()
+            .join(", "),
+    );
 
-    screen::heading(3, "watch: the `periodic` policy brings their logs home on a timer");
+    screen::heading(
+        3,
+        "watch: the `periodic` policy brings their logs home on a timer",
+    );
     let (sender, events) = broadcast::channel(EVENT_BACKLOG);
     let _watch = Watch::start(cluster, None, sender).await?;
     let control = Control::of(cluster)?;
     let mut screen = Screen::new(folder.join("results"), &nodes, events);
     let story = async {
-        screen.follow(true, |line| line >= "step 12" || line == FINISHED).await;
+        screen
+            .follow(true, |line| line >= "step 12" || line == FINISHED)
+            .await;
         screen::heading(
             4,
             "reload: `checkpoints` takes over. Logs flow, checkpoints arrive whole, two are kept",
         );
         set_policy(folder, SECOND_POLICY)?;
-        control.reload().await?.iter().for_each(|swap| screen::detail(reload::describe(swap)));
+        control
+            .reload()
+            .await?
+            .iter()
+            .for_each(|swap| screen::detail(reload::describe(swap)));
         screen.follow(false, |line| line == FINISHED).await;
         Result::<()>::Ok(())
     };
-    let stalled =
-        |_| Error::failure("the demo's job did not finish. It needs sh, head, and a sleep that takes 0.1");
-    tokio::time::timeout(LONGEST_TRAINING, story).await.map_err(stalled)??;
+    let stalled = |_| {
+        Error::failure(
+            "the demo's job did not finish. It needs sh, head, and a sleep that takes 0.1",
+        )
+    };
+    tokio::time::timeout(LONGEST_TRAINING, story)
+        .await
+        .map_err(stalled)??;
 
     let flushed = control.flush(Some(cluster), &Flush::default()).await?;
     screen.finish();
-    screen::heading(5, "down: every node is flushed first, so its last write is not lost");
+    screen::heading(
+        5,
+        "down: every node is flushed first, so its last write is not lost",
+    );
     Ok((nodes, flush::conclude(&flushed)))
 }
 
 fn set_policy(folder: &Path, policy: &str) -> Result<PathBuf> {
     let file = folder.join("nodeferry.yaml");
-    write(&file, &format!("{}    policy: {policy}\n", include_str!("config.yaml"))).map(|()| file)
+    write(
+        &file,
+        &format!("{}    policy: {policy}\n", include_str!("config.yaml")),
+    )
+    .map(|()| file)
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {

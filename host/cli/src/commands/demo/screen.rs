@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use nodeferry_engine::Result;
-use nodeferry_engine::cluster::NodeId;
-use nodeferry_engine::job::Event;
+use nodeferry_base::Result;
+use nodeferry_cluster::NodeId;
+use nodeferry_jobs::Event;
 use tokio::sync::broadcast::Receiver;
 
 use crate::output;
@@ -35,9 +35,15 @@ impl Screen {
         let tail = |node: &NodeId| {
             let bar = ProgressBar::new_spinner().with_style(style.clone());
             let bar = bar.with_prefix(format!("tail results/{node}/train.log"));
-            (results.join(node.as_str()).join("train.log"), output::progress().add(bar))
+            (
+                results.join(node.as_str()).join("train.log"),
+                output::progress().add(bar),
+            )
         };
-        Self { tails: nodes.iter().map(tail).collect(), events }
+        Self {
+            tails: nodes.iter().map(tail).collect(),
+            events,
+        }
     }
 
     /// Shows what happens until the last line of every log on the driver is `far_enough`.
@@ -47,24 +53,35 @@ impl Screen {
             self.tell(every_pass);
             for (log, bar) in &self.tails {
                 let text = fs::read_to_string(log).unwrap_or_default();
-                bar.set_message(output::escape(text.lines().next_back().unwrap_or_default()));
+                bar.set_message(nodeferry_base::text::printable(
+                    text.lines().next_back().unwrap_or_default(),
+                ));
             }
         }
     }
 
     pub(super) fn finish(mut self) {
         self.tell(false);
-        self.tails.iter().for_each(|(_, bar)| bar.finish_and_clear());
+        self.tails
+            .iter()
+            .for_each(|(_, bar)| bar.finish_and_clear());
     }
 
     fn tell(&mut self, every_pass: bool) {
         while let Ok(event) = self.events.try_recv() {
             match event {
-                Event::PassFinished { lane, files, bytes, groups, .. }
-                    if every_pass || !groups.is_empty() =>
-                {
+                Event::PassFinished {
+                    lane,
+                    files,
+                    bytes,
+                    groups,
+                    ..
+                } if every_pass || !groups.is_empty() => {
                     let what = groups.first().map_or("train.log", String::as_str);
-                    detail(format_args!("{lane}  {what}, {}", output::amount(files, bytes)));
+                    detail(format_args!(
+                        "{lane}  {what}, {}",
+                        output::amount(files, bytes)
+                    ));
                 }
                 Event::Pruned { paths, .. } => detail(format_args!("pruned {}", paths.join(", "))),
                 Event::PassFailed { error, .. } | Event::PolicyFailed { error, .. } => {
@@ -80,11 +97,18 @@ pub(super) fn results(results: &Path, nodes: &[NodeId], config: &Path) -> Result
     output::note("");
     output::line(format_args!("The results are in {}", results.display()))?;
     for node in nodes {
-        let entries = fs::read_dir(results.join(node.as_str())).into_iter().flatten().flatten();
-        let mut names: Vec<_> =
-            entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+        let entries = fs::read_dir(results.join(node.as_str()))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut names: Vec<_> = entries
+            .map(|entry| entry.file_name().to_string_lossy().into_owned())
+            .collect();
         names.sort();
         output::line(format_args!("  {node}/  {}", names.join("  ")))?;
     }
-    output::line(format_args!("The config that did it is {}", config.display()))
+    output::line(format_args!(
+        "The config that did it is {}",
+        config.display()
+    ))
 }

@@ -8,9 +8,10 @@ use std::io;
 use std::process::ExitCode;
 
 use futures::future::{join, join_all};
-use nodeferry_engine::node::{Exec, NodeError, NodeLink, SIDE_BY_SIDE, Stream};
-use nodeferry_engine::place::Nodes;
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::node::{Exec, NodeError, NodeLink, SIDE_BY_SIDE, Stream};
+use nodeferry_cluster::place::Nodes;
+use print::{Piece, Printer};
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::{Semaphore, mpsc};
@@ -19,7 +20,6 @@ use tokio_util::sync::CancellationToken;
 use crate::interrupt::Interrupt;
 use crate::output;
 use crate::session::Session;
-use print::{Piece, Printer};
 
 pub(super) const OWN_FAILURE: u8 = 125;
 /// What a shell reports for a program whose output is no longer read.
@@ -63,13 +63,20 @@ struct Ended {
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let nodes = args.node.clone().map_or(Nodes::Every, Nodes::One);
-    let program = args.command.first().map(|program| program.to_string_lossy()).unwrap_or_default();
+    let program = args
+        .command
+        .first()
+        .map(|program| program.to_string_lossy())
+        .unwrap_or_default();
     let cluster = session.site()?.cluster_to_run(&program).await?;
     let links = NodeLink::to_each(&*cluster, &nodes, args.container.as_deref()).await?;
     let mut input = Vec::new();
     if args.all && args.stdin {
         // Nodes read at their own pace, and none may hold up another.
-        tokio::io::stdin().read_to_end(&mut input).await.map_err(unreadable)?;
+        tokio::io::stdin()
+            .read_to_end(&mut input)
+            .await
+            .map_err(unreadable)?;
     }
 
     let cancel = CancellationToken::new();
@@ -77,12 +84,21 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let interrupt = Interrupt::on_signal(move || stop.cancel())?;
     let printer = Printer::start(cancel.clone());
     let connecting = Semaphore::new(SIDE_BY_SIDE);
-    let run = Run { args: &args, json: session.json, input, printer: &printer, connecting, cancel };
+    let run = Run {
+        args: &args,
+        json: session.json,
+        input,
+        printer: &printer,
+        connecting,
+        cancel,
+    };
     let ended = join_all(links.into_iter().map(|(node, link)| run.on(node, link))).await;
 
     match printer.finish().await {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(BROKEN_PIPE.into()),
-        printed => printed.map_err(|error| Error::failure(format!("cannot print the output: {error}")))?,
+        printed => {
+            printed.map_err(|error| Error::failure(format!("cannot print the output: {error}")))?
+        }
     }
     match &ended[..] {
         [one] if session.json && !args.all => output::json(one)?,
@@ -90,7 +106,11 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         _ => {}
     }
     let highest = ended.iter().map(|ended| ended.exit_code).max();
-    Ok(interrupt.exit_code().or(highest).unwrap_or(OWN_FAILURE).into())
+    Ok(interrupt
+        .exit_code()
+        .or(highest)
+        .unwrap_or(OWN_FAILURE)
+        .into())
 }
 
 struct Run<'a> {
@@ -107,7 +127,10 @@ struct Run<'a> {
 impl Run<'_> {
     async fn on(&self, node: String, link: Result<NodeLink>) -> Ended {
         let (output, pieces) = mpsc::channel(4);
-        let mut ended = Ended { node, ..Ended::default() };
+        let mut ended = Ended {
+            node,
+            ..Ended::default()
+        };
         let (result, ()) = join(self.exec(link, output), self.show(pieces, &mut ended)).await;
         ended.exit_code = match &result {
             Ok(code) => *code,
@@ -138,12 +161,21 @@ impl Run<'_> {
             return Err(error);
         }
         let terminal = self.args.tty.then(terminal::follow).transpose()?;
-        let _raw = if self.args.tty && self.args.stdin { terminal::RawMode::enter() } else { None };
+        let _raw = if self.args.tty && self.args.stdin {
+            terminal::RawMode::enter()
+        } else {
+            None
+        };
 
         let (input, stdin) = mpsc::channel(4);
         let stdin = self.args.stdin.then_some(stdin);
-        let exec =
-            Exec { argv: self.args.command.clone(), stdin, terminal, output, cancel: self.cancel.clone() };
+        let exec = Exec {
+            argv: self.args.command.clone(),
+            stdin,
+            terminal,
+            output,
+            cancel: self.cancel.clone(),
+        };
         tokio::select! {
             code = link.exec(exec) => code,
             Err(error) = self.feed(input), if self.args.stdin => Err(unreadable(error)),
@@ -151,12 +183,18 @@ impl Run<'_> {
     }
 
     async fn feed(&self, input: mpsc::Sender<Vec<u8>>) -> io::Result<()> {
-        let mut source: Box<dyn AsyncRead + Unpin> =
-            if self.args.all { Box::new(&self.input[..]) } else { Box::new(tokio::io::stdin()) };
+        let mut source: Box<dyn AsyncRead + Unpin> = if self.args.all {
+            Box::new(&self.input[..])
+        } else {
+            Box::new(tokio::io::stdin())
+        };
         let mut piece = vec![0; Exec::MAX_INPUT];
         loop {
             // Cancelled first, so that the command cannot take a part of its input for the whole.
-            let length = source.read(&mut piece).await.inspect_err(|_| self.cancel.cancel())?;
+            let length = source
+                .read(&mut piece)
+                .await
+                .inspect_err(|_| self.cancel.cancel())?;
             if length == 0 || input.send(piece[..length].to_vec()).await.is_err() {
                 return Ok(());
             }
@@ -164,9 +202,14 @@ impl Run<'_> {
     }
 
     async fn show(&self, mut pieces: mpsc::Receiver<Piece>, ended: &mut Ended) {
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
         while let Some((stream, bytes)) = pieces.recv().await {
-            let pending = if stream == Stream::Stdout { &mut stdout } else { &mut stderr };
+            let pending = if stream == Stream::Stdout {
+                &mut stdout
+            } else {
+                &mut stderr
+            };
             pending.extend(bytes);
             match (self.json, self.args.all) {
                 (true, _) => {}
@@ -174,14 +217,17 @@ impl Run<'_> {
                 _ => self.printer.print((stream, std::mem::take(pending))).await,
             }
         }
-        for (stream, mut rest, text) in
-            [(Stream::Stdout, stdout, &mut ended.stdout), (Stream::Stderr, stderr, &mut ended.stderr)]
-        {
+        for (stream, mut rest, text) in [
+            (Stream::Stdout, stdout, &mut ended.stdout),
+            (Stream::Stderr, stderr, &mut ended.stderr),
+        ] {
             if self.json {
                 *text = String::from_utf8_lossy(&rest).into();
             } else if !rest.is_empty() {
                 rest.push(b'\n');
-                self.printer.print_lines(&ended.node, stream, &mut rest).await;
+                self.printer
+                    .print_lines(&ended.node, stream, &mut rest)
+                    .await;
             }
         }
     }

@@ -2,8 +2,8 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use nodeferry_engine::node::Stream;
-use nodeferry_sync::printable;
+use nodeferry_base::text::printable;
+use nodeferry_cluster::node::Stream;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -25,7 +25,9 @@ impl Printer {
         let thread = tokio::task::spawn_blocking(move || {
             while let Some((stream, bytes)) = pieces.blocking_recv() {
                 let written = match stream {
-                    Stream::Stdout => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
+                    Stream::Stdout => io::stdout()
+                        .write_all(&bytes)
+                        .and_then(|()| io::stdout().flush()),
                     Stream::Stderr => io::stderr().write_all(&bytes),
                 };
                 written.inspect_err(|_| cancel.cancel())?;
@@ -46,7 +48,8 @@ impl Printer {
             Stream::Stdout => io::stdout().is_terminal(),
             Stream::Stderr => io::stderr().is_terminal(),
         };
-        self.print((stream, take_lines(node, pending, on_terminal))).await;
+        self.print((stream, take_lines(node, pending, on_terminal)))
+            .await;
     }
 
     pub(super) async fn finish(self) -> io::Result<()> {
@@ -61,12 +64,23 @@ fn take_lines(node: &str, pending: &mut Vec<u8>, on_terminal: bool) -> Vec<u8> {
         pending.push(b'\n');
     }
     let mut printed = Vec::new();
-    let Some(end) = pending.iter().rposition(|&byte| byte == b'\n') else { return printed };
+    let Some(end) = pending.iter().rposition(|&byte| byte == b'\n') else {
+        return printed;
+    };
     for line in pending[..end].split(|&byte| byte == b'\n') {
         printed.extend([node, ": "].concat().bytes());
         if on_terminal {
-            let columns = line.strip_suffix(b"\r").unwrap_or(line).split(|&byte| byte == b'\t');
-            printed.extend(columns.map(printable).collect::<Vec<_>>().join("\t").bytes());
+            let columns = line
+                .strip_suffix(b"\r")
+                .unwrap_or(line)
+                .split(|&byte| byte == b'\t');
+            printed.extend(
+                columns
+                    .map(printable)
+                    .collect::<Vec<_>>()
+                    .join("\t")
+                    .bytes(),
+            );
         } else {
             printed.extend(line);
         }
@@ -92,7 +106,10 @@ mod tests {
     #[test]
     fn node_cannot_forge_anothers_line_on_a_terminal() {
         let mut pending = b"a\tb\rw2: \x1b[2Kfine\r\n".to_vec();
-        assert_eq!(take_lines("w1", &mut pending, true), b"w1: a\tb\\rw2: \\u{1b}[2Kfine\n");
+        assert_eq!(
+            take_lines("w1", &mut pending, true),
+            b"w1: a\tb\\rw2: \\u{1b}[2Kfine\n"
+        );
     }
 
     #[test]

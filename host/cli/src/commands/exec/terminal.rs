@@ -1,7 +1,7 @@
 //! The user's terminal, as `exec -t` mirrors it on a node.
 
-use nodeferry_engine::node::{Terminal, TerminalSize};
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::node::{Terminal, TerminalSize};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use tokio::signal::unix::{SignalKind, signal};
@@ -12,10 +12,13 @@ pub(super) fn follow() -> Result<Terminal> {
     let mut resized = signal(SignalKind::window_change())
         .map_err(|error| Error::failure(format!("cannot follow the terminal's size: {error}")))?;
     let (sizes, size) = watch::channel(current_size());
-    tokio::spawn(
-        async move { while resized.recv().await.is_some() && sizes.send(current_size()).is_ok() {} },
-    );
-    Ok(Terminal { kind: std::env::var("TERM").unwrap_or_else(|_| "xterm".into()), size })
+    tokio::spawn(async move {
+        while resized.recv().await.is_some() && sizes.send(current_size()).is_ok() {}
+    });
+    Ok(Terminal {
+        kind: std::env::var("TERM").unwrap_or_else(|_| "xterm".into()),
+        size,
+    })
 }
 
 fn current_size() -> TerminalSize {
@@ -23,10 +26,16 @@ fn current_size() -> TerminalSize {
         .into_iter()
         .filter_map(|stream| tcgetwinsize(stream).ok())
         .find(|size| size.ws_col > 0)
-        .map_or(TerminalSize { rows: 24, columns: 80 }, |size| TerminalSize {
-            rows: size.ws_row,
-            columns: size.ws_col,
-        })
+        .map_or(
+            TerminalSize {
+                rows: 24,
+                columns: 80,
+            },
+            |size| TerminalSize {
+                rows: size.ws_row,
+                columns: size.ws_col,
+            },
+        )
 }
 
 /// Passes every key, Ctrl-C too, to the node. Dropping it restores the terminal.

@@ -1,13 +1,14 @@
+mod settings;
 mod yaml;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use nodeferry_engine::config::Selection;
-use nodeferry_engine::manifest::{Manifest, Mode, Settings};
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::config::Selection;
 
+use self::settings::{Manifest, Mode, Settings};
 use crate::output;
 use crate::session::{Session, refuse};
 
@@ -38,20 +39,34 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         (_, true) => Mode::Apply,
         _ => Mode::Online,
     };
-    let Selection { namespace, selector } = session.selection();
+    let Selection {
+        namespace,
+        selector,
+    } = session.selection();
     refuse(
-        selector.map(|_| "-l").or(session.names_file().then_some("-f")),
+        selector
+            .map(|_| "-l")
+            .or(session.names_file().then_some("-f")),
         "FILE alone describes the cluster",
     )?;
     let settings = Settings::read(session.host()?, &args.settings, namespace.as_deref()).await?;
     let named = args.output.map(|path| session.environment.path(&path));
-    named.iter().try_for_each(|file| refuse_source(file, &settings))?;
-    let Manifest { objects, default_file } = settings.manifest(mode).await?;
+    named
+        .iter()
+        .try_for_each(|file| refuse_source(file, &settings))?;
+    let Manifest {
+        objects,
+        default_file,
+    } = settings.manifest(mode).await?;
 
-    let (file, text) = (named.or(default_file), yaml::documents(&objects));
+    let file = named.or(default_file);
+    let text = yaml::documents(&objects);
     if let Some(file) = &file {
         refuse_source(file, &settings)?;
-        let written = file.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(file, &text));
+        let written = file
+            .parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| fs::write(file, &text));
         written.map_err(|error| Error::io("write", file, error))?;
         output::note(format_args!("Wrote {}.", file.display()));
     }
@@ -60,8 +75,13 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     } else if args.apply {
         // The plugin tells of the template's other objects, since it may have left one alone.
         if let Some(object) = objects.last() {
-            let [kind, namespace, name] = ["/kind", "/metadata/namespace", "/metadata/name"]
-                .map(|part| object.pointer(part).and_then(|text| text.as_str()).unwrap_or_default());
+            let [kind, namespace, name] =
+                ["/kind", "/metadata/namespace", "/metadata/name"].map(|part| {
+                    object
+                        .pointer(part)
+                        .and_then(|text| text.as_str())
+                        .unwrap_or_default()
+                });
             output::line(format_args!("applied {kind} {namespace}/{name}"))?;
         }
     } else if file.is_none() {
@@ -71,8 +91,14 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
 }
 
 fn refuse_source(file: &Path, settings: &Settings) -> Result<()> {
-    let Ok(real) = file.canonicalize() else { return Ok(()) };
-    if settings.sources().iter().any(|source| source.canonicalize().is_ok_and(|source| source == real)) {
+    let Ok(real) = file.canonicalize() else {
+        return Ok(());
+    };
+    if settings
+        .sources()
+        .iter()
+        .any(|source| source.canonicalize().is_ok_and(|source| source == real))
+    {
         return Err(Error::usage(format!(
             "{} is an input, and would be lost. Pass another -o",
             file.display()

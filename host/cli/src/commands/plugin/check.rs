@@ -1,8 +1,8 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use nodeferry_engine::check::{Outcome, PolicyCheck, ProviderCheck, Verdict};
-use nodeferry_engine::{Error, ErrorKind, Result};
+use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_kit::check::{CheckOutcome, PolicyCheck, ProviderCheck, Verdict};
 use nodeferry_runtime::{PluginSource, Policy};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
@@ -38,7 +38,8 @@ pub(super) struct Args {
 
 pub(super) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let subject = Subject::find(args.subject, session).await?;
-    let (mut verdicts, mut printed) = (Vec::new(), Ok(()));
+    let mut verdicts = Vec::new();
+    let mut printed = Ok(());
     let report = |verdict: Verdict| {
         // Nothing may stop a check before its cleanup, not even a full disk.
         if !session.json && printed.is_ok() {
@@ -49,8 +50,11 @@ pub(super) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let mut interrupted = None;
     if subject.plugin.is_provider() {
         let cancel = CancellationToken::new();
-        let (host, config, node_type) = (session.host()?, subject.as_provider(), args.node_type.as_deref());
-        let check = ProviderCheck::prepare(host, config, node_type, args.timeout, cancel.clone()).await;
+        let host = session.host()?;
+        let config = subject.as_provider();
+        let node_type = args.node_type.as_deref();
+        let check =
+            ProviderCheck::prepare(host, config, node_type, args.timeout, cancel.clone()).await;
         let check = check.map_err(|error| without_config(error, &subject))?;
         require_grants(&check, &subject)?;
         // So far the plugin has run only with no grant.
@@ -62,23 +66,38 @@ pub(super) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
             cancel.cancel();
         })?;
         if !check.provider().is_read_only() {
-            output::note(format_args!("Checking in the clusters {}.", check.cluster_names().join(" and ")));
+            output::note(format_args!(
+                "Checking in the clusters {}.",
+                check.cluster_names().join(" and ")
+            ));
         }
         check.run(report).await;
         interrupted = interrupt.exit_code();
     } else {
-        policy_check(&subject, args.job.as_deref())?.run(report).await;
+        policy_check(&subject, args.job.as_deref())?
+            .run(report)
+            .await;
     }
     printed?;
-    let passed = interrupted.is_none() && verdicts.iter().all(|verdict| verdict.outcome != Outcome::Failed);
+    let passed = interrupted.is_none()
+        && verdicts
+            .iter()
+            .all(|verdict| verdict.outcome != CheckOutcome::Failed);
     conclude(&subject, &verdicts, passed, session)?;
     Ok(interrupted.unwrap_or(u8::from(!passed)).into())
 }
 
 fn policy_check(subject: &Subject, job: Option<&str>) -> Result<PolicyCheck> {
     let job = subject.job(job)?;
-    let limits = subject.file().map(|config| config.limits.clone()).unwrap_or_default();
-    let policy = Policy::new(subject.plugin.clone(), subject.policy_config(job.map(|(_, job)| job)), limits);
+    let limits = subject
+        .file()
+        .map(|config| config.limits.clone())
+        .unwrap_or_default();
+    let policy = Policy::new(
+        subject.plugin.clone(),
+        subject.policy_config(job.map(|(_, job)| job)),
+        limits,
+    );
     let policy = policy.map_err(|error| without_config(error.into(), subject))?;
     match job {
         Some((name, job)) => PolicyCheck::of_job(policy, name, job),
@@ -90,7 +109,9 @@ fn without_config(error: Error, subject: &Subject) -> Error {
     if subject.has_config() || error.kind() != ErrorKind::Usage {
         return error;
     }
-    Error::usage(format!("{error}\nThe plugin was given no config. Pass one with -f FILE or --config TEXT"))
+    Error::usage(format!(
+        "{error}\nThe plugin was given no config. Pass one with -f FILE or --config TEXT"
+    ))
 }
 
 /// One plain refusal, in place of a first rule that fails for want of a grant.
@@ -103,7 +124,9 @@ fn require_grants(check: &ProviderCheck, subject: &Subject) -> Result<()> {
         return Ok(());
     }
     let beside = match subject.plugin.source() {
-        PluginSource::File(path) => Some(path.with_file_name("nodeferry.yaml")).filter(|file| file.exists()),
+        PluginSource::File(path) => {
+            Some(path.with_file_name("nodeferry.yaml")).filter(|file| file.exists())
+        }
         _ => None,
     };
     let file = beside.map_or("FILE".to_owned(), |file| file.display().to_string());
@@ -114,26 +137,54 @@ fn require_grants(check: &ProviderCheck, subject: &Subject) -> Result<()> {
     )))
 }
 
-fn print(Verdict { rule, outcome, detail }: &Verdict) -> Result<()> {
-    let (name, claim, detail) = (rule.name, rule.claim, detail.as_deref().unwrap_or_default());
+fn print(
+    Verdict {
+        rule,
+        outcome,
+        detail,
+    }: &Verdict,
+) -> Result<()> {
+    let name = rule.name;
+    let claim = rule.claim;
+    let detail = detail.as_deref().unwrap_or_default();
     match outcome {
-        Outcome::Passed => output::line(format_args!("ok    {name:18}  {claim}")),
-        Outcome::Skipped => output::line(format_args!("skip  {name:18}  {detail}")),
-        Outcome::Failed => {
+        CheckOutcome::Passed => output::line(format_args!("ok    {name:18}  {claim}")),
+        CheckOutcome::Skipped => output::line(format_args!("skip  {name:18}  {detail}")),
+        CheckOutcome::Failed => {
             output::line(format_args!("FAIL  {name:18}  {claim}"))?;
-            detail.lines().try_for_each(|line| output::line(format_args!("        {line}")))
+            detail
+                .lines()
+                .try_for_each(|line| output::line(format_args!("        {line}")))
         }
     }
 }
 
-fn conclude(subject: &Subject, verdicts: &[Verdict], passed: bool, session: &Session) -> Result<()> {
+fn conclude(
+    subject: &Subject,
+    verdicts: &[Verdict],
+    passed: bool,
+    session: &Session,
+) -> Result<()> {
     let plugin = &subject.plugin;
     if session.json {
         return output::json(
             &json!({"plugin": plugin.name(), "digest": plugin.digest(), "passed": passed, "rules": verdicts}),
         );
     }
-    let count = |outcome| verdicts.iter().filter(|verdict| verdict.outcome == outcome).count();
-    let [passed, failed, skipped] = [Outcome::Passed, Outcome::Failed, Outcome::Skipped].map(count);
-    output::line(format_args!("{}: {passed} passed, {failed} failed, {skipped} skipped", plugin.name()))
+    let count = |outcome| {
+        verdicts
+            .iter()
+            .filter(|verdict| verdict.outcome == outcome)
+            .count()
+    };
+    let [passed, failed, skipped] = [
+        CheckOutcome::Passed,
+        CheckOutcome::Failed,
+        CheckOutcome::Skipped,
+    ]
+    .map(count);
+    output::line(format_args!(
+        "{}: {passed} passed, {failed} failed, {skipped} skipped",
+        plugin.name()
+    ))
 }

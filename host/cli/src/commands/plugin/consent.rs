@@ -1,8 +1,9 @@
 //! What a user must agree to before a provider is checked.
 
-use nodeferry_engine::check::ProviderCheck;
-use nodeferry_engine::config::consent::Request;
-use nodeferry_engine::{Config, Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::Config;
+use nodeferry_cluster::config::consent::ConsentRequest;
+use nodeferry_kit::check::ProviderCheck;
 use nodeferry_runtime::Grants;
 
 use super::subject::Subject;
@@ -14,7 +15,9 @@ use crate::session::Session;
 pub(super) fn obtain(check: &ProviderCheck, subject: &Subject, session: &Session) -> Result<()> {
     let unchosen = subject.file().filter(|_| !session.names_file());
     let mut deeds = Vec::new();
-    if let Some(gifts) = unchosen.and_then(|config| gifts(config, check.provider().grants(), session)) {
+    if let Some(gifts) =
+        unchosen.and_then(|config| gifts(config, check.provider().grants(), session))
+    {
         gifts.to_string().lines().for_each(output::note);
         deeds.push("use all that".to_owned());
     }
@@ -27,17 +30,21 @@ pub(super) fn obtain(check: &ProviderCheck, subject: &Subject, session: &Session
     if deeds.is_empty() {
         return Ok(());
     }
-    match output::confirm(&format!("Have plugin {} {}?", subject.plugin.name(), deeds.join(", "))) {
+    match output::confirm(&format!(
+        "Have plugin {} {}?",
+        subject.plugin.name(),
+        deeds.join(", ")
+    )) {
         Some(true) => Ok(()),
         Some(false) => Err(Error::failure("nothing was checked")),
-        None => {
-            Err(Error::usage("there was no answer, so nothing was checked. Pass --yes to skip the question"))
-        }
+        None => Err(Error::usage(
+            "there was no answer, so nothing was checked. Pass --yes to skip the question",
+        )),
     }
 }
 
 /// None without grants, since nothing can then leave the plugin.
-fn gifts(config: &Config, grants: &Grants, session: &Session) -> Option<Request> {
-    Request::of(config, grants, &session.environment)
+fn gifts(config: &Config, grants: &Grants, session: &Session) -> Option<ConsentRequest> {
+    ConsentRequest::of(config, grants, &session.environment)
         .filter(|request| *grants != Grants::default() && !request.deeds.is_empty())
 }

@@ -1,6 +1,7 @@
 use std::process::ExitCode;
 
-use nodeferry_engine::{Cluster, Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::Cluster;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -45,7 +46,8 @@ struct Whole<'a> {
 
 pub(super) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let subject = Subject::find(args.subject, session).await?;
-    let (plugin, description) = (&subject.plugin, subject.plugin.description());
+    let plugin = &subject.plugin;
+    let description = subject.plugin.description();
     let facts = Facts {
         summary: PluginSummary::of(plugin),
         optional_interfaces: plugin.optional_interfaces(),
@@ -58,14 +60,24 @@ pub(super) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         Err(error) => (None, Err(error)),
     };
     let grants_for_config = needed.is_some();
-    let needs = Needs { grants: needed.unwrap_or_else(|| description.grants.clone()) };
+    let needs = Needs {
+        grants: needed.unwrap_or_else(|| description.grants.clone()),
+    };
     if session.json {
-        output::json(&Whole { facts, needs, grants_for_config })?;
+        output::json(&Whole {
+            facts,
+            needs,
+            grants_for_config,
+        })?;
         return code;
     }
     yaml(&facts)?;
     if Kind::of(plugin) == Kind::Provider {
-        let whose = if grants_for_config { "this config" } else { "a typical config" };
+        let whose = if grants_for_config {
+            "this config"
+        } else {
+            "a typical config"
+        };
         output::line("")?;
         output::line(format_args!(
             "# What it asks for with {whose}. To allow that, put it under `provider`."
@@ -85,6 +97,7 @@ async fn needed(subject: &Subject, session: &Session) -> Result<Option<Value>> {
 
 fn yaml(value: &impl Serialize) -> Result<()> {
     let text = serde_saphyr::to_string(value);
-    let text = text.map_err(|error| Error::failure(format!("cannot write the result as YAML: {error}")))?;
+    let text =
+        text.map_err(|error| Error::failure(format!("cannot write the result as YAML: {error}")))?;
     text.lines().try_for_each(output::line)
 }

@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use nodeferry_engine::Result;
+use nodeferry_base::Result;
 
 use crate::output;
 use crate::session::Session;
@@ -12,7 +12,8 @@ use crate::site::PluginSummary;
 pub(super) struct Args {}
 
 pub(super) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
-    let (mut plugins, mut code) = (Vec::new(), ExitCode::SUCCESS);
+    let mut plugins = Vec::new();
+    let mut code = ExitCode::SUCCESS;
     for plugin in session.site()?.plugins().await? {
         match plugin {
             Ok(plugin) => plugins.push(plugin),
@@ -26,10 +27,18 @@ pub(super) async fn run(_: Args, session: &Session) -> Result<ExitCode> {
     if session.json {
         output::json(&plugins)?;
     } else {
-        let row = |PluginSummary { name, version, kind, summary, source, .. }| {
-            [name, kind, version, source, summary]
-        };
-        output::table(["NAME", "KIND", "VERSION", "SOURCE", "SUMMARY"], plugins.into_iter().map(row))?;
+        let row = |PluginSummary {
+                       name,
+                       version,
+                       kind,
+                       summary,
+                       source,
+                       ..
+                   }| { [name, kind, version, source, summary] };
+        output::table(
+            ["NAME", "KIND", "VERSION", "SOURCE", "SUMMARY"],
+            plugins.into_iter().map(row),
+        )?;
     }
     Ok(code)
 }

@@ -10,8 +10,8 @@ mod upload;
 
 use std::process::ExitCode;
 
-use nodeferry_engine::Result;
-use nodeferry_engine::job::Rollback;
+use nodeferry_base::Result;
+use nodeferry_jobs::Rollback;
 use nodeferry_runtime::Plugin;
 
 use super::reload;
@@ -31,7 +31,11 @@ enum Kind {
 
 impl Kind {
     fn of(plugin: &Plugin) -> Self {
-        if plugin.is_provider() { Self::Provider } else { Self::Policy }
+        if plugin.is_provider() {
+            Self::Provider
+        } else {
+            Self::Policy
+        }
     }
 
     fn name(self) -> &'static str {
@@ -44,7 +48,9 @@ impl Kind {
 
 /// Work with providers and policies
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  nodeferry plugin new my-cloud --kind provider\n  nodeferry plugin list")]
+#[command(
+    after_help = "Examples:\n  nodeferry plugin new my-cloud --kind provider\n  nodeferry plugin list"
+)]
 pub(crate) struct Args {
     #[command(subcommand)]
     command: Command,
@@ -62,7 +68,9 @@ enum Command {
     Upload(upload::UploadArgs),
     Activate(upload::ActivateArgs),
     /// Return the running watch to the plugin that it had before a swap. The config file stays as it is
-    #[command(after_help = "Examples:\n  nodeferry plugin rollback\n  nodeferry plugin rollback results")]
+    #[command(
+        after_help = "Examples:\n  nodeferry plugin rollback\n  nodeferry plugin rollback results"
+    )]
     Rollback {
         /// The job whose policy goes back [default: whatever was swapped last]
         job: Option<String>,
@@ -95,10 +103,23 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         Command::Pull(args) => registry::pull(args, session).await,
         Command::Upload(args) => upload::upload(args, session).await,
         Command::Activate(args) => upload::activate(args, session).await,
-        Command::Rollback { uploaded: Some(name), .. } => upload::roll_back(&name, session).await,
-        Command::Rollback { job, provider, uploaded: None } => {
-            let which =
-                job.map_or(if provider { Rollback::Provider } else { Rollback::Latest }, Rollback::Job);
+        Command::Rollback {
+            uploaded: Some(name),
+            ..
+        } => upload::roll_back(&name, session).await,
+        Command::Rollback {
+            job,
+            provider,
+            uploaded: None,
+        } => {
+            let which = job.map_or(
+                if provider {
+                    Rollback::Provider
+                } else {
+                    Rollback::Latest
+                },
+                Rollback::Job,
+            );
             reload::report(&session.site()?.roll_back(which).await?, session)
         }
     }

@@ -4,8 +4,9 @@
 
 use std::path::Path;
 
-use nodeferry_engine::config::{JobConfig, Selection};
-use nodeferry_engine::{Config, Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::Config;
+use nodeferry_cluster::config::{JobConfig, Selection};
 use nodeferry_runtime::{Plugin, PluginSource};
 use serde_json::Value;
 
@@ -34,11 +35,19 @@ pub(super) struct Subject {
 impl Subject {
     pub(super) async fn find(args: Args, session: &Session) -> Result<Self> {
         let environment = &session.environment;
-        let (source, config) = match args.plugin.as_deref().map(|text| environment.plugin(text)) {
+        let (source, config) = match args
+            .plugin
+            .as_deref()
+            .map(|text| PluginSource::typed(text, environment))
+        {
             Some(PluginSource::File(folder)) if folder.is_dir() => {
                 let own = folder.join("nodeferry.yaml");
                 let is_used = own.exists() && !session.names_file();
-                let config = if is_used { Config::load(&own, environment) } else { session.config() };
+                let config = if is_used {
+                    Config::load(&own, environment)
+                } else {
+                    session.config()
+                };
                 (built(&folder)?, config?)
             }
             Some(source) => (source, session.config()?),
@@ -47,21 +56,32 @@ impl Subject {
                 (default(environment.current_folder(), &config)?, config)
             }
         };
-        let given = args.config.map(|text| serde_saphyr::from_str(&text)).transpose().map_err(|error| {
-            Error::usage(format!(
-                "--config is not YAML, such as '{{every: 5m}}': {}",
-                error.without_snippet()
-            ))
-        })?;
+        let given = args
+            .config
+            .map(|text| serde_saphyr::from_str(&text))
+            .transpose()
+            .map_err(|error| {
+                Error::usage(format!(
+                    "--config is not YAML, such as '{{every: 5m}}': {}",
+                    error.without_snippet()
+                ))
+            })?;
         let plugin = session.host()?.load_plugin(&source, &config).await?;
         // A file that is named as a policy may turn out to be a provider.
         let is_named = if plugin.is_provider() {
             same(&config.provider.plugin, &source)
         } else {
-            config.sync.values().any(|job| same(&job.policy.plugin, &source))
+            config
+                .sync
+                .values()
+                .any(|job| same(&job.policy.plugin, &source))
         };
         let is_meant = config.file.is_some() && (session.names_file() || is_named);
-        Ok(Self { plugin, given, file: is_meant.then_some(config) })
+        Ok(Self {
+            plugin,
+            given,
+            file: is_meant.then_some(config),
+        })
     }
 
     pub(super) fn has_config(&self) -> bool {
@@ -90,13 +110,21 @@ impl Subject {
         let Some(name) = name else {
             return Ok(jobs.find(|(_, job)| same(&job.policy.plugin, self.plugin.source())));
         };
-        let missing =
-            || Error::usage(format!("no config for this plugin has a job {name}. Name its file with -f"));
-        jobs.find(|(own, _)| *own == name).map(Some).ok_or_else(missing)
+        let missing = || {
+            Error::usage(format!(
+                "no config for this plugin has a job {name}. Name its file with -f"
+            ))
+        };
+        jobs.find(|(own, _)| *own == name)
+            .map(Some)
+            .ok_or_else(missing)
     }
 
     pub(super) fn policy_config(&self, job: Option<&JobConfig>) -> Value {
-        self.given.clone().or_else(|| Some(job?.policy.config.clone())).unwrap_or_default()
+        self.given
+            .clone()
+            .or_else(|| Some(job?.policy.config.clone()))
+            .unwrap_or_default()
     }
 
     pub(super) fn file(&self) -> Option<&Config> {

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use nodeferry_engine::config::document::read_text;
-use nodeferry_engine::depot::Upload;
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::config::document::read_text;
+use nodeferry_registry::Upload;
 use nodeferry_runtime::PluginSource;
 use nodeferry_server::client::{Activation, Client};
 use serde_json::json;
@@ -16,8 +16,10 @@ use crate::session::Session;
 
 /// Send a plugin to the server, where a config names it as uploaded:NAME, and print its digest
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  nodeferry plugin upload ./plugin.wasm mine\n  \
-                        nodeferry plugin upload ./plugin.wasm mine --signature plugin.sig")]
+#[command(
+    after_help = "Examples:\n  nodeferry plugin upload ./plugin.wasm mine\n  \
+                        nodeferry plugin upload ./plugin.wasm mine --signature plugin.sig"
+)]
 pub(super) struct UploadArgs {
     /// A .wasm file, or a built-in's name
     plugin: String,
@@ -41,18 +43,36 @@ pub(super) struct ActivateArgs {
 }
 
 pub(super) async fn upload(args: UploadArgs, session: &Session) -> Result<ExitCode> {
-    let (server, source) = (server(session)?, session.environment.plugin(&args.plugin));
-    if matches!(source, PluginSource::Registry(_) | PluginSource::Uploaded(_)) {
+    let server = server(session)?;
+    let source = PluginSource::typed(&args.plugin, &session.environment);
+    if matches!(
+        source,
+        PluginSource::Registry(_) | PluginSource::Uploaded(_)
+    ) {
         return Err(Error::usage(format!(
             "{source} is no file. `nodeferry plugin pull -o FILE` fetches one"
         )));
     }
-    let component =
-        source.read().map_err(|failure| Error::from(failure).context(format_args!("plugin {source}")))?;
-    let signature = args.signature.map(|file| signature(&session.environment.path(&file))).transpose()?;
-    let (name, digest) = (&args.name, nodeferry_runtime::digest(&component));
-    let is_active =
-        server.upload(name, Upload { component: component.into(), signature }).await?.active == digest;
+    let component = source
+        .read()
+        .map_err(|failure| Error::from(failure).context(format_args!("plugin {source}")))?;
+    let signature = args
+        .signature
+        .map(|file| signature(&session.environment.path(&file)))
+        .transpose()?;
+    let name = &args.name;
+    let digest = nodeferry_runtime::digest(&component);
+    let is_active = server
+        .upload(
+            name,
+            Upload {
+                component: component.into(),
+                signature,
+            },
+        )
+        .await?
+        .active
+        == digest;
     if session.json {
         output::json(&json!({"name": name, "digest": digest, "active": is_active}))?;
     } else {
@@ -66,7 +86,10 @@ pub(super) async fn upload(args: UploadArgs, session: &Session) -> Result<ExitCo
 }
 
 pub(super) async fn activate(args: ActivateArgs, session: &Session) -> Result<ExitCode> {
-    report(&server(session)?.activate(&args.name, args.digest).await?, session)
+    report(
+        &server(session)?.activate(&args.name, args.digest).await?,
+        session,
+    )
 }
 
 pub(super) async fn roll_back(name: &str, session: &Session) -> Result<ExitCode> {
@@ -86,7 +109,10 @@ fn server(session: &Session) -> Result<Client> {
 fn signature(file: &Path) -> Result<String> {
     let fault = |why: &str| Error::usage(format!("{}: {why}. Check --signature", file.display()));
     let text = read_text(file, 1 << 20).map_err(|why| fault(&why))?;
-    let is_base64 = text.trim().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte));
+    let is_base64 = text
+        .trim()
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte));
     if is_base64 {
         Ok(text.trim().to_owned())
     } else {
@@ -98,10 +124,13 @@ fn report(Activation { plugin, swaps }: &Activation, session: &Session) -> Resul
     if session.json {
         output::json(&json!({"name": plugin.name, "digest": plugin.active, "swaps": swaps}))?;
     } else {
-        output::line(format_args!("uploaded:{} is {}", plugin.name, plugin.active))?;
-        swaps
-            .iter()
-            .try_for_each(|one| output::line(format_args!("{}: {}", one.cluster, describe(&one.swap))))?;
+        output::line(format_args!(
+            "uploaded:{} is {}",
+            plugin.name, plugin.active
+        ))?;
+        swaps.iter().try_for_each(|one| {
+            output::line(format_args!("{}: {}", one.cluster, describe(&one.swap)))
+        })?;
     }
     Ok(ExitCode::SUCCESS)
 }

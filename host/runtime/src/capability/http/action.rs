@@ -20,7 +20,9 @@ pub(super) struct Action<'a> {
 
 /// The values of a form's fields that any server might take for `name`.
 fn fields(body: &[u8], name: &str) -> Vec<String> {
-    let fields = body.split(|byte| *byte == b';').flat_map(url::form_urlencoded::parse);
+    let fields = body
+        .split(|byte| *byte == b';')
+        .flat_map(url::form_urlencoded::parse);
     let named = fields.filter(|(key, _)| key.trim().eq_ignore_ascii_case(name));
     named.map(|(_, value)| value.into_owned()).take(2).collect()
 }
@@ -28,7 +30,8 @@ fn fields(body: &[u8], name: &str) -> Vec<String> {
 impl<'a> Action<'a> {
     /// Knows the query protocol and the JSON one. In the others, the method and path are the action.
     pub(super) fn of(request: &'a http::Request<Vec<u8>>) -> Option<Self> {
-        let (uri, body) = (request.uri(), request.body().as_slice());
+        let uri = request.uri();
+        let body = request.body().as_slice();
         if request.method() != Method::POST
             || (uri.path(), uri.query()) != ("/", None)
             || request.headers().contains_key(CONTENT_ENCODING)
@@ -38,12 +41,23 @@ impl<'a> Action<'a> {
             return None;
         }
         let header = |name: &str| -> Vec<&str> {
-            request.headers().get_all(name).iter().map(|value| value.to_str().unwrap_or_default()).collect()
+            request
+                .headers()
+                .get_all(name)
+                .iter()
+                .map(|value| value.to_str().unwrap_or_default())
+                .collect()
         };
-        let name = match (&*header(CONTENT_TYPE.as_str()), &*header("x-amz-target"), &*fields(body, "Action"))
-        {
+        let name = match (
+            &*header(CONTENT_TYPE.as_str()),
+            &*header("x-amz-target"),
+            &*fields(body, "Action"),
+        ) {
             (
-                ["application/x-www-form-urlencoded" | "application/x-www-form-urlencoded; charset=utf-8"],
+                [
+                    "application/x-www-form-urlencoded"
+                    | "application/x-www-form-urlencoded; charset=utf-8",
+                ],
                 [],
                 [name],
             ) => name.clone(),
@@ -52,14 +66,16 @@ impl<'a> Action<'a> {
             }
             _ => return None,
         };
-        let is_word =
-            (1..=128).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        let is_word = (1..=128).contains(&name.len())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric());
         is_word.then_some(Self { name, body })
     }
 
     /// None if it is absent, or occurs twice.
     pub(super) fn parameter(&self, name: &str) -> Option<String> {
-        <[String; 1]>::try_from(fields(self.body, name)).ok().map(|[value]| value)
+        <[String; 1]>::try_from(fields(self.body, name))
+            .ok()
+            .map(|[value]| value)
     }
 }
 
@@ -75,7 +91,8 @@ pub(super) fn check(
     Err(denied(format!(
         "the credential {credential} does not sign {}. To allow it, add to `credentials.{credential}.aws.actions`: \
          \"{}:{name}\"",
-        action.map_or("a request that is not plainly one action", |action| &action.name),
+        action.map_or("a request that is not plainly one action", |action| &action
+            .name),
         signing.service(),
     )))
 }
@@ -91,13 +108,18 @@ mod tests {
     fn action(line: &str, headers: &[(&str, &str)], body: &str) -> Option<String> {
         let (method, uri) = line.split_once(' ').unwrap();
         let request = http::Request::builder().method(method).uri(uri);
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let request = headers.iter().fold(request, |request, (name, value)| {
+            request.header(*name, *value)
+        });
         Action::of(&request.body(body.into()).unwrap()).map(|action| action.name)
     }
 
     #[test]
     fn an_action_is_read_from_a_form_or_a_target() {
-        assert_eq!(action("POST /", &[FORM], "A=1&%41ction=L%6Fok").unwrap(), "Look");
+        assert_eq!(
+            action("POST /", &[FORM], "A=1&%41ction=L%6Fok").unwrap(),
+            "Look"
+        );
         assert_eq!(action("POST /", &[JSON, TARGET], "{}").unwrap(), "Look");
     }
 
@@ -112,11 +134,19 @@ mod tests {
             ("POST /", &[FORM], "Action=Look&Operation=Destroy"),
             ("POST /", &[FORM], "Action=Look,Destroy"),
             ("POST /", &[FORM, TARGET], "Action=Look"),
-            ("POST /", &[FORM, ("content-encoding", "gzip")], "Action=Look"),
+            (
+                "POST /",
+                &[FORM, ("content-encoding", "gzip")],
+                "Action=Look",
+            ),
             ("POST /", &[JSON, TARGET, TARGET], "{}"),
             ("POST /", &[JSON, TARGET], r#"{"a": "&Action=Destroy&"}"#),
         ] {
-            assert_eq!(action(line, headers, body), None, "{line} {headers:?} {body}");
+            assert_eq!(
+                action(line, headers, body),
+                None,
+                "{line} {headers:?} {body}"
+            );
         }
     }
 }

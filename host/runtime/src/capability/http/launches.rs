@@ -41,7 +41,10 @@ pub(super) struct Reservation {
 
 impl Launches {
     pub(crate) fn of(count: u32) -> Self {
-        Self(Mutex::new(Tally { left: count, repeatable: HashSet::new() }))
+        Self(Mutex::new(Tally {
+            left: count,
+            repeatable: HashSet::new(),
+        }))
     }
 
     pub(super) fn reserve(
@@ -56,24 +59,36 @@ impl Launches {
         };
         let uncountable = || refusal("sent EC2 a request whose instances the host cannot count");
         let action = action.ok_or_else(uncountable)?;
-        if UNCOUNTABLE.iter().any(|name| name.eq_ignore_ascii_case(&action.name)) {
+        if UNCOUNTABLE
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(&action.name))
+        {
             return Err(uncountable());
         }
         if !action.name.eq_ignore_ascii_case("RunInstances") {
             return Ok(None);
         }
-        let count: u32 =
-            action.parameter("MaxCount").and_then(|count| count.parse().ok()).ok_or_else(uncountable)?;
+        let count: u32 = action
+            .parameter("MaxCount")
+            .and_then(|count| count.parse().ok())
+            .ok_or_else(uncountable)?;
         // Neither an origin nor a credential's name holds a line break.
         let mut hasher = blake3::Hasher::new();
-        hasher.update(format!("{origin}\n{credential}\n").as_bytes()).update(body);
-        let (mut tally, request) = (self.0.lock(), hasher.finalize());
+        hasher
+            .update(format!("{origin}\n{credential}\n").as_bytes())
+            .update(body);
+        let mut tally = self.0.lock();
+        let request = hasher.finalize();
         if tally.repeatable.contains(&request) {
             return Ok(None);
         }
         let left = tally.left.checked_sub(count);
-        tally.left = left.ok_or_else(|| refusal("tried to launch more instances than it was asked for"))?;
-        if action.parameter("ClientToken").is_some_and(|token| !token.trim().is_empty()) {
+        tally.left =
+            left.ok_or_else(|| refusal("tried to launch more instances than it was asked for"))?;
+        if action
+            .parameter("ClientToken")
+            .is_some_and(|token| !token.trim().is_empty())
+        {
             tally.repeatable.insert(request);
         }
         Ok(Some(Reservation { count, request }))
@@ -84,7 +99,8 @@ impl Launches {
         let says = |code| String::from_utf8_lossy(response.body()).contains(code);
         let status = response.status();
         if status.is_client_error()
-            || status.is_server_error() && (says("<Code>Insufficient") || says("<Code>RequestLimitExceeded"))
+            || status.is_server_error()
+                && (says("<Code>Insufficient") || says("<Code>RequestLimitExceeded"))
         {
             let mut tally = self.0.lock();
             tally.left += reservation.count;
@@ -102,12 +118,31 @@ mod tests {
         launch_at(launches, "https://east.test", "aws", fields, status)
     }
 
-    fn launch_at(launches: &Launches, origin: &str, credential: &str, fields: &str, status: u16) -> bool {
-        let request = http::Request::post("/").header("content-type", "application/x-www-form-urlencoded");
-        let request = request.body(format!("Action=RunInstances&{fields}").into_bytes()).unwrap();
-        let response = http::Response::builder().status(status).body(Bytes::new()).unwrap();
-        let reserved = launches.reserve(origin, credential, Action::of(&request).as_ref(), request.body());
-        reserved.map(|reservation| reservation.map(|made| launches.settle(made, &response))).is_ok()
+    fn launch_at(
+        launches: &Launches,
+        origin: &str,
+        credential: &str,
+        fields: &str,
+        status: u16,
+    ) -> bool {
+        let request =
+            http::Request::post("/").header("content-type", "application/x-www-form-urlencoded");
+        let request = request
+            .body(format!("Action=RunInstances&{fields}").into_bytes())
+            .unwrap();
+        let response = http::Response::builder()
+            .status(status)
+            .body(Bytes::new())
+            .unwrap();
+        let reserved = launches.reserve(
+            origin,
+            credential,
+            Action::of(&request).as_ref(),
+            request.body(),
+        );
+        reserved
+            .map(|reservation| reservation.map(|made| launches.settle(made, &response)))
+            .is_ok()
     }
 
     #[test]
@@ -125,8 +160,15 @@ mod tests {
     #[test]
     fn a_token_counts_again_in_another_region_or_account() {
         let launches = Launches::of(1);
-        let at =
-            |origin, credential| launch_at(&launches, origin, credential, "MaxCount=1&ClientToken=a", 200);
+        let at = |origin, credential| {
+            launch_at(
+                &launches,
+                origin,
+                credential,
+                "MaxCount=1&ClientToken=a",
+                200,
+            )
+        };
         assert!(at("https://east.test", "aws"));
         assert!(!at("https://west.test", "aws"));
         assert!(!at("https://east.test", "other"));

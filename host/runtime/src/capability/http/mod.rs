@@ -26,22 +26,25 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 impl Host for Call {
     async fn send(&mut self, request: Request) -> Result<Response, Error> {
         let access = self.access()?;
-        let patience = request
-            .timeout_ms
-            .map_or(DEFAULT_TIMEOUT, |milliseconds| Duration::from_millis(milliseconds.into()));
+        let patience = request.timeout_ms.map_or(DEFAULT_TIMEOUT, |milliseconds| {
+            Duration::from_millis(milliseconds.into())
+        });
         let url = request::url(&request.url)?;
-        let Ok(response) = tokio::time::timeout(patience, exchange(&access, &url, request)).await else {
-            let (origin, patience) =
-                (url.origin().ascii_serialization(), humantime::format_duration(patience));
+        let Ok(response) = tokio::time::timeout(patience, exchange(&access, &url, request)).await
+        else {
+            let origin = url.origin().ascii_serialization();
+            let patience = humantime::format_duration(patience);
             return Err(ErrorKind::Unavailable
                 .because(format!("{origin} did not answer within {patience}"))
                 .into());
         };
         let (head, body) = response?.into_parts();
-        let headers = head
-            .headers
-            .iter()
-            .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned()));
+        let headers = head.headers.iter().map(|(name, value)| {
+            (
+                name.to_string(),
+                String::from_utf8_lossy(value.as_bytes()).into_owned(),
+            )
+        });
         Ok(Response {
             status: head.status.as_u16(),
             headers: headers.collect(),
@@ -51,23 +54,38 @@ impl Host for Call {
     }
 }
 
-async fn exchange(access: &Access, url: &Url, mut asked: Request) -> Result<http::Response<Bytes>, Failure> {
+async fn exchange(
+    access: &Access,
+    url: &Url,
+    mut asked: Request,
+) -> Result<http::Response<Bytes>, Failure> {
     let name = asked.credential.take();
     if let Some(name) = name.as_deref().filter(|name| !is_plain_name(name)) {
         return Err(denied(format!("{} cannot name a credential", quoted(name))));
     }
     let covering = access.grants.for_http(url, name.as_deref())?;
-    let credential =
-        name.as_deref().map(|name| Ok::<_, Failure>((name, usable(access, name, url)?))).transpose()?;
+    let credential = name
+        .as_deref()
+        .map(|name| Ok::<_, Failure>((name, usable(access, name, url)?)))
+        .transpose()?;
     let request = request::build(url, asked, credential.map(|(_, credential)| credential))?;
 
     let origin = url.origin().ascii_serialization();
     let mut launch = None;
-    if let Some((name, Credential { secret: Secret::Aws(signing), .. })) = credential {
+    if let Some((
+        name,
+        Credential {
+            secret: Secret::Aws(signing),
+            ..
+        },
+    )) = credential
+    {
         let action = Action::of(&request);
         action::check(name, signing, action.as_ref())?;
         if access.max_nodes.is_some() && signing.service() == "ec2" {
-            launch = access.launches.reserve(&origin, name, action.as_ref(), request.body())?;
+            launch = access
+                .launches
+                .reserve(&origin, name, action.as_ref(), request.body())?;
         }
     }
 
@@ -83,7 +101,11 @@ async fn exchange(access: &Access, url: &Url, mut asked: Request) -> Result<http
     }
 
     let line = format!("{} {origin}", request.method());
-    let delivery = Delivery { addresses: &addresses, credential, most_bytes: HTTP_BODY_BYTES };
+    let delivery = Delivery {
+        addresses: &addresses,
+        credential,
+        most_bytes: HTTP_BODY_BYTES,
+    };
     let response = access.backends.http.send(request, delivery).await?;
     tracing::debug!("{line}: {}", response.status());
     if let Some(launch) = launch {
@@ -103,13 +125,18 @@ fn usable<'a>(access: &'a Access, name: &str, url: &Url) -> Result<&'a Credentia
              `hosts: [{:?}]`",
             url.host_str().unwrap_or_default()
         ))),
-        Some(Credential { secret: Secret::SshKey(_), .. }) => {
-            Err(denied(format!("the credential {name} is an SSH key, which no request can use")))
-        }
-        Some(credential) if url.scheme() == "http" && !credential.allow_http => Err(denied(format!(
-            "the credential {name} would be sent unencrypted. Use https, or add to `credentials.{name}`: \
-             allow_http: true"
+        Some(Credential {
+            secret: Secret::SshKey(_),
+            ..
+        }) => Err(denied(format!(
+            "the credential {name} is an SSH key, which no request can use"
         ))),
+        Some(credential) if url.scheme() == "http" && !credential.allow_http => {
+            Err(denied(format!(
+                "the credential {name} would be sent unencrypted. Use https, or add to `credentials.{name}`: \
+             allow_http: true"
+            )))
+        }
         Some(credential) => Ok(credential),
     }
 }

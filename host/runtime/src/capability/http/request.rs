@@ -46,19 +46,32 @@ fn malformed(message: String) -> Failure {
 }
 
 pub(super) fn url(text: &str) -> Result<Url, Failure> {
-    let parsed = (text.len() <= MOST_HEAD_BYTES).then(|| Url::parse(text).ok()).flatten();
+    let parsed = (text.len() <= MOST_HEAD_BYTES)
+        .then(|| Url::parse(text).ok())
+        .flatten();
     let Some(mut url) = parsed.filter(|url| matches!(url.scheme(), "http" | "https")) else {
-        return Err(malformed(format!("{} is not an http or https URL", quoted(text))));
+        return Err(malformed(format!(
+            "{} is not an http or https URL",
+            quoted(text)
+        )));
     };
     if !url.username().is_empty() || url.password().is_some() {
-        return Err(malformed("a URL may hold no user or password: name a credential".to_owned()));
+        return Err(malformed(
+            "a URL may hold no user or password: name a credential".to_owned(),
+        ));
     }
     // A denial offers the host as a grant, where a `*` would mean more than this one.
     let is_plain = |name: &str| {
-        name.len() <= 254 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        name.len() <= 254
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
     };
     if !url.domain().is_none_or(is_plain) {
-        return Err(malformed(format!("{} has no valid host name", quoted(text))));
+        return Err(malformed(format!(
+            "{} has no valid host name",
+            quoted(text)
+        )));
     }
     url.set_fragment(None);
     Ok(url)
@@ -69,7 +82,12 @@ pub(super) fn build(
     asked: Request,
     credential: Option<&Credential>,
 ) -> Result<http::Request<Vec<u8>>, Failure> {
-    let Request { method, headers, body, .. } = asked;
+    let Request {
+        method,
+        headers,
+        body,
+        ..
+    } = asked;
     if !METHODS.contains(&method.as_str()) {
         return Err(denied(format!(
             "may not use the method {}, only {}",
@@ -77,17 +95,24 @@ pub(super) fn build(
             METHODS.join(", ")
         )));
     }
-    let head_bytes: usize = headers.iter().map(|(name, value)| name.len() + value.len()).sum();
-    if headers.len() > MOST_HEADERS || head_bytes > MOST_HEAD_BYTES || body.len() > HTTP_BODY_BYTES {
+    let head_bytes: usize = headers
+        .iter()
+        .map(|(name, value)| name.len() + value.len())
+        .sum();
+    if headers.len() > MOST_HEADERS || head_bytes > MOST_HEAD_BYTES || body.len() > HTTP_BODY_BYTES
+    {
         return Err(ErrorKind::OverLimit.because(format!(
             "its request is over the limit of {MOST_HEADERS} headers, {} KiB of them, or a body of {} MiB",
             MOST_HEAD_BYTES >> 10,
             HTTP_BODY_BYTES >> 20
         )));
     }
-    let mut request = http::Request::builder().method(method.as_str()).uri(url.as_str());
+    let mut request = http::Request::builder()
+        .method(method.as_str())
+        .uri(url.as_str());
     for (text, value) in headers {
-        let (Ok(name), Ok(value)) = (HeaderName::try_from(&text), HeaderValue::try_from(value)) else {
+        let (Ok(name), Ok(value)) = (HeaderName::try_from(&text), HeaderValue::try_from(value))
+        else {
             return Err(malformed(format!(
                 "the header {} has a character that HTTP does not allow",
                 quoted(&text)
@@ -96,11 +121,16 @@ pub(super) fn build(
         if FOR_THE_HOST.contains(&name.as_str())
             || credential.is_some_and(|credential| reserves(credential, &name))
         {
-            return Err(denied(format!("may not set the header {}, which is the host's", quoted(&text))));
+            return Err(denied(format!(
+                "may not set the header {}, which is the host's",
+                quoted(&text)
+            )));
         }
         request = request.header(name, value);
     }
-    request.body(body).map_err(|error| malformed(format!("its request is malformed: {error}")))
+    request
+        .body(body)
+        .map_err(|error| malformed(format!("its request is malformed: {error}")))
 }
 
 fn reserves(credential: &Credential, name: &HeaderName) -> bool {

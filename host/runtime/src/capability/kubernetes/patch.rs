@@ -34,7 +34,10 @@ fn opaque() -> Failure {
 fn reaches_labels(pointer: &str) -> bool {
     // The server reads `x/metadata` as `/metadata`, and may read `/` as the whole object.
     !pointer.starts_with('/')
-        || matches!(pointer, "/" | "/metadata" | "/metadata/" | "/metadata/labels")
+        || matches!(
+            pointer,
+            "/" | "/metadata" | "/metadata/" | "/metadata/labels"
+        )
         || pointer.starts_with("/metadata/labels/")
 }
 
@@ -51,9 +54,14 @@ impl Operation {
         if self.op == "test" || !reaches_labels(&self.path) {
             return Ok(());
         }
-        let key =
-            self.path.strip_prefix("/metadata/labels/").filter(|key| !key.is_empty() && !key.contains('/'));
-        let key = key.ok_or_else(opaque)?.replace("~1", "/").replace("~0", "~");
+        let key = self
+            .path
+            .strip_prefix("/metadata/labels/")
+            .filter(|key| !key.is_empty() && !key.contains('/'));
+        let key = key
+            .ok_or_else(opaque)?
+            .replace("~1", "/")
+            .replace("~0", "~");
         match self.op.as_str() {
             "add" | "replace" => set(labels, key, &self.value),
             "remove" => {
@@ -76,12 +84,18 @@ impl Patch {
     /// Refuses a patch whose effect on the labels is not plain.
     pub(super) fn labels_after(&self, mut labels: Labels) -> Result<Labels, Failure> {
         match self {
-            Self::Operations(operations) => operations.iter().try_for_each(|step| step.apply(&mut labels))?,
+            Self::Operations(operations) => operations
+                .iter()
+                .try_for_each(|step| step.apply(&mut labels))?,
             Self::Merge(patch) => {
-                let metadata =
-                    patch.get("metadata").map(|part| part.as_object().ok_or_else(opaque)).transpose()?;
+                let metadata = patch
+                    .get("metadata")
+                    .map(|part| part.as_object().ok_or_else(opaque))
+                    .transpose()?;
                 let changes = metadata.and_then(|metadata| metadata.get("labels"));
-                let changes = changes.map(|part| part.as_object().ok_or_else(opaque)).transpose()?;
+                let changes = changes
+                    .map(|part| part.as_object().ok_or_else(opaque))
+                    .transpose()?;
                 for (key, value) in changes.into_iter().flatten() {
                     match value {
                         Value::Null => drop(labels.remove(key)),
@@ -99,16 +113,32 @@ impl Patch {
         let (body, is_stale) = match self {
             Self::Merge(patch) => {
                 let mut patch = patch.clone();
-                let metadata =
-                    patch.entry("metadata").or_insert(json!({})).as_object_mut().ok_or_else(opaque)?;
+                let metadata = patch
+                    .entry("metadata")
+                    .or_insert(json!({}))
+                    .as_object_mut()
+                    .ok_or_else(opaque)?;
                 let named = metadata.insert("resourceVersion".to_owned(), json!(version));
-                (Value::from(patch), named.is_some_and(|named| named != version))
+                (
+                    Value::from(patch),
+                    named.is_some_and(|named| named != version),
+                )
             }
             Self::Operations(operations) => {
-                let is_stale = operations.iter().any(|step| step.path == VERSION && step.value != version);
+                let is_stale = operations
+                    .iter()
+                    .any(|step| step.path == VERSION && step.value != version);
                 // Its `test` of the version has passed here. The server would call a failed one invalid.
-                let steps = operations.iter().filter(|step| step.path != VERSION).map(|step| json!(step));
-                (steps.chain([json!({"op": "add", "path": VERSION, "value": version})]).collect(), is_stale)
+                let steps = operations
+                    .iter()
+                    .filter(|step| step.path != VERSION)
+                    .map(|step| json!(step));
+                (
+                    steps
+                        .chain([json!({"op": "add", "path": VERSION, "value": version})])
+                        .collect(),
+                    is_stale,
+                )
             }
         };
         if is_stale {
@@ -163,14 +193,24 @@ mod tests {
             json!([{"op": "move", "from": "/metadata/labels/c", "path": "/spec/x"}]),
             json!([{"op": "copy", "from": "/spec/x", "path": "/metadata/labels/c"}]),
         ] {
-            assert_eq!(labels_after(json.clone()).unwrap_err().kind, ErrorKind::Denied, "{json}");
+            assert_eq!(
+                labels_after(json.clone()).unwrap_err().kind,
+                ErrorKind::Denied,
+                "{json}"
+            );
         }
     }
 
     #[test]
     fn a_patch_is_pinned_to_the_version_that_was_checked() {
-        assert_eq!(patch(json!({})).only_at("7"), Ok(json!({"metadata": {"resourceVersion": "7"}})));
-        assert_eq!(patch(json!([])).only_at("7"), Ok(json!([{"op": "add", "path": VERSION, "value": "7"}])));
+        assert_eq!(
+            patch(json!({})).only_at("7"),
+            Ok(json!({"metadata": {"resourceVersion": "7"}}))
+        );
+        assert_eq!(
+            patch(json!([])).only_at("7"),
+            Ok(json!([{"op": "add", "path": VERSION, "value": "7"}]))
+        );
     }
 
     #[test]
@@ -178,7 +218,10 @@ mod tests {
         let test = json!([{"op": "test", "path": VERSION, "value": "6"}]);
         for json in [json!({"metadata": {"resourceVersion": "6"}}), test] {
             assert!(patch(json.clone()).only_at("6").is_ok());
-            assert_eq!(patch(json).only_at("7").unwrap_err().kind, ErrorKind::Conflict);
+            assert_eq!(
+                patch(json).only_at("7").unwrap_err().kind,
+                ErrorKind::Conflict
+            );
         }
     }
 }

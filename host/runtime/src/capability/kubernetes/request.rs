@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
 use http::{Method, Request, Response, StatusCode};
+use nodeferry_base::Remedy;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -29,13 +30,20 @@ pub(super) async fn send(
     content_type: &str,
     body: String,
 ) -> Result<Bytes, Failure> {
-    let request =
-        Request::builder().method(method).uri(path).header(ACCEPT, JSON).header(CONTENT_TYPE, content_type);
-    let request = request
-        .body(body.into_bytes())
-        .map_err(|error| ErrorKind::Other.because(format!("cannot form a Kubernetes request: {error}")))?;
+    let request = Request::builder()
+        .method(method)
+        .uri(path)
+        .header(ACCEPT, JSON)
+        .header(CONTENT_TYPE, content_type);
+    let request = request.body(body.into_bytes()).map_err(|error| {
+        ErrorKind::Other.because(format!("cannot form a Kubernetes request: {error}"))
+    })?;
     let response = api.send(request).await?;
-    if response.status().is_success() { Ok(response.into_body()) } else { Err(refusal(&response)) }
+    if response.status().is_success() {
+        Ok(response.into_body())
+    } else {
+        Err(refusal(&response))
+    }
 }
 
 fn refusal(response: &Response<Bytes>) -> Failure {
@@ -44,28 +52,34 @@ fn refusal(response: &Response<Bytes>) -> Failure {
         message: String,
     }
     let status = response.status();
-    let said =
-        serde_json::from_slice(response.body()).map_or(status.to_string(), |Status { message }| message);
+    let said = serde_json::from_slice(response.body())
+        .map_or(status.to_string(), |Status { message }| message);
+    let log_in = format!(". {}", Remedy::KubernetesLogin);
     let (kind, advice) = match status {
-        StatusCode::UNAUTHORIZED => {
-            (ErrorKind::Denied, ". Log in again, or check the kubeconfig's credentials")
-        }
-        StatusCode::FORBIDDEN if said.contains("exceeded quota") => {
-            (ErrorKind::NoCapacity, ". Free some of the namespace's quota, or ask for more")
-        }
-        StatusCode::FORBIDDEN if said.contains(" cannot ") => {
-            (ErrorKind::Denied, ". Ask the cluster's administrator for a role that allows it")
-        }
+        StatusCode::UNAUTHORIZED => (ErrorKind::Denied, log_in.as_str()),
+        StatusCode::FORBIDDEN if said.contains("exceeded quota") => (
+            ErrorKind::NoCapacity,
+            ". Free some of the namespace's quota, or ask for more",
+        ),
+        StatusCode::FORBIDDEN if said.contains(" cannot ") => (
+            ErrorKind::Denied,
+            ". Ask the cluster's administrator for a role that allows it",
+        ),
         StatusCode::FORBIDDEN => (ErrorKind::Denied, ""),
         StatusCode::NOT_FOUND => (ErrorKind::NotFound, ""),
         // `Gone` is a list that expired between its pages: as after a conflict, read again.
         StatusCode::CONFLICT | StatusCode::GONE => (ErrorKind::Conflict, ""),
-        StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY => (ErrorKind::InvalidConfig, ""),
+        StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY => {
+            (ErrorKind::InvalidConfig, "")
+        }
         StatusCode::TOO_MANY_REQUESTS => (ErrorKind::Throttled, ""),
         _ if status.is_server_error() => (ErrorKind::Unavailable, ""),
         _ => (ErrorKind::Other, ""),
     };
-    let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    let seconds = response
+        .headers()
+        .get(RETRY_AFTER)
+        .and_then(|value| value.to_str().ok()?.parse().ok());
     Failure {
         retry_after: seconds.map(Duration::from_secs),
         launch_category: (kind == ErrorKind::NoCapacity).then(|| "QuotaExceeded".to_owned()),
@@ -74,7 +88,9 @@ fn refusal(response: &Response<Bytes>) -> Failure {
 }
 
 pub(super) fn garbled(error: impl std::fmt::Display) -> Failure {
-    ErrorKind::Other.because(sentence(&format!("the server's answer is not Kubernetes' JSON: {error}")))
+    ErrorKind::Other.because(sentence(&format!(
+        "the server's answer is not Kubernetes' JSON: {error}"
+    )))
 }
 
 pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
@@ -85,8 +101,10 @@ pub(super) fn check_size(bytes: usize) -> Result<(), Failure> {
     if bytes <= REPLY_BYTES {
         return Ok(());
     }
-    let message =
-        format!("Kubernetes' answer is over the limit of {} MiB: narrow the query", REPLY_BYTES >> 20);
+    let message = format!(
+        "Kubernetes' answer is over the limit of {} MiB: narrow the query",
+        REPLY_BYTES >> 20
+    );
     Err(ErrorKind::OverLimit.because(message))
 }
 
@@ -99,10 +117,15 @@ pub(super) fn for_guest(body: Bytes) -> Result<String, Failure> {
 /// repeated key differently.
 pub(super) fn from_guest<T: DeserializeOwned>(json: &str) -> Result<T, Failure> {
     if json.len() > MOST_BODY_BYTES {
-        let message = format!("a Kubernetes request is over the limit of {} MiB", MOST_BODY_BYTES >> 20);
+        let message = format!(
+            "a Kubernetes request is over the limit of {} MiB",
+            MOST_BODY_BYTES >> 20
+        );
         return Err(ErrorKind::OverLimit.because(message));
     }
     serde_json::from_str(json).map_err(|error| {
-        ErrorKind::Other.because(sentence(&format!("a Kubernetes request is malformed: {error}")))
+        ErrorKind::Other.because(sentence(&format!(
+            "a Kubernetes request is malformed: {error}"
+        )))
     })
 }

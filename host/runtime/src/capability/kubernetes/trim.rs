@@ -34,17 +34,22 @@ fn names(path: &str) -> impl Iterator<Item = String> {
     let mut escaped = false;
     let is_separator =
         move |character| !std::mem::replace(&mut escaped, character == '\\') && character == '.';
-    path.split(is_separator).map(|name| name.replace("\\.", "."))
+    path.split(is_separator)
+        .map(|name| name.replace("\\.", "."))
 }
 
 impl Keep {
     pub(super) fn new(paths: &[String]) -> Result<Self, Failure> {
         if paths.len() > MOST_PATHS || paths.iter().any(|path| path.len() > MOST_PATH_BYTES) {
-            let message =
-                format!("a query may keep {MOST_PATHS} paths of {MOST_PATH_BYTES} bytes at the most");
+            let message = format!(
+                "a query may keep {MOST_PATHS} paths of {MOST_PATH_BYTES} bytes at the most"
+            );
             return Err(ErrorKind::OverLimit.because(message));
         }
-        let mut root = Self { whole: paths.is_empty(), fields: Vec::new() };
+        let mut root = Self {
+            whole: paths.is_empty(),
+            fields: Vec::new(),
+        };
         for path in paths {
             names(path).fold(&mut root, Self::child).whole = true;
         }
@@ -52,7 +57,11 @@ impl Keep {
     }
 
     fn child(&mut self, name: String) -> &mut Self {
-        let index = self.fields.iter().position(|(known, _)| *known == name).unwrap_or(self.fields.len());
+        let index = self
+            .fields
+            .iter()
+            .position(|(known, _)| *known == name)
+            .unwrap_or(self.fields.len());
         if index == self.fields.len() {
             self.fields.push((name, Self::default()));
         }
@@ -60,8 +69,14 @@ impl Keep {
     }
 
     fn field(&self, key: &str) -> Option<&Self> {
-        let matches = |name: &str| name.strip_suffix('*').map_or(name == key, |start| key.starts_with(start));
-        self.fields.iter().find(|(name, _)| matches(name)).map(|(_, keep)| keep)
+        let matches = |name: &str| {
+            name.strip_suffix('*')
+                .map_or(name == key, |start| key.starts_with(start))
+        };
+        self.fields
+            .iter()
+            .find(|(name, _)| matches(name))
+            .map(|(_, keep)| keep)
     }
 
     pub(super) fn page(&self, body: &[u8]) -> serde_json::Result<Page> {
@@ -120,7 +135,8 @@ impl<'de> Visitor<'de> for List<'_> {
     }
 
     fn visit_map<Map: MapAccess<'de>>(self, mut map: Map) -> Result<Page, Map::Error> {
-        let (mut items, mut token) = (None, None);
+        let mut items = None;
+        let mut token = None;
         while let Some(Key(key)) = map.next_key()? {
             match &*key {
                 "items" => items = Some(map.next_value_seed(Items(self.0))?),
@@ -158,8 +174,15 @@ impl<'de> Visitor<'de> for Items<'_> {
     }
 
     fn visit_seq<Seq: SeqAccess<'de>>(self, mut seq: Seq) -> Result<Vec<String>, Seq::Error> {
-        let (mut items, mut out) = (Vec::new(), Vec::new());
-        while seq.next_element_seed(Trim { keep: self.0, out: &mut out })?.is_some() {
+        let mut items = Vec::new();
+        let mut out = Vec::new();
+        while seq
+            .next_element_seed(Trim {
+                keep: self.0,
+                out: &mut out,
+            })?
+            .is_some()
+        {
             items.push(std::str::from_utf8(&out).map_err(Error::custom)?.to_owned());
             out.clear();
         }
@@ -189,7 +212,8 @@ impl<'de> DeserializeSeed<'de> for Trim<'_> {
         if !self.keep.whole {
             return deserializer.deserialize_any(self);
         }
-        self.out.extend(<&RawValue>::deserialize(deserializer)?.get().as_bytes());
+        self.out
+            .extend(<&RawValue>::deserialize(deserializer)?.get().as_bytes());
         Ok(())
     }
 }
@@ -218,7 +242,13 @@ impl<'de> Visitor<'de> for Trim<'_> {
 
     fn visit_seq<Seq: SeqAccess<'de>>(self, mut seq: Seq) -> Result<(), Seq::Error> {
         self.out.push(b'[');
-        while seq.next_element_seed(Trim { keep: self.keep, out: self.out })?.is_some() {
+        while seq
+            .next_element_seed(Trim {
+                keep: self.keep,
+                out: self.out,
+            })?
+            .is_some()
+        {
             self.out.push(b',');
         }
         close(self.out, b']');
@@ -234,7 +264,10 @@ impl<'de> Visitor<'de> for Trim<'_> {
             };
             write(self.out, &key)?;
             self.out.push(b':');
-            map.next_value_seed(Trim { keep, out: self.out })?;
+            map.next_value_seed(Trim {
+                keep,
+                out: self.out,
+            })?;
             self.out.push(b',');
         }
         close(self.out, b'}');
@@ -250,24 +283,38 @@ mod tests {
 
     fn trim(object: &Value, paths: &[&str]) -> Value {
         let keep = Keep::new(&paths.iter().map(ToString::to_string).collect::<Vec<_>>()).unwrap();
-        let page = keep.page(json!({"items": [object], "kind": "List"}).to_string().as_bytes()).unwrap();
+        let page = keep
+            .page(
+                json!({"items": [object], "kind": "List"})
+                    .to_string()
+                    .as_bytes(),
+            )
+            .unwrap();
         serde_json::from_str(&page.items[0]).unwrap()
     }
 
     #[test]
     fn keeps_only_the_paths_asked_for() {
-        let object =
-            json!({"a": {"b": [1, {"x": 2}], "c": 3}, "list": [{"n": "\"", "m": 1}, {}, null, 4], "z": 0});
+        let object = json!({"a": {"b": [1, {"x": 2}], "c": 3}, "list": [{"n": "\"", "m": 1}, {}, null, 4], "z": 0});
         assert_eq!(trim(&object, &[]), object);
-        assert_eq!(trim(&object, &["a.b", "absent.x"]), json!({"a": {"b": [1, {"x": 2}]}}));
+        assert_eq!(
+            trim(&object, &["a.b", "absent.x"]),
+            json!({"a": {"b": [1, {"x": 2}]}})
+        );
         assert_eq!(trim(&object, &["a.b.x", "a"]), json!({"a": object["a"]}));
-        assert_eq!(trim(&object, &["list.n"]), json!({"list": [{"n": "\""}, {}, null, 4]}));
+        assert_eq!(
+            trim(&object, &["list.n"]),
+            json!({"list": [{"n": "\""}, {}, null, 4]})
+        );
     }
 
     #[test]
     fn a_name_may_hold_dots_and_end_in_a_star() {
         let object = json!({"notes": {"a.io/x": 1, "a.io/\"y": 2, "b.io/x": 3}});
-        assert_eq!(trim(&object, &[r"notes.a\.io/*"]), json!({"notes": {"a.io/x": 1, "a.io/\"y": 2}}));
+        assert_eq!(
+            trim(&object, &[r"notes.a\.io/*"]),
+            json!({"notes": {"a.io/x": 1, "a.io/\"y": 2}})
+        );
     }
 
     #[test]
@@ -277,13 +324,29 @@ mod tests {
             token(r#"{"kind": "L", "metadata": {"continue": "t"}, "items": [unread"#),
             Some("t".into())
         );
-        assert_eq!(token(r#"{"metadata": {"continue": ""}, "items": []}"#), None);
-        assert_eq!(token(r#"{"items": [], "metadata": {"continue": "t"}}"#), None);
+        assert_eq!(
+            token(r#"{"metadata": {"continue": ""}, "items": []}"#),
+            None
+        );
+        assert_eq!(
+            token(r#"{"items": [], "metadata": {"continue": "t"}}"#),
+            None
+        );
     }
 
     #[test]
     fn an_answer_with_no_items_is_not_an_empty_list() {
-        assert!(Keep::default().page(br#"{"status": "log in first"}"#).is_err());
-        assert!(Keep::default().page(br#"{"items": null}"#).unwrap().items.is_empty());
+        assert!(
+            Keep::default()
+                .page(br#"{"status": "log in first"}"#)
+                .is_err()
+        );
+        assert!(
+            Keep::default()
+                .page(br#"{"items": null}"#)
+                .unwrap()
+                .items
+                .is_empty()
+        );
     }
 }

@@ -9,7 +9,7 @@ use axum::extract::Query;
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
 use http::header::CONTENT_TYPE;
-use nodeferry_engine::job::Time;
+use nodeferry_jobs::Time;
 use nodeferry_sync::{Kind, RelativePath, Status, Walk};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -57,23 +57,39 @@ pub(super) struct Entry {
 
 impl Entry {
     fn new(path: Option<&RelativePath>, hidden: usize, kind: &Kind, status: &Status) -> Self {
-        let path = path.and_then(|path| path.as_bytes().get(hidden..)).unwrap_or_default();
+        let path = path
+            .and_then(|path| path.as_bytes().get(hidden..))
+            .unwrap_or_default();
         let (kind, size) = match kind {
             Kind::File => ("file", status.size),
             Kind::Folder => ("folder", 0),
             Kind::Link(_) => ("link", 0),
         };
-        let modified = UNIX_EPOCH + Duration::from_millis(status.modified.as_millis().min(LAST_MILLISECOND));
-        Self { path: String::from_utf8_lossy(path).into_owned(), kind, size, modified: Time(modified) }
+        let modified =
+            UNIX_EPOCH + Duration::from_millis(status.modified.as_millis().min(LAST_MILLISECOND));
+        Self {
+            path: String::from_utf8_lossy(path).into_owned(),
+            kind,
+            size,
+            modified: Time(modified),
+        }
     }
 }
 
-pub(super) async fn list(caller: Caller, Query(Choice { path, depth }): Query<Choice>) -> Reply<Response> {
+pub(super) async fn list(
+    caller: Caller,
+    Query(Choice { path, depth }): Query<Choice>,
+) -> Reply<Response> {
     let target = Target::new(&caller, &path)?;
-    let (path, hidden) = (target.path.clone(), target.hidden);
+    let path = target.path.clone();
+    let hidden = target.hidden;
     if depth == Depth::Itself {
-        let (kind, status) = target.act("find", move |folder| folder.look(path.as_ref())).await?;
-        return Ok(Json([Entry::new(target.path.as_ref(), hidden, &kind, &status)]).into_response());
+        let (kind, status) = target
+            .act("find", move |folder| folder.look(path.as_ref()))
+            .await?;
+        return Ok(
+            Json([Entry::new(target.path.as_ref(), hidden, &kind, &status)]).into_response(),
+        );
     }
     let walk = target.act("list", move |folder| {
         folder.look(path.as_ref())?;
@@ -84,7 +100,11 @@ pub(super) async fn list(caller: Caller, Query(Choice { path, depth }): Query<Ch
         tokio::task::spawn_blocking(move || next_items(walk, separator, hidden)).await?
     });
     let text = |text: &str| stream::iter([Ok(Vec::from(text))]);
-    Ok(([(CONTENT_TYPE, JSON)], Body::from_stream(text("[").chain(items).chain(text("]")))).into_response())
+    Ok((
+        [(CONTENT_TYPE, JSON)],
+        Body::from_stream(text("[").chain(items).chain(text("]"))),
+    )
+        .into_response())
 }
 
 type Rest = (Walk, &'static str);

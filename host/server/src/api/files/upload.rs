@@ -51,7 +51,8 @@ async fn fill(
     body: Body,
 ) -> Reply<()> {
     let is_booked = body.size_hint().exact().is_some();
-    let (mut body, mut ended) = (body.into_data_stream().fuse(), std::pin::pin!(caller.ended()));
+    let mut body = body.into_data_stream().fuse();
+    let mut ended = std::pin::pin!(caller.ended());
     loop {
         let piece = tokio::select! {
             piece = next_piece(&mut body) => piece?,
@@ -63,23 +64,33 @@ async fn fill(
         if piece.is_empty() {
             return caller.confirm().await;
         }
-        let _room = target.book(if is_booked { 0 } else { piece.len() as u64 }).await?;
+        let _room = target
+            .book(if is_booked { 0 } else { piece.len() as u64 })
+            .await?;
         transfer.count(piece.len() as u64);
         let draft = Arc::clone(draft);
-        blocking(move || draft.append(&piece)).await?.map_err(|error| target.problem("write", &error))?;
+        blocking(move || draft.append(&piece))
+            .await?
+            .map_err(|error| target.problem("write", &error))?;
     }
 }
 
 /// Empty at the body's end.
 async fn next_piece(body: &mut Fuse<BodyDataStream>) -> Reply<Vec<u8>> {
-    let cut_short = |how| Problem::usage(format!("the file {how}, so nothing was written. Send it again"));
+    let cut_short = |how| {
+        Problem::usage(format!(
+            "the file {how}, so nothing was written. Send it again"
+        ))
+    };
     let mut piece = Vec::new();
     while piece.len() < PIECE {
         match timeout(SILENCE, body.next()).await {
             Ok(None) => break,
             Ok(Some(Ok(bytes))) => piece.extend_from_slice(&bytes),
             Ok(Some(Err(_))) => return Err(cut_short("was cut short")),
-            Err(_) => return Err(cut_short("stopped arriving").with_status(StatusCode::REQUEST_TIMEOUT)),
+            Err(_) => {
+                return Err(cut_short("stopped arriving").with_status(StatusCode::REQUEST_TIMEOUT));
+            }
         }
     }
     Ok(piece)

@@ -45,7 +45,11 @@ struct InputCount {
 impl InputCount {
     fn silence_limit(&self) -> Duration {
         let may_wait = self.sent.load(Relaxed) > self.arrived.load(Relaxed).max(PIPE_BYTES);
-        if may_wait { SILENCE_BEHIND_INPUT } else { SILENCE }
+        if may_wait {
+            SILENCE_BEHIND_INPUT
+        } else {
+            SILENCE
+        }
     }
 }
 
@@ -72,8 +76,14 @@ enum Received {
 pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Socket for T {}
 
-trait Wire: Sink<Sent, Error = io::Error> + Stream<Item = io::Result<Received>> + Send + 'static {}
-impl<T: Sink<Sent, Error = io::Error> + Stream<Item = io::Result<Received>> + Send + 'static> Wire for T {}
+trait Wire:
+    Sink<Sent, Error = io::Error> + Stream<Item = io::Result<Received>> + Send + 'static
+{
+}
+impl<T: Sink<Sent, Error = io::Error> + Stream<Item = io::Result<Received>> + Send + 'static> Wire
+    for T
+{
+}
 
 pub(super) fn over_spdy(socket: impl Socket, command: &Command) -> Process {
     attach(spdy::wire(socket, command.clone()), command, true)
@@ -84,7 +94,11 @@ pub(super) fn over_websocket(
     command: &Command,
     can_close_stdin: bool,
 ) -> Process {
-    attach(std::future::ready(Ok(websocket::wire(socket))), command, can_close_stdin)
+    attach(
+        std::future::ready(Ok(websocket::wire(socket))),
+        command,
+        can_close_stdin,
+    )
 }
 
 fn attach(
@@ -106,7 +120,10 @@ fn attach(
     };
 
     let connection = AbortOnDropHandle::new(tokio::spawn(async move {
-        let (sink, stream) = match timeout(SILENCE, wire).await.unwrap_or_else(|late| Err(late.into())) {
+        let (sink, stream) = match timeout(SILENCE, wire)
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+        {
             Ok(wire) => wire.split(),
             Err(error) => return broken(&error),
         };
@@ -119,7 +136,11 @@ fn attach(
         }
     }));
     Process {
-        stdin: if command.stdin { Box::new(stdin) } else { Box::new(tokio::io::sink()) },
+        stdin: if command.stdin {
+            Box::new(stdin)
+        } else {
+            Box::new(tokio::io::sink())
+        },
         stdout: Box::new(stdout),
         stderr: Box::new(stderr),
         can_close_stdin,
@@ -185,7 +206,10 @@ async fn receive(
         let Ok(message) = timeout(HEARTBEAT, stream.next()).await else {
             silent += HEARTBEAT;
             if silent >= count.silence_limit() {
-                return Outcome::Unknown(format!("the connection was silent for {} s", silent.as_secs()));
+                return Outcome::Unknown(format!(
+                    "the connection was silent for {} s",
+                    silent.as_secs()
+                ));
             }
             continue;
         };
@@ -218,12 +242,20 @@ fn outcome(status: &[u8]) -> Outcome {
         return Outcome::Exited(code);
     }
     // A runtime tells a failure to start from any other only in words.
-    let message = status["message"].as_str().unwrap_or("the node sent no exit status");
-    match ["unable to start container process: ", "exec failed: ", "failed to start exec"]
-        .iter()
-        .find_map(|sign| message.split_once(sign))
+    let message = status["message"]
+        .as_str()
+        .unwrap_or("the node sent no exit status");
+    match [
+        "unable to start container process: ",
+        "exec failed: ",
+        "failed to start exec",
+    ]
+    .iter()
+    .find_map(|sign| message.split_once(sign))
     {
-        Some((_, reason)) => Outcome::NotStarted(reason.trim_end_matches(": unknown").trim().to_owned()),
+        Some((_, reason)) => {
+            Outcome::NotStarted(reason.trim_end_matches(": unknown").trim().to_owned())
+        }
         None => Outcome::Unknown(message.to_owned()),
     }
 }
@@ -243,13 +275,19 @@ mod tests {
         let (near, far) = duplex(4096);
         let near = WebSocketStream::from_raw_socket(near, Role::Client, None).await;
         let far = WebSocketStream::from_raw_socket(far, Role::Server, None).await;
-        (over_websocket(near, &Command::new(["cat"]), can_close_stdin), far)
+        (
+            over_websocket(near, &Command::new(["cat"]), can_close_stdin),
+            far,
+        )
     }
 
     #[tokio::test]
     async fn stream_that_ends_without_a_status_has_an_unknown_outcome() {
         let (mut process, mut server) = connect(true).await;
-        server.send(Message::binary(&b"\x01half"[..])).await.unwrap();
+        server
+            .send(Message::binary(&b"\x01half"[..]))
+            .await
+            .unwrap();
         server.close(None).await.unwrap();
         let mut output = String::new();
         process.stdout.read_to_string(&mut output).await.unwrap();
@@ -260,21 +298,43 @@ mod tests {
     #[tokio::test]
     async fn spdy_that_ends_anywhere_before_the_status_has_an_unknown_outcome() {
         let replies = b"\x80\x03\0\x02\0\0\0\x04\0\0\0\x01".repeat(4);
-        let whole = [&replies, &b"\0\0\0\x05\0\0\0\x02hi\0\0\0\x01\0\0\0\x15"[..], &SUCCESS[1..]].concat();
+        let whole = [
+            &replies,
+            &b"\0\0\0\x05\0\0\0\x02hi\0\0\0\x01\0\0\0\x15"[..],
+            &SUCCESS[1..],
+        ]
+        .concat();
         for length in 0..=whole.len() {
-            let socket = tokio::io::join(io::Cursor::new(whole[..length].to_vec()), tokio::io::sink());
+            let socket =
+                tokio::io::join(io::Cursor::new(whole[..length].to_vec()), tokio::io::sink());
             let outcome = over_spdy(socket, &Command::new(["cat"])).outcome.await;
-            assert_eq!(matches!(outcome, Outcome::Unknown(_)), length < whole.len(), "{length}: {outcome:?}");
+            assert_eq!(
+                matches!(outcome, Outcome::Unknown(_)),
+                length < whole.len(),
+                "{length}: {outcome:?}"
+            );
         }
     }
 
     #[tokio::test]
     async fn output_flows_while_input_is_blocked() {
-        let (Process { mut stdin, mut stdout, outcome, .. }, mut server) = connect(true).await;
+        let (
+            Process {
+                mut stdin,
+                mut stdout,
+                outcome,
+                ..
+            },
+            mut server,
+        ) = connect(true).await;
         stdin.write_all(&vec![0; BUFFER_BYTES]).await.unwrap();
-        let reader = tokio::spawn(async move { tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await });
+        let reader =
+            tokio::spawn(async move { tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await });
         for _ in 0..4 {
-            server.send(Message::binary(vec![STDOUT; BUFFER_BYTES + 1])).await.unwrap();
+            server
+                .send(Message::binary(vec![STDOUT; BUFFER_BYTES + 1]))
+                .await
+                .unwrap();
         }
         server.send(Message::binary(SUCCESS)).await.unwrap();
         assert_eq!(outcome.await, Outcome::Exited(0));
@@ -285,7 +345,10 @@ mod tests {
     async fn end_of_input_is_sent_only_to_a_server_that_knows_it_and_a_quiet_one_is_pinged() {
         let (process, mut server) = connect(true).await;
         drop(process.stdin);
-        assert_eq!(server.next().await.unwrap().unwrap(), Message::binary(vec![CLOSE, STDIN]));
+        assert_eq!(
+            server.next().await.unwrap().unwrap(),
+            Message::binary(vec![CLOSE, STDIN])
+        );
 
         let (process, mut server) = connect(false).await;
         drop(process.stdin);
@@ -295,9 +358,16 @@ mod tests {
     #[test]
     fn long_silence_is_borne_only_behind_input_that_could_be_stuck() {
         let limit = |sent: u64, arrived: u64| {
-            InputCount { sent: sent.into(), arrived: arrived.into() }.silence_limit()
+            InputCount {
+                sent: sent.into(),
+                arrived: arrived.into(),
+            }
+            .silence_limit()
         };
-        assert_eq!([limit(0, 0), limit(100, 0), limit(1 << 20, 1 << 20)], [SILENCE; 3]);
+        assert_eq!(
+            [limit(0, 0), limit(100, 0), limit(1 << 20, 1 << 20)],
+            [SILENCE; 3]
+        );
         assert_eq!(limit(1 << 20, 100), SILENCE_BEHIND_INPUT);
     }
 
@@ -309,7 +379,13 @@ mod tests {
         let missing =
             br#"{"message": "OCI runtime exec failed: unable to start container process: no sh: unknown"}"#;
         assert_eq!(outcome(missing), Outcome::NotStarted("no sh".into()));
-        assert_eq!(outcome(br#"{"message": "stream reset"}"#), Outcome::Unknown("stream reset".into()));
-        assert!(matches!(outcome(b"{\"status\": \"Succ"), Outcome::Unknown(_)));
+        assert_eq!(
+            outcome(br#"{"message": "stream reset"}"#),
+            Outcome::Unknown("stream reset".into())
+        );
+        assert!(matches!(
+            outcome(b"{\"status\": \"Succ"),
+            Outcome::Unknown(_)
+        ));
     }
 }

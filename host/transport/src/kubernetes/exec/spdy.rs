@@ -50,7 +50,9 @@ pub(super) async fn wire(socket: impl Socket, command: Command) -> io::Result<im
 
     // The node drops what arrives on a stream that it has not answered.
     while unanswered > 0 {
-        if let Received::StreamOpened = framed.next().await.ok_or(io::ErrorKind::UnexpectedEof)?? {
+        if let Received::StreamOpened =
+            framed.next().await.ok_or(io::ErrorKind::UnexpectedEof)??
+        {
             unanswered -= 1;
         }
     }
@@ -107,8 +109,11 @@ impl Decoder for Codec {
     type Error = io::Error;
 
     fn decode(&mut self, frames: &mut BytesMut) -> io::Result<Option<Received>> {
-        let Some(mut header) = frames.get(..HEADER) else { return Ok(None) };
-        let (kind, length) = (header.get_u32(), (header.get_u32() % FIN) as usize);
+        let Some(mut header) = frames.get(..HEADER) else {
+            return Ok(None);
+        };
+        let kind = header.get_u32();
+        let length = (header.get_u32() % FIN) as usize;
         if frames.len() < HEADER + length {
             frames.reserve((HEADER + length - frames.len()).max(READ_BUFFER / 2));
             return Ok(None);

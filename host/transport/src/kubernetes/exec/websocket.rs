@@ -31,7 +31,9 @@ fn encode(sent: Sent) -> Message {
         Sent::Input(bytes) => on(STDIN, &bytes),
         Sent::EndOfInput => on(CLOSE, &[STDIN]),
         Sent::Size(json) => on(RESIZE, json.as_bytes()),
-        Sent::Ping { input_sent } => Message::Ping(Bytes::copy_from_slice(&input_sent.to_be_bytes())),
+        Sent::Ping { input_sent } => {
+            Message::Ping(Bytes::copy_from_slice(&input_sent.to_be_bytes()))
+        }
     }
 }
 
@@ -43,9 +45,9 @@ fn decode(message: Message) -> Received {
             Some(&STATUS) => Received::Status(bytes.slice(1..)),
             _ => Received::Other,
         },
-        Message::Pong(echo) => echo[..]
-            .try_into()
-            .map_or(Received::Other, |count| Received::InputArrived(u64::from_be_bytes(count))),
+        Message::Pong(echo) => echo[..].try_into().map_or(Received::Other, |count| {
+            Received::InputArrived(u64::from_be_bytes(count))
+        }),
         _ => Received::Other,
     }
 }

@@ -47,7 +47,11 @@ impl KubeconfigFile {
         if !locked.map_err(unwritable)? {
             return Err("another nodeferry is still renewing them. Resume or end it".to_owned());
         }
-        Ok(Self { path, kubectl_lock: named.with_added_extension("lock"), _turn: turn })
+        Ok(Self {
+            path,
+            kubectl_lock: named.with_added_extension("lock"),
+            _turn: turn,
+        })
     }
 
     pub(super) fn read(&self) -> Result<String, String> {
@@ -56,7 +60,10 @@ impl KubeconfigFile {
     }
 
     /// Reads, changes and writes the file under kubectl's lock.
-    pub(super) fn update(&self, change: impl FnOnce(&str) -> Result<String, String>) -> Result<(), String> {
+    pub(super) fn update(
+        &self,
+        change: impl FnOnce(&str) -> Result<String, String>,
+    ) -> Result<(), String> {
         let _lock = self.lock()?;
         self.write(&change(&self.read()?)?).map_err(unwritable)
     }
@@ -71,10 +78,12 @@ impl KubeconfigFile {
     }
 
     fn lock(&self) -> Result<Temporary<'_>, String> {
-        let locked = wait_for(LOCK_DEADLINE, || match File::create_new(&self.kubectl_lock) {
-            Ok(_) => Ok(true),
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-            Err(error) => Err(error),
+        let locked = wait_for(LOCK_DEADLINE, || {
+            match File::create_new(&self.kubectl_lock) {
+                Ok(_) => Ok(true),
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+                Err(error) => Err(error),
+            }
         });
         if !locked.map_err(unwritable)? {
             return Err(format!(
@@ -94,7 +103,12 @@ impl KubeconfigFile {
             return overwrite(&file, text);
         }
         match replace(&self.path, &metadata, text) {
-            Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+                ) =>
+            {
                 Err(error)
             }
             // It is a mount point, or belongs to another user.
@@ -126,7 +140,11 @@ fn open_turn(kubeconfig: &Path) -> io::Result<File> {
 
 /// Creates a file with the owner and mode of `model`, which its owner can write.
 fn create_like(path: &Path, model: &Metadata) -> io::Result<File> {
-    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+    let file = OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(path)?;
     fchown(&file, Some(model.uid()), Some(model.gid()))?;
     file.set_permissions(fs::Permissions::from_mode(model.mode() | 0o200))?;
     Ok(file)

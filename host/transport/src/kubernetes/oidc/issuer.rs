@@ -10,6 +10,7 @@ use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Limited};
 use kube::Config;
 use kube::client::Body;
+use nodeferry_base::text::root_cause;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
@@ -17,8 +18,7 @@ use tower::BoxError;
 use url::form_urlencoded;
 
 use super::Login;
-use crate::kubernetes::{session, tls};
-use crate::root_cause;
+use crate::kubernetes::{client, tls};
 
 /// For all the requests of one renewal together.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -38,16 +38,26 @@ struct Discovery {
 
 /// Blocks. It has its own runtime, since the caller's may shut down before the answer comes.
 pub(super) fn exchange(login: &Login, refresh_token: &str) -> Result<Tokens, String> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
     let runtime = runtime.map_err(|error| error.to_string())?;
-    let answer = runtime.block_on(async { tokio::time::timeout(DEADLINE, ask(login, refresh_token)).await });
+    let answer =
+        runtime.block_on(async { tokio::time::timeout(DEADLINE, ask(login, refresh_token)).await });
     answer.map_err(|_| {
-        format!("the issuer gave no answer in {}. Try again", humantime::format_duration(DEADLINE))
+        format!(
+            "the issuer gave no answer in {}. Try again",
+            humantime::format_duration(DEADLINE)
+        )
     })?
 }
 
 async fn ask(login: &Login, refresh_token: &str) -> Result<Tokens, String> {
-    let required = |key| login.get(key).ok_or_else(|| format!("the kubeconfig has no {key}. Log in again"));
+    let required = |key| {
+        login
+            .get(key)
+            .ok_or_else(|| format!("the kubeconfig has no {key}. Log in again"))
+    };
     let issuer = required("idp-issuer-url")?.trim_end_matches('/');
     let id = required("client-id")?;
     let secret = login.get("client-secret");
@@ -59,35 +69,56 @@ async fn ask(login: &Login, refresh_token: &str) -> Result<Tokens, String> {
     };
 
     let discovery = Request::get(format!("{issuer}/.well-known/openid-configuration"));
-    let found = send(login, discovery, String::new()).await.map_err(unreachable)?;
+    let found = send(login, discovery, String::new())
+        .await
+        .map_err(unreachable)?;
     let Ok(Discovery { token_endpoint }) = serde_json::from_slice(found.body()) else {
-        return Err(format!("{issuer} names no token endpoint ({}). Check idp-issuer-url", found.status()));
+        return Err(format!(
+            "{issuer} names no token endpoint ({}). Check idp-issuer-url",
+            found.status()
+        ));
     };
 
     // Some issuers take the client's name in a header, some in the form, and some refuse both at once.
-    let post = || Request::post(&token_endpoint).header(CONTENT_TYPE, "application/x-www-form-urlencoded");
-    let mut fields = vec![("grant_type", "refresh_token"), ("refresh_token", refresh_token)];
+    let post =
+        || Request::post(&token_endpoint).header(CONTENT_TYPE, "application/x-www-form-urlencoded");
+    let mut fields = vec![
+        ("grant_type", "refresh_token"),
+        ("refresh_token", refresh_token),
+    ];
     let with_header = post().header(AUTHORIZATION, basic(id, secret.unwrap_or_default()));
-    let mut answer = send(login, with_header, form(&fields)).await.map_err(unreachable)?;
+    let mut answer = send(login, with_header, form(&fields))
+        .await
+        .map_err(unreachable)?;
     if !answer.status().is_success() {
         fields.push(("client_id", id));
         fields.extend(secret.map(|secret| ("client_secret", secret)));
-        answer = send(login, post(), form(&fields)).await.map_err(unreachable)?;
+        answer = send(login, post(), form(&fields))
+            .await
+            .map_err(unreachable)?;
     }
     if !answer.status().is_success() {
-        return Err(format!("{issuer} refused the refresh token ({}). Log in again", answer.status()));
+        return Err(format!(
+            "{issuer} refused the refresh token ({}). Log in again",
+            answer.status()
+        ));
     }
     serde_json::from_slice(answer.body())
         .map_err(|_| format!("{issuer} answered with no tokens. Log in again"))
 }
 
 fn form(fields: &[(&str, &str)]) -> String {
-    form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish()
+    form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(fields)
+        .finish()
 }
 
 fn basic(id: &str, secret: &str) -> String {
     let escape = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
-    format!("Basic {}", STANDARD.encode(format!("{}:{}", escape(id), escape(secret))))
+    format!(
+        "Basic {}",
+        STANDARD.encode(format!("{}:{}", escape(id), escape(secret)))
+    )
 }
 
 async fn send(
@@ -101,18 +132,33 @@ async fn send(
         return Err("its address does not begin with https://".into());
     };
     // The client puts its own origin before the path.
-    *request.uri_mut() = url.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    *request.uri_mut() = url
+        .path_and_query()
+        .cloned()
+        .map(Uri::from)
+        .unwrap_or_default();
     let mut config = Config::new(format!("https://{authority}").parse()?);
     config.root_cert = authorities(login)?;
-    let (head, body) = session::client(config)?.send(request).await?.into_parts();
-    let body = Limited::new(body, MOST_ANSWER_BYTES).collect().await?.to_bytes();
+    let (head, body) = client::client(config)?.send(request).await?.into_parts();
+    let body = Limited::new(body, MOST_ANSWER_BYTES)
+        .collect()
+        .await?
+        .to_bytes();
     Ok(Response::from_parts(head, body))
 }
 
 /// The certificates to trust in place of the system's, if the login names any.
 fn authorities(login: &Login) -> Result<Option<Vec<Vec<u8>>>, BoxError> {
-    let pem = tls::read(login.get("idp-certificate-authority-data"), login.get("idp-certificate-authority"))?;
+    let pem = tls::read(
+        login.get("idp-certificate-authority-data"),
+        login.get("idp-certificate-authority"),
+    )?;
     let Some(pem) = pem else { return Ok(None) };
     let certificates = CertificateDer::pem_slice_iter(&pem).collect::<Result<Vec<_>, _>>()?;
-    Ok(Some(certificates.iter().map(|certificate| certificate.to_vec()).collect()))
+    Ok(Some(
+        certificates
+            .iter()
+            .map(|certificate| certificate.to_vec())
+            .collect(),
+    ))
 }

@@ -16,8 +16,8 @@ use parking_lot::RwLock;
 
 use self::file::KubeconfigFile;
 use self::issuer::Tokens;
-use super::identity::claim;
-use super::session::is_expiring;
+use super::token::claim;
+use super::token::is_expiring;
 use super::{Settings, Target};
 use crate::{Error, Result};
 
@@ -38,23 +38,37 @@ struct Login(HashMap<String, String>);
 
 impl Login {
     fn of(user: &AuthInfo) -> Option<Self> {
-        let provider = user.auth_provider.as_ref().filter(|provider| provider.name == "oidc")?;
+        let provider = user
+            .auth_provider
+            .as_ref()
+            .filter(|provider| provider.name == "oidc")?;
         Some(Self(provider.config.clone()))
     }
 
     /// That of the user called `name` in the text of a kubeconfig.
     fn in_text(text: &str, name: &str) -> Option<Self> {
         let users = Kubeconfig::from_yaml(text).ok()?.auth_infos;
-        Self::of(users.iter().find(|user| user.name == name)?.auth_info.as_ref()?)
+        Self::of(
+            users
+                .iter()
+                .find(|user| user.name == name)?
+                .auth_info
+                .as_ref()?,
+        )
     }
 
     fn get(&self, key: &str) -> Option<&str> {
-        self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
+        self.0
+            .get(key)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
     }
 
     fn valid_id_token(&self) -> Option<String> {
         let token = self.get(ID_TOKEN)?;
-        expiry(token).filter(|expires| !is_expiring(*expires)).map(|_| token.to_owned())
+        expiry(token)
+            .filter(|expires| !is_expiring(*expires))
+            .map(|_| token.to_owned())
     }
 }
 
@@ -74,14 +88,16 @@ pub(super) async fn apply(
     settings: &Settings,
     target: &Target,
 ) -> Result<Option<SystemTime>> {
-    let Some(login) = Login::of(user) else { return Ok(None) };
+    let Some(login) = Login::of(user) else {
+        return Ok(None);
+    };
     let token = match login.valid_id_token() {
         Some(token) => token,
         None => {
             let (path, name) = settings.source_of_user(target)?;
-            renew_uninterrupted(path, name)
-                .await
-                .map_err(|cause| Error::Credentials(format!("cannot renew your OIDC login: {cause}")))?
+            renew_uninterrupted(path, name).await.map_err(|cause| {
+                Error::Credentials(format!("cannot renew your OIDC login: {cause}"))
+            })?
         }
     };
     let expires = expiry(&token);
@@ -94,7 +110,9 @@ pub(super) async fn apply(
 
 /// Renews on a thread of its own, which saves the new tokens even if the request is cancelled.
 async fn renew_uninterrupted(path: PathBuf, user: String) -> Result<String, String> {
-    tokio::task::spawn_blocking(move || renew(&path, &user)).await.map_err(|error| error.to_string())?
+    tokio::task::spawn_blocking(move || renew(&path, &user))
+        .await
+        .map_err(|error| error.to_string())?
 }
 
 /// Returns a valid ID token. Blocks.
@@ -106,27 +124,37 @@ fn renew(path: &Path, user: &str) -> Result<String, String> {
         )
     };
     let file = KubeconfigFile::take_turn(path).map_err(unsavable)?;
-    let read =
-        || Login::in_text(&file.read()?, user).ok_or("the kubeconfig has changed. Try again".to_owned());
+    let read = || {
+        Login::in_text(&file.read()?, user)
+            .ok_or("the kubeconfig has changed. Try again".to_owned())
+    };
     let login = read()?;
     // Another process may have renewed it while this one waited for its turn.
     if let Some(token) = login.valid_id_token() {
         return Ok(token);
     }
-    let refresh_token =
-        login.get(REFRESH_TOKEN).ok_or("the kubeconfig has no refresh-token. Log in again")?;
+    let refresh_token = login
+        .get(REFRESH_TOKEN)
+        .ok_or("the kubeconfig has no refresh-token. Log in again")?;
 
     let _renewing = RENEWING.read();
-    file.update(|text| rehearse(text, user)).map_err(unsavable)?;
+    file.update(|text| rehearse(text, user))
+        .map_err(unsavable)?;
     let tokens = match issuer::exchange(&login, refresh_token) {
         Ok(tokens) => tokens,
         // kubectl does not wait for its turn, and may have used the token first.
         Err(cause) => return read()?.valid_id_token().ok_or(cause),
     };
-    file.update_despite_lock(|text| with_tokens(text, user, refresh_token, &tokens)).map_err(|cause| {
-        format!("the new tokens could not be saved in {}: {cause}. Then log in again", path.display())
-    })?;
-    tokens.id_token.ok_or("the issuer gave no ID token. Log in again, with the scope `openid`".to_owned())
+    file.update_despite_lock(|text| with_tokens(text, user, refresh_token, &tokens))
+        .map_err(|cause| {
+            format!(
+                "the new tokens could not be saved in {}: {cause}. Then log in again",
+                path.display()
+            )
+        })?;
+    tokens
+        .id_token
+        .ok_or("the issuer gave no ID token. Log in again, with the scope `openid`".to_owned())
 }
 
 /// Checks that both tokens can be replaced in `text`, and returns it unchanged.
@@ -143,7 +171,10 @@ fn with_tokens(text: &str, user: &str, spent: &str, tokens: &Tokens) -> Result<S
     if Login::in_text(&text, user).is_none_or(|login| login.get(REFRESH_TOKEN) != Some(spent)) {
         return Ok(text);
     }
-    for (key, token) in [(ID_TOKEN, &tokens.id_token), (REFRESH_TOKEN, &tokens.refresh_token)] {
+    for (key, token) in [
+        (ID_TOKEN, &tokens.id_token),
+        (REFRESH_TOKEN, &tokens.refresh_token),
+    ] {
         if let Some(token) = token.as_deref().filter(|token| !token.is_empty()) {
             text = edit::set(&text, user, key, token)?;
         }

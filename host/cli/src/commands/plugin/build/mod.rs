@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
 use serde_json::json;
 
 use super::COMPONENT;
@@ -37,10 +37,18 @@ pub(super) fn run(args: Args, session: &Session) -> Result<ExitCode> {
         )));
     }
     // A running watch swaps the component in, and must never see half of one.
-    let scratch = tempfile::Builder::new().prefix(".nodeferry-").tempdir_in(&folder);
+    let scratch = tempfile::Builder::new()
+        .prefix(".nodeferry-")
+        .tempdir_in(&folder);
     let scratch = scratch.map_err(|error| Error::io("write in", &folder, error))?;
-    let (draft, component) = (scratch.path().join(COMPONENT), folder.join(COMPONENT));
-    let tools = Tools(session.environment.cache_home().map(|cache| cache.join("tools")));
+    let draft = scratch.path().join(COMPONENT);
+    let component = folder.join(COMPONENT);
+    let tools = Tools(
+        session
+            .environment
+            .cache_home()
+            .map(|cache| cache.join("tools")),
+    );
     // Ctrl-C ends the tool too. Outliving it lets the scratch folder be removed.
     let interrupt = crate::interrupt::Interrupt::on_signal(|| {})?;
     let built = match python_kind {
@@ -66,8 +74,12 @@ struct Tools(Option<PathBuf>);
 impl Tools {
     /// The folder `name`, which `install` fills unless it has done so before.
     fn provide(&self, name: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-        let root = self.0.as_ref().ok_or_else(|| Error::failure("neither HOME nor XDG_CACHE_HOME is set"))?;
-        let (folder, lock) = (root.join(name), root.join(format!("{name}.lock")));
+        let root = self
+            .0
+            .as_ref()
+            .ok_or_else(|| Error::failure("neither HOME nor XDG_CACHE_HOME is set"))?;
+        let folder = root.join(name);
+        let lock = root.join(format!("{name}.lock"));
         let locked = fs::create_dir_all(root).and_then(|()| File::create(&lock));
         let _lock = locked
             .and_then(|file| file.lock().map(|()| file))
@@ -85,13 +97,21 @@ impl Tools {
 
 /// Runs a tool that the user should see at work, and returns its stdout if that was piped.
 fn attend(command: &mut Command) -> Result<Vec<u8>> {
-    let program = Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
-    let finished = command.stdin(Stdio::null()).stderr(io::stderr()).output().map_err(|error| {
-        Error::failure(match error.kind() {
-            io::ErrorKind::NotFound => format!("there is no {program} on PATH"),
-            _ => format!("cannot run {program}: {error}"),
-        })
-    })?;
+    let program = Path::new(command.get_program())
+        .file_name()
+        .unwrap_or_default()
+        .display()
+        .to_string();
+    let finished = command
+        .stdin(Stdio::null())
+        .stderr(io::stderr())
+        .output()
+        .map_err(|error| {
+            Error::failure(match error.kind() {
+                io::ErrorKind::NotFound => format!("there is no {program} on PATH"),
+                _ => format!("cannot run {program}: {error}"),
+            })
+        })?;
     if !finished.status.success() {
         return Err(Error::failure(format!(
             "{program} failed ({}). Its messages are above",
@@ -103,6 +123,10 @@ fn attend(command: &mut Command) -> Result<Vec<u8>> {
 
 /// What a tool prints, if it is there and succeeds.
 fn ask(command: &mut Command) -> Option<String> {
-    let finished = command.stdin(Stdio::null()).output().ok().filter(|finished| finished.status.success())?;
+    let finished = command
+        .stdin(Stdio::null())
+        .output()
+        .ok()
+        .filter(|finished| finished.status.success())?;
     Some(String::from_utf8_lossy(&finished.stdout).trim().to_owned())
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use nodeferry_engine::{Error, Result};
+use nodeferry_base::{Error, Result};
 
 use super::{Tools, ask, attend};
 use crate::commands::plugin::Kind;
@@ -34,8 +34,17 @@ pub(super) fn build(folder: &Path, kind: Kind, tools: &Tools, component: &Path) 
     };
     let mut tool = Command::new(tool(tools)?);
     tool.current_dir(folder).stdout(io::stderr());
-    tool.args(["--quiet", "--wit-path", "sdk/wit", "--world", world, "componentize", kind.name()]);
-    tool.args(["--python-path", ".", "--python-path", "sdk", "--output"]).arg(component);
+    tool.args([
+        "--quiet",
+        "--wit-path",
+        "sdk/wit",
+        "--world",
+        world,
+        "componentize",
+        kind.name(),
+    ]);
+    tool.args(["--python-path", ".", "--python-path", "sdk", "--output"])
+        .arg(component);
     output::note(format_args!("Building {}.py with {TOOL}.", kind.name()));
     attend(&mut tool).map(drop)
 }
@@ -47,10 +56,23 @@ fn tool(tools: &Tools) -> Result<PathBuf> {
     }
     let package = format!("{TOOL}=={SERIES}.*");
     let install = |folder: &Path| {
-        attend(Command::new("python3").args(["-m", "venv"]).arg(folder).stdout(io::stderr()))?;
-        output::note(format_args!("Fetching {TOOL} {SERIES} from PyPI into {}, once.", folder.display()));
+        attend(
+            Command::new("python3")
+                .args(["-m", "venv"])
+                .arg(folder)
+                .stdout(io::stderr()),
+        )?;
+        output::note(format_args!(
+            "Fetching {TOOL} {SERIES} from PyPI into {}, once.",
+            folder.display()
+        ));
         let mut pip = Command::new(folder.join("bin/pip"));
-        pip.args(["install", "--quiet", "--disable-pip-version-check", &package]);
+        pip.args([
+            "install",
+            "--quiet",
+            "--disable-pip-version-check",
+            &package,
+        ]);
         attend(pip.stdout(io::stderr())).map(drop)
     };
     let folder = tools.provide(&format!("{TOOL}-{SERIES}"), install).map_err(|error| {

@@ -41,15 +41,24 @@ impl Plugin for MyPolicy {
 impl Policy for MyPolicy {
     type State = State;
 
-    fn decide(job: &Job<Config>, state: &mut State, now: Instant, event: Event) -> Result<Decision> {
+    fn decide(
+        job: &Job<Config>,
+        state: &mut State,
+        now: Instant,
+        event: Event,
+    ) -> Result<Decision> {
         if let Event::Changed(_) = event {
-            state.due.get_or_insert(now + Interval::from_secs(job.config.delay_seconds.unwrap_or(2)));
+            state
+                .due
+                .get_or_insert(now + Interval::from_secs(job.config.delay_seconds.unwrap_or(2)));
         }
         let mut decision = Decision::default();
         match state.due {
             Some(due) if due <= now => {
                 state.due = None;
-                job.hops.iter().for_each(|hop| decision.act(Transfer::over(hop.clone())));
+                job.hops
+                    .iter()
+                    .for_each(|hop| decision.act(Transfer::over(hop.clone())));
             }
             // Each decision replaces the timer, so ask for it every time.
             Some(due) => decision.wake_by(due),
@@ -70,10 +79,19 @@ mod tests {
         let hop = Hop::DriverToBucket;
         let mut job = Simulation::<MyPolicy>::new(json!({"delay_seconds": 10}), [hop.clone()]);
         job.send(Event::Start)?;
-        let changes = Changes { hop: hop.clone(), node: None, changes: vec![], more: false, extra: vec![] };
+        let changes = Changes {
+            hop: hop.clone(),
+            node: None,
+            changes: vec![],
+            more: false,
+            extra: vec![],
+        };
         job.send(Event::Changed(changes))?;
         assert_eq!(job.advance(Interval::from_secs(9))?, []);
-        assert_eq!(job.advance(Interval::from_secs(1))?, [Transfer::over(hop).into()]);
+        assert_eq!(
+            job.advance(Interval::from_secs(1))?,
+            [Transfer::over(hop).into()]
+        );
         Ok(())
     }
 }

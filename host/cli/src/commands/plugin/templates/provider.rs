@@ -62,11 +62,17 @@ impl Provider for MyProvider {
         for index in 0..launch.count {
             let key = format!("{}/{index}", launch.idempotency_key);
             state::update(|state: &mut State| {
-                state.entry(key.clone()).or_insert_with(|| launch.tags.iter().cloned().collect());
+                state
+                    .entry(key.clone())
+                    .or_insert_with(|| launch.tags.iter().cloned().collect());
                 Ok(())
             })?;
             let command = cluster.config.command.clone();
-            made.push(local_nodes::create(&Spec { key, command, extra: Vec::new() })?);
+            made.push(local_nodes::create(&Spec {
+                key,
+                command,
+                extra: Vec::new(),
+            })?);
         }
         records(made)
     }
@@ -74,7 +80,10 @@ impl Provider for MyProvider {
     fn set_tags(_: &Cluster<Config>, id: &str, tags: &Pairs) -> Result<()> {
         let local = find(id)?.ok_or_else(|| Error::not_found(format!("there is no node {id}")))?;
         state::update(|state: &mut State| {
-            state.entry(local.key.clone()).or_default().extend(tags.iter().cloned());
+            state
+                .entry(local.key.clone())
+                .or_default()
+                .extend(tags.iter().cloned());
             Ok(())
         })
     }
@@ -82,7 +91,9 @@ impl Provider for MyProvider {
     /// A node that is gone already is no error.
     fn terminate(_: &Cluster<Config>, ids: Vec<NodeId>) -> Result<Vec<Termination>> {
         Ok(Termination::each(ids, |id| {
-            let Some(local) = find(id)? else { return Ok(()) };
+            let Some(local) = find(id)? else {
+                return Ok(());
+            };
             local_nodes::remove(id)?;
             state::update(|state: &mut State| Ok(state.remove(&local.key))).map(drop)
         }))
@@ -90,7 +101,9 @@ impl Provider for MyProvider {
 }
 
 fn find(id: &str) -> Result<Option<LocalNode>> {
-    Ok(local_nodes::list_all()?.into_iter().find(|local| local.id == id))
+    Ok(local_nodes::list_all()?
+        .into_iter()
+        .find(|local| local.id == id))
 }
 
 fn records(locals: Vec<LocalNode>) -> Result<Vec<Node>> {

@@ -22,7 +22,11 @@ impl Objects<'_> {
     ) -> Result<Vec<String>, Failure> {
         let keep = Keep::new(keep)?;
         let terms = [self.scope().as_str(), labels.unwrap_or_default().trim()];
-        let labels = terms.into_iter().filter(|terms| !terms.is_empty()).collect::<Vec<_>>().join(",");
+        let labels = terms
+            .into_iter()
+            .filter(|terms| !terms.is_empty())
+            .collect::<Vec<_>>()
+            .join(",");
         self.pages(&labels, fields.unwrap_or_default(), &keep).await
     }
 
@@ -40,7 +44,9 @@ impl Objects<'_> {
                 .finish();
             async move { request::get(self.server(), &format!("{}?{query}", self.path())).await }
         };
-        let (mut items, mut bytes, mut attempts) = (Vec::new(), 0, 1);
+        let mut items = Vec::new();
+        let mut bytes = 0;
+        let mut attempts = 1;
         let mut answer = fetch("").await;
         loop {
             let body = match answer {
@@ -78,21 +84,38 @@ impl Objects<'_> {
     /// By the host's own count, since a plugin's list may hide some, and over every grant to create pods.
     pub(in crate::capability) async fn count_living_pods(&self) -> Result<usize, Failure> {
         let mut scopes = BTreeSet::new();
-        for grant in
-            self.access.grants.kubernetes.iter().filter(|grant| grant.allows(Verb::Create, "", "pods"))
+        for grant in self
+            .access
+            .grants
+            .kubernetes
+            .iter()
+            .filter(|grant| grant.allows(Verb::Create, "", "pods"))
         {
             // A patch under another grant can take a pod out of a selector, but not out of its cluster.
             for selector in grant.selector.iter().chain([&self.access.own]) {
-                let namespaces =
-                    grant.namespaces.iter().map(|name| if name == "*" { "" } else { name.as_str() });
+                let namespaces = grant
+                    .namespaces
+                    .iter()
+                    .map(|name| if name == "*" { "" } else { name.as_str() });
                 scopes.extend(namespaces.map(|namespace| (namespace, selector.as_str())));
             }
         }
-        let keep = Keep::new(&["metadata.uid", "metadata.deletionGracePeriodSeconds"].map(str::to_owned))?;
+        let keep =
+            Keep::new(&["metadata.uid", "metadata.deletionGracePeriodSeconds"].map(str::to_owned))?;
         let mut living = BTreeSet::new();
         for (namespace, labels) in scopes {
-            let pods = Self { namespace: namespace.to_owned(), ..self.clone() };
-            for pod in pods.pages(labels, "status.phase!=Succeeded,status.phase!=Failed", &keep).await? {
+            let pods = Self {
+                namespace: namespace.to_owned(),
+                ..self.clone()
+            };
+            for pod in pods
+                .pages(
+                    labels,
+                    "status.phase!=Succeeded,status.phase!=Failed",
+                    &keep,
+                )
+                .await?
+            {
                 let Object { metadata } = parse(pod.as_bytes())?;
                 if metadata
                     .deletion_grace_period_seconds

@@ -63,7 +63,13 @@ impl<'a> Objects<'a> {
         collection: Collection,
         verb: Verb,
     ) -> Result<Self, Failure> {
-        let Collection { group, version, plural, namespace, .. } = collection;
+        let Collection {
+            group,
+            version,
+            plural,
+            namespace,
+            ..
+        } = collection;
         let namespace = match namespace {
             Some(namespace) => namespace,
             None => access.backends.kubernetes.current_namespace().await?,
@@ -75,15 +81,26 @@ impl<'a> Objects<'a> {
             ("namespace", &namespace, true),
         ] {
             if !(is_plain_name(part) || may_be_empty && part.is_empty()) {
-                return Err(
-                    ErrorKind::InvalidConfig.because(format!("{} is not a Kubernetes {what}", quoted(part)))
-                );
+                return Err(ErrorKind::InvalidConfig
+                    .because(format!("{} is not a Kubernetes {what}", quoted(part))));
             }
         }
-        let grant = access.grants.for_kubernetes(verb, &group, &plural, &namespace)?;
-        let api =
-            if group.is_empty() { format!("/api/{version}") } else { format!("/apis/{group}/{version}") };
-        Ok(Self { access, grant, verb, api, namespace, plural })
+        let grant = access
+            .grants
+            .for_kubernetes(verb, &group, &plural, &namespace)?;
+        let api = if group.is_empty() {
+            format!("/api/{version}")
+        } else {
+            format!("/apis/{group}/{version}")
+        };
+        Ok(Self {
+            access,
+            grant,
+            verb,
+            api,
+            namespace,
+            plural,
+        })
     }
 
     fn server(&self) -> &dyn KubernetesApi {
@@ -95,7 +112,12 @@ impl<'a> Objects<'a> {
     }
 
     fn path(&self) -> String {
-        let Self { api, namespace, plural, .. } = self;
+        let Self {
+            api,
+            namespace,
+            plural,
+            ..
+        } = self;
         if namespace.is_empty() {
             format!("{api}/{plural}")
         } else {
@@ -106,19 +128,30 @@ impl<'a> Objects<'a> {
     /// A name cannot reach a subresource or add a query. The names of roles hold `:`.
     fn path_of(&self, name: &str) -> Result<String, Failure> {
         if !is_plain_name(&name.replace(':', "-")) {
-            return Err(
-                ErrorKind::InvalidConfig.because(format!("{} is not a Kubernetes name", quoted(name)))
-            );
+            return Err(ErrorKind::InvalidConfig
+                .because(format!("{} is not a Kubernetes name", quoted(name))));
         }
         Ok(format!("{}/{name}", self.path()))
     }
 
     async fn see(&self, name: &str) -> Result<Seen, Failure> {
         let body = request::get(self.server(), &self.path_of(name)?).await?;
-        let Object { metadata: Metadata { uid, resource_version, labels, .. } } = parse(&body)?;
+        let Object {
+            metadata:
+                Metadata {
+                    uid,
+                    resource_version,
+                    labels,
+                    ..
+                },
+        } = parse(&body)?;
         let labels = labels.unwrap_or_default();
         if !self.scope().matches(&labels) {
-            let kind = if self.verb == Verb::Get { ErrorKind::NotFound } else { ErrorKind::Denied };
+            let kind = if self.verb == Verb::Get {
+                ErrorKind::NotFound
+            } else {
+                ErrorKind::Denied
+            };
             return Err(kind.because(format!(
                 "may not {} {}/{name}, which is not in cluster {}: its labels do not match `{}`. \
                  Only a `selector` in the `kubernetes` grant reaches other objects",
@@ -128,7 +161,12 @@ impl<'a> Objects<'a> {
                 self.scope()
             )));
         }
-        Ok(Seen { body, uid: uid.unwrap_or_default(), version: resource_version.unwrap_or_default(), labels })
+        Ok(Seen {
+            body,
+            uid: uid.unwrap_or_default(),
+            version: resource_version.unwrap_or_default(),
+            labels,
+        })
     }
 
     pub(super) async fn get(&self, name: &str) -> Result<String, Failure> {
@@ -144,7 +182,10 @@ impl<'a> Objects<'a> {
         } else {
             return Ok(());
         };
-        let message = format!("may not move an object out of cluster {}: {fault}", self.access.cluster);
+        let message = format!(
+            "may not move an object out of cluster {}: {fault}",
+            self.access.cluster
+        );
         Err(ErrorKind::Denied.because(message))
     }
 
@@ -156,27 +197,52 @@ impl<'a> Objects<'a> {
             #[serde(flatten)]
             rest: Map<String, Value>,
         }
-        let Manifest { mut metadata, rest: mut object } = from_guest(object)?;
-        let labels: Option<Labels> = from_guest(&metadata.get("labels").unwrap_or(&Value::Null).to_string())?;
+        let Manifest {
+            mut metadata,
+            rest: mut object,
+        } = from_guest(object)?;
+        let labels: Option<Labels> =
+            from_guest(&metadata.get("labels").unwrap_or(&Value::Null).to_string())?;
         let mut labels = labels.unwrap_or_default();
-        labels.entry(CLUSTER_LABEL.to_owned()).or_insert_with(|| self.access.cluster.clone());
+        labels
+            .entry(CLUSTER_LABEL.to_owned())
+            .or_insert_with(|| self.access.cluster.clone());
         self.check_labels(&labels, Some(&self.access.cluster))?;
         metadata.insert("labels".to_owned(), json!(labels));
         object.insert("metadata".to_owned(), metadata.into());
         // The server refuses a `metadata.namespace` that differs from the path's.
-        let path = format!("{}?fieldManager=nodeferry&fieldValidation=Strict", self.path());
+        let path = format!(
+            "{}?fieldManager=nodeferry&fieldValidation=Strict",
+            self.path()
+        );
         for_guest(
-            request::send(self.server(), Method::POST, &path, JSON, Value::from(object).to_string()).await?,
+            request::send(
+                self.server(),
+                Method::POST,
+                &path,
+                JSON,
+                Value::from(object).to_string(),
+            )
+            .await?,
         )
     }
 
     pub(super) async fn patch(&self, name: &str, patch: &Patch) -> Result<String, Failure> {
-        let path = format!("{}?fieldManager=nodeferry&fieldValidation=Strict", self.path_of(name)?);
+        let path = format!(
+            "{}?fieldManager=nodeferry&fieldValidation=Strict",
+            self.path_of(name)?
+        );
         let body = |seen: &Seen| {
-            self.check_labels(&patch.labels_after(seen.labels.clone())?, seen.labels.get(CLUSTER_LABEL))?;
+            self.check_labels(
+                &patch.labels_after(seen.labels.clone())?,
+                seen.labels.get(CLUSTER_LABEL),
+            )?;
             patch.only_at(&seen.version)
         };
-        for_guest(self.change(name, Method::PATCH, &path, patch.content_type(), body).await?)
+        for_guest(
+            self.change(name, Method::PATCH, &path, patch.content_type(), body)
+                .await?,
+        )
     }
 
     pub(super) async fn delete(
@@ -187,14 +253,17 @@ impl<'a> Objects<'a> {
     ) -> Result<(), Failure> {
         let body = |seen: &Seen| {
             if uid.is_some_and(|uid| uid != seen.uid) {
-                return Err(ErrorKind::Conflict.because(format!("{}/{name} has been replaced", self.plural)));
+                return Err(ErrorKind::Conflict
+                    .because(format!("{}/{name} has been replaced", self.plural)));
             }
             let preconditions = json!({"uid": seen.uid, "resourceVersion": seen.version});
             Ok(
                 json!({"preconditions": preconditions, "gracePeriodSeconds": grace, "propagationPolicy": "Background"}),
             )
         };
-        self.change(name, Method::DELETE, &self.path_of(name)?, JSON, body).await.map(drop)
+        self.change(name, Method::DELETE, &self.path_of(name)?, JSON, body)
+            .await
+            .map(drop)
     }
 
     /// `body` must make the request conditional on the version seen.

@@ -1,0 +1,19 @@
+//! What every crate of the host shares: errors, safe text, sizes, a user's variables and state files.
+
+#[cfg(feature = "host")]
+mod environment;
+mod error;
+mod remedy;
+pub mod size;
+#[cfg(feature = "host")]
+pub mod state;
+pub mod text;
+#[cfg(feature = "host")]
+pub mod web;
+
+#[cfg(feature = "host")]
+pub use environment::Environment;
+pub use error::{Cause, Code, Error, ErrorKind, Result};
+pub use remedy::Remedy;
+#[cfg(feature = "host")]
+pub use state::StateFolder;

@@ -1,0 +1,64 @@
+//! What an object carries beside its content.
+
+use nodeferry_sync::Timestamp;
+use object_store::{Attribute, Attributes};
+
+/// Seconds since 1970, with a fraction. rclone and s3fs use the same name and form.
+const MODIFIED: &str = "mtime";
+/// In octal.
+const MODE: &str = "nodeferry-mode";
+/// All but setuid and setgid, which a bucket must not be able to set.
+const MODE_BITS: u32 = 0o1777;
+
+/// Another client's object may lack any of these.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Metadata {
+    pub(crate) mode: Option<u32>,
+    pub(crate) modified: Option<Timestamp>,
+}
+
+impl Metadata {
+    pub(crate) fn new(mode: u32, modified: Timestamp) -> Self {
+        Self {
+            mode: Some(mode),
+            modified: Some(modified),
+        }
+    }
+
+    pub(super) fn read(attributes: &Attributes) -> Self {
+        let get = |name: &'static str| {
+            attributes
+                .get(&Attribute::Metadata(name.into()))
+                .map(|text| &**text)
+        };
+        Self {
+            mode: get(MODE)
+                .and_then(|mode| u32::from_str_radix(mode, 8).ok())
+                .map(|mode| mode & MODE_BITS),
+            modified: get(MODIFIED).and_then(parse_time),
+        }
+    }
+
+    pub(super) fn attributes(&self) -> Attributes {
+        let values = [
+            (MODE, self.mode.map(|mode| format!("{mode:o}"))),
+            (
+                MODIFIED,
+                self.modified
+                    .map(|time| format!("{}.{:09}", time.seconds, time.nanoseconds)),
+            ),
+        ];
+        values
+            .into_iter()
+            .filter_map(|(name, value)| Some((Attribute::Metadata(name.into()), value?)))
+            .collect()
+    }
+}
+
+fn parse_time(text: &str) -> Option<Timestamp> {
+    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
+    Some(Timestamp {
+        seconds: seconds.parse().ok()?,
+        nanoseconds: format!("{fraction:0<9.9}").parse().ok()?,
+    })
+}

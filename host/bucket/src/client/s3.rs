@@ -1,0 +1,129 @@
+//! Finds S3's credentials, region and endpoint the way that AWS's own tools do.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use nodeferry_base::Environment;
+use nodeferry_base::text::quoted_cause;
+use object_store::CredentialProvider;
+use object_store::aws::{AmazonS3Builder, AwsCredential};
+use url::Url;
+
+use super::http::{Http, Trust};
+use super::{Client, retries};
+use crate::BucketUrl;
+use crate::aws::{Account, Keys};
+use crate::error::{Error, Result};
+
+/// `region` overrides the configured one, once the server has named the right one.
+pub(super) async fn connect(
+    environment: &Environment,
+    url: &BucketUrl,
+    region: Option<&str>,
+) -> Result<Client> {
+    let settings = |cause: String| Error::Settings {
+        url: url.clone(),
+        cause,
+    };
+    let account = Account::load(environment, None).await;
+    let region = region.unwrap_or(&account.region).to_owned();
+    if region.is_empty()
+        || !region
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    {
+        return Err(settings(format!(
+            "{region:?} is not a region: check AWS_REGION and the profile"
+        )));
+    }
+
+    let custom = account.s3_setting("AWS_ENDPOINT_URL", "endpoint_url");
+    // A dot in the bucket's name would not match the certificate of a host named after it.
+    let named_host = custom.is_none()
+        && url
+            .bucket
+            .chars()
+            .all(|c| !c.is_uppercase() && !"._".contains(c));
+    let endpoint = match &custom {
+        Some(custom) => parse_endpoint(custom).map_err(settings)?,
+        None => {
+            let domain = if region.starts_with("cn-") {
+                "amazonaws.com.cn"
+            } else {
+                "amazonaws.com"
+            };
+            let bucket = if named_host {
+                format!("{}.", url.bucket)
+            } else {
+                String::new()
+            };
+            format!("https://{bucket}s3.{region}.{domain}")
+        }
+    };
+    let encrypted = endpoint.starts_with("https:");
+    let trust = match account.s3_setting("AWS_CA_BUNDLE", "ca_bundle") {
+        _ if !encrypted => Trust::Only(Vec::new()),
+        Some(path) => Trust::Only(read_certificates(&path).map_err(settings)?),
+        None => Trust::System,
+    };
+
+    let store = AmazonS3Builder::new()
+        .with_bucket_name(&url.bucket)
+        .with_region(&region)
+        .with_endpoint(&endpoint)
+        .with_virtual_hosted_style_request(named_host)
+        .with_credentials(account.keys)
+        // TLS protects the bytes already. Without it, their signed hash does.
+        .with_unsigned_payload(encrypted)
+        .with_http_connector(Http::new(trust).map_err(|error| settings(quoted_cause(&error)))?)
+        .with_retry(retries())
+        .build()
+        .map_err(|error| settings(quoted_cause(&error)))?;
+    Ok(Client {
+        backend: Box::new(store),
+        url: url.clone(),
+        endpoint,
+        is_regional: custom.is_none(),
+        region: Some(region),
+    })
+}
+
+fn parse_endpoint(text: &str) -> Result<String, String> {
+    let is_plain = |url: &Url| {
+        matches!(url.scheme(), "http" | "https")
+            && (url.username(), url.password(), url.query(), url.fragment())
+                == ("", None, None, None)
+            && url.as_str().parse::<http::Uri>().is_ok()
+    };
+    match Url::parse(text) {
+        Ok(url) if is_plain(&url) => Ok(url.as_str().trim_end_matches('/').to_owned()),
+        _ => {
+            Err("the endpoint must look like https://HOST[:PORT]: check AWS_ENDPOINT_URL and the profile"
+                .into())
+        }
+    }
+}
+
+fn read_certificates(path: &str) -> Result<Vec<reqwest::Certificate>, String> {
+    let unreadable = |cause: String| format!("cannot read the CA bundle {path:?}: {cause}");
+    let pem = std::fs::read(path).map_err(|error| unreadable(error.to_string()))?;
+    reqwest::Certificate::from_pem_bundle(&pem).map_err(|error| unreadable(quoted_cause(&error)))
+}
+
+#[async_trait]
+impl CredentialProvider for Keys {
+    type Credential = AwsCredential;
+
+    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
+        let keys = self.current().await;
+        let keys = keys.map_err(|error| object_store::Error::Generic {
+            store: "S3",
+            source: error.into(),
+        })?;
+        Ok(Arc::new(AwsCredential {
+            key_id: keys.access_key_id().to_owned(),
+            secret_key: keys.secret_access_key().to_owned(),
+            token: keys.session_token().map(str::to_owned),
+        }))
+    }
+}

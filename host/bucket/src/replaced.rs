@@ -1,0 +1,94 @@
+//! Copies objects into the private folder, before they give way.
+
+use nodeferry_sync::{Error, KeptVersion, PRIVATE_FOLDER, RelativePath, Result, kept_version_name};
+
+use crate::client::{Metadata, Object};
+use crate::endpoint::BucketEndpoint;
+use crate::inventory::Stored;
+use crate::layout::{self, Form};
+use crate::multipart::Multipart;
+use crate::parts::cut;
+
+/// The largest object that S3 copies in one request.
+const LARGEST_COPY: u64 = 5 << 30;
+
+impl BucketEndpoint {
+    /// Keeps the files and links among `objects` in `.nodeferry/FOLDER/`.
+    pub(crate) fn keep_all(&self, objects: &[(RelativePath, Stored)], folder: &str) -> Result<()> {
+        let prefix = format!("{}{PRIVATE_FOLDER}/{folder}/", self.inventory.prefix);
+        let mut contents = objects
+            .iter()
+            .filter(|(_, stored)| stored.form != Form::Folder);
+        contents.try_for_each(|(path, stored)| self.keep(&prefix, path, stored))
+    }
+
+    fn keep(&self, prefix: &str, path: &RelativePath, listed: &Stored) -> Result<()> {
+        let Some((object, metadata)) = self.head(&listed.key)? else {
+            return Ok(());
+        };
+        let renamed = |name: &[u8]| {
+            path.parent()
+                .map_or_else(|| RelativePath::new(name), |parent| parent.join(name))
+        };
+        let mut is_kept_already = false;
+        let name = kept_version_name(path.name(), |name| {
+            let taken = self
+                .head(&layout::address(prefix, &renamed(name)?, listed.form)?.key)?
+                .map(|(taken, _)| taken);
+            is_kept_already |= taken
+                .as_ref()
+                .is_some_and(|taken| taken.version == object.version);
+            Ok::<_, Error>(taken.map(|taken| KeptVersion {
+                size: taken.size,
+                kept_at: taken.modified,
+            }))
+        })?;
+        if is_kept_already {
+            return Ok(());
+        }
+        let key = self.prepare_key(prefix, &renamed(&name)?, listed.form)?;
+        if object.size <= LARGEST_COPY {
+            self.request(async |client| client.copy(&listed.key, &key).await)
+        } else {
+            self.copy_in_parts(
+                path,
+                &Stored {
+                    object,
+                    ..listed.clone()
+                },
+                &metadata,
+                &key,
+            )
+        }
+    }
+
+    fn head(&self, key: &str) -> Result<Option<(Object, Metadata)>> {
+        self.request(async |client| {
+            Ok(client
+                .head(key)
+                .await?
+                .map(|found| (found.object, found.metadata)))
+        })
+    }
+
+    /// Copies by way of the driver's memory.
+    fn copy_in_parts(
+        &self,
+        path: &RelativePath,
+        from: &Stored,
+        metadata: &Metadata,
+        to: &str,
+    ) -> Result<()> {
+        let changed = || {
+            Error::invalid(format!(
+                "the object of \"{path}\" changed while it was being kept; try again"
+            ))
+        };
+        let mut copy = Multipart::begin(self, to, metadata)?;
+        for range in cut(from.object.size) {
+            let part = self.request(async |client| self.part(client, from, range.clone()).await)?;
+            copy.send(part.ok_or_else(changed)?.0)?;
+        }
+        copy.complete().map(drop)
+    }
+}

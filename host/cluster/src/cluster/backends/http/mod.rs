@@ -1,0 +1,218 @@
+//! Sends a provider's requests to the addresses that the runtime has checked, and to no others.
+
+mod redact;
+mod secrets;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use nodeferry_base::Environment;
+use nodeferry_base::text::quoted_cause;
+use nodeferry_base::web::client_builder;
+use nodeferry_runtime::{Credential, Delivery, ErrorKind, Failure, HttpClient};
+use parking_lot::Mutex;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use tokio::sync::Semaphore;
+
+use self::secrets::Secrets;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+/// Under the 20 s after which AWS closes an idle connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+/// A name that gives other addresses at each lookup would otherwise never find its open connection.
+const LOOKUP_LIFETIME: Duration = Duration::from_secs(30);
+/// A wildcard lets a plugin use any number of names.
+const MOST_REMEMBERED: usize = 32;
+const MOST_LOOKUPS_AT_ONCE: usize = 4;
+
+pub(in crate::cluster) struct HttpBackend {
+    secrets: Secrets,
+    lookups: Mutex<HashMap<String, (Vec<IpAddr>, Instant)>>,
+    lookup_threads: Arc<Semaphore>,
+    /// A client, and so each connection that it keeps, is for one name and one set of addresses.
+    clients: Mutex<HashMap<(Origin, Vec<IpAddr>), reqwest::Client>>,
+}
+
+/// As in `https://example.com:8443`.
+type Origin = String;
+
+/// Answers for any name, so that a client cannot look one up by itself.
+struct Checked(Vec<IpAddr>);
+
+impl Resolve for Checked {
+    fn resolve(&self, _: Name) -> Resolving {
+        let addresses: Addrs = Box::new(
+            self.0
+                .clone()
+                .into_iter()
+                .map(|address| SocketAddr::new(address, 0)),
+        );
+        Box::pin(std::future::ready(Ok(addresses)))
+    }
+}
+
+fn remember<Key: Eq + std::hash::Hash, Value>(
+    known: &mut HashMap<Key, Value>,
+    key: Key,
+    value: Value,
+) {
+    if known.len() >= MOST_REMEMBERED {
+        known.clear();
+    }
+    known.insert(key, value);
+}
+
+/// A lookup cannot be cancelled, so it keeps its permit when its request times out. A plugin could otherwise
+/// fill the pool of blocking threads with lookups that nothing waits for.
+async fn on_one_of<T: Send + 'static>(
+    threads: &Arc<Semaphore>,
+    look_up: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let permit = Arc::clone(threads)
+        .acquire_owned()
+        .await
+        .map_err(io::Error::other)?;
+    tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        look_up()
+    })
+    .await?
+}
+
+impl HttpBackend {
+    /// Paths of credentials start at the environment's folder.
+    pub(in crate::cluster) fn new(environment: Environment) -> Self {
+        Self {
+            secrets: Secrets::new(environment),
+            lookups: Mutex::default(),
+            lookup_threads: Arc::new(Semaphore::new(MOST_LOOKUPS_AT_ONCE)),
+            clients: Mutex::default(),
+        }
+    }
+
+    pub(in crate::cluster) async fn check(&self, credential: &Credential) -> Result<(), String> {
+        self.secrets.check(credential).await
+    }
+
+    fn client(&self, origin: &str, addresses: &[IpAddr]) -> reqwest::Result<reqwest::Client> {
+        let mut key = (origin.to_owned(), addresses.to_vec());
+        key.1.sort();
+        if let Some(client) = self.clients.lock().get(&key) {
+            return Ok(client.clone());
+        }
+        let builder = client_builder()
+            .dns_resolver(Checked(addresses.to_vec()))
+            // A proxy would resolve the name again, unchecked.
+            .no_proxy()
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .http1_only();
+        // Reading the system's certificates takes longer than most requests.
+        let client = if origin.starts_with("https:") {
+            builder
+        } else {
+            builder.tls_certs_only([])
+        }
+        .build()?;
+        remember(&mut self.clients.lock(), key, client.clone());
+        Ok(client)
+    }
+}
+
+#[async_trait]
+impl HttpClient for HttpBackend {
+    async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Failure> {
+        if let Some((addresses, _)) = self
+            .lookups
+            .lock()
+            .get(name)
+            .filter(|(_, at)| at.elapsed() < LOOKUP_LIFETIME)
+        {
+            return Ok(addresses.clone());
+        }
+        let host = (name.to_owned(), 0_u16);
+        let found = on_one_of(&self.lookup_threads, move || host.to_socket_addrs())
+            .await
+            .map_err(|error| {
+                Failure::new(
+                    ErrorKind::Unavailable,
+                    format!("cannot resolve {name}: {error}. Check the name and the network"),
+                )
+            })?;
+        let addresses: Vec<IpAddr> = found.map(|address| address.ip()).collect();
+        remember(
+            &mut self.lookups.lock(),
+            name.to_owned(),
+            (addresses.clone(), Instant::now()),
+        );
+        Ok(addresses)
+    }
+
+    async fn send(
+        &self,
+        mut request: http::Request<Vec<u8>>,
+        delivery: Delivery<'_>,
+    ) -> Result<http::Response<Bytes>, Failure> {
+        let uri = request.uri();
+        let origin = format!(
+            "{}://{}",
+            uri.scheme_str().unwrap_or_default(),
+            uri.authority().map_or("", |authority| authority.as_str())
+        );
+        let no_answer = |error: &(dyn std::error::Error + 'static)| {
+            Failure::new(
+                ErrorKind::Unavailable,
+                format!("no answer from {origin}: {}", quoted_cause(error)),
+            )
+        };
+        let failed = |error: reqwest::Error| no_answer(&error.without_url());
+        let sent = match delivery.credential {
+            Some((name, credential)) => self.secrets.apply(name, credential, &mut request).await?,
+            None => Vec::new(),
+        };
+        let client = self.client(&origin, delivery.addresses).map_err(failed)?;
+        let response = client
+            .execute(request.try_into().map_err(failed)?)
+            .await
+            .map_err(failed)?;
+        let (head, body) = http::Response::<reqwest::Body>::from(response).into_parts();
+        let body = Limited::new(body, delivery.most_bytes)
+            .collect()
+            .await
+            .map_err(|error| {
+                if !error.is::<LengthLimitError>() {
+                    return no_answer(&*error);
+                }
+                let most = delivery.most_bytes >> 20;
+                Failure::new(
+                    ErrorKind::OverLimit,
+                    format!("the answer of {origin} is over the limit of {most} MiB"),
+                )
+            })?;
+        redact::response(http::Response::from_parts(head, body.to_bytes()), &sent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_abandoned_lookup_holds_back_the_next_until_it_ends() {
+        let threads = Arc::new(Semaphore::new(1));
+        let (end, ended) = std::sync::mpsc::channel::<()>();
+        let stuck = on_one_of(&threads, move || Ok(ended.recv()));
+        assert!(stuck.now_or_never().is_none());
+        assert_eq!(threads.available_permits(), 0);
+        drop(end);
+        assert_eq!(on_one_of(&threads, || Ok(7)).await.unwrap(), 7);
+    }
+}

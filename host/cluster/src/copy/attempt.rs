@@ -1,0 +1,307 @@
+//! One try at a leg: chooses among a pass, a bucket and tar, by way of the driver where need be.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use nodeferry_base::{Code, Error, Result};
+use nodeferry_bucket::Bucket;
+use nodeferry_sync::{Cancel, Change, Ledger, Links, Location, Options, Progress, Route, Summary};
+use tokio::task::spawn_blocking;
+
+use super::end::{Access, End};
+use super::side::{Side, Staged};
+use super::target::Target;
+use super::{Report, Settings};
+use crate::node::{tar, unless_cancelled};
+use crate::staging::Staging;
+use crate::work::{Work, copied_before};
+
+pub(super) struct Attempt<'a> {
+    pub(super) source: &'a Side,
+    pub(super) destination: &'a Side,
+    pub(super) settings: &'a Settings,
+    pub(super) progress: &'a Arc<Progress>,
+    pub(super) cancel: &'a Cancel,
+    pub(super) report: &'a mut Report,
+}
+
+impl<'a> Attempt<'a> {
+    pub(super) async fn run(&mut self, target: &Target) -> Result<()> {
+        let source = &self.source.end;
+        let dry_run = self.settings.dry_run;
+        let connect = futures::future::try_join(source.access(), target.end.access());
+        let (from, to) = unless_cancelled(self.cancel, connect).await??;
+        self.admit(&from)?;
+        self.admit(&to)?;
+
+        let links = self.settings.options.links;
+        let outcome = match (from, to) {
+            (Access::Bucket(bucket, from), Access::Passes(to))
+                if matches!(target.end, End::Driver(_)) =>
+            {
+                let ledger = self
+                    .destination
+                    .ledger(&target.end, to.clone(), self.settings)
+                    .await?;
+                between(
+                    self.work(),
+                    [from, to],
+                    ledger,
+                    Some(bucket.clone()),
+                    dry_run,
+                )
+                .await
+            }
+            (from, Access::Passes(to)) => {
+                let from = match from {
+                    Access::Passes(location) => target.source_link.apply(location).following(links),
+                    Access::Tar { link, path, .. } => Location::driver(self.on_driver(from).await?)
+                        .on_behalf_of(link.identity(), path),
+                    Access::Bucket(..) => Location::driver(self.on_driver(from).await?),
+                };
+                let to = target.link.apply(to);
+                let ledger = self
+                    .destination
+                    .ledger(&target.end, to.clone(), self.settings)
+                    .await?;
+                between(self.work(), [from, to], ledger, None, dry_run).await
+            }
+            (from, Access::Bucket(bucket, to)) => {
+                // A temporary folder has no history worth keeping.
+                let (ledger, bucket) = match source {
+                    End::Driver(_) => (
+                        self.destination
+                            .ledger(&target.end, to.clone(), self.settings)
+                            .await?,
+                        Some(bucket.clone()),
+                    ),
+                    _ => (Ledger::default(), None),
+                };
+                let from = Location::driver(self.on_driver(from).await?)
+                    .following(self.work().options.links);
+                between(self.work(), [from, to], ledger, bucket, dry_run).await
+            }
+            (from, Access::Tar { link, path, .. }) => {
+                let source = self.on_driver(from).await?;
+                let sent = tar::send(
+                    link,
+                    source,
+                    path,
+                    &self.work().options,
+                    self.progress,
+                    self.cancel,
+                )
+                .await;
+                sent.map(|summary| (summary, Vec::new()))
+            }
+        };
+        match outcome {
+            Ok((summary, changes)) => {
+                let bytes = changes.iter().map(reply_size).sum();
+                self.report.charge = self
+                    .settings
+                    .options
+                    .memory
+                    .as_ref()
+                    .map(|memory| memory.charge(bytes))
+                    .transpose()?;
+                self.report.changes = changes;
+                self.record(summary);
+                self.source.gaps().cloned().map_or(Ok(()), Err)
+            }
+            Err(error) => {
+                self.record(copied_before(&error));
+                self.report
+                    .summary
+                    .warnings
+                    .extend(self.source.gaps().map(Error::to_string));
+                Err(error)
+            }
+        }
+    }
+
+    /// Refuses what tar cannot do, and otherwise says that it is used.
+    fn admit(&mut self, access: &Access<'_>) -> Result<()> {
+        let Settings {
+            options, dry_run, ..
+        } = self.settings;
+        match access {
+            Access::Passes(_) => {}
+            Access::Bucket(..) => _ = self.report.routes.insert("bucket"),
+            Access::Tar { link, why, .. } => {
+                let unfit = format!("{}: the agent cannot run there: {why}", link.name());
+                let flags = [
+                    ("--delete", options.delete),
+                    ("--dry-run", *dry_run),
+                    ("--route direct", options.route == Route::Direct),
+                ];
+                if let Some((flag, _)) = flags.iter().find(|(_, given)| *given) {
+                    return Err(Error::failure(format!(
+                        "{unfit}; tar can make a whole copy, but not with {flag}"
+                    )));
+                }
+                tracing::warn!("{unfit}; making a whole copy with tar instead");
+                self.report.routes.insert("tar");
+            }
+        }
+        Ok(())
+    }
+
+    /// The source as a path on the driver, where it is first copied if it is elsewhere.
+    async fn on_driver(&mut self, access: Access<'_>) -> Result<&'a Path> {
+        let source = self.source;
+        if let End::Driver(path) = &source.end {
+            return Ok(path);
+        }
+        Ok(&source
+            .staged
+            .get_or_try_init(|| self.stage(access))
+            .await?
+            .path)
+    }
+
+    async fn stage(&mut self, access: Access<'_>) -> Result<Staged> {
+        let Self {
+            source, settings, ..
+        } = *self;
+        let new_staging = async || Staging::new(&settings.host.state().staging()?).map(Arc::new);
+        let staging = match access {
+            // It cannot resume, and unpacks only into an empty folder.
+            Access::Tar { .. } => new_staging().await?,
+            _ => Arc::clone(source.staging.get_or_try_init(new_staging).await?),
+        };
+        // `delete` drops what an earlier attempt brought, and the source has lost since.
+        let mut work = self.work();
+        work.options = Options {
+            delete: true,
+            fsync: false,
+            peers: None,
+            ..work.options
+        };
+        let path = staging
+            .path()
+            .join("copy")
+            .join(source.end.name().unwrap_or("contents".as_ref()));
+        let outcome = match access {
+            Access::Tar { link, path, .. } => {
+                let copy = tar::fetch(link, path, &staging, &work.options, self.cancel).await?;
+                let location = Location::driver(&copy).on_behalf_of(link.identity(), path);
+                let gaps = spawn_blocking(move || check_links(&location, &work.options))
+                    .await?
+                    .err();
+                return Ok(Staged {
+                    path: copy,
+                    gaps,
+                    _staging: staging,
+                });
+            }
+            Access::Passes(from) | Access::Bucket(_, from) => {
+                let from = from.following(work.options.links);
+                between(
+                    work,
+                    [from, Location::driver(&path)],
+                    Ledger::default(),
+                    None,
+                    false,
+                )
+                .await
+            }
+        };
+        let (
+            Summary {
+                routes, warnings, ..
+            },
+            gaps,
+        ) = match outcome {
+            Ok((summary, _)) => (summary, None),
+            // A path that cannot be read stops no other.
+            Err(error) if error.code() == Code::Incomplete && path.is_dir() => {
+                (copied_before(&error), Some(error))
+            }
+            Err(error) => return Err(error),
+        };
+        self.record(Summary {
+            routes,
+            warnings,
+            ..Summary::default()
+        });
+        Ok(Staged {
+            path,
+            gaps,
+            _staging: staging,
+        })
+    }
+
+    /// Ask once the source is staged: what a copy with gaps lacks may still exist, so nothing is deleted.
+    fn work(&self) -> Work {
+        let Settings { options, scope, .. } = self.settings;
+        let delete = options.delete && self.source.gaps().is_none();
+        // Links were dealt with where they came from. Those of a node or a bucket are never followed here.
+        let links = if self.source.staged.initialized() {
+            Links::Keep
+        } else {
+            options.links
+        };
+        Work {
+            options: Options {
+                delete,
+                links,
+                ..options.clone()
+            },
+            scope: scope.clone(),
+            progress: Arc::clone(self.progress),
+            cancel: self.cancel.clone(),
+        }
+    }
+
+    fn record(&mut self, summary: Summary) {
+        self.report
+            .routes
+            .extend(summary.routes.direct.then_some("direct"));
+        self.report
+            .routes
+            .extend(summary.routes.exec.then_some("exec"));
+        self.report.summary.absorb(summary);
+    }
+}
+
+/// Fails if `options` ask for it and a copy of `source` would have links that lead nowhere.
+fn check_links(source: &Location, options: &Options) -> Result<()> {
+    if options.links != Links::Check {
+        return Ok(());
+    }
+    match &source.check_links(&source.scan(None, &options.excludes)?)?[..] {
+        [] => Ok(()),
+        dangling => Err(nodeferry_sync::Error::incomplete(dangling, Summary::default()).into()),
+    }
+}
+
+/// Returns about what a change takes until it has been sent: in the report, in the account and as JSON.
+fn reply_size(change: &Change) -> usize {
+    256 + 2 * change.path.as_bytes().len() + 3 * change.path.to_string().len()
+}
+
+/// What a pass did, or in a dry run what it would change.
+type Done = (Summary, Vec<Change>);
+
+/// `bucket` is one of the ends, if it may have a record of copies to or from the other.
+async fn between(
+    work: Work,
+    [from, to]: [Location; 2],
+    ledger: Ledger,
+    bucket: Option<Bucket>,
+    dry_run: bool,
+) -> Result<Done> {
+    spawn_blocking(move || {
+        let pass = work.between(&from, &to, &ledger);
+        bucket
+            .iter()
+            .try_for_each(|bucket| bucket.import_record(&pass))?;
+        Ok(if dry_run {
+            (Summary::default(), pass.dry_run()?)
+        } else {
+            (pass.run()?, Vec::new())
+        })
+    })
+    .await?
+}

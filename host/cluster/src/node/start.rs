@@ -1,0 +1,185 @@
+//! Starts the agent on a node, in one exec that installs it if it is missing: see `start.sh`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use nodeferry_base::Result;
+use nodeferry_sync::Agent;
+use nodeferry_transport::{Command, Outcome, Transport, Writer};
+use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
+use tokio_util::io::SyncIoBridge;
+use tokio_util::sync::DropGuard;
+
+use super::NodeError;
+use super::script::{Ending, Script};
+
+/// The agent's program, as built by `build.rs`.
+pub(super) static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+const DIGEST: &str = env!("NODEFERRY_AGENT_DIGEST");
+
+/// What an image that brings its own agent has on its `PATH`.
+const PREINSTALLED: &str = "nodeferry-agent";
+
+/// How long a node may be silent at any step.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// How many times a node may ask for the program: once for each folder that the script tries.
+const MAX_UPLOADS: usize = 8;
+
+pub(super) async fn start(transport: &dyn Transport) -> Result<Agent> {
+    match run_script(transport, "reuse").await? {
+        // The agent that was there is damaged, or is a preinstalled one of another release.
+        Err(NodeError::AgentFailed(_)) => Ok(run_script(transport, "fresh").await??),
+        Err(NodeError::NoShell(_)) => {
+            let script = Script::spawn(transport, &Command::new([PREINSTALLED])).await?;
+            Ok(greet(transport, script)
+                .await
+                .map_err(|error| match error {
+                    NodeError::NoShell(_) => NodeError::Unfit(format!(
+                        "it has no shell, and no {PREINSTALLED} on its PATH"
+                    )),
+                    NodeError::AgentFailed(why) => {
+                        NodeError::Unfit(format!("its own {PREINSTALLED} failed: {why}"))
+                    }
+                    other => other,
+                })?)
+        }
+        started => Ok(started?),
+    }
+}
+
+/// The outer error is the transport's: no other way to start the agent would fare better.
+async fn run_script(transport: &dyn Transport, mode: &str) -> Result<Result<Agent, NodeError>> {
+    let arguments = [DIGEST, &PROGRAM.len().to_string(), processor(PROGRAM), mode];
+    let mut script = Script::run(transport, include_str!("start.sh"), &arguments).await?;
+    for _ in 0..=MAX_UPLOADS {
+        let Ok(said) = timeout(PATIENCE, script.next_word()).await else {
+            return Ok(Err(NodeError::Silent));
+        };
+        match said
+            .as_deref()
+            .map(|line| line.split_once(' ').unwrap_or((line, "")))
+        {
+            Some(("start", _)) => return Ok(greet(transport, script).await),
+            Some(("unfit", why)) => return Ok(Err(NodeError::Unfit(why.into()))),
+            Some(("send", _)) if upload(&mut script.stdin).await.is_ok() => {}
+            _ => break,
+        }
+    }
+    Ok(Err(explain(
+        script.ending,
+        "its shell did not start the agent".into(),
+    )
+    .await))
+}
+
+async fn upload(stdin: &mut Writer) -> io::Result<()> {
+    for chunk in PROGRAM.chunks(256 << 10) {
+        timeout(PATIENCE, stdin.write_all(chunk)).await??;
+    }
+    timeout(PATIENCE, stdin.flush()).await?
+}
+
+async fn greet(transport: &dyn Transport, script: Script) -> Result<Agent, NodeError> {
+    let Script {
+        stdin,
+        stdout,
+        ending,
+        connection,
+        ..
+    } = script;
+    let reader = SyncIoBridge::new(stdout);
+    let writer = AgentInput {
+        stdin: SyncIoBridge::new(stdin),
+        _connection: connection,
+    };
+    let addresses = transport.direct_addresses().to_vec();
+    let handshake = tokio::task::spawn_blocking(move || Agent::connect(reader, writer, addresses));
+    match timeout(PATIENCE, handshake).await {
+        Ok(Ok(Ok(agent))) => Ok(agent),
+        Ok(Ok(Err(error))) => Err(explain(ending, error.to_string()).await),
+        Ok(Err(error)) => Err(NodeError::AgentFailed(error.to_string())),
+        Err(_) => {
+            ending.abort();
+            Err(NodeError::Silent)
+        }
+    }
+}
+
+/// Finds out why a start came to nothing.
+async fn explain(ending: Ending, symptom: String) -> NodeError {
+    match ending.wait().await {
+        (Outcome::NotStarted(why), _) => NodeError::shell_did_not_start(why),
+        (Outcome::Unknown(why), _) => NodeError::Lost(why),
+        (Outcome::Exited(code), said) if said.is_empty() => {
+            NodeError::AgentFailed(format!("{symptom} (exit code {code})"))
+        }
+        (Outcome::Exited(_), said) => NodeError::AgentFailed(said),
+    }
+}
+
+/// The agent's input, which keeps its connection open for as long as the [`Agent`] writes to it.
+struct AgentInput {
+    stdin: SyncIoBridge<Writer>,
+    _connection: DropGuard,
+}
+
+impl Write for AgentInput {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stdin.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.stdin.flush()
+    }
+}
+
+/// A shell pattern for what `uname -m` prints where this ELF program can run.
+fn processor(program: &[u8]) -> &'static str {
+    match program.get(18..20) {
+        Some([62, 0]) => "x86_64",
+        Some([183, 0]) => "aarch64",
+        _ => "*",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn field(offset: usize, width: usize) -> usize {
+        PROGRAM[offset..offset + width]
+            .iter()
+            .rev()
+            .fold(0, |value, &byte| value << 8 | usize::from(byte))
+    }
+
+    #[test]
+    fn agent_is_static_and_at_most_five_megabytes() {
+        const LOAD: usize = 1;
+        const INTERPRETER: usize = 3;
+        assert!(
+            PROGRAM.len() <= 5_000_000,
+            "the agent has {} bytes",
+            PROGRAM.len()
+        );
+        assert_eq!(
+            &PROGRAM[..6],
+            b"\x7fELF\x02\x01",
+            "not a 64-bit little-endian ELF program"
+        );
+
+        let table = field(32, 8);
+        let width = field(54, 2);
+        let count = field(56, 2);
+        let segments: Vec<_> = (0..count)
+            .map(|index| field(table + index * width, 4))
+            .collect();
+        assert!(segments.contains(&LOAD));
+        assert!(
+            !segments.contains(&INTERPRETER),
+            "the agent needs a dynamic linker"
+        );
+    }
+}
