@@ -251,3 +251,23 @@ fn copy_to_a_bucket_resumes_after_a_lost_connection() {
     assert!(begun.iter().any(was_finished), "it started afresh");
     assert!(minio.tree("run") == [("weights".into(), content)].into());
 }
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn prefix_inside_the_other_is_refused() {
+    let mut sandbox = Sandbox::new();
+    let minio = bucket_for(&mut sandbox);
+    minio.put("run/inner/a", "a");
+    let [outer, inner, beside] = ["run", "run/inner", "run-2"].map(|prefix| minio.url(prefix));
+    for arguments in [
+        &["sync", &inner, &outer, "--delete"][..],
+        &["sync", &outer, &inner],
+    ] {
+        sandbox.run(arguments).exits(1).says("lies inside");
+    }
+    assert_eq!(minio.names("run"), ["inner/a"]);
+    sandbox.run(&["sync", &outer, &beside]).ok();
+    sandbox
+        .run(&["sync", &outer, &inner, "--exclude", "/inner"])
+        .ok();
+}

@@ -91,6 +91,17 @@ impl Error {
         Self::new(kind, format!("cannot {action} {path}: {cause}{remedy}"))
     }
 
+    /// One end of a copy is at `path` of the other.
+    pub fn nested(
+        inner: impl std::fmt::Display,
+        outer: impl std::fmt::Display,
+        path: impl std::fmt::Display,
+    ) -> Self {
+        Self::invalid(format!(
+            "{inner} lies inside {outer}, as \"{path}\"; exclude it, or choose another folder"
+        ))
+    }
+
     pub fn cancelled() -> Self {
         Self::new(ErrorKind::Cancelled, "cancelled")
     }

@@ -123,6 +123,12 @@ impl Location {
         self.at(&self.path().join(name))
     }
 
+    /// If this is in a store and lies inside `outer`, returns where.
+    pub fn inside(&self, outer: &Self) -> Option<RelativePath> {
+        let [inner, outer] = [self, outer].map(|end| end.is_store().then(|| end.origin().path));
+        RelativePath::new(inner?.strip_prefix(&outer?[..])?.strip_prefix(b"/")?).ok()
+    }
+
     /// Another path on the same machine.
     pub(crate) fn at(&self, path: &Path) -> Self {
         Self {

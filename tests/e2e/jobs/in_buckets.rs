@@ -511,3 +511,25 @@ fn appended_line_is_scanned_and_planned_once_on_each_hop() {
     }
     assert_eq!(fewest, [1, 1]);
 }
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn object_that_another_deleted_goes_up_again_when_a_prune_misses_it() {
+    let minio = Minio::start();
+    let job = json!({"upload": minio.url("run"), "prune": ["driver"], "policy": keeping_one()});
+    let rig = rig(&minio, 1, job);
+    let _watch = rig.watch();
+    rig.checkpoint(0, "checkpoint-1", "weights");
+    wait_until("it is up", || {
+        minio
+            .names("run")
+            .contains(&"checkpoint-1/.done".to_owned())
+    });
+    minio.delete("run/checkpoint-1/weights");
+    rig.checkpoint(0, "checkpoint-2", "weights");
+    wait_until("it is up again", || {
+        minio
+            .names("run")
+            .contains(&"checkpoint-1/weights".to_owned())
+    });
+}

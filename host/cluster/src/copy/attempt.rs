@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use nodeferry_base::{Code, Error, Result};
 use nodeferry_bucket::Bucket;
-use nodeferry_sync::{Cancel, Change, Ledger, Links, Location, Options, Progress, Route, Summary};
+use nodeferry_sync::{
+    Cancel, Change, Charge, Ledger, Links, Location, Options, Progress, Route, Summary,
+};
 use tokio::task::spawn_blocking;
 
 use super::end::{Access, End};
@@ -33,6 +35,9 @@ impl<'a> Attempt<'a> {
         let (from, to) = unless_cancelled(self.cancel, connect).await??;
         self.admit(&from)?;
         self.admit(&to)?;
+        if let (Access::Bucket(_, from), Access::Bucket(_, to)) = (&from, &to) {
+            check_apart(from, to, &self.settings.options)?;
+        }
 
         let links = self.settings.options.links;
         let outcome = match (from, to) {
@@ -92,19 +97,19 @@ impl<'a> Attempt<'a> {
                     self.cancel,
                 )
                 .await;
-                sent.map(|summary| (summary, Vec::new()))
+                sent.map(|summary| Done {
+                    summary,
+                    ..Done::default()
+                })
             }
         };
         match outcome {
-            Ok((summary, changes)) => {
-                let bytes = changes.iter().map(reply_size).sum();
-                self.report.charge = self
-                    .settings
-                    .options
-                    .memory
-                    .as_ref()
-                    .map(|memory| memory.charge(bytes))
-                    .transpose()?;
+            Ok(Done {
+                summary,
+                changes,
+                charge,
+            }) => {
+                self.report.charge = charge;
                 self.report.changes = changes;
                 self.record(summary);
                 self.source.gaps().cloned().map_or(Ok(()), Err)
@@ -213,7 +218,7 @@ impl<'a> Attempt<'a> {
             },
             gaps,
         ) = match outcome {
-            Ok((summary, _)) => (summary, None),
+            Ok(done) => (done.summary, None),
             // A path that cannot be read stops no other.
             Err(error) if error.code() == Code::Incomplete && path.is_dir() => {
                 (copied_before(&error), Some(error))
@@ -265,6 +270,20 @@ impl<'a> Attempt<'a> {
     }
 }
 
+/// Refuses two places in one store of which one would copy or delete the other. Their copy goes by way of
+/// the driver, so no pass sees both.
+fn check_apart(from: &Location, to: &Location, options: &Options) -> Result<()> {
+    for (inner, outer, is_danger) in [(to, from, true), (from, to, options.delete)] {
+        let path = inner
+            .inside(outer)
+            .filter(|path| !options.excludes.covers(path, true));
+        if let Some(path) = path.filter(|_| is_danger) {
+            return Err(nodeferry_sync::Error::nested(inner, outer, &path).into());
+        }
+    }
+    Ok(())
+}
+
 /// Fails if `options` ask for it and a copy of `source` would have links that lead nowhere.
 fn check_links(source: &Location, options: &Options) -> Result<()> {
     if options.links != Links::Check {
@@ -282,7 +301,12 @@ fn reply_size(change: &Change) -> usize {
 }
 
 /// What a pass did, or in a dry run what it would change.
-type Done = (Summary, Vec<Change>);
+#[derive(Default)]
+struct Done {
+    summary: Summary,
+    changes: Vec<Change>,
+    charge: Option<Charge>,
+}
 
 /// `bucket` is one of the ends, if it may have a record of copies to or from the other.
 async fn between(
@@ -297,10 +321,24 @@ async fn between(
         bucket
             .iter()
             .try_for_each(|bucket| bucket.import_record(&pass))?;
-        Ok(if dry_run {
-            (Summary::default(), pass.dry_run()?)
-        } else {
-            (pass.run()?, Vec::new())
+        if !dry_run {
+            return Ok(Done {
+                summary: pass.run()?,
+                ..Done::default()
+            });
+        }
+        let changes = pass.dry_run()?;
+        let bytes = changes.iter().map(reply_size).sum();
+        let charge = work
+            .options
+            .memory
+            .as_ref()
+            .map(|memory| memory.charge(bytes))
+            .transpose()?;
+        Ok(Done {
+            changes,
+            charge,
+            ..Done::default()
         })
     })
     .await?

@@ -92,7 +92,7 @@ impl Job {
         };
         let answers = try_join_all(lanes.iter().map(ask)).await?;
         for (lane, outstanding) in lanes.iter().zip(answers) {
-            self.read(|state, _| state.drop_uncopied(lane.key, outstanding, &mut paths));
+            self.update(|state, _| state.drop_uncopied(lane.key, outstanding, &mut paths));
         }
         Ok(paths)
     }

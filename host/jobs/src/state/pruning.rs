@@ -148,7 +148,7 @@ impl JobState {
 
     /// Takes from `paths` those that a lane has not copied all of, going by what is `outstanding` on it just now.
     pub(crate) fn drop_uncopied(
-        &self,
+        &mut self,
         key: LaneKey,
         outstanding: Vec<Change>,
         paths: &mut BTreeSet<RelativePath>,
@@ -161,6 +161,8 @@ impl JobState {
                 .is_some_and(|first| path.contains(first))
         };
         paths.retain(|path| !self.on_lane(key, path).is_some_and(has_some));
+        // No watcher sees a copy go from the destination.
+        self.recheck(key, Paths::Only(uncopied));
     }
 
     /// Returns `settled` as a policy hears of it: by parent and run, and then by step.

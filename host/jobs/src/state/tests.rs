@@ -241,3 +241,24 @@ fn only_a_forced_request_cancels_the_pass_under_way() {
         );
     }
 }
+
+#[test]
+fn what_a_look_found_is_checked_again_if_a_pass_ended_meanwhile() {
+    for (passed, needs_look) in [("model.pt", true), ("other.pt", false)] {
+        let (mut state, [pull, _], now) = idle_job();
+        let look = state.look_at(only(&["model.pt"]), now);
+        let request = PassRequest {
+            paths: only(&[passed]),
+            ..PassRequest::default()
+        };
+        let began = state.moment(now);
+        let result = PassResult {
+            summary: Summary::default(),
+            source_missing: false,
+            error: None,
+        };
+        state.pass_ended(pull, &request, began, &result, now);
+        state.looked(pull, look, Some(vec![file("model.pt")]), now);
+        assert_eq!(state.next_look(pull, now).is_some(), needs_look, "{passed}");
+    }
+}

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::time::Instant;
 
 use axum::Json;
+use axum::response::{IntoResponse, Response};
 use futures::StreamExt;
 use nodeferry_base::Error;
 use nodeferry_cluster::copy::{self, Account, Leg, Placement, Report, Transfer, Upload};
@@ -124,7 +125,7 @@ impl Order {
     }
 }
 
-async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Json<Account>> {
+async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Response> {
     let started = Instant::now();
     let tenant = caller.tenant()?;
     let dry_run = order.dry_run;
@@ -159,26 +160,31 @@ async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Json<Account>> 
         }
         _ => None,
     };
-    copied
-        .iter()
-        .chain(&uploaded)
-        .filter_map(|leg| leg.charge.clone())
-        .for_each(|charge| caller.hold(charge));
-    let mut account = Account::new(&copied, uploaded.as_ref(), dry_run, started.elapsed());
-    turn.count(if dry_run { 0 } else { account.totals.bytes });
-    // What was copied stays, and the same request takes up the rest.
-    copied
-        .into_iter()
-        .filter_map(|leg| leg.error)
-        .find(|error| error.quota().is_some())
-        .map_or(Ok(()), Err)?;
-    for leg in account.transfers.iter_mut().chain(&mut account.upload) {
-        leg.warnings
-            .iter_mut()
-            .chain(&mut leg.error)
-            .for_each(|text| *text = caller.show(text));
-    }
-    Ok(Json(account))
+    // A dry run may name millions of paths, and writing those out would hold up other tenants.
+    let reply = move || {
+        for leg in copied.iter().chain(&uploaded) {
+            leg.charge
+                .iter()
+                .for_each(|charge| caller.hold(charge.clone()));
+        }
+        let mut account = Account::new(&copied, uploaded.as_ref(), dry_run, started.elapsed());
+        turn.count(if dry_run { 0 } else { account.totals.bytes });
+        // What was copied stays, and the same request takes up the rest.
+        let mut errors = copied.into_iter().filter_map(|leg| leg.error);
+        if let Some(error) = errors.find(|error| error.quota().is_some()) {
+            return Err(error.into());
+        }
+        for leg in account.transfers.iter_mut().chain(&mut account.upload) {
+            leg.warnings
+                .iter_mut()
+                .chain(&mut leg.error)
+                .for_each(|text| *text = caller.show(text));
+        }
+        Ok(Json(account).into_response())
+    };
+    tokio::task::spawn_blocking(reply)
+        .await
+        .map_err(Problem::internal)?
 }
 
 /// A client that leaves stops it as Ctrl-C does: no file is torn, and a later sync finishes it.

@@ -122,9 +122,11 @@ fn settle_with_store(pass: &Pass<'_>, ends: &mut Ends, items: &mut Vec<Item<'_>>
                 item.verdict = Verdict::Copy;
                 return true;
             };
-            let role = match book.record(&item.entry.path, source).map(|own| own.role) {
+            let own = book.record(&item.entry.path, source);
+            let role = match own.map(|own| own.role) {
                 Some(Role::Owner | Role::Claimed | Role::Unconfirmed) => Role::Owner,
                 Some(Role::Released) => Role::Released,
+                Some(Role::Pruned) if own.is_some_and(|own| own.describes(copy)) => Role::Pruned,
                 _ => Role::Found,
             };
             let mut record = Record {

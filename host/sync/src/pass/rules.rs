@@ -16,7 +16,7 @@ pub(super) struct GroupFacts {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Wholeness {
+pub(super) enum Readiness {
     Whole,
     /// What arrived may be of two saves. Another round may get one.
     Changed,
@@ -24,13 +24,13 @@ pub(super) enum Wholeness {
 }
 
 /// Decides whether a finished folder may be committed under its own name.
-pub(super) fn wholeness(facts: GroupFacts) -> Wholeness {
+pub(super) fn wholeness(facts: GroupFacts) -> Readiness {
     if !facts.source_held_still {
-        Wholeness::Changed
+        Readiness::Changed
     } else if facts.all_was_readable && facts.all_arrived {
-        Wholeness::Whole
+        Readiness::Whole
     } else {
-        Wholeness::Incomplete
+        Readiness::Incomplete
     }
 }
 
@@ -43,6 +43,8 @@ pub(super) enum Ownership {
     OnlyCopy,
     /// A pass from the source set out to write it, and has not recorded how that ended.
     Claimed,
+    /// The source wrote it, and a prune is removing it, or was killed while it did.
+    Condemned,
     /// The source wrote it, and it has been changed since.
     Altered,
     Foreign,
@@ -55,6 +57,7 @@ pub(super) fn ownership(record: Option<&Record>, copy: &Entry) -> Ownership {
     };
     match record.role {
         Role::Claimed => Ownership::Claimed,
+        Role::Pruned if record.describes(copy) => Ownership::Condemned,
         Role::Shared | Role::Diverted | Role::Pruned | Role::Found => Ownership::Foreign,
         _ if !record.describes(copy) => Ownership::Altered,
         Role::Owner => Ownership::Ours,
@@ -79,7 +82,7 @@ pub(super) enum Deletion {
 
 /// Decides whether `entry` may go without being kept anywhere. `record` is as for [`ownership`].
 pub(super) fn may_delete(why: Deletion, record: Option<&Record>, entry: &Entry) -> bool {
-    use Ownership::{Claimed, OnlyCopy, Ours};
+    use Ownership::{Claimed, Condemned, OnlyCopy, Ours};
     let ownership = ownership(record, entry);
     match why {
         Deletion::Mirror => !record.is_some_and(Record::may_be_only_copy),
@@ -87,7 +90,8 @@ pub(super) fn may_delete(why: Deletion, record: Option<&Record>, entry: &Entry) 
         Deletion::Obstacle => matches!(ownership, Ours | OnlyCopy | Claimed),
         // A folder holds no data, and goes only if it is empty.
         Deletion::PruneCopy => {
-            matches!(ownership, Ours | OnlyCopy) || ownership == Claimed && entry.is_folder()
+            matches!(ownership, Ours | OnlyCopy | Condemned)
+                || ownership == Claimed && entry.is_folder()
         }
         // A file that is open for writing can change after it was compared.
         Deletion::PruneSource(sameness) => {
@@ -121,7 +125,8 @@ mod tests {
         for (record, allowed) in [
             (None, &[Mirror][..]),
             (Some((Role::Found, same)), &[Mirror]),
-            (Some((Role::Pruned, same)), &[Mirror]),
+            (Some((Role::Pruned, same)), &[Mirror, PruneCopy]),
+            (Some((Role::Pruned, changed)), &[Mirror]),
             (Some((Role::Owner, changed)), &[Mirror]),
             (
                 Some((Role::Owner, same)),
@@ -154,10 +159,10 @@ mod tests {
     #[test]
     fn group_is_whole_only_if_every_fact_says_so() {
         for (source_held_still, all_was_readable, all_arrived, expected) in [
-            (true, true, true, Wholeness::Whole),
-            (false, true, true, Wholeness::Changed),
-            (true, false, true, Wholeness::Incomplete),
-            (true, true, false, Wholeness::Incomplete),
+            (true, true, true, Readiness::Whole),
+            (false, true, true, Readiness::Changed),
+            (true, false, true, Readiness::Incomplete),
+            (true, true, false, Readiness::Incomplete),
         ] {
             assert_eq!(
                 wholeness(GroupFacts {

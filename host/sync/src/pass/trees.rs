@@ -167,15 +167,10 @@ impl Trees {
         if source_root == destination_root && ends.see_one_folder(None, None)? == Some(true) {
             return Ok(true);
         }
-        let nested = |inner, outer, path| {
-            Error::invalid(format!(
-                "{inner} lies inside {outer}, as \"{path}\"; exclude it, or choose another folder"
-            ))
-        };
         if let Some(path) = folder_with(&self.source, destination_root)
             && ends.see_one_folder(Some(path), None)? == Some(true)
         {
-            return Err(nested(pass.destination, pass.source, path));
+            return Err(Error::nested(pass.destination, pass.source, path));
         }
         // A source inside its destination is in danger only from deletion, or from its own contents.
         if let Some(path) = folder_with(&self.destination, source_root)
@@ -186,7 +181,7 @@ impl Trees {
                     .any(|path| self.source.get(&path).is_some()))
             && ends.see_one_folder(None, Some(path))? == Some(true)
         {
-            return Err(nested(pass.source, pass.destination, path));
+            return Err(Error::nested(pass.source, pass.destination, path));
         }
         Ok(false)
     }

@@ -201,3 +201,38 @@ fn a_dry_run_fails_on_an_unreadable_folder_as_the_run_would() {
         chmod(&scene.source.join("ckpt_1"), 0o755);
     });
 }
+
+#[test]
+fn pass_beside_a_prune_does_not_undo_it() {
+    both_ways(|scene| {
+        let scene = synced(scene);
+        let prune = || {
+            scene
+                .pass(|pass| pass.prune(Side::Destination, &paths(["ckpt_1"])))
+                .unwrap()
+        };
+        // Second names bring the copies back as they were, as a scan would find them in mid-prune.
+        let link = |from: &std::path::Path, to: &std::path::Path| {
+            assert!(
+                std::process::Command::new("cp")
+                    .arg("-al")
+                    .args([from, to])
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+        };
+        let spare = scene.destination.with_file_name("spare");
+        link(&scene.destination.join("ckpt_1"), &spare);
+        prune();
+        link(&spare, &scene.destination.join("ckpt_1"));
+        assert_eq!(scene.sync().files, 0);
+        fs::remove_dir_all(scene.destination.join("ckpt_1")).unwrap();
+        assert_eq!((scene.outstanding(), scene.sync().files), (vec![], 0));
+
+        // A prune that was killed there is finished by the next.
+        link(&spare, &scene.destination.join("ckpt_1"));
+        assert_eq!(prune().deleted, 4);
+        assert_eq!(names(&scene.destination), ["keep"]);
+    });
+}

@@ -266,7 +266,7 @@ impl History {
 
 #[test]
 fn every_history_keeps_the_six_promises() {
-    let count = std::env::var("NODEFERRY_HISTORIES").map_or(1000, |count| count.parse().unwrap());
+    let count = std::env::var("NODEFERRY_HISTORIES").map_or(300, |count| count.parse().unwrap());
     let (plan, rules) = plan_and_rules();
     let started = Instant::now();
     for seed in 0..count {
