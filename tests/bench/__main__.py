@@ -39,7 +39,7 @@ def main() -> int:
     chosen = options.parse()
     binary = chosen.binary or build()
     environment = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")
-    if any(row.startswith("upload") for row in chosen.rows):
+    if any(row.startswith("upload") or row == "checkpoints" for row in chosen.rows):
         environment["PATH"] += os.pathsep + str(fetch_bucket_tools())
     if any(row.startswith("ssh") for row in chosen.rows):
         subprocess.run([HERE.parent / "ssh-testbed", "install"], check=True, stdout=sys.stderr)

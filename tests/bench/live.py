@@ -41,21 +41,28 @@ class Job:
     @contextlib.contextmanager
     def watching(self) -> Iterator[int]:
         """Yields the id of `nodeferry watch`, once the copy is whole."""
-        log = self.rig.fresh()
-        with log.open("w") as output:
-            watch = subprocess.Popen(
-                self.command("watch"), env=self.rig.environment, stdout=output, stderr=output
-            )
-        try:
+        with watch(self.rig, self.config) as host:
             wait_for(self.copy.exists)
             self.rig.run(self.command("flush"))
-            yield watch.pid
-        except BenchError as error:
-            raise BenchError(f"{error}\n{log.read_text()[-2000:]}") from error
-        finally:
-            watch.terminate()
-            watch.wait()
+            yield host
         self.rig.check_same(self.source, self.copy)
+
+
+@contextlib.contextmanager
+def watch(rig: Rig, config: Path) -> Iterator[int]:
+    """Runs `nodeferry watch`, and yields its id once its jobs have started."""
+    log = rig.fresh()
+    command: Command = [rig.nodeferry, "-f", config, "watch", "--json"]
+    with log.open("w") as output:
+        process = subprocess.Popen(command, env=rig.environment, stdout=output, stderr=output)
+    try:
+        wait_for(lambda: '"watching"' in log.read_text())
+        yield process.pid
+    except BenchError as error:
+        raise BenchError(f"{error}\n{log.read_text()[-2000:]}") from error
+    finally:
+        process.terminate()
+        process.wait()
 
 
 def wait_for(condition: Callable[[], bool]) -> None:

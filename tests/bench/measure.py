@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import autoscaler
+import commits
 import copies
 import ec2
 import execs
@@ -32,6 +33,8 @@ ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
     "fleet": copies.fleet,
     "scaling": copies.scaling,
     "live": live.live,
+    "commit": commits.commit,
+    "checkpoints": commits.listing,
     "plugins": plugins.costs,
     "many-pods": plugins.many_pods,
     "ssh-small": machines.small,

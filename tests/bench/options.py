@@ -15,6 +15,8 @@ ROWS = {
     "fleet": "many pods into one folder",
     "scaling": "ten times as many small files",
     "live": "the live policy's latency and idle load, and a policy swap",
+    "commit": "a job's commit of a checkpoint from eight pods, against a plain sync",
+    "checkpoints": "listing 1,000 checkpoints in a bucket",
     "plugins": "a call of a plugin, and loading one",
     "many-pods": "listing 5,000 pods",
     "ssh-small": "small files from and to an SSH host",
