@@ -39,12 +39,13 @@ class Bucket:
         return True
 
     def objects(self, prefix):
+        """Without what nodeferry keeps for itself."""
         top = f"{self.name}/{prefix}/"
-        listed = self._files.get_file_info(FileSelector(top, recursive=True))
+        listed = self._files.get_file_info(FileSelector(top, allow_not_found=True, recursive=True))
         return {
             info.path.removeprefix(top): self._files.open_input_file(info.path).read()
             for info in listed
-            if info.is_file
+            if info.is_file and "/.nodeferry/" not in info.path
         }
 
 

@@ -55,14 +55,14 @@ def stopped_trial(config, cluster, obstacle, tmp_path, monkeypatch):
     ended = threading.Event()
     ended.set()
     attempt = SimpleNamespace(
-        trial="trial",
+        name="trial",
         place=lambda: (node.id, "ray-node", "out", str(obstacle / "trial")),
         ends_within=ended.wait,
         wait=ended.wait,
     )
     files = SimpleNamespace(storage_filesystem=LocalFileSystem(), experiment_fs_path=str(tmp_path))
     job = {"policy": "periodic", "policy_config": DORMANT}
-    run = _run.Run(files, Workers(config, None), None, job)
+    run = _run.Run(files, Workers(config, None), None, job, staging="")
     run._spawn("the sync", lambda: run._sync(attempt))
     wait_for(lambda: run.errors)
     return run
@@ -72,7 +72,7 @@ def test_a_trials_job_outlasts_a_failed_flush_which_stays_reported(stopped_trial
     obstacle.unlink()
     wait_for((obstacle / "trial/log").exists)
     stopped_trial.finish()
-    assert "the flush of trial trial failed" in stopped_trial.errors[0]
+    assert "the flush of trial failed" in stopped_trial.errors[0]
 
 
 def test_a_trial_that_never_flushes_guards_its_node_and_is_reported_at_the_end(
@@ -114,7 +114,7 @@ def test_close_raises_the_failed_flush_of_an_earlier_host(config, cluster, obsta
 def test_a_failed_hop_is_raised_even_if_its_node_is_terminated(monkeypatch):
     """The reply is that for a node which had ended with files unsent."""
     hop = {"job": "logs", "node": "gone", "error": "it ended with files unsent"}
-    reply = [{"id": "gone", "terminated": True, "error": None, "flushed": [hop]}]
+    reply = [{"id": "gone", "found": True, "terminated": True, "error": None, "flushed": [hop]}]
     with open_provider({"plugin": "local"}) as provider, monkeypatch.context() as patch:
         patch.setattr(provider._cluster, "_call", lambda _, path, *__: reply * (path == "/down"))
         with pytest.raises(nodeferry.TransferError, match="logs: gone: it ended"):

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +12,6 @@ from types import SimpleNamespace
 import nodeferry
 import pytest
 import ray
-from nodeferry._binary import find_binary
 from nodeferry.ray import _run
 from nodeferry.ray._workers import Workers
 from pyarrow.fs import LocalFileSystem
@@ -21,53 +19,11 @@ from pyarrow.fs import LocalFileSystem
 from buckets import bucket
 from hosts import LOCAL
 from machines import site
-from pods import PYTHON, kubectl, python_pod, start_pod, wait_for
+from pods import PYTHON, kubectl, wait_for
+from ray_pods import start_ray
 
 DRIVER = Path(__file__).with_name("tune_driver.py")
 SEARCH = "/home/user/results/search"
-RAY = {"RAY_AUTH_TOKEN": "0123456789abcdef" * 4}
-START = ["ray", "start", "--block", "--object-store-memory=100000000", "--disable-usage-stats"]
-
-
-class Head:
-    def __init__(self, namespace, cluster):
-        self.namespace, self.cluster = namespace, cluster
-
-    def run(self, script):
-        return self.cluster.exec("head", ["sh", "-c", script]).stdout.decode()
-
-    def drive(self, verb):
-        show = sys.stdout.buffer.write
-        argv = [PYTHON, "-u", str(DRIVER), verb]
-        return self.cluster.exec("head", argv, on_stdout=show, on_stderr=show)
-
-
-def start_ray(namespace, cluster, variables):
-    # It may not exec in the head, whose own trials need no sync.
-    execs = ["--resource=pods/exec", "--resource-name=worker-1", "--resource-name=worker-2"]
-    roles = {"look": ["--verb=get,list", "--resource=pods"], "exec": ["--verb=get,create", *execs]}
-    for role, rule in roles.items():
-        kubectl("-n", namespace, "create", "role", role, *rule)
-        account = f"--serviceaccount={namespace}:default"
-        kubectl("-n", namespace, "create", "rolebinding", role, f"--role={role}", account)
-    package, binary = Path(nodeferry.__file__).parent.parent, find_binary()
-    variables = variables | RAY | {"PYTHONPATH": str(package), "NODEFERRY_BINARY": str(binary)}
-    variables |= {"TUNE_GLOBAL_CHECKPOINT_S": "1"}
-    head = [*START, "--head", "--include-dashboard=false"]
-    head += ["--num-cpus=0", '--resources={"head": 1}']
-    mounts = [package, binary, DRIVER]
-    start_pod(namespace, "head", python_pod(command=head, env=variables, mounts=mounts))
-    wait_for(lambda: "Ray runtime started" in kubectl("-n", namespace, "logs", "head"), pause=0.5)
-    address = cluster.find("head").internal_addresses[0]
-    # Their working directories are then not where the driver would have them.
-    join = [f"--address={address}:6379", "--num-cpus=1", "--temp-dir=/tmp/elsewhere"]
-    worker = python_pod(command=[*START, *join], env=RAY)
-    worker["spec"]["automountServiceAccountToken"] = False
-    # Ray gives a raylet 30 s to start, which a busy machine can miss.
-    worker["spec"]["restartPolicy"] = "OnFailure"
-    for name in ("worker-1", "worker-2"):
-        start_pod(namespace, name, worker)
-    return Head(namespace, cluster)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +35,7 @@ def outcome(module_namespace, tmp_path_factory):
         nodeferry.Cluster(namespace=module_namespace) as cluster,
         bucket("experiments", folder) as objects,
     ):
-        head = start_ray(module_namespace, cluster, objects.variables)
+        head = start_ray(module_namespace, cluster, DRIVER, objects.variables)
         first = threads.submit(head.drive, "start")
 
         def until(text, script):
@@ -100,6 +56,8 @@ def outcome(module_namespace, tmp_path_factory):
                 f"python3 -c '{CHECKPOINTS}' {SEARCH}/experiment_state-*",
             )
             until("artifact.bin", f"ls {SEARCH}/home")
+            # Tune's checkpoints have no marker, so only the callback's hint can have sent this one.
+            wait_for(lambda: "victim/checkpoint_000003/weights" in objects.objects("team/search"))
         finally:
             head.run("kill -9 $(cat /tmp/driver.pid)")
         first.result(60)
@@ -129,6 +87,7 @@ def steps(log):
     return [(int(step), pod) for step, pod in map(str.split, log.decode().splitlines())]
 
 
+@pytest.mark.oldest
 def test_every_checkpoint_and_artifact_is_on_the_driver(outcome):
     driver = outcome["driver"]
     for trial, folder in {"steady": "steady", "home": "home", "victim": "victim/node-2"}.items():
@@ -152,6 +111,7 @@ def test_a_trial_goes_on_from_its_checkpoint_and_keeps_each_pods_log(outcome):
     assert resumed == [(step, other) for step in (2, 3, 4, 4, 5)]
 
 
+@pytest.mark.oldest
 def test_the_bucket_holds_what_the_driver_holds(outcome):
     assert outcome["bucket"] == outcome["driver"]
 
@@ -168,14 +128,14 @@ def test_a_sync_that_cannot_start_is_tried_again_while_its_trial_runs(tmp_path, 
     refused, ended = threading.Event(), threading.Event()
     monkeypatch.setattr(_run._log, "warning", lambda *_: refused.set())
     attempt = SimpleNamespace(
-        trial="trial",
+        name="trial",
         place=lambda: ("local-1", "ray-node", "out", str(tmp_path)),
         ends_within=ended.wait,
         wait=ended.wait,
     )
     files = SimpleNamespace(storage_filesystem=LocalFileSystem(), experiment_fs_path=str(tmp_path))
     config = LOCAL | {"cluster": "late"}
-    run = _run.Run(files, Workers(config, None), None, {"policy": "live"})
+    run = _run.Run(files, Workers(config, None), None, {"policy": "live"}, staging="")
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "driver")
     run._spawn("the sync", lambda: run._sync(attempt))
     with nodeferry.Cluster(config) as cluster:

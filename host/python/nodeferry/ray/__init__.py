@@ -1,4 +1,4 @@
-"""nodeferry for Ray: a node provider, and Tune without shared storage."""
+"""nodeferry for Ray: a node provider, and Tune and Train without shared storage."""
 
 from __future__ import annotations
 
@@ -9,10 +9,16 @@ if TYPE_CHECKING:
     from ._storage import storage
     from .callback import SyncCallback
     from .provider import NodeProvider
+    from .train import TrainSyncCallback
 
-__all__ = ["NodeProvider", "SyncCallback", "storage"]
+__all__ = ["NodeProvider", "SyncCallback", "TrainSyncCallback", "storage"]
 
-_MODULES = {"NodeProvider": ".provider", "SyncCallback": ".callback", "storage": "._storage"}
+_MODULES = {
+    "NodeProvider": ".provider",
+    "SyncCallback": ".callback",
+    "TrainSyncCallback": ".train",
+    "storage": "._storage",
+}
 
 
 def __getattr__(name: str) -> Any:

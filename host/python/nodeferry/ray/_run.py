@@ -1,4 +1,4 @@
-"""The jobs of one Tune run. Each has a thread, so that neither the driver nor another job waits."""
+"""The jobs of one run of Tune or Train. Each has a thread, so that nothing else waits for it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import posixpath
 import secrets
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -19,6 +19,7 @@ from ray.exceptions import RayActorError
 from ..cluster import Cluster
 from ..errors import Error, HostError, NotFoundError, UnavailableError
 from ._attempt import Attempt, on_driver
+from ._upload import Upload
 from ._workers import Workers
 
 _log = logging.getLogger("nodeferry")
@@ -26,8 +27,15 @@ _RETRY_SECONDS = 2
 
 
 class Run:
+    """If Ray's `storage` is not on the driver, files gather in `staging` until the run ends."""
+
     def __init__(
-        self, storage: Any, workers: Workers, upload: str | None, job: Mapping[str, Any]
+        self,
+        storage: Any,
+        workers: Workers,
+        upload: str | None,
+        job: Mapping[str, Any],
+        staging: str,
     ) -> None:
         self.errors: list[str] = []
         self._storage, self._workers, self._job = storage, workers, job
@@ -36,38 +44,67 @@ class Run:
         self._folders: dict[str, threading.Lock] = {}
         self._finishing = threading.Event()
         self._results = on_driver(storage, storage.experiment_fs_path)
-        self._folder = os.path.abspath(self._results or storage.experiment_driver_staging_path)
-        self._bucket = upload and posixpath.join(upload, storage.experiment_dir_name)
-        self._upload_job = f"upload-{secrets.token_hex(4)}"
-        if self._bucket:
-            self._spawn(f"the upload to {self._bucket}", self._start_upload)
+        self.folder = os.path.abspath(self._results or staging)
+        # Checkpoints, by their paths inside `folder`.
+        self._reported: set[str] = set()
+        self._unfinished: set[str] = set()
+        self._upload: Upload | None = None
+        if upload:
+            bucket = posixpath.join(upload, storage.experiment_dir_name)
+            started = self._upload = Upload(workers.nowhere, self.folder, bucket, job)
+            self._spawn(f"the upload to {bucket}", lambda: started.run(self._report))
 
-    def follow(self, trial: Any) -> None:
+    def follow(self, attempt: Attempt) -> None:
         for earlier in self._threads.values():
-            if earlier and earlier.trial is trial:
+            if earlier and earlier.key == attempt.key:
                 earlier.end(hurry=True)
-        attempt = self._attempts[trial.trial_id] = Attempt(trial)
-        self._spawn(f"the sync of trial {trial}", lambda: self._sync(attempt), attempt)
+        self._attempts[attempt.key] = attempt
+        self._spawn(f"the sync of {attempt.name}", lambda: self._sync(attempt), attempt)
 
-    def release_stopped_trials(self) -> None:
-        """Tune has no hook for a pause, so every way of stopping is noticed here."""
+    def release_stopped(self) -> None:
         for key, attempt in list(self._attempts.items()):
-            if attempt.trial.status != attempt.trial.RUNNING:
+            if attempt.has_stopped():
                 self._attempts.pop(key).end()
+
+    def release_all(self) -> None:
+        for key in list(self._attempts):
+            self._attempts.pop(key).end()
+
+    def checkpoint_finished(self, path: str) -> None:
+        """Takes a path in Ray's storage. Only the upload has a checkpoint left to move."""
+        if self._upload and (inside := self._inside(path)):
+            self._reported.add(inside)
+            self._upload.checkpoint_finished(inside)
+
+    def leave_out_unreported(self, parent: str, names: str) -> None:
+        """Keeps from the bucket each checkpoint in `parent` that a failure cut short."""
+        if self._upload and (inside := self._inside(parent)):
+            paths = Path(self.folder, inside).glob(names)
+            found = {os.path.relpath(path, self.folder) for path in paths}
+            self._unfinished |= found - self._reported
 
     def finish(self) -> None:
         self._finishing.set()
         for attempt in filter(None, self._threads.values()):
             attempt.end(hurry=True)
+        if self._upload:
+            self._upload.stop()
         for thread in self._threads:
             thread.join()
         if not self._results:
-            self._guarded("the last copy to Tune's storage", self._store)
-        if self._bucket:
-            self._guarded(f"the upload to {self._bucket}", self._finish_upload)
+            self._guarded("the last copy to Ray's storage", self._store)
+        if upload := self._upload:
+            self._guarded(f"the upload to {upload.bucket}", lambda: upload.finish(self._unfinished))
         self._guarded("the last flush", self._workers.close)
         if self.errors:
             _log.error("the run's files may not all be home:\n%s", "\n".join(self.errors))
+
+    def _inside(self, path: str) -> str | None:
+        """A path of Ray's storage, relative to `folder`. None if the driver does not hold it."""
+        if not self._results:
+            return None
+        inside = os.path.relpath(path, self._storage.experiment_fs_path)
+        return None if inside.split("/")[0] == ".." else inside
 
     def _sync(self, attempt: Attempt) -> None:
         try:
@@ -81,7 +118,7 @@ class Run:
                 if os.path.isdir(source):
                     self._copy(source, folder)
                 return
-            name = f"trial-{secrets.token_hex(6)}"
+            name = f"ray-{secrets.token_hex(6)}"
 
             def start() -> Cluster:
                 cluster, node = self._workers.at(address, ray_node)
@@ -100,7 +137,7 @@ class Run:
         for tries in itertools.count():
             is_last = self._finishing.wait(_pause(tries))
             if self._stop(cluster, job, attempt):
-                _log.warning("a later flush of trial %s has succeeded", attempt.trial)
+                _log.warning("a later flush of %s has succeeded", attempt.name)
                 return
             if is_last:
                 return
@@ -117,20 +154,9 @@ class Run:
                 # The next host has the job too.
                 cluster.stop_job(job)
         except Error as error:
-            self._report(f"the flush of trial {attempt.trial} failed: {error}")
+            self._report(f"the flush of {attempt.name} failed: {error}")
             return False
         return True
-
-    def _start_upload(self) -> None:
-        assert self._bucket
-        self._workers.nowhere().start_job(self._upload_job, self._folder, self._bucket, **self._job)
-
-    def _finish_upload(self) -> None:
-        """A plain sync, since a policy may still be holding back the last checkpoints."""
-        assert self._bucket
-        with suppress(Error):
-            self._workers.nowhere().stop_job(self._upload_job, force=True)
-        self._copy(self._folder, self._bucket)
 
     def _copy(self, source: str, destination: str) -> None:
         self._workers.nowhere()._copy(
@@ -138,9 +164,11 @@ class Run:
         )
 
     def _store(self) -> None:
-        """Tune made its own last copy before the trials' last files came."""
+        """Tune made its own last copy before the trials' last files came, and Train makes none."""
+        if not os.path.isdir(self.folder):
+            return
         files = self._storage.storage_filesystem
-        copy_files(self._folder, self._storage.experiment_fs_path, destination_filesystem=files)
+        copy_files(self.folder, self._storage.experiment_fs_path, destination_filesystem=files)
 
     def _spawn(self, what: str, work: Callable[[], None], attempt: Attempt | None = None) -> None:
         thread = threading.Thread(target=self._guarded, args=[what, work], name=what, daemon=True)
@@ -168,7 +196,7 @@ def _persist(start: Callable[[], Cluster], attempt: Attempt) -> Cluster:
             return start()
         except (UnavailableError, NotFoundError) as error:
             if tries == 0:
-                _log.warning("trial %s is not being synced yet: %s", attempt.trial, error)
+                _log.warning("%s is not being synced yet: %s", attempt.name, error)
         if attempt.ends_within(_pause(tries)):
             break
     return start()

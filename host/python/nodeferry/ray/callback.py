@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ray.tune import Callback
 
 from .._binary import find_binary
-from ..cluster import StrPath, _words
-from ..errors import UsageError
+from ._attempt import TrialAttempt
 from ._run import Run
-from ._workers import Workers
+from ._syncing import Syncing
+
+_CHECKPOINTS = "checkpoint_" + "[0-9]" * 6
 
 
-class SyncCallback(Callback):
+class SyncCallback(Syncing, Callback):
     """Brings what each trial writes in its working directory to the trial's results on the driver.
 
     `config` is a config file or mapping whose provider knows the workers. With neither that nor
@@ -26,26 +25,6 @@ class SyncCallback(Callback):
     errors: list[str]
     """Each failure to sync in the last run. Each was logged, and none stopped the run."""
 
-    def __init__(
-        self,
-        config: StrPath | Mapping[str, Any] | None = None,
-        *,
-        namespace: str | None = None,
-        upload: str | None = None,
-        policy: str = "live",
-        policy_config: Mapping[str, Any] | None = None,
-        exclude: Sequence[str] = (),
-    ) -> None:
-        if upload and not upload.startswith(("s3://", "gs://")):
-            raise UsageError(f"{upload!r} is no bucket. Write s3://BUCKET/KEY or gs://BUCKET/KEY")
-        if not isinstance(config, Mapping | None):
-            config = os.path.abspath(os.path.expanduser(config))
-        self._config: str | Mapping[str, Any] | None = config
-        self._namespace, self._upload = namespace, upload
-        self._job = {"policy": policy, "policy_config": policy_config, "exclude": _words(exclude)}
-        self._run: Run | None = None
-        self.errors = []
-
     def setup(self, *_: Any, **__: Any) -> None:
         find_binary()
         # A second Ctrl-C ends a run with no hook, and a notebook may then start another.
@@ -54,25 +33,43 @@ class SyncCallback(Callback):
             run.finish()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
-        self._started(trial).follow(trial)
+        self._started(trials).follow(TrialAttempt(trial))
+
+    def on_checkpoint(
+        self, iteration: int, trials: list[Any], trial: Any, checkpoint: Any, **_: Any
+    ) -> None:
+        self._started(trials).checkpoint_finished(checkpoint.path)
 
     def on_step_end(self, iteration: int, trials: list[Any], **_: Any) -> None:
+        """Tune has no hook for a pause, so every way of stopping is noticed here."""
         if self._run:
-            self._run.release_stopped_trials()
+            self._run.release_stopped()
 
     def on_experiment_end(self, trials: list[Any], **_: Any) -> None:
         # A restored experiment may have had no trial left to start, and still owe its upload.
-        if trials:
-            run, self._run = self._started(trials[0]), None
-            run.finish()
+        if not trials:
+            return
+        run = self._started(trials)
+        self._run = None
+        for trial in trials:
+            if trial.storage and trial.status != trial.TERMINATED:
+                run.leave_out_unreported(trial.storage.trial_fs_path, _CHECKPOINTS)
+        run.finish()
 
     def __getstate__(self) -> dict[str, Any]:
         """Tune pickles its callbacks for `Tuner.restore`."""
         return self.__dict__ | {"_run": None, "errors": []}
 
-    def _started(self, trial: Any) -> Run:
+    def _init_errors(self) -> None:
+        self.errors = []
+
+    def _started(self, trials: list[Any]) -> Run:
         if not self._run:
-            workers = Workers(self._config, self._namespace)
-            self._run = Run(trial.storage, workers, self._upload, self._job)
+            storage = trials[0].storage
+            self._run = self._new_run(storage, storage.experiment_driver_staging_path)
             self.errors = self._run.errors
+            # A restored experiment's last driver may not have uploaded all of these.
+            for trial in trials:
+                for result in trial.run_metadata.checkpoint_manager.best_checkpoint_results:
+                    self._run.checkpoint_finished(result.checkpoint.path)
         return self._run
