@@ -17,6 +17,8 @@ from nodeferry.dask import NodeCluster, describe, keep_history
 from hosts import LOCAL
 from pods import NODE_ADDRESS, PYTHON, kubernetes_config, pod_names, python_pod, start_pod, wait_for
 
+pytestmark = pytest.mark.oldest
+
 OPTIONS = {"nthreads": 1, "memory_limit": 0, "dashboard": False}
 
 
@@ -106,6 +108,8 @@ def test_a_cancelled_future_keeps_the_pod_where_it_may_still_run(client):
     running = client.submit(hold, "second")
     Event("second began").wait()
     never = client.submit(str, running)
+    # In older versions a cancellation can overtake the submission, which then holds `running`.
+    wait_for(lambda: never.key in client.cluster.scheduler.tasks)
     client.cancel([running, never])
     wait_for(lambda: running.key not in client.cluster.scheduler.tasks)
     tasks = describe([running, never])

@@ -9,6 +9,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from hosts import LOCAL
 from launcher import COMPONENTS, ray_config
 
+pytestmark = pytest.mark.oldest
+
 # Text that YAML 1.1, which Ray reads, takes for something else unless it is quoted.
 AWKWARD = [
     "on",

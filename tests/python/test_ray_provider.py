@@ -21,6 +21,8 @@ from hosts import LOCAL, host_of, is_alive
 from launcher import WORKER, block, open_provider
 from pods import busybox_pod, pod_names, wait_for
 
+pytestmark = pytest.mark.oldest
+
 ROGUE = str(Path(__file__).parents[1] / "plugins/components/rogue-provider.wasm")
 HEAD = {"ray-node-type": "head"}
 

@@ -20,6 +20,8 @@ from nodeferry._binary import find_binary
 from launcher import COMPONENTS, WORKER, open_provider
 from pods import wait_for
 
+pytestmark = pytest.mark.oldest
+
 TREE = {
     "top/a.txt": "",
     "top/b c.txt": "",

@@ -149,6 +149,7 @@ def test_provider_from_a_file_under_the_first_autoscaler_with_a_credential(names
     down_leaves_nothing(ray, namespace)
 
 
+@pytest.mark.oldest
 def test_up_fails_loudly_where_the_head_has_no_rights(namespace, tmp_path):
     ray = Launcher(tmp_path, pods(namespace, account="default"))
     printed = ray.run("up", "--yes", code=1)
