@@ -39,7 +39,13 @@ async fn main() -> Result<(), Box<dyn Error>> {
         for _ in 0..count.parse::<u32>()? {
             let started = Instant::now();
             let decision = policy
-                .decide(&job, &[], SystemTime::now(), &Event::Start)
+                .decide(
+                    &job,
+                    &[],
+                    SystemTime::now(),
+                    &Event::Start,
+                    &Default::default(),
+                )
                 .await?;
             calls.push(started.elapsed().as_secs_f64());
             if decision.actions.is_empty() {

@@ -196,10 +196,15 @@ impl Minio {
     }
 
     /// The names under `prefix`, in one listing.
+    /// Leaves out the records of checkpoints, which the tests of `restore` cover.
     pub(crate) fn names(&self, prefix: &str) -> Vec<String> {
         let options = ["-R", "--fast-list", "--files-only", "--use-server-modtime"];
         let listing = self.rclone(&[&["lsf", &remote(prefix)], &options[..]].concat());
-        let mut names: Vec<_> = listing.lines().map(str::to_owned).collect();
+        let mut names: Vec<_> = listing
+            .lines()
+            .filter(|name| !is_record(name))
+            .map(str::to_owned)
+            .collect();
         names.sort();
         names
     }
@@ -329,4 +334,8 @@ pub(crate) fn files(root: &Path) -> BTreeMap<String, Vec<u8>> {
         }
     }
     files
+}
+
+pub(crate) fn is_record(path: &str) -> bool {
+    path.contains(".nodeferry/checkpoints/")
 }

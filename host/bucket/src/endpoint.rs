@@ -1,5 +1,6 @@
 //! A bucket as a pass sees it: a tree of paths.
 
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -332,6 +333,31 @@ impl Endpoint for BucketEndpoint {
         files
             .iter()
             .try_for_each(|order| self.download(order, sink))
+    }
+
+    fn excerpt(&mut self, path: &RelativePath, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+        let Some(stored) = self.object(path, Form::File) else {
+            return Ok(None);
+        };
+        let range = range.start.min(stored.object.size)..range.end.min(stored.object.size);
+        if range.is_empty() {
+            return Ok(Some(Vec::new()));
+        }
+        self.request(async |client| {
+            let Some(mut answer) = client
+                .get(&stored.key, &stored.object, range.clone())
+                .await?
+            else {
+                return Ok(None);
+            };
+            let mut bytes = Vec::new();
+            while bytes.len() as u64 <= range.end - range.start
+                && let Some(more) = answer.body.try_next().await?
+            {
+                bytes.extend_from_slice(&more);
+            }
+            Ok(Some(bytes))
+        })
     }
 
     fn begin(&mut self, session: u64, manner: Manner) -> Result<()> {

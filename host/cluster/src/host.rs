@@ -113,11 +113,10 @@ impl Host {
 
     pub async fn load_policy(&self, policy: &PluginConfig, config: &Config) -> Result<Policy> {
         let plugin = self.load_plugin(&policy.plugin, config).await?;
-        Ok(Policy::new(
-            plugin,
-            policy.config.clone(),
-            config.limits.clone(),
-        )?)
+        Ok(
+            Policy::new(plugin, policy.config.clone(), config.limits.clone())?
+                .granted(policy.grants.as_ref())?,
+        )
     }
 
     pub(crate) fn registries<'a>(&'a self, trust: Option<&'a Trust>) -> Registries<'a> {

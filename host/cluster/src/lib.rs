@@ -5,6 +5,7 @@
 
 pub mod artifact;
 mod budget;
+pub mod checkpoints;
 mod cluster;
 pub mod config;
 pub mod copy;

@@ -1,5 +1,6 @@
 //! What running jobs report as they go. These are the lines of `watch --json`.
 
+use nodeferry_cluster::checkpoints::State;
 use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::Place;
 use schemars::JsonSchema;
@@ -45,6 +46,16 @@ pub enum Event {
         #[serde(flatten)]
         lane: LaneId,
         error: String,
+    },
+    /// A checkpoint has its name on the driver.
+    Committed {
+        job: String,
+        path: String,
+        step: Option<u64>,
+        state: State,
+        nodes: Vec<String>,
+        files: u64,
+        bytes: u64,
     },
     Pruned {
         job: String,

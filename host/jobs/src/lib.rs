@@ -28,5 +28,7 @@ pub use self::controller::watch::Watch;
 pub use self::down::{Down, Downed, Fate};
 pub use self::event::Event;
 pub use self::flush::{Flush, Flushed};
-pub use self::status::{Backlog, HopState, HopStatus, JobStatus, LaneId, Time};
+pub use self::status::{
+    Backlog, HopState, HopStatus, JobStatus, LaneId, NewestCheckpoint, Time, Waiting,
+};
 pub use self::swap::{Rollback, Swap, SwapHistory, SwapOutcome, Undo};

@@ -40,6 +40,10 @@ impl Members {
         self.0.is_empty()
     }
 
+    pub(super) fn all(&self) -> Vec<Arc<Member>> {
+        self.0.values().cloned().collect()
+    }
+
     /// Asks the provider who is running now, and returns the members that each of `wanted` names.
     /// An error changes nothing: a node that could not be listed is not gone.
     pub(super) async fn refresh(

@@ -83,6 +83,11 @@ impl Plan {
                 "a job that sends to nodes cannot both `delete` and prune the driver. Take one out",
             ));
         }
+        if config.restore && (first != Hop::NodeToDriver || root != *driver) {
+            return Err(Error::usage(
+                "`restore` is for a job that brings results from nodes into one folder, with no {node}",
+            ));
+        }
         let mut hops = vec![first];
         hops.extend(config.upload.as_ref().map(|_| Hop::DriverToBucket));
         Ok(Self {
@@ -171,7 +176,13 @@ impl Plan {
         RelativePath::new(whole.strip_prefix(&self.root).ok()?.as_os_str().as_bytes()).ok()
     }
 
-    /// The reverse, if the path is in that node's part of the root.
+    /// Returns the nodes' name for a path of the root, whichever node's folder it is in.
+    pub(super) fn on_nodes(&self, path: &RelativePath) -> Option<RelativePath> {
+        let inside: PathBuf = path.as_path().iter().skip(self.depth_of_nodes()).collect();
+        RelativePath::new(inside.as_os_str().as_bytes()).ok()
+    }
+
+    /// The reverse of [`Self::in_root`], if the path is in that node's part of the root.
     pub(super) fn on_node(&self, node: &NodeId, path: &RelativePath) -> Option<RelativePath> {
         let whole = self.root.join(path.as_path());
         RelativePath::new(

@@ -36,6 +36,36 @@ pub struct JobStatus {
     /// Averaged over about a minute.
     #[serde(default)]
     pub bytes_per_second: u64,
+    /// The newest whole checkpoint on the driver, for the 50 series with the latest commits.
+    #[serde(default)]
+    pub checkpoints: Vec<NewestCheckpoint>,
+    /// The first few checkpoints that are not whole yet.
+    #[serde(default)]
+    pub waiting: Vec<Waiting>,
+    /// The first few paths that the policy skips.
+    #[serde(default)]
+    pub skipped: Vec<Waiting>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NewestCheckpoint {
+    pub series: String,
+    pub path: String,
+    /// None if its name does not make that plain.
+    pub step: Option<u64>,
+    /// Since its commit.
+    pub age_seconds: f64,
+}
+
+/// A path that is not being copied, and why.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Waiting {
+    pub path: String,
+    pub reason: String,
+}
+
+impl Waiting {
+    pub(super) const MOST: usize = 20;
 }
 
 /// A hop, and the node at one end of it if there is one.

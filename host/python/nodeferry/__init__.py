@@ -13,9 +13,10 @@ from .errors import (
     UnavailableError,
     UsageError,
 )
-from .records import Completed, Copied, Flushed, Hop, Job, Node
+from .records import Checkpoint, Completed, Copied, Flushed, Hop, Job, Node, Restored
 
 __all__ = [
+    "Checkpoint",
     "Cluster",
     "CommandError",
     "Completed",
@@ -30,6 +31,7 @@ __all__ = [
     "Node",
     "NotFoundError",
     "QuotaError",
+    "Restored",
     "TransferError",
     "UnavailableError",
     "UsageError",

@@ -13,7 +13,7 @@ from ._api import Api
 from ._host import PrivateHost
 from ._http import Endpoint, Hangup, segment
 from .errors import CommandError, Error, HostError, TransferError, UsageError, _from_reply
-from .records import Completed, Copied, Flushed, Job, Node, _build
+from .records import Checkpoint, Completed, Copied, Flushed, Job, Node, Restored, _build
 
 StrPath: TypeAlias = "str | os.PathLike[str]"
 Links: TypeAlias = Literal["keep", "follow"]
@@ -80,8 +80,13 @@ class Cluster:
         return Node._of(self._call("GET", _node_path(address)))
 
     def up(self, counts: Mapping[str, int] | None = None, *, wait: int | None = 600) -> list[Node]:
-        """Brings each type to its count, and waits that many seconds for the nodes to run."""
+        """Brings each type to its count, and waits that many seconds for the nodes to run.
+
+        If it waits, each job that has `restore` set then gives them its newest checkpoints.
+        """
         self._call("POST", "/up", _given(counts=dict(counts or {}), wait=wait or None))
+        if wait:
+            _all_restored(self._call("POST", "/restore", {}))
         return self.nodes()
 
     def create(
@@ -198,23 +203,28 @@ class Cluster:
         destination: StrPath,
         *,
         upload: str | None = None,
-        policy: str = "periodic",
+        policy: str | None = None,
         policy_config: Mapping[str, Any] | None = None,
         exclude: Sequence[str] = (),
         delete: bool = False,
         prune: Sequence[str] = (),
+        restore: bool = False,
     ) -> None:
         """Starts or changes a sync job. Its places are written as in a config: `*:/tmp/results`.
 
         With a server, a path is inside the tenant's folder, and the job outlives this process.
+        The policy is `checkpoints` for a job from nodes, and otherwise `periodic`.
         """
+        # A config with no name is for the built-in whose keys it has.
+        if policy is None and policy_config is not None:
+            policy = "periodic" if {"every", "upload_every"} & {*policy_config} else "checkpoints"
         body = {
             "from": source,
             "to": destination,
-            "policy": _given(plugin=policy, config=policy_config),
             "exclude": _words(exclude),
             "prune": _words(prune),
-            **_given(upload=upload, delete=delete),
+            **_given(upload=upload, delete=delete, restore=restore or None),
+            **_given(policy=policy and _given(plugin=policy, config=policy_config)),
         }
         self._api.order("PUT", self._path(f"/jobs/{segment(name)}"), body)
 
@@ -240,6 +250,38 @@ class Cluster:
         """Waits until every hop of every job durably holds all that was written before now."""
         return _all_flushed(self._call("POST", "/flush", {}))
 
+    def hint(
+        self,
+        name: str,
+        path: StrPath | None = None,
+        *,
+        node: Node | str | None = None,
+        job: str | None = None,
+        value: object = None,
+    ) -> list[str]:
+        """Passes word to the policies, and returns the jobs that heard it.
+
+        `finished` says that the folder at `path`, inside the job's, is complete.
+        """
+        body = _given(name=name, path=path, node=node and _id(node), job=job, value=value)
+        return list(self._call("POST", "/hint", body))
+
+    def checkpoints(self, place: StrPath | None = None) -> list[Checkpoint]:
+        """The committed checkpoints of a folder or a bucket, or else of each job's.
+
+        Each series comes in the order of its steps.
+        """
+        query = urlencode(_given(place=place and self._near(place)))
+        return [Checkpoint._of(it) for it in self._call("GET", f"/checkpoints?{query}")]
+
+    def restore(self, source: StrPath, destination: StrPath) -> Restored:
+        """Copies the newest whole checkpoint of each series, checked against its record.
+
+        Places are written as in a config. With a server, a path is inside the tenant's folder.
+        """
+        body = {"from": self._near(source), "to": self._near(destination)}
+        return _all_restored(self._call("POST", "/restore", body))[0]
+
     def close(self) -> None:
         """Flushes and ends a private host, or raises `TransferError` after that. Nodes stay."""
         if self._api.host:
@@ -259,6 +301,11 @@ class Cluster:
 
     def _call(self, method: str, rest: str, body: Any = None) -> Any:
         return self._api.call(method, self._path(rest), body)
+
+    def _near(self, place: StrPath) -> str:
+        """A private host must take a relative path from this process's folder, not its own."""
+        is_path = ":" not in os.fspath(place).partition("/")[0]
+        return _here(place) if is_path and self._api.host else os.fspath(place)
 
     def _put(self, config: Mapping[str, Any]) -> None:
         if not isinstance(config.get("cluster"), str):
@@ -400,3 +447,9 @@ def _all_flushed(reply: Sequence[Mapping[str, Any]]) -> list[Flushed]:
     if failures := [_describe_failure(hop) for hop in reply if hop["error"]]:
         raise TransferError("\n".join(["not everything was flushed", *failures]))
     return [_build(Flushed, hop) for hop in reply]
+
+
+def _all_restored(reply: Sequence[Mapping[str, Any]]) -> list[Restored]:
+    if failures := [it["error"] for each in reply for it in each["transfers"] if it["error"]]:
+        raise TransferError("\n".join(["not everything was restored", *failures]))
+    return [Restored._of(each) for each in reply]

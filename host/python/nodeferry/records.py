@@ -100,7 +100,43 @@ class Job:
     policy: str
     policy_error: str | None
     hops: list[Hop]
+    checkpoints: dict[str, str] = field(default_factory=dict)
+    """For each series, the path of its newest whole checkpoint on the driver."""
 
     @classmethod
     def _of(cls, reply: Mapping[str, Any]) -> Job:
-        return _build(cls, reply, name=reply["job"], hops=[Hop._of(hop) for hop in reply["hops"]])
+        hops = [Hop._of(hop) for hop in reply["hops"]]
+        newest = {it["series"]: it["path"] for it in reply.get("checkpoints", [])}
+        return _build(cls, reply, name=reply["job"], hops=hops, checkpoints=newest)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that a job has committed."""
+
+    place: str
+    path: str
+    """Inside the place."""
+    series: str
+    step: int | None
+    state: Literal["whole", "unproven"]
+    files: int
+    bytes: int
+    nodes: list[str] = field(hash=False)
+    committed: datetime
+
+    @classmethod
+    def _of(cls, reply: Mapping[str, Any]) -> Checkpoint:
+        return _build(cls, reply, committed=_time(reply["committed"]))
+
+
+@dataclass(frozen=True)
+class Restored:
+    """What a restore did. A warning names each newer checkpoint that it passed over."""
+
+    checkpoints: list[Checkpoint]
+    warnings: list[str]
+
+    @classmethod
+    def _of(cls, reply: Mapping[str, Any]) -> Restored:
+        return cls([Checkpoint._of(it) for it in reply["checkpoints"]], reply["warnings"])

@@ -4,6 +4,7 @@
 //! time drops the backend's future, so each must be safe to cancel.
 
 use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -13,6 +14,7 @@ use bytes::Bytes;
 use crate::credentials::Credential;
 use crate::error::Failure;
 use crate::node::NodeId;
+use crate::policy::path::JobPath;
 
 /// The backends of one cluster. Make them lazy: most providers use only one.
 #[derive(Clone)]
@@ -100,4 +102,16 @@ pub trait LocalNodes: Send + Sync {
 
     /// Ends the node's command and deletes its home. A node that is already gone is no error.
     async fn remove(&self, id: &NodeId) -> Result<(), Failure>;
+}
+
+/// The files of one job, for its policy.
+#[async_trait]
+pub trait JobFiles: Send + Sync {
+    /// Returns what a node's file, or with no node the driver's, has within `range`. None if there is no such file.
+    async fn read(
+        &self,
+        node: Option<&NodeId>,
+        path: &JobPath,
+        range: Range<u64>,
+    ) -> Result<Option<Vec<u8>>, Failure>;
 }

@@ -16,7 +16,7 @@ mod generated {
         inline: "package nodeferry:host;
             world everything {
                 include nodeferry:plugin/node-provider@0.1.0;
-                include nodeferry:plugin/sync-policy@0.1.0;
+                include nodeferry:plugin/checkpoint-policy@0.1.0;
                 export nodeferry:plugin/bootstrap@0.1.0;
                 export nodeferry:plugin/scaling@0.1.0;
                 export nodeferry:plugin/lifecycle@0.1.0;
@@ -26,6 +26,8 @@ mod generated {
         imports: {
             "nodeferry:plugin/system.sleep": async,
             "nodeferry:plugin/system.random": trappable,
+            "nodeferry:plugin/job-files": async | trappable,
+            "nodeferry:plugin/controls": trappable,
             "nodeferry:plugin/state": async,
             "nodeferry:plugin/kubernetes": async,
             "nodeferry:plugin/http": async,

@@ -27,14 +27,15 @@ mod text;
 mod world;
 
 pub use crate::backend::{
-    Backends, Delivery, HttpClient, KubernetesApi, LocalNode, LocalNodes, Snapshot, StateStore,
+    Backends, Delivery, HttpClient, JobFiles, KubernetesApi, LocalNode, LocalNodes, Snapshot,
+    StateStore,
 };
 pub use crate::compiler::Compiler;
 pub use crate::credentials::{AwsSigning, Credential, Credentials, Secret, TokenSource};
 pub use crate::error::{Error, ErrorKind, Failure};
 pub use crate::grants::{
-    CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, HttpGrant, KubernetesGrant, Origin, Selector,
-    SshGrant, SshPermit, Verb,
+    CLUSTER_LABEL, ConnectGrant, Grants, HostPattern, HttpGrant, KubernetesGrant, Origin,
+    PolicyGrants, ReadGrant, Selector, SshGrant, SshPermit, Verb,
 };
 pub use crate::limits::{COMPONENT_BYTES, Limits, deserialize_size};
 pub use crate::node::{

@@ -9,7 +9,7 @@ use wasmtime::Store;
 use wasmtime::component::{Component, Instance, InstancePre};
 
 use crate::bindings::exports::{
-    bootstrap, diagnose, identity, lifecycle, policy, provider, render, scaling,
+    bootstrap, checkpoints, diagnose, identity, lifecycle, policy, provider, render, scaling,
 };
 use crate::capability::{self, Call};
 use crate::error::{Error, ErrorKind, Failure};
@@ -60,7 +60,12 @@ pub(crate) struct Compiled {
 
 pub(crate) enum Exports {
     Provider(Arc<ProviderExports>),
-    Policy(policy::GuestIndices),
+    Policy(Arc<PolicyExports>),
+}
+
+pub(crate) struct PolicyExports {
+    pub(crate) policy: policy::GuestIndices,
+    pub(crate) checkpoints: Option<checkpoints::GuestIndices>,
 }
 
 pub(crate) struct ProviderExports {
@@ -151,8 +156,11 @@ impl Plugin {
 
     /// Those that it exports, by their names in the contract.
     pub fn optional_interfaces(&self) -> Vec<&'static str> {
-        let Exports::Provider(exports) = self.exports() else {
-            return Vec::new();
+        let exports = match self.exports() {
+            Exports::Provider(exports) => exports,
+            Exports::Policy(exports) => {
+                return exports.checkpoints.iter().map(|_| "checkpoints").collect();
+            }
         };
         let all = [
             ("bootstrap", exports.bootstrap.is_some()),
@@ -295,7 +303,10 @@ fn link(component: &Component) -> Result<(InstancePre<Call>, Exports), Failure> 
             }};
         }
         let exports = match world {
-            World::Policy => Exports::Policy(policy::GuestIndices::new(&linked)?),
+            World::Policy => Exports::Policy(Arc::new(PolicyExports {
+                policy: policy::GuestIndices::new(&linked)?,
+                checkpoints: optional!(checkpoints),
+            })),
             World::Provider => Exports::Provider(Arc::new(ProviderExports {
                 provider: provider::GuestIndices::new(&linked)?,
                 bootstrap: optional!(bootstrap),
@@ -315,7 +326,14 @@ impl Exports {
     /// now refuses a wrong plugin before it replaces a working one.
     fn check_types(&self, store: &mut Store<Call>, instance: &Instance) -> wasmtime::Result<()> {
         match self {
-            Self::Policy(policy) => policy.load(store, instance).map(drop),
+            Self::Policy(exports) => {
+                exports
+                    .checkpoints
+                    .as_ref()
+                    .map(|export| export.load(&mut *store, instance))
+                    .transpose()?;
+                exports.policy.load(store, instance).map(drop)
+            }
             Self::Provider(exports) => {
                 exports
                     .bootstrap

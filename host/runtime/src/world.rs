@@ -6,7 +6,14 @@ use crate::text::quoted;
 const PACKAGE: &str = "nodeferry:plugin/";
 /// Versions of the contract that share this start are compatible.
 const SERIES: &str = "0.1.";
-const ALL_THAT_A_POLICY_IMPORTS: [&str; 3] = ["types", "policy-types", "log"];
+const ALL_THAT_A_POLICY_IMPORTS: [&str; 6] = [
+    "types",
+    "policy-types",
+    "checkpoint-types",
+    "log",
+    "job-files",
+    "controls",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum World {

@@ -1,8 +1,8 @@
 //! The route table: every operation of the API, with its guard and its description.
 
 use crate::api::{
-    Route, clusters, connect, copies, events, exec, files, health, jobs, nodes, openapi, operator,
-    plugins, provider, scale, shares,
+    Route, checkpoints, clusters, connect, copies, events, exec, files, health, jobs, nodes,
+    openapi, operator, plugins, provider, scale, shares,
 };
 
 pub(crate) fn table() -> Vec<Route> {
@@ -20,6 +20,7 @@ pub(crate) fn table() -> Vec<Route> {
         exec::routes(),
         connect::routes(),
         copies::routes(),
+        checkpoints::routes(),
         files::routes(),
         shares::routes(),
         crate::metrics::routes(),

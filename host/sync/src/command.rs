@@ -16,6 +16,8 @@ pub const INPUT_WINDOW: usize = 32;
 pub struct Start {
     /// The program and its arguments. No shell reads them.
     pub argv: Vec<Vec<u8>>,
+    /// Set beside the node's own.
+    pub variables: Vec<(String, String)>,
     /// Without it, and without a terminal, the command's input is empty.
     pub stdin: bool,
     pub terminal: Option<Terminal>,

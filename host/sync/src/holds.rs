@@ -1,10 +1,12 @@
 //! Rules that keep unfinished folders from appearing under their own names.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use globset::GlobSet;
 
-use crate::{Charge, Entry, Listing, Memory, RelativePath, Result, Subtrees, exclude};
+use crate::{
+    Charge, Entry, Listing, Memory, Recognizer, RelativePath, Result, Shape, Subtrees, exclude,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Holds {
@@ -13,8 +15,18 @@ pub struct Holds {
     markers: Vec<Vec<String>>,
     /// If given, a marker finishes no other folder.
     eligible: Option<Subtrees>,
+    checkpoints: Option<(Recognizer, Arrival)>,
     compiled_size: usize,
     _charge: Option<Charge>,
+}
+
+/// How the checkpoints that a [`Recognizer`] finds at a source reach the destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival {
+    /// Only by a [`commit`](crate::commit), since other sources may have parts of them.
+    ByCommit,
+    /// By any pass, as groups, since the source got them by a commit.
+    AsGroups,
 }
 
 /// The folders of a listing that holds or groups apply to. Neither set has a member inside the other.
@@ -24,6 +36,8 @@ pub struct Classified {
     pub held: Subtrees,
     /// Each of these appears all at once.
     pub finished: Subtrees,
+    /// Those of `held` that wait for a commit. Some may be files.
+    pub gathered: Subtrees,
 }
 
 impl Holds {
@@ -40,6 +54,7 @@ impl Holds {
             folders,
             markers,
             eligible: None,
+            checkpoints: None,
             compiled_size,
             _charge: None,
         })
@@ -64,8 +79,26 @@ impl Holds {
         }
     }
 
+    #[must_use]
+    pub fn with_checkpoints(self, recognizer: Option<&Recognizer>, arrival: Arrival) -> Self {
+        Self {
+            checkpoints: recognizer.map(|recognizer| (recognizer.clone(), arrival)),
+            ..self
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.folders.is_empty()
+        self.folders.is_empty() && self.checkpoints.is_none()
+    }
+
+    fn recognizer(&self) -> Option<&Recognizer> {
+        self.checkpoints.as_ref().map(|(recognizer, _)| recognizer)
+    }
+
+    fn is_eligible(&self, folder: &RelativePath) -> bool {
+        self.eligible
+            .as_ref()
+            .is_none_or(|folders| folders.covers(folder))
     }
 
     pub fn matches(&self, folder: &RelativePath) -> bool {
@@ -74,18 +107,13 @@ impl Holds {
 
     /// The names of the files that would finish `folder`.
     fn markers(&self, folder: &RelativePath) -> impl Iterator<Item = &str> {
-        let is_eligible = self
-            .eligible
-            .as_ref()
-            .is_none_or(|folders| folders.covers(folder));
-        let rules = if is_eligible {
-            self.folders.matches(folder.as_path())
-        } else {
-            Vec::new()
-        };
-        rules
-            .into_iter()
-            .flat_map(|rule| &self.markers[rule])
+        let rules = self.folders.matches(folder.as_path());
+        let of_holds = rules.into_iter().flat_map(|rule| &self.markers[rule]);
+        let recognized = self.recognizer().map_or(&[][..], |it| it.markers(folder));
+        let is_eligible = self.is_eligible(folder);
+        of_holds
+            .chain(recognized)
+            .filter(move |_| is_eligible)
             .map(String::as_str)
     }
 
@@ -140,6 +168,9 @@ impl Holds {
         let outermost = |path: &RelativePath| {
             path.ancestors()
                 .find(|folder| self.matches(folder) || groups.contains(folder))
+                .into_iter()
+                .chain(self.recognizer().and_then(|it| it.around(path, false)))
+                .min()
         };
         paths
             .iter()
@@ -150,32 +181,51 @@ impl Holds {
     /// `groups` are folders that the caller knows to be finished.
     pub fn classify(&self, listing: &Listing, groups: &[RelativePath]) -> Classified {
         let groups: Subtrees = groups.iter().cloned().collect();
-        let mut held = Vec::new();
-        let mut finished = Vec::new();
+        let entries = listing.entries();
+        let recognizer = self
+            .recognizer()
+            .filter(|_| listing.survey.shape == Shape::Folder);
+        let signs = |it: &Recognizer| {
+            entries
+                .iter()
+                .filter_map(|entry| it.signed_by(&entry.path))
+                .collect()
+        };
+        let signed: HashSet<_> = recognizer.map(signs).unwrap_or_default();
+        let arrival = self.checkpoints.as_ref().map(|(_, arrival)| *arrival);
+
+        let [mut held, mut finished, mut gathered] = [Vec::new(), Vec::new(), Vec::new()];
         let mut current: Option<&RelativePath> = None;
-        for folder in listing
-            .entries()
-            .iter()
-            .filter(|entry| entry.is_folder())
-            .map(|entry| &entry.path)
-        {
-            let named = groups.covers(folder);
-            if current.is_some_and(|outer| outer.contains(folder))
-                || !(named || self.matches(folder))
-            {
+        for entry in entries {
+            let path = &entry.path;
+            if current.is_some_and(|outer| outer.contains(path)) {
                 continue;
             }
-            current = Some(folder);
-            let set = if named || self.is_marked(listing, folder) {
+            let is_checkpoint = recognizer
+                .is_some_and(|it| it.matches(path, entry.is_folder()) || signed.contains(path));
+            let is_named = entry.is_folder() && groups.covers(path);
+            let is_finished = match arrival.filter(|_| is_checkpoint) {
+                Some(Arrival::ByCommit) => {
+                    gathered.push(path.clone());
+                    false
+                }
+                Some(Arrival::AsGroups) => !entry.is_folder() || self.is_eligible(path),
+                None if is_named => true,
+                None if entry.is_folder() && self.matches(path) => self.is_marked(listing, path),
+                None => continue,
+            };
+            current = Some(path);
+            if is_finished {
                 &mut finished
             } else {
                 &mut held
-            };
-            set.push(folder.clone());
+            }
+            .push(path.clone());
         }
         Classified {
             held: held.into_iter().collect(),
             finished: finished.into_iter().collect(),
+            gathered: gathered.into_iter().collect(),
         }
     }
 }

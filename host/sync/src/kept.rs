@@ -10,7 +10,14 @@ pub(crate) const CONFLICTS_FOLDER: &str = "conflicts";
 pub(crate) const INCOMPLETE_FOLDER: &str = "incomplete";
 /// In the private folder: earlier versions of results, and what was in a source's way.
 pub const REPLACED_FOLDER: &str = "replaced";
-pub const KEPT_FOLDERS: [&str; 3] = [REPLACED_FOLDER, CONFLICTS_FOLDER, INCOMPLETE_FOLDER];
+/// In the private folder: the record of each committed checkpoint, under that checkpoint's path.
+pub const RECORDS_FOLDER: &str = "checkpoints";
+pub const KEPT_FOLDERS: [&str; 4] = [
+    REPLACED_FOLDER,
+    CONFLICTS_FOLDER,
+    INCOMPLETE_FOLDER,
+    RECORDS_FOLDER,
+];
 
 /// How many versions of one path are kept besides the first.
 const SLOTS: u32 = 4;

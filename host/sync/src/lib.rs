@@ -27,6 +27,7 @@ mod pass;
 mod path;
 mod port;
 mod random;
+mod recognize;
 mod report;
 mod serve;
 mod space;
@@ -45,16 +46,22 @@ pub use disk::watch::Touched;
 pub use entry::{Entry, Kind, Stamp, Status, Timestamp};
 pub use error::{Error, ErrorKind, Result};
 pub use exclude::Excludes;
-pub use holds::{Classified, Holds};
+pub use holds::{Arrival, Classified, Holds};
 pub use incarnation::Incarnation;
-pub use kept::{KEPT_FOLDERS, KeptVersion, REPLACED_FOLDER, is_log, kept_version_name};
+pub use kept::{
+    KEPT_FOLDERS, KeptVersion, RECORDS_FOLDER, REPLACED_FOLDER, is_log, kept_version_name,
+};
 pub use ledger::{Imported, ImportedState, Ledger};
 pub use links::Links;
 pub use listing::{Listing, Shape, Survey};
 pub use location::{Location, NodeIdentity, Watcher};
 pub use memory::{Charge, Memory};
-pub use pass::{Options, Pass, Purpose, Route, Scope, Side};
+pub use pass::{
+    Assembly, Options, PartEntry, Parts, Pass, Purpose, Route, Scope, Side, Stage, StagedFile,
+    Standing, commit,
+};
 pub use path::{PRIVATE_FOLDER, RelativePath, Subtrees, is_private};
+pub use recognize::{Patterns, Recognizer, series_of};
 pub use report::{Change, ChangeKind, Counter, Progress, Routes, Summary};
 pub use serve::serve;
 pub use space::{Room, Space};

@@ -1,6 +1,7 @@
 //! One end of a pass: a folder or single file, on the driver, on a node or in a store.
 
 use std::fmt;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,11 +14,15 @@ use crate::disk::endpoint::{DiskEndpoint, Sessions};
 use crate::disk::watch::LocalWatcher;
 use crate::endpoint::node::NodeEndpoint;
 use crate::endpoint::{Abilities, Store};
+use crate::kept::INCOMPLETE_FOLDER;
 use crate::ledger::book::Origin;
 use crate::port::Port;
+use crate::threads::{in_shares, parallelism};
+use crate::wire::message::first_failure;
 use crate::{
-    Agent, Cancel, Channel, ChannelKind, Error, Excludes, Incarnation, Kind, Links, Listing,
-    RelativePath, Result, Root, Subtrees, Touched,
+    Agent, Algorithm, Cancel, Channel, ChannelKind, Digest, Entry, Error, Excludes, Finish, Hashed,
+    Incarnation, Kind, Links, Listing, Manner, RelativePath, Result, Root, Shape, Step, Subtrees,
+    Touched,
 };
 
 /// Tells nodes apart, even when a new one has an old one's name.
@@ -129,6 +134,40 @@ impl Location {
         RelativePath::new(inner?.strip_prefix(&outer?[..])?.strip_prefix(b"/")?).ok()
     }
 
+    /// Returns the folder that holds it. None at the top.
+    pub fn above(&self) -> Option<Self> {
+        self.path().parent().map(|parent| self.at(parent))
+    }
+
+    /// Removes it, if it is an empty folder.
+    pub fn remove_if_empty(&self, cancel: &Cancel) -> Result<()> {
+        let Some((above, name)) = self.above().zip(self.path().file_name()) else {
+            return Ok(());
+        };
+        let mut port = above.port(cancel)?;
+        port.begin(crate::random::id()?, Manner::default())?;
+        first_failure(port.apply(&[Step::RemoveFolder(RelativePath::new(name.as_bytes())?)])?)
+    }
+
+    /// Moves `paths` to its own incomplete folder.
+    pub fn set_aside(&self, paths: &[RelativePath], cancel: &Cancel) -> Result<()> {
+        let mut port = self.port(cancel)?;
+        let listing = port.scan(Some(&paths.iter().cloned().collect()), &Excludes::default())?;
+        let folder = RelativePath::new(INCOMPLETE_FOLDER)?;
+        let mut steps = Vec::new();
+        for entry in paths.iter().filter_map(|path| listing.get(path)) {
+            steps.push(Step::Preserve {
+                path: entry.path.clone(),
+                folder: folder.clone(),
+            });
+            steps.extend((!entry.is_folder()).then(|| Step::removal(entry)));
+        }
+        port.begin(crate::random::id()?, Manner::default())?;
+        let outcomes = port.apply(&steps)?;
+        port.finish(&Finish::default())?;
+        first_failure(outcomes)
+    }
+
     /// Another path on the same machine.
     pub(crate) fn at(&self, path: &Path) -> Self {
         Self {
@@ -172,6 +211,73 @@ impl Location {
     pub fn scan(&self, paths: Option<&[RelativePath]>, excludes: &Excludes) -> Result<Listing> {
         let paths: Option<Subtrees> = paths.map(|paths| paths.iter().cloned().collect());
         self.port(&Cancel::new())?.scan(paths.as_ref(), excludes)
+    }
+
+    /// Returns what a file in it has within `range`. None if there is no such file.
+    pub fn excerpt(
+        &self,
+        path: &RelativePath,
+        range: Range<u64>,
+        cancel: &Cancel,
+    ) -> Result<Option<Vec<u8>>> {
+        self.port(cancel)?.excerpt(path, range)
+    }
+
+    /// Lists it, and reads each file that is `wanted`, side by side. One that goes meanwhile is left out.
+    pub fn read_files(
+        &self,
+        mut wanted: impl FnMut(&Entry) -> Result<bool>,
+        cancel: &Cancel,
+    ) -> Result<Vec<(RelativePath, Vec<u8>)>> {
+        // A store's endpoints share what they have listed only while one of them is open.
+        let mut lister = self.port(cancel)?;
+        let listing = lister.scan(None, &Excludes::default())?;
+        let mut files = Vec::new();
+        for entry in listing.entries() {
+            if entry.is_file() && listing.survey.shape == Shape::Folder && wanted(entry)? {
+                files.push(entry);
+            }
+        }
+        let threads = self.abilities().files_at_once.unwrap_or(1);
+        let read = in_shares(&files, threads, |share| {
+            let mut port = self.port(cancel)?;
+            let read = |file: &&Entry| {
+                Ok(port
+                    .excerpt(&file.path, 0..file.size())?
+                    .map(|bytes| (file.path.clone(), bytes)))
+            };
+            share.iter().map(read).collect()
+        })?;
+        Ok(read.into_iter().flatten().collect())
+    }
+
+    /// Returns the first half of the BLAKE3 hash of each file. None for one that is missing, or too short.
+    pub fn hash_files(
+        &self,
+        files: &[(RelativePath, u64)],
+        cancel: &Cancel,
+    ) -> Result<Vec<Option<Digest>>> {
+        let ranges: Vec<_> = files
+            .iter()
+            .map(|(path, size)| (path.clone(), 0..*size))
+            .collect();
+        let hashed = self.digests(Algorithm::Blake3, &ranges, cancel)?;
+        Ok(hashed
+            .into_iter()
+            .map(|hashed| Some(hashed?.digest))
+            .collect())
+    }
+
+    /// Hashes on several threads.
+    pub(crate) fn digests(
+        &self,
+        algorithm: Algorithm,
+        ranges: &[(RelativePath, Range<u64>)],
+        cancel: &Cancel,
+    ) -> Result<Vec<Option<Hashed>>> {
+        in_shares(ranges, parallelism(), |share| {
+            self.port(cancel)?.digests(algorithm, share)
+        })
     }
 
     /// The location need not exist yet, and may be removed and made again.

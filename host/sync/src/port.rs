@@ -14,8 +14,8 @@ use crate::memory::{Charge, Memory};
 use crate::path::{RelativePath, Subtrees};
 use crate::throttle::Throttle;
 use crate::wire::message::{
-    Algorithm, Finish, Hashed, Manner, MarkerAction, Order, Outcome, Piece, Signature, Sink, Step,
-    Target, Wanted,
+    Algorithm, Finish, Hashed, MOST_EXCERPT, Manner, MarkerAction, Order, Outcome, Piece,
+    Signature, Sink, Step, Target, Wanted,
 };
 
 /// What a pass holds for each listed entry besides its name: in the listing, the plan and the report.
@@ -174,6 +174,37 @@ impl Port {
         ranges: &[(RelativePath, Range<u64>)],
     ) -> Result<Vec<Option<Hashed>>> {
         self.call_for_each(ranges.len(), |endpoint| endpoint.digests(algorithm, ranges))
+    }
+
+    pub(crate) fn writers(&mut self, files: &[RelativePath]) -> Result<Vec<bool>> {
+        self.call_for_each(files.len(), |endpoint| endpoint.writers(files))
+    }
+
+    /// Returns what a file has within `range`. None if there is no such file.
+    pub(crate) fn excerpt(
+        &mut self,
+        path: &RelativePath,
+        range: Range<u64>,
+    ) -> Result<Option<Vec<u8>>> {
+        let mut bytes = Vec::new();
+        for start in range.clone().step_by(MOST_EXCERPT as usize) {
+            let length = MOST_EXCERPT.min(range.end - start);
+            let Some(piece) =
+                self.call(|endpoint| endpoint.excerpt(path, start..start + length))?
+            else {
+                return Ok(None);
+            };
+            if piece.len() as u64 > length {
+                return Err(
+                    self.blame(Error::protocol("it sent more of a file than was asked for"))
+                );
+            }
+            bytes.extend_from_slice(&piece);
+            if (piece.len() as u64) < length {
+                break;
+            }
+        }
+        Ok(Some(bytes))
     }
 
     pub(crate) fn checksum(&mut self, path: &RelativePath) -> Option<Checksum> {

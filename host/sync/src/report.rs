@@ -101,6 +101,8 @@ pub struct Summary {
     pub groups: Vec<RelativePath>,
     /// The unfinished folders and files in the scope that differ from the destination.
     pub held: Vec<RelativePath>,
+    /// The paths that the scope skips, and that differ from the destination.
+    pub skipped: Vec<RelativePath>,
     pub warnings: Vec<String>,
     /// Whether a job's pass left deletions for [`Pass::delete`](crate::Pass::delete).
     pub has_deletions: bool,
@@ -113,7 +115,7 @@ pub struct Summary {
 impl Summary {
     /// A path that was scanned in several rounds is reported once, as the last one found it.
     pub(crate) fn drop_repeats(&mut self) {
-        for folders in [&mut self.groups, &mut self.held] {
+        for folders in [&mut self.groups, &mut self.held, &mut self.skipped] {
             folders.sort_unstable();
             folders.dedup();
         }
@@ -156,6 +158,7 @@ impl Summary {
         self.routes.direct |= other.routes.direct;
         self.groups.extend(other.groups);
         self.held.extend(other.held);
+        self.skipped.extend(other.skipped);
         self.warnings.extend(other.warnings);
         self.set_aside.extend(other.set_aside);
         self.has_deletions |= other.has_deletions;

@@ -105,6 +105,8 @@ impl Server {
                 Operation::Digests(algorithm, ranges) => {
                     channel.say(&local.digests(algorithm, &ranges))
                 }
+                Operation::Writers(files) => channel.say(&local.writers(&files)),
+                Operation::Excerpt(path, range) => channel.say(&local.excerpt(&path, range)),
                 Operation::Read { single, files } => {
                     local.read(single, files, &mut |piece| channel.send(&piece))?;
                     channel.flush()

@@ -15,3 +15,17 @@ pub(crate) fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
         .join()
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
+
+/// Divides `items` among so many threads, and returns all that `work` makes of them, in order.
+pub(crate) fn in_shares<T: Sync, U: Send>(
+    items: &[T],
+    threads: usize,
+    work: impl Fn(&[T]) -> crate::Result<Vec<U>> + Sync,
+) -> crate::Result<Vec<U>> {
+    let shares = items.chunks(items.len().div_ceil(threads).max(1));
+    std::thread::scope(|scope| {
+        let running: Vec<_> = shares.map(|share| scope.spawn(|| work(share))).collect();
+        let done: crate::Result<Vec<_>> = running.into_iter().map(join).collect();
+        Ok(done?.into_iter().flatten().collect())
+    })
+}

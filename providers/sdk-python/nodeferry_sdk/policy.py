@@ -6,11 +6,12 @@ names. Events, hops and places are the types of `wit_world.imports.policy_types`
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from wit_world import exports
 from wit_world.exports import identity
+from wit_world.imports import controls, job_files
 from wit_world.imports import policy_types as wit
 
 from .description import Description, Json
@@ -26,10 +27,54 @@ class Job:
     """In the order that data flows."""
     may_prune: list[wit.Place]
 
+    @classmethod
+    def of(cls, job: wit.Job) -> "Job":
+        return cls(job.name, json.loads(job.config), job.hops, job.may_prune)
+
 
 def is_unproven(folder: wit.SettledFolder) -> bool:
     """Whether it is finished only in that it stood still, as a save that crashed does too."""
     return any(key == "unproven" for key, _ in folder.extra)
+
+
+def is_file(folder: wit.SettledFolder) -> bool:
+    """Whether it is a checkpoint of one file, and no folder."""
+    return any(key == "file" for key, _ in folder.extra)
+
+
+def hint_value(hint: wit.Hint) -> object:
+    """The value that came with it, or None."""
+    return json.loads(dict(hint.extra).get("value", "null"))
+
+
+def read(node: str | None, path: str, offset: int, length: int) -> bytes:
+    """Part of a node's file, or of the driver's, within `policy.grants.read`."""
+    return job_files.read(node, path, offset, length)
+
+
+def skip(reasons: Mapping[str, str]) -> None:
+    """Keeps transfers from copying these paths, until it is called again."""
+    controls.skip([controls.Skipped(path, why, []) for path, why in reasons.items()])
+
+
+def cap(largest_file: int | None = None, bytes_per_second: int | None = None) -> None:
+    """Skips each larger file, and lowers the job's rate. None lifts a cap."""
+    controls.cap(controls.Caps(largest_file, bytes_per_second, []))
+
+
+def pin(globs: Iterable[str]) -> None:
+    """Keeps what these match from being pruned or deleted."""
+    controls.pin(list(globs))
+
+
+def remember(value: object) -> None:
+    """Keeps at most 64 KiB of JSON across restarts and swaps of this plugin."""
+    controls.remember(json.dumps(value).encode())
+
+
+def recall() -> object:
+    """What was last remembered, or None."""
+    return json.loads(controls.recall() or b"null")
 
 
 @dataclass
@@ -84,9 +129,8 @@ def export(policy: SyncPolicy) -> type:
         def decide(
             self, job: wit.Job, state: bytes, now: int, event: wit.Event
         ) -> wit.Decision:
-            own = Job(job.name, json.loads(job.config), job.hops, job.may_prune)
             kept = json.loads(state or b"{}")
-            decision = policy.decide(own, kept, now, event)
+            decision = policy.decide(Job.of(job), kept, now, event)
             encoded = json.dumps(kept, separators=(",", ":")).encode()
             return wit.Decision(decision.actions, decision.wake_at, encoded, [])
 

@@ -24,10 +24,30 @@ pub mod identity {
 pub mod policy {
     wit_bindgen::generate!({
         path: "wit",
-        inline: "package sdk:policy; world policy { export nodeferry:plugin/policy@0.1.0; }",
+        inline: "package sdk:policy;
+            world policy {
+                import nodeferry:plugin/job-files@0.1.0;
+                import nodeferry:plugin/controls@0.1.0;
+                export nodeferry:plugin/policy@0.1.0;
+            }",
         with: { "nodeferry:plugin/types@0.1.0": crate::bindings::types },
         generate_all,
         additional_derives: [PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize],
+        pub_export_macro: true,
+        runtime_path: "crate::bindings::rt",
+    });
+}
+
+pub mod checkpoints {
+    wit_bindgen::generate!({
+        path: "wit",
+        inline: "package sdk:checkpoints; world checkpoints { export nodeferry:plugin/checkpoints@0.1.0; }",
+        with: {
+            "nodeferry:plugin/types@0.1.0": crate::bindings::types,
+            "nodeferry:plugin/policy-types@0.1.0": crate::bindings::policy::nodeferry::plugin::policy_types,
+        },
+        generate_all,
+        additional_derives: [PartialEq, Eq],
         pub_export_macro: true,
         runtime_path: "crate::bindings::rt",
     });

@@ -43,6 +43,14 @@ impl Tree {
         Self(items)
     }
 
+    /// Leaves out the records of checkpoints, and their private folder if it holds nothing else.
+    pub(crate) fn without_records(mut self) -> Self {
+        self.0.retain(|path, _| {
+            !path.starts_with(".nodeferry/checkpoints") && path != Path::new(".nodeferry")
+        });
+        self
+    }
+
     /// Fails with the first differences. Two empty trees prove nothing, and fail too.
     #[track_caller]
     pub(crate) fn assert_same(&self, other: &Self) {

@@ -23,7 +23,7 @@ fn demo_swaps_policies_and_leaves_only_its_results() {
     for node in names(&results) {
         assert_eq!(
             names(&results.join(&node)),
-            ["checkpoint_50", "checkpoint_60", "train.log"]
+            [".nodeferry", "checkpoint_50", "checkpoint_60", "train.log"]
         );
         assert!(
             fs::read_to_string(results.join(node).join("train.log"))

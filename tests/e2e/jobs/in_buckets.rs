@@ -53,7 +53,8 @@ fn ledgers_of_uploads(rig: &Rig) -> Vec<PathBuf> {
         .path("results")
         .into_os_string()
         .into_encoded_bytes();
-    let names_source = |bytes: &[u8]| bytes.windows(source.len()).any(|text| text == source);
+    let has = |bytes: &[u8], part: &[u8]| bytes.windows(part.len()).any(|text| text == part);
+    let names_source = |bytes: &[u8]| has(bytes, &source) && !has(bytes, b".nodeferry/checkpoints");
     let found = files(&home)
         .into_iter()
         .filter(|(name, bytes)| name.contains("/ledgers/") && names_source(bytes));

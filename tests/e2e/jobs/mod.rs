@@ -1,5 +1,6 @@
 //! Sync jobs. Local nodes serve wherever they prove the point.
 
+mod checkpoints;
 mod deleting;
 mod examples;
 mod flushing;

@@ -42,7 +42,7 @@ fn up_exec_watch_and_down_bring_every_byte_home() {
     on_all("echo last >> train.log && head -c 100000 /dev/urandom > final && ln -s final latest");
     let written = trees_of_pods(&namespace, &rig);
     rig.sandbox.run(&["down", "--yes"]).ok();
-    written.assert_same(&Tree::read(&rig.result("")));
+    written.assert_same(&Tree::read(&rig.result("")).without_records());
     watch.signal(Signal::INT);
     watch.wait().ok();
 }
@@ -299,7 +299,7 @@ fn hundred_swaps_and_kills_lose_nothing_and_never_show_half_a_checkpoint() {
         }
         rig.sandbox.run(&["flush"]).ok();
     });
-    trees_of_pods(&namespace, &rig).assert_same(&Tree::read(&results));
+    trees_of_pods(&namespace, &rig).assert_same(&Tree::read(&results).without_records());
     let (bucket, driver): (BTreeMap<_, _>, _) = (minio.tree("run"), files(&results));
     assert!(bucket == driver, "the bucket has {:?}", bucket.keys());
 }

@@ -96,7 +96,7 @@ fn pruning_on_a_node_alone_keeps_the_drivers_copies() {
     rig.sandbox.run(&["flush"]).ok();
     assert_eq!(
         names(&rig.result(&rig.nodes[0])),
-        ["ckpt_1", "ckpt_2", "ckpt_3"]
+        [".nodeferry", "ckpt_1", "ckpt_2", "ckpt_3"]
     );
 }
 
@@ -238,9 +238,12 @@ fn forced_transfer_goes_ahead_of_the_pass_under_way_which_then_finishes() {
 
 #[test]
 fn folder_that_changes_after_it_was_judged_quiet_stays_held() {
+    // The release's policy judges no checkpoints, and asks for a quiet folder as a group.
+    let released = repository("tests/fixtures/0.1/checkpoints.wasm");
+    let released = |config| policy(released.to_str().unwrap(), config);
     let mut rig = Rig::local(
         1,
-        json!({"bandwidth": "1M", "policy": policy("checkpoints", json!({"quiet": 0}))}),
+        json!({"bandwidth": "1M", "policy": released(json!({"quiet": 0}))}),
     );
     let _watch = rig.watch_past_first_pass();
     rig.start_slow_pass(|| ());
@@ -250,7 +253,7 @@ fn folder_that_changes_after_it_was_judged_quiet_stays_held() {
     });
     // Once this is answered, so is the change and its timer, and the folder's transfer waits behind the slow pass.
     rig.sandbox.run(&["hint", "ping"]).ok();
-    rig.set_policy(checkpoints());
+    rig.set_policy(released(json!({"marker": ".done"})));
     rig.sandbox.run(&["reload"]).ok();
 
     rig.append(0, "ckpt_1/shard", " and more");
@@ -279,9 +282,7 @@ fn pruning_under_delete_leaves_the_bucket_its_copies_with_their_links() {
     let mut watch = rig.watch();
     for newest in (1..=6).map(|n| format!("ckpt_{n}")) {
         rig.write_checkpoint(&newest);
-        wait_until("the one before is pruned", || {
-            names(&rig.result("")) == [&*newest]
-        });
+        wait_until("the one before is pruned", || rig.visible() == [&*newest]);
     }
     rig.sandbox.run(&["flush"]).ok();
     assert_eq!(minio.names("run").len(), 15);

@@ -69,9 +69,10 @@ fn with_quiet_set_a_smaller_folder_does_not_count_and_a_like_one_does() {
     };
     save("ckpt_1", "all of it");
     save("ckpt_2", "half");
-    assert_eq!(rig.visible(), ["ckpt_1", "ckpt_2"]);
+    assert_eq!(rig.visible(), ["ckpt_1"]);
+    rig.assert_holds(".nodeferry/incomplete/ckpt_2/w.pt", &"half".repeat(100));
     save("ckpt_3", "all again");
-    assert_eq!(rig.visible(), ["ckpt_2", "ckpt_3"]);
+    assert_eq!(rig.visible(), ["ckpt_3"]);
 }
 
 #[test]
@@ -98,7 +99,10 @@ fn checkpoint_that_lacks_a_lost_nodes_shard_never_takes_the_place_of_a_whole_one
         rig.flush();
         rig.assert_holds("ckpt_1/shard1", "ckpt_1 shard1");
     }
-    rig.flush().says("ckpt_2 has parts from fewer nodes");
+    rig.flush().says(&format!(
+        "ckpt_2 is not whole: it lacks the part of {}",
+        rig.nodes[1]
+    ));
 
     // The node that is left now saves all the weights, so pruning goes on.
     for folder in ["ckpt_4", "ckpt_5"] {
@@ -106,7 +110,7 @@ fn checkpoint_that_lacks_a_lost_nodes_shard_never_takes_the_place_of_a_whole_one
         rig.checkpoint(0, folder, "shard0");
         rig.flush();
     }
-    assert_eq!(rig.visible(), ["ckpt_1", "ckpt_2", "ckpt_3", "ckpt_5"]);
+    assert_eq!(rig.visible(), ["ckpt_1", "ckpt_5"]);
 }
 
 #[test]
@@ -134,7 +138,7 @@ fn checkpoints_of_nodes_that_are_kept_apart_keep_a_step_in_common() {
         2,
         json!({"to": "./results/{node}", "prune": ["driver"], "policy": keep_one}),
     );
-    let on_driver = |node: usize| names(&rig.result(&rig.nodes[node]));
+    let on_driver = |node: usize| names(&rig.result(&rig.nodes[node])).split_off(1);
     (0..2).for_each(|node| rig.checkpoint(node, "ckpt_1", "shard"));
     rig.checkpoint(0, "ckpt_2", "shard");
     rig.flush();

@@ -142,7 +142,7 @@ fn folder_whose_writer_has_only_paused_is_not_taken_for_quiet() {
 
 #[test]
 fn every_nodes_half_saved_or_shortened_conflict_is_kept() {
-    let rig = Rig::local(2, json!({}));
+    let rig = Rig::local(2, json!({"policy": dormant()}));
     rig.write(0, "last.pt", "the owner's");
     rig.flush();
     rig.write(1, "last.pt", "the other's whole save");

@@ -238,6 +238,7 @@ fn sync_watch_runs_a_job_that_status_and_down_can_reach() {
             "--watch",
             "--policy",
             "checkpoints",
+            "--policy-config={marker: .done}",
         ])
         .start();
     watch.wait_for("Watching");

@@ -22,6 +22,13 @@ fn built_in_and_example_policies_pass() {
             .to_string()
     });
     check(&sandbox, &[&budget, "-f", &config]).passes(&[]);
+    let [hours, config] = ["components/working-hours.wasm", "nodeferry.yaml"].map(|file| {
+        repository("examples/working-hours")
+            .join(file)
+            .display()
+            .to_string()
+    });
+    check(&sandbox, &[&hours, "-f", &config]).passes(&[]);
     sandbox
         .run(&["plugin", "check", &budget])
         .exits(2)
@@ -63,13 +70,15 @@ fn each_rule_fails_a_policy_that_breaks_it() {
         "restart",
         "hints",
         "flush",
+        "holds",
+        "prunes",
         "backlog",
     ];
-    let flaws: [(&str, &[&str], &str); 14] = [
+    let flaws: [(&str, &[&str], &str); 16] = [
         ("refuses-every-job", &["start"], "no job will do"),
         (
             "never-uploads",
-            &all[..7],
+            &all[..9],
             "on driver-to-bucket, and has set no timer",
         ),
         ("dawdles", &["odd-names"], "after 2000 timers and 1day"),
@@ -90,6 +99,8 @@ fn each_rule_fails_a_policy_that_breaks_it() {
         ("trusts-hints", &["hints"], "at `hint`"),
         ("stops-at-a-flush", &["flush"], "has not asked"),
         ("keeps-every-path", &["backlog"], "over the limit of 1 MiB"),
+        ("finishes-at-once", &["holds"], "called save-7 finished"),
+        ("prunes-all", &["prunes"], "the newest checkpoint"),
         ("restless", &["timers"], "not after `now`"),
         ("gambles", &["repeatable"], "two answers to one `start`"),
     ];
@@ -97,7 +108,10 @@ fn each_rule_fails_a_policy_that_breaks_it() {
         check(flaw).fails(flaw, rules, cause);
         unbroken.retain(|rule| !rules.contains(&rule.as_str()));
     }
-    assert_eq!(unbroken, BTreeSet::new());
+    assert_eq!(unbroken, ["commits".to_owned()].into());
+    let hasty = self::check(&sandbox, &[&fixture("rogue-judge")]);
+    assert!(hasty.rules("failed").contains(&"commits".to_owned()));
+    assert!(hasty.faults().contains("named no file"));
 }
 
 #[test]
@@ -112,7 +126,7 @@ fn report_has_a_line_for_each_rule_and_the_cause_under_a_failure() {
     let text = Sandbox::new().run(&arguments).exits(1).text();
     assert_eq!(
         text.lines().filter(|line| line.starts_with("ok ")).count(),
-        10,
+        13,
         "{text}"
     );
     let mut failure = text
@@ -123,7 +137,7 @@ fn report_has_a_line_for_each_rule_and_the_cause_under_a_failure() {
         "{text}"
     );
     assert!(
-        text.ends_with("wrong-policy: 10 passed, 1 failed, 0 skipped\n"),
+        text.ends_with("wrong-policy: 13 passed, 1 failed, 0 skipped\n"),
         "{text}"
     );
 }

@@ -42,6 +42,7 @@ fn inputs() -> Vec<(&'static str, &'static str, Vec<u8>)> {
         ("copy", "", json(json!({"from": "*:out", "to": "copied"}))),
         ("bootstrap", "", json(json!({}))),
         ("flush", "", json(json!({}))),
+        ("restore", "", json(json!({}))),
         ("hint", "", json(json!({"name": "walked"}))),
         ("ensureJob", "", json(job("pulled"))),
         (

@@ -39,7 +39,10 @@ pub(super) struct Stream {
 pub(super) fn launch(start: &Start) -> io::Result<Launched> {
     let mut argv = start.argv.iter().map(|word| OsStr::from_bytes(word));
     let mut command = Command::new(argv.next().ok_or(io::ErrorKind::NotFound)?);
-    command.args(argv).env_remove(WORKDIR);
+    command
+        .args(argv)
+        .envs(start.variables.iter().cloned())
+        .env_remove(WORKDIR);
     if let Some(folder) = std::env::var_os(WORKDIR) {
         // A container may start in a folder that its user cannot enter again.
         let folder = if Path::new(&folder).join(".").is_dir() {

@@ -55,8 +55,8 @@ pub(super) fn conclude(flushed: &[Flushed]) -> ExitCode {
         }
         if !hop.incomplete.is_empty() {
             tracing::warn!(
-                "{hop}: unfinished, so kept in .nodeferry/incomplete/: {}. A checkpoint that is whole needs a `marker` \
-                 in its policy's config, or `nodeferry hint finished PATH`",
+                "{hop}: unfinished, so kept in .nodeferry/incomplete/: {}. If one is whole after all, say so by \
+                 `nodeferry hint finished PATH`, or set a `marker` in its policy's config",
                 hop.incomplete.join(", ")
             );
         }

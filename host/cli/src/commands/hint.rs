@@ -25,6 +25,10 @@ pub(crate) struct Args {
     /// The job to tell [default: every job]
     #[arg(long)]
     job: Option<String>,
+
+    /// A value for the policy, in JSON
+    #[arg(long, value_name = "JSON", allow_negative_numbers = true, value_parser = |text: &str| text.parse::<serde_json::Value>())]
+    value: Option<serde_json::Value>,
 }
 
 pub(crate) async fn run(
@@ -33,6 +37,7 @@ pub(crate) async fn run(
         path,
         node,
         job,
+        value,
     }: Args,
     session: &Session,
 ) -> Result<ExitCode> {
@@ -54,6 +59,7 @@ pub(crate) async fn run(
             path,
             node,
             job,
+            value,
         })
         .await?;
     if session.json {

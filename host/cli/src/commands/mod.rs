@@ -1,5 +1,6 @@
 //! One file a command.
 
+mod checkpoints;
 mod completions;
 mod copy;
 mod demo;
@@ -15,6 +16,7 @@ mod nodes;
 mod plugin;
 mod ray_config;
 mod reload;
+mod restore;
 mod schema;
 mod serve;
 mod status;
@@ -49,6 +51,8 @@ pub(crate) enum Command {
     Watch(watch::Args),
     Status(status::Args),
     Flush(flush::Args),
+    Checkpoints(checkpoints::Args),
+    Restore(restore::Args),
     Reload(reload::Args),
     Hint(hint::Args),
     Manifest(manifest::Args),
@@ -80,6 +84,8 @@ impl Command {
             Self::Watch(args) => watch::run(args, session).await,
             Self::Status(args) => status::run(args, session).await,
             Self::Flush(args) => flush::run(args, session).await,
+            Self::Checkpoints(args) => checkpoints::run(args, session).await,
+            Self::Restore(args) => restore::run(args, session).await,
             Self::Reload(args) => reload::run(args, session).await,
             Self::Hint(args) => hint::run(args, session).await,
             Self::Manifest(args) => manifest::run(args, session).await,
@@ -109,6 +115,7 @@ impl Command {
             Self::Watch(_) | Self::Status(_) | Self::Flush(_) | Self::Reload(_) | Self::Hint(_) => {
                 Ok(())
             }
+            Self::Checkpoints(_) | Self::Restore(_) => Ok(()),
             Self::Plugin(args) if args.can_use_server() => Ok(()),
             // `token create` has a `--cluster` of its own.
             Self::Token(_) => refuse(session.server_flag(), WHY),

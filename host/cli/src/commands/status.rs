@@ -39,6 +39,9 @@ fn print(
         policy_error,
         refused,
         hops,
+        checkpoints,
+        waiting,
+        skipped,
         ..
     }: &JobStatus,
 ) -> Result<()> {
@@ -59,6 +62,24 @@ fn print(
             "The config's last change was refused: {}",
             one_line(error)
         ))?;
+    }
+    for newest in checkpoints {
+        let step = newest
+            .step
+            .map(|step| format!(" (step {step})"))
+            .unwrap_or_default();
+        let age = indicatif::HumanDuration(
+            std::time::Duration::try_from_secs_f64(newest.age_seconds).unwrap_or_default(),
+        );
+        output::line(format_args!(
+            "Newest whole checkpoint: {}{step}, {age:#} ago",
+            newest.path
+        ))?;
+    }
+    for (label, paths) in [("Not whole", waiting), ("Skipped", skipped)] {
+        paths
+            .iter()
+            .try_for_each(|it| output::line(format_args!("{label}: {}: {}", it.path, it.reason)))?;
     }
     if hops.is_empty() {
         return output::line("None of its nodes is running.");

@@ -6,7 +6,7 @@ use indicatif::ProgressBar;
 use nodeferry_base::Result;
 use nodeferry_cluster::{Filter, Fleet, Growth, Node, NodeId, NodeState};
 
-use super::nodes;
+use super::{nodes, restore};
 use crate::output;
 use crate::session::Session;
 
@@ -26,7 +26,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
-    let cluster = session.site()?.cluster_to_grow().await?;
+    let site = session.site()?;
+    let cluster = site.cluster_to_grow().await?;
     let growths = cluster.up(&args.targets.into_iter().collect()).await?;
     // With no node type, the nodes are those that came with the cluster, as a RayCluster's do.
     let mut nodes = if growths.is_empty() {
@@ -41,8 +42,17 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     if !args.no_wait && nodes.iter().any(|node| node.state != NodeState::Running) {
         nodes = wait(&*cluster, &nodes, args.timeout).await?;
     }
+    let restored = if args.no_wait {
+        Vec::new()
+    } else {
+        site.restore().await?
+    };
+    let codes: Vec<_> = restored.iter().map(restore::conclude).collect();
     nodes::print(&nodes, session)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(codes
+        .into_iter()
+        .find(|code| *code != ExitCode::SUCCESS)
+        .unwrap_or_default())
 }
 
 fn report(

@@ -133,6 +133,19 @@ impl Printer {
                 );
             }
             Event::PassFailed { job, lane, error } => tracing::warn!("{job}: {lane}: {error}"),
+            Event::Committed {
+                job,
+                path,
+                state,
+                nodes,
+                files,
+                bytes,
+                ..
+            } => output::note(format_args!(
+                "{job}: committed {path}, {state}: {} from {}",
+                output::amount(files, bytes),
+                output::count(nodes.len(), "node")
+            )),
             Event::Pruned { job, paths, .. } => {
                 output::note(format_args!("{job}: pruned {}", paths.join(", ")))
             }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
-use nodeferry_base::Result;
+use nodeferry_base::{Error, Result};
+use nodeferry_cluster::checkpoints::{Listed, Restored};
 use nodeferry_cluster::config::{JobConfig, ProviderConfig};
 use nodeferry_cluster::place::Place;
-use nodeferry_cluster::{Cluster, Fleet};
+use nodeferry_cluster::{Cluster, Fleet, checkpoints};
 use nodeferry_jobs::{Control, Event, Flush, Flushed, Hint, JobStatus, Rollback, Swap, Watch};
 use nodeferry_runtime::PluginSource;
 use serde_json::json;
@@ -115,6 +116,27 @@ impl Site for Here<'_> {
     async fn flush(&self) -> Result<Vec<Flushed>> {
         let (control, cluster) = self.control().await?;
         control.flush(cluster.as_ref(), &Flush::default()).await
+    }
+
+    async fn checkpoints(&self) -> Result<Vec<Listed>> {
+        let places = self.session.config()?.checkpoint_places();
+        if places.is_empty() {
+            return Err(Error::usage(
+                "no job brings results from nodes. Name a folder or a bucket",
+            ));
+        }
+        let host = self.session.host()?;
+        let listed = futures::future::try_join_all(
+            places
+                .iter()
+                .map(|place| checkpoints::list(place, &host, None)),
+        );
+        Ok(listed.await?.concat())
+    }
+
+    async fn restore(&self) -> Result<Vec<Restored>> {
+        let cluster = self.open().await?;
+        Control::of(&cluster)?.restore(&cluster).await
     }
 
     async fn reload(&self) -> Result<Vec<Swap>> {

@@ -12,6 +12,7 @@ use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
 use nodeferry_base::Result;
 use nodeferry_cluster::Fleet;
+use nodeferry_cluster::checkpoints::{Listed, Restored};
 use nodeferry_cluster::config::JobConfig;
 use nodeferry_jobs::{Down, Downed, Event, Flushed, Hint, JobStatus, Rollback, Swap};
 use tokio::sync::broadcast;
@@ -53,6 +54,12 @@ pub(crate) trait Site {
     async fn status(&self) -> Result<Vec<JobStatus>>;
 
     async fn flush(&self) -> Result<Vec<Flushed>>;
+
+    /// Those of the jobs' folders and buckets.
+    async fn checkpoints(&self) -> Result<Vec<Listed>>;
+
+    /// Restores for each job that has `restore` set.
+    async fn restore(&self) -> Result<Vec<Restored>>;
 
     async fn reload(&self) -> Result<Vec<Swap>>;
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
 use nodeferry_base::{Environment, Error, ErrorKind, Result};
+use nodeferry_cluster::checkpoints::{Listed, Restored};
 use nodeferry_cluster::config::document::Fault;
 use nodeferry_cluster::config::{JobConfig, Selection};
 use nodeferry_cluster::{Config, Fleet};
@@ -230,6 +231,14 @@ impl Site for OnServer<'_> {
 
     async fn roll_back(&self, which: Rollback) -> Result<Vec<Swap>> {
         self.remote().await?.roll_back(which).await
+    }
+
+    async fn checkpoints(&self) -> Result<Vec<Listed>> {
+        self.remote().await?.checkpoints().await
+    }
+
+    async fn restore(&self) -> Result<Vec<Restored>> {
+        self.remote().await?.restore().await
     }
 
     async fn hint(&self, hint: Hint) -> Result<Vec<String>> {

@@ -92,7 +92,18 @@ impl ConsentRequest {
             },
         ));
         let folder = request.file.parent().unwrap_or(&request.file).to_owned();
-        for job in config.sync.values() {
+        for (name, job) in &config.sync {
+            let policy = job.policy();
+            let grants_to_stranger = policy
+                .grants
+                .as_ref()
+                .filter(|_| !matches!(policy.plugin, PluginSource::BuiltIn(_)));
+            let files = grants_to_stranger
+                .map(|grants| &grants.read.files)
+                .filter(|files| !files.is_empty());
+            request.deeds.extend(
+                files.map(|files| format!("lets the policy of job {name} read {}", json!(files))),
+            );
             request.deeds.extend(reach_of(
                 job,
                 &folder,
@@ -276,11 +287,14 @@ fn reach_of(
     };
     let from = here(&job.from).filter(is_outside);
     let to = here(&job.to).filter(is_outside);
-    // An upload sends all that the destination holds.
+    // An upload sends all that the destination holds, and a restore some of it.
     let taken = from
         .into_iter()
-        .chain(to.clone().filter(|_| job.upload.is_some()));
-    let onward = job.upload.as_ref().unwrap_or(&job.to);
+        .chain(to.clone().filter(|_| job.upload.is_some() || job.restore));
+    let onward = job
+        .upload
+        .as_ref()
+        .unwrap_or(if job.restore { &job.from } else { &job.to });
     let reads = taken.map(|path| format!("copies {} to {onward}", path.display()));
     reads
         .chain(

@@ -13,10 +13,11 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use nodeferry_base::{Environment, Error, Result};
 use nodeferry_registry::Trust;
-use nodeferry_runtime::{Credentials, Grants, Limits, PluginSource, policy};
+use nodeferry_runtime::{Credentials, Grants, Limits, PluginSource, PolicyGrants, policy};
 use nodeferry_sync::Route;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -24,7 +25,7 @@ use serde_json::{Value, json};
 use self::document::{Fault, Item};
 pub use self::field::check_name;
 pub use self::schema::SCHEMA;
-use crate::place::Place;
+use crate::place::{Place, fill};
 
 const VERSION: u32 = 1;
 
@@ -120,8 +121,9 @@ pub struct JobConfig {
     /// The second hop: always a bucket.
     #[serde(default, deserialize_with = "field::bucket")]
     pub upload: Option<Place>,
+    /// See [`Self::policy`].
     #[serde(default)]
-    pub policy: PluginConfig,
+    pub policy: Option<PluginConfig>,
     #[serde(default)]
     pub exclude: Vec<String>,
     #[serde(default)]
@@ -133,6 +135,12 @@ pub struct JobConfig {
     /// Bytes a second.
     #[serde(default, deserialize_with = "field::rate")]
     pub bandwidth: Option<u64>,
+    /// Whether nodes get the newest whole checkpoints first.
+    #[serde(default)]
+    pub restore: bool,
+    /// Whether what the policy skips stays behind even at a flush.
+    #[serde(default)]
+    pub may_skip: bool,
 }
 
 impl JobConfig {
@@ -140,8 +148,43 @@ impl JobConfig {
     pub fn anchored(mut self, environment: &Environment) -> Result<Self> {
         self.from = self.from.within(environment)?;
         self.to = self.to.within(environment)?;
-        self.policy.plugin = self.policy.plugin.within(environment);
+        self.policy = self.policy.map(|policy| PluginConfig {
+            plugin: policy.plugin.within(environment),
+            ..policy
+        });
         Ok(self)
+    }
+
+    /// Returns the policy that it names, or else the default for where it copies from.
+    pub fn policy(&self) -> &PluginConfig {
+        static FROM_NODES: LazyLock<PluginConfig> =
+            LazyLock::new(|| PluginConfig::built_in("checkpoints"));
+        static OTHERWISE: LazyLock<PluginConfig> =
+            LazyLock::new(|| PluginConfig::built_in("periodic"));
+        let is_from_nodes = matches!(self.from, Place::Node { .. });
+        self.policy.as_ref().unwrap_or_else(|| {
+            if is_from_nodes {
+                &FROM_NODES
+            } else {
+                &OTHERWISE
+            }
+        })
+    }
+
+    /// Returns the places that have the checkpoints that it has committed, the nearest first.
+    pub fn checkpoint_places(&self) -> Vec<Place> {
+        let root = match &self.to {
+            Place::Driver(path) => path
+                .ancestors()
+                .find(|folder| fill(folder, "") == *folder)
+                .map(|root| Place::Driver(root.into())),
+            Place::Node { .. } | Place::Bucket(_) => None,
+        };
+        let is_from_nodes = matches!(self.from, Place::Node { .. });
+        root.into_iter()
+            .chain(self.upload.clone())
+            .filter(|_| is_from_nodes)
+            .collect()
     }
 
     /// Whether a flush of either job brings the same files to the same places.
@@ -160,13 +203,16 @@ pub struct PluginConfig {
     pub plugin: PluginSource,
     #[serde(default)]
     pub config: Value,
+    /// If none, a built-in plugin gets what its config implies, and any other gets nothing.
+    pub grants: Option<PolicyGrants>,
 }
 
-impl Default for PluginConfig {
-    fn default() -> Self {
+impl PluginConfig {
+    pub fn built_in(name: &str) -> Self {
         Self {
-            plugin: PluginSource::BuiltIn("periodic".into()),
+            plugin: PluginSource::BuiltIn(name.into()),
             config: Value::Null,
+            grants: None,
         }
     }
 }
@@ -248,11 +294,22 @@ impl Config {
         self.is_stand_in
     }
 
+    /// Returns the places that have its jobs' checkpoints, each once.
+    pub fn checkpoint_places(&self) -> Vec<Place> {
+        let mut places = Vec::new();
+        for place in self.sync.values().flat_map(JobConfig::checkpoint_places) {
+            if !places.contains(&place) {
+                places.push(place);
+            }
+        }
+        places
+    }
+
     /// The provider, and then each job's policy.
     pub fn plugins(&self) -> impl Iterator<Item = &PluginSource> {
         [&self.provider.plugin]
             .into_iter()
-            .chain(self.sync.values().map(|job| &job.policy.plugin))
+            .chain(self.sync.values().map(|job| &job.policy().plugin))
     }
 
     /// The same variables, with relative paths starting at the config file's folder.

@@ -72,7 +72,10 @@ fn job_gets_its_values_and_its_defaults() {
         (job.delete, job.route, job.bandwidth),
         (true, Route::Exec, Some(5_000_000))
     );
-    assert_eq!(job.policy.plugin, PluginSource::BuiltIn("periodic".into()));
+    assert_eq!(
+        job.policy().plugin,
+        PluginSource::BuiltIn("periodic".into())
+    );
 }
 
 #[test]
@@ -186,7 +189,7 @@ fn paths_start_at_the_file_or_the_home() {
         Place::Driver("/home/ada/results".into())
     );
     assert_eq!(
-        config.sync["results"].policy.plugin,
+        config.sync["results"].policy().plugin,
         PluginSource::File("/home/ada/p.wasm".into())
     );
 }

@@ -19,10 +19,11 @@ use end::End;
 use futures::{Stream, StreamExt, stream};
 pub use leg::{Leg, Report};
 use nodeferry_base::{Error, ErrorKind, Result};
-use nodeferry_sync::{Cancel, Options, Scope};
+use nodeferry_sync::{Cancel, Location, Options, Scope};
 use side::Side;
 pub use upload::Upload;
 
+use self::end::Access;
 use crate::Host;
 use crate::cluster::Fleet;
 use crate::node::{NodeLink, SIDE_BY_SIDE};
@@ -88,7 +89,7 @@ impl Transfer {
         self.plan_within(Scope::default(), host, cluster).await
     }
 
-    async fn plan_within(
+    pub(crate) async fn plan_within(
         self,
         scope: Scope,
         host: &Arc<Host>,
@@ -154,6 +155,27 @@ pub fn run(legs: Vec<Leg>, cancel: &Cancel) -> impl Stream<Item = Report> {
     stream::iter(legs)
         .map(|leg| leg.run(cancel))
         .buffer_unordered(SIDE_BY_SIDE)
+}
+
+/// Connects to a place that is on one machine.
+pub(crate) async fn locate(
+    place: &Place,
+    host: &Host,
+    cluster: Option<&dyn Fleet>,
+) -> Result<Location> {
+    if nodes(place) == Some(&Nodes::Every) || place.mentions_node() {
+        return Err(Error::usage(format!(
+            "{place} stands for several places. Name one"
+        )));
+    }
+    let reached = reach(cluster, place, None).await?;
+    let side = sides(host, place, &reached, &[None]).swap_remove(0)?;
+    match side.end.access().await? {
+        Access::Passes(location) | Access::Bucket(_, location) => Ok(location),
+        Access::Tar { why, .. } => Err(Error::failure(format!(
+            "{place}: the agent cannot run there: {why}"
+        ))),
+    }
 }
 
 /// A node's id, and a link to it or the reason why there is none.

@@ -23,6 +23,8 @@ const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
 pub struct Exec {
     /// The program and its arguments. No shell reads them.
     pub argv: Vec<OsString>,
+    /// Set beside the node's own. Where the agent cannot run, that takes the program `env`.
+    pub variables: Vec<(String, String)>,
     /// Its input, in pieces of at most [`Exec::MAX_INPUT`] bytes.
     pub stdin: Option<mpsc::Receiver<Vec<u8>>>,
     pub terminal: Option<Terminal>,
@@ -61,17 +63,44 @@ impl NodeLink {
         code.map_err(|error| error.context(self.name()))
     }
 
+    /// Whether the node has `program`, which must be harmless when it is given no arguments.
+    async fn runs(&self, program: &str) -> bool {
+        let command = Command {
+            argv: vec![program.to_owned()],
+            stdin: false,
+            terminal: None,
+        };
+        let Ok(mut process) = self.transport().spawn(&command).await else {
+            return false;
+        };
+        let mut nowhere = tokio::io::sink();
+        let (outcome, _) = futures::join!(
+            process.outcome,
+            tokio::io::copy(&mut process.stdout, &mut nowhere)
+        );
+        matches!(outcome, Outcome::Exited(0))
+    }
+
     async fn without_agent(&self, exec: Exec) -> Result<u8> {
         let Exec {
             argv,
+            variables,
             stdin,
             terminal,
             output,
             cancel,
         } = exec;
         let program = program(&argv);
-        let argv = argv
+        let settings = variables
+            .iter()
+            .map(|(name, value)| format!("{name}={value}").into());
+        let has_env = !variables.is_empty() && self.runs("env").await;
+        let prefix = ["env".into()]
             .into_iter()
+            .chain(settings)
+            .filter(|_| has_env);
+        let argv = prefix
+            .chain(argv)
             .map(OsString::into_string)
             .collect::<Result<_, _>>();
         let argv = argv
@@ -121,6 +150,7 @@ impl NodeLink {
 async fn through_agent(agent: Agent, exec: Exec) -> Result<u8> {
     let Exec {
         argv,
+        variables,
         stdin,
         terminal,
         output,
@@ -128,6 +158,7 @@ async fn through_agent(agent: Agent, exec: Exec) -> Result<u8> {
     } = exec;
     let start = Start {
         argv: argv.iter().map(|word| word.as_bytes().into()).collect(),
+        variables,
         stdin: stdin.is_some(),
         terminal: terminal.as_ref().map(|Terminal { kind, size }| {
             let TerminalSize { rows, columns } = *size.borrow();
@@ -309,6 +340,7 @@ mod tests {
         let meet = r#"touch "started-$$"; until set -- started-*; [ $# = 3 ]; do sleep 0.05; done"#;
         let run = || {
             link.exec(Exec {
+                variables: Vec::new(),
                 argv: ["sh", "-c", meet].map(OsString::from).into(),
                 stdin: None,
                 terminal: None,

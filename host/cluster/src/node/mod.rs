@@ -58,6 +58,11 @@ impl NodeLink {
         nodes: &Nodes,
         container: Option<&str>,
     ) -> Result<Vec<(String, Result<Self>)>> {
+        Ok(Self::to_these(cluster, Self::running(cluster, nodes).await?, container).await)
+    }
+
+    /// Returns the nodes that `nodes` stands for. There is at least one.
+    pub async fn running(cluster: &dyn Fleet, nodes: &Nodes) -> Result<Vec<Node>> {
         let nodes = match nodes {
             Nodes::One(word) => vec![cluster.resolve(word).await?],
             Nodes::Every => cluster.running_nodes().await?,
@@ -66,17 +71,25 @@ impl NodeLink {
             let message = "no node is running; `nodeferry nodes` lists what there is";
             return Err(Error::new(ErrorKind::NotFound, message));
         }
+        Ok(nodes)
+    }
+
+    pub async fn to_these(
+        cluster: &dyn Fleet,
+        nodes: Vec<Node>,
+        container: Option<&str>,
+    ) -> Vec<(String, Result<Self>)> {
         let link = async |node: Node| {
             (
                 node.id.to_string(),
                 cluster.transport(&node, container).await.map(Self::new),
             )
         };
-        Ok(stream::iter(nodes)
+        stream::iter(nodes)
             .map(link)
             .buffered(SIDE_BY_SIDE)
             .collect()
-            .await)
+            .await
     }
 
     /// The node's id.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::Cluster;
+use nodeferry_cluster::checkpoints::Restored;
 use nodeferry_cluster::config::JobConfig;
 use serde::de::DeserializeOwned;
 
@@ -118,6 +119,26 @@ impl Control {
                 .concat(),
         ]
         .concat())
+    }
+
+    /// Restores for each job of `cluster` that has `restore` set: through the watch, or else by itself.
+    pub async fn restore(&self, cluster: &Arc<Cluster>) -> Result<Vec<Restored>> {
+        let mut jobs = cluster.config().sync.clone();
+        jobs.retain(|_, job| job.restore);
+        if jobs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (mut restored, mode, _lock): (Vec<Restored>, _, _) =
+            match self.reach(&ControlRequest::Restore).await? {
+                Reached::Watch(restored) => (restored, Mode::FlushBesideWatch, None),
+                Reached::Nobody(lock) => (Vec::new(), Mode::Flush, Some(lock)),
+            };
+        jobs.retain(|name, _| restored.iter().all(|it| it.job.as_ref() != Some(name)));
+        if !jobs.is_empty() {
+            let (controller, _running) = Controller::start(cluster, Some(jobs), mode, drop).await?;
+            restored.extend(controller.restore().await?);
+        }
+        Ok(restored)
     }
 
     pub async fn reload(&self) -> Result<Vec<Swap>> {

@@ -46,6 +46,7 @@ pub(super) enum ControlRequest {
     Reload,
     Rollback(Rollback),
     Hint(Hint),
+    Restore,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -264,6 +265,7 @@ async fn serve(stream: UnixStream, controller: Arc<Controller>) -> io::Result<()
         ControlRequest::Flush(flush) => Ok(to_value(controller.flush_for_another(&flush).await)),
         ControlRequest::Reload => controller.reload(true).await.map(to_value),
         ControlRequest::Rollback(which) => controller.roll_back(&which).await.map(to_value),
+        ControlRequest::Restore => controller.restore().await.map(to_value),
         ControlRequest::Hint(hint) => controller.hint(hint).await.map(to_value),
     };
     let reply = match answer {

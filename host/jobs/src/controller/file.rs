@@ -127,7 +127,7 @@ impl Controller {
         let wanted = self.wanted(&config);
         for source in wanted
             .values()
-            .map(|job| &job.policy.plugin)
+            .map(|job| &job.policy().plugin)
             .chain([&config.provider.plugin])
         {
             match source {
@@ -266,13 +266,10 @@ impl Controller {
             .and_then(|entry| entry.version.clone());
         if has_new_keys
             && running.is_some_and(|version| {
-                is_unsigned(&version.config.plugin, &job.policy.plugin, &error)
+                is_unsigned(&version.config.plugin, &job.policy().plugin, &error)
             })
         {
-            let policy = PluginConfig {
-                plugin: PluginSource::BuiltIn("checkpoints".into()),
-                ..PluginConfig::default()
-            };
+            let policy = Some(PluginConfig::built_in("checkpoints"));
             let stand_in = JobConfig {
                 policy,
                 ..job.clone()
@@ -285,7 +282,7 @@ impl Controller {
                 error = error.context("`checkpoints` runs in its place");
             }
         }
-        Swap::refused(Some(name), &job.policy.plugin, &error)
+        Swap::refused(Some(name), &job.policy().plugin, &error)
     }
 
     async fn apply_one(self: &Arc<Self>, update: Update) -> Swap {

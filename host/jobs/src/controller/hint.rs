@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::{Controller, Entry};
 use crate::job::Job;
 
+const MOST_VALUE_BYTES: usize = 64 << 10;
+
 /// Word from the application, for a policy.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hint {
@@ -16,6 +18,8 @@ pub struct Hint {
     pub node: Option<NodeId>,
     /// If none, every job that has the node.
     pub job: Option<String>,
+    #[serde(default)]
+    pub value: Option<serde_json::Value>,
 }
 
 impl Controller {
@@ -23,6 +27,13 @@ impl Controller {
     pub(super) async fn hint(&self, hint: Hint) -> Result<Vec<String>> {
         let path = hint.path.as_deref().map(JobPath::from_bytes).transpose();
         let path = path.map_err(|error| Error::usage(error.to_string()))?;
+        if hint
+            .value
+            .as_ref()
+            .is_some_and(|value| value.to_string().len() > MOST_VALUE_BYTES)
+        {
+            return Err(Error::usage("a hint's value can have at most 64 KiB"));
+        }
         let has_node = |job: &Job| hint.node.as_ref().is_none_or(|node| job.has_node(node));
         if !self.entries().iter().any(|entry| has_node(&entry.job)) {
             self.follow_nodes().await?;
@@ -37,6 +48,7 @@ impl Controller {
                 name: hint.name.clone(),
                 path: path.clone(),
                 node: hint.node.clone(),
+                value: hint.value.clone(),
             });
             // Twice, since a swap may take the first with it.
             if !job.ask(event.clone()).await && !job.ask(event).await {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use nodeferry_base::{Error, ErrorKind, Result};
 use nodeferry_cluster::Cluster;
+use nodeferry_cluster::checkpoints::Restored;
 use nodeferry_runtime::Plugin;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -147,6 +148,20 @@ impl Hosted {
         Control::of(self.cluster())?
             .flush(Some(self.cluster()), flush)
             .await
+    }
+
+    /// Restores for each job that has `restore` set.
+    pub async fn restore(&self) -> Result<Vec<Restored>> {
+        let is_all_here = self
+            .cluster()
+            .config()
+            .sync
+            .iter()
+            .all(|(name, job)| !job.restore || self.runs(name));
+        if !self.is_shared || is_all_here {
+            return self.controller.restore().await;
+        }
+        Control::of(self.cluster())?.restore(self.cluster()).await
     }
 
     /// Asks each hop that nobody follows what it has outstanding.

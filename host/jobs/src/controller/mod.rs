@@ -8,6 +8,7 @@ pub(crate) mod control;
 mod file;
 pub(crate) mod hint;
 pub(crate) mod hosted;
+mod linger;
 pub(crate) mod offer;
 mod requests;
 mod update;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use nodeferry_base::{Error, Result};
+use nodeferry_cluster::checkpoints::Restored;
 use nodeferry_cluster::config::{JobConfig, PluginConfig};
 use nodeferry_cluster::{Cluster, Config};
 use nodeferry_runtime::{Limits, Policy, policy};
@@ -73,6 +75,8 @@ struct Controller {
     members: tokio::sync::Mutex<Members>,
     /// Held for each reload and rollback.
     feed: tokio::sync::Mutex<FileFeed>,
+    /// Held while pods are asked whether their commands have ended, and flushed for that.
+    releasing: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// Where a controller's jobs come from.
@@ -95,7 +99,7 @@ struct Unstarted {
 impl Unstarted {
     fn new(name: &str, config: Option<&JobConfig>, error: String) -> Self {
         let policy = config
-            .map(|config| config.policy.plugin.to_string())
+            .map(|config| config.policy().plugin.to_string())
             .unwrap_or_default();
         let hop = config.and_then(|config| Some(Plan::new(name, config).ok()?.first_hop()));
         Self {
@@ -118,7 +122,7 @@ impl Entry {
     fn stopped(&self) -> Swap {
         Swap::of(
             Some(self.job.plan.name()),
-            &self.job.plan.config.policy.plugin,
+            &self.job.plan.config.policy().plugin,
             SwapOutcome::Stopped,
         )
     }
@@ -131,7 +135,7 @@ impl Entry {
         } = self;
         let policy = version
             .as_ref()
-            .map_or(&job.plan.config.policy, |version| &version.config);
+            .map_or(job.plan.config.policy(), |version| &version.config);
         let policy_digest = version
             .as_ref()
             .map(|version| version.policy.plugin().digest().to_owned());
@@ -171,6 +175,7 @@ impl Controller {
             retiring: Mutex::default(),
             members: Default::default(),
             feed: Default::default(),
+            releasing: Arc::default(),
         })
     }
 
@@ -229,11 +234,11 @@ impl Controller {
     async fn prepare(&self, name: &str, config: &JobConfig, whole: &Config) -> Result<Entry> {
         let plan = Plan::new(name, config)?;
         let version = match self.context.mode {
-            Mode::Watch => Some(self.load(&config.policy, whole).await?),
+            Mode::Watch => Some(self.load(config.policy(), whole).await?),
             Mode::Flush | Mode::FlushBesideWatch => {
                 let warn =
                     |error: &Error| tracing::warn!("job {name}: {error}. Flushing without it");
-                self.load(&config.policy, whole)
+                self.load(config.policy(), whole)
                     .await
                     .inspect_err(warn)
                     .ok()
@@ -300,13 +305,14 @@ impl Controller {
     }
 
     /// Rests, and then lists the nodes. Of failures in a row, only the first is reported.
-    async fn poll_nodes(&self, was_listed: bool) -> bool {
+    async fn poll_nodes(self: &Arc<Self>, was_listed: bool) -> bool {
         tokio::time::sleep(NODE_POLL).await;
         self.forget_retired();
         let listed = self.follow_nodes().await;
         if let (Err(error), true) = (&listed, was_listed) {
             tracing::warn!("cannot list the nodes: {error}. Going on with those that are known");
         }
+        self.flush_lingering();
         listed.is_ok()
     }
 
@@ -321,7 +327,9 @@ impl Controller {
                 .cloned(),
         );
         jobs.retain(|job| flush.takes(job.plan.name()));
+        let ended = self.lingering(flush).await;
         let mut flushed = flush_jobs(&jobs, flush).await;
+        self.let_exit(&ended, &flushed).await;
         if let Err(error) = listed {
             for plan in jobs
                 .iter()
@@ -350,7 +358,24 @@ impl Controller {
         flushed
     }
 
-    /// The same, with word of what it covered, since the asker's config may not be this one's.
+    async fn restore(&self) -> Result<Vec<Restored>> {
+        let mut jobs: Vec<_> = self.entries().into_iter().map(|entry| entry.job).collect();
+        jobs.retain(|job| job.plan.config.restore);
+        if !jobs.is_empty() {
+            self.follow_nodes().await?;
+        }
+        let restore = async |job: &Arc<Job>| {
+            job.restore()
+                .await
+                .map_err(|error| error.context(format_args!("job {}", job.plan.name())))
+        };
+        join_all(jobs.iter().map(restore))
+            .await
+            .into_iter()
+            .collect()
+    }
+
+    /// Flushes, with word of what it covered, since the asker's config may not be this one's.
     async fn flush_for_another(&self, flush: &Flush) -> FlushReply {
         let config = self.context.cluster.config();
         let taken = self

@@ -101,7 +101,7 @@ impl Hosted {
             None
         };
         Ok(self
-            .check_jobs(config, |_, job| job.policy.plugin == *source)
+            .check_jobs(config, |_, job| job.policy().plugin == *source)
             .await?
             .with_provider(provider))
     }

@@ -58,7 +58,7 @@ impl Controller {
         rigour: Rigour<'_>,
     ) -> Result<Update> {
         let started = Instant::now();
-        let version = self.load(&config.policy, whole).await?;
+        let version = self.load(config.policy(), whole).await?;
         let running = self.jobs.lock().get(name).cloned();
         match running {
             Some(Entry {

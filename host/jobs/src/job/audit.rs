@@ -7,7 +7,7 @@ use nodeferry_base::state::Record;
 use nodeferry_cluster::NodeKey;
 use nodeferry_cluster::place::Nodes;
 use nodeferry_runtime::policy::Hop;
-use nodeferry_runtime::{Filter, NodeId};
+use nodeferry_runtime::{Filter, Node, NodeId};
 use tokio::task::spawn_blocking;
 
 use super::link::Far;
@@ -97,6 +97,17 @@ impl Job {
             .get(self.plan.name())
             .is_some_and(|job| job.from == self.plan.config.from);
         is_configured && !(is_for_one_node && self.context.mode == Mode::Watch)
+    }
+
+    /// Notes that a node was flushed after its command had ended, and is about to exit.
+    pub(crate) async fn finish_node(&self, node: &Node) {
+        if self.has_node(&node.id) {
+            self.release(std::slice::from_ref(&node.id));
+            let key = NodeKey::from(node);
+            if let Err(error) = self.change_accounts(|accounts| accounts.finish(key)).await {
+                tracing::warn!("{}: {error}", self.plan.name());
+            }
+        }
     }
 
     /// Opens an account for each node that was met since the last call.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use nodeferry_base::{Error, Result};
-use nodeferry_sync::{Location, RelativePath};
+use nodeferry_sync::{Arrival, Location, RelativePath};
 use tokio::task::spawn_blocking;
 
 use super::Job;
@@ -15,9 +15,16 @@ use crate::state::sightings::mark;
 impl Job {
     /// Returns every series that has a checkpoint `within`.
     pub(super) async fn series(&self, within: &Paths) -> Result<Vec<Series>> {
-        let (rules, finished) =
-            self.read(|state, _| (Arc::clone(state.rules()), state.finished_folders()));
-        if rules.in_root.is_empty() && finished.is_empty() || within.is_empty() {
+        self.load_catalog().await;
+        let holds = self.read(|state, _| {
+            state
+                .rules()
+                .in_root
+                .clone()
+                .with_checkpoints(state.recognizer(), Arrival::AsGroups)
+        });
+        let finished = self.read(|state, _| state.finished_folders());
+        if holds.is_empty() && finished.is_empty() || within.is_empty() {
             return Ok(Vec::new());
         }
         let root = Location::driver(&self.plan.root);
@@ -26,7 +33,7 @@ impl Job {
         let ledger = self.plan.gathers_parts().then(|| Arc::clone(&self.ledger));
         let found = spawn_blocking(move || {
             let listing = root.scan(paths.as_deref(), &excludes)?;
-            let found = rules.in_root.classify(&listing, &finished);
+            let found = holds.classify(&listing, &finished);
             let folders: Vec<_> = found.held.iter().chain(found.finished.iter()).collect();
             let parts = match ledger {
                 Some(ledger) => ledger.of(&root)?.contributors(&listing, &folders)?,
@@ -41,13 +48,15 @@ impl Job {
                 };
                 Checkpoint {
                     path: path.clone(),
-                    proof: if rules.in_root.is_marked(&listing, path) {
+                    proof: if holds.is_marked(&listing, path) {
                         Proof::Declared
                     } else {
                         Proof::None
                     },
                     parts: parts.iter().map(|node| mark(node, 0)).collect(),
                     turn: 0,
+                    is_file: listing.get(path).is_some_and(|entry| !entry.is_folder()),
+                    record: None,
                     files: files().count(),
                     bytes: files().fold(0, |sum, file| sum.saturating_add(file.size())),
                     modified: files()

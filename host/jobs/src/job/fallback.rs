@@ -9,14 +9,20 @@ use tokio::time::sleep;
 use super::Job;
 use super::policy_session::PROBATION;
 use crate::event::Event;
+use crate::state::JobState;
 
 /// While a policy keeps failing, the host copies everything this often.
 const SLOW_TIMER: Duration = Duration::from_secs(30);
 
 impl Job {
     pub(super) fn policy_failed(&self, error: &Error) {
+        self.mailbox.lock().sender = None;
+        self.update(JobState::policy_failed);
+        self.report_policy_failure(error);
+    }
+
+    pub(super) fn report_policy_failure(&self, error: &Error) {
         let mut mailbox = self.mailbox.lock();
-        mailbox.sender = None;
         let earlier = mailbox.failure.replace((error.to_string(), Instant::now()));
         drop(mailbox);
         if earlier.is_none_or(|(message, time)| {

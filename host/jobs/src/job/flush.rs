@@ -11,6 +11,7 @@ use nodeferry_sync::{Cancel, Summary};
 use tokio::time::{sleep, timeout};
 
 use super::Job;
+use super::gather::LONGEST_QUIET;
 use super::lane::Lane;
 use crate::flush::{Flush, Flushed};
 use crate::paths::Paths;
@@ -75,12 +76,16 @@ async fn drain_before_termination(jobs: &[Arc<Job>], asked: &Flush) -> Vec<Flush
     let totals = totals.concat();
     let mut safe = flush.nodes.unwrap_or_default();
     safe.retain(|node| !totals.iter().any(|hop| hop.endangers(node)));
-    jobs.iter()
-        .for_each(|job| job.update(|state, now| state.release(&safe, now)));
+    jobs.iter().for_each(|job| job.release(&safe));
     totals
 }
 
 impl Job {
+    /// These nodes have been flushed, and are about to end.
+    pub(super) fn release(&self, nodes: &[NodeId]) {
+        self.update(|state, now| state.release(nodes, now));
+    }
+
     /// Flushes the first hop's lanes side by side, and then the upload.
     async fn flush_once(&self, flush: &Flush) -> Vec<Flushed> {
         let Some(keys) = self.read(|state, _| state.lanes_to_flush(flush)) else {
@@ -94,11 +99,26 @@ impl Job {
             self.read(|state, _| state.counts_in_flush(lane.key, &flushed))
                 .then_some(flushed)
         };
+        self.look_and_gather(&first, LONGEST_QUIET).await;
         let mut flushed: Vec<_> = join_all(first.iter().map(flush_first))
             .await
             .into_iter()
             .flatten()
             .collect();
+        // Those passes may be the first to have seen a checkpoint, as where the agent cannot run.
+        let keys: Vec<_> = first.iter().map(|lane| lane.key).collect();
+        if self.read(|state, _| state.has_unjudged(&keys))
+            && self.gather_found(&first, LONGEST_QUIET).await
+        {
+            add_up(
+                &mut flushed,
+                join_all(first.iter().map(flush_first))
+                    .await
+                    .into_iter()
+                    .flatten()
+                    .collect(),
+            );
+        }
         if let Some(upload) = self.upload().filter(|_| self.plan.job.hops.len() > 1) {
             flushed.push(self.flush_lane(&upload, ATTEMPTS).await);
         }
@@ -113,7 +133,7 @@ impl Job {
             };
             lanes
                 .iter()
-                .filter(|_| state.wants_changes())
+                .filter(|_| state.wants_changes() && !state.gathers())
                 .filter(is_unknown)
                 .collect()
         });
@@ -136,6 +156,7 @@ impl Job {
         loop {
             let result = self.flush_pass(lane, &request).await;
             summary.held.clear();
+            summary.skipped.clear();
             summary.absorb(result.summary);
             if attempt == attempts
                 || result

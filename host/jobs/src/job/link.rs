@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use nodeferry_base::{Code, Result};
 use nodeferry_bucket::Bucket;
@@ -11,8 +12,8 @@ use nodeferry_cluster::staging::Staging;
 use nodeferry_cluster::work::Work;
 use nodeferry_runtime::policy::Hop;
 use nodeferry_sync::{
-    Cancel, Change, Excludes, Incarnation, Ledger, Location, Pass, RelativePath, Side, Summary,
-    Watcher,
+    Cancel, Change, Digest, Entry, Excludes, Incarnation, Ledger, Location, NodeIdentity, Options,
+    PartEntry, Parts, Pass, RelativePath, Side, Stage, StagedFile, Summary, Watcher,
 };
 use tokio::task::spawn_blocking;
 
@@ -25,6 +26,8 @@ pub(super) struct Link {
     pub far: Far,
     pub ledger: Arc<LazyLedger>,
     pub host: Arc<Host>,
+    /// What tar has fetched from a node where the agent cannot run. It then stands in for that node.
+    pub fetched: Option<(Location, Arc<Staging>)>,
 }
 
 /// The end that is not the driver.
@@ -72,13 +75,18 @@ impl Drop for CancelOnDrop {
 /// Each call gives none if the source does not exist, which for a job is no failure.
 impl Link {
     pub(super) async fn run(&self, work: Work) -> Result<Option<Summary>> {
-        self.call(work, self.hop == Hop::NodeToDriver, |pass| pass.run())
-            .await
+        if self.hop != Hop::NodeToDriver {
+            return self.call(work, |pass| pass.run()).await;
+        }
+        match unless_cancelled(&work.cancel, self.for_round(&work)).await?? {
+            Some(link) => link.call(work, |pass| pass.run()).await,
+            None => Ok(None),
+        }
     }
 
     /// Carries out the deletions that [`Self::run`] left.
     pub(super) async fn delete(&self, work: Work) -> Result<Option<Summary>> {
-        self.call(work, false, |pass| pass.delete()).await
+        self.call(work, |pass| pass.delete()).await
     }
 
     /// Which life of a node's folder this is. None for a bucket, and where the agent cannot run.
@@ -98,13 +106,12 @@ impl Link {
     }
 
     pub(super) async fn outstanding(&self, work: Work) -> Result<Option<Vec<Change>>> {
-        self.call(work, false, |pass| pass.outstanding()).await
+        self.call(work, |pass| pass.outstanding()).await
     }
 
     /// Records that `paths` are about to be pruned at the source by way of another hop.
     pub(super) async fn release(&self, work: Work, paths: Vec<RelativePath>) -> Result<Option<()>> {
-        self.call(work, false, move |pass| pass.release(&paths))
-            .await
+        self.call(work, move |pass| pass.release(&paths)).await
     }
 
     pub(super) async fn prune(
@@ -113,8 +120,92 @@ impl Link {
         side: Side,
         paths: Vec<RelativePath>,
     ) -> Result<Option<Summary>> {
-        self.call(work, false, move |pass| pass.prune(side, &paths))
-            .await
+        self.call(work, move |pass| pass.prune(side, &paths)).await
+    }
+
+    /// Returns a link on which several calls see the same files. None if the source does not exist.
+    pub(super) async fn for_round(&self, work: &Work) -> Result<Option<Self>> {
+        match (self.far.reach(&work.cancel).await, &self.far) {
+            (Err(error), Far::Node { member, folder }) if NodeError::unfit(&error).is_some() => {
+                let _turn = self.host.budget().pass_turn().await;
+                let cancel = CancelOnDrop(work.cancel.child());
+                let work = &Work {
+                    options: Options {
+                        space: self.host.budget().space(),
+                        ..work.options.clone()
+                    },
+                    cancel: cancel.0.clone(),
+                    ..Work::default()
+                };
+                let staging = Staging::new(&self.host.state().staging()?)?;
+                let copy = fetch(&member.link()?, folder, &staging, work).await?;
+                Ok(copy.map(|copy| Self {
+                    fetched: Some((copy, Arc::new(staging))),
+                    ..self.clone()
+                }))
+            }
+            (reached, _) => reached.map(|_| Some(self.clone())),
+        }
+    }
+
+    pub(super) async fn parts(&self, work: Work) -> Result<Option<Parts>> {
+        self.call(work, |pass| pass.parts()).await
+    }
+
+    pub(super) async fn stage(
+        &self,
+        work: Work,
+        stage: Stage,
+        files: Vec<Entry>,
+    ) -> Result<Option<(Vec<StagedFile>, Summary)>> {
+        self.call(work, move |pass| {
+            pass.stage(&stage, &Vec::from_iter(&files))
+        })
+        .await
+    }
+
+    pub(super) async fn leave_out(
+        &self,
+        work: Work,
+        files: Vec<(PartEntry, Option<Digest>)>,
+    ) -> Result<Option<Summary>> {
+        self.call(work, move |pass| {
+            pass.leave_out(&Vec::from_iter(
+                files.iter().map(|(file, hash)| (file, *hash)),
+            ))
+        })
+        .await
+    }
+
+    /// Connects to the end that is not the driver.
+    pub(super) async fn far_end(&self) -> Result<Location> {
+        match &self.fetched {
+            Some((copy, _)) => Ok(copy.clone()),
+            None => self.far.reach(&Cancel::new()).await,
+        }
+    }
+
+    fn member(&self) -> Option<&Member> {
+        match &self.far {
+            Far::Node { member, .. } => Some(member),
+            Far::Bucket(_) => None,
+        }
+    }
+
+    /// The id of its node. It is empty for a bucket.
+    pub(super) fn name(&self) -> String {
+        self.member()
+            .map(|member| member.node.id.to_string())
+            .unwrap_or_default()
+    }
+
+    pub(super) fn identity(&self) -> Option<NodeIdentity> {
+        Some(self.member()?.link().ok()?.identity())
+    }
+
+    /// When its node was created, if the provider says.
+    pub(super) fn created(&self) -> Option<SystemTime> {
+        self.member()?.node.created
     }
 
     /// None for a bucket, which can only be polled.
@@ -131,11 +222,9 @@ impl Link {
         ))
     }
 
-    /// With `may_use_tar`, a node where the agent cannot run is fetched whole, and read from that copy.
     async fn call<T: Send + 'static>(
         &self,
         mut work: Work,
-        may_use_tar: bool,
         call: impl FnOnce(&Pass<'_>) -> nodeferry_sync::Result<T> + Send + 'static,
     ) -> Result<Option<T>> {
         let Self {
@@ -144,30 +233,24 @@ impl Link {
             far,
             ledger,
             host,
+            fetched,
         } = self.clone();
         work.cancel = work.cancel.child();
         work.options.space = host.budget().space();
         let _waiting = CancelOnDrop(work.cancel.clone());
-        let reached = unless_cancelled(&work.cancel, far.reach(&work.cancel)).await?;
-        // Only now, so that nodes which cannot be reached keep no other waiting.
-        let turn = unless_cancelled(&work.cancel, host.budget().pass_turn()).await?;
-        let (far_end, staging) = match (reached, &far) {
-            (Err(error), Far::Node { member, folder })
-                if may_use_tar && NodeError::unfit(&error).is_some() =>
-            {
-                let staging = Staging::new(&host.state().staging()?)?;
-                let Some(copy) = fetch(&member.link()?, folder, &staging, &work).await? else {
-                    return Ok(None);
-                };
+        let far_end = match &fetched {
+            Some((copy, _)) => {
                 work.options.delete = false;
                 work.options.throttle = None;
-                (copy, Some(staging))
+                copy.clone()
             }
-            (reached, _) => (reached?, None),
+            None => unless_cancelled(&work.cancel, far.reach(&work.cancel)).await??,
         };
+        // Only now, so that nodes which cannot be reached keep no other waiting.
+        let turn = unless_cancelled(&work.cancel, host.budget().pass_turn()).await?;
         let span = tracing::Span::current();
         let called = spawn_blocking(move || -> Result<T> {
-            let _held = (staging, turn);
+            let _held = (fetched, turn);
             let driver = Location::driver(&driver);
             let is_pull = matches!(hop, Hop::NodeToDriver | Hop::BucketToDriver);
             let (source, destination) = if is_pull {

@@ -4,8 +4,10 @@
 mod audit;
 mod checkpoints;
 mod fallback;
+mod files;
 pub(crate) mod flush;
 mod follow;
+mod gather;
 mod lane;
 mod link;
 mod pacing;
@@ -13,6 +15,7 @@ mod passes;
 pub(crate) mod policy_session;
 mod prune;
 mod record;
+mod restore;
 mod roster;
 
 use std::collections::BTreeMap;
@@ -23,10 +26,10 @@ use std::time::{Duration, Instant};
 use nodeferry_base::state::{Record, private_folder};
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::Cluster;
-use nodeferry_runtime::NodeId;
+use nodeferry_runtime::{NodeId, Policy};
 use nodeferry_sync::Location;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OnceCell, RwLock};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -80,6 +83,21 @@ pub(crate) struct Job {
     mailbox: Mutex<Mailbox>,
     policy_session: tokio::sync::Mutex<Option<JoinHandle<Option<()>>>>,
     policy_failed: Notify,
+    /// The policy that judges checkpoints. It outlasts its session, as its patterns do.
+    judge: Mutex<Option<Policy>>,
+    gather_wanted: Notify,
+    round_ended: tokio::sync::watch::Sender<()>,
+    /// Shared by rounds, and held alone to clear the stage.
+    staging: RwLock<()>,
+    /// Shared by commits, and held alone to read the catalog.
+    committing: RwLock<()>,
+    catalog_loaded: OnceCell<()>,
+    /// Shared by commits of pointers, and held alone to upload some.
+    pointers: RwLock<()>,
+    restoring: tokio::sync::Mutex<()>,
+    /// The lanes that have joined, and wait for a restore.
+    newcomers: Mutex<Vec<LaneKey>>,
+    restore_wanted: Notify,
     pruning: tokio::sync::Mutex<()>,
     prune_wanted: Notify,
     record: tokio::sync::Mutex<PathBuf>,
@@ -136,6 +154,16 @@ impl Job {
             mailbox: Mutex::default(),
             policy_session: Default::default(),
             policy_failed: Notify::new(),
+            judge: Mutex::default(),
+            gather_wanted: Notify::new(),
+            round_ended: Default::default(),
+            staging: RwLock::default(),
+            committing: RwLock::default(),
+            catalog_loaded: OnceCell::new(),
+            pointers: RwLock::default(),
+            restoring: Default::default(),
+            newcomers: Mutex::default(),
+            restore_wanted: Notify::new(),
             pruning: Default::default(),
             prune_wanted: Notify::new(),
             accounts: file.with_extension(format!("nodes-{:.8}.json", selector.to_hex().as_str())),
@@ -149,10 +177,15 @@ impl Job {
                 far: Far::Bucket(host.bucket(url)?),
                 ledger: LazyLedger::new(host.state().ledgers()?),
                 host: Arc::clone(host),
+                fetched: None,
             };
             job.open_lane(LaneId { hop, node: None }, link, Mark::default());
         }
+        if context.mode != Mode::Status {
+            job.spawn(Arc::clone(&job).keep_gathering());
+        }
         if context.mode == Mode::Watch {
+            job.spawn(Arc::clone(&job).keep_restoring());
             job.spawn(Arc::clone(&job).keep_saved());
             job.spawn(Arc::clone(&job).keep_pruning());
             job.spawn(Arc::clone(&job).stand_in_for_policy());
@@ -190,6 +223,7 @@ impl Job {
             Effect::Tell(event) => self.post(Mail::Event(event, None)),
             Effect::Report(event) => self.report(event),
             Effect::Warn(warning) => tracing::warn!("{warning}"),
+            Effect::Gather => self.gather_wanted.notify_one(),
             Effect::Prune => self.prune_wanted.notify_one(),
             Effect::Save => self.save_wanted.notify_one(),
         }
@@ -258,7 +292,7 @@ impl Job {
     }
 
     /// Takes the place of any lane of the same name.
-    fn open_lane(self: &Arc<Self>, id: LaneId, link: Link, source: Mark) {
+    fn open_lane(self: &Arc<Self>, id: LaneId, link: Link, source: Mark) -> LaneKey {
         let (lane, _replaced) = self.update(|state, now| {
             let key = state.open_lane(id.clone(), source, now);
             let lane = Lane::new(
@@ -283,6 +317,7 @@ impl Job {
             }
             self.set_following(&lane, self.read(|state, _| state.wants_changes()));
         }
+        lane.key
     }
 
     /// Does all of it or nothing. The holds in force are added to if `keep_holds`, or else replaced.
@@ -294,6 +329,7 @@ impl Job {
             prunes,
         }: Orders,
         keep_holds: bool,
+        once_accepted: &mut dyn FnMut(),
     ) -> Result<()> {
         let in_force = self.read(|state, _| Arc::clone(state.rules()));
         if keep_holds {
@@ -305,8 +341,9 @@ impl Job {
             let job = Arc::clone(self);
             self.spawn(async move { job.save().await });
         }
-        self.update(|state, _| {
-            state.order_transfers(&transfers);
+        once_accepted();
+        self.update(|state, now| {
+            state.order_transfers(&transfers, now);
             state.order_prunes(prunes);
         });
         Ok(())
@@ -330,6 +367,7 @@ impl Job {
                     .answered(answer.as_ref().err(), now)
             });
         };
+        self.reload_catalog().await;
         futures::future::join_all(self.listed_lanes().into_iter().map(check)).await;
     }
 

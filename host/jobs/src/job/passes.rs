@@ -5,11 +5,10 @@ use std::sync::Arc;
 use nodeferry_base::Result;
 use nodeferry_cluster::work::{Work, copied_before};
 use nodeferry_runtime::policy::Hop;
-use nodeferry_sync::{Cancel, NodeIdentity, Summary};
+use nodeferry_sync::{Cancel, NodeIdentity, RelativePath, Summary};
 
 use super::Job;
 use super::lane::Lane;
-use super::link::Far;
 use crate::paths::Paths;
 use crate::state::passes::{Occasion, PassResult};
 use crate::state::queue::PassRequest;
@@ -86,15 +85,24 @@ impl Job {
             cancel: cancel.clone(),
             ..self.work(lane, request, occasion)
         };
+        self.load_catalog().await;
         let mut copying = work(occasion);
         let gathers_parts = self.plan.gathers_parts();
         if gathers_parts && lane.id.hop == Hop::DriverToBucket {
             let within = self.read(|state, _| state.series_to_upload(&copying.scope));
             JobState::withhold_partial(self.series(&within).await?, &mut copying.scope);
         }
+        let pointers = self.hold_pointers(lane, &mut copying);
         let Some(mut summary) = lane.link.run(copying).await? else {
             return Ok(None);
         };
+        let due: Vec<_> = summary
+            .skipped
+            .extract_if(.., |path| pointers.contains(path))
+            .collect();
+        if !due.is_empty() {
+            summary.absorb(self.upload_pointers(lane, due, || work(occasion)).await?);
+        }
         // This node's old shard is a part of the last whole checkpoint, until the others have sent theirs.
         if summary.has_deletions
             && !(gathers_parts
@@ -104,17 +112,77 @@ impl Job {
                     .iter()
                     .any(Series::awaits_part))
         {
-            summary.absorb(
-                lane.link
-                    .delete(work(Occasion::Policy))
-                    .await?
-                    .unwrap_or_default(),
-            );
+            let mut deleting = work(Occasion::Policy);
+            if lane.id.hop == Hop::NodeToDriver {
+                let on_lane = |paths: &[RelativePath]| -> Vec<_> {
+                    self.read(|state, _| {
+                        paths
+                            .iter()
+                            .filter_map(|path| state.on_lane(lane.key, path))
+                            .collect()
+                    })
+                };
+                let (spared, overtaken) =
+                    self.read(|state, _| (state.undeletable(), state.overtaken()));
+                let scope = &mut deleting.scope;
+                scope.skipped = on_lane(&spared)
+                    .into_iter()
+                    .chain(scope.skipped.iter().cloned())
+                    .collect();
+                scope.overtaken = on_lane(&overtaken).into_iter().collect();
+            }
+            let deleted = lane.link.delete(deleting).await?.unwrap_or_default();
+            if deleted.deleted > 0 && lane.id.hop == Hop::NodeToDriver {
+                self.reload_catalog().await;
+            }
+            summary.absorb(deleted);
         }
         Ok(Some(summary))
     }
 
-    fn work(&self, lane: &Lane, request: &PassRequest, occasion: Occasion) -> Work {
+    /// Keeps the pointers out of an upload, and returns those that the policy does not skip anyway.
+    fn hold_pointers(&self, lane: &Lane, Work { scope, .. }: &mut Work) -> Vec<RelativePath> {
+        if lane.id.hop != Hop::DriverToBucket {
+            return Vec::new();
+        }
+        let mut pointers = self
+            .read(|state, _| Vec::from_iter(state.catalog().pointers().map(|it| it.path.clone())));
+        pointers.retain(|path| !scope.skipped.covers(path));
+        scope.skipped = scope.skipped.iter().chain(&pointers).cloned().collect();
+        pointers
+    }
+
+    /// Uploads what some pointers name, and then those pointers. None is committed again meanwhile.
+    async fn upload_pointers(
+        &self,
+        lane: &Lane,
+        pointers: Vec<RelativePath>,
+        work: impl Fn() -> Work,
+    ) -> Result<Summary> {
+        let _no_commit = self.pointers.write().await;
+        let named = self.read(|state, _| {
+            Vec::from_iter(
+                pointers
+                    .iter()
+                    .filter_map(|path| state.catalog().get(path))
+                    .flat_map(|it| it.refers_to()),
+            )
+        });
+        let upload = async |paths: Vec<RelativePath>| {
+            let mut work = work();
+            work.scope.paths = Some(paths);
+            Ok::<_, nodeferry_base::Error>(lane.link.run(work).await?.unwrap_or_default())
+        };
+        let mut summary = upload(named).await?;
+        if summary.held.is_empty() && summary.skipped.is_empty() {
+            summary.absorb(upload(pointers).await?);
+        } else {
+            summary.skipped.extend(pointers);
+        }
+        Ok(summary)
+    }
+
+    pub(super) fn work(&self, lane: &Lane, request: &PassRequest, occasion: Occasion) -> Work {
         let (mut options, scope) =
             self.read(|state, now| state.terms(lane.key, request, occasion, now));
         options.peers = self.peers(lane);
@@ -150,10 +218,11 @@ impl Job {
             .iter()
             .map(Arc::as_ref)
             .filter(|peer| peer.id != lane.id && peer.link.driver == lane.link.driver);
-        let identity = |peer: &Lane| match &peer.link.far {
-            Far::Node { member, .. } => member.link().ok().map(|link| link.identity()),
-            Far::Bucket(_) => None,
-        };
-        Some(others.chain([lane]).filter_map(identity).collect())
+        Some(
+            others
+                .chain([lane])
+                .filter_map(|peer| peer.link.identity())
+                .collect(),
+        )
     }
 }

@@ -10,17 +10,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use nodeferry_base::{Error, Result};
-use nodeferry_runtime::policy::{self, Decision, Event};
-use nodeferry_runtime::{NodeId, Policy};
-use nodeferry_sync::{Change, ChangeKind};
+use nodeferry_runtime::policy::{self, Decision, Event, Reach};
+use nodeferry_runtime::{NodeId, PluginSource, Policy};
+use nodeferry_sync::{Change, ChangeKind, Memory, Patterns, Recognizer};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
+use super::files::Files;
 use super::lane::{Lane, Mail};
 use super::pacing::Pacing;
 use super::{Job, Mode};
 use crate::orders::Orders;
 use crate::paths::{for_policy, policy_time};
+use crate::state::controls::Settings;
 use crate::state::queue::backoff;
 use crate::state::rules::Rules;
 
@@ -33,6 +35,7 @@ pub(super) const PROBATION: Duration = Duration::from_secs(60);
 pub(crate) struct Trial {
     policy: Policy,
     decision: Decision,
+    recognizer: Option<(Patterns, Recognizer)>,
 }
 
 struct Session {
@@ -45,22 +48,61 @@ struct Session {
     joined: BTreeSet<NodeId>,
     /// Until it has, the last session's holds stay, so a policy that only fails uncovers nothing.
     has_acted: bool,
+    /// Whether it judges checkpoints. If not, the last one that did goes on until this one has acted.
+    judges: bool,
 }
 
 impl Job {
     /// Sends `start` and checks the answer, but acts on nothing.
-    pub(crate) async fn try_policy(&self, policy: &Policy) -> Result<Trial> {
+    pub(crate) async fn try_policy(self: &Arc<Self>, policy: &Policy) -> Result<Trial> {
+        let patterns = policy.recognize(&self.plan.job).await?;
+        let recognizer = patterns
+            .map(|it| compile(it, self.plan.options.memory.as_ref()))
+            .transpose();
+        let recognizer = recognizer.map_err(|error| refused(policy, error))?;
         let decision = policy
-            .decide(&self.plan.job, &[], self.now(), &Event::Start)
+            .decide(
+                &self.plan.job,
+                &[],
+                self.now(),
+                &Event::Start,
+                &self.reach(policy),
+            )
             .await?;
         let orders = Orders::new(&decision.actions, &BTreeSet::new());
         orders
             .and_then(|orders| Rules::new(orders.holds, 0))
+            .and_then(|_| Settings::new(decision.controls.clone(), true, None))
             .map_err(|error| refused(policy, error))?;
         Ok(Trial {
             policy: policy.clone(),
             decision,
+            recognizer,
         })
+    }
+
+    fn reach(self: &Arc<Self>, policy: &Policy) -> Reach {
+        let remembered = self.read(|state, _| state.remembered(policy.plugin().name()).into());
+        Reach {
+            files: Some(Files::of_job(self)),
+            remembered,
+        }
+    }
+
+    /// With none, passes copy checkpoints like any other files.
+    fn set_judge(&self, judge: Option<(Policy, (Patterns, Recognizer))>) {
+        let (policy, recognizer) = judge.unzip();
+        let built_in = policy
+            .as_ref()
+            .and_then(|policy| match policy.plugin().source() {
+                PluginSource::BuiltIn(name) => Some((name.to_string(), policy.config())),
+                _ => None,
+            });
+        *self.judge.lock() = policy;
+        self.update(|state, now| {
+            state.built_in_judge = built_in;
+            state.set_recognizer(recognizer, now);
+        });
     }
 
     /// Ends the current session. When this returns, the first decision of `trial` is in force.
@@ -126,12 +168,24 @@ impl Job {
 }
 
 impl Session {
-    fn begin(job: &Arc<Job>, Trial { policy, decision }: Trial) -> Result<Self> {
+    fn begin(
+        job: &Arc<Job>,
+        Trial {
+            policy,
+            decision,
+            recognizer,
+        }: Trial,
+    ) -> Result<Self> {
         let (mailbox, mail) = mpsc::channel(MOST_MAIL);
         let wants_changes = policy.wants_changes();
         job.mailbox.lock().sender = Some(mailbox);
         job.update(|state, _| state.policy_started(wants_changes));
+        let judges = recognizer.is_some();
+        if let Some(recognizer) = recognizer {
+            job.set_judge(Some((policy.clone(), recognizer)));
+        }
         let mut session = Self {
+            judges,
             job: Arc::clone(job),
             policy,
             mail,
@@ -182,7 +236,7 @@ impl Session {
     async fn relay_changes(&mut self, lane: &Lane) -> Result<()> {
         let untold = self
             .job
-            .update(|state, _| state.lane_mut(lane.key).take_untold());
+            .update(|state, now| state.take_untold(lane.key, now));
         let mut batches = untold
             .chunks(BATCH)
             .filter(|_| self.policy.wants_changes())
@@ -216,22 +270,43 @@ impl Session {
         });
         let decision = self
             .policy
-            .decide(&self.job.plan.job, &self.state, self.job.now(), &event)
+            .decide(
+                &self.job.plan.job,
+                &self.state,
+                self.job.now(),
+                &event,
+                &self.job.reach(&self.policy),
+            )
             .await?;
         self.carry_out(decision, &event)
     }
 
     fn carry_out(&mut self, decision: Decision, event: &Event) -> Result<()> {
+        let is_first = *event == Event::Start;
+        let settings = Settings::new(decision.controls, is_first, Some(&self.job.plan))
+            .map_err(|error| refused(&self.policy, error))?;
+        let mut settings = Some(settings);
+        // Before the transfers, so that none of them can outrun a skip.
+        let mut control = || {
+            if let Some(settings) = settings.take() {
+                self.job
+                    .update(|state, now| state.control(self.policy.plugin().name(), settings, now));
+            }
+        };
         if !decision.actions.is_empty() {
             let mut orders = Orders::new(&decision.actions, &self.joined);
             if self.policy.wants_changes() && !matches!(event, Event::Hint(_)) {
                 orders.iter_mut().for_each(Orders::take_groups_as_quiet);
             }
             orders
-                .and_then(|orders| self.job.obey(orders, self.has_acted))
+                .and_then(|orders| self.job.obey(orders, self.has_acted, &mut control))
                 .map_err(|error| refused(&self.policy, error))?;
+            if !(self.has_acted || self.judges) {
+                self.job.set_judge(None);
+            }
             self.has_acted = true;
         }
+        control();
         // One more millisecond, since a policy's clock has no finer steps and must have reached its time.
         let wait = |time: SystemTime| {
             time.duration_since(self.job.now()).unwrap_or_default() + Duration::from_millis(1)
@@ -264,4 +339,24 @@ fn describe(change: &Change) -> Option<policy::Change> {
         size: change.size,
         modified: policy_time(change.modified),
     })
+}
+
+pub(crate) fn compile(
+    asked: policy::checkpoints::Patterns,
+    memory: Option<&Memory>,
+) -> Result<(Patterns, Recognizer)> {
+    let policy::checkpoints::Patterns {
+        folders,
+        files,
+        signs,
+        markers,
+    } = asked;
+    let patterns = Patterns {
+        folders,
+        files,
+        signs,
+        markers,
+    };
+    let recognizer = Recognizer::new(&patterns, memory)?;
+    Ok((patterns, recognizer))
 }

@@ -103,6 +103,15 @@ impl Job {
             .settled_series(&self.read(|state, _| state.series_at_stake(places, &paths)))
             .await?;
         self.read(|state, _| state.spare_last_good(&settled, &mut paths));
+        let pointers = self.read(|state, _| {
+            state
+                .catalog()
+                .pointers()
+                .map(|it| it.path.clone())
+                .collect()
+        });
+        let pointers = self.verified(pointers).await?;
+        self.read(|state, _| state.spare_needed(&pointers, &mut paths));
         let root = self.plan.root.clone();
         let paths = spawn_blocking(move || without_linked(&root, paths)).await?;
         if paths.is_empty() {

@@ -57,24 +57,31 @@ impl Job {
                 member: Arc::clone(member),
                 folder: fill(folder, node.as_str()),
             };
-            self.open_lane(
-                LaneId {
-                    hop,
-                    node: Some(node.clone()),
-                },
+            let id = LaneId {
+                hop,
+                node: Some(node.clone()),
+            };
+            let is_newcomer = !self.read(|state, _| state.has_met(&id));
+            let key = self.open_lane(
+                id,
                 Link {
                     hop,
                     driver,
                     far,
                     ledger,
                     host: Arc::clone(self.context.cluster.host()),
+                    fetched: None,
                 },
                 member.link().map_or(0, |link| {
                     mark(&link.identity(), member.node.restarts.unwrap_or(0))
                 }),
             );
+            if is_newcomer && self.plan.config.restore {
+                self.newcomers.lock().push(key);
+                self.restore_wanted.notify_one();
+            }
         }
-        self.update(|state, _| state.nodes_listed());
+        self.update(|state, now| state.nodes_listed(now));
         Ok(())
     }
 
@@ -111,6 +118,8 @@ impl Job {
         _ = tokio::time::timeout(POLICY_PATIENCE, heard).await;
         let mut answers = false;
         if lane.id.hop == policy::Hop::NodeToDriver && !lane.stop.is_cancelled() {
+            self.look_and_gather(std::slice::from_ref(&lane), Duration::ZERO)
+                .await;
             let flushed = self.flush_lane(&lane, 1).await;
             self.update(|state, _| state.departing_node_flushed(lane.key, &flushed));
             answers = flushed.error.is_none();
@@ -123,8 +132,9 @@ impl Job {
         if let Err(error) = self.account_for(&lane, &before).await {
             tracing::warn!("{}: {error}", self.plan.name());
         }
-        self.update(|state, _| state.close_lane(lane.key, last));
+        self.update(|state, now| state.close_lane(lane.key, last, now));
         self.lanes.lock().retain(|_, other| other.key != lane.key);
+        self.clear_stages(&[lane]).await;
     }
 
     async fn pull_while_it_answers(&self, node: NodeId, lane: &Lane) {

@@ -29,6 +29,9 @@ struct Account {
     incarnation: Option<Incarnation>,
     /// It has ended, and there is nothing more to say of it.
     is_closed: bool,
+    /// It was flushed after its command had ended, so the end of this life loses nothing.
+    #[serde(default)]
+    is_finished: bool,
 }
 
 /// What a flush has learnt.
@@ -69,6 +72,10 @@ impl Accounts {
     /// For a node that had nothing of the job's when it went.
     pub(crate) fn close(&mut self, node: NodeKey) {
         self.nodes.entry(node).or_default().is_closed = true;
+    }
+
+    pub(crate) fn finish(&mut self, node: NodeKey) {
+        self.nodes.entry(node).or_default().is_finished = true;
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = &NodeId> {
@@ -154,14 +161,17 @@ impl Accounts {
         node: &Node,
         source: Option<Incarnation>,
     ) -> Option<Finding> {
+        let before = self.nodes.get(key).copied().unwrap_or_default();
+        let restarts = node.restarts.unwrap_or(0);
         let now = Account {
-            restarts: node.restarts.unwrap_or(0),
+            restarts,
             incarnation: source,
             is_closed: false,
+            is_finished: before.is_finished && restarts == before.restarts,
         };
-        let before = self.nodes.insert(key.clone(), now).unwrap_or_default();
-        let container_was_wiped =
-            now.restarts > before.restarts && source.is_none_or(|it| it.is_on_root_mount);
+        self.nodes.insert(key.clone(), now);
+        let container_was_wiped = now.restarts > before.restarts + u32::from(before.is_finished)
+            && source.is_none_or(|it| it.is_on_root_mount);
         // A machine that has booted again, and has cleared a folder such as /tmp.
         let machine_was_wiped = node.restarts.is_none()
             && before.incarnation.zip(source).is_some_and(|(before, now)| {
@@ -174,11 +184,9 @@ impl Accounts {
 
     /// `is_ours` if nodeferry terminated it, which it does only after a flush or when forced.
     fn judge_ended(&mut self, key: &NodeKey, reason: Option<String>, is_ours: bool) -> Finding {
-        let was_closed = std::mem::replace(
-            &mut self.nodes.entry(key.clone()).or_default().is_closed,
-            true,
-        );
-        if was_closed || is_ours {
+        let account = self.nodes.entry(key.clone()).or_default();
+        let was_closed = std::mem::replace(&mut account.is_closed, true);
+        if was_closed || account.is_finished || is_ours {
             Finding::Closed
         } else {
             Finding::Ended { reason }

@@ -68,6 +68,19 @@ impl JobState {
             source_missing,
             error,
         } = total;
+        summary.absorb(std::mem::take(&mut self.lane_mut(key).gathered));
+        let reasons = summary.held.iter().filter_map(|path| {
+            Some(format!(
+                "{path} is not whole: {}",
+                self.reason_for(key, path)?
+            ))
+        });
+        let skips = summary.skipped.iter().map(|path| {
+            format!("{path} was not copied: the policy skips it, and the job sets `may_skip`")
+        });
+        summary
+            .warnings
+            .extend(reasons.chain(skips).collect::<Vec<_>>());
         summary.warnings.sort();
         summary.warnings.dedup();
         let error = error.map(|error| error.to_string());

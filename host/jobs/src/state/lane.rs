@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use nodeferry_base::Error;
-use nodeferry_sync::{Change, Incarnation};
+use nodeferry_sync::{Incarnation, Summary};
 
 use super::moment::Now;
 use super::outstanding::Outstanding;
@@ -17,7 +17,7 @@ use crate::status::{Backlog, HopState, HopStatus, LaneId, Time};
 const RELEASE_LASTS: Duration = Duration::from_secs(120);
 
 /// Names a lane for as long as it lasts. A new node with an old one's name gets another key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LaneKey(pub(super) u64);
 
 /// A lane has a queue for each, so that a log never waits behind a checkpoint.
@@ -61,6 +61,9 @@ pub(crate) struct LaneState {
     /// The ticks at which its latest passes ended, and what each was about.
     pub(super) recent_passes: VecDeque<(u64, Paths)>,
     pub(super) look_failed: bool,
+    pub(super) gathering_failed: bool,
+    /// What it has sent to the commits that a flush is waiting for.
+    pub(super) gathered: Summary,
     /// It did not answer the last `status`, and has had no pass since.
     pub(super) is_unanswered: bool,
     pub(super) source_missing: bool,
@@ -95,6 +98,8 @@ impl LaneState {
             to_recheck: Paths::default(),
             recent_passes: VecDeque::new(),
             look_failed: false,
+            gathering_failed: false,
+            gathered: Summary::default(),
             is_unanswered: false,
             source_missing: false,
             first_incarnation: None,
@@ -136,11 +141,6 @@ impl LaneState {
         &self.outstanding
     }
 
-    /// Returns the changes that the policy has not heard of. They count as heard from now on.
-    pub(crate) fn take_untold(&mut self) -> Vec<Change> {
-        self.outstanding.take_untold()
-    }
-
     /// Notes how it answered a request for its status.
     pub(crate) fn answered(&mut self, failure: Option<&Error>, now: Now) {
         self.is_unanswered = failure.is_some();
@@ -175,7 +175,7 @@ impl LaneState {
         let is_blind = self.look_failed || self.is_unanswered;
         let state = if self.has_left(now) {
             HopState::Left
-        } else if is_blind || self.queues.iter().any(Queue::is_failing) {
+        } else if is_blind || self.gathering_failed || self.queues.iter().any(Queue::is_failing) {
             HopState::Failing
         } else if self.source_missing {
             HopState::Waiting

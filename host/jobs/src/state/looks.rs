@@ -110,6 +110,8 @@ impl JobState {
             self.announce(key, |outstanding| {
                 outstanding.update(&look.paths, found, &look.touched, look.began, ended)
             });
+            self.notice_checkpoints(key, now);
+            self.reconsider_touched(key, &look.touched, now);
         }
         self.effects.push(Effect::Save);
     }
@@ -184,6 +186,7 @@ impl JobState {
             path.ancestors()
                 .chain([path.clone()])
                 .find(|folder| self.rules.in_root.matches(folder))
+                .or_else(|| self.recognizer()?.around(&path, false))
         };
         let found: BTreeSet<_> = paths
             .filter_map(|path| self.in_root(key, path))
@@ -197,8 +200,13 @@ impl JobState {
     /// Returns the checkpoint that a path of the root is, or is in.
     pub(super) fn checkpoint_around(&self, path: &RelativePath) -> Option<RelativePath> {
         let is_checkpoint = |folder: &RelativePath| {
-            self.rules.in_root.matches(folder) || self.whole.contains_key(folder)
+            self.rules.in_root.matches(folder)
+                || self.whole.contains_key(folder)
+                || self.recognizer().is_some_and(|it| it.matches(folder, true))
         };
-        path.ancestors().chain([path.clone()]).find(is_checkpoint)
+        path.ancestors()
+            .chain([path.clone()])
+            .find(is_checkpoint)
+            .or_else(|| self.recognizer()?.around(path, false))
     }
 }

@@ -8,13 +8,17 @@
 //! | What is outstanding? | `outstanding`, fed by `looks` and `passes` |
 //! | When does a pass run, and run again? | `queue` |
 //! | What may a pass hold back, replace or delete? | `passes` |
-//! | Which checkpoints are whole? | `series` |
+//! | When is a checkpoint gathered, and may it be committed? | `gathering` and `ruling` |
+//! | Which checkpoints on the driver are whole? | `catalog`, and `series` for those with no record |
 //! | Which may be pruned? | `pruning` |
 //! | Did a flush bring everything home? | `flushing` and `accounts` |
 //! | Did a node leave, or was it lost? | `nodes` |
 
 pub(crate) mod accounts;
+mod catalog;
+pub(crate) mod controls;
 mod flushing;
+pub(crate) mod gathering;
 mod lane;
 pub(crate) mod looks;
 mod meter;
@@ -26,6 +30,7 @@ mod pruning;
 pub(crate) mod queue;
 pub(crate) mod record;
 pub(crate) mod rules;
+pub(crate) mod ruling;
 pub(crate) mod series;
 pub(crate) mod sightings;
 #[cfg(test)]
@@ -33,11 +38,11 @@ mod simulation;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use nodeferry_runtime::policy::{self, Hop};
-use nodeferry_sync::RelativePath;
+use nodeferry_sync::{Patterns, Recognizer, RelativePath};
 
 pub(crate) use self::lane::{LaneKey, LaneState, Priority};
 use self::meter::Meter;
@@ -65,6 +70,8 @@ pub(crate) enum Effect {
     Warn(String),
     /// There are checkpoints to tell the policy of, or to prune.
     Prune,
+    /// A round of gathering may be due, or has ended.
+    Gather,
     /// The job's record is out of date.
     Save,
 }
@@ -78,6 +85,20 @@ pub(crate) struct JobState {
     past: BTreeMap<LaneId, HopStatus>,
     rules: Arc<Rules>,
     whole: Whole,
+    /// Set if the policy judges checkpoints, with the patterns that it was compiled from.
+    recognizer: Option<(Patterns, Recognizer)>,
+    /// The name and config of that policy, if it is built in. It judges on while its successor only fails.
+    pub(crate) built_in_judge: Option<(String, serde_json::Value)>,
+    /// By their paths in the root.
+    pending: BTreeMap<RelativePath, gathering::Pending>,
+    /// The lanes that a round is using.
+    gathering: BTreeSet<LaneKey>,
+    /// How many flushes are waiting for rounds.
+    flushes_waiting: u32,
+    catalog: catalog::Catalog,
+    /// When each node was seen to go.
+    departed: BTreeMap<String, Time>,
+    controls: controls::Controls,
     sightings: Sightings,
     wants_changes: bool,
     /// Whether the source has ever existed, on any node.
@@ -172,12 +193,24 @@ impl JobState {
     }
 
     /// Takes the transfers of one decision of the policy's.
-    pub(crate) fn order_transfers(&mut self, transfers: &[Transfer]) {
-        for (id, &key) in &self.current {
+    pub(crate) fn order_transfers(&mut self, transfers: &[Transfer], now: Now) {
+        for (id, key) in self
+            .current
+            .clone()
+            .into_iter()
+            .filter(|_| !transfers.is_empty())
+        {
+            let mut own: Vec<_> = transfers
+                .iter()
+                .filter(|transfer| transfer.is_for(&id))
+                .collect();
+            own.retain(|Transfer { request, .. }| {
+                !self.notice_hinted(key, &(&request.groups | &request.quiet), now)
+            });
+            let own = own.into_iter();
             let Some(lane) = self.lanes.get_mut(&key) else {
                 continue;
             };
-            let own = transfers.iter().filter(|transfer| transfer.is_for(id));
             for folder in own.clone().flat_map(|transfer| &transfer.request.quiet) {
                 lane.outstanding.believe_still(folder);
             }
@@ -209,6 +242,9 @@ impl JobState {
             hops: self.hops(now).into_iter().chain(self.unlisted()).collect(),
             source_found: self.source_found,
             lag_seconds: lag.map(|lag| lag.as_millis() as f64 / 1e3),
+            checkpoints: self.newest_checkpoints(now),
+            waiting: self.waiting(),
+            skipped: self.skipped(),
             sent_files: self.sent.files,
             sent_bytes: self.sent.bytes,
             bytes_per_second: self.sent.rate(now.steady).round() as u64,

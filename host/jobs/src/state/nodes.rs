@@ -1,6 +1,7 @@
 //! Lanes as their nodes come and go, and whether a node left in good order or was lost.
 
 use nodeferry_base::Error;
+use nodeferry_runtime::NodeId;
 use nodeferry_runtime::policy::{self, Hop};
 
 use super::lane::Presence;
@@ -41,8 +42,15 @@ impl JobState {
     }
 
     /// The provider has answered, and each running node has a lane. The others went while no process ran the job.
-    pub(crate) fn nodes_listed(&mut self) {
+    pub(crate) fn nodes_listed(&mut self, now: Now) {
         self.listing_error = None;
+        let gone = self
+            .past
+            .values()
+            .filter(|hop| !matches!(hop.state, HopState::Left | HopState::Lost));
+        for node in Vec::from_iter(gone.map(|hop| hop.lane.node.clone())) {
+            self.note_departure(node, now);
+        }
         for hop in self
             .past
             .values_mut()
@@ -51,6 +59,26 @@ impl JobState {
             hop.state = HopState::Lost;
             hop.outstanding.take_if(|last| last.files == 0);
         }
+    }
+
+    fn note_departure(&mut self, node: Option<NodeId>, now: Now) {
+        self.departed
+            .extend(node.map(|node| (node.to_string(), now.wall)));
+        if self.departed.len() > MOST_REMEMBERED {
+            let oldest = self
+                .departed
+                .iter()
+                .min_by_key(|(_, time)| **time)
+                .map(|(node, _)| node.clone());
+            self.departed.remove(&oldest.unwrap_or_default());
+        }
+    }
+
+    /// Whether an earlier process has run a lane of this name.
+    pub(crate) fn has_met(&self, id: &LaneId) -> bool {
+        self.past
+            .get(id)
+            .is_some_and(|hop| !matches!(hop.state, HopState::Left | HopState::Lost))
     }
 
     /// While the provider cannot list the nodes, those that are not running here are out of sight.
@@ -71,6 +99,7 @@ impl JobState {
             return None;
         }
         self.set_followed(key, false, now);
+        self.note_departure(self.lane(key).id.node.clone(), now);
         let lane = self.lane_mut(key);
         let before = lane.status(now);
         lane.presence = if before.state == HopState::Left {
@@ -139,7 +168,7 @@ impl JobState {
     }
 
     /// Replaces a lane by its `last` status, unless a new node has taken its name.
-    pub(crate) fn close_lane(&mut self, key: LaneKey, last: HopStatus) {
+    pub(crate) fn close_lane(&mut self, key: LaneKey, last: HopStatus, now: Now) {
         if self.current.get(&last.lane) == Some(&key) {
             self.current.remove(&last.lane);
             if self.past.len() >= MOST_REMEMBERED {
@@ -153,6 +182,7 @@ impl JobState {
             self.past.insert(last.lane.clone(), last);
         }
         // Checkpoints that waited for this node's part may be whole without it.
+        self.reconsider_all(now);
         if let Some(upload) = self.upload() {
             self.announce(upload, |outstanding| outstanding.retell(&Paths::All));
         }

@@ -230,6 +230,26 @@ impl Outstanding {
         !self.untold.is_empty()
     }
 
+    pub(crate) fn changes(&self) -> impl Iterator<Item = &Change> {
+        self.changes.values().map(|waiting| &waiting.change)
+    }
+
+    pub(crate) fn bytes_within(&self, path: &RelativePath) -> u64 {
+        self.inside(path)
+            .map(|path| self.changes[path].change.size)
+            .fold(0, u64::saturating_add)
+    }
+
+    pub(crate) fn untold(&self) -> impl Iterator<Item = &Change> {
+        self.untold
+            .iter()
+            .filter_map(|path| Some(&self.changes.get(path)?.change))
+    }
+
+    pub(crate) fn mark_told(&mut self, path: &RelativePath) {
+        self.untold.remove(path);
+    }
+
     pub(crate) fn take_untold(&mut self) -> Vec<Change> {
         let untold = std::mem::take(&mut self.untold);
         untold

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use nodeferry_base::{Code, Error};
 use nodeferry_runtime::policy::{self, Hop};
-use nodeferry_sync::{Links, Options, Purpose, RelativePath, Scope, Summary};
+use nodeferry_sync::{Arrival, Links, Options, Purpose, RelativePath, Scope, Summary};
 
 use super::queue::PassRequest;
 use super::series::Proof;
@@ -53,6 +53,7 @@ impl PassResult {
             && !self.source_missing
             && groups.is_empty()
             && held.is_empty()
+            && self.summary.skipped.is_empty()
             && !has_deletions
     }
 }
@@ -68,7 +69,7 @@ impl JobState {
     ) -> (Options, Scope) {
         let lane = self.lane(key);
         let hop = lane.id.hop;
-        let options = Options {
+        let mut options = Options {
             purpose: match hop {
                 Hop::DriverToNode => Purpose::Job,
                 _ if hop == self.plan.first_hop() => Purpose::Results,
@@ -85,7 +86,12 @@ impl JobState {
             ..self.plan.options.clone()
         };
         let finished_on_driver = self.whole.keys().filter(|_| hop == Hop::DriverToBucket);
-        let scope = Scope {
+        let arrival = if hop == Hop::NodeToDriver {
+            Arrival::ByCommit
+        } else {
+            Arrival::AsGroups
+        };
+        let mut scope = Scope {
             paths: request.paths.listed(),
             groups: request
                 .groups
@@ -98,10 +104,12 @@ impl JobState {
             } else {
                 &self.rules.in_root
             }
-            .clone(),
+            .clone()
+            .with_checkpoints(self.recognizer(), arrival),
             copies_incomplete: occasion != Occasion::Policy,
-            takes_unfinished: false,
+            ..Scope::default()
         };
+        self.restrain(occasion, &mut options, &mut scope);
         (options, scope)
     }
 
@@ -155,6 +163,7 @@ impl JobState {
         if result.error.is_none() && !result.source_missing {
             self.source_was_found(key);
         }
+        self.notice_held(key, &result.summary.held, now);
         self.take_in_groups(key, request, result);
         self.pass_on_versions(key, &result.summary.set_aside);
         self.report_pass(key, request, began, result, now);
@@ -199,6 +208,7 @@ impl JobState {
             lane.first_incarnation = *incarnation;
             lane.is_accounted = false;
         }
+        let held = &[&held[..], &result.summary.skipped].concat();
         lane.outstanding.sent(&request.paths, held, began.now.wall);
         if request.paths == Paths::All && held.is_empty() {
             lane.caught_up = Some(began.now.wall);

@@ -39,10 +39,12 @@ impl JobState {
             parts,
             turn,
             proof,
+            record,
             ..
         } in &mut found
         {
             (*turn, *parts) = self.sightings.found_home(path, std::mem::take(parts));
+            *record = self.catalog.get(path).cloned();
             if *proof == Proof::None {
                 *proof = self.whole.get(path).copied().unwrap_or(Proof::None);
             }
@@ -169,7 +171,9 @@ impl JobState {
     pub(crate) fn families(settled: Vec<Series>) -> Vec<Vec<SettledFolder>> {
         let mut families = BTreeMap::<_, Vec<_>>::new();
         for Series { members, run } in settled {
-            for (checkpoint, wholeness) in members {
+            let is_pointer =
+                |it: &Checkpoint| it.record.as_ref().is_some_and(|it| it.save.is_pointer);
+            for (checkpoint, wholeness) in members.into_iter().filter(|(it, _)| !is_pointer(it)) {
                 let Some(path) = for_policy(&checkpoint.path) else {
                     continue;
                 };
@@ -180,6 +184,7 @@ impl JobState {
                         path,
                         modified: policy_time(checkpoint.modified),
                         finished: wholeness >= Wholeness::Unproven,
+                        is_file: checkpoint.is_file,
                         unproven: wholeness == Wholeness::Unproven,
                     });
             }
@@ -247,6 +252,9 @@ impl JobState {
     ) {
         if places.contains(&Place::Driver) {
             self.whole.retain(|folder, _| !paths.contains(folder));
+        }
+        if places.contains(&Place::Driver) && summary.warnings.is_empty() {
+            paths.iter().for_each(|path| self.catalog.remove(path));
         }
         if places.contains(&self.origin()) {
             paths

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use nodeferry_base::state::Record;
-use nodeferry_sync::RelativePath;
+use nodeferry_sync::{Excludes, Patterns, Recognizer, RelativePath};
 use serde::{Deserialize, Serialize};
 
+use super::catalog::Catalog;
+use super::controls::Controls;
 use super::meter::Meter;
 use super::rules::{Hold, Rules};
 use super::series::Proof;
@@ -15,7 +17,7 @@ use super::{JobState, Now};
 use crate::orders::Prunes;
 use crate::paths::Paths;
 use crate::plan::Plan;
-use crate::status::{HopState, HopStatus};
+use crate::status::{HopState, HopStatus, Time};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct JobRecord {
@@ -29,6 +31,17 @@ pub(crate) struct JobRecord {
     #[serde(default)]
     sightings: Sightings,
     hops: Vec<HopStatus>,
+    #[serde(default)]
+    pub(crate) patterns: Option<Patterns>,
+    #[serde(default)]
+    judge: Option<(String, serde_json::Value)>,
+    #[serde(default)]
+    departed: BTreeMap<String, Time>,
+    #[serde(default)]
+    pins: Vec<String>,
+    /// With the name of the plugin whose it is.
+    #[serde(default)]
+    remembered: Option<(String, Vec<u8>)>,
 }
 
 impl Record for JobRecord {
@@ -52,8 +65,23 @@ impl JobState {
             source_found,
             sightings,
             hops,
+            patterns,
+            judge,
+            departed,
+            pins,
+            remembered,
             ..
         } = record;
+        let memory = plan.options.memory.as_ref();
+        // They compiled when they were stored.
+        let recognizer = patterns.and_then(|it| {
+            Recognizer::new(&it, memory)
+                .ok()
+                .map(|compiled| (it, compiled))
+        });
+        let mut controls = Controls::default();
+        controls.pins = Excludes::new(pins).unwrap_or_default();
+        controls.remembered = remembered;
         let with_proof = |folder: String| {
             let proof = if declared.contains(&folder) {
                 Proof::Declared
@@ -77,6 +105,14 @@ impl JobState {
             rules,
             whole: whole.into_iter().filter_map(with_proof).collect(),
             sightings,
+            recognizer,
+            built_in_judge: judge,
+            pending: BTreeMap::new(),
+            gathering: BTreeSet::new(),
+            flushes_waiting: 0,
+            catalog: Catalog::default(),
+            departed,
+            controls,
             wants_changes: false,
             listing_error: None,
             unsettled: Paths::default(),
@@ -101,6 +137,14 @@ impl JobState {
             declared: names(|proof| proof == Proof::Declared).collect(),
             source_found: self.source_found,
             sightings: self.sightings.clone(),
+            patterns: self
+                .recognizer
+                .as_ref()
+                .map(|(patterns, _)| patterns.clone()),
+            judge: self.built_in_judge.clone(),
+            departed: self.departed.clone(),
+            pins: self.controls.pins.globs().to_vec(),
+            remembered: self.controls.remembered.clone(),
             hops,
         }
     }

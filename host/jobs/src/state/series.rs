@@ -3,7 +3,9 @@
 //! Times play no part: an evaluator touches old checkpoints, and clocks step.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use nodeferry_cluster::checkpoints::{Committed, State, series_name, step};
 use nodeferry_sync::{RelativePath, Timestamp};
 
 use super::sightings::Mark;
@@ -18,7 +20,7 @@ pub(crate) enum Proof {
     None,
 }
 
-/// A folder on the driver that a hold matches.
+/// A checkpoint on the driver.
 #[derive(Clone, Debug)]
 pub(crate) struct Checkpoint {
     pub(crate) path: RelativePath,
@@ -30,6 +32,23 @@ pub(crate) struct Checkpoint {
     pub(crate) files: usize,
     pub(crate) bytes: u64,
     pub(crate) modified: Timestamp,
+    pub(crate) is_file: bool,
+    /// Its commit, which has settled all that is guessed here of one without.
+    pub(crate) record: Option<Arc<Committed>>,
+}
+
+impl Checkpoint {
+    fn series(&self) -> String {
+        self.record
+            .as_ref()
+            .map_or_else(|| series_name(&self.path), |it| it.save.series.clone())
+    }
+
+    fn step(&self) -> Vec<u64> {
+        self.record
+            .as_ref()
+            .map_or_else(|| step(self.path.name()), |it| it.save.step.clone())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,10 +74,8 @@ impl Series {
     pub(crate) fn group(checkpoints: Vec<Checkpoint>) -> Vec<Self> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for checkpoint in checkpoints {
-            let words = without_numbers(checkpoint.path.name());
-            let has_step = words.len() < checkpoint.path.name().len();
             groups
-                .entry((checkpoint.path.parent(), words, has_step))
+                .entry((checkpoint.path.parent(), checkpoint.series()))
                 .or_default()
                 .push(checkpoint);
         }
@@ -70,7 +87,7 @@ impl Series {
     }
 
     fn judge(mut members: Vec<Checkpoint>) -> Self {
-        members.sort_by_cached_key(|checkpoint| step(checkpoint.path.name()));
+        members.sort_by_cached_key(Checkpoint::step);
         let mut series = Self::default();
         for checkpoint in members {
             let wholeness = series.wholeness_of_next(&checkpoint);
@@ -102,6 +119,11 @@ impl Series {
     }
 
     fn wholeness_of_next(&self, next: &Checkpoint) -> Wholeness {
+        match next.record.as_ref().map(|it| it.save.state) {
+            Some(State::Whole) => return Wholeness::Whole,
+            Some(State::Unproven) => return Wholeness::Unproven,
+            None => {}
+        }
         let model = self
             .members
             .iter()
@@ -154,12 +176,12 @@ impl Series {
             .map(|(checkpoint, _)| checkpoint)
     }
 
-    fn good_steps(&self) -> impl Iterator<Item = Vec<u128>> {
+    fn good_steps(&self) -> impl Iterator<Item = Vec<u64>> {
         let good = self
             .members
             .iter()
             .filter(|(_, wholeness)| *wholeness >= Wholeness::Unproven);
-        good.map(|(checkpoint, _)| step(checkpoint.path.name()))
+        good.map(|(checkpoint, _)| checkpoint.step())
     }
 
     pub(crate) fn awaits_part(&self) -> bool {
@@ -181,7 +203,7 @@ pub(crate) fn spared(
 ) -> Vec<&RelativePath> {
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     for series in all {
-        let Some(Checkpoint { path, .. }) = series.last_good() else {
+        let Some(last @ Checkpoint { path, .. }) = series.last_good() else {
             continue;
         };
         let folders: Vec<_> = path
@@ -192,9 +214,9 @@ pub(crate) fn spared(
             .skip(depth)
             .collect();
         alike
-            .entry((folders, without_numbers(path.name())))
+            .entry((folders, last.series()))
             .or_default()
-            .push((series, path));
+            .push((series, last));
     }
     let mut spared: Vec<_> = all
         .iter()
@@ -202,56 +224,24 @@ pub(crate) fn spared(
         .map(|it| &it.path)
         .collect();
     for group in alike.into_values() {
-        let mut steps: BTreeSet<_> = group.iter().map(|(_, last)| step(last.name())).collect();
+        let mut steps: BTreeSet<_> = group.iter().map(|(_, last)| last.step()).collect();
         let mut of_living = BTreeMap::<_, BTreeSet<_>>::new();
         for (series, last) in group
             .iter()
-            .filter(|(_, last)| depth > 0 && is_living(last))
+            .filter(|(_, last)| depth > 0 && is_living(&last.path))
         {
             of_living
-                .entry(last.parent())
+                .entry(last.path.parent())
                 .or_default()
                 .extend(series.good_steps());
         }
         let common = of_living.into_values().reduce(|common, own| &common & &own);
         steps.extend(common.and_then(|mut common| common.pop_last()));
-        let is_needed = |path: &&RelativePath| steps.contains(&step(path.name()));
         let members = group.iter().flat_map(|(series, _)| &series.members);
-        spared.extend(
-            members
-                .map(|(checkpoint, _)| &checkpoint.path)
-                .filter(is_needed),
-        );
+        let needed = members.filter(|(checkpoint, _)| steps.contains(&checkpoint.step()));
+        spared.extend(needed.map(|(checkpoint, _)| &checkpoint.path));
     }
     spared
-}
-
-fn without_numbers(name: &[u8]) -> Vec<u8> {
-    name.iter()
-        .copied()
-        .filter(|byte| !byte.is_ascii_digit())
-        .collect()
-}
-
-/// The numbers in a name, after those that follow `epoch` and `step`, as in `ckpt_loss=0.31_step=200`.
-/// A step may start again with each epoch.
-fn step(name: &[u8]) -> Vec<u128> {
-    let numbers = |text: &[u8]| -> Vec<u128> {
-        let runs = text.split(|byte| !byte.is_ascii_digit());
-        runs.filter_map(|digits| str::from_utf8(digits).ok()?.parse().ok())
-            .collect()
-    };
-    let after = |word: &[u8]| {
-        let at = name
-            .windows(word.len())
-            .position(|found| found.eq_ignore_ascii_case(word))?;
-        numbers(&name[at..]).first().copied()
-    };
-    after(b"epoch")
-        .into_iter()
-        .chain(after(b"step"))
-        .chain(numbers(name))
-        .collect()
 }
 
 #[cfg(test)]
@@ -262,6 +252,8 @@ mod tests {
 
     fn checkpoint(name: &str, proof: Proof, parts: &str, bytes: u64) -> Checkpoint {
         Checkpoint {
+            is_file: false,
+            record: None,
             path: path(name),
             proof,
             parts: parts.chars().map(Mark::from).collect(),

@@ -104,7 +104,7 @@ fn only_a_plain_log_is_outstanding_without_a_look() {
         );
         assert_eq!(state.next_look(pull, now).is_some(), needs_look, "{name}");
         assert_eq!(
-            state.lane_mut(pull).take_untold().is_empty(),
+            state.take_untold(pull, now).is_empty(),
             needs_look,
             "{name}"
         );
@@ -231,6 +231,7 @@ fn only_a_forced_request_cancels_the_pass_under_way() {
             &Orders::new(&[Action::Transfer(transfer)], &Default::default())
                 .unwrap()
                 .transfers,
+            start_of_time(),
         );
         assert_eq!(
             state

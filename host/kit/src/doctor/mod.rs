@@ -272,7 +272,7 @@ async fn policy(host: &Host, config: &Config, name: &str, job: &JobConfig) -> Re
     rehearsal::outline(name, job)?;
     Ok(format!(
         "policy {}",
-        title(host.load_policy(&job.policy, config).await?.plugin())
+        title(host.load_policy(job.policy(), config).await?.plugin())
     ))
 }
 

@@ -62,12 +62,11 @@ class Upload:
 
     def _hint(self, path: str) -> None:
         """Names no node: Ray reports a checkpoint only when every worker's part is stored."""
-        hint = {"name": "finished", "path": path, "job": self._name}
         try:
-            self._cluster()._call("POST", "/hint", hint)
+            self._cluster().hint("finished", path, job=self._name)
         except HostError:
             # The next host has the job too.
-            self._cluster()._call("POST", "/hint", hint)
+            self._cluster().hint("finished", path, job=self._name)
 
 
 def _only(path: str) -> str:

@@ -2,7 +2,9 @@
 //!
 //! A denial is an error value that the guest can handle, never a trap.
 
+pub(crate) mod controls;
 mod http;
+pub(crate) mod job_files;
 mod kubernetes;
 mod local_nodes;
 mod log;
@@ -68,6 +70,10 @@ pub(crate) struct Call {
     pub(crate) memory: MemoryBudget,
     /// None for `describe`, and for a policy.
     access: Option<Arc<Access>>,
+    /// Set for a policy.
+    pub(crate) reading: Option<job_files::Reading>,
+    /// Set while a policy decides.
+    pub(crate) controlling: Option<controls::Controlling>,
     /// How many pods are in scope, once `max_nodes` has made the host count them.
     pods: Option<usize>,
     /// How many the objects that this call has created will lead to.
@@ -82,6 +88,8 @@ impl Call {
             log: Log::new(plugin),
             memory,
             access,
+            reading: None,
+            controlling: None,
             pods: None,
             implied_pods: 0,
             wasi: None,
@@ -115,6 +123,7 @@ impl WasiView for Call {
 impl wit::types::Host for Call {}
 impl wit::provider_types::Host for Call {}
 impl wit::policy_types::Host for Call {}
+impl wit::checkpoint_types::Host for Call {}
 
 /// WASI has over a hundred functions, so it is linked only for a component that imports it.
 pub(crate) fn linker(engine: &Engine, with_wasi: bool) -> wasmtime::Result<Linker<Call>> {
@@ -125,6 +134,8 @@ pub(crate) fn linker(engine: &Engine, with_wasi: bool) -> wasmtime::Result<Linke
     wit::kubernetes::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
     wit::http::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
     wit::local_nodes::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
+    wit::job_files::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
+    wit::controls::add_to_linker::<_, HasSelf<Call>>(&mut linker, |call| call)?;
     if with_wasi {
         wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod host;
 mod http;
+mod read;
 mod selector;
 mod ssh;
 mod within;
@@ -13,6 +14,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::host::HostPattern;
 pub use self::http::{HttpGrant, Origin};
+pub(crate) use self::read::ReadPermit;
+pub use self::read::{PolicyGrants, ReadGrant};
 pub(crate) use self::selector::Labels;
 pub use self::selector::Selector;
 pub(crate) use self::ssh::permit as permit_ssh;

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use super::vocabulary::Controls;
 use super::{Action, Decision, Hold, Hop, Job, JobPath, Place, Prune, Transfer};
 use crate::bindings::time;
 use crate::bindings::wit::policy_types as wit;
@@ -11,11 +12,15 @@ use crate::text::quoted;
 
 const MOST_ACTIONS: usize = 10_000;
 
-fn refused(fault: impl Display) -> Failure {
+pub(super) fn refused(fault: impl Display) -> Failure {
     ErrorKind::BadReply.because(format!("its decision was refused: {fault}"))
 }
 
-pub(super) fn check(decision: wit::Decision, job: &Job) -> Result<Decision, Failure> {
+pub(super) fn check(
+    decision: wit::Decision,
+    controls: Controls,
+    job: &Job,
+) -> Result<Decision, Failure> {
     check_state(&decision.state)?;
     if decision.actions.len() > MOST_ACTIONS {
         return Err(refused(format!("it has more than {MOST_ACTIONS} actions")));
@@ -36,10 +41,11 @@ pub(super) fn check(decision: wit::Decision, job: &Job) -> Result<Decision, Fail
         actions,
         wake_at: decision.wake_at.map(time),
         state: decision.state,
+        controls,
     })
 }
 
-fn paths(texts: &[String]) -> Result<Vec<JobPath>, Failure> {
+pub(super) fn paths(texts: &[String]) -> Result<Vec<JobPath>, Failure> {
     texts
         .iter()
         .map(|text| text.parse().map_err(refused))

@@ -38,7 +38,11 @@ pub(super) fn event(event: &Event) -> wit::Event {
             name: hint.name.clone(),
             path: hint.path.as_ref().map(JobPath::encode),
             node: hint.node.as_ref().map(NodeId::to_string),
-            extra: Vec::new(),
+            extra: hint
+                .value
+                .iter()
+                .map(|value| ("value".to_owned(), value.to_string()))
+                .collect(),
         }),
         Event::PassFinished(finished) => wit::Event::PassFinished(pass(finished)),
         Event::PassFailed(failed) => wit::Event::PassFailed(pass(failed)),
@@ -75,10 +79,10 @@ fn settled(folder: &SettledFolder) -> wit::SettledFolder {
         path: folder.path.encode(),
         modified: instant(folder.modified),
         finished: folder.finished,
-        extra: folder
-            .unproven
-            .then(|| ("unproven".to_owned(), String::new()))
+        extra: [("unproven", folder.unproven), ("file", folder.is_file)]
             .into_iter()
+            .filter(|(_, is_set)| *is_set)
+            .map(|(flag, _)| (flag.to_owned(), String::new()))
             .collect(),
     }
 }

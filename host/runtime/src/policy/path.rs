@@ -36,7 +36,7 @@ impl JobPath {
     }
 
     /// The contract's form: a byte that is not UTF-8 becomes U+0000 and two hex digits.
-    pub(crate) fn encode(&self) -> String {
+    pub fn encode(&self) -> String {
         let mut text = String::with_capacity(self.0.len());
         for chunk in self.0.utf8_chunks() {
             text.push_str(chunk.valid());

@@ -86,6 +86,7 @@ pub struct Hint {
     pub name: String,
     pub path: Option<JobPath>,
     pub node: Option<NodeId>,
+    pub value: Option<serde_json::Value>,
 }
 
 /// A pass that has ended.
@@ -108,6 +109,7 @@ pub struct SettledFolder {
     pub finished: bool,
     /// It counts as finished only because it stood still.
     pub unproven: bool,
+    pub is_file: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -165,4 +167,28 @@ pub struct Decision {
     pub wake_at: Option<SystemTime>,
     /// For the next call.
     pub state: Vec<u8>,
+    pub controls: Controls,
+}
+
+/// What a decision has set by the `controls` import. None leaves a setting as it was.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Controls {
+    pub skipped: Option<Vec<Skipped>>,
+    pub caps: Option<Caps>,
+    /// The caller compiles them as globs.
+    pub pins: Option<Vec<String>>,
+    pub remembered: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Skipped {
+    pub path: JobPath,
+    /// Safe to print.
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Caps {
+    pub largest_file: Option<u64>,
+    pub bytes_per_second: Option<std::num::NonZeroU64>,
 }

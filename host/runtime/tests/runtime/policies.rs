@@ -16,7 +16,9 @@ async fn decide(config: Value, may_prune: &[Place], event: Event) -> Result<Deci
         may_prune: may_prune.to_vec(),
     };
     let policy = Policy::new(plugin("rogue-policy").await, config, Limits::default())?;
-    policy.decide(&job, &[], SystemTime::now(), &event).await
+    policy
+        .decide(&job, &[], SystemTime::now(), &event, &Default::default())
+        .await
 }
 
 #[tokio::test]

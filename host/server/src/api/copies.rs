@@ -189,19 +189,24 @@ async fn copy(caller: Caller, Json(order): Json<Order>) -> Reply<Response> {
 
 /// A client that leaves stops it as Ctrl-C does: no file is torn, and a later sync finishes it.
 async fn run(legs: Vec<Leg>, cancel: &Cancel, caller: &Caller) -> Vec<Report> {
-    let mut work = pin!(copy::run(legs, cancel).collect::<Vec<_>>());
-    let finished = tokio::select! {
-        reports = &mut work => Some(reports),
-        () = caller.abandoned() => None,
-        () = caller.ended() => None,
-    };
-    let mut reports = match finished {
-        Some(reports) => reports,
-        None => {
-            cancel.cancel();
-            work.await
-        }
-    };
+    let mut reports =
+        until_abandoned(copy::run(legs, cancel).collect::<Vec<_>>(), cancel, caller).await;
     reports.sort_by(|a, b| a.node.cmp(&b.node));
     reports
+}
+
+/// Runs `work` to its end, and cancels it if the client leaves or the caller's rights end.
+pub(super) async fn until_abandoned<T>(
+    work: impl Future<Output = T>,
+    cancel: &Cancel,
+    caller: &Caller,
+) -> T {
+    let mut work = pin!(work);
+    tokio::select! {
+        done = &mut work => return done,
+        () = caller.abandoned() => {}
+        () = caller.ended() => {}
+    }
+    cancel.cancel();
+    work.await
 }

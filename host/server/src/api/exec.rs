@@ -193,6 +193,7 @@ impl Run {
         } = self;
         let stdin = input.map(|input| queued(&input));
         let exec = Exec {
+            variables: Vec::new(),
             argv,
             stdin,
             terminal: None,

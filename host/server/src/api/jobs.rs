@@ -147,6 +147,9 @@ pub(crate) struct Hint {
     pub(crate) node: Option<String>,
     /// If none, every job that has the node.
     pub(crate) job: Option<String>,
+    /// Any JSON, of at most 64 KiB.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) value: Option<Value>,
 }
 
 async fn hint(
@@ -156,6 +159,7 @@ async fn hint(
         path,
         node,
         job,
+        value,
     }): Json<Hint>,
 ) -> Reply<Json<Vec<String>>> {
     let node = match node {
@@ -167,6 +171,7 @@ async fn hint(
         path: path.map(String::into_bytes),
         node,
         job,
+        value,
     };
     Ok(Json(
         caller.tenant()?.hint(caller.cluster_name()?, hint).await?,

@@ -2,6 +2,7 @@
 
 mod body;
 pub(crate) mod caller;
+pub(crate) mod checkpoints;
 pub(crate) mod clusters;
 pub(crate) mod connect;
 pub(crate) mod copies;

@@ -2,12 +2,14 @@
 
 use http::Method;
 use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_cluster::checkpoints::{Listed, Restored};
 use nodeferry_jobs::{Event, Flushed, Hint, JobStatus, Rollback, Swap};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::{CUT_OFF, RemoteCluster};
+use crate::api::checkpoints::RestoreOrder;
 use crate::api::clusters::{Changed, Whole};
 use crate::api::jobs;
 
@@ -55,6 +57,16 @@ impl RemoteCluster {
             .await
     }
 
+    pub async fn checkpoints(&self) -> Result<Vec<Listed>> {
+        self.get(&["checkpoints"], &[]).await
+    }
+
+    /// Restores for each job that has `restore` set.
+    pub async fn restore(&self) -> Result<Vec<Restored>> {
+        self.call(Method::POST, &["restore"], &RestoreOrder::default())
+            .await
+    }
+
     pub async fn hint(
         &self,
         Hint {
@@ -62,6 +74,7 @@ impl RemoteCluster {
             path,
             node,
             job,
+            value,
         }: Hint,
     ) -> Result<Vec<String>> {
         let path = path.map(String::from_utf8).transpose();
@@ -71,6 +84,7 @@ impl RemoteCluster {
             path,
             node: node.map(|id| id.to_string()),
             job,
+            value,
         };
         self.call(Method::POST, &["hint"], &hint).await
     }

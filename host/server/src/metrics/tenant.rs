@@ -35,6 +35,14 @@ const SENT_FILES: Family = Family::counter(
     "job_sent_files_total",
     "Files that a job has copied, over all hops",
 );
+const STEP: Family = Family::gauge(
+    "checkpoint_step",
+    "The step of a series' newest whole checkpoint",
+);
+const AGE: Family = Family::gauge(
+    "checkpoint_age_seconds",
+    "The time since a series' newest whole checkpoint was committed",
+);
 const FAILING: Family = Family::gauge(
     "job_failing",
     "Whether a job's policy or one of its hops is failing",
@@ -114,6 +122,14 @@ fn add_job(samples: &mut Samples, labels: &Labels<'_>, job: &JobStatus) {
         .for_each(|lag| samples.add(LAG, labels, lag));
     samples.add(SENT_BYTES, labels, job.sent_bytes as f64);
     samples.add(SENT_FILES, labels, job.sent_files as f64);
+    for newest in &job.checkpoints {
+        let labels = [labels, &[("series", &newest.series)]].concat();
+        newest
+            .step
+            .into_iter()
+            .for_each(|step| samples.add(STEP, &labels, step as f64));
+        samples.add(AGE, &labels, newest.age_seconds);
+    }
     let has_failing_hop = job.hops.iter().any(|hop| hop.state == HopState::Failing);
     samples.add(
         FAILING,

@@ -14,7 +14,7 @@ mod opening;
 mod pins;
 mod plugins;
 mod shelf;
-mod shown;
+pub(crate) mod shown;
 mod turns;
 
 use std::collections::BTreeMap;
@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_cluster::checkpoints::Restored;
 use nodeferry_cluster::{Cluster, Config, Host};
 use nodeferry_jobs::{Flush, Flushed, Hint, Hosted, JobStatus};
 use nodeferry_runtime::{Plugin, waiting};
@@ -271,6 +272,11 @@ impl Tenant {
     }
 
     /// Returns the jobs whose policies heard it.
+    pub(crate) async fn restore(&self, cluster: &str) -> Result<Vec<Restored>> {
+        self.with_jobs(cluster, |hosted| async move { hosted.restore().await })
+            .await
+    }
+
     pub(crate) async fn hint(&self, cluster: &str, hint: Hint) -> Result<Vec<String>> {
         self.with_jobs(cluster, |hosted| async move { hosted.hint(hint).await })
             .await

@@ -32,7 +32,7 @@ impl Tenant {
             .values()
             .filter_map(|job| generation.rights.job(&job.config.clone().into()).ok());
         let sources: Vec<_> = jobs
-            .map(|job| job.policy.plugin)
+            .map(|job| job.policy().plugin.clone())
             .chain([config.provider.plugin])
             .collect();
         let mut pins = BTreeMap::new();

@@ -1,10 +1,11 @@
 //! Takes the server's own paths out of what jobs report.
 
+use nodeferry_cluster::checkpoints::Restored;
 use nodeferry_jobs::{Event, Flushed, JobStatus, Swap};
 
 use crate::terms::Rights;
 
-pub(super) trait Shown: Sized {
+pub(crate) trait Shown: Sized {
     /// Each text that may quote a path.
     fn texts(&mut self) -> Vec<&mut String>;
 
@@ -44,6 +45,14 @@ impl Shown for JobStatus {
     }
 }
 
+impl Shown for Restored {
+    fn texts(&mut self) -> Vec<&mut String> {
+        let places = self.checkpoints.iter_mut().map(|it| &mut it.place);
+        let errors = self.transfers.iter_mut().filter_map(|it| it.error.as_mut());
+        places.chain(errors).chain(&mut self.warnings).collect()
+    }
+}
+
 impl Shown for Swap {
     fn texts(&mut self) -> Vec<&mut String> {
         self.error.iter_mut().collect()
@@ -59,6 +68,7 @@ impl Shown for Event {
             | Self::NodeLeft { .. }
             | Self::NodeLost { .. }
             | Self::PassFinished { .. }
+            | Self::Committed { .. }
             | Self::Pruned { .. } => Vec::new(),
         }
     }

@@ -124,7 +124,7 @@ impl Rights {
                 .map_err(at(format!("{keys}{key}")))
         };
         bounds
-            .check_plugin(&job.policy.plugin)
+            .check_plugin(&job.policy().plugin)
             .map_err(at(format!("{keys}policy.plugin")))?;
         Ok(JobConfig {
             from: place("from", job.from)?,

@@ -106,7 +106,7 @@ impl Destination {
 
     /// The whole file system at once: one call is far quicker than one for each small file, and it
     /// also covers what earlier passes wrote.
-    fn make_durable(&self) -> io::Result<()> {
+    pub(super) fn make_durable(&self) -> io::Result<()> {
         #[cfg(target_os = "linux")]
         fs::syncfs(&self.root.folder)?;
         #[cfg(not(target_os = "linux"))]

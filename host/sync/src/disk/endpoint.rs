@@ -1,6 +1,7 @@
 //! The endpoint for this machine's disk. The host has one for the driver, and the agent one for its node.
 
 use std::collections::HashMap;
+use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
@@ -17,8 +18,8 @@ use super::writer::Writer;
 use super::{blocks, moves, read, scan, tree};
 use crate::endpoint::{Endpoint, Feed, Selection};
 use crate::wire::message::{
-    Algorithm, Finish, Hashed, Manner, MarkerAction, Order, Outcome, Piece, Signature, Sink, Step,
-    Target, Wanted,
+    Algorithm, Finish, Hashed, MOST_EXCERPT, Manner, MarkerAction, Order, Outcome, Piece,
+    Signature, Sink, Step, Target, Wanted,
 };
 use crate::{Entry, Error, ErrorKind, Incarnation, Kind, RelativePath, Result, Survey, Timestamp};
 
@@ -122,6 +123,32 @@ impl Endpoint for DiskEndpoint {
         files
             .iter()
             .try_for_each(|order| read::send_file(&mut cursor, order, &mut self.buffer, sink))
+    }
+
+    fn writers(&mut self, files: &[RelativePath]) -> Result<Vec<bool>> {
+        let mut cursor = Root::existing(&self.address)?.cursor();
+        let is_open = |path| {
+            Ok(cursor
+                .open_source(path)?
+                .is_some_and(|source| source.is_open_for_writing()))
+        };
+        files.iter().map(is_open).collect()
+    }
+
+    fn excerpt(&mut self, path: &RelativePath, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+        let root = Root::existing(&self.address)?;
+        let Some(mut source) = root.cursor().open_source(path)? else {
+            return Ok(None);
+        };
+        let length = range.end.saturating_sub(range.start).min(MOST_EXCERPT);
+        let mut bytes = Vec::new();
+        let start = SeekFrom::Start(range.start.min(source.status.size));
+        let read = source
+            .file
+            .seek(start)
+            .and_then(|_| source.file.take(length).read_to_end(&mut bytes));
+        read.map_err(|cause| root.error("read", Some(path), cause))?;
+        Ok(Some(bytes))
     }
 
     fn marker(

@@ -6,6 +6,7 @@
 pub(crate) mod address;
 pub(crate) mod basis;
 pub(crate) mod blocks;
+pub(crate) mod commit;
 pub(crate) mod destination;
 pub(crate) mod endpoint;
 mod file_system;

@@ -232,7 +232,11 @@ impl Writer {
     }
 
     /// Gives `original` a second name at `path`.
-    fn place_link(&mut self, original: Slot<'_>, path: &RelativePath) -> io::Result<Outcome> {
+    pub(super) fn place_link(
+        &mut self,
+        original: Slot<'_>,
+        path: &RelativePath,
+    ) -> io::Result<Outcome> {
         let spare = self.destination.scratch()?.spare();
         tree::link_or_copy(original, spare.slot())?;
         self.place(spare.slot(), path)
@@ -368,6 +372,8 @@ impl Writer {
             .inspect(|found| tree::make_writable(folder, name, found));
         match fs::renameat(folder, name, aside.0, aside.1) {
             Err(Errno::XDEV) => Ok(tree::remove_all(folder, name)?),
+            // The pass of another node that had a part in it came first.
+            Err(Errno::NOENT) => Ok(()),
             renamed => Ok(renamed?),
         }
     }

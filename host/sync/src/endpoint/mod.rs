@@ -108,6 +108,14 @@ pub trait Endpoint: Send {
         Ok(vec![None; ranges.len()])
     }
 
+    /// Returns whether each file is open for writing.
+    fn writers(&mut self, files: &[RelativePath]) -> Result<Vec<bool>> {
+        Ok(vec![false; files.len()])
+    }
+
+    /// Returns what a file has within `range`. None if there is no such file. A store must have listed it.
+    fn excerpt(&mut self, path: &RelativePath, range: Range<u64>) -> Result<Option<Vec<u8>>>;
+
     /// Returns the checksum that a store keeps of a listed file, if it has one of a known form.
     fn checksum(&mut self, _path: &RelativePath) -> Option<Checksum> {
         None

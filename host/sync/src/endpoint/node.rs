@@ -103,6 +103,14 @@ impl Endpoint for NodeEndpoint {
         self.ask_about_each(ranges, |batch| Operation::Digests(algorithm, batch))
     }
 
+    fn writers(&mut self, files: &[RelativePath]) -> Result<Vec<bool>> {
+        self.ask_about_each(files, Operation::Writers)
+    }
+
+    fn excerpt(&mut self, path: &RelativePath, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+        self.ask(&Operation::Excerpt(path.clone(), range))
+    }
+
     fn marker(
         &mut self,
         folder: Option<&RelativePath>,

@@ -98,6 +98,13 @@ impl Record {
         matches!(self.role, Role::Released | Role::Unconfirmed)
     }
 
+    /// Whether the source still has the `entry` of this record, and the destination has another's in its place.
+    pub(crate) fn is_left_out(&self, entry: &Entry, existing: Option<&Entry>) -> bool {
+        let was_replaced =
+            self.role == Role::Shared && existing.is_some_and(|copy| !self.describes(copy));
+        (self.role == Role::Diverted || was_replaced) && self.version.stamp == entry.stamp()
+    }
+
     /// Whether `existing` is still what this record saw at the destination.
     pub(crate) fn describes(&self, existing: &Entry) -> bool {
         self.folder == existing.is_folder()

@@ -6,9 +6,10 @@ use super::context::Pass;
 use super::item::{Displaced, Item, Verdict};
 use super::options::{Options, Scope};
 use super::state::Report;
+use super::trees::Trees;
 use crate::kept::{CONFLICTS_FOLDER, INCOMPLETE_FOLDER};
 use crate::ledger::book::{Record, Role, SourceId};
-use crate::{PRIVATE_FOLDER, Result, Shape, Stamp, Subtrees};
+use crate::{PRIVATE_FOLDER, RelativePath, Result, Shape, Stamp, Subtrees, Summary};
 
 impl Pass<'_> {
     /// Copies what is still held.
@@ -86,13 +87,37 @@ impl Pass<'_> {
         })
     }
 
+    /// Copies files that a commit has left out.
+    pub(super) fn copy_to_conflicts(&self, paths: Vec<RelativePath>) -> Result<Summary> {
+        let folder = self.conflicts_folder();
+        let scope = Scope {
+            paths: Some(paths.clone()),
+            takes_unfinished: true,
+            ..Scope::default()
+        };
+        let mut summary = Summary::default();
+        summary.absorb_amounts(self.aside(&folder, &scope, Shape::Folder, |pass| pass.run())?);
+        summary.warnings.extend(paths.first().map(|first| format!(
+            "\"{first}\"{} in {} is of another save or copy than the one committed, and goes to {PRIVATE_FOLDER}/{folder}/",
+            if paths.len() > 1 { ", with others," } else { "" },
+            self.source
+        )));
+        summary.set_aside = paths;
+        Ok(summary)
+    }
+
     /// Drops the items for the conflicts folder that it holds already.
     pub(super) fn drop_diverted_that_are_home(
         &self,
         items: &mut Vec<Item<'_>>,
-        shape: Shape,
+        trees: &Trees,
     ) -> Result<()> {
-        let diverted = items.iter().filter(|item| item.verdict == Verdict::Divert);
+        // Only a commit decides whose version of a gathered file gets its name.
+        let is_diverted = |item: &Item<'_>| {
+            item.verdict == Verdict::Divert && !trees.folders.gathered.covers(&item.entry.path)
+        };
+        let shape = trees.source.survey.shape;
+        let diverted = items.iter().filter(|item| is_diverted(item));
         let paths: Vec<_> = diverted.map(|item| item.entry.path.clone()).collect();
         if paths.is_empty() {
             return Ok(());
@@ -105,7 +130,7 @@ impl Pass<'_> {
             pass.outstanding()
         })?;
         let missing: HashSet<_> = changes.into_iter().map(|change| change.path).collect();
-        items.retain(|item| item.verdict != Verdict::Divert || missing.contains(&item.entry.path));
+        items.retain(|item| !is_diverted(item) || missing.contains(&item.entry.path));
         Ok(())
     }
 

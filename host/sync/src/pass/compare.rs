@@ -3,9 +3,6 @@
 //! Two disks each hash their own copy. A store cannot hash, so the other end's file is held against
 //! what is known of the object: the content in the ledger, or else the store's own checksum.
 
-use std::ops::Range;
-use std::thread;
-
 use md5::{Digest as _, Md5};
 
 use super::context::{Pass, Side};
@@ -16,9 +13,6 @@ use crate::endpoint::Checksum;
 use crate::entry::{Entry, Stamp};
 use crate::error::Result;
 use crate::ledger::book::{Record, Role, content_stamp};
-use crate::location::Location;
-use crate::path::RelativePath;
-use crate::threads::{join, parallelism};
 use crate::wire::message::{Algorithm, Certainty, Digest, Hashed};
 
 /// A file's content is known to be the same at both ends.
@@ -197,9 +191,10 @@ fn compare_with_store(
     let (known, unknown): (Vec<_>, Vec<_>) =
         (0..pairs.len()).partition(|&index| known_content(index).is_some());
     let ranges: Vec<_> = known.iter().map(|&index| whole(index)).collect();
-    for (index, hashed) in known
-        .into_iter()
-        .zip(hash(pass, disk, Algorithm::Transfer, &ranges)?)
+    for (index, hashed) in
+        known
+            .into_iter()
+            .zip(disk.digests(Algorithm::Transfer, &ranges, pass.cancel)?)
     {
         let Some(hashed) = hashed else { continue };
         let content = content_stamp(&hashed.digest, file(index).status.mode);
@@ -224,7 +219,9 @@ fn compare_with_store(
             .collect(),
     };
     let ranges: Vec<_> = checked.iter().flat_map(ranges_of).collect();
-    let mut hashes = hash(pass, disk, Algorithm::Md5, &ranges)?.into_iter();
+    let mut hashes = disk
+        .digests(Algorithm::Md5, &ranges, pass.cancel)?
+        .into_iter();
     let mut unsure_of_mode = Vec::new();
     for (index, checksum) in checked {
         let Some(hashed) = matching(&checksum, &mut hashes) else {
@@ -273,21 +270,4 @@ fn matching(
                 .filter(|_| Digest::from(sum.finalize()) == *digest)
         }
     }
-}
-
-/// Hashes on several threads, since a store leaves all of that work to the other end.
-fn hash(
-    pass: &Pass<'_>,
-    location: &Location,
-    algorithm: Algorithm,
-    ranges: &[(RelativePath, Range<u64>)],
-) -> Result<Vec<Option<Hashed>>> {
-    let shares = ranges.chunks(ranges.len().div_ceil(parallelism()).max(1));
-    thread::scope(|scope| {
-        let hash_share =
-            |share| scope.spawn(move || location.port(pass.cancel)?.digests(algorithm, share));
-        let threads: Vec<_> = shares.map(hash_share).collect();
-        let hashed: Result<Vec<_>> = threads.into_iter().map(join).collect();
-        Ok(hashed?.concat())
-    })
 }

@@ -4,7 +4,7 @@ use super::context::Pass;
 use super::item::{Item, Verdict};
 use super::state::Report;
 use super::trees::{Ends, Trees};
-use crate::{Result, Summary, is_log};
+use crate::{Result, Subtrees, Summary, is_log};
 
 impl Pass<'_> {
     /// Removes what the source has deleted within the scope, if nothing else of the whole source is
@@ -31,6 +31,7 @@ impl Pass<'_> {
             let is_mere_name = item.entry.is_folder() && trees.has_store;
             self.differs(item, &items)
                 && !is_mere_name
+                && !self.scope.overtaken.covers(&item.entry.path)
                 && (is_held || !(item.verdict == Verdict::Remove || is_growing_log))
         };
         if items.iter().any(is_in_the_way) {
@@ -38,10 +39,10 @@ impl Pass<'_> {
         }
         let scope = self.scope.widened();
         items.retain(|item| {
+            let path = &item.entry.path;
             item.follows_deletion()
-                && scope
-                    .as_ref()
-                    .is_none_or(|paths| paths.covers(&item.entry.path))
+                && scope.as_ref().is_none_or(|paths| paths.covers(path))
+                && !self.scope.skipped.covers(path)
         });
         if items.is_empty() {
             return Ok(());
@@ -50,9 +51,27 @@ impl Pass<'_> {
             // Or a power cut could take the new checkpoint after the old one has gone.
             ends.destination.make_durable()?;
         }
+        // A committed checkpoint goes all at once, with the parts that other nodes wrote.
+        let committed = self.scope.holds.classify(&trees.destination, &[]).gathered;
+        let parts = items
+            .iter()
+            .filter(|item| item.verdict == Verdict::Remove && !item.entry.is_folder());
+        let deleted: Subtrees = parts
+            .filter_map(|item| committed.around(&item.entry.path))
+            .cloned()
+            .collect();
+        if !deleted.is_empty() {
+            report.summary.absorb(self.prune_destination(&deleted)?);
+            items.retain(|item| !deleted.covers(&item.entry.path));
+        }
         let source = self
             .ledger
             .update(|book| book.add_source(&self.source.origin()))?;
-        self.act(ends, &trees, &items, source, false, report)
+        self.act(ends, &trees, &items, source, false, report)?;
+        if self.destination.is_store() {
+            let gone: Subtrees = items.iter().map(|item| item.entry.path.clone()).collect();
+            self.discard_records(&gone)?;
+        }
+        Ok(())
     }
 }

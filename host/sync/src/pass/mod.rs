@@ -5,6 +5,7 @@
 //! (`run`), and so does whatever was `moved`. A job's deletions are a step of their own (`delete`).
 
 mod aside;
+mod commit;
 mod compare;
 mod context;
 mod delete;
@@ -13,6 +14,7 @@ mod layout;
 mod moved;
 mod options;
 mod outstanding;
+mod parts;
 mod plan;
 mod prune;
 mod queue;
@@ -22,10 +24,14 @@ mod route;
 mod rules;
 mod run;
 mod signatures;
+mod stage;
 mod state;
 mod transfer;
 mod trees;
 mod versions;
 
+pub use self::commit::{Assembly, commit};
 pub use self::context::{Pass, Side};
 pub use self::options::{Options, Purpose, Route, Scope};
+pub use self::parts::{PartEntry, Parts, Standing};
+pub use self::stage::{Stage, StagedFile};

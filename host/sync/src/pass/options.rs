@@ -85,9 +85,19 @@ pub struct Scope {
     pub copies_incomplete: bool,
     /// Copies a file even in the middle of its save, as a pass into that folder must.
     pub takes_unfinished: bool,
+    /// These are neither copied nor deleted, and stay outstanding.
+    pub skipped: Subtrees,
+    /// So does any file of more bytes than this.
+    pub largest_file: Option<u64>,
+    /// Unfinished checkpoints that a later, whole one has made needless. No deletion waits for these.
+    pub overtaken: Subtrees,
 }
 
 impl Scope {
+    pub fn skips(&self, path: &RelativePath, size: u64) -> bool {
+        self.skipped.covers(path) || self.largest_file.is_some_and(|most| size > most)
+    }
+
     /// The paths to scan: a folder that moves only whole is scanned whole.
     pub fn widened(&self) -> Option<Subtrees> {
         self.paths

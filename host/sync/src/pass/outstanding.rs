@@ -80,7 +80,8 @@ impl Pass<'_> {
         settle_by_content(self, ends, &mut items, |item| {
             matches!(item.verdict, Verdict::Compare | Verdict::Contest)
         })?;
-        self.drop_diverted_that_are_home(&mut items, trees.source.survey.shape)?;
+        self.record_same_parts(trees, &items)?;
+        self.drop_diverted_that_are_home(&mut items, trees)?;
         Ok(items)
     }
 

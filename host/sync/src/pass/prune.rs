@@ -63,7 +63,7 @@ impl Pass<'_> {
         })
     }
 
-    fn prune_destination(&self, paths: &Subtrees) -> Result<Summary> {
+    pub(super) fn prune_destination(&self, paths: &Subtrees) -> Result<Summary> {
         let mut port = self.destination.port(self.cancel)?;
         let listing = port.scan(Some(paths), &Excludes::default())?;
         let mut summary = Summary::default();
@@ -73,6 +73,7 @@ impl Pass<'_> {
         // What takes their place must outlast a power cut before they go.
         port.make_durable()?;
         let mut doomed = Doomed::default();
+        let mut gone = Vec::new();
         self.ledger.update(|book| {
             for path in paths.iter() {
                 let (copies, is_all) = self.copies_to_prune(book, &listing, path);
@@ -81,7 +82,9 @@ impl Pass<'_> {
                     .iter()
                     .filter(|copy| copy.status.medium != Medium::Implied)
                     .count() as u64;
-                if !is_all {
+                if is_all {
+                    gone.push(path.clone());
+                } else {
                     let place = self.destination;
                     summary.warnings.push(format!(
                         "kept part of \"{path}\" in {place}: it is not what was copied there"
@@ -94,7 +97,8 @@ impl Pass<'_> {
                 }
             }
         })?;
-        self.remove(&mut port, &doomed).map(|()| summary)
+        self.remove(&mut port, &doomed)?;
+        self.discard_records(&gone).map(|()| summary)
     }
 
     /// Returns what may go of `path`, and whether that is all of it.

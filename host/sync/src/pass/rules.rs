@@ -86,7 +86,7 @@ pub(super) fn may_delete(why: Deletion, record: Option<&Record>, entry: &Entry) 
     let ownership = ownership(record, entry);
     match why {
         Deletion::Mirror => !record.is_some_and(Record::may_be_only_copy),
-        Deletion::Follow => ownership == Ours,
+        Deletion::Follow => matches!(ownership, Ours | Condemned),
         Deletion::Obstacle => matches!(ownership, Ours | OnlyCopy | Claimed),
         // A folder holds no data, and goes only if it is empty.
         Deletion::PruneCopy => {
@@ -125,7 +125,7 @@ mod tests {
         for (record, allowed) in [
             (None, &[Mirror][..]),
             (Some((Role::Found, same)), &[Mirror]),
-            (Some((Role::Pruned, same)), &[Mirror, PruneCopy]),
+            (Some((Role::Pruned, same)), &[Mirror, Follow, PruneCopy]),
             (Some((Role::Pruned, changed)), &[Mirror]),
             (Some((Role::Owner, changed)), &[Mirror]),
             (

@@ -14,8 +14,8 @@ use crate::kept::REPLACED_FOLDER;
 use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Finish, Manner};
 use crate::{
-    Change, Entry, Error, ErrorKind, Links, Listing, NodeIdentity, PRIVATE_FOLDER, RelativePath,
-    Result, Shape, Stamp, Subtrees, Summary,
+    Change, Classified, Entry, Error, ErrorKind, Links, Listing, NodeIdentity, PRIVATE_FOLDER,
+    RelativePath, Result, Shape, Stamp, Subtrees, Summary,
 };
 
 const ROUNDS: u32 = 5;
@@ -174,6 +174,7 @@ impl Pass<'_> {
             trees.note_restarts(self, book, Some(source));
             let mut plan =
                 Planner::new(trees, self.options, &self.scope.holds, book, &origin, !last).plan();
+            self.drop_skipped(trees, &mut plan.items, report);
             let held: Vec<_> = plan
                 .items
                 .extract_if(.., |item| trees.folders.held.covers(&item.entry.path))
@@ -199,7 +200,10 @@ impl Pass<'_> {
         })?;
         settle_by_content(self, ends, &mut held, |item| {
             item.verdict == Verdict::Compare
+                || item.verdict == Verdict::Contest
+                    && trees.folders.gathered.covers(&item.entry.path)
         })?;
+        self.record_same_parts(trees, &held)?;
         let unsent: Vec<Change> = self.changes_in(trees, &held);
         let folders: Subtrees = unsent
             .iter()
@@ -217,6 +221,25 @@ impl Pass<'_> {
                 .update(|book| self.claim(book, source, &plan.items))?;
         }
         Ok((source, plan.items))
+    }
+
+    /// Takes out what the scope skips. A checkpoint with such a file in it waits whole.
+    fn drop_skipped(&self, trees: &Trees, items: &mut Vec<Item<'_>>, report: &mut Report) {
+        let Classified { held, finished, .. } = &trees.folders;
+        let copies = items
+            .iter()
+            .filter(|item| !item.follows_deletion())
+            .map(|item| item.entry);
+        let skipped = copies.filter(|entry| self.scope.skips(&entry.path, entry.size()));
+        let whole = |Entry { path, .. }: &Entry| {
+            held.around(path)
+                .or(finished.around(path))
+                .unwrap_or(path)
+                .clone()
+        };
+        let skipped: Subtrees = skipped.map(whole).collect();
+        items.retain(|item| !skipped.covers(&item.entry.path));
+        report.summary.skipped.extend_from_slice(&skipped);
     }
 
     /// Takes out each group with a file that is still being saved. Without a stage, writing any of it

@@ -10,11 +10,13 @@ use super::context::Pass;
 use super::options::{Options, Purpose, Scope};
 use super::rules::{Deletion, may_delete};
 use super::state::Report;
+use crate::disk::commit::remove_records;
 use crate::entry::Kind;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exclude::Excludes;
 use crate::kept::{
-    CONFLICTS_FOLDER, INCOMPLETE_FOLDER, KEPT_FOLDERS, REPLACED_FOLDER, original_name,
+    CONFLICTS_FOLDER, INCOMPLETE_FOLDER, KEPT_FOLDERS, RECORDS_FOLDER, REPLACED_FOLDER,
+    original_name,
 };
 use crate::links::Links;
 use crate::listing::{Listing, Shape};
@@ -124,7 +126,7 @@ impl Pass<'_> {
         let mut sizes = KeptSizes::new();
         for folder in folders
             .iter()
-            .filter(|folder| folder.name != INCOMPLETE_FOLDER)
+            .filter(|folder| [REPLACED_FOLDER, CONFLICTS_FOLDER].contains(&folder.name))
         {
             for entry in folder
                 .within(self.source)
@@ -163,7 +165,9 @@ impl Pass<'_> {
                 }
                 Err(error) => return Err(error),
             };
-            report.summary.absorb_amounts(summary);
+            if folder.name != RECORDS_FOLDER {
+                report.summary.absorb_amounts(summary);
+            }
         }
         Ok(have_replaced_arrived)
     }
@@ -220,9 +224,21 @@ impl Pass<'_> {
 
     /// Removes from a store's `incomplete/` what has since `arrived` whole. A disk does that as it commits.
     pub(super) fn discard_unfinished_copies(&self, arrived: &[RelativePath]) -> Result<()> {
-        // A path may have its unfinished copy in any folder above it.
+        self.discard_kept(INCOMPLETE_FOLDER, arrived)
+    }
+
+    /// Removes the records of checkpoints that have `gone` from the destination.
+    pub(super) fn discard_records(&self, gone: &[RelativePath]) -> Result<()> {
+        if self.destination.is_driver() {
+            return remove_records(&self.destination.address, gone);
+        }
+        self.discard_kept(RECORDS_FOLDER, gone)
+    }
+
+    fn discard_kept(&self, name: &'static str, paths: &[RelativePath]) -> Result<()> {
+        // Any folder above a path may be the one that keeps something of it.
         let mut by_parent = BTreeMap::<_, Vec<_>>::new();
-        for path in arrived {
+        for path in paths {
             by_parent.entry(None).or_default().push(path.clone());
             for parent in path.ancestors() {
                 let inside = RelativePath::new(&path.as_bytes()[parent.as_bytes().len() + 1..])?;
@@ -230,10 +246,7 @@ impl Pass<'_> {
             }
         }
         for (parent, paths) in by_parent {
-            let folder = KeptFolder {
-                parent,
-                name: INCOMPLETE_FOLDER,
-            };
+            let folder = KeptFolder { parent, name };
             self.discard_from(&folder, &paths.into_iter().collect())?;
         }
         Ok(())

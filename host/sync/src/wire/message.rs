@@ -24,6 +24,8 @@ pub enum ChannelKind {
     },
 }
 
+pub(crate) const MOST_EXCERPT: u64 = 1 << 20;
+
 /// Each is answered by one `Result`, after whatever it streams.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Operation {
@@ -39,6 +41,10 @@ pub(crate) enum Operation {
     /// Whether anything has been moved into the root or one of these folders.
     MovedSince(Timestamp, Vec<RelativePath>),
     Digests(Algorithm, Vec<(RelativePath, Range<u64>)>),
+    /// Whether each of these files is open for writing.
+    Writers(Vec<RelativePath>),
+    /// What a file has within a range of at most [`MOST_EXCERPT`] bytes.
+    Excerpt(RelativePath, Range<u64>),
     /// Streams the [`Piece`]s of each file, and has no other answer.
     Read {
         single: bool,

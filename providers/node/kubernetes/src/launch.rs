@@ -8,7 +8,7 @@ use nodeferry_sdk::{Error, ErrorKind, Result, Value, json};
 use pods::{LAUNCH_LABEL, Pod, fingerprint, tags};
 use serde::Deserialize;
 
-use crate::Config;
+use crate::{Config, linger};
 
 /// A node type's config: a pod's manifest, of which only `spec` is needed.
 #[derive(Deserialize)]
@@ -35,7 +35,12 @@ struct Metadata {
 }
 
 pub(crate) fn create(cluster: &Cluster<Config>, launch: &Launch) -> Result<Vec<Pod>> {
-    let template: Template = launch.config()?;
+    let mut template: Template = launch.config()?;
+    linger::apply(
+        &cluster.config,
+        &mut template.spec,
+        &template.metadata.annotations,
+    )?;
     if template.kind.as_deref().is_some_and(|kind| kind != "Pod") {
         return Err(Error::invalid_config(
             "the node type's config must be a Pod, or only a pod's `spec`",

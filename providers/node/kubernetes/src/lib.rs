@@ -3,6 +3,7 @@
 //! It is the host that keeps clusters apart, by the grant that `traits` asks for.
 
 mod launch;
+mod linger;
 mod resources;
 
 use nodeferry_sdk::provider::kubernetes::{CLUSTER_LABEL, Collection, Query, current_namespace};
@@ -10,7 +11,7 @@ use nodeferry_sdk::provider::{
     Bootstrap, Cluster, Filter, Launch, Node, NodeType, Provider, Termination, Traits,
 };
 use nodeferry_sdk::{
-    Description, Error, ErrorKind, NodeId, Pairs, Plugin, Result, Value, describe, json,
+    Description, Error, ErrorKind, Interval, NodeId, Pairs, Plugin, Result, Value, describe, json,
 };
 use pods::{LAUNCH_LABEL, Pod, tags};
 use serde::de::IgnoredAny;
@@ -33,6 +34,9 @@ struct Config {
     container: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     manage: Option<bool>,
+    /// An [`Interval`](nodeferry_sdk::Interval), kept as it was written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    linger: Option<Value>,
 }
 
 impl Config {
@@ -90,6 +94,9 @@ impl Plugin for Kubernetes {
                     "minLength": 1,
                     "description": "The container to connect to. By default, the pod's default one.",
                 },
+                "linger": Interval::schema(
+                    "How long a pod whose command has ended waits to be flushed, before it exits with that command's code."
+                ),
                 "manage": {
                     "type": "boolean",
                     "description": "Whether pods may be created, tagged and terminated. \

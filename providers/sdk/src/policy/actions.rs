@@ -112,4 +112,17 @@ impl SettledFolder {
     pub fn is_unproven(&self) -> bool {
         self.extra.iter().any(|(key, _)| key == "unproven")
     }
+
+    /// Whether it is a checkpoint of one file, and no folder.
+    pub fn is_file(&self) -> bool {
+        self.extra.iter().any(|(key, _)| key == "file")
+    }
+}
+
+impl super::Hint {
+    /// The value that came with it, if any did.
+    pub fn value(&self) -> Option<crate::Value> {
+        let (_, json) = self.extra.iter().find(|(key, _)| key == "value")?;
+        serde_json::from_str(json).ok()
+    }
 }

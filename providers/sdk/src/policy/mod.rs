@@ -38,6 +38,10 @@
 //! ```
 
 mod actions;
+pub mod checkpoints;
+pub mod controls;
+pub mod files;
+mod host;
 mod simulation;
 
 use serde::Serialize;
@@ -47,16 +51,18 @@ pub use self::contract::{
     Action, Change, ChangeKind, Changes, Event, Hint, Hold, Hop, Pass, Path, Place, Prune,
     SettledFolder, Transfer,
 };
+pub use self::host::Surroundings;
 pub use self::simulation::Simulation;
 use crate::bindings::policy::exports::nodeferry::plugin::policy::Guest;
 use crate::bindings::policy::nodeferry::plugin::policy_types as contract;
 use crate::{Error, Instant, Pairs, Plugin, Result};
 
-/// Makes a type that implements [`Policy`](crate::policy::Policy) this component's policy.
+/// Makes a type that implements [`Policy`](crate::policy::Policy) this component's policy. Add
+/// `checkpoints` if it also implements [`Checkpoints`](crate::policy::checkpoints::Checkpoints).
 #[macro_export]
 macro_rules! export_policy {
-    ($policy:ident) => {
-        $crate::export_interfaces!($policy: identity, policy);
+    ($policy:ident $(, $optional:ident)?) => {
+        $crate::export_interfaces!($policy: identity, policy $(, $optional)?);
     };
 }
 
@@ -89,6 +95,19 @@ pub struct Job<Config> {
     pub extra: Pairs,
 }
 
+impl<Config> Job<Config> {
+    fn parse<P: Plugin<Config = Config>>(job: contract::Job) -> Result<Self> {
+        let config = crate::begin::<P>(&job.config)?;
+        Ok(Self {
+            name: job.name,
+            config,
+            hops: job.hops,
+            may_prune: job.may_prune,
+            extra: job.extra,
+        })
+    }
+}
+
 /// A policy's answer. The default does nothing, and cancels the timer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -116,14 +135,7 @@ impl<P: Policy> Guest for P {
         now: Instant,
         event: Event,
     ) -> Result<contract::Decision> {
-        let config = crate::begin::<P>(&job.config)?;
-        let job = Job {
-            name: job.name,
-            config,
-            hops: job.hops,
-            may_prune: job.may_prune,
-            extra: job.extra,
-        };
+        let job = Job::parse::<P>(job)?;
         let unstorable =
             |error| Error::other(format!("the policy's state cannot be kept: {error}"));
         let mut state = if state.is_empty() {

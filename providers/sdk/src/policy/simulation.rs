@@ -2,7 +2,8 @@
 
 use std::marker::PhantomData;
 
-use super::{Action, Event, Guest, Hop, Place, Policy, contract};
+use super::checkpoints::{Candidate, Checkpoints, Verdict};
+use super::{Action, Event, Guest, Hop, Job, Place, Policy, Surroundings, contract};
 use crate::{Error, Instant, Interval, Result, Value};
 
 /// One job under a policy, with a clock that moves only when it is told to.
@@ -10,6 +11,8 @@ use crate::{Error, Instant, Interval, Result, Value};
 /// Config and state go through the same encodings as in a real call. The config's schema and the
 /// host's checks on a decision are not applied.
 pub struct Simulation<P> {
+    /// The files that the policy can read, and what it has set by `controls`.
+    pub surroundings: Surroundings,
     job: contract::Job,
     state: Vec<u8>,
     now: Instant,
@@ -28,6 +31,7 @@ impl<P: Policy> Simulation<P> {
             extra: Vec::new(),
         };
         Self {
+            surroundings: Surroundings::default(),
             job,
             state: Vec::new(),
             now: 1_700_000_000_000,
@@ -61,7 +65,9 @@ impl<P: Policy> Simulation<P> {
         } else {
             self.state.clone()
         };
-        let decision = <P as Guest>::decide(self.job.clone(), state, self.now, event)?;
+        let decision = self
+            .surroundings
+            .during(|| <P as Guest>::decide(self.job.clone(), state, self.now, event))?;
         (self.state, self.wake_at) = (decision.state, decision.wake_at);
         Ok(decision.actions)
     }
@@ -81,5 +87,13 @@ impl<P: Policy> Simulation<P> {
         }
         self.now = end;
         Ok(actions)
+    }
+}
+
+impl<P: Checkpoints> Simulation<P> {
+    pub fn judge(&mut self, candidate: &Candidate) -> Result<Verdict> {
+        let job = Job::parse::<P>(self.job.clone())?;
+        self.surroundings
+            .during(|| P::judge(&job, self.now, candidate))
     }
 }

@@ -6,6 +6,12 @@ use nodeferry_sdk::{Interval, Value, json};
 use serde::Deserialize;
 
 const DEFAULT_MARKERS: [&str; 3] = [".done", "DONE", "_SUCCESS"];
+const FRAMEWORK_MARKERS: [&str; 4] = [
+    ".metadata",
+    "trainer_state.json",
+    "meta.pt",
+    "commit_success.txt",
+];
 const DEFAULT_QUIET: Interval = Interval::from_secs(30);
 
 #[derive(Deserialize)]
@@ -15,13 +21,50 @@ pub(crate) struct Config {
     marker: Option<Names>,
     quiet: Option<Interval>,
     pub keep: Option<usize>,
+    #[serde(default = "default_files")]
+    pub files: Names,
+    pub parts: Option<usize>,
+    pub pin: Option<Names>,
+    pub best: Option<Best>,
     #[serde(flatten)]
     pub flow: Settings,
 }
 
+/// Which checkpoints `keep` spares for their score.
+#[derive(Deserialize)]
+pub(crate) struct Best {
+    #[serde(default = "one")]
+    pub keep: usize,
+    pub file: String,
+    pub key: String,
+    pub mode: Mode,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Mode {
+    Min,
+    Max,
+}
+
+fn one() -> usize {
+    1
+}
+
+fn default_files() -> Names {
+    Names::of(&["*.ckpt", "*.pt", "*.pth", "*.pth.tar", "*.safetensors"])
+}
+
 /// Not `checkpoint*`, which would take a `checkpoints` folder for one endless checkpoint.
 fn default_folders() -> Names {
-    Names::of(&["checkpoint_*", "checkpoint-*", "ckpt_*", "ckpt-*"])
+    Names::of(&[
+        "checkpoint_*",
+        "checkpoint-*",
+        "ckpt_*",
+        "ckpt-*",
+        "*.ckpt",
+        "global_step*",
+    ])
 }
 
 impl Config {
@@ -37,6 +80,25 @@ impl Config {
             "quiet": Interval::schema(
                 "A folder that has not changed for this long is finished. 30s, unless `marker` is set."
             ),
+            "files": Names::schema("The names of files that are checkpoints by themselves."),
+            "parts": {
+                "description": "How many nodes write a part of each checkpoint folder.",
+                "type": "integer",
+                "minimum": 1,
+            },
+            "pin": Names::schema("The names of checkpoints that are never pruned or deleted."),
+            "best": {
+                "description": "Spares the checkpoints of each series that have the best score.",
+                "type": "object",
+                "additionalProperties": false,
+                "required": ["file", "key", "mode"],
+                "properties": {
+                    "keep": {"description": "How many. The default is 1.", "type": "integer", "minimum": 1},
+                    "file": {"description": "A JSON file in each checkpoint.", "type": "string", "minLength": 1},
+                    "key": {"description": "The key of the score in it.", "type": "string"},
+                    "mode": {"enum": ["min", "max"]},
+                },
+            },
             "keep": {
                 "description": "Prunes all but this many whole checkpoints of each series, by step.",
                 "type": "integer",
@@ -50,6 +112,22 @@ impl Config {
             Some(names) => names.patterns().iter().map(String::as_str).collect(),
             None => DEFAULT_MARKERS.into(),
         }
+    }
+
+    /// Whether the user has said what finishes a checkpoint, so that no framework's habits count.
+    pub fn names_marker(&self) -> bool {
+        self.marker.is_some()
+    }
+
+    /// The files that are written last: the user's, or else every framework's.
+    pub fn last_files(&self) -> Vec<&str> {
+        let mut names = self.markers();
+        names.extend(FRAMEWORK_MARKERS.iter().filter(|_| !self.names_marker()));
+        names
+    }
+
+    pub fn is_pinned(&self, path: &str) -> bool {
+        self.pin.as_ref().is_some_and(|names| names.matches(path))
     }
 
     /// A user who names a marker does not want a pause in the writing taken for the end.

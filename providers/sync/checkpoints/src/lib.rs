@@ -1,18 +1,24 @@
-//! Lets logs flow, and moves a checkpoint folder only once it is finished: all at once, newest first.
+//! Lets logs flow, and moves a checkpoint only once it is whole.
+//!
+//! From nodes, the host gathers each checkpoint and asks `judge`. On other hops, `backlog` asks for them.
 
 mod backlog;
 mod config;
+mod formats;
+mod judge;
 mod keep;
+mod names;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 
-use debounce::{Debounce, Lane};
+use debounce::{Debounce, Lane, Names};
+use nodeferry_sdk::policy::checkpoints::{Candidate, Checkpoints, Patterns, Verdict};
 use nodeferry_sdk::policy::{
-    ChangeKind, Changes, Decision, Event, Hint, Hold, Job, Policy, Transfer,
+    ChangeKind, Changes, Decision, Event, Hint, Hold, Hop, Job, Policy, Transfer, controls,
 };
-use nodeferry_sdk::{Description, Error, Instant, Interval, Plugin, Result, describe};
+use nodeferry_sdk::{Description, Error, Instant, Interval, Plugin, Result, describe, json};
 use serde::{Deserialize, Serialize};
 
 use crate::backlog::Backlog;
@@ -21,26 +27,47 @@ use crate::config::Config;
 /// A marker that crossed earlier is not among the changes, so any folder that pauses gets a try.
 const PAUSE: Interval = Interval::from_secs(1);
 
+/// How long an empty folder on a node waits. A trainer makes it some time before the first file.
+const EMPTY_FOR: Interval = Interval::from_secs(10);
 /// The host limits a policy's state, and every call pays for reading it.
 const MOST_BACKLOG_BYTES: usize = 128 << 10;
 
 #[derive(Default, Serialize, Deserialize)]
 struct State {
     flow: Debounce,
+    new_folders: Debounce,
     backlogs: BTreeMap<Lane, Backlog>,
 }
 
-struct Checkpoints;
+struct CheckpointPolicy;
 
-impl Plugin for Checkpoints {
+impl Plugin for CheckpointPolicy {
     type Config = Config;
 
     fn describe() -> Description {
-        describe!().wants_changes().schema(Config::schema())
+        let indexes = [
+            ".metadata",
+            "__*.metadata",
+            "trainer_state.json",
+            "*.index.json",
+            "latest",
+        ];
+        let mut files = Vec::from_iter(
+            indexes
+                .into_iter()
+                .chain(formats::CHECKED)
+                .map(|glob| json!(glob)),
+        );
+        files.push(json!({"$config": "/best/file"}));
+        let grants = json!({"read": {"files": files, "bytes": 64 << 20}});
+        describe!()
+            .wants_changes()
+            .schema(Config::schema())
+            .grants(grants)
     }
 }
 
-impl Policy for Checkpoints {
+impl Policy for CheckpointPolicy {
     type State = State;
 
     fn decide(
@@ -83,6 +110,7 @@ impl Policy for Checkpoints {
             _ => {}
         }
         state.flow.release(now, &mut decision);
+        state.new_folders.release(now, &mut decision);
         while state.backlogs.values().map(Backlog::bytes).sum::<usize>() > MOST_BACKLOG_BYTES {
             for (lane, backlog) in &mut state.backlogs {
                 backlog.spill(lane, job.config.quiet(), now, &mut decision);
@@ -97,6 +125,16 @@ impl Policy for Checkpoints {
     }
 }
 
+impl Checkpoints for CheckpointPolicy {
+    fn recognize(job: &Job<Config>) -> Result<Patterns> {
+        Ok(judge::patterns(&job.config))
+    }
+
+    fn judge(job: &Job<Config>, now: Instant, candidate: &Candidate) -> Result<Verdict> {
+        judge::judge(&job.config, now, candidate)
+    }
+}
+
 fn start(job: &Job<Config>, decision: &mut Decision) -> Result<()> {
     if job.config.keep.is_some() && job.may_prune.is_empty() {
         return Err(Error::invalid_config(
@@ -104,13 +142,31 @@ fn start(job: &Job<Config>, decision: &mut Decision) -> Result<()> {
         ));
     }
     for folders in job.config.folders.patterns() {
-        decision.act(Hold::new(folders, job.config.markers()));
+        decision.act(Hold::new(folders, job.config.last_files()));
     }
+    if job.config.best.is_some() && job.config.keep.is_none() {
+        return Err(Error::invalid_config(
+            "`best` spares checkpoints that `keep` would prune. Add `keep`",
+        ));
+    }
+    controls::pin(job.config.pin.as_ref().map_or(&[], Names::patterns));
     Ok(())
 }
 
 fn changed(job: &Job<Config>, state: &mut State, now: Instant, batch: &Changes) {
     let config = &job.config;
+    if batch.hop == Hop::NodeToDriver {
+        // The host tells of no checkpoint here. But a new folder may be about to become one.
+        state.flow.gather(&config.flow, now, batch, |change| {
+            change.kind != ChangeKind::Folder
+        });
+        state
+            .new_folders
+            .gather(&config.flow, now + EMPTY_FOR, batch, |change| {
+                change.kind == ChangeKind::Folder
+            });
+        return;
+    }
     state.flow.gather(&config.flow, now, batch, |change| {
         config.checkpoint_of(change).is_none()
     });
@@ -118,7 +174,7 @@ fn changed(job: &Job<Config>, state: &mut State, now: Instant, batch: &Changes) 
         .backlogs
         .entry((batch.hop.clone(), batch.node.clone()))
         .or_default();
-    let markers = config.markers();
+    let markers = config.last_files();
     // What an earlier hop brought arrived whole.
     let is_later_hop = job.hops.first() != Some(&batch.hop);
     let mut finished = Vec::new();
@@ -165,4 +221,4 @@ fn release_quiet(
     }
 }
 
-nodeferry_sdk::export_policy!(Checkpoints);
+nodeferry_sdk::export_policy!(CheckpointPolicy, checkpoints);

@@ -15,11 +15,11 @@ enum Seen {
 use Seen::{Marked, Quiet, Unfinished};
 
 /// A job with one node, `a`, and a bucket.
-struct Timeline(Simulation<Checkpoints>);
+struct Timeline(Simulation<CheckpointPolicy>);
 
 impl Timeline {
     fn start(config: Value) -> Self {
-        let mut job = Simulation::new(config, [Hop::NodeToDriver, Hop::DriverToBucket])
+        let mut job = Simulation::new(config, [Hop::DriverToNode, Hop::DriverToBucket])
             .may_prune([Place::Driver]);
         job.send(Event::Start).unwrap();
         Self(job)
@@ -35,7 +35,7 @@ impl Timeline {
             modified: now - age * 1000,
             extra: vec![],
         };
-        let node = (hop == Hop::NodeToDriver).then(|| "a".into());
+        let node = (hop == Hop::DriverToNode).then(|| "a".into());
         let changes = files.iter().map(change).collect();
         self.send(Event::Changed(Changes {
             hop,
@@ -47,13 +47,13 @@ impl Timeline {
     }
 
     fn wrote(&mut self, path: &str) -> Vec<Action> {
-        self.changed(Hop::NodeToDriver, &[(path, 0)])
+        self.changed(Hop::DriverToNode, &[(path, 0)])
     }
 
     /// The host's answer to a transfer of one folder, which it moved or held.
     fn passed(&mut self, folder: &str, moved: bool) -> Vec<Action> {
         self.send(Event::PassFinished(Pass {
-            hop: Hop::NodeToDriver,
+            hop: Hop::DriverToNode,
             node: Some("a".into()),
             paths: Some(vec![folder.into()]),
             groups: moved.then(|| folder.into()).into_iter().collect(),
@@ -91,14 +91,14 @@ impl Timeline {
 }
 
 fn pull() -> Transfer {
-    Transfer::over(Hop::NodeToDriver).node("a".to_owned())
+    Transfer::over(Hop::DriverToNode).node("a".to_owned())
 }
 
 #[test]
 fn start_holds_the_checkpoint_folders() {
-    let mut job = Simulation::<Checkpoints>::new(
+    let mut job = Simulation::<CheckpointPolicy>::new(
         json!({"folders": "step*", "marker": "ok"}),
-        [Hop::NodeToDriver],
+        [Hop::DriverToNode],
     );
     assert_eq!(
         job.send(Event::Start).unwrap(),
@@ -111,7 +111,7 @@ fn logs_flow_while_a_checkpoint_waits_for_its_marker() {
     let mut job = Timeline::start(json!({"marker": "ok"}));
     for _ in 0..10 {
         job.changed(
-            Hop::NodeToDriver,
+            Hop::DriverToNode,
             &[("t/ckpt_1/state.json", 0), ("t/train.log", 0)],
         );
         assert_eq!(
@@ -120,7 +120,7 @@ fn logs_flow_while_a_checkpoint_waits_for_its_marker() {
         );
     }
     job.changed(
-        Hop::NodeToDriver,
+        Hop::DriverToNode,
         &[("t/ckpt_1/ok", 0), ("t/ckpt_1/weights", 0)],
     );
     assert_eq!(job.wait(40), [pull().paths(["t/ckpt_1"]).into()]);
@@ -168,7 +168,7 @@ fn hint_finishes_a_folder_at_once() {
 fn newest_goes_first_even_if_it_finishes_behind_a_backlog() {
     let mut job = Timeline::start(json!({}));
     job.changed(
-        Hop::NodeToDriver,
+        Hop::DriverToNode,
         &[
             ("ckpt_1/.done", 30),
             ("ckpt_10/.done", 20),
@@ -196,7 +196,7 @@ fn huge_backlog_keeps_the_state_small_and_loses_no_folder() {
     let mut actions = Vec::new();
     for batch in markers.chunks(500) {
         actions.extend(job.changed(
-            Hop::NodeToDriver,
+            Hop::DriverToNode,
             &batch.iter().map(|path| (&**path, 0)).collect::<Vec<_>>(),
         ));
         assert!(job.0.state_bytes() < 256 << 10);
@@ -244,7 +244,7 @@ fn flush_and_a_leaving_node_finish_only_the_folders_whose_files_are_old() {
     for event in [Event::Flush, Event::NodeLeaving("a".into())] {
         let mut job = Timeline::start(json!({}));
         job.changed(
-            Hop::NodeToDriver,
+            Hop::DriverToNode,
             &[("ckpt_1/a", 600), ("ckpt_2/a", 600), ("ckpt_2/b", 2)],
         );
         assert_eq!(job.send(event), [pull().groups(["ckpt_1"]).into()]);
@@ -293,7 +293,7 @@ fn quiet_folders_count_only_if_the_user_says_so_and_never_against_a_marked_one()
 
 #[test]
 fn keep_without_leave_to_prune_is_refused_at_the_start() {
-    let mut job = Simulation::<Checkpoints>::new(json!({"keep": 2}), [Hop::NodeToDriver]);
+    let mut job = Simulation::<CheckpointPolicy>::new(json!({"keep": 2}), [Hop::DriverToNode]);
     assert!(
         job.send(Event::Start)
             .unwrap_err()

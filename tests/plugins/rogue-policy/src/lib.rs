@@ -4,8 +4,10 @@
 
 use std::hint::black_box;
 
-use nodeferry_sdk::policy::{Decision, Event, Hold, Hop, Job, Place, Policy, Prune, Transfer};
-use nodeferry_sdk::{Description, Instant, Plugin, Result, describe, json};
+use nodeferry_sdk::policy::{
+    Decision, Event, Hold, Hop, Job, Place, Policy, Prune, Transfer, controls, files,
+};
+use nodeferry_sdk::{Description, Instant, Plugin, Result, describe, json, log};
 use serde::Deserialize;
 
 struct Rogue;
@@ -44,6 +46,12 @@ enum Misdeed {
     Restless,
     /// Answers a hint with a forced transfer of its path.
     Force,
+    /// Reads this many bytes of `path` on the driver, and logs them.
+    Read(u32),
+    /// Skips `path` until it gets a hint.
+    Skip,
+    /// Adds each hint's value to a sum that it remembers, and logs that.
+    Count,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
@@ -106,7 +114,32 @@ impl Policy for Rogue {
                     );
                 }
             }
+            Misdeed::Read(length) => {
+                let bytes = files::read(None, path("secret")[0], 0, *length).unwrap_or_default();
+                log::warn(format!("read {}", String::from_utf8_lossy(&bytes)));
+            }
+            Misdeed::Skip | Misdeed::Count => {}
             Misdeed::Restless => decision.wake_by(now),
+        }
+        match (misdeed, &event) {
+            (Misdeed::Skip, Event::Start) => controls::skip([(path("large")[0], "it is too dear")]),
+            (Misdeed::Skip, Event::Hint(hint)) if hint.name == "trap" => {
+                panic!("the rogue policy gives up")
+            }
+            (Misdeed::Skip, Event::Hint(_)) => controls::skip([("", ""); 0]),
+            (Misdeed::Count, Event::Hint(hint)) => {
+                let value = hint.value().and_then(|value| value.as_u64());
+                let sum = controls::recall().unwrap_or(0) + value.unwrap_or(0);
+                controls::remember(&sum)?;
+                log::warn(format!("the sum is {sum}"));
+            }
+            _ => {}
+        }
+        if matches!(
+            (misdeed, &event),
+            (Misdeed::Skip, Event::Hint(_) | Event::NodeJoined(_))
+        ) {
+            decision.act(Transfer::over(job.hops[0].clone()));
         }
         // So that a later event comes even in a job with no node.
         if event == Event::Start && !is_due && !matches!(misdeed, Misdeed::None) {

@@ -1,7 +1,9 @@
 //! A policy that copies each change at once, but for the one flaw that its config names. `plugin check`
 //! must find each.
 
-use nodeferry_sdk::policy::{ChangeKind, Changes, Decision, Event, Hop, Job, Policy, Transfer};
+use nodeferry_sdk::policy::{
+    ChangeKind, Changes, Decision, Event, Hold, Hop, Job, Policy, Prune, Transfer,
+};
 use nodeferry_sdk::{Description, Error, Instant, NodeId, Plugin, Result, describe, json};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +34,8 @@ enum Flaw {
     KeepsEveryPath,
     Restless,
     Gambles,
+    FinishesAtOnce,
+    PrunesAll,
 }
 
 #[derive(Deserialize)]
@@ -92,6 +96,13 @@ impl Policy for Wrong {
             (Flaw::StopsAtAFailure, Event::PassFailed(_)) | (Flaw::StopsAtAFlush, Event::Flush) => {
                 state.stopped = true;
             }
+            (Flaw::FinishesAtOnce, Event::Start) => decision.act(Hold::new("save-*", ["done"])),
+            (Flaw::PrunesAll, Event::Settled(folders)) => {
+                decision.act(Prune::new(
+                    job.may_prune.clone(),
+                    folders.into_iter().map(|it| it.path),
+                ));
+            }
             (_, Event::Start) => state.started = now,
             (_, Event::NodeJoined(node)) => drop(state.first_node.get_or_insert(node)),
             (flaw, Event::Changed(batch)) => changed(flaw, state, batch, &mut decision),
@@ -113,6 +124,9 @@ fn changed(flaw: Flaw, state: &mut State, batch: Changes, decision: &mut Decisio
         Flaw::FirstNodeOnly if node.is_some() && node != state.first_node => return,
         Flaw::IgnoresOldChanges if changes.iter().all(|change| change.modified < state.started) => {
             return;
+        }
+        Flaw::FinishesAtOnce if changes.iter().any(|change| change.path == "save-7") => {
+            decision.act(Transfer::over(hop.clone()).groups(["save-7"]));
         }
         Flaw::NamesAStranger => node = Some("stranger".to_owned()),
         Flaw::OnlyAscii => {

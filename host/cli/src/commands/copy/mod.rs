@@ -15,14 +15,15 @@ use futures::StreamExt;
 use nodeferry_base::size::parse_rate;
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::Host;
-use nodeferry_cluster::config::{JobConfig, PluginConfig};
+use nodeferry_cluster::config::{JobConfig, PluginConfig, document};
 use nodeferry_cluster::copy::{self, Placement, Report, Transfer, Upload};
 use nodeferry_cluster::place::{Nodes, Place};
-use nodeferry_runtime::PluginSource;
+use nodeferry_runtime::{PluginSource, policy};
 use nodeferry_sync::{Cancel, Excludes, Links, Options, Route, Throttle};
 use places::Operand;
 use progress::Bar;
 
+pub(super) use self::places::{fleet_for, session_for};
 use crate::interrupt::Interrupt;
 use crate::session::Session;
 
@@ -90,13 +91,27 @@ pub(crate) struct SyncArgs {
     /// Keep going until Ctrl-C or SIGTERM, then flush
     #[arg(long, conflicts_with_all = ["dry_run", "checksum", "fsync", "container", "dereference"])]
     watch: bool,
-    /// What --watch copies and when: live, periodic, checkpoints, a .wasm file or oci://… [default: live]
+    /// What --watch copies and when: live, periodic, checkpoints, a .wasm file or oci://… [default:
+    /// checkpoints from nodes, and otherwise live]
     #[arg(long, value_name = "PLUGIN", requires = "watch")]
     policy: Option<String>,
+
+    /// The policy's config, in YAML or JSON, such as '{marker: .done}'
+    #[arg(long, value_name = "CONFIG", requires = "watch")]
+    policy_config: Option<String>,
+
+    /// Where the policy may delete what it no longer wants: node, driver or bucket. May be repeated
+    #[arg(long, value_name = "PLACE", requires = "watch", value_delimiter = ',', value_parser = prunable())]
+    prune: Vec<policy::Place>,
 }
 
-fn place() -> impl TypedValueParser<Value = Place> {
+pub(super) fn place() -> impl TypedValueParser<Value = Place> {
     OsStringValueParser::new().try_map(Place::parse)
+}
+
+fn prunable() -> impl TypedValueParser<Value = policy::Place> {
+    PossibleValuesParser::new(["node", "driver", "bucket"])
+        .try_map(|name| serde_json::from_value(name.into()))
 }
 
 fn route() -> impl TypedValueParser<Value = Route> {
@@ -149,25 +164,43 @@ impl SyncArgs {
                 "--upload takes an s3:// or gs:// URI, and {place} is none"
             )));
         }
+        let default = if matches!(from, Place::Node { .. }) {
+            "checkpoints"
+        } else {
+            "live"
+        };
+        let config = self
+            .policy_config
+            .as_deref()
+            .map(parse_policy_config)
+            .transpose()?;
         let plugin = PluginSource::typed(
-            self.policy.as_deref().unwrap_or("live"),
+            self.policy.as_deref().unwrap_or(default),
             &session.environment,
         );
         Ok(JobConfig {
             from,
             to,
             upload: self.upload,
-            policy: PluginConfig {
+            policy: Some(PluginConfig {
                 plugin,
-                ..PluginConfig::default()
-            },
+                config: config.unwrap_or_default(),
+                grants: None,
+            }),
+            restore: false,
+            may_skip: false,
             exclude: self.copy.exclude,
             delete: self.delete,
-            prune: Vec::new(),
+            prune: self.prune,
             route: self.copy.route,
             bandwidth: self.copy.bandwidth,
         })
     }
+}
+
+fn parse_policy_config(text: &str) -> Result<serde_json::Value> {
+    let value = document::parse(text.to_owned()).and_then(|document| document.decode());
+    value.map_err(|fault| fault.in_file(std::path::Path::new("--policy-config")))
 }
 
 impl Args {
@@ -257,18 +290,11 @@ async fn run(transfer: Transfer, upload: Option<Upload>, session: &Session) -> R
 
 /// Finds the nodes. `host` keeps the copy's ledgers.
 async fn plan(transfer: Transfer, host: &Arc<Host>, session: &Session) -> Result<Vec<copy::Leg>> {
-    if !transfer.names_nodes() {
-        session.refuse_server("neither place is on a node")?;
-        return transfer.plan(host, None).await;
-    }
     let source = transfer.source.clone();
     let destination = transfer.destination.clone();
-    let legs = async {
-        let cluster = session.site()?.cluster().await?;
-        transfer.plan(host, Some(&*cluster)).await
-    };
-    legs.await
-        .map_err(|error| source.explain(destination.explain(error)))
+    let cluster = fleet_for([&source, &destination], session).await?;
+    let legs = transfer.plan(host, cluster.as_deref()).await;
+    legs.map_err(|error| source.explain(destination.explain(error)))
 }
 
 /// Runs the legs under a progress bar, and tells of trouble as soon as a leg ends.

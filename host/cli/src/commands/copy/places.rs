@@ -1,9 +1,11 @@
 //! From the places that the user typed to a session and a cluster that can reach them.
 
 use std::ffi::OsString;
+use std::sync::Arc;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use nodeferry_base::{Error, Result};
+use nodeferry_cluster::Fleet;
 use nodeferry_cluster::place::{Nodes, Place, PlaceError};
 
 use crate::session::Session;
@@ -36,7 +38,7 @@ impl Operand {
 
 /// With no config file, `-n` or server, the places choose the namespace. Otherwise the cluster
 /// checks that they agree with its own.
-pub(super) fn session_for(places: [&Place; 2], session: &Session) -> Result<Session> {
+pub(crate) fn session_for(places: [&Place; 2], session: &Session) -> Result<Session> {
     let on_nodes = places
         .into_iter()
         .filter(|place| matches!(place, Place::Node { .. }));
@@ -66,4 +68,23 @@ pub(super) async fn pin(place: &mut Place, session: &Session) -> Result<()> {
         *word = node.id.to_string();
     }
     Ok(())
+}
+
+/// Opens the cluster, if one of the places is on a node.
+pub(crate) async fn fleet_for(
+    places @ [source, destination]: [&Place; 2],
+    session: &Session,
+) -> Result<Option<Arc<dyn Fleet>>> {
+    if !places
+        .iter()
+        .any(|place| matches!(place, Place::Node { .. }))
+    {
+        return session
+            .refuse_server("neither place is on a node")
+            .map(|()| None);
+    }
+    let cluster = async { session.site()?.cluster().await }.await;
+    cluster
+        .map(Some)
+        .map_err(|error| source.explain(destination.explain(error)))
 }

@@ -11,6 +11,7 @@ use futures::future::{join, join_all};
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::node::{Exec, NodeError, NodeLink, SIDE_BY_SIDE, Stream};
 use nodeferry_cluster::place::Nodes;
+use nodeferry_runtime::Node;
 use print::{Piece, Printer};
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -34,7 +35,8 @@ pub(crate) struct Args {
     /// The node's id or address
     #[arg(required_unless_present = "all")]
     node: Option<String>,
-    /// Run on every node at once, and prefix each line with its node
+    /// Run on every node at once, and prefix each line with its node. Each gets NODEFERRY_RANK,
+    /// NODEFERRY_NODES and NODEFERRY_HEAD_ADDRESS
     #[arg(long, conflicts_with_all = ["node", "tty"])]
     all: bool,
     /// Pass standard input to the command
@@ -69,7 +71,18 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         .map(|program| program.to_string_lossy())
         .unwrap_or_default();
     let cluster = session.site()?.cluster_to_run(&program).await?;
-    let links = NodeLink::to_each(&*cluster, &nodes, args.container.as_deref()).await?;
+    let mut nodes = NodeLink::running(&*cluster, &nodes).await?;
+    nodes.sort_by(|a, b| a.id.cmp(&b.id));
+    let variables: Vec<_> = (0..nodes.len())
+        .map(|rank| {
+            if args.all {
+                variables_of(rank, &nodes)
+            } else {
+                Vec::new()
+            }
+        })
+        .collect();
+    let links = NodeLink::to_these(&*cluster, nodes, args.container.as_deref()).await;
     let mut input = Vec::new();
     if args.all && args.stdin {
         // Nodes read at their own pace, and none may hold up another.
@@ -92,7 +105,13 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         connecting,
         cancel,
     };
-    let ended = join_all(links.into_iter().map(|(node, link)| run.on(node, link))).await;
+    let ended = join_all(
+        links
+            .into_iter()
+            .zip(variables)
+            .map(|((node, link), variables)| run.on(node, link, variables)),
+    )
+    .await;
 
     match printer.finish().await {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(BROKEN_PIPE.into()),
@@ -113,6 +132,27 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         .into())
 }
 
+type Variables = Vec<(String, String)>;
+
+/// Returns what tells one of `nodes` its place among them. The first is the head.
+fn variables_of(rank: usize, nodes: &[Node]) -> Variables {
+    let head = nodes.first().and_then(|head| {
+        head.internal_addresses
+            .iter()
+            .chain(&head.external_addresses)
+            .next()
+    });
+    let variables = [
+        ("NODEFERRY_RANK", Some(rank.to_string())),
+        ("NODEFERRY_NODES", Some(nodes.len().to_string())),
+        ("NODEFERRY_HEAD_ADDRESS", head.map(ToString::to_string)),
+    ];
+    variables
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+        .collect()
+}
+
 struct Run<'a> {
     args: &'a Args,
     json: bool,
@@ -125,13 +165,17 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    async fn on(&self, node: String, link: Result<NodeLink>) -> Ended {
+    async fn on(&self, node: String, link: Result<NodeLink>, variables: Variables) -> Ended {
         let (output, pieces) = mpsc::channel(4);
         let mut ended = Ended {
             node,
             ..Ended::default()
         };
-        let (result, ()) = join(self.exec(link, output), self.show(pieces, &mut ended)).await;
+        let (result, ()) = join(
+            self.exec(link, variables, output),
+            self.show(pieces, &mut ended),
+        )
+        .await;
         ended.exit_code = match &result {
             Ok(code) => *code,
             Err(error) => NodeError::exit_code(error).unwrap_or(OWN_FAILURE),
@@ -148,7 +192,12 @@ impl Run<'_> {
         ended
     }
 
-    async fn exec(&self, link: Result<NodeLink>, output: mpsc::Sender<Piece>) -> Result<u8> {
+    async fn exec(
+        &self,
+        link: Result<NodeLink>,
+        variables: Variables,
+        output: mpsc::Sender<Piece>,
+    ) -> Result<u8> {
         let link = link?;
         // Before the terminal turns raw, so that Ctrl-C can still stop a connection that hangs.
         let connect = async {
@@ -170,6 +219,7 @@ impl Run<'_> {
         let (input, stdin) = mpsc::channel(4);
         let stdin = self.args.stdin.then_some(stdin);
         let exec = Exec {
+            variables,
             argv: self.args.command.clone(),
             stdin,
             terminal,

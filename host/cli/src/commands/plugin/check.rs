@@ -98,6 +98,8 @@ fn policy_check(subject: &Subject, job: Option<&str>) -> Result<PolicyCheck> {
         subject.policy_config(job.map(|(_, job)| job)),
         limits,
     );
+    let policy = policy
+        .and_then(|policy| policy.granted(job.and_then(|(_, job)| job.policy().grants.as_ref())));
     let policy = policy.map_err(|error| without_config(error.into(), subject))?;
     match job {
         Some((name, job)) => PolicyCheck::of_job(policy, name, job),

@@ -74,7 +74,7 @@ impl Subject {
             config
                 .sync
                 .values()
-                .any(|job| same(&job.policy.plugin, &source))
+                .any(|job| same(&job.policy().plugin, &source))
         };
         let is_meant = config.file.is_some() && (session.names_file() || is_named);
         Ok(Self {
@@ -108,7 +108,7 @@ impl Subject {
     pub(super) fn job(&self, name: Option<&str>) -> Result<Option<(&String, &JobConfig)>> {
         let mut jobs = self.file.iter().flat_map(|config| &config.sync);
         let Some(name) = name else {
-            return Ok(jobs.find(|(_, job)| same(&job.policy.plugin, self.plugin.source())));
+            return Ok(jobs.find(|(_, job)| same(&job.policy().plugin, self.plugin.source())));
         };
         let missing = || {
             Error::usage(format!(
@@ -123,7 +123,7 @@ impl Subject {
     pub(super) fn policy_config(&self, job: Option<&JobConfig>) -> Value {
         self.given
             .clone()
-            .or_else(|| Some(job?.policy.config.clone()))
+            .or_else(|| Some(job?.policy().config.clone()))
             .unwrap_or_default()
     }
 

@@ -152,9 +152,9 @@ async fn check_policies(cluster: &Cluster) -> Result<()> {
     for (name, job) in &config.sync {
         let plugin = cluster
             .host()
-            .load_plugin(&job.policy.plugin, &config)
+            .load_plugin(&job.policy().plugin, &config)
             .await?;
-        Policy::new(plugin, job.policy.config.clone(), config.limits.clone())
+        Policy::new(plugin, job.policy().config.clone(), config.limits.clone())
             .map_err(|error| Error::from(error).context(format_args!("job {name}")))?;
     }
     Ok(())

@@ -72,7 +72,7 @@ fn paths(written: &Value, config: &Config) -> Vec<String> {
     let policies = config
         .sync
         .iter()
-        .map(|(name, job)| (format!("/sync/{name}/policy"), &job.policy.plugin));
+        .map(|(name, job)| (format!("/sync/{name}/policy"), &job.policy().plugin));
     let plugins = policies.chain([("/provider".to_owned(), &config.provider.plugin)]);
     let plugins = plugins.filter(|(_, source)| matches!(source, PluginSource::File(_)));
     let credentials = written["credentials"]

@@ -114,7 +114,7 @@ impl Driver {
             self.state.set_followed(key, true, self.now);
             self.state.touched(key, Paths::All, Vec::new(), self.now);
         }
-        self.state.nodes_listed();
+        self.state.nodes_listed(self.now);
     }
 
     /// Changes a place's files, and has its watcher see what changed.
@@ -186,6 +186,8 @@ impl Driver {
         let tree = &self.trees[DRIVER];
         let holds = &self.state.rules().in_root;
         let describe = |path: RelativePath| Checkpoint {
+            is_file: false,
+            record: None,
             proof: if tree.inside(&path).any(|(file, _)| holds.is_marker(file)) {
                 Proof::Declared
             } else {
@@ -325,14 +327,14 @@ impl Driver {
 
     /// The policy: it asks for whatever it hears of.
     fn send_what_changed(&mut self, source: usize) {
-        let lane = self.state.lane_mut(self.lanes[&source]);
         let paths = Some(
-            lane.take_untold()
+            self.state
+                .take_untold(self.lanes[&source], self.now)
                 .iter()
                 .filter_map(|change| for_policy(&change.path))
                 .collect(),
         );
-        let LaneId { hop, node } = lane.id.clone();
+        let LaneId { hop, node } = self.state.lane(self.lanes[&source]).id.clone();
         let joined = node.iter().cloned().collect();
         let transfer = policy::Transfer {
             hop,
@@ -346,6 +348,7 @@ impl Driver {
             &Orders::new(&[Action::Transfer(transfer)], &joined)
                 .unwrap()
                 .transfers,
+            self.now,
         );
     }
 
@@ -399,7 +402,7 @@ impl Driver {
         let flushed = self.flush_lane(source);
         self.state.departing_node_flushed(key, &flushed);
         let last = self.state.report_fate(key, &before, self.now);
-        self.state.close_lane(key, last);
+        self.state.close_lane(key, last, self.now);
         self.state.forget_lane(key);
         self.lanes.remove(&source);
         self.tasks.retain(|(own, _)| *own != source);

@@ -1,12 +1,13 @@
 //! Checks a policy on simulated timelines. No file moves, and no time passes.
 
+mod commits;
 mod simulation;
 mod timeline;
 
 use nodeferry_base::Result;
 use nodeferry_cluster::config::JobConfig;
 use nodeferry_jobs::rehearsal;
-use nodeferry_runtime::policy::{Event, Hop, Job};
+use nodeferry_runtime::policy::{Event, Hop, Job, Place};
 use nodeferry_runtime::{ErrorKind, Policy};
 
 use self::simulation::{Habits, Simulation};
@@ -14,7 +15,7 @@ use self::timeline::Timeline;
 use super::{Checked, Miss, Rule, Verdict, skip};
 
 const START: Rule = Rule::new("start", "it accepts the job");
-const TIMELINES: [(Rule, Timeline); 8] = [
+const TIMELINES: [(Rule, Timeline); 10] = [
     (
         Rule::new(
             "delivery",
@@ -54,12 +55,27 @@ const TIMELINES: [(Rule, Timeline); 8] = [
     ),
     (
         Rule::new(
+            "holds",
+            "a folder that it holds goes once it is finished, and not before",
+        ),
+        Timeline::Holds,
+    ),
+    (
+        Rule::new("prunes", "it never asks to prune the newest checkpoint"),
+        Timeline::Prunes,
+    ),
+    (
+        Rule::new(
             "backlog",
             "it stays within its limits under 5,000 changes at once",
         ),
         Timeline::Backlog,
     ),
 ];
+const COMMITS: Rule = Rule::new(
+    "commits",
+    "it never calls a checkpoint complete while that is being written",
+);
 const TIMERS: Rule = Rule::new(
     "timers",
     "it never answers a timer by asking for one that is due already",
@@ -109,13 +125,14 @@ impl PolicyCheck {
             let rest = TIMELINES
                 .iter()
                 .map(|(rule, _)| *rule)
-                .chain([TIMERS, REPEATABLE]);
+                .chain([COMMITS, TIMERS, REPEATABLE]);
             return rest.for_each(|rule| report(rule.verdict(skip("`start` failed"))));
         };
         let mut habits = Habits::default();
         for (rule, timeline) in TIMELINES {
             report(rule.verdict(self.play(timeline, &jobs, &mut habits).await));
         }
+        report(COMMITS.verdict(commits::check(&self.policy, &jobs).await));
         for (rule, lapse) in [(TIMERS, habits.restless), (REPEATABLE, habits.fickle)] {
             report(rule.verdict(lapse.map_or(Ok(()), |lapse| Err(Miss::Broken(lapse)))));
         }
@@ -127,11 +144,17 @@ impl PolicyCheck {
         for job in &self.jobs {
             match self
                 .policy
-                .decide(job, &[], simulation::dawn(), &Event::Start)
+                .decide(
+                    job,
+                    &[],
+                    simulation::dawn(),
+                    &Event::Start,
+                    &Default::default(),
+                )
                 .await
             {
                 Ok(decision) => {
-                    rehearsal::vet(&decision.actions, &[].into())?;
+                    rehearsal::vet(&decision, &[].into())?;
                     accepted.push(job);
                 }
                 Err(error) if error.kind() == ErrorKind::InvalidConfig => {
@@ -159,6 +182,11 @@ impl PolicyCheck {
             return skip("the job has no nodes");
         }
         for job in jobs {
+            let mut job = job.clone();
+            if matches!(timeline, Timeline::Prunes) && job.may_prune.is_empty() {
+                job.may_prune.push(Place::Driver);
+            }
+            let job = &job;
             let mut simulation = Simulation::new(&self.policy, job, habits);
             timeline
                 .play(&mut simulation)

@@ -1,11 +1,12 @@
 //! Plays the host's part in one job: keeps what is outstanding, and ends each pass that is asked for.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use nodeferry_jobs::rehearsal::{self, BATCH};
 use nodeferry_runtime::policy::{
-    Action, Change, Changes, Event, Hop, Job, JobPath, Pass, Transfer,
+    Action, Change, Changes, Event, Hold, Hop, Job, JobPath, Pass, Place, Reach, Transfer,
 };
 use nodeferry_runtime::{NodeId, Policy};
 
@@ -34,6 +35,13 @@ pub(super) struct Simulation<'a> {
     pub repeats: bool,
     /// How many of the next passes fail before they succeed.
     pub failures: usize,
+    /// The holds in force, and each path that has been pruned or asked for as a group.
+    pub holds: Vec<Hold>,
+    pub pruned: Vec<JobPath>,
+    pub grouped: Vec<JobPath>,
+    /// A folder that only a transfer of it as a group can move.
+    pub held: Option<JobPath>,
+    remembered: Arc<[u8]>,
     state: Vec<u8>,
     wake_at: Option<SystemTime>,
     joined: BTreeSet<NodeId>,
@@ -65,12 +73,28 @@ impl<'a> Simulation<'a> {
             now,
             repeats: true,
             failures: 0,
+            holds: Vec::new(),
+            pruned: Vec::new(),
+            grouped: Vec::new(),
+            held: None,
+            remembered: Arc::default(),
             state,
             wake_at,
             joined,
             outstanding,
             asked,
         }
+    }
+
+    pub(super) fn starts_at_nodes_with_judge(&self) -> bool {
+        self.job.hops.contains(&Hop::NodeToDriver)
+            && !self.policy.plugin().optional_interfaces().is_empty()
+    }
+
+    /// Whether it may prune anywhere but on the nodes, where the newest checkpoint may go too.
+    pub(super) fn may_lose_last_copy(&self) -> bool {
+        self.job.may_prune.iter().any(|place| *place != Place::Node)
+            && self.job.hops.first() == Some(&Hop::NodeToDriver)
     }
 
     pub(super) fn hears_of_settled_folders(&self) -> bool {
@@ -185,7 +209,14 @@ impl<'a> Simulation<'a> {
     pub(super) async fn tell(&mut self, event: Event) -> Checked {
         self.now += Duration::from_millis(1);
         let during = |miss: Miss| miss.during(format!("at `{}`", name(&event)));
-        let decide = || self.policy.decide(self.job, &self.state, self.now, &event);
+        let reach = Reach {
+            remembered: self.remembered.clone(),
+            ..Reach::default()
+        };
+        let decide = || {
+            self.policy
+                .decide(self.job, &self.state, self.now, &event, &reach)
+        };
         let decision = decide().await.map_err(|error| during(error.into()))?;
         if self.repeats && self.habits.fickle.is_none() && decide().await.as_ref() != Ok(&decision)
         {
@@ -195,19 +226,29 @@ impl<'a> Simulation<'a> {
                 name(&event)
             ));
         }
-        rehearsal::vet(&decision.actions, &self.joined).map_err(|error| during(error.into()))?;
+        rehearsal::vet(&decision, &self.joined).map_err(|error| during(error.into()))?;
         (self.state, self.wake_at) = (decision.state, decision.wake_at);
-        self.asked.extend(
-            decision
-                .actions
-                .into_iter()
-                .filter_map(|action| match action {
-                    Action::Transfer(transfer) if transfer.paths != Some(Vec::new()) => {
-                        Some(transfer)
-                    }
-                    _ => None,
-                }),
-        );
+        if let Some(value) = decision.controls.remembered {
+            self.remembered = value.into();
+        }
+        for action in decision.actions {
+            match action {
+                Action::Transfer(transfer) if transfer.paths == Some(Vec::new()) => {}
+                Action::Transfer(transfer) => {
+                    self.grouped.extend(
+                        transfer
+                            .paths
+                            .iter()
+                            .flatten()
+                            .filter(|_| transfer.group)
+                            .cloned(),
+                    );
+                    self.asked.push_back(transfer);
+                }
+                Action::Hold(hold) => self.holds.push(hold),
+                Action::Prune(prune) => self.pruned.extend(prune.paths),
+            }
+        }
         Ok(())
     }
 
@@ -247,7 +288,7 @@ impl<'a> Simulation<'a> {
         Ok(())
     }
 
-    async fn run_passes(&mut self) -> Checked {
+    pub(super) async fn run_passes(&mut self) -> Checked {
         let mut idle = 0;
         while let Some(transfer) = self.asked.pop_front() {
             let is_meant = |(hop, node): &&Lane| {
@@ -298,9 +339,16 @@ impl<'a> Simulation<'a> {
             }))
             .await?;
         }
-        let moved = take(
-            self.outstanding.entry(lane).or_default(),
-            transfer.paths.as_deref(),
+        let outstanding = self.outstanding.entry(lane).or_default();
+        let held = self
+            .held
+            .clone()
+            .filter(|folder| !self.grouped.contains(folder));
+        let held = take(outstanding, Some(held.as_slice()));
+        let moved = take(outstanding, transfer.paths.as_deref());
+        outstanding.extend(
+            held.into_iter()
+                .map(|change| (change.path.as_bytes().to_vec(), change)),
         );
         let groups = transfer
             .paths

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use nodeferry_runtime::policy::{Change, ChangeKind, Event, Hint, JobPath, SettledFolder};
+use nodeferry_runtime::policy::{Change, ChangeKind, Event, Hint, Hold, JobPath, SettledFolder};
 
 use super::simulation::Simulation;
-use crate::check::Checked;
+use crate::check::{Checked, Miss, require};
 
 /// With names so long that no policy can keep them all in its state.
 const BACKLOG: usize = 5000;
@@ -29,6 +29,8 @@ pub(super) enum Timeline {
     Hints,
     Flush,
     Backlog,
+    Holds,
+    Prunes,
 }
 
 impl Timeline {
@@ -75,10 +77,13 @@ impl Timeline {
                         name: name.to_owned(),
                         path,
                         node: None,
+                        value: Some(serde_json::json!({"loss": 0.5})),
                     }))
                     .await?;
                 }
             }
+            Self::Holds => holds(job).await?,
+            Self::Prunes => prunes(job).await?,
             Self::Flush => {
                 job.write(&training(1, job.now)?).await?;
                 job.flush().await?;
@@ -164,8 +169,77 @@ async fn settled(job: &mut Simulation<'_>, steps: u64) -> Checked {
             modified,
             finished: true,
             unproven: false,
+            is_file: false,
         })
     };
     let folders = (1..=steps).map(folder).collect::<Checked<_>>()?;
     job.tell(Event::Settled(folders)).await
+}
+
+/// A folder that it holds is written slowly, and then finished in every way there is.
+async fn holds(job: &mut Simulation<'_>) -> Checked {
+    let is_plain = |hold: &&Hold| !hold.folders.contains(['[', '{', '\\']);
+    let Some(hold) = job
+        .holds
+        .iter()
+        .find(is_plain)
+        .filter(|_| !job.starts_at_nodes_with_judge())
+        .cloned()
+    else {
+        return Ok(());
+    };
+    let folder: JobPath = hold.folders.replace(['*', '?'], "7").parse()?;
+    let file = |name: &str, now| {
+        change(
+            format!("{folder}/{name}").as_bytes(),
+            ChangeKind::File,
+            1,
+            now,
+        )
+    };
+    job.held = Some(folder.clone());
+    job.write(&[
+        change(folder.as_bytes(), ChangeKind::Folder, 0, job.now)?,
+        file("weights", job.now)?,
+    ])
+    .await?;
+    job.run_passes().await?;
+    require(!job.grouped.contains(&folder), || {
+        format!("it called {folder} finished as its first file was written")
+    })?;
+
+    if let Some(marker) = hold.markers.first() {
+        job.held = None;
+        job.write(&[file(marker, job.now)?]).await?;
+    } else {
+        job.tell(Event::Hint(Hint {
+            name: "finished".to_owned(),
+            path: Some(folder),
+            node: None,
+            value: None,
+        }))
+        .await?;
+    }
+    job.settle().await?;
+    job.held = None;
+    Ok(())
+}
+
+async fn prunes(job: &mut Simulation<'_>) -> Checked {
+    const STEPS: u64 = 20;
+    settled(job, STEPS).await?;
+    let newest = format!("trial/checkpoint_{STEPS}");
+    let takes_newest =
+        |path: &&JobPath| std::path::Path::new(&newest).starts_with(path.to_string());
+    match job
+        .pruned
+        .iter()
+        .find(takes_newest)
+        .filter(|_| job.may_lose_last_copy())
+    {
+        Some(path) => Err(Miss::Broken(format!(
+            "it pruned {path}, and with it the newest checkpoint"
+        ))),
+        None => Ok(()),
+    }
 }

@@ -147,7 +147,7 @@ impl<'a, 'b> Planner<'a, 'b> {
         let is_trusted =
             |own: &&Record| own.role != Role::Unconfirmed && own.version.vouches_for(entry);
         let trusted = own.filter(is_trusted).filter(|_| !self.options.checksum);
-        if self.stays_pruned(entry, existing) {
+        if self.stays_pruned(entry, existing) || self.stays_left_out(entry, existing, own) {
             return;
         }
 
@@ -186,6 +186,17 @@ impl<'a, 'b> Planner<'a, 'b> {
             self.guard_earlier_version(&mut item, own);
         }
         self.plan.items.push(item);
+    }
+
+    /// Whether a commit has chosen another node's version of a file that has not changed since.
+    fn stays_left_out(
+        &self,
+        entry: &Entry,
+        existing: Option<&Entry>,
+        own: Option<&Record>,
+    ) -> bool {
+        own.is_some_and(|own| own.is_left_out(entry, existing))
+            && self.trees.folders.gathered.covers(&entry.path)
     }
 
     /// A flush takes no record's word for it that the conflicts folder still has the file.
@@ -245,7 +256,12 @@ impl<'a, 'b> Planner<'a, 'b> {
         {
             return false;
         }
-        let Some(folder) = self.trees.folders.finished.around(&entry.path) else {
+        let folders = &self.trees.folders;
+        let Some(folder) = folders
+            .finished
+            .around(&entry.path)
+            .or(folders.gathered.around(&entry.path))
+        else {
             return true;
         };
         let known = self
@@ -253,11 +269,9 @@ impl<'a, 'b> Planner<'a, 'b> {
             .filter(|(known, _)| *known == folder)
             .map(|(_, pruned)| pruned);
         let pruned = known.unwrap_or_else(|| {
-            self.trees
-                .source
-                .subtree(folder)
-                .iter()
-                .all(|entry| self.is_pruned(entry))
+            self.trees.source.subtree(folder).iter().all(|entry| {
+                self.is_pruned(entry) || self.stays_left_out(entry, None, self.record_of(entry))
+            })
         });
         self.group = Some((folder, pruned));
         pruned

@@ -28,6 +28,8 @@ impl<'a> Planner<'a, '_> {
         };
 
         let verdict = match own.map(|own| own.role) {
+            // A committed checkpoint loses no file by itself.
+            _ if self.trees.folders.gathered.covers(&extra.path) => return,
             Some(Role::Released | Role::Unconfirmed) => return,
             Some(Role::Shared | Role::Diverted | Role::Claimed) => Verdict::Forget,
             _ if !self.trees.allows_deletion(self.options) => return,

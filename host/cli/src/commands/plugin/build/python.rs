@@ -30,6 +30,7 @@ pub(super) fn build(folder: &Path, kind: Kind, tools: &Tools, component: &Path) 
     }
     let world = match kind {
         Kind::Provider => "node-provider",
+        Kind::Policy if judges_checkpoints(folder) => "checkpoint-policy",
         Kind::Policy => "sync-policy",
     };
     let mut tool = Command::new(tool(tools)?);
@@ -47,6 +48,14 @@ pub(super) fn build(folder: &Path, kind: Kind, tools: &Tools, component: &Path) 
         .arg(component);
     output::note(format_args!("Building {}.py with {TOOL}.", kind.name()));
     attend(&mut tool).map(drop)
+}
+
+/// Whether policy.py defines the name that the tool takes for that export.
+fn judges_checkpoints(folder: &Path) -> bool {
+    let source = std::fs::read_to_string(folder.join("policy.py")).unwrap_or_default();
+    source
+        .lines()
+        .any(|line| !line.starts_with([' ', '#']) && line.contains("Checkpoints ="))
 }
 
 fn tool(tools: &Tools) -> Result<PathBuf> {
