@@ -13,10 +13,12 @@ from waiting import PATIENCE_SECONDS
 
 class Driver(Host):
     def output(self, *arguments, **variables):
-        """Runs a command that has to succeed."""
+        """Runs a command that has to succeed, and adds what it printed to commands.log."""
         outcome = self.run(*arguments, **variables)
+        said = outcome.stdout + outcome.stderr
+        with (self.folder / "commands.log").open("a") as log:
+            log.write(f"$ nodeferry {' '.join(arguments)}\n{said}")
         if outcome.code != 0:
-            said = outcome.stdout + outcome.stderr
             raise Failure(f"`{' '.join(arguments)}` exited with {outcome.code}: {said}")
         return outcome.stdout
 
@@ -73,8 +75,11 @@ class Attempt:
     def is_saving(self):
         return len(self.events("saving")) > len(self.events("saved"))
 
-    def last_lines(self, count=120):
-        return "\n".join(self._log.read_text().splitlines()[-count:])
+    def last_lines(self):
+        """Leaves out the frames of tracebacks, which would push out the first rank's error."""
+        lines = self._log.read_text().splitlines()
+        telling = [line for line in lines if re.search(r"progress: |Error|Exception|exited", line)]
+        return "\n".join((telling or lines)[-30:])
 
     def stop(self, after_seconds=0):
         self._listener.join(after_seconds)

@@ -73,6 +73,10 @@ class Scenario:
         self.log(f"  up has returned, and the driver's newest is {newest}")
         if newest < known:
             raise Failure(f"the driver had {known} before `up`, and has {newest} after it")
+        # Trainer would load one that lacks a lost rank's part. Only the first may, since no
+        # earlier one tells how many parts to expect.
+        if newest.step > 1:
+            self._check_has_whole(self.on_driver, newest)
         self._train(newest, steps)
 
     def finish(self):
@@ -104,7 +108,7 @@ class Scenario:
             wait_for(what, holds, pause=0.01)
         except TimeoutError as error:
             status = self.driver.run("status")
-            said = f"{self.attempt.last_lines(20)}\n{status.stdout}{status.stderr}"
+            said = f"{self.attempt.last_lines()}\n{status.stdout}{status.stderr}"
             raise Failure(f"{error}. The training, and then `status`, said:\n{said}") from error
 
     def train_for(self, seconds):
