@@ -15,7 +15,7 @@ use serde::Serialize;
 
 /// One line of a result.
 pub(crate) fn line(text: impl Display) -> Result<()> {
-    write_result(&printable(&text.to_string()))
+    write_result(&printable(text.to_string()))
 }
 
 pub(crate) fn json(value: &impl Serialize) -> Result<()> {

@@ -2,7 +2,6 @@ use std::sync::{Arc, OnceLock};
 
 use nodeferry_base::{Environment, Result, StateFolder};
 use nodeferry_bucket::{Bucket, BucketUrl};
-use nodeferry_registry;
 use nodeferry_registry::{Registries, Trust};
 use nodeferry_runtime::{Grants, Plugin, PluginSource, Policy, Runtime};
 use nodeferry_transport::kubernetes::{Api, Settings};

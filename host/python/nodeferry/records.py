@@ -139,4 +139,5 @@ class Restored:
 
     @classmethod
     def _of(cls, reply: Mapping[str, Any]) -> Restored:
-        return cls([Checkpoint._of(it) for it in reply["checkpoints"]], reply["warnings"])
+        warnings = [text for it in [reply, *reply["transfers"]] for text in it["warnings"]]
+        return cls([Checkpoint._of(it) for it in reply["checkpoints"]], warnings)

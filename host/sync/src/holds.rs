@@ -182,9 +182,17 @@ impl Holds {
     pub fn classify(&self, listing: &Listing, groups: &[RelativePath]) -> Classified {
         let groups: Subtrees = groups.iter().cloned().collect();
         let entries = listing.entries();
-        let recognizer = self
+        let mut recognizer = self
             .recognizer()
-            .filter(|_| listing.survey.shape == Shape::Folder);
+            .filter(|_| listing.survey.shape == Shape::Folder)
+            .cloned();
+        if let Some(recognizer) = &mut recognizer {
+            entries
+                .iter()
+                .filter(|entry| entry.is_folder())
+                .for_each(|folder| _ = recognizer.learn_container(&folder.path));
+        }
+        let recognizer = recognizer.as_ref();
         let signs = |it: &Recognizer| {
             entries
                 .iter()

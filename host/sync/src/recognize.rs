@@ -17,6 +17,9 @@ pub struct Patterns {
     pub files: Vec<String>,
     /// A folder that directly holds one of these is a checkpoint, whatever its own name.
     pub signs: Vec<String>,
+    /// These are no checkpoints, and nor is the folder above one of the `steps`.
+    pub containers: Vec<String>,
+    pub steps: Vec<String>,
     /// Exact names of the files that a bucket gets last.
     pub markers: Vec<String>,
 }
@@ -25,6 +28,8 @@ struct Compiled {
     folders: GlobSet,
     files: GlobSet,
     signs: GlobSet,
+    containers: GlobSet,
+    steps: GlobSet,
     markers: Vec<String>,
     _charge: Option<Charge>,
 }
@@ -38,6 +43,8 @@ pub struct Recognizer {
     folders: Arc<HashSet<RelativePath>>,
     /// The [`series_of`] each folder whose later steps are checkpoints too, even while they are empty.
     series: Arc<HashSet<Vec<u8>>>,
+    /// The folders that have shown themselves to be none.
+    containers: Arc<HashSet<RelativePath>>,
 }
 
 impl std::fmt::Debug for Recognizer {
@@ -53,9 +60,13 @@ impl Recognizer {
             folders,
             files,
             signs,
+            containers,
+            steps,
             markers,
         } = patterns;
-        let all = folders.iter().chain(files).chain(signs).chain(markers);
+        let all = [folders, files, signs, containers, steps, markers]
+            .into_iter()
+            .flatten();
         let size = all.map(|glob| exclude::compiled_size(glob)).sum();
         let compile = |globs: &[String]| exclude::compile(globs.iter().map(String::as_str));
         let compiled = Compiled {
@@ -63,12 +74,15 @@ impl Recognizer {
             folders: compile(folders)?,
             files: compile(files)?,
             signs: compile(signs)?,
+            containers: compile(containers)?,
+            steps: compile(steps)?,
             markers: markers.clone(),
         };
         Ok(Self {
             compiled: Arc::new(compiled),
             folders: Arc::default(),
             series: Arc::default(),
+            containers: Arc::default(),
         })
     }
 
@@ -79,11 +93,30 @@ impl Recognizer {
         }
     }
 
-    /// From now on, so is every folder beside it whose name differs only in its numbers.
+    /// The same, and if it is named like a step, so is every folder beside it whose name differs only in its numbers.
     pub fn learn_series(&mut self, folder: &RelativePath) {
-        if !self.matches(folder, true) {
+        if !self.is_step(folder) {
+            self.learn(folder);
+        } else if !self.matches(folder, true) {
             Arc::make_mut(&mut self.series).insert(series_of(folder));
         }
+    }
+
+    fn is_step(&self, folder: &RelativePath) -> bool {
+        self.compiled
+            .steps
+            .is_match(OsStr::from_bytes(folder.name()))
+    }
+
+    /// Notes that `folder` exists. Returns the folder above it, if that has thereby ceased to be a checkpoint.
+    pub fn learn_container(&mut self, folder: &RelativePath) -> Option<RelativePath> {
+        let parent = folder.parent()?;
+        if !self.is_step(folder) || self.containers.contains(&parent) {
+            return None;
+        }
+        let was_checkpoint = self.matches(&parent, true);
+        Arc::make_mut(&mut self.containers).insert(parent.clone());
+        was_checkpoint.then_some(parent)
     }
 
     pub fn matches(&self, path: &RelativePath, is_folder: bool) -> bool {
@@ -91,15 +124,20 @@ impl Recognizer {
         if !is_folder {
             return self.compiled.files.is_match(name);
         }
-        self.compiled.folders.is_match(name)
+        if self.containers.contains(path) {
+            return false;
+        }
+        self.compiled.folders.is_match(name) && !self.compiled.containers.is_match(name)
             || self.folders.contains(path)
             || !self.series.is_empty() && self.series.contains(&series_of(path))
     }
 
     /// Returns the folder that `path` shows to be a checkpoint, if it is a sign.
     pub fn signed_by(&self, path: &RelativePath) -> Option<RelativePath> {
-        let is_sign = self.compiled.signs.is_match(OsStr::from_bytes(path.name()));
-        is_sign.then(|| path.parent()).flatten()
+        let name = OsStr::from_bytes(path.name());
+        let is_sign = self.compiled.signs.is_match(name);
+        let parent = (is_sign || self.compiled.files.is_match(name)).then(|| path.parent())??;
+        ((is_sign || self.is_step(&parent)) && !self.containers.contains(&parent)).then_some(parent)
     }
 
     /// Returns the outermost checkpoint that `path` is, or is in.
@@ -140,11 +178,14 @@ mod tests {
             folders: vec!["ckpt-*".into()],
             files: vec!["*.pt".into()],
             signs: vec!["*.shard".into()],
+            containers: vec!["*-dir".into()],
+            steps: vec!["{ckpt-,step_}[0-9]*".into()],
             markers: Vec::new(),
         };
         let mut recognizer = Recognizer::new(&patterns, None).unwrap();
         recognizer.learn_series(&path("a/step_9"));
         recognizer.learn(&path("a/trial_1"));
+        recognizer.learn_container(&path("ckpt-run/ckpt-1"));
         for (file, checkpoint) in [
             ("a/ckpt-1/inner/0.shard", Some("a/ckpt-1")),
             ("a/any/0.shard", Some("a/any")),
@@ -153,8 +194,12 @@ mod tests {
             ("a/ckpt-1", None),
             ("a/step_10/model.pt", Some("a/step_10")),
             ("b/step_10/notes", None),
+            ("b/step_10/model.pt", Some("b/step_10")),
             ("a/trial_1/notes", Some("a/trial_1")),
             ("a/trial_2/notes", None),
+            ("ckpt-dir/train.log", None),
+            ("ckpt-run/train.log", None),
+            ("ckpt-run/ckpt-2/w", Some("ckpt-run/ckpt-2")),
         ] {
             assert_eq!(
                 recognizer.around(&path(file), false),

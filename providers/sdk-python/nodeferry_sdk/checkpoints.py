@@ -17,12 +17,23 @@ from .errors import reporting_panics
 
 def patterns(
     folders: Iterable[str] = (),
+    *,
     files: Iterable[str] = (),
     signs: Iterable[str] = (),
+    containers: Iterable[str] = (),
+    steps: Iterable[str] = (),
     markers: Iterable[str] = (),
 ) -> wit.Patterns:
     """Globs for the names of checkpoints, and the names that a bucket gets last."""
-    return wit.Patterns(list(folders), list(files), list(signs), list(markers), [])
+    return wit.Patterns(
+        list(folders),
+        list(files),
+        list(signs),
+        list(containers),
+        list(steps),
+        list(markers),
+        [],
+    )
 
 
 def files(candidate: wit.Candidate) -> list[tuple[wit.Part, wit.File]]:

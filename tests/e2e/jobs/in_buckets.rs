@@ -133,10 +133,7 @@ fn pruning_takes_links_and_odd_names_but_spares_what_someone_else_wrote() {
     save(&rig.out(0).join("ckpt_2"));
     let left = ["ckpt_1/eval.json", "ckpt_2/.done", "ckpt_2/weights"];
     wait_until("the first is pruned", || minio.names("run") == left);
-    assert_eq!(
-        [names(&rig.out(0)), names(&rig.result(""))],
-        [["ckpt_2"]; 2]
-    );
+    assert_eq!([names(&rig.out(0)), rig.visible()], [["ckpt_2"]; 2]);
 }
 
 #[test]

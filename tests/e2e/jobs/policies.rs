@@ -123,7 +123,7 @@ fn nothing_is_pruned_until_the_newer_checkpoint_is_in_the_bucket() {
     // A flush ends with a round of pruning.
     rig.sandbox.run(&["flush"]).exits(1);
     assert_eq!(
-        [names(&rig.out(0)), names(&rig.result(""))],
+        [names(&rig.out(0)), rig.visible()],
         [["ckpt_1", "ckpt_2"]; 2]
     );
 
@@ -131,10 +131,7 @@ fn nothing_is_pruned_until_the_newer_checkpoint_is_in_the_bucket() {
     wait_until("the bucket keeps one", || {
         minio.names("run") == ["ckpt_2/.done", "ckpt_2/weights"]
     });
-    assert_eq!(
-        [names(&rig.out(0)), names(&rig.result(""))],
-        [["ckpt_2"]; 2]
-    );
+    assert_eq!([names(&rig.out(0)), rig.visible()], [["ckpt_2"]; 2]);
 }
 
 #[test]

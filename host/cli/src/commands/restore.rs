@@ -64,6 +64,7 @@ pub(super) fn conclude(
         .unwrap_or_default();
     warnings
         .iter()
+        .chain(transfers.iter().flat_map(|it| &it.warnings))
         .for_each(|warning| tracing::warn!("{whose}{warning}"));
     let mut errors = transfers
         .iter()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use nodeferry_base::{Code, Error, ErrorKind, Result};
-use nodeferry_sync::{Cancel, Ledger, Links, Location, Options, RelativePath, Scope};
+use nodeferry_sync::{Cancel, Ledger, Links, Location, Options, Purpose, RelativePath, Scope};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
@@ -37,6 +37,8 @@ pub struct Delivered {
     pub node: Option<String>,
     pub files: u64,
     pub bytes: u64,
+    /// One for each file that was in the way, and has been kept.
+    pub warnings: Vec<String>,
     pub error: Option<String>,
 }
 
@@ -72,7 +74,7 @@ pub async fn restore(
     let verified = Verified::find(std::slice::from_ref(source), host, cluster, cancel).await?;
     if verified.chosen.is_empty() {
         let message = format!(
-            "{source} has no checkpoint that a job has committed. `nodeferry sync` copies other files"
+            "{source} has no checkpoint that a job has committed. Name the folder that holds them, or use `nodeferry sync`"
         );
         return Err(Error::new(ErrorKind::NotFound, message));
     }
@@ -272,6 +274,7 @@ impl Verified {
                 placement: Placement::Onto,
                 container: None,
                 options: Options {
+                    purpose: Purpose::Restore,
                     links: Links::Keep,
                     ..options.clone()
                 },
@@ -285,6 +288,7 @@ impl Verified {
             for report in copy::run(legs, cancel).collect::<Vec<_>>().await {
                 let total = delivered.entry(report.node.clone()).or_default();
                 total.node = report.node;
+                total.warnings.extend_from_slice(&report.summary.warnings);
                 total.files += report.summary.files;
                 total.bytes += report.summary.bytes;
                 let changed = report

@@ -13,7 +13,12 @@ mod tests {
 
     fn every_key() -> Value {
         let text = include_str!("../../../../tests/fixtures/0.1/nodeferry.yaml");
-        document::parse(text.to_owned()).unwrap().decode().unwrap()
+        let mut config: Value = document::parse(text.to_owned()).unwrap().decode().unwrap();
+        let job = &mut config["sync"]["results"];
+        job["restore"] = json!(true);
+        job["may_skip"] = json!(true);
+        job["policy"]["grants"] = json!({"read": {"files": ["*.json"], "bytes": "1MB"}});
+        config
     }
 
     fn decode(config: &Value) -> Result<Config, String> {

@@ -74,7 +74,7 @@ fn job_gets_its_values_and_its_defaults() {
     );
     assert_eq!(
         job.policy().plugin,
-        PluginSource::BuiltIn("periodic".into())
+        PluginSource::BuiltIn("checkpoints".into())
     );
 }
 

@@ -20,7 +20,7 @@ use crate::members::Member;
 
 /// Every container of a pod can write here, even with a read-only root.
 const SIGNAL: &str = "/dev/shm/nodeferry-ended";
-const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Controller {
     /// Returns the pods of `flush` that are waiting for one. None is let go by a flush of only some jobs.

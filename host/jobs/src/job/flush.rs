@@ -36,6 +36,11 @@ pub(crate) async fn flush_jobs(jobs: &[Arc<Job>], flush: &Flush) -> Vec<Flushed>
             let mut flushed = job.flush_once(flush).await;
             job.audit(flush, &mut flushed).await;
             _ = timeout(PATIENCE, job.settle_and_prune()).await;
+            let warning = job.read(|state, _| state.nothing_to_prune());
+            flushed
+                .first_mut()
+                .into_iter()
+                .for_each(|hop| hop.warnings.extend(warning.clone()));
             flushed
         };
         join_all(jobs.iter().map(flush_and_prune)).await.concat()

@@ -349,12 +349,16 @@ pub(crate) fn compile(
         folders,
         files,
         signs,
+        containers,
+        steps,
         markers,
     } = asked;
     let patterns = Patterns {
         folders,
         files,
         signs,
+        containers,
+        steps,
         markers,
     };
     let recognizer = Recognizer::new(&patterns, memory)?;

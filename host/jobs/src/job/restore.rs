@@ -41,9 +41,20 @@ impl Job {
             .into_iter()
             .filter(|lane| lane.id.node.is_some())
             .collect();
-        self.look_and_gather(&lanes, LONGEST_QUIET).await;
-        let unfinished = self.read(|state, _| {
-            Vec::from_iter(lanes.iter().flat_map(|lane| state.unfinished(lane.key)))
+        for attempt in 1..=ATTEMPTS {
+            self.look_and_gather(&lanes, LONGEST_QUIET).await;
+            // A node that has just been lost fails a round or two while it is still listed.
+            if !self.read(|state, _| state.has_failed_round()) {
+                break;
+            }
+            sleep(backoff(attempt + 1)).await;
+        }
+        let unfinished = self.read(|state, now| {
+            Vec::from_iter(
+                lanes
+                    .iter()
+                    .flat_map(|lane| state.unfinished(lane.key, now)),
+            )
         });
         if let Some(last) = unfinished
             .iter()
@@ -100,7 +111,7 @@ impl Job {
     async fn set_abandoned_aside(&self, lane: &Lane) -> Result<Vec<String>> {
         let is_abandoned =
             |last: &SystemTime| last.elapsed().is_ok_and(|time| time >= ABANDONED_AFTER);
-        let unfinished = self.read(|state, _| state.unfinished(lane.key));
+        let unfinished = self.read(|state, now| state.unfinished(lane.key, now));
         let (abandoned, others): (Vec<_>, Vec<_>) = unfinished
             .into_iter()
             .partition(|(_, last)| last.as_ref().is_some_and(is_abandoned));
@@ -175,7 +186,7 @@ impl Job {
         let has =
             spawn_blocking(move || folder.scan(Some(&scanned), &Excludes::default())).await??;
         let unfinished: Vec<_> = self
-            .read(|state, _| state.unfinished(lane.key))
+            .read(|state, now| state.unfinished(lane.key, now))
             .into_iter()
             .map(|(path, _)| path)
             .collect();

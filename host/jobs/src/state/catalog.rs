@@ -90,6 +90,10 @@ impl JobState {
     }
 
     pub(super) fn enter_in_catalog(&mut self, committed: Committed) {
+        committed
+            .path
+            .ancestors()
+            .for_each(|folder| self.catalog.remove(&folder));
         self.recognize_again(&committed);
         self.catalog
             .committed
@@ -110,6 +114,7 @@ impl JobState {
         let mut files = save.files.iter().filter_map(|file| file.within(path));
         let is_signed = files.any(|file| recognizer.signed_by(&file).as_ref() == Some(path));
         for folder in self.plan.on_nodes(path).iter().chain([path]) {
+            recognizer.learn_container(folder);
             if is_signed {
                 recognizer.learn_series(folder);
             } else {
@@ -146,6 +151,16 @@ impl JobState {
             .filter(|(_, it)| it.delay.is_some())
             .map(|(path, _)| path.clone())
             .collect()
+    }
+
+    /// Returns a warning if the job may prune, and its policy has recognized nothing in all that has come.
+    pub(crate) fn nothing_to_prune(&self) -> Option<String> {
+        let has_any = !(self.catalog.committed.is_empty()
+            && self.pending.is_empty()
+            && self.sightings.is_empty());
+        let is_in_vain =
+            self.gathers() && self.source_found && !self.plan.job.may_prune.is_empty() && !has_any;
+        is_in_vain.then(|| format!("{}: nothing is pruned, since the policy has found no checkpoint. If there are some, give it their names", self.plan.name()))
     }
 
     /// Takes from `paths` what is pinned, and what a checkpoint that stays refers to. A pointer that is not

@@ -49,6 +49,8 @@ pub(crate) struct Delay {
     /// When time alone may change that.
     pub(crate) until: Option<SystemTime>,
     pub(crate) is_open: bool,
+    /// Whether it is one file.
+    pub(crate) is_single: bool,
     /// A checkpoint, by its path in the root, whose commit may change that.
     pub(crate) awaits: Option<RelativePath>,
     pub(crate) shape: Shape,
@@ -150,6 +152,14 @@ impl JobState {
         if !self.is_gathered_from(key) {
             return;
         }
+        let folders = self
+            .lane(key)
+            .outstanding
+            .untold()
+            .filter(|change| change.kind == ChangeKind::Folder);
+        for folder in Vec::from_iter(folders.map(|change| change.path.clone())) {
+            self.notice_container(key, &folder);
+        }
         let present = self
             .lane(key)
             .outstanding
@@ -168,6 +178,28 @@ impl JobState {
                 self.lane_mut(key).outstanding.mark_told(&path);
                 self.notice(key, &checkpoint, now);
             }
+        }
+    }
+
+    /// If `folder` shows the one above it to be no checkpoint, the policy is to hear of what else is in that.
+    fn notice_container(&mut self, key: LaneKey, folder: &RelativePath) {
+        let in_root = self.in_root(key, folder);
+        let Some((_, recognizer)) = &mut self.recognizer else {
+            return;
+        };
+        let container = recognizer.learn_container(folder);
+        in_root
+            .iter()
+            .for_each(|folder| _ = recognizer.learn_container(folder));
+        for key in Vec::from_iter(
+            self.current
+                .values()
+                .copied()
+                .filter(|_| container.is_some()),
+        ) {
+            self.announce(key, |outstanding| {
+                outstanding.retell(&container.iter().cloned().collect())
+            });
         }
     }
 
@@ -286,7 +318,9 @@ impl JobState {
             .filter(|(_, it)| !it.is_running && it.lanes.is_disjoint(&self.gathering));
         let (mut due, later): (Vec<_>, Vec<_>) =
             free.partition(|(_, it)| it.due.is_some_and(|due| due <= now.steady));
-        due.sort_by_cached_key(|(path, _)| std::cmp::Reverse(step(path.name())));
+        // Folders first: a node may have thousands of files that are named like checkpoints.
+        let is_file = |path| self.recognizer().is_some_and(|it| it.matches(path, false));
+        due.sort_by_cached_key(|(path, _)| (is_file(path), std::cmp::Reverse(step(path.name()))));
         let Some(lanes) = due.first().map(|(_, newest)| newest.lanes.clone()) else {
             return later
                 .iter()
@@ -366,10 +400,17 @@ impl JobState {
 
     pub(crate) fn round_ended(&mut self, round: Round, mut result: RoundResult, now: Now) {
         self.gathering.retain(|key| !round.lanes.contains(key));
+        let mut parents = BTreeSet::new();
         for subject in &round.subjects {
             let fate = result.fates.remove(&subject.in_root);
+            parents.extend(matches!(fate, Some(Fate::Home(_))).then(|| subject.in_root.parent()));
             self.settle_subject(subject, fate, round.began, now);
         }
+        // A pointer may go now, and a later step may have been compared with an older one.
+        let beside = self.pending.iter_mut().filter(|(path, it)| {
+            (it.delay.is_some() || it.is_running) && parents.contains(&path.parent())
+        });
+        beside.for_each(|(_, pending)| pending.due_by(now.steady));
         for (key, summary) in result.sent {
             self.report_sent(key, summary, round.began, now);
         }
@@ -461,13 +502,6 @@ impl JobState {
                         .affected_by(&Paths::from_iter([path.clone()]));
                     self.recheck(key, affected);
                 }
-                // Its pointer may go now, and a later step may have been compared with an older one.
-                let waiting = self.pending.iter_mut().filter(|(other, it)| {
-                    (it.delay.is_some() || it.is_running) && other.parent() == in_root.parent()
-                });
-                waiting
-                    .filter(|(other, _)| *other != in_root)
-                    .for_each(|(_, pending)| pending.due_by(now.steady));
                 committed
                     .into_iter()
                     .for_each(|committed| self.take_in_commit(committed));
@@ -500,12 +534,15 @@ impl JobState {
 
     /// The steps before a new commit may have been deleted at their sources, and may follow them now.
     fn recheck_rotated(&mut self, committed: &RelativePath) {
-        let earlier = self
+        if !self.plan.options.delete {
+            return;
+        }
+        let Some(previous) = self
             .catalog
             .before(committed)
-            .into_iter()
-            .filter(|_| self.plan.options.delete);
-        let Some(previous) = earlier.map(|it| it.path.clone()).next() else {
+            .first()
+            .map(|it| it.path.clone())
+        else {
             return;
         };
         for key in Vec::from_iter(self.current.values().copied()) {
@@ -570,6 +607,11 @@ impl JobState {
         self.pending
             .values()
             .any(|it| it.judged == 0 && lanes.iter().any(|key| it.lanes.contains(key)))
+    }
+
+    /// Whether the last round of some checkpoint has failed.
+    pub(crate) fn has_failed_round(&self) -> bool {
+        self.pending.values().any(|it| it.failures > 0)
     }
 
     pub(crate) fn set_flush_waiting(&mut self, is_waiting: bool) {

@@ -10,10 +10,13 @@ use nodeferry_sync::{RelativePath, is_log};
 
 use super::catalog::earlier_steps;
 use super::gathering::Subject;
-use super::{JobState, LaneKey};
+use super::{JobState, LaneKey, Now};
 
 /// A save that began up to this long after a node was seen to go may still have counted on it.
 const LOSS_SLACK: Duration = Duration::from_secs(30);
+
+/// With no node lost, a folder must have stood still this long to count as abandoned.
+const STALLED_AFTER: Duration = Duration::from_secs(30);
 
 /// What a save looks like from outside.
 #[derive(Clone, Debug, Default)]
@@ -251,8 +254,13 @@ impl JobState {
     }
 
     /// Returns the checkpoints that wait on a lane, by its names for them. Each comes with the time of its last
-    /// write if it has been abandoned: it is closed, will not become whole, and a node was lost since it began.
-    pub(crate) fn unfinished(&self, key: LaneKey) -> Vec<(RelativePath, Option<SystemTime>)> {
+    /// write if it has been abandoned: it is closed and will not become whole, and it is one file, or has
+    /// stalled, or a node was lost since it began.
+    pub(crate) fn unfinished(
+        &self,
+        key: LaneKey,
+        now: Now,
+    ) -> Vec<(RelativePath, Option<SystemTime>)> {
         let last_loss = self.departed.values().max().map(|time| time.0 + LOSS_SLACK);
         let own = self
             .pending
@@ -265,9 +273,180 @@ impl JobState {
                 .filter(|delay| !delay.is_open && delay.until.is_none());
             let span = stuck
                 .and_then(|delay| delay.shape.span)
-                .filter(|(first, _)| Some(*first) < last_loss);
+                .filter(|(first, last)| {
+                    Some(*first) < last_loss
+                        || *last + STALLED_AFTER < now.wall.0
+                        || stuck.is_some_and(|it| it.is_single)
+                });
             Some((self.on_lane(key, path)?, span.map(|(_, last)| last)))
         };
         own.filter_map(describe).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use nodeferry_cluster::checkpoints::{SavedFile, Saves};
+    use nodeferry_runtime::policy::Hop;
+
+    use super::*;
+    use crate::paths::tests::path;
+    use crate::state::record::JobRecord;
+    use crate::state::tests::{plan_and_rules, start_of_time};
+    use crate::status::{LaneId, Time};
+
+    fn at(seconds: u64) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
+    }
+
+    /// `ckpt_1`, with a shard of 100 bytes from each of the nodes a and b, written at second 50.
+    fn first() -> Committed {
+        let file = |name: &str| SavedFile {
+            path: name.to_owned(),
+            size: 100,
+            modified: 50_000,
+            blake3: None,
+        };
+        let save = Save {
+            series: "ckpt_*".to_owned(),
+            step: vec![1],
+            state: State::Whole,
+            committed: 0,
+            nodes: vec!["a".to_owned(), "b".to_owned()],
+            files: vec![file("0"), file("1")],
+            refers_to: Vec::new(),
+            is_pointer: false,
+            note: String::new(),
+        };
+        Committed::newest(path("ckpt_1"), Saves { saves: vec![save] }).unwrap()
+    }
+
+    /// Each shard is its node, its size, whether it is new, and the second at which it was written.
+    fn rule(
+        name: &str,
+        shards: &[(&str, u64, bool, u64)],
+        b_left: Option<u64>,
+        declared: Declaration,
+    ) -> Ruling {
+        let (plan, rules) = plan_and_rules();
+        let mut state = JobState::new(plan, JobRecord::default(), rules);
+        state.enter_in_catalog(first());
+        if let Some(second) = b_left {
+            state.departed.insert("b".to_owned(), Time(at(second)));
+        } else {
+            state.open_lane(
+                LaneId {
+                    hop: Hop::NodeToDriver,
+                    node: "b".parse().ok(),
+                },
+                0,
+                start_of_time(),
+            );
+        }
+        let part = |(rank, &(node, size, is_new, second)): (usize, &(&str, u64, bool, u64))| {
+            let path = format!("{name}/{rank}").parse().unwrap();
+            let file = File {
+                path,
+                size,
+                modified: at(second),
+                is_open: false,
+                is_new,
+                target: None,
+            };
+            Part {
+                node: node.parse().ok(),
+                files: vec![file],
+                ..Part::default()
+            }
+        };
+        let parts = shards.iter().enumerate().map(part).collect();
+        let candidate = Candidate {
+            path: name.parse().unwrap(),
+            is_folder: true,
+            parts,
+            nodes: 2,
+            committed: None,
+            previous: None,
+            beside: Vec::new(),
+        };
+        let committed = (name == "ckpt_1").then(|| Arc::new(first()));
+        let subject = Subject {
+            in_root: path(name),
+            path: path(name),
+            hinted: BTreeSet::new(),
+            committed,
+            previous: None,
+            beside: Vec::new(),
+            nodes: 2,
+        };
+        let files = (0..shards.len()).map(|part| (part, 0)).collect();
+        state.rule(&subject, &candidate, &Declaration { files, ..declared })
+    }
+
+    fn proven() -> Declaration {
+        Declaration {
+            is_proven: true,
+            ..Declaration::default()
+        }
+    }
+
+    #[test]
+    fn save_waits_for_each_node_that_was_there_when_it_began() {
+        let alone = [("a", 100, true, 100)];
+        let lacks_b = || Ruling::Wait("it lacks the part of b".to_owned());
+        assert_eq!(rule("ckpt_2", &alone, None, proven()), lacks_b());
+        assert_eq!(rule("ckpt_2", &alone, Some(101), proven()), lacks_b());
+        assert_eq!(
+            rule("ckpt_2", &alone, Some(99), proven()),
+            Ruling::Commit(State::Unproven)
+        );
+        let indexed = Declaration {
+            has_every_part: true,
+            ..proven()
+        };
+        assert_eq!(
+            rule("ckpt_2", &alone, None, indexed),
+            Ruling::Commit(State::Whole)
+        );
+        let replaced = [alone[0], ("c", 100, true, 100)];
+        assert_eq!(
+            rule("ckpt_2", &replaced, Some(99), proven()),
+            Ruling::Commit(State::Whole)
+        );
+    }
+
+    #[test]
+    fn pause_proves_nothing_of_a_smaller_save() {
+        let of_size = |size| {
+            rule(
+                "ckpt_2",
+                &[("a", 100, true, 100), ("b", size, true, 100)],
+                None,
+                Declaration::default(),
+            )
+        };
+        assert_eq!(of_size(95), Ruling::Commit(State::Unproven));
+        assert!(
+            matches!(of_size(50), Ruling::Wait(reason) if reason.contains("smaller than ckpt_1"))
+        );
+    }
+
+    #[test]
+    fn save_under_a_committed_name_is_all_new_and_no_older() {
+        let again = |shards| rule("ckpt_1", shards, None, proven());
+        assert_eq!(
+            again(&[("a", 100, true, 100), ("b", 100, false, 50)]),
+            Ruling::Wait("b has not saved its part again".to_owned())
+        );
+        assert_eq!(
+            again(&[("a", 100, true, 100), ("b", 100, true, 100)]),
+            Ruling::Commit(State::Whole)
+        );
+        assert_eq!(
+            again(&[("c", 100, true, 40), ("d", 100, true, 40)]),
+            Ruling::Outdated
+        );
     }
 }

@@ -44,6 +44,10 @@ pub(crate) enum Sight {
 }
 
 impl Sightings {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.checkpoints.is_empty()
+    }
+
     /// Notes what one look at `source` found. Those are all of one age, as far as anyone can tell.
     pub(crate) fn saw(&mut self, sight: Sight, source: Mark, checkpoints: BTreeSet<RelativePath>) {
         self.turns += 1;

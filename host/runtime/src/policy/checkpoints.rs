@@ -22,6 +22,8 @@ pub struct Patterns {
     pub folders: Vec<String>,
     pub files: Vec<String>,
     pub signs: Vec<String>,
+    pub containers: Vec<String>,
+    pub steps: Vec<String>,
     pub markers: Vec<String>,
 }
 
@@ -91,10 +93,15 @@ pub(super) fn check_patterns(patterns: wit::Patterns) -> Result<Patterns, Failur
         folders,
         files,
         signs,
+        containers,
+        steps,
         markers,
         ..
     } = patterns;
-    for name in [&folders, &files, &signs, &markers].into_iter().flatten() {
+    for name in [&folders, &files, &signs, &containers, &steps, &markers]
+        .into_iter()
+        .flatten()
+    {
         let name = JobPath::from_bytes(name.as_bytes()).map_err(refused)?;
         if name.as_bytes().contains(&b'/') {
             return Err(refused(format!("the pattern {name} is not for one name")));
@@ -104,6 +111,8 @@ pub(super) fn check_patterns(patterns: wit::Patterns) -> Result<Patterns, Failur
         folders,
         files,
         signs,
+        containers,
+        steps,
         markers,
     })
 }

@@ -145,7 +145,7 @@ impl Schema {
             (ValidationErrorKind::Type { kind }, _) => format!("expected {}", expected(kind)),
             _ => fault.masked_with("the value").to_string(),
         };
-        printable_within(&format!("{place}: {cause}"), 600)
+        printable_within(format!("{place}: {cause}"), 600)
     }
 }
 

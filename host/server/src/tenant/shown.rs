@@ -48,7 +48,10 @@ impl Shown for JobStatus {
 impl Shown for Restored {
     fn texts(&mut self) -> Vec<&mut String> {
         let places = self.checkpoints.iter_mut().map(|it| &mut it.place);
-        let errors = self.transfers.iter_mut().filter_map(|it| it.error.as_mut());
+        let errors = self
+            .transfers
+            .iter_mut()
+            .flat_map(|it| it.error.iter_mut().chain(&mut it.warnings));
         places.chain(errors).chain(&mut self.warnings).collect()
     }
 }

@@ -48,7 +48,15 @@ impl Committer {
             temporary.file.write_all(record)?;
             fs::fchmod(&temporary.file, tree::mode(default_mode(false)))?;
             let (parent, name) = checkpoint.split();
-            let folder = tree::make_folders(self.private(RECORDS_FOLDER.as_bytes())?, parent)?;
+            let mut folder = self.private(RECORDS_FOLDER.as_bytes())?;
+            for above in parent
+                .split(|&byte| byte == b'/')
+                .filter(|name| !name.is_empty())
+            {
+                // A folder above it may have been taken for a checkpoint once.
+                let _ = fs::unlinkat(&folder, above, AtFlags::empty());
+                folder = tree::make_folders(&folder, above)?;
+            }
             publish::replace(
                 &*self.0.destination().scratch()?,
                 temporary.name.slot(),

@@ -36,6 +36,8 @@ pub enum Purpose {
     Onward,
     /// A pass over the versions that a job has kept. It keeps only those of an earlier source.
     Versions,
+    /// A restore. All that it replaces is kept, and so is whatever else a group's folder holds.
+    Restore,
 }
 
 impl Purpose {

@@ -35,6 +35,8 @@ impl Patterns {
             folders,
             files: Vec::new(),
             signs: Vec::new(),
+            containers: Vec::new(),
+            steps: Vec::new(),
             markers: Vec::new(),
             extra: Vec::new(),
         }

@@ -12,6 +12,12 @@ const FRAMEWORK_MARKERS: [&str; 4] = [
     "meta.pt",
     "commit_success.txt",
 ];
+/// Any with such an ending, unless it is only numbered, as `sample_7.pt` is. That is data, and there may be millions.
+const DEFAULT_FILES: [&str; 3] = [
+    "*.ckpt",
+    "*[!0-9].{pt,pth,pth.tar,safetensors}",
+    "*{checkpoint,ckpt,step,epoch,iter,snapshot,model,weight,optim,state,rank,shard,consolidated}*.{pt,pth,pth.tar,safetensors}",
+];
 const DEFAULT_QUIET: Interval = Interval::from_secs(30);
 
 #[derive(Deserialize)]
@@ -21,8 +27,7 @@ pub(crate) struct Config {
     marker: Option<Names>,
     quiet: Option<Interval>,
     pub keep: Option<usize>,
-    #[serde(default = "default_files")]
-    pub files: Names,
+    files: Option<Names>,
     pub parts: Option<usize>,
     pub pin: Option<Names>,
     pub best: Option<Best>,
@@ -49,10 +54,6 @@ pub(crate) enum Mode {
 
 fn one() -> usize {
     1
-}
-
-fn default_files() -> Names {
-    Names::of(&["*.ckpt", "*.pt", "*.pth", "*.pth.tar", "*.safetensors"])
 }
 
 /// Not `checkpoint*`, which would take a `checkpoints` folder for one endless checkpoint.
@@ -124,6 +125,19 @@ impl Config {
         let mut names = self.markers();
         names.extend(FRAMEWORK_MARKERS.iter().filter(|_| !self.names_marker()));
         names
+    }
+
+    /// Whether the user has said which folders are checkpoints.
+    pub fn names_folders(&self) -> bool {
+        self.folders.patterns() != default_folders().patterns()
+    }
+
+    /// The globs for checkpoints of one file.
+    pub fn files(&self) -> Vec<String> {
+        self.files.as_ref().map_or_else(
+            || DEFAULT_FILES.map(str::to_owned).into(),
+            |names| names.patterns().to_vec(),
+        )
     }
 
     pub fn is_pinned(&self, path: &str) -> bool {

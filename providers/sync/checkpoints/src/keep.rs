@@ -13,7 +13,12 @@ const MOST_SCORED: usize = 200;
 const MOST_SCORE_BYTES: u32 = 256 << 10;
 
 /// `folders` come in the order of their steps.
-pub(crate) fn prune_older(job: &Job<Config>, folders: Vec<SettledFolder>, decision: &mut Decision) {
+pub(crate) fn prune_older(
+    job: &Job<Config>,
+    folders: Vec<SettledFolder>,
+    has_warned: &mut bool,
+    decision: &mut Decision,
+) {
     let config = &job.config;
     let Some(keep) = config.keep else { return };
     let mut all = BTreeMap::<_, Vec<_>>::new();
@@ -25,10 +30,11 @@ pub(crate) fn prune_older(job: &Job<Config>, folders: Vec<SettledFolder>, decisi
         all.entry(series).or_default().push(folder);
     }
     let stepless = all.remove(&None).unwrap_or_default();
-    if all.is_empty() && stepless.len() == keep + 1 {
-        log::warn(
-            "`keep` prunes nothing, because no checkpoint's name has a step, as `ckpt_100.pt` has",
-        );
+    if all.is_empty() && stepless.len() > keep && !std::mem::replace(has_warned, true) {
+        let example = &stepless[0].path;
+        log::warn(format!(
+            "`keep` prunes nothing beside {example}, because no name there has a step, as `ckpt_100.pt` has"
+        ));
     }
 
     let mut doomed = Vec::new();

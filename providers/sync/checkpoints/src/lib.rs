@@ -36,6 +36,8 @@ const MOST_BACKLOG_BYTES: usize = 128 << 10;
 struct State {
     flow: Debounce,
     new_folders: Debounce,
+    /// Whether the user has been told of names with no step.
+    has_warned: bool,
     backlogs: BTreeMap<Lane, Backlog>,
 }
 
@@ -98,7 +100,9 @@ impl Policy for CheckpointPolicy {
                     backlog.ended(&pass);
                 }
             }
-            Event::Settled(folders) => keep::prune_older(job, folders, &mut decision),
+            Event::Settled(folders) => {
+                keep::prune_older(job, folders, &mut state.has_warned, &mut decision)
+            }
             Event::NodeLeaving(node) => {
                 let mut leaving = state
                     .backlogs
@@ -141,7 +145,9 @@ fn start(job: &Job<Config>, decision: &mut Decision) -> Result<()> {
             "`keep` deletes old checkpoints, so the job must say where: add `prune: [driver]`, or `node` or `bucket`",
         ));
     }
-    for folders in job.config.folders.patterns() {
+    // From nodes, the host holds back what it recognizes.
+    let needs_holds = !job.hops.contains(&Hop::NodeToDriver);
+    for folders in job.config.folders.patterns().iter().filter(|_| needs_holds) {
         decision.act(Hold::new(folders, job.config.last_files()));
     }
     if job.config.best.is_some() && job.config.keep.is_none() {

@@ -1,12 +1,19 @@
 //! Reads series, steps and ranks in names.
 
-/// A file is one of a series only if its name says so. `sample_7.pt` may be data, and is never pruned.
-const WORDS_OF_A_SERIES: [&str; 6] = ["checkpoint", "ckpt", "step", "epoch", "iter", "snapshot"];
-/// A number after one of these tells apart files of one step.
-const WORDS_OF_A_PART: [&str; 16] = [
-    "v", "rank", "shard", "part", "proc", "process", "worker", "node", "gpu", "tp", "pp", "dp",
-    "of", "fold", "seed", "trial",
+/// In a file's name, only a number after one of these is a step. Any other may be a rank, a layer or a seed.
+const WORDS_OF_A_STEP: [&str; 9] = [
+    "checkpoint",
+    "ckpt",
+    "step",
+    "steps",
+    "epoch",
+    "ep",
+    "iter",
+    "iteration",
+    "snapshot",
 ];
+/// A number after one of these is a score that changes with the step.
+const WORDS_OF_A_SCORE: [&str; 4] = ["loss", "acc", "accuracy", "score"];
 
 pub(crate) fn name(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
@@ -31,31 +38,33 @@ pub(crate) fn number_after(name: &str, prefix: &str) -> Option<u64> {
 /// Returns a checkpoint's name with `*` for each number that may be its step. None if it has no step.
 pub(crate) fn series(name: &str, is_folder: bool) -> Option<String> {
     let lower = name.to_ascii_lowercase();
-    if !is_folder && !WORDS_OF_A_SERIES.iter().any(|word| lower.contains(word)) {
-        return None;
-    }
     let mut series = String::new();
+    let mut has_step = false;
     let mut start = 0;
     for run in name
         .as_bytes()
         .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit())
     {
-        let end = start + run.len();
-        let before = lower[..start].trim_end_matches(['_', '-', '=', '.']);
+        let before = &lower[..start];
+        let text = &name[start..start + run.len()];
+        start += run.len();
         let word = before
+            .trim_end_matches(['_', '-', '=', '.'])
             .rsplit(|c: char| !c.is_ascii_alphabetic())
             .next()
             .unwrap_or_default();
-        let is_part =
-            !is_folder && (WORDS_OF_A_PART.contains(&word) || lower[end..].starts_with("-of-"));
-        series += if run[0].is_ascii_digit() && !is_part {
+        let is_step = is_folder || WORDS_OF_A_STEP.contains(&word);
+        let is_fraction = series.ends_with("*.");
+        let is_score = WORDS_OF_A_SCORE.contains(&word) || is_fraction;
+        let is_number = run[0].is_ascii_digit();
+        has_step |= is_number && is_step;
+        series += if is_number && (is_step || is_score) {
             "*"
         } else {
-            &name[start..end]
+            text
         };
-        start = end;
     }
-    (series != name).then_some(series)
+    has_step.then_some(series)
 }
 
 #[cfg(test)]
@@ -79,6 +88,14 @@ mod tests {
             ),
             ("model-00001-of-00004.safetensors", false, None),
             ("sample_7.pt", false, None),
+            ("checkpoint_100_3.pt", false, Some("checkpoint_*_3.pt")),
+            ("checkpoint_lr0.1.pt", false, None),
+            ("ckpt_layer_1.pt", false, None),
+            (
+                "epoch=1-val_loss=0.21.ckpt",
+                false,
+                Some("epoch=*-val_loss=*.*.ckpt"),
+            ),
         ] {
             assert_eq!(series(name, is_folder).as_deref(), expected, "{name}");
         }

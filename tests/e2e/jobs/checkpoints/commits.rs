@@ -224,3 +224,26 @@ fn keep_counts_each_ranks_files_apart() {
     rig.flush();
     assert_eq!(rig.visible(), ["ckpt_10_rank0.pt", "ckpt_10_rank1.pt"]);
 }
+
+#[test]
+fn evaluators_notes_leave_a_checkpoint_whole() {
+    let rig = Rig::local(1, json!({}));
+    rig.write(0, "checkpoint-1/large", noise("large", 10_000));
+    rig.checkpoint(0, "checkpoint-1", "weights");
+    for notes in ["", "first", "second"] {
+        rig.write(0, "checkpoint-1/eval.json", notes);
+        rig.flush();
+        rig.assert_holds("checkpoint-1/eval.json", notes);
+        assert_eq!(rig.states(), ["checkpoint-1 whole"]);
+    }
+}
+
+#[test]
+fn keep_says_so_when_no_name_matches() {
+    let rig = Rig::local(
+        1,
+        json!({"prune": ["driver"], "policy": policy("checkpoints", json!({"keep": 1}))}),
+    );
+    rig.checkpoint(0, "save1", "weights");
+    rig.flush().says("the policy has found no checkpoint");
+}

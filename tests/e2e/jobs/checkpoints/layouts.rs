@@ -236,3 +236,53 @@ fn pointer_never_names_a_checkpoint_that_is_not_there() {
     assert_eq!(minio.tree("run")["latest"], b"global_step2");
     assert_eq!(minio.names("run/global_step2").len(), 3);
 }
+
+#[test]
+fn folder_that_only_holds_checkpoints_is_none_itself() {
+    let rig = Rig::local(1, json!({}));
+    let _watch = rig.watch();
+    for folder in ["checkpoint_dir", "ckpt_llama3"] {
+        rig.write(0, &format!("{folder}/train.log"), "flows");
+        rig.checkpoint(0, &format!("{folder}/checkpoint-1"), "weights");
+        rig.write(0, &format!("{folder}/checkpoint-2/weights"), "half");
+        rig.wait_for(&format!("{folder}/train.log"), "flows");
+        rig.wait_for_commit(&format!("{folder}/checkpoint-1"));
+        rig.wait_until_delayed(&format!("{folder}/checkpoint-2"), "stopped changing");
+    }
+    assert_eq!(
+        rig.states(),
+        [
+            "checkpoint_dir/checkpoint-1 whole",
+            "ckpt_llama3/checkpoint-1 whole"
+        ]
+    );
+}
+
+#[test]
+fn weights_in_shards_and_the_files_of_a_step_are_each_one_checkpoint() {
+    let rig = Rig::local(1, json!({}));
+    let _watch = rig.watch();
+    let shards = [
+        "model-00001-of-00002.safetensors",
+        "model-00002-of-00002.safetensors",
+    ];
+    let index = json!({"weight_map": {"a": shards[0], "b": shards[1]}}).to_string();
+    shards
+        .iter()
+        .for_each(|name| rig.write(0, &format!("best/{name}"), tensors("1")));
+    rig.write(0, "best/model.safetensors.index.json", &index);
+    rig.wait_for_commit("best");
+    rig.write(0, &format!("best/{}", shards[0]), tensors("2"));
+    rig.wait_for_reason("best", "newer than model.safetensors.index.json");
+    assert_eq!(
+        fs::read(rig.result("best").join(shards[0])).unwrap(),
+        tensors("1")
+    );
+
+    rig.write(0, "step_3/model.pt", zip("m"));
+    rig.write(0, "step_3/optim.pt", "PK");
+    rig.write(0, "data/sample_7.pt", zip("data"));
+    rig.wait_until_delayed("step_3", "optim.pt is cut short");
+    rig.wait_for("data/sample_7.pt", zip("data"));
+    assert_eq!(rig.states(), ["best whole"]);
+}

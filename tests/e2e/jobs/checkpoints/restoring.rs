@@ -1,6 +1,7 @@
 //! `checkpoints`, `restore`, and the job key `restore`.
 
 use std::fs;
+use std::io::Write;
 
 use serde_json::json;
 
@@ -109,7 +110,8 @@ fn up_with_no_loss_leaves_a_save_under_way_alone() {
     let rig = Rig::local(1, json!({"restore": true}));
     rig.write(0, "last.ckpt", zip("one"));
     rig.flush();
-    rig.write(0, "last.ckpt", "PK");
+    let mut saving = fs::File::create(rig.out(0).join("last.ckpt")).unwrap();
+    saving.write_all(b"PK").unwrap();
     rig.shard(0, "step_2", 0, "two");
     rig.sandbox
         .run(&["up", "worker=2"])
@@ -117,6 +119,11 @@ fn up_with_no_loss_leaves_a_save_under_way_alone() {
         .says("left as it is");
     assert_eq!(fs::read(rig.out(0).join("last.ckpt")).unwrap(), b"PK");
     assert!(rig.out(0).join("step_2").exists());
+
+    // The trainer dies, and its node lives.
+    drop(saving);
+    rig.sandbox.run(&["up"]).ok();
+    assert_eq!(fs::read(rig.out(0).join("last.ckpt")).unwrap(), zip("one"));
 }
 
 #[test]
@@ -146,4 +153,39 @@ fn exec_on_all_tells_each_node_its_rank() {
     for rank in 0..2 {
         assert_eq!(ended[rank]["stdout"], format!("{rank}/2@{head}\n"));
     }
+}
+
+#[test]
+fn restore_keeps_what_is_in_its_way_and_mixes_no_saves() {
+    let rig = Rig::local(1, json!({}));
+    rig.checkpoint(0, "checkpoint-1", "weights");
+    rig.write(0, "last.ckpt", zip("old"));
+    rig.flush();
+    rig.sandbox
+        .write("resume/checkpoint-1/other", "of another save");
+    rig.sandbox.write("resume/last.ckpt", zip("new"));
+    rig.sandbox
+        .run(&["restore", "results", "resume"])
+        .ok()
+        .says("is kept in .nodeferry/replaced/");
+    assert_eq!(
+        names(&rig.sandbox.path("resume/checkpoint-1")),
+        [".done", "weights"]
+    );
+    assert_eq!(
+        rig.sandbox
+            .read("resume/.nodeferry/replaced/checkpoint-1/other"),
+        "of another save"
+    );
+    assert_eq!(
+        fs::read(rig.sandbox.path("resume/.nodeferry/replaced/last.ckpt")).unwrap(),
+        zip("new")
+    );
+    assert!(
+        !rig.sandbox
+            .run(&["restore", "results", "resume"])
+            .ok()
+            .stderr
+            .contains("kept")
+    );
 }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nodeferry_base::{Error, ErrorKind, Remedy, Result};
-use nodeferry_cluster;
 use nodeferry_cluster::config::document::{self, Fault, Item};
 use nodeferry_cluster::{Config, Host};
 use nodeferry_runtime::{PluginSource, Provider};

@@ -184,8 +184,16 @@ impl<'j> Gathering<'j, '_> {
     async fn ask_known(&mut self) -> Result<(), Blamed> {
         let answers = join_all(self.round.lanes.iter().map(|&key| self.ask(key))).await;
         for (&key, answer) in self.round.lanes.iter().zip(answers) {
-            self.sources
-                .extend(answer.map_err(|error| (Some(key), error))?);
+            let is_listed = self
+                .job
+                .lane(key)
+                .is_some_and(|lane| self.job.read(|state, _| state.lane(lane.key).is_listed()));
+            match answer {
+                Ok(source) => self.sources.extend(source),
+                Err(error) if is_listed => return Err((Some(key), error)),
+                // A node that has gone is not expected to answer, and its part is missing.
+                Err(_) => {}
+            }
         }
         Ok(())
     }
@@ -225,6 +233,7 @@ impl<'j> Gathering<'j, '_> {
         let delay = |reason: String| Delay {
             reason,
             is_open: files().any(|file| file.is_open),
+            is_single: !candidate.is_folder,
             shape: shape(subject, &candidate, &self.sources),
             ..Delay::default()
         };

@@ -178,6 +178,14 @@ impl<'a, 'b> Planner<'a, 'b> {
                 verdict = Verdict::Compare;
             }
         }
+        if let Some(existing) =
+            existing.filter(|it| self.options.purpose == Purpose::Restore && it.is_file())
+        {
+            displaced = Some(Displaced::Earlier);
+            if verdict == Verdict::Copy && entry.is_file() && existing.size() == entry.size() {
+                verdict = Verdict::Compare;
+            }
+        }
         let mut item = Item {
             displaced,
             ..Item::new(entry, existing, verdict)

@@ -49,10 +49,10 @@ impl<'a> Planner<'a, '_> {
     }
 
     pub(super) fn finish(mut self) -> Plan<'a> {
-        let superseded = if self.options.purpose == Purpose::Onward {
-            self.set_aside_by_source()
-        } else {
-            self.superseded()
+        let superseded = match self.options.purpose {
+            Purpose::Onward => self.set_aside_by_source(),
+            Purpose::Restore => self.of_other_saves(),
+            _ => self.superseded(),
         };
         if !superseded.is_empty() {
             let paths: HashSet<_> = superseded.iter().map(|item| &item.entry.path).collect();
@@ -125,6 +125,23 @@ impl<'a> Planner<'a, '_> {
             .iter()
             .flat_map(|group| trees.destination.subtree(group));
         copies.filter(is_set_aside).map(Item::superseded).collect()
+    }
+
+    /// Returns the files that the folders of restored groups hold besides.
+    fn of_other_saves(&self) -> Vec<Item<'a>> {
+        let trees = self.trees;
+        let groups = self.groups_with(|item| item.verdict == Verdict::Copy);
+        let copies = groups
+            .iter()
+            .flat_map(|group| trees.destination.subtree(group));
+        let others =
+            copies.filter(|copy| !copy.is_folder() && trees.source.get(&copy.path).is_none());
+        others
+            .map(|copy| Item {
+                displaced: Some(Displaced::Earlier),
+                ..Item::superseded(copy)
+            })
+            .collect()
     }
 
     /// Takes back the deletions in a folder whose marker would stay behind, and vouch for what is gone.

@@ -145,6 +145,16 @@ impl<'a> Attempt<'a> {
             .is_some_and(|committed| old >= committed.files as usize)
     }
 
+    /// Whether it leaves nine tenths of what is committed as it is, as an evaluator's notes do.
+    pub(super) fn only_amends(&self) -> bool {
+        let bytes = |is_new| {
+            self.files()
+                .filter(|(_, file)| file.is_new == is_new)
+                .fold(0u64, |sum, (_, file)| sum.saturating_add(file.size))
+        };
+        self.only_adds() || bytes(true) < bytes(false) / 10
+    }
+
     pub(super) fn is_hinted(&self) -> bool {
         self.files()
             .all(|(part, file)| part.is_hinted || !file.is_new)

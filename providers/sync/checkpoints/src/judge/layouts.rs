@@ -78,12 +78,21 @@ pub(super) fn check(attempt: &mut Attempt<'_>) -> Result<Option<Layout>, Stop> {
             has_stragglers: !is_indexed,
             best: None,
         }
+    } else if attempt.has(|name| name.contains("-of-") && name.ends_with(".safetensors"))
+        && !is_named_as_step(path)
+    {
+        pretrained(attempt)?
     } else {
         check_formats(attempt)?;
         return Ok(None);
     };
     check_formats(attempt)?;
     Ok(Some(layout))
+}
+
+/// In such a folder the weights are only the first of what is saved.
+fn is_named_as_step(path: &str) -> bool {
+    names::series(names::name(path), false).is_some()
 }
 
 /// A writer that was killed has closed its file too.
@@ -191,19 +200,7 @@ fn trainer(attempt: &mut Attempt<'_>) -> Result<Layout, Stop> {
     if !attempt.only_adds() {
         attempt.require_last(STATE, &attempt.names(is_written_before))?;
     }
-    for index in attempt.names(|name| name.ends_with(".index.json") && !name.contains('/')) {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-        let (part, file) = attempt.require(index)?;
-        let shards = formats::json::<Index>(part, file)?
-            .into_iter()
-            .flat_map(|it| it.weight_map.into_values());
-        shards
-            .into_iter()
-            .try_for_each(|shard| attempt.require(&shard).map(drop))?;
-    }
+    indexed_shards(attempt)?;
     let has_ranks = attempt.has(|name| name.starts_with("rng_state_"));
     if has_ranks && ranks(attempt, "rng_state_")? < 2 {
         return Err(Stop::lacks("no node has rng_state_1.pth"));
@@ -220,6 +217,44 @@ fn trainer(attempt: &mut Attempt<'_>) -> Result<Layout, Stop> {
         has_stragglers: has_ranks,
         is_indexed: false,
     })
+}
+
+/// `save_pretrained`, in shards. It writes their index last, but a download may fetch that first.
+fn pretrained(attempt: &Attempt<'_>) -> Result<Layout, Stop> {
+    let indexes = indexed_shards(attempt)?;
+    if indexes.is_empty() {
+        return Err(Stop::lacks("no node has the index of its shards"));
+    }
+    for (index, shards) in indexes
+        .iter()
+        .filter(|_| attempt.candidate.committed.is_some())
+    {
+        attempt.require_last(index, &Vec::from_iter(shards.iter().map(String::as_str)))?;
+    }
+    Ok(Layout {
+        is_indexed: true,
+        ..Layout::default()
+    })
+}
+
+/// Requires each shard of weights that an index names. Returns those, by index.
+fn indexed_shards<'a>(attempt: &Attempt<'a>) -> Result<BTreeMap<&'a str, BTreeSet<String>>, Stop> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let mut indexes = BTreeMap::new();
+    for index in attempt.names(|name| name.ends_with(".index.json") && !name.contains('/')) {
+        let (part, file) = attempt.require(index)?;
+        if let Some(Index { weight_map }) = formats::json(part, file)? {
+            let shards: BTreeSet<_> = weight_map.into_values().collect();
+            shards
+                .iter()
+                .try_for_each(|shard| attempt.require(shard).map(drop))?;
+            indexes.insert(index, shards);
+        }
+    }
+    Ok(indexes)
 }
 
 /// Rank 0 writes `latest` before the last barrier, so that proves nothing. Each rank's file is a zip.

@@ -64,9 +64,10 @@ pub(super) fn proof(
         let is_saved_again =
             candidate.committed.is_some() && !attempt.is_hinted() && markers.iter().any(is_old);
         if is_saved_again && !attempt.only_adds() {
+            let was_proven = candidate.committed.as_ref().is_some_and(|it| it.is_proven);
             return attempt.stand_still(DOUBT).map(|()| Proof {
-                is_certain: false,
-                note: "",
+                is_certain: was_proven && attempt.only_amends(),
+                note: EACH_NODE_MARKS,
             });
         }
         return Ok(Proof {

@@ -27,14 +27,20 @@ pub(crate) fn patterns(config: &Config) -> Patterns {
         "*mp_rank_*_model_states.pt",
         "*zero_pp_rank_*_optim_states.pt",
         "random_states_*.pkl",
+        "*-[0-9]*-of-[0-9]*.safetensors",
     ];
     let mut patterns = Patterns {
-        files: config.files.patterns().to_vec(),
+        files: config.files(),
         signs: owned(&signs),
+        containers: owned(&["*[_-]{dir,dirs,folder,path,root,logs,out,output,outputs}"]),
+        steps: owned(&["{checkpoint,ckpt,step,epoch,iter}[_-][0-9]*", "epoch=*"]),
         markers: owned(&config.last_files()),
         ..Patterns::folders(config.folders.patterns())
     };
     patterns.folders.push(format!("*{ORBAX_UNFINISHED}*"));
+    if config.names_folders() {
+        patterns.containers.clear();
+    }
     patterns.files.push("latest".to_owned());
     patterns
 }
