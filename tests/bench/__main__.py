@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import links
 import options
+import weights
 
 HERE = Path(__file__).resolve().parent
 TESTBED = HERE.parent / "kube-testbed"
@@ -45,6 +47,10 @@ def main() -> int:
         subprocess.run([HERE.parent / "ssh-testbed", "install"], check=True, stdout=sys.stderr)
     if {"describe", "autoscaler"} & set(chosen.rows):
         subprocess.run([HERE.parent / "python/install"], check=True, stdout=subprocess.DEVNULL)
+    if any(row.startswith("far") for row in chosen.rows):
+        links.far_link_program()
+    if "far-weights" in chosen.rows:
+        weights.fetch()
     if "ec2" in chosen.rows:
         subprocess.run([HERE.parent / "clouds/install"], check=True, stdout=subprocess.DEVNULL)
 

@@ -49,6 +49,19 @@ def whole_copy(rig: Rig, tool: Tool, source: Path, to_pod: bool, keep: bool = Tr
     return Run(tool(pods.on_main(rig, source), str(copy)), check)
 
 
+def race(
+    rig: Rig, tools: dict[str, Tool], source: Path, to_pod: bool, keep: bool = True
+) -> list[Contender]:
+    """Times a whole copy by each tool. The first is nodeferry."""
+    contenders = [
+        Contender(name, partial(whole_copy, rig, tool, source, to_pod, keep))
+        for name, tool in tools.items()
+    ]
+    contenders[0].peaks = rig.peaks
+    contest(rig, contenders)
+    return contenders
+
+
 def small(rig: Rig, to_pod: bool) -> Iterator[Line]:
     def copy(tool: Tool) -> Callable[[], Run]:
         return partial(whole_copy, rig, tool, rig.trials, to_pod)
@@ -70,7 +83,7 @@ def checkpoint(rig: Rig, to_pod: bool) -> Iterator[Line]:
     by_exec = Contender("--route exec", copy(nodeferry(rig, "sync", "--route", "exec")), rig.peaks)
     peers = [Contender(name, copy(tool)) for name, tool in peer_tools(rig).items()]
     contest(rig, [ours, by_exec, *peers])
-    yield against(f"{rig.checkpoint_name}, {direction(to_pod)}", ours, peers, 4)
+    yield against(f"{rig.checkpoint_name}, {direction(to_pod)}", ours, peers, 4 if to_pod else 5)
     yield against("The same with `--route exec`", by_exec, peers, 1)
 
 

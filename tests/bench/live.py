@@ -13,22 +13,26 @@ from pathlib import Path
 
 import memory
 import pods
+from links import Link
 from report import Line, quicker_than
 from rig import BenchError, Command, Rig
 
 
 class Job:
-    """The small files, flowing from the main pod to the driver."""
+    """The small files, flowing from the main pod to the driver or the other way."""
 
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, to_pod: bool = False, source: Path | None = None) -> None:
         self.rig = rig
-        self.source = rig.copy_of(rig.trials)
+        self.to_pod = to_pod
+        self.source = source or rig.copy_of(rig.trials)
         self.copy = rig.fresh()
         self.config = rig.fresh().with_suffix(".yaml")
         self.set_policy("live")
 
     def set_policy(self, plugin: str) -> None:
         places = {"from": pods.on_main(self.rig, self.source), "to": str(self.copy)}
+        if self.to_pod:
+            places = {"from": str(self.source), "to": pods.on_main(self.rig, self.copy)}
         provider = {"plugin": "kubernetes", "config": {"selector": f"group={pods.MAIN}"}}
         jobs = {"results": {**places, "policy": {"plugin": plugin}}}
         config = {"version": 1, "cluster": "bench", "provider": provider, "sync": jobs}
@@ -39,9 +43,9 @@ class Job:
         return [self.rig.nodeferry, "-f", self.config, *arguments]
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[int]:
+    def watching(self, link: Link | None = None) -> Iterator[int]:
         """Yields the id of `nodeferry watch`, once the copy is whole."""
-        with watch(self.rig, self.config) as host:
+        with watch(self.rig, self.config, link) as host:
             wait_for(self.copy.exists)
             self.rig.run(self.command("flush"))
             yield host
@@ -49,10 +53,12 @@ class Job:
 
 
 @contextlib.contextmanager
-def watch(rig: Rig, config: Path) -> Iterator[int]:
+def watch(rig: Rig, config: Path, link: Link | None = None) -> Iterator[int]:
     """Runs `nodeferry watch`, and yields its id once its jobs have started."""
     log = rig.fresh()
     command: Command = [rig.nodeferry, "-f", config, "watch", "--json"]
+    if link:
+        command = link.behind(command)
     with log.open("w") as output:
         process = subprocess.Popen(command, env=rig.environment, stdout=output, stderr=output)
     try:
@@ -69,7 +75,7 @@ def wait_for(condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + 60
     while not condition():
         if time.monotonic() > deadline:
-            raise BenchError("a change did not reach the driver within a minute")
+            raise BenchError("a change did not arrive within a minute")
         time.sleep(0.002)
 
 

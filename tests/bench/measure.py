@@ -11,6 +11,7 @@ import commits
 import copies
 import ec2
 import execs
+import far
 import futures
 import live
 import machines
@@ -43,6 +44,15 @@ ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
     "ssh-rewritten": machines.rewritten,
     "upload-small": uploads.small,
     "upload-checkpoint": uploads.checkpoint,
+    "far-checkpoint": far.checkpoint_from_pod,
+    "far-checkpoint-to-pod": far.checkpoint_to_pod,
+    "far-small": far.small_from_pod,
+    "far-small-to-pod": far.small_to_pod,
+    "far-file": far.one_file,
+    "far-exec": far.exec_true,
+    "far-live": far.changes,
+    "far-weights": far.real_weights,
+    "far-frozen": far.frozen,
     "ec2": ec2.ec2,
     "autoscaler": autoscaler.loop,
     "tenants": tenants.tenants,

@@ -25,6 +25,15 @@ ROWS = {
     "ssh-rewritten": "a checkpoint over SSH with 5% rewritten",
     "upload-small": "small files to a bucket, first and unchanged",
     "upload-checkpoint": "a checkpoint to a bucket, first and unchanged",
+    "far-checkpoint": "a checkpoint from a pod that is 60 ms away",
+    "far-checkpoint-to-pod": "a checkpoint to such a pod",
+    "far-small": "small files from it",
+    "far-small-to-pod": "small files to it",
+    "far-file": "one small file from and to it",
+    "far-exec": "exec POD -- true on it",
+    "far-live": "how soon a line comes from it, and an edit reaches it",
+    "far-weights": "real bf16 weights from it, at 200 Mbit/s",
+    "far-frozen": "a second checkpoint from it, with 90% frozen layers",
     "ec2": "the ec2 provider against Ray's: list, create, tag and terminate",
     "autoscaler": "a loop of each of Ray's autoscalers over 1,000 pods",
     "tenants": "a server with 1,000 tenants: memory, requests a second, and fairness",
@@ -48,7 +57,7 @@ def parse() -> Options:
     parser = argparse.ArgumentParser(
         prog="python3 tests/bench",
         description="Times nodeferry and its peers on the test cluster, and prints a table.",
-        epilog="rows:\n" + "\n".join(f"  {row:20}{what}" for row, what in ROWS.items()),
+        epilog="rows:\n" + "\n".join(f"  {row:23}{what}" for row, what in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

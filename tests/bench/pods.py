@@ -71,4 +71,5 @@ def on_main(rig: Rig, path: Path) -> str:
 
 
 def rsync(rig: Rig, flags: str, source: str, destination: str) -> list[str]:
-    return ["rsync", flags, "--blocking-io", "-e", f"{rig.folder}/rsh", f"{source}/", destination]
+    shell = ["--blocking-io", "-e", f"{rig.folder}/rsh"]
+    return ["rsync", *flags.split(), *shell, f"{source}/", destination]

@@ -13,6 +13,8 @@ from memory import Peaks
 from options import Options
 
 Command = Sequence[str | Path]
+#: Holds what the benchmark compiles or downloads once.
+CACHE = Path.home() / ".cache/nodeferry-dev/bench"
 
 
 class BenchError(Exception):

@@ -58,6 +58,16 @@ def finetune(root: Path) -> None:
                 file.write(rng.randbytes(MIB))
 
 
+def train_last_layers(root: Path) -> None:
+    """Rewrites the last tenth of each shard, which starts at no block's edge."""
+    rng = random.Random(9)
+    for shard in sorted(root.iterdir()):
+        size = shard.stat().st_size
+        with shard.open("r+b") as file:
+            file.seek(size - size // 10)
+            file.write(rng.randbytes(size // 10))
+
+
 if __name__ == "__main__":
     makers: dict[str, Callable[..., None]] = {
         f.__name__: f for f in (trials, append, checkpoint, finetune)
