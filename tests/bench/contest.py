@@ -19,6 +19,8 @@ class Run:
     command: Command
     #: Raises if the command's result is wrong.
     check: Callable[[], object] = lambda: None
+    #: Reads the time that the command took by its own clock, if that is to count instead.
+    own_seconds: Callable[[], float] | None = None
 
 
 @dataclass
@@ -57,7 +59,8 @@ def contest(
         first = number % len(running)
         for contender in running[first:] + running[:first]:
             run = contender.prepare()
-            contender.seconds.append(timed(rig, run.command, contender.peaks, number == 0))
+            seconds = timed(rig, run.command, contender.peaks, number == 0)
+            contender.seconds.append(run.own_seconds() if run.own_seconds else seconds)
             run.check()
     for contender in contenders:
         times = " ".join(f"{seconds:.3f}" for seconds in contender.seconds)

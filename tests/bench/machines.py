@@ -11,8 +11,9 @@ from pathlib import Path
 
 from contest import Contender, Run, contest
 from copies import RSYNC_FLAGS, Tool, large_changes, small_changes
+from links import FAR_NETWORKS, Link, inside
 from report import Line, against
-from rig import BenchError, Rig
+from rig import BenchError, Command, Rig
 
 TESTBED = Path(__file__).resolve().parent.parent / "ssh-testbed"
 NUMBER = 200
@@ -29,8 +30,8 @@ ControlPersist 60
 
 
 @contextlib.contextmanager
-def machine(rig: Rig) -> Iterator[dict[str, Tool]]:
-    """Runs the machine, and yields the tools that reach it: nodeferry first."""
+def machine(rig: Rig, link: Link | None = None) -> Iterator[dict[str, Tool]]:
+    """Runs the machine, and yields the tools that reach it, perhaps by `link`: nodeferry first."""
     folder = rig.fresh()
     folder.mkdir()
     rig.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"])
@@ -45,13 +46,17 @@ def machine(rig: Rig) -> Iterator[dict[str, Tool]]:
 
     nodeferry = [rig.nodeferry, "-f", str(folder / "nodeferry.yaml")]
 
-    def ours(source: str, copy: str) -> list[str]:
-        rig.run([*nodeferry, "exec", HOST, "--", "true"])
-        return [*nodeferry, "sync", source, copy]
+    def on_driver(*command: str) -> Command:
+        """Every command must cross the link, since any may open the connection that all share."""
+        return link.behind(command) if link else command
 
-    def rsync(flags: str, source: str, copy: str) -> list[str]:
-        rig.run(["ssh", HOST, "true"])
-        return ["rsync", flags, f"{source}/", copy]
+    def ours(source: str, copy: str) -> Command:
+        rig.run(on_driver(*nodeferry, "exec", HOST, "--", "true"))
+        return on_driver(*nodeferry, "sync", source, copy)
+
+    def rsync(flags: str, source: str, copy: str) -> Command:
+        rig.run(on_driver("ssh", HOST, "true"))
+        return on_driver("rsync", flags, f"{source}/", copy)
 
     outer, log = rig.environment, folder / "log"
     start = [str(TESTBED), "machine", str(folder), str(NUMBER), str(rig.folder)]
@@ -65,7 +70,10 @@ def machine(rig: Rig) -> Iterator[dict[str, Tool]]:
                 if server.poll() is not None:
                     raise BenchError(f"the SSH server did not start: {log.read_text()}")
                 time.sleep(0.05)
-            rig.run([*nodeferry, "up"])
+            if link:
+                way_back = ["ip", "route", "add", FAR_NETWORKS, "via", f"10.214.{NUMBER}.1"]
+                rig.run(inside(server.pid, way_back))
+            rig.run(on_driver(*nodeferry, "up"))
             yield {"nodeferry": ours} | {f"rsync {f}": partial(rsync, f) for f in RSYNC_FLAGS}
         finally:
             rig.environment = outer

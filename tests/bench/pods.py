@@ -30,9 +30,15 @@ def namespace(rig: Rig) -> Iterator[None]:
         rig.run(["kubectl", "delete", "namespace", rig.namespace, "--wait=false"])
 
 
-def start(rig: Rig, group: str, data: dict[str, Path], agent: bool = True) -> None:
+def start(
+    rig: Rig,
+    group: str,
+    data: dict[str, Path],
+    agent: bool = True,
+    variables: dict[str, str] | None = None,
+) -> None:
     """Starts a pod for each name in `data`, with that folder at /data, labelled `group=`."""
-    items = [manifest(rig, name, group, folder) for name, folder in data.items()]
+    items = [manifest(rig, name, group, folder, variables or {}) for name, folder in data.items()]
     listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
     rig.run(["kubectl", "create", "-f", "-"], stdin=listing)
     rig.run(["kubectl", "wait", "--for=condition=Ready", "pods", *data, "--timeout=180s"])
@@ -44,14 +50,17 @@ def stop(rig: Rig, group: str) -> None:
     rig.run(["kubectl", "delete", "pods", "-l", f"group={group}"])
 
 
-def manifest(rig: Rig, name: str, group: str, data: Path) -> dict[str, object]:
+def manifest(
+    rig: Rig, name: str, group: str, data: Path, variables: dict[str, str]
+) -> dict[str, object]:
     mounts = {at: path for at, path in BORROWED.items() if Path(path).exists()}
     mounts["/data"] = str(data)
+    variables = variables | {memory.MARK: rig.namespace}
     container = {
         "name": "main",
         "image": "testbed.local/busybox:1",
         "imagePullPolicy": "Never",
-        "env": [{"name": memory.MARK, "value": rig.namespace}],
+        "env": [{"name": key, "value": value} for key, value in variables.items()],
         "volumeMounts": [
             {"name": at[1:], "mountPath": at, "readOnly": at in BORROWED} for at in mounts
         ],

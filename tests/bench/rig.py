@@ -29,6 +29,8 @@ class Rig:
         self.namespace = f"bench-{os.getpid()}"
         self.trial_count = self.scaled(500, least=5)
         self.checkpoint_mib = 4 * self.scaled(256, least=2)
+        self.few_trial_count = self.scaled(50, least=2)
+        self.small_checkpoint_mib = 4 * self.scaled(64, least=2)
         self.peaks = Peaks()
         self.scratch = folder / "scratch"
         self._numbers = itertools.count()
@@ -55,6 +57,24 @@ class Rig:
         workloads.checkpoint(self.folder / "checkpoint", self.checkpoint_mib)
         return self.folder / "checkpoint"
 
+    @cached_property
+    def few_trials(self) -> Path:
+        workloads.trials(self.folder / "few-trials", self.few_trial_count)
+        return self.folder / "few-trials"
+
+    @cached_property
+    def small_checkpoint(self) -> Path:
+        workloads.checkpoint(self.folder / "small-checkpoint", self.small_checkpoint_mib)
+        return self.folder / "small-checkpoint"
+
+    @property
+    def few_trials_name(self) -> str:
+        return f"{self.few_trial_count * 40:,} small files"
+
+    @property
+    def small_checkpoint_name(self) -> str:
+        return f"{self.small_checkpoint_mib:,} MiB checkpoint"
+
     @property
     def trials_name(self) -> str:
         return f"{self.trial_count * 40:,} small files"
@@ -73,7 +93,9 @@ class Rig:
         return copy
 
     def clear(self) -> None:
-        self.run(["rm", "-rf", self.scratch])
+        # A disk that discards each freed block makes every removal wait, so many go at once.
+        remove = 'find "$0" -type f -print0 | xargs -0 -r -n 500 -P 16 rm -f; rm -rf "$0"'
+        self.run(["sh", "-c", remove, self.scratch])
         self.scratch.mkdir()
 
     def run(self, command: Command, stdin: str = "") -> str:
@@ -96,6 +118,11 @@ class Rig:
     def check_same(self, source: Path, copy: Path) -> None:
         """Fails unless both hold the same names and bytes."""
         self.run(["diff", "--recursive", "--brief", "--no-dereference", source, copy])
+
+    def check_and_remove(self, source: Path, copy: Path) -> None:
+        """For a large copy, which would crowd the page cache."""
+        self.check_same(source, copy)
+        shutil.rmtree(copy)
 
 
 def failure(command: Command, output: str) -> BenchError:

@@ -5,7 +5,7 @@ import http.client
 import json
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ HERE = Path(__file__).resolve().parent
 
 
 class Server:
-    """Every tenant has the default quotas, and a token that may write."""
+    """A running server, and an operator's token for it."""
 
     def __init__(self, rig: Rig, folder: Path, process: subprocess.Popen[str]) -> None:
         self.rig, self.folder, self.proc = rig, folder, Path("/proc", str(process.pid))
@@ -55,10 +55,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(rig: Rig, tenants: Sequence[str]) -> Iterator[Server]:
+def serving(
+    rig: Rig, tenants: Sequence[str], keys: Mapping[str, object] | None = None
+) -> Iterator[Server]:
+    """`keys` are every tenant's, in place of the grant of local nodes."""
     folder = rig.fresh()
     folder.mkdir()
-    defaults = {"grants": {"connect": {"local": True}}}
+    defaults = keys or {"grants": {"connect": {"local": True}}}
     terms = {"version": 1, "defaults": defaults, "tenants": {name: {} for name in tenants}}
     (folder / "tenants.yaml").write_text(json.dumps(terms))
     command = [rig.nodeferry, "serve", "--tenants", "tenants.yaml", "--state", "state"]

@@ -22,10 +22,10 @@ TUNED_RCLONE = [
 
 
 @contextlib.contextmanager
-def minio(rig: Rig) -> Iterator[None]:
+def minio(rig: Rig, host: str = "127.0.0.1") -> Iterator[None]:
     """Runs a server, and points every client in the rig at it."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with socket.create_server((host, 0)) as probe:
+        address = f"{host}:{probe.getsockname()[1]}"
     endpoint = f"http://{address}"
     rig.environment |= {
         "AWS_ACCESS_KEY_ID": KEY,
@@ -59,6 +59,26 @@ def wait_until_ready(endpoint: str) -> None:
             return
         time.sleep(0.1)
     raise BenchError("MinIO did not start")
+
+
+def new_bucket(rig: Rig) -> str:
+    bucket = rig.fresh().name
+    rig.run(["rclone", "mkdir", f"s3:{bucket}"])
+    return bucket
+
+
+def bucket_of(rig: Rig, source: Path) -> str:
+    """A new bucket that holds what `source` does."""
+    bucket = new_bucket(rig)
+    rig.run(["s5cmd", "cp", f"{source}/", f"s3://{bucket}/"])
+    return bucket
+
+
+def check_and_drop(rig: Rig, source: Path, bucket: str) -> None:
+    """Reads every object back. A bucket of a few large ones is then removed, to spare the cache."""
+    rig.run(["rclone", "check", "--fast-list", "--download", source, f"s3:{bucket}"])
+    if sum(1 for _ in source.rglob("*")) < 50:
+        rig.run(["rclone", "purge", f"s3:{bucket}"])
 
 
 def upload(rig: Rig, work: str, source: Path, large: bool) -> Iterator[Line]:

@@ -38,8 +38,8 @@ def append(root: Path) -> None:
             log.write(result_line(rng, 800))
 
 
-def checkpoint(root: Path, mib: int = 1024) -> None:
-    rng = random.Random(3)
+def checkpoint(root: Path, mib: int = 1024, seed: int = 3) -> None:
+    rng = random.Random(seed)
     root.mkdir(parents=True)
     for shard in range(4):
         with (root / f"model-{shard}.safetensors").open("wb") as file:
