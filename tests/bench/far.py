@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -43,7 +42,7 @@ def checkpoint(rig: Rig, to_pod: bool) -> Iterator[Line]:
 
 def small(rig: Rig, to_pod: bool) -> Iterator[Line]:
     with links.far() as link:
-        ours, *peers = race(rig, tools(rig, link, *peer_tools(rig)), rig.trials, to_pod)
+        ours, *peers = race(rig, tools(rig, link, "kubectl cp", "rsync -az"), rig.trials, to_pod)
     yield against(f"Far: {rig.trials_name}, {direction(to_pod)}", ours, peers, 1.8)
 
 
@@ -172,7 +171,9 @@ class Steps:
         self.out = rig.fresh()
         self.out.mkdir()
         self.place = pods.on_main(rig, self.out)
-        rig.copy_of(rig.checkpoint, self.out / "step-1")
+        for shard in rig.copy_of(rig.checkpoint, self.out / "step-1").iterdir():
+            # rsync would take two shards of one size and one second for the same.
+            os.utime(shard, (time.time() - 3600,) * 2)
         workloads.train_last_layers(rig.copy_of(rig.checkpoint, self.out / "step-2"))
 
     def by_nodeferry(self) -> Run:
@@ -182,18 +183,14 @@ class Steps:
         (self.out / "step-2").rename(aside)
         self.rig.run(command)
         aside.rename(self.out / "step-2")
-        return Run(command, partial(self.check, copy))
+        return Run(command, partial(self.rig.check_and_remove, self.out, copy))
 
     def by_rsync(self, flags: str, folder: str = "") -> Run:
         copy = self.rig.fresh()
         copy.mkdir()
         self.rig.copy_of(self.out / "step-1", copy / "step-1")
         command = pods.rsync(self.rig, flags, self.place + folder, f"{copy}{folder}")
-        return Run(command, partial(self.check, copy))
-
-    def check(self, copy: Path) -> None:
-        self.rig.check_same(self.out, copy)
-        shutil.rmtree(copy)
+        return Run(command, partial(self.rig.check_and_remove, self.out, copy))
 
 
 def frozen(rig: Rig) -> Iterator[Line]:
