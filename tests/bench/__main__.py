@@ -13,6 +13,8 @@ import weights
 HERE = Path(__file__).resolve().parent
 TESTBED = HERE.parent / "kube-testbed"
 BUCKET_PACKAGES = {"minio": "minio-server", "s5cmd": "s5cmd", "rclone": "rclone", "aws": "awscli"}
+#: Those that need MinIO, besides the uploads.
+BUCKET_ROWS = {"checkpoints", "far-bucket", "shards", "from-bucket", "storage", "file-routes"}
 
 
 def build() -> Path:
@@ -41,11 +43,11 @@ def main() -> int:
     chosen = options.parse()
     binary = chosen.binary or build()
     environment = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")
-    if any(row.startswith("upload") or row == "checkpoints" for row in chosen.rows):
+    if any(row.startswith("upload") or row in BUCKET_ROWS for row in chosen.rows):
         environment["PATH"] += os.pathsep + str(fetch_bucket_tools())
-    if any(row.startswith("ssh") for row in chosen.rows):
+    if any("ssh" in row for row in chosen.rows):
         subprocess.run([HERE.parent / "ssh-testbed", "install"], check=True, stdout=sys.stderr)
-    if {"describe", "autoscaler"} & set(chosen.rows):
+    if {"describe", "autoscaler", "storage"} & set(chosen.rows):
         subprocess.run([HERE.parent / "python/install"], check=True, stdout=subprocess.DEVNULL)
     if any(row.startswith("far") for row in chosen.rows):
         links.far_link_program()

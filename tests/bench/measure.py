@@ -7,18 +7,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import autoscaler
+import carriers
 import commits
 import copies
 import ec2
+import entrances
 import execs
 import far
 import futures
+import growth
 import live
 import machines
 import options
 import plugins
 import pods
 import report
+import stores
 import tenants
 import uploads
 from rig import BenchError, Rig
@@ -53,6 +57,21 @@ ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
     "far-live": far.changes,
     "far-weights": far.real_weights,
     "far-frozen": far.frozen,
+    "far-bucket": carriers.pod_and_bucket,
+    "far-pod-to-pod": carriers.pod_to_pod,
+    "far-ssh": entrances.far_ssh,
+    "shards": carriers.shard_uploads,
+    "fan-out": carriers.fan_out,
+    "long-log": growth.long_log,
+    "many-nodes": growth.many_nodes,
+    "many-files": growth.many_files,
+    "from-bucket": stores.from_bucket,
+    "local": stores.local,
+    "storage": entrances.storage,
+    "server-copies": entrances.through_server,
+    "file-routes": entrances.file_routes,
+    "python-copies": entrances.python_copies,
+    "tar": entrances.by_tar,
     "ec2": ec2.ec2,
     "autoscaler": autoscaler.loop,
     "tenants": tenants.tenants,
