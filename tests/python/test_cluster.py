@@ -79,7 +79,7 @@ def test_a_job_is_listed_flushed_and_stopped(cluster):
     cluster.flush()
     assert (home / "log").read_text() == "one\n"
     [job] = cluster.jobs()
-    assert (job.name, job.policy, job.watching) == ("logs", "periodic", True)
+    assert (job.name, job.policy, job.watching) == ("logs", "checkpoints", True)
     assert next(hop for hop in job.hops if hop.node == node.id).last_success
 
     cluster.exec(node, ["sh", "-c", "echo two >>out/log"], check=True)
