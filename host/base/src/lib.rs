@@ -4,6 +4,7 @@
 mod environment;
 mod error;
 mod remedy;
+mod retry;
 pub mod size;
 #[cfg(feature = "host")]
 pub mod state;
@@ -15,5 +16,6 @@ pub mod web;
 pub use environment::Environment;
 pub use error::{Cause, Code, Error, ErrorKind, Result};
 pub use remedy::Remedy;
+pub use retry::jittered;
 #[cfg(feature = "host")]
 pub use state::StateFolder;

@@ -43,13 +43,7 @@ impl BucketEndpoint {
         let Some(Some((first, metadata))) = next()? else {
             return Ok(false);
         };
-        let header = Header {
-            size,
-            mode: metadata.mode.unwrap_or(order.usual_mode),
-            modified: metadata.modified.unwrap_or(stored.object.modified.into()),
-            sparse: false,
-            is_open: false,
-        };
+        let header = stored.header(order, &metadata);
         let mut sending = Sending::begin(order, header, sink)?;
         sending.send(&first)?;
         drop(first);
@@ -89,5 +83,17 @@ impl BucketEndpoint {
             }
         }
         Ok((buffer.len() as u64 == length).then_some((buffer, metadata)))
+    }
+}
+
+impl Stored {
+    pub(crate) fn header(&self, order: &Order, metadata: &Metadata) -> Header {
+        Header {
+            size: self.object.size,
+            mode: metadata.mode.unwrap_or(order.usual_mode),
+            modified: metadata.modified.unwrap_or(self.object.modified.into()),
+            sparse: false,
+            is_open: false,
+        }
     }
 }

@@ -6,6 +6,8 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use nodeferry_sync::{Signature, Wanted, is_log};
+use nodeferry_sync::endpoint::Bypass;
 use futures::{StreamExt, TryStreamExt, stream};
 use nodeferry_sync::endpoint::{Checksum, Endpoint, Feed, Selection};
 use nodeferry_sync::{
@@ -13,6 +15,7 @@ use nodeferry_sync::{
     Sink, Step, Subtrees, Survey, Target, Throttle,
 };
 
+use crate::parts::cut_after;
 use crate::claims::Claim;
 use crate::client::Client;
 use crate::connection::Connection;
@@ -181,7 +184,7 @@ impl BucketEndpoint {
                 .filter(|path| !excludes.covers(path, true))
                 .cloned()
                 .collect(),
-            leftovers: expected.is_some() && self.has_orphans()?,
+            leftovers: expected.is_some() && self.useless_uploads(paths.is_none())?.next().is_some(),
             ..Survey::default()
         };
         if expected.is_none() {
@@ -317,15 +320,16 @@ impl Endpoint for BucketEndpoint {
 
     /// S3 gives an unencrypted object its MD5 for an ETag, or the MD5 of its parts' MD5s and their number.
     fn checksum(&mut self, path: &RelativePath) -> Option<Checksum> {
-        let Stored { object, .. } = self.object(path, Form::File)?;
+        let Stored { key, object, .. } = self.object(path, Form::File)?;
         let digest = |hex| u128::from_str_radix(hex, 16).ok().map(u128::to_be_bytes);
-        match object.version.as_str().split_once('-') {
-            None => digest(object.version.as_str()).map(Checksum::Whole),
-            Some((hex, count)) if count.parse() == Ok(cut(object.size).len()) => {
-                Some(Checksum::OfParts(cut(object.size).collect(), digest(hex)?))
-            }
-            Some(_) => None,
-        }
+        let Some((hex, count)) = object.version.as_str().split_once('-') else {
+            return digest(object.version.as_str()).map(Checksum::Whole);
+        };
+        let head = is_log(self.resolve(path)).then(|| self.head(&key).ok()?).flatten();
+        let copied = head.and_then(|(_, metadata)| metadata.copied).filter(|&copied| copied <= object.size);
+        let (mut parts, new) = cut_after(copied.unwrap_or(0), object.size);
+        parts.extend(new);
+        (count.parse() == Ok(parts.len())).then_some(Checksum::OfParts(parts, digest(hex)?))
     }
 
     fn read(&mut self, single: bool, files: Vec<Order>, sink: &mut Sink<'_>) -> Result<()> {
@@ -370,16 +374,20 @@ impl Endpoint for BucketEndpoint {
         self.take_steps(steps)
     }
 
-    fn write(&mut self, targets: Vec<Target>, feed: &mut Feed<'_>) -> Result<Vec<Outcome>> {
+    fn signatures(&mut self, wanted: &[Wanted]) -> Result<Vec<Signature>> { wanted.iter().map(|wanted| self.signature(wanted)).collect() }
+
+fn write(&mut self, targets: Vec<Target>, feed: &mut Feed<'_>) -> Result<Vec<Outcome>> {
         self.upload(&targets, feed)
     }
 
-    fn finish(&mut self, _finish: &Finish) -> Result<Vec<RelativePath>> {
-        self.abort_orphans()?;
+    fn finish(&mut self, finish: &Finish) -> Result<Vec<RelativePath>> {
+        self.abort_useless_uploads(finish.sweep_except.is_some() && self.single.is_none())?;
         Ok(self.inventory.take_replaced(self.session))
     }
 
-    fn pace(&mut self, throttle: &Throttle) -> bool {
+    fn bypass(&mut self) -> Option<&mut dyn Bypass> { Some(self) }
+
+fn pace(&mut self, throttle: &Throttle) -> bool {
         self.throttle = Some(throttle.clone());
         true
     }

@@ -4,6 +4,7 @@
 //! the pass's steps as requests. Every call blocks: make it from `spawn_blocking`.
 
 pub mod aws;
+mod bypass;
 mod claims;
 mod client;
 mod connection;
@@ -25,10 +26,12 @@ mod url;
 use std::path::Path;
 use std::sync::Arc;
 
+use nodeferry_sync::endpoint::StoreAddress;
 use nodeferry_base::Environment;
 use nodeferry_sync::endpoint::{Abilities, Endpoint, Store};
 use nodeferry_sync::{Cancel, Location, PRIVATE_FOLDER, Result};
 
+use crate::client::Client;
 use crate::client::Metadata;
 use crate::connection::Connection;
 use crate::endpoint::BucketEndpoint;
@@ -60,7 +63,10 @@ impl Bucket {
         })
     }
 
-    /// Reads the settings, to learn which server this is, and returns the place as one end of a pass.
+    /// Another key in the same bucket.
+pub fn at(&self, key: &Path) -> Result<Self, Error> { Ok(Self { url: self.url.at(key)?, ..self.clone() }) }
+
+/// Reads the settings, to learn which server this is, and returns the place as one end of a pass.
     pub fn location(&self, cancel: &Cancel) -> Result<Location> {
         let identity = self.connection.client(cancel)?.identity();
         Ok(Location::in_store(
@@ -113,7 +119,9 @@ impl Store for Located {
         self.identity.clone()
     }
 
-    fn open(&self, key: &Path, cancel: &Cancel) -> Result<Box<dyn Endpoint>> {
+    fn address(&self, cancel: &Cancel) -> Result<StoreAddress> { self.bucket.connection.request(cancel, Client::store_address) }
+
+fn open(&self, key: &Path, cancel: &Cancel) -> Result<Box<dyn Endpoint>> {
         let url = self.bucket.url.at(key)?;
         Ok(Box::new(BucketEndpoint::new(
             Arc::clone(&self.bucket.connection),

@@ -9,6 +9,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 /// The same as the AWS CLI's, so that its objects' ETags can be checked too.
 pub(crate) const PART: u64 = 8 << 20;
 pub(crate) const PARTS_IN_MEMORY: usize = 8;
+/// The most that S3 copies in one request.
+pub(crate) const LARGEST_COPY: u64 = 5 << 30;
 const MOST_PARTS: u64 = 10_000;
 /// Buffers up to this size are bounded well enough by the number of workers.
 const UNCOUNTED: u64 = 512 << 10;
@@ -18,6 +20,14 @@ pub(crate) fn cut(size: u64) -> impl ExactSizeIterator<Item = Range<u64>> {
     let part = size.div_ceil(MOST_PARTS).next_multiple_of(PART).max(PART);
     (0..size.div_ceil(part) as usize)
         .map(move |index| index as u64 * part..size.min((index as u64 + 1) * part))
+}
+
+/// The same for a file whose first `copied` bytes are those of an object. Those take as few parts as can be.
+pub(crate) fn cut_after(copied: u64, size: u64) -> (Vec<Range<u64>>, impl Iterator<Item = Range<u64>>) {
+let count = copied.div_ceil(LARGEST_COPY);
+let end_of = |index| (u128::from(copied) * u128::from(index) / u128::from(count)) as u64;
+let new = cut(size - copied).map(move |part| copied + part.start..copied + part.end);
+((0..count).map(|index| end_of(index)..end_of(index + 1)).collect(), new)
 }
 
 /// Lends buffers, and makes a borrower wait while too many are out. They are used again because

@@ -2,15 +2,13 @@
 
 use nodeferry_sync::{Error, KeptVersion, PRIVATE_FOLDER, RelativePath, Result, kept_version_name};
 
+use crate::parts::LARGEST_COPY;
 use crate::client::{Metadata, Object};
 use crate::endpoint::BucketEndpoint;
 use crate::inventory::Stored;
 use crate::layout::{self, Form};
 use crate::multipart::Multipart;
 use crate::parts::cut;
-
-/// The largest object that S3 copies in one request.
-const LARGEST_COPY: u64 = 5 << 30;
 
 impl BucketEndpoint {
     /// Keeps the files and links among `objects` in `.nodeferry/FOLDER/`.
@@ -47,48 +45,20 @@ impl BucketEndpoint {
             return Ok(());
         }
         let key = self.prepare_key(prefix, &renamed(&name)?, listed.form)?;
-        if object.size <= LARGEST_COPY {
-            self.request(async |client| client.copy(&listed.key, &key).await)
-        } else {
-            self.copy_in_parts(
-                path,
-                &Stored {
-                    object,
-                    ..listed.clone()
-                },
-                &metadata,
-                &key,
-            )
+        let client = self.connection.client(&self.cancel)?;
+        if object.size <= LARGEST_COPY || !client.copies_parts() {
+            return self.request(async |client| client.copy(&listed.key, &key).await);
         }
+        let changed = || Error::invalid(format!("the object of \"{path}\" changed while it was being kept; try again"));
+        self.copy_in_parts(&client.describe(&listed.key, &object), metadata, &key)?.map(drop).ok_or_else(changed)
     }
 
-    fn head(&self, key: &str) -> Result<Option<(Object, Metadata)>> {
+    pub(crate) fn head(&self, key: &str) -> Result<Option<(Object, Metadata)>> {
         self.request(async |client| {
             Ok(client
                 .head(key)
                 .await?
                 .map(|found| (found.object, found.metadata)))
         })
-    }
-
-    /// Copies by way of the driver's memory.
-    fn copy_in_parts(
-        &self,
-        path: &RelativePath,
-        from: &Stored,
-        metadata: &Metadata,
-        to: &str,
-    ) -> Result<()> {
-        let changed = || {
-            Error::invalid(format!(
-                "the object of \"{path}\" changed while it was being kept; try again"
-            ))
-        };
-        let mut copy = Multipart::begin(self, to, metadata)?;
-        for range in cut(from.object.size) {
-            let part = self.request(async |client| self.part(client, from, range.clone()).await)?;
-            copy.send(part.ok_or_else(changed)?.0)?;
-        }
-        copy.complete().map(drop)
     }
 }

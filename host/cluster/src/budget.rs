@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tokio::sync::Semaphore;
 use nodeferry_base::size::spell_size;
 use nodeferry_runtime::{Failure, Loan, Runtime, Share, Stock};
 use nodeferry_sync::{Charge, Memory, Space};
@@ -10,7 +11,10 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 /// So that a small or a lowered quota of nodes stops no job.
 const NODES_ALWAYS_FOLLOWED: u64 = 100;
 
-/// The default has no bounds. Clones draw on the same amounts.
+/// The passes that run at once where no quota says. Each costs threads, and the memory of its listings.
+static PASSES: Semaphore = Semaphore::const_new(128);
+
+/// The default bounds only the passes. Clones draw on the same amounts.
 #[derive(Clone, Default)]
 pub struct Budget(Option<Arc<Bounds>>);
 
@@ -83,16 +87,14 @@ impl Budget {
 
     /// Waits for a turn on a blocking thread. One pass may always run, or commands that never end
     /// could keep a flush from ever starting.
-    pub async fn pass_turn(&self) -> Option<(Loan, Option<OwnedMutexGuard<()>>)> {
-        let Bounds {
-            transfers,
-            first_pass,
-            ..
-        } = &**self.0.as_ref()?;
+    pub async fn pass_turn(&self) -> Box<dyn Send + Sync> {
+        let Some(Bounds { transfers, first_pass, .. }) = self.0.as_deref() else {
+            return Box::new(PASSES.acquire().await);
+        };
         tokio::select! {
             biased;
-            first = Arc::clone(first_pass).lock_owned() => Some((transfers.force(1), Some(first))),
-            turn = transfers.take() => Some((turn, None)),
+            first = Arc::clone(first_pass).lock_owned() => Box::new((transfers.force(1), first)),
+            turn = transfers.take() => Box::new(turn),
         }
     }
 }

@@ -94,7 +94,7 @@ impl Flushed {
 
     /// Whether this says that the nodes could not be listed.
     pub(super) fn is_unlisted(&self) -> bool {
-        self.lane.node.is_none() && matches!(self.lane.hop, Hop::NodeToDriver | Hop::DriverToNode)
+        self.lane.node.is_none() && (self.lane.hop.is_from_nodes() || self.lane.hop.is_to_nodes())
     }
 
     /// Whether this failed in a way that makes `node` unsafe to terminate.

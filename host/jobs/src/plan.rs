@@ -19,45 +19,45 @@ pub(super) struct Plan {
     /// The nodes, and the folder on each.
     pub nodes: Option<(Nodes, PathBuf)>,
     pub bucket: Option<(Hop, BucketUrl)>,
-    /// The driver's folder, which may hold `{node}`.
-    driver: PathBuf,
-    /// The part of that above `{node}`. This is what a bucket mirrors, and what a policy prunes in.
+    /// The bucket that takes the driver's place, in a job that has no end on the driver. It is at the root.
+    pub hub_bucket: Option<BucketUrl>,
+    /// The driver's folder, or that bucket's. It may hold `{node}`.
+    hub: PathBuf,
+    /// The part of that above `{node}`. This is what an upload mirrors, and what a policy prunes in.
     pub root: PathBuf,
     pub options: Options,
 }
 
 impl Plan {
     pub(super) fn new(name: &str, config: &JobConfig) -> Result<Self> {
-        let (first, driver, far) = match (&config.from, &config.to) {
-            (far @ Place::Node { .. }, Place::Driver(path)) => (Hop::NodeToDriver, path, far),
-            (Place::Driver(path), far @ Place::Node { .. }) => (Hop::DriverToNode, path, far),
-            (Place::Driver(path), far @ Place::Bucket(_)) => (Hop::DriverToBucket, path, far),
-            (far @ Place::Bucket(_), Place::Driver(path)) => (Hop::BucketToDriver, path, far),
+        let (first, near, far) = match (&config.from, &config.to) {
+            (far @ Place::Node { .. }, near @ Place::Driver(_)) => (Hop::NodeToDriver, near, far),
+            (far @ Place::Node { .. }, near @ Place::Bucket(_)) => (Hop::NodeToBucket, near, far),
+            (near @ Place::Driver(_), far @ Place::Node { .. }) => (Hop::DriverToNode, near, far),
+            (near @ Place::Bucket(_), far @ Place::Node { .. }) => (Hop::BucketToNode, near, far),
+            (near @ Place::Driver(_), far @ Place::Bucket(_)) => (Hop::DriverToBucket, near, far),
+            (far @ Place::Bucket(_), near @ Place::Driver(_)) => (Hop::BucketToDriver, near, far),
             _ => {
                 return Err(Error::usage(
-                    "exactly one end of a job is a folder on the driver. To go from nodes to a bucket, give \
-                     such a folder as the destination and the bucket as `upload`",
+                    "a job's ends are two of: the driver, nodes and a bucket. For one copy, use `nodeferry sync`",
                 ));
             }
         };
         let (nodes, bucket) = match (far, &config.upload) {
-            (Place::Node { nodes, path }, upload) => (
-                Some((nodes.clone(), path.clone())),
-                upload.as_ref().map(|uri| (Hop::DriverToBucket, uri)),
-            ),
-            (uri, None) => (None, Some((first, uri))),
-            _ => {
-                return Err(Error::usage(
-                    "the job has a bucket at one end already. Leave out `upload`",
-                ));
+            (Place::Node { nodes, path }, None) => (Some((nodes.clone(), path.clone())), None),
+            (Place::Node { nodes, path }, Some(uri)) if matches!(near, Place::Driver(_)) => {
+                (Some((nodes.clone(), path.clone())), Some((Hop::DriverToBucket, uri)))
             }
+            (uri, None) => (None, Some((first, uri))),
+            _ => return Err(Error::usage("the job has a bucket at one end already. Leave out `upload`")),
         };
-        let root: PathBuf = driver
-            .components()
-            .take_while(|name| !mentions_node(name.as_ref()))
-            .collect();
+        let (hub, hub_bucket): (PathBuf, _) = match near {
+            Place::Driver(path) => (path.clone(), None),
+            _ => (near.to_string().parse::<BucketUrl>()?.key().into(), Some(near.above_node().to_string().parse()?)),
+        };
+        let root: PathBuf = hub.components().take_while(|name| !mentions_node(name.as_ref())).collect();
         if bucket.is_some_and(|(_, uri)| uri.mentions_node())
-            || (nodes.is_none() && mentions_node(driver))
+            || (nodes.is_none() && mentions_node(&hub))
         {
             return Err(Error::usage(
                 "{node} belongs in a node's folder, or in the driver's folder of a job with nodes. An upload \
@@ -66,8 +66,7 @@ impl Plan {
         }
         let has = |place: &policy::Place| match place {
             policy::Place::Node => nodes.is_some(),
-            policy::Place::Driver => true,
-            policy::Place::Bucket => bucket.is_some(),
+            policy::Place::Driver => hub_bucket.is_none(), policy::Place::Bucket => bucket.is_some() || hub_bucket.is_some(),
         };
         if let Some(place) = config.prune.iter().find(|place| !has(place)) {
             return Err(Error::usage(format!(
@@ -75,15 +74,13 @@ impl Plan {
             )));
         }
         // The first node's prune would take the source from under the others, whose copies would follow it.
-        if first == Hop::DriverToNode
-            && config.delete
-            && config.prune.contains(&policy::Place::Driver)
-        {
+        let source = if hub_bucket.is_some() { policy::Place::Bucket } else { policy::Place::Driver };
+if first.is_to_nodes() && config.delete && config.prune.contains(&source) {
             return Err(Error::usage(
-                "a job that sends to nodes cannot both `delete` and prune the driver. Take one out",
+                format!("a job that sends to nodes cannot both `delete` and prune the {source}. Take one out"),
             ));
         }
-        if config.restore && (first != Hop::NodeToDriver || root != *driver) {
+        if config.restore && (!first.is_from_nodes() || root != hub) {
             return Err(Error::usage(
                 "`restore` is for a job that brings results from nodes into one folder, with no {node}",
             ));
@@ -101,7 +98,7 @@ impl Plan {
             bucket: bucket
                 .map(|(hop, uri)| uri.to_string().parse().map(|url| (hop, url)))
                 .transpose()?,
-            driver: driver.clone(),
+            hub_bucket, hub,
             root,
             options: Options {
                 excludes: Excludes::new(&config.exclude)?,
@@ -119,7 +116,7 @@ impl Plan {
     /// Refuses to upload, for the sake of the nodes' folders, one that holds other things: `own` is
     /// the config file or the current folder.
     pub(super) fn check_root(&self, own: &Path) -> Result<()> {
-        let Some(first) = self.driver.components().nth(self.root.components().count()) else {
+        let Some(first) = self.hub.components().nth(self.root.components().count()) else {
             return Ok(());
         };
         if self.bucket.is_some() && (first.as_os_str() != "{node}" || own.starts_with(&self.root)) {
@@ -139,9 +136,12 @@ impl Plan {
         self.job.hops[0]
     }
 
-    /// Whether several nodes may each write a part of one folder on the driver.
+    /// Returns where the root is.
+pub(super) fn hub_place(&self) -> policy::Place { if self.hub_bucket.is_some() { policy::Place::Bucket } else { policy::Place::Driver } }
+
+/// Whether several nodes may each write a part of one folder.
     pub(super) fn gathers_parts(&self) -> bool {
-        self.first_hop() == Hop::NodeToDriver
+        self.first_hop().is_from_nodes()
             && matches!(self.nodes, Some((Nodes::Every, _)))
             && self.depth_of_nodes() == 0
     }
@@ -161,18 +161,18 @@ impl Plan {
         format!("{}-{:.12}.json", self.name(), digest.as_str())
     }
 
-    pub(super) fn driver_folder(&self, node: &NodeId) -> PathBuf {
-        fill(&self.driver, node.as_str())
+    pub(super) fn hub_folder(&self, node: &NodeId) -> PathBuf {
+        fill(&self.hub, node.as_str())
     }
 
     /// How many names lie between the root and a node's own folder on the driver.
     pub(super) fn depth_of_nodes(&self) -> usize {
-        self.driver.components().count() - self.root.components().count()
+        self.hub.components().count() - self.root.components().count()
     }
 
     /// Where a node's path is in the root.
     pub(super) fn in_root(&self, node: &NodeId, path: &RelativePath) -> Option<RelativePath> {
-        let whole = self.driver_folder(node).join(path.as_path());
+        let whole = self.hub_folder(node).join(path.as_path());
         RelativePath::new(whole.strip_prefix(&self.root).ok()?.as_os_str().as_bytes()).ok()
     }
 
@@ -187,7 +187,7 @@ impl Plan {
         let whole = self.root.join(path.as_path());
         RelativePath::new(
             whole
-                .strip_prefix(self.driver_folder(node))
+                .strip_prefix(self.hub_folder(node))
                 .ok()?
                 .as_os_str()
                 .as_bytes(),
@@ -215,7 +215,7 @@ mod tests {
     fn hops_follow_the_flow_of_data() {
         use Hop::*;
         for (config, hops) in [
-            (json!({"from": "*:out", "to": "/r"}), vec![NodeToDriver]),
+            (json!({"from": "*:out", "to": "/r"}), vec![NodeToDriver]), (json!({"from": "*:out", "to": "s3://b/{node}"}), vec![NodeToBucket]), (json!({"from": "s3://b", "to": "*:in"}), vec![BucketToNode]),
             (
                 json!({"from": "a:out", "to": "/r", "upload": "s3://b"}),
                 vec![NodeToDriver, DriverToBucket],
@@ -234,8 +234,7 @@ mod tests {
     #[test]
     fn config_that_makes_no_job_is_refused_with_a_remedy() {
         for (config, remedy) in [
-            (json!({"from": "*:out", "to": "s3://b"}), "as `upload`"),
-            (json!({"from": "/a", "to": "/b"}), "exactly one end"),
+            (json!({"from": "*:out", "to": "s3://b", "prune": ["driver"]}), "the job has none"), (json!({"from": "*:out", "to": "s3://b", "upload": "s3://c"}), "Leave out `upload`"), (json!({"from": "/a", "to": "/b"}), "two of"), (json!({"from": "a:in", "to": "*:out"}), "two of"),
             (
                 json!({"from": "s3://a", "to": "/r", "upload": "s3://b"}),
                 "Leave out `upload`",

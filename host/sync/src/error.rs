@@ -28,7 +28,7 @@ pub enum ErrorKind {
     Protocol,
     /// The connection ended. Connect again, and the pass resumes.
     ConnectionLost,
-    /// The direct route was required, and does not connect.
+    /// The direct route, a peer or a store cannot be reached.
     Unreachable,
     /// Some paths could not be copied. All the others were.
     Incomplete,
@@ -110,7 +110,10 @@ impl Error {
         Self::new(ErrorKind::Invalid, message)
     }
 
-    pub fn protocol(what: impl Display) -> Self {
+    /// A way around the host does not work.
+pub fn unreachable(cause: impl Display) -> Self { Self::new(ErrorKind::Unreachable, cause.to_string()) }
+
+pub fn protocol(what: impl Display) -> Self {
         Self::new(
             ErrorKind::Protocol,
             format!("refused the peer's data: {what}"),

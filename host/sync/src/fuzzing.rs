@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::disk::watch::Report;
 use crate::cancel::Interrupt;
 use crate::wire::channel::Carrier;
 use crate::wire::message::{Operation, Outcome, Piece, Signature};
@@ -36,7 +37,7 @@ fn decode_messages(frames: &[u8]) {
     each(|channel| channel.receive::<ChannelKind>().map(drop));
     each(|channel| channel.receive::<Operation>().map(drop));
     each(|channel| channel.receive::<Piece<'_>>().map(drop));
-    each(|channel| channel.receive::<Touched>().map(drop));
+    each(|channel| channel.receive::<Report>().map(drop));
     each(|channel| channel.answer::<Survey>().map(drop));
     each(|channel| channel.answer::<Vec<Outcome>>().map(drop));
     each(|channel| channel.answer::<Vec<Signature>>().map(drop));

@@ -33,16 +33,16 @@ mod serve;
 mod space;
 mod threads;
 mod throttle;
+mod watcher;
 mod wire;
 
-pub use agent::Agent;
+pub use agent::{Agent, Connection};
 pub use cancel::Cancel;
 pub use disk::blocks::Sending;
 pub use disk::folder::{Draft, Folder, Walk};
 pub use disk::jail::jail;
 pub use disk::root::{Cursor, Root};
 pub use disk::umask::default_mode;
-pub use disk::watch::Touched;
 pub use entry::{Entry, Kind, Stamp, Status, Timestamp};
 pub use error::{Error, ErrorKind, Result};
 pub use exclude::Excludes;
@@ -54,10 +54,10 @@ pub use kept::{
 pub use ledger::{Imported, ImportedState, Ledger};
 pub use links::Links;
 pub use listing::{Listing, Shape, Survey};
-pub use location::{Location, NodeIdentity, Watcher};
+pub use location::{Location, NodeIdentity};
 pub use memory::{Charge, Memory};
 pub use pass::{
-    Assembly, Options, PartEntry, Parts, Pass, Purpose, Route, Scope, Side, Stage, StagedFile,
+    Assembly, Earlier, Fanout, Options, PartEntry, Parts, Pass, Peers, Purpose, Seat, Route, Scope, Side, Stage, StagedFile,
     Standing, commit,
 };
 pub use path::{PRIVATE_FOLDER, RelativePath, Subtrees, is_private};
@@ -66,8 +66,9 @@ pub use report::{Change, ChangeKind, Counter, Progress, Routes, Summary};
 pub use serve::serve;
 pub use space::{Room, Space};
 pub use throttle::Throttle;
+pub use watcher::{Seen, Touched, Watcher};
 pub use wire::channel::{Channel, Receiver, Sender};
 pub use wire::message::{
     Algorithm, Certainty, ChannelKind, Digest, Finish, Hashed, Header, Keep, Manner, MarkerAction,
-    Order, Outcome, Piece, Signature, Sink, Step, Target, Version, Wanted,
+    Order, Outcome, Piece, Reuse, Signature, Sink, Step, Target, Version, Wanted,
 };

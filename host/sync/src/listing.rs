@@ -1,5 +1,7 @@
 //! The checked result of a scan.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::memory::Charge;
@@ -51,10 +53,9 @@ pub struct Survey {
     pub mount: Stamp,
 }
 
-/// Entries in path order, each one's folder before it.
+/// Entries in path order, each one's folder before it. Clones share them.
 #[derive(Clone, Debug, Default)]
-pub struct Listing {
-    entries: Vec<Entry>,
+pub struct Listing { entries: Arc<Vec<Entry>>,
     pub survey: Survey,
     /// The memory that it is charged for.
     _charges: Vec<Charge>,
@@ -83,9 +84,7 @@ impl Listing {
         if !honest {
             return Err(Error::protocol("it listed paths that were not asked for"));
         }
-        Ok(Self {
-            entries,
-            survey,
+        entries.shrink_to_fit(); Ok(Self { entries: Arc::new(entries), survey,
             _charges: Vec::new(),
         })
     }
@@ -104,7 +103,7 @@ impl Listing {
                 .entries
                 .binary_search_by(|listed| listed.path.cmp(&entry.path))
             {
-                self.entries[index] = entry;
+                Arc::make_mut(&mut self.entries)[index] = entry;
             }
         }
     }
@@ -129,7 +128,7 @@ impl Listing {
     /// A single file may have another name at its destination. A pass knows both by the source's.
     pub(crate) fn name_single_as(&mut self, source: &Self) {
         if let (Shape::Single, [ours], [theirs]) =
-            (self.survey.shape, &mut self.entries[..], source.entries())
+            (self.survey.shape, &mut Arc::make_mut(&mut self.entries)[..], source.entries())
         {
             ours.path = theirs.path.clone();
         }

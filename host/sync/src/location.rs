@@ -1,5 +1,7 @@
 //! One end of a pass: a folder or single file, on the driver, on a node or in a store.
 
+use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::fmt;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -16,7 +18,7 @@ use crate::endpoint::node::NodeEndpoint;
 use crate::endpoint::{Abilities, Store};
 use crate::kept::INCOMPLETE_FOLDER;
 use crate::ledger::book::Origin;
-use crate::port::Port;
+use crate::port::{Held, Port};
 use crate::threads::{in_shares, parallelism};
 use crate::wire::message::first_failure;
 use crate::{
@@ -80,7 +82,14 @@ impl Location {
         matches!(self.machine, Machine::Store(_))
     }
 
-    pub(crate) fn abilities(&self) -> Abilities {
+    /// None unless it is on a node.
+pub(crate) fn agent(&self) -> Option<&Agent> {
+match &self.machine { Machine::Node(agent, _) => Some(agent), Machine::Driver(_) | Machine::Store(_) => None } }
+
+pub(crate) fn store(&self) -> Option<&dyn Store> {
+match &self.machine { Machine::Store(store) => Some(&**store), Machine::Driver(_) | Machine::Node(..) => None } }
+
+pub(crate) fn abilities(&self) -> Abilities {
         match &self.machine {
             Machine::Driver(_) | Machine::Node(..) => Abilities::DISK,
             Machine::Store(store) => store.abilities(),
@@ -168,7 +177,20 @@ impl Location {
         first_failure(outcomes)
     }
 
-    /// Another path on the same machine.
+    /// Returns where the links that are directly in it lead.
+pub fn link_targets(&self, cancel: &Cancel) -> Result<Vec<PathBuf>> {
+if self.is_driver() {
+let entries = self.path().read_dir().into_iter().flatten().flatten();
+return Ok(entries.flat_map(|entry| entry.path().read_link()).collect());
+}
+let mut port = self.port(cancel)?;
+let mut links = port.list_folder(None)?.entries().to_vec();
+links.retain(|entry| entry.target().is_some() && entry.path.parent().is_none());
+let links = port.inspect(&links)?;
+Ok(links.iter().flatten().filter_map(Entry::target).map(|target| OsStr::from_bytes(target).into()).collect())
+}
+
+/// Another path on the same machine.
     pub(crate) fn at(&self, path: &Path) -> Self {
         Self {
             machine: self.machine.clone(),
@@ -220,7 +242,9 @@ impl Location {
         range: Range<u64>,
         cancel: &Cancel,
     ) -> Result<Option<Vec<u8>>> {
-        self.port(cancel)?.excerpt(path, range)
+        let mut port = self.port(cancel)?;
+if self.is_store() { port.list_folder(Some(&[path.clone()].into_iter().collect()))?; }
+port.excerpt(path, range)
     }
 
     /// Lists it, and reads each file that is `wanted`, side by side. One that goes meanwhile is left out.
@@ -280,37 +304,13 @@ impl Location {
         })
     }
 
-    /// The location need not exist yet, and may be removed and made again.
-    pub fn watch(&self, excludes: &Excludes) -> Result<Watcher> {
-        let address = self.address.clone();
-        let stop = Cancel::new();
-        let source = match &self.machine {
-            Machine::Driver(_) => {
-                Events::Driver(LocalWatcher::new(address, excludes.clone(), stop.clone())?)
-            }
-            Machine::Node(agent, identity) => {
-                let mut channel = agent.open(ChannelKind::Watch {
-                    address,
-                    excludes: excludes.globs().to_vec(),
-                })?;
-                channel.close_on(&stop);
-                channel.flush()?;
-                Events::Node {
-                    channel,
-                    name: identity.name.clone(),
-                    _agent: agent.clone(),
-                }
-            }
-            Machine::Store(_) => {
-                return Err(Error::invalid(format!(
-                    "{self} cannot be watched, only polled"
-                )));
-            }
-        };
-        Ok(Watcher { source, stop })
-    }
+    /// Opens the direct route to this node, or says why it cannot.
+pub fn probe_direct_route(&self) -> Result<()> {
+let refusal = self.agent().and_then(|agent| agent.direct_route(true).refusal());
+refusal.map_or(Ok(()), |cause| Err(Error::unreachable(cause)))
+}
 
-    /// Opens a port: over exec, if this is on a node.
+/// Opens a port: over exec, if this is on a node.
     pub(crate) fn port(&self, cancel: &Cancel) -> Result<Port> {
         let endpoint = match &self.machine {
             Machine::Driver(sessions) => {
@@ -324,17 +324,13 @@ impl Location {
             }
             Machine::Store(store) => store.open(self.path(), cancel)?,
         };
-        Ok(Port::new(endpoint, None, self.address.follow, cancel))
+        Ok(Port::new(Held::Other(endpoint), self.address.follow, cancel))
     }
 
     /// Opens a port to a node over a channel that has been given its `ChannelKind::Location`.
     pub(crate) fn port_over(&self, channel: Channel, cancel: &Cancel) -> Port {
         channel.close_on(cancel);
-        let node = self.identity().map(|node| node.name.clone());
-        Port::new(
-            Box::new(NodeEndpoint(channel)),
-            node,
-            self.address.follow,
+        let name = self.identity().map(|node| node.name.clone()).unwrap_or_default(); Port::new(Held::Node(Box::new(NodeEndpoint::new(channel)), name), self.address.follow,
             cancel,
         )
     }
@@ -351,38 +347,3 @@ impl fmt::Display for Location {
     }
 }
 
-pub struct Watcher {
-    source: Events,
-    stop: Cancel,
-}
-
-enum Events {
-    Driver(LocalWatcher),
-    Node {
-        channel: Channel,
-        name: String,
-        _agent: Agent,
-    },
-}
-
-impl Watcher {
-    /// Waits for a change. The first answer is `Everything`, as soon as the location is watched.
-    #[allow(
-        clippy::should_implement_trait,
-        reason = "it never ends, so it is no iterator"
-    )]
-    pub fn next(&mut self) -> Result<Touched> {
-        let touched = match &mut self.source {
-            Events::Driver(watcher) => watcher.next(),
-            Events::Node { channel, name, .. } => {
-                channel.receive().map_err(|error| error.on_node(name))
-            }
-        };
-        self.stop.check().and(touched)
-    }
-
-    /// Cancelling it makes `next` return.
-    pub fn stopper(&self) -> Cancel {
-        self.stop.clone()
-    }
-}

@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use crate::endpoint::Bypass;
+use crate::endpoint::node::NodeEndpoint;
 use crate::cancel::Cancel;
 use crate::endpoint::{Checksum, Endpoint, Feed, Selection, one_for_each};
 use crate::entry::{Entry, Kind};
@@ -22,25 +24,24 @@ use crate::wire::message::{
 const BYTES_OF_AN_ENTRY: usize = 256;
 
 pub(crate) struct Port {
-    endpoint: Box<dyn Endpoint>,
-    /// The node's name, if the endpoint is on one.
-    node: Option<String>,
+    endpoint: Held,
     /// Whether the location stands for its target if it is a link.
     follows: bool,
     cancel: Cancel,
     memory: Option<Memory>,
 }
 
-impl Port {
-    pub(crate) fn new(
-        endpoint: Box<dyn Endpoint>,
-        node: Option<String>,
-        follows: bool,
-        cancel: &Cancel,
-    ) -> Self {
-        Self {
-            endpoint,
-            node,
+pub(crate) enum Held {
+/// With the node's name.
+Node(Box<NodeEndpoint>, String),
+Other(Box<dyn Endpoint>),
+}
+
+impl Held {
+fn get(&mut self) -> &mut dyn Endpoint {
+match self { Self::Node(node, _) => &mut **node, Self::Other(other) => &mut **other } } }
+
+impl Port { pub(crate) fn new(endpoint: Held, follows: bool, cancel: &Cancel) -> Self { Self { endpoint,
             follows,
             cancel: cancel.clone(),
             memory: None,
@@ -55,20 +56,19 @@ impl Port {
         }
     }
 
-    pub(crate) fn wire_bytes(&self) -> u64 {
-        self.endpoint.wire_bytes()
+    pub(crate) fn wire_bytes(&mut self) -> u64 {
+        self.endpoint.get().wire_bytes()
     }
 
     pub(crate) fn pace(&mut self, throttle: &Throttle) -> bool {
-        self.endpoint.pace(throttle)
+        self.endpoint.get().pace(throttle)
     }
 
     /// Names the node in an error. A channel that was closed by cancelling did not break.
     fn blame(&self, error: Error) -> Error {
-        match &self.node {
+        match &self.endpoint {
             _ if self.cancel.is_cancelled() => Error::cancelled(),
-            Some(node) => error.on_node(node),
-            None => error,
+            Held::Node(_, name) => error.on_node(name), Held::Other(_) => error,
         }
     }
 
@@ -81,10 +81,28 @@ impl Port {
 
     fn call<T>(&mut self, operation: impl FnOnce(&mut dyn Endpoint) -> Result<T>) -> Result<T> {
         self.cancel.check()?;
-        operation(&mut *self.endpoint).map_err(|error| self.blame(error))
+        operation(self.endpoint.get()).map_err(|error| self.blame(error))
     }
 
-    /// Calls an operation that gives one answer for each of `count` questions, unless there are none.
+    /// Calls an operation that only a node has.
+pub(crate) fn on_node<T>(&mut self, operation: impl FnOnce(&mut NodeEndpoint) -> Result<T>) -> Result<T> {
+self.cancel.check()?;
+let Held::Node(node, _) = &mut self.endpoint else { return Err(Error::invalid("it is not on a node")) };
+operation(node).map_err(|error| self.blame(error))
+}
+
+pub(crate) fn bypass(&mut self) -> Result<&mut dyn Bypass> {
+self.endpoint.get().bypass().ok_or_else(|| Error::unreachable("it is in no store"))
+}
+
+/// Waits until `begin` has taken effect.
+pub(crate) fn confirm(&mut self) -> Result<()> {
+match self.endpoint {
+Held::Node(..) => self.on_node(|node| node.confirmed().map(drop)),
+Held::Other(_) => Ok(()),
+} }
+
+/// Calls an operation that gives one answer for each of `count` questions, unless there are none.
     fn call_for_each<T>(
         &mut self,
         count: usize,
@@ -120,11 +138,16 @@ impl Port {
         })
     }
 
-    pub(crate) fn scan_selection(&mut self, selection: Selection<'_>) -> Result<Listing> {
+    /// Lists what is known to be a folder, or to be missing. A store is spared the requests that would tell.
+pub(crate) fn list_folder(&mut self, paths: Option<&Subtrees>) -> Result<Listing> {
+self.scan_selection(Selection { paths, excludes: &Excludes::default(), expected: Some(Shape::Folder) })
+}
+
+pub(crate) fn scan_selection(&mut self, selection: Selection<'_>) -> Result<Listing> {
         let mut entries = Vec::new();
         let mut name_bytes = 0;
         let mut charges = Vec::<Charge>::new();
-        let scanned = self.endpoint.scan(selection, &mut |batch| {
+        let scanned = self.endpoint.get().scan(selection, &mut |batch| {
             let more_bytes: usize = batch.iter().map(name_bytes_of).sum();
             if let Some(memory) = &self.memory {
                 charges.push(memory.charge(more_bytes + batch.len() * BYTES_OF_AN_ENTRY)?);
@@ -208,7 +231,7 @@ impl Port {
     }
 
     pub(crate) fn checksum(&mut self, path: &RelativePath) -> Option<Checksum> {
-        self.endpoint.checksum(path)
+        self.endpoint.get().checksum(path)
     }
 
     pub(crate) fn marker(
@@ -245,7 +268,7 @@ impl Port {
     ) -> Result<()> {
         let mut was_refused = false;
         let mut sink = |piece: Piece<'_>| sink(piece).inspect_err(|_| was_refused = true);
-        let read = self.endpoint.read(single, files, &mut sink);
+        let read = self.endpoint.get().read(single, files, &mut sink);
         read.map_err(|error| {
             if was_refused {
                 error
@@ -263,7 +286,7 @@ impl Port {
     ) -> Result<Vec<Outcome>> {
         let count = targets.len();
         let mut has_source_failed = false;
-        let written = self.endpoint.write(targets, &mut |sink| {
+        let written = self.endpoint.get().write(targets, &mut |sink| {
             let mut was_refused = false;
             let fed = feed(&mut |piece| sink(piece).inspect_err(|_| was_refused = true));
             has_source_failed = fed.is_err() && !was_refused;

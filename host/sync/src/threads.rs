@@ -1,5 +1,7 @@
 //! How a pass spreads its work over threads.
 
+use parking_lot::{Condvar, Mutex};
+
 use std::sync::OnceLock;
 use std::thread::{ScopedJoinHandle, available_parallelism};
 
@@ -28,4 +30,38 @@ pub(crate) fn in_shares<T: Sync, U: Send>(
         let done: crate::Result<Vec<_>> = running.into_iter().map(join).collect();
         Ok(done?.into_iter().flatten().collect())
     })
+}
+
+/// Lets only so many threads do a thing at once.
+pub(crate) struct Slots {
+    free: Mutex<usize>,
+    freed: Condvar,
+}
+
+pub(crate) struct Slot<'a>(&'a Slots);
+
+impl Slots {
+    pub(crate) const fn new(count: usize) -> Self {
+        Self { free: Mutex::new(count), freed: Condvar::new() }
+    }
+
+    pub(crate) fn take(&self) -> Slot<'_> {
+        let mut free = self.free.lock();
+        self.freed.wait_while(&mut free, |free| *free == 0);
+        *free -= 1;
+        Slot(self)
+    }
+
+    pub(crate) fn try_take(&self) -> Option<Slot<'_>> {
+        let mut free = self.free.lock();
+        *free = free.checked_sub(1)?;
+        Some(Slot(self))
+    }
+}
+
+impl Drop for Slot<'_> {
+    fn drop(&mut self) {
+        *self.0.free.lock() += 1;
+        self.0.freed.notify_one();
+    }
 }

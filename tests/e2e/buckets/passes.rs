@@ -66,7 +66,7 @@ pub(super) fn with_job(test: impl FnOnce(Job)) {
         sandbox: Sandbox::new(),
         options: Options {
             delete: true,
-            peers: Some(Vec::new()),
+            peers: Some(Default::default()),
             ..Options::default()
         },
         scope: Scope {

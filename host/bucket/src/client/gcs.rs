@@ -35,7 +35,7 @@ pub(super) async fn connect(environment: &Environment, url: &BucketUrl) -> Resul
     };
     let store = builder
         .with_bucket_name(&url.bucket)
-        .with_http_connector(http)
+        .with_http_connector(http.clone())
         .with_retry(retries())
         .build()
         .map_err(|error| {
@@ -50,7 +50,7 @@ pub(super) async fn connect(environment: &Environment, url: &BucketUrl) -> Resul
             url: url.clone(),
             endpoint: "gs:".into(),
             is_regional: false,
-            region: None,
+            region: None, http, certificates: None, origin: Default::default(),
         }),
         Ok(Err(error)) => Err(no_credentials(quoted_cause(&error))),
         Err(_) => Err(no_credentials("none were found".to_owned())),

@@ -7,6 +7,8 @@ use object_store::{Attribute, Attributes};
 const MODIFIED: &str = "mtime";
 /// In octal.
 const MODE: &str = "nodeferry-mode";
+/// The bytes of a log that were copied from the object before, which its ETag depends on.
+const COPIED: &str = "nodeferry-copied";
 /// All but setuid and setgid, which a bucket must not be able to set.
 const MODE_BITS: u32 = 0o1777;
 
@@ -14,14 +16,14 @@ const MODE_BITS: u32 = 0o1777;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Metadata {
     pub(crate) mode: Option<u32>,
-    pub(crate) modified: Option<Timestamp>,
+    pub(crate) modified: Option<Timestamp>, pub(crate) copied: Option<u64>,
 }
 
 impl Metadata {
     pub(crate) fn new(mode: u32, modified: Timestamp) -> Self {
         Self {
             mode: Some(mode),
-            modified: Some(modified),
+            modified: Some(modified), copied: None,
         }
     }
 
@@ -35,12 +37,12 @@ impl Metadata {
             mode: get(MODE)
                 .and_then(|mode| u32::from_str_radix(mode, 8).ok())
                 .map(|mode| mode & MODE_BITS),
-            modified: get(MODIFIED).and_then(parse_time),
+            modified: get(MODIFIED).and_then(parse_time), copied: get(COPIED).and_then(|bytes| bytes.parse().ok()),
         }
     }
 
     pub(super) fn attributes(&self) -> Attributes {
-        let values = [
+        let values = [(COPIED, self.copied.map(|bytes| bytes.to_string())),
             (MODE, self.mode.map(|mode| format!("{mode:o}"))),
             (
                 MODIFIED,

@@ -5,10 +5,13 @@ mod http;
 mod metadata;
 mod page;
 mod s3;
+mod signing;
 
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
+use tokio::sync::OnceCell;
+use object_store::signer::Signer;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
@@ -23,8 +26,10 @@ use object_store::{
     PutPayload, RetryConfig,
 };
 
+use self::http::Http;
 use self::http::{NoAnswer, RawPage, Refusal, THROTTLE, WantsRawPage};
 pub(crate) use self::metadata::Metadata;
+pub(crate) use self::signing::PartOf;
 use self::page::Page;
 use crate::BucketUrl;
 use crate::error::{Error, Result};
@@ -39,9 +44,9 @@ impl Version {
         Self(e_tag.trim_matches('"').into())
     }
 
-    pub(crate) fn as_str(&self) -> &str {
-        &self.0
-    }
+    pub(crate) fn as_str(&self) -> &str { &self.0 }
+
+pub(crate) fn quoted(&self) -> String { format!("\"{}\"", self.0) }
 }
 
 #[derive(Clone, Debug)]
@@ -69,9 +74,9 @@ pub(crate) struct Answer<'s> {
     pub(crate) body: BoxStream<'s, Result<Bytes>>,
 }
 
-trait Backend: ObjectStore + MultipartStore + PaginatedListStore {}
+trait Backend: ObjectStore + MultipartStore + PaginatedListStore + Signer {}
 
-impl<T: ObjectStore + MultipartStore + PaginatedListStore> Backend for T {}
+impl<T: ObjectStore + MultipartStore + PaginatedListStore + Signer> Backend for T {}
 
 /// A client of one bucket, with its open connections.
 pub(crate) struct Client {
@@ -82,7 +87,11 @@ pub(crate) struct Client {
     /// Whether the endpoint is the service's own, which has one for each region.
     is_regional: bool,
     region: Option<String>,
-}
+/// For the requests that object_store can only sign.
+http: Http,
+/// The user's own, in PEM.
+certificates: Option<Vec<u8>>,
+origin: OnceCell<Option<String>>, }
 
 impl Client {
     pub(crate) async fn connect(

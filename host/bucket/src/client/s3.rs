@@ -60,22 +60,24 @@ pub(super) async fn connect(
             format!("https://{bucket}s3.{region}.{domain}")
         }
     };
-    let encrypted = endpoint.starts_with("https:");
-    let trust = match account.s3_setting("AWS_CA_BUNDLE", "ca_bundle") {
-        _ if !encrypted => Trust::Only(Vec::new()),
-        Some(path) => Trust::Only(read_certificates(&path).map_err(settings)?),
-        None => Trust::System,
+    let is_encrypted = endpoint.starts_with("https:");
+    let bundle = account.s3_setting("AWS_CA_BUNDLE", "ca_bundle").filter(|_| is_encrypted);
+    let bundle = bundle.map(|path| read_certificates(&path)).transpose().map_err(settings)?;
+    let (certificates, roots) = bundle.unzip();
+    let trust = match roots {
+        None if is_encrypted => Trust::System,
+        roots => Trust::Only(roots.unwrap_or_default()),
     };
-
+    let http = Http::new(trust).map_err(|error| settings(quoted_cause(&error)))?;
     let store = AmazonS3Builder::new()
         .with_bucket_name(&url.bucket)
         .with_region(&region)
         .with_endpoint(&endpoint)
         .with_virtual_hosted_style_request(named_host)
         .with_credentials(account.keys)
-        // TLS protects the bytes already. Without it, their signed hash does.
-        .with_unsigned_payload(encrypted)
-        .with_http_connector(Http::new(trust).map_err(|error| settings(quoted_cause(&error)))?)
+        // The store checks each body against the hash that is signed with it.
+        .with_unsigned_payload(false)
+        .with_http_connector(http.clone())
         .with_retry(retries())
         .build()
         .map_err(|error| settings(quoted_cause(&error)))?;
@@ -84,7 +86,7 @@ pub(super) async fn connect(
         url: url.clone(),
         endpoint,
         is_regional: custom.is_none(),
-        region: Some(region),
+        region: Some(region), http, certificates, origin: Default::default(),
     })
 }
 
@@ -104,10 +106,12 @@ fn parse_endpoint(text: &str) -> Result<String, String> {
     }
 }
 
-fn read_certificates(path: &str) -> Result<Vec<reqwest::Certificate>, String> {
+/// Returns the file, and the certificates in it.
+fn read_certificates(path: &str) -> Result<(Vec<u8>, Vec<reqwest::Certificate>), String> {
     let unreadable = |cause: String| format!("cannot read the CA bundle {path:?}: {cause}");
     let pem = std::fs::read(path).map_err(|error| unreadable(error.to_string()))?;
-    reqwest::Certificate::from_pem_bundle(&pem).map_err(|error| unreadable(quoted_cause(&error)))
+    let certificates = reqwest::Certificate::from_pem_bundle(&pem);
+Ok((pem, certificates.map_err(|error| unreadable(quoted_cause(&error)))?))
 }
 
 #[async_trait]

@@ -88,7 +88,7 @@ async fn choose(cluster: &dyn Fleet, words: &[String]) -> Result<Vec<Node>> {
 /// Before the question, since a mistyped `from` would let every result go down with its node.
 fn warn_if_never_found(job: &JobStatus) {
     let is_waiting =
-        |hop: &HopStatus| hop.lane.hop == Hop::NodeToDriver && hop.state == HopState::Waiting;
+        |hop: &HopStatus| hop.lane.hop.is_from_nodes() && hop.state == HopState::Waiting;
     if !job.source_found && job.hops.iter().any(is_waiting) {
         tracing::warn!(
             "job {}: its source has never existed on any node, so it has brought nothing home. If the nodes \

@@ -173,13 +173,7 @@ impl JobConfig {
 
     /// Returns the places that have the checkpoints that it has committed, the nearest first.
     pub fn checkpoint_places(&self) -> Vec<Place> {
-        let root = match &self.to {
-            Place::Driver(path) => path
-                .ancestors()
-                .find(|folder| fill(folder, "") == *folder)
-                .map(|root| Place::Driver(root.into())),
-            Place::Node { .. } | Place::Bucket(_) => None,
-        };
+        let root = (!matches!(self.to, Place::Node { .. })).then(|| self.to.above_node());
         let is_from_nodes = matches!(self.from, Place::Node { .. });
         root.into_iter()
             .chain(self.upload.clone())

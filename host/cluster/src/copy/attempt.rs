@@ -1,8 +1,9 @@
-//! One try at a leg: chooses among a pass, a bucket and tar, by way of the driver where need be.
+//! One try at a leg: a pass, or tar by way of the driver.
 
 use std::path::Path;
 use std::sync::Arc;
 
+use nodeferry_sync::Seat;
 use nodeferry_base::{Code, Error, Result};
 use nodeferry_bucket::Bucket;
 use nodeferry_sync::{
@@ -25,12 +26,13 @@ pub(super) struct Attempt<'a> {
     pub(super) progress: &'a Arc<Progress>,
     pub(super) cancel: &'a Cancel,
     pub(super) report: &'a mut Report,
+/// If other legs send the same source to other nodes.
+pub(super) seat: Option<Seat>,
 }
 
 impl<'a> Attempt<'a> {
     pub(super) async fn run(&mut self, target: &Target) -> Result<()> {
         let source = &self.source.end;
-        let dry_run = self.settings.dry_run;
         let connect = futures::future::try_join(source.access(), target.end.access());
         let (from, to) = unless_cancelled(self.cancel, connect).await??;
         self.admit(&from)?;
@@ -39,53 +41,8 @@ impl<'a> Attempt<'a> {
             check_apart(from, to, &self.settings.options)?;
         }
 
-        let links = self.settings.options.links;
         let outcome = match (from, to) {
-            (Access::Bucket(bucket, from), Access::Passes(to))
-                if matches!(target.end, End::Driver(_)) =>
-            {
-                let ledger = self
-                    .destination
-                    .ledger(&target.end, to.clone(), self.settings)
-                    .await?;
-                between(
-                    self.work(),
-                    [from, to],
-                    ledger,
-                    Some(bucket.clone()),
-                    dry_run,
-                )
-                .await
-            }
-            (from, Access::Passes(to)) => {
-                let from = match from {
-                    Access::Passes(location) => target.source_link.apply(location).following(links),
-                    Access::Tar { link, path, .. } => Location::driver(self.on_driver(from).await?)
-                        .on_behalf_of(link.identity(), path),
-                    Access::Bucket(..) => Location::driver(self.on_driver(from).await?),
-                };
-                let to = target.link.apply(to);
-                let ledger = self
-                    .destination
-                    .ledger(&target.end, to.clone(), self.settings)
-                    .await?;
-                between(self.work(), [from, to], ledger, None, dry_run).await
-            }
-            (from, Access::Bucket(bucket, to)) => {
-                // A temporary folder has no history worth keeping.
-                let (ledger, bucket) = match source {
-                    End::Driver(_) => (
-                        self.destination
-                            .ledger(&target.end, to.clone(), self.settings)
-                            .await?,
-                        Some(bucket.clone()),
-                    ),
-                    _ => (Ledger::default(), None),
-                };
-                let from = Location::driver(self.on_driver(from).await?)
-                    .following(self.work().options.links);
-                between(self.work(), [from, to], ledger, bucket, dry_run).await
-            }
+            (from, Access::Passes(to) | Access::Bucket(_, to)) => self.pass(from, to, target).await,
             (from, Access::Tar { link, path, .. }) => {
                 let source = self.on_driver(from).await?;
                 let sent = tar::send(
@@ -125,7 +82,24 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Refuses what tar cannot do, and otherwise says that it is used.
+    async fn pass(&mut self, from: Access<'_>, to: Location, target: &Target) -> Result<Done> {
+// Release 0.1 kept a record only of copies between the driver and a bucket.
+let bucket = match (&self.source.end, &target.end) {
+(End::Bucket(bucket), End::Driver(_)) | (End::Driver(_), End::Bucket(bucket)) => Some(bucket.clone()),
+_ => None,
+};
+let from = match from {
+Access::Passes(location) | Access::Bucket(_, location) => target.source_link.apply(location).following(self.settings.options.links),
+Access::Tar { link, path, .. } => Location::driver(self.on_driver(from).await?).on_behalf_of(link.identity(), path),
+};
+let to = target.link.apply(to);
+let ledger = self.destination.ledger(&target.end, to.clone(), self.settings).await?;
+let mut work = self.work();
+work.options.fanout = self.seat.take();
+between(work, [from, to], ledger, bucket, self.settings.dry_run).await
+}
+
+/// Refuses what tar cannot do, and otherwise says that it is used.
     fn admit(&mut self, access: &Access<'_>) -> Result<()> {
         let Settings {
             options, dry_run, ..
@@ -260,18 +234,13 @@ impl<'a> Attempt<'a> {
     }
 
     fn record(&mut self, summary: Summary) {
-        self.report
-            .routes
-            .extend(summary.routes.direct.then_some("direct"));
-        self.report
-            .routes
-            .extend(summary.routes.exec.then_some("exec"));
+        self.report.routes.extend(summary.routes.names());
         self.report.summary.absorb(summary);
     }
 }
 
-/// Refuses two places in one store of which one would copy or delete the other. Their copy goes by way of
-/// the driver, so no pass sees both.
+/// Refuses two places in one store of which one would copy or delete the other. A pass cannot tell,
+/// since a store has no inodes.
 fn check_apart(from: &Location, to: &Location, options: &Options) -> Result<()> {
     for (inner, outer, is_danger) in [(to, from, true), (from, to, options.delete)] {
         let path = inner

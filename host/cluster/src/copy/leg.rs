@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nodeferry_base::jittered;
+use nodeferry_sync::Fanout;
 use nodeferry_base::{Error, ErrorKind, Result};
 use nodeferry_sync::{Cancel, Change, Charge, Progress, Summary};
 
@@ -29,7 +31,7 @@ pub struct Report {
     /// The node that tells this leg from the others.
     pub node: Option<String>,
     pub summary: Summary,
-    /// What carried files: `direct`, `exec`, `tar` or `bucket`.
+    /// What carried files: `direct`, `exec`, `peer`, `signed`, `tar` or `bucket`.
     pub routes: BTreeSet<&'static str>,
     /// What a dry run would have changed.
     pub changes: Vec<Change>,
@@ -77,9 +79,7 @@ impl Leg {
             destination: &destination,
             settings,
             progress,
-            cancel,
-            report,
-        };
+            cancel, report, seat: settings.fanout.as_ref().map(Fanout::seat), };
         // A node that cannot be reached in the first place fails at once.
         let target =
             unless_cancelled(cancel, Target::choose(&source.end, &destination, settings)).await??;
@@ -103,7 +103,7 @@ async fn outlast_outage(source: &End, destination: &End) -> Result<()> {
     let deadline = Instant::now() + OUTAGE;
     let mut pause = FIRST_PAUSE;
     loop {
-        tokio::time::sleep(pause).await;
+        tokio::time::sleep(jittered(pause)).await;
         pause = LONGEST_PAUSE.min(pause * 2);
         match futures::try_join!(source.access(), destination.access()).map(drop) {
             Err(error) if may_pass(&error) && Instant::now() < deadline => {}

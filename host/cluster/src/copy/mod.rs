@@ -15,6 +15,7 @@ mod upload;
 use std::sync::Arc;
 
 pub use account::{Account, PlannedChange, Totals};
+use nodeferry_sync::Fanout;
 use end::End;
 use futures::{Stream, StreamExt, stream};
 pub use leg::{Leg, Report};
@@ -54,8 +55,9 @@ struct Settings {
     host: Arc<Host>,
     placement: Placement,
     options: Options,
-    scope: Scope,
-    dry_run: bool,
+    scope: Scope, dry_run: bool,
+/// Given if the legs all have the same source.
+fanout: Option<Fanout>,
 }
 
 impl Transfer {
@@ -101,7 +103,9 @@ impl Transfer {
             reach(cluster, &self.source, container),
             reach(cluster, &self.destination, container)
         )?;
-        let gathers =
+        // Each leg's own scan of a bucket is what lets it read there.
+let has_one_source = destinations.len() > 1 && !self.source.mentions_node() && !matches!(self.source, Place::Bucket(_));
+let gathers =
             nodes(&self.source) == Some(&Nodes::Every) && !self.destination.mentions_node();
         let identities = sources
             .iter()
@@ -122,8 +126,7 @@ impl Transfer {
             } else {
                 options
             },
-            scope,
-            dry_run: self.dry_run,
+            scope, dry_run: self.dry_run, fanout: has_one_source.then(Fanout::of_one_copy),
         });
 
         // `{node}` is the node that varies, or else the source.

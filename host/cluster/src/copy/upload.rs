@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use nodeferry_sync::Peers;
 use nodeferry_base::{Error, Result};
 use nodeferry_sync::{Links, Location, Options, RelativePath, Scope};
 
@@ -48,7 +49,7 @@ impl Upload {
             container: None,
             // As in a job, `delete` then removes only objects that this driver sent. The links are the nodes'.
             options: Options {
-                peers: Some(Vec::new()),
+                peers: Some(Peers::default()),
                 links: Links::Keep,
                 ..first.options.clone()
             },

@@ -119,7 +119,7 @@ impl NodeLink {
                 Err(error.clone())
             }
             _ => {
-                let agent = start::start(self.transport())
+                let agent = start::start(&self.transport)
                     .await
                     .map_err(|error| self.blame(error));
                 kept.insert(Attempt {

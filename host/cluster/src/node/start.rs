@@ -1,8 +1,12 @@
 //! Starts the agent on a node, in one exec that installs it if it is missing: see `start.sh`.
 
+use std::sync::Arc;
 use std::io::{self, Write};
 use std::time::Duration;
 
+use nodeferry_base::Error;
+use nodeferry_sync::Connection;
+use tokio::runtime::Handle;
 use nodeferry_base::Result;
 use nodeferry_sync::Agent;
 use nodeferry_transport::{Command, Outcome, Transport, Writer};
@@ -27,30 +31,38 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// How many times a node may ask for the program: once for each folder that the script tries.
 const MAX_UPLOADS: usize = 8;
 
-pub(super) async fn start(transport: &dyn Transport) -> Result<Agent> {
-    match run_script(transport, "reuse").await? {
+pub(super) async fn start(transport: &Arc<dyn Transport>) -> Result<Agent> {
+    let run = async |mode| match run_script(&**transport, mode).await? {
+        Ok(script) => Ok::<_, Error>(greet(transport, script).await),
+        Err(error) => Ok(Err(error)),
+    };
+    match run("reuse").await? {
         // The agent that was there is damaged, or is a preinstalled one of another release.
-        Err(NodeError::AgentFailed(_)) => Ok(run_script(transport, "fresh").await??),
+        Err(NodeError::AgentFailed(_)) => Ok(run("fresh").await??),
         Err(NodeError::NoShell(_)) => {
-            let script = Script::spawn(transport, &Command::new([PREINSTALLED])).await?;
-            Ok(greet(transport, script)
-                .await
-                .map_err(|error| match error {
-                    NodeError::NoShell(_) => NodeError::Unfit(format!(
-                        "it has no shell, and no {PREINSTALLED} on its PATH"
-                    )),
-                    NodeError::AgentFailed(why) => {
-                        NodeError::Unfit(format!("its own {PREINSTALLED} failed: {why}"))
-                    }
-                    other => other,
-                })?)
+            let script = Script::spawn(&**transport, &Command::new([PREINSTALLED])).await?;
+            Ok(greet(transport, script).await.map_err(|error| match error {
+                NodeError::NoShell(_) => NodeError::Unfit(format!("it has no shell, and no {PREINSTALLED} on its PATH")),
+                NodeError::AgentFailed(why) => NodeError::Unfit(format!("its own {PREINSTALLED} failed: {why}")),
+                other => other,
+            })?)
         }
         started => Ok(started?),
     }
 }
 
-/// The outer error is the transport's: no other way to start the agent would fare better.
-async fn run_script(transport: &dyn Transport, mode: &str) -> Result<Result<Agent, NodeError>> {
+/// Starts one more agent where one runs already.
+async fn start_another(transport: &dyn Transport) -> Option<Connection> {
+    let script = match run_script(transport, "reuse").await.ok()? {
+        Err(NodeError::NoShell(_)) => Script::spawn(transport, &Command::new([PREINSTALLED])).await.ok()?,
+        script => script.ok()?,
+    };
+    Some(bridge(script).0)
+}
+
+/// Returns once the script has become the agent. The outer error is the transport's: no other way to start the agent
+/// would fare better.
+async fn run_script(transport: &dyn Transport, mode: &str) -> Result<Result<Script, NodeError>> {
     let arguments = [DIGEST, &PROGRAM.len().to_string(), processor(PROGRAM), mode];
     let mut script = Script::run(transport, include_str!("start.sh"), &arguments).await?;
     for _ in 0..=MAX_UPLOADS {
@@ -61,7 +73,7 @@ async fn run_script(transport: &dyn Transport, mode: &str) -> Result<Result<Agen
             .as_deref()
             .map(|line| line.split_once(' ').unwrap_or((line, "")))
         {
-            Some(("start", _)) => return Ok(greet(transport, script).await),
+            Some(("start", _)) => return Ok(Ok(script)),
             Some(("unfit", why)) => return Ok(Err(NodeError::Unfit(why.into()))),
             Some(("send", _)) if upload(&mut script.stdin).await.is_ok() => {}
             _ => break,
@@ -81,23 +93,25 @@ async fn upload(stdin: &mut Writer) -> io::Result<()> {
     timeout(PATIENCE, stdin.flush()).await?
 }
 
-async fn greet(transport: &dyn Transport, script: Script) -> Result<Agent, NodeError> {
-    let Script {
-        stdin,
-        stdout,
-        ending,
-        connection,
-        ..
-    } = script;
-    let reader = SyncIoBridge::new(stdout);
-    let writer = AgentInput {
-        stdin: SyncIoBridge::new(stdin),
-        _connection: connection,
-    };
+/// Returns a program's streams, for blocking calls.
+fn bridge(script: Script) -> (Connection, Ending) {
+    let input = AgentInput { stdin: SyncIoBridge::new(script.stdin), _connection: script.connection };
+    ((Box::new(SyncIoBridge::new(script.stdout)), Box::new(input)), script.ending)
+}
+
+async fn greet(transport: &Arc<dyn Transport>, script: Script) -> Result<Agent, NodeError> {
+    let ((reader, writer), ending) = bridge(script);
     let addresses = transport.direct_addresses().to_vec();
     let handshake = tokio::task::spawn_blocking(move || Agent::connect(reader, writer, addresses));
     match timeout(PATIENCE, handshake).await {
-        Ok(Ok(Ok(agent))) => Ok(agent),
+        Ok(Ok(Ok(agent))) => {
+let transport = Arc::clone(transport);
+let runtime = Handle::current();
+Ok(agent.with_stripes(move || {
+// As a task, so that it only fails if the runtime ends meanwhile.
+let transport = Arc::clone(&transport);
+futures::executor::block_on(runtime.spawn(async move { start_another(&*transport).await })).ok()?
+})) }
         Ok(Ok(Err(error))) => Err(explain(ending, error.to_string()).await),
         Ok(Err(error)) => Err(NodeError::AgentFailed(error.to_string())),
         Err(_) => {

@@ -26,7 +26,7 @@ impl Controller {
     /// Returns the pods of `flush` that are waiting for one. None is let go by a flush of only some jobs.
     pub(super) async fn lingering(&self, flush: &Flush) -> Vec<Arc<Member>> {
         let mut pulling = self.entries();
-        pulling.retain(|entry| entry.job.plan.first_hop() == Hop::NodeToDriver);
+        pulling.retain(|entry| entry.job.plan.first_hop().is_from_nodes());
         let mut pods = self.members.lock().await.all();
         pods.retain(|member| {
             let id = &member.node.id;

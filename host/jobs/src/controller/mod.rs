@@ -395,7 +395,7 @@ impl Controller {
     async fn flush_or_fail(&self, flush: &Flush) -> Vec<Flushed> {
         let mut flushed = self.flush(flush).await;
         for (name, Unstarted { hop, error, .. }) in &*self.unstarted.lock() {
-            if flush.takes(name) && (!flush.leaving || *hop == policy::Hop::NodeToDriver) {
+            if flush.takes(name) && (!flush.leaving || hop.is_from_nodes()) {
                 flushed.push(Flushed::unstarted(name, Some(*hop), error));
             }
         }

@@ -19,7 +19,7 @@ use crate::status::LaneId;
 impl Job {
     /// Completes what a flush of the job's lanes came to.
     pub(super) async fn audit(&self, flush: &Flush, flushed: &mut Vec<Flushed>) {
-        if self.plan.first_hop() != Hop::NodeToDriver {
+        if !self.plan.first_hop().is_from_nodes() {
             return;
         }
         match self.examine(flush, flushed).await {
@@ -29,7 +29,7 @@ impl Job {
                 flushed.push(Flushed::failure(
                     self.plan.name(),
                     LaneId {
-                        hop: Hop::NodeToDriver,
+                        hop: self.plan.first_hop(),
                         node: None,
                     },
                     error,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use nodeferry_sync::Cancel;
 use nodeferry_base::{Error, Result};
 use nodeferry_sync::{Arrival, Location, RelativePath};
 use tokio::task::spawn_blocking;
@@ -27,12 +28,12 @@ impl Job {
         if holds.is_empty() && finished.is_empty() || within.is_empty() {
             return Ok(Vec::new());
         }
-        let root = Location::driver(&self.plan.root);
+        let root = self.root.clone();
         let excludes = self.plan.options.excludes.clone();
         let paths = within.listed();
         let ledger = self.plan.gathers_parts().then(|| Arc::clone(&self.ledger));
         let found = spawn_blocking(move || {
-            let listing = root.scan(paths.as_deref(), &excludes)?;
+            let root = root.location(&Cancel::new())?; let listing = root.scan(paths.as_deref(), &excludes)?;
             let found = holds.classify(&listing, &finished);
             let folders: Vec<_> = found.held.iter().chain(found.finished.iter()).collect();
             let parts = match ledger {

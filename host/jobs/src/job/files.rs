@@ -14,6 +14,7 @@ use nodeferry_sync::{Cancel, Location, RelativePath};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
+use super::hub::Hub;
 use super::Job;
 use super::link::Link;
 
@@ -69,10 +70,10 @@ impl Files {
         }
     }
 
-    fn driver(&self) -> Option<PathBuf> {
+    fn hub(&self) -> Option<Hub> {
         match &self.of {
-            Owner::Links(links) => links.values().next().map(|link| link.driver.clone()),
-            Owner::Job(job) => job.upgrade().map(|job| job.plan.root.clone()),
+            Owner::Links(links) => links.values().next().map(|link| link.hub.clone()),
+            Owner::Job(job) => job.upgrade().map(|job| job.root.clone()),
         }
     }
 
@@ -89,7 +90,7 @@ impl Files {
             )
             .await
             .transpose()?,
-            None => self.driver().map(Location::driver),
+            None => { let hub = self.hub(); spawn_blocking(move || hub.map(|hub| hub.location(&Cancel::new())).transpose()).await?? }
         };
         let Some(folder) = folder else {
             return Ok(None);

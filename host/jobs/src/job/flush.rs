@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use nodeferry_base::jittered;
 use futures::future::join_all;
 use nodeferry_base::ErrorKind;
 use nodeferry_runtime::NodeId;
@@ -172,7 +173,7 @@ impl Job {
                 let total = PassResult { summary, ..result };
                 return self.update(|state, now| state.lane_flushed(lane.key, request, total, now));
             }
-            sleep(backoff(attempt)).await;
+            sleep(jittered(backoff(attempt))).await;
             attempt += 1;
         }
     }
@@ -181,7 +182,7 @@ impl Job {
         let result = self
             .pass(lane, request, Occasion::Flush, &Cancel::new())
             .await;
-        if result.error.is_some() || lane.id.hop != Hop::NodeToDriver {
+        if result.error.is_some() || !lane.id.hop.is_from_nodes() {
             return result;
         }
         match lane.link.incarnation().await {

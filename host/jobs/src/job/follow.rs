@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nodeferry_base::jittered;
 use futures::future::OptionFuture;
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::node::NodeError;
@@ -68,7 +69,7 @@ impl Job {
                     });
                 }
             }
-            sleep(backoff(failures)).await;
+            sleep(jittered(backoff(failures))).await;
         }
     }
 
@@ -160,20 +161,21 @@ struct Listener {
 impl Listener {
     fn start(mut watcher: Watcher, job: Arc<Job>, lane: Arc<Lane>) -> Result<Self> {
         let (end, ended) = oneshot::channel();
-        let stopper = watcher.stopper();
+        if lane.id.hop.is_from_nodes() { watcher.share(lane.seen.clone()); }
+let stopper = watcher.stopper();
         let span = tracing::Span::current();
         let listen = move || {
             let error = loop {
-                let (paths, logs) = match watcher.next() {
-                    Ok(Touched::Paths { paths, logs }) => (
+                let (paths, files) = match watcher.next() {
+                    Ok(Touched::Paths { paths, files }) => (
                         paths.into_iter().collect(),
-                        logs.iter().map(Change::copy).collect(),
+                        files.iter().map(Change::copy).collect(),
                     ),
                     Ok(Touched::Everything) => (Paths::All, Vec::new()),
                     Err(error) => break error,
                 };
                 span.in_scope(|| {
-                    job.update(|state, now| state.touched(lane.key, paths, logs, now))
+                    job.update(|state, now| state.touched(lane.key, paths, files, now))
                 });
             };
             _ = end.send(error.into());

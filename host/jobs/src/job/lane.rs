@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
+use nodeferry_base::jittered;
+use nodeferry_sync::Seen;
 use nodeferry_runtime::policy::Event;
 use nodeferry_sync::Cancel;
 use parking_lot::Mutex;
@@ -21,7 +23,8 @@ pub(super) struct Lane {
     pub(super) link: Link,
     /// Keeps the source watched.
     pub(super) following: Mutex<Option<DropGuard>>,
-    pub(super) look_wanted: Notify,
+    /// What the watcher of a node has just seen.
+pub(super) seen: Seen, pub(super) look_wanted: Notify,
     /// Ends the lane's tasks. A pass under way finishes first.
     pub(super) stop: CancellationToken,
     tracks: [Track; 2],
@@ -57,7 +60,7 @@ impl Lane {
             id,
             link,
             following: Mutex::default(),
-            look_wanted: Notify::new(),
+            seen: Seen::default(), look_wanted: Notify::new(),
             stop,
             tracks: Default::default(),
             state,
@@ -89,7 +92,9 @@ impl Lane {
                 Next::Run(request) => return (request, cancel, turn),
                 Next::At(time) => {
                     drop(turn);
-                    _ = tokio::time::timeout_at(time.into(), track.wake.notified()).await;
+                    // The state has no randomness, so lanes that failed together are set apart here.
+let wait = time.saturating_duration_since(Instant::now());
+_ = tokio::time::timeout(2 * wait - jittered(wait), track.wake.notified()).await;
                 }
                 Next::Idle => {
                     drop(turn);

@@ -17,12 +17,13 @@ use nodeferry_sync::{
 };
 use tokio::task::spawn_blocking;
 
+use super::hub::Hub;
 use crate::members::Member;
 
 #[derive(Clone)]
 pub(super) struct Link {
     pub hop: Hop,
-    pub driver: PathBuf,
+    pub hub: Hub,
     pub far: Far,
     pub ledger: Arc<LazyLedger>,
     pub host: Arc<Host>,
@@ -30,7 +31,7 @@ pub(super) struct Link {
     pub fetched: Option<(Location, Arc<Staging>)>,
 }
 
-/// The end that is not the driver.
+/// The end that is not the hub.
 #[derive(Clone)]
 pub(super) enum Far {
     Node {
@@ -75,7 +76,7 @@ impl Drop for CancelOnDrop {
 /// Each call gives none if the source does not exist, which for a job is no failure.
 impl Link {
     pub(super) async fn run(&self, work: Work) -> Result<Option<Summary>> {
-        if self.hop != Hop::NodeToDriver {
+        if !self.hop.is_from_nodes() {
             return self.call(work, |pass| pass.run()).await;
         }
         match unless_cancelled(&work.cancel, self.for_round(&work)).await?? {
@@ -152,14 +153,10 @@ impl Link {
         self.call(work, |pass| pass.parts()).await
     }
 
-    pub(super) async fn stage(
-        &self,
-        work: Work,
-        stage: Stage,
-        files: Vec<Entry>,
-    ) -> Result<Option<(Vec<StagedFile>, Summary)>> {
+    /// `job` names the stage.
+pub(super) async fn stage(&self, work: Work, job: String, files: Vec<Entry>) -> Result<Option<(Vec<StagedFile>, Summary)>> {
         self.call(work, move |pass| {
-            pass.stage(&stage, &Vec::from_iter(&files))
+            pass.stage(&Stage::new(pass.destination, &job)?, &Vec::from_iter(&files))
         })
         .await
     }
@@ -177,7 +174,7 @@ impl Link {
         .await
     }
 
-    /// Connects to the end that is not the driver.
+    /// Connects to the end that is not the hub.
     pub(super) async fn far_end(&self) -> Result<Location> {
         match &self.fetched {
             Some((copy, _)) => Ok(copy.clone()),
@@ -211,11 +208,11 @@ impl Link {
     /// None for a bucket, which can only be polled.
     pub(super) async fn watch(&self, excludes: Excludes) -> Result<Option<Watcher>> {
         let source = match (&self.far, self.hop) {
-            (_, Hop::BucketToDriver) => return Ok(None),
-            (Far::Node { member, folder, .. }, Hop::NodeToDriver) => {
+            (_, Hop::BucketToDriver | Hop::BucketToNode) => return Ok(None),
+            (Far::Node { member, folder, .. }, Hop::NodeToDriver | Hop::NodeToBucket) => {
                 member.link()?.location(folder).await?
             }
-            _ => Location::driver(&self.driver),
+            _ => Location::driver(&self.hub.path),
         };
         Ok(Some(
             spawn_blocking(move || source.watch(&excludes)).await??,
@@ -228,9 +225,7 @@ impl Link {
         call: impl FnOnce(&Pass<'_>) -> nodeferry_sync::Result<T> + Send + 'static,
     ) -> Result<Option<T>> {
         let Self {
-            hop,
-            driver,
-            far,
+            hop, hub, far,
             ledger,
             host,
             fetched,
@@ -251,12 +246,9 @@ impl Link {
         let span = tracing::Span::current();
         let called = spawn_blocking(move || -> Result<T> {
             let _held = (fetched, turn);
-            let driver = Location::driver(&driver);
-            let is_pull = matches!(hop, Hop::NodeToDriver | Hop::BucketToDriver);
+            let hub = hub.location(&work.cancel)?; let is_pull = hop.is_from_nodes() || hop == Hop::BucketToDriver;
             let (source, destination) = if is_pull {
-                (&far_end, &driver)
-            } else {
-                (&driver, &far_end)
+                (&far_end, &hub) } else { (&hub, &far_end)
             };
             let pass = work.between(source, destination, ledger.of(destination)?);
             if let Far::Bucket(bucket) = &far {

@@ -8,6 +8,7 @@ mod files;
 pub(crate) mod flush;
 mod follow;
 mod gather;
+mod hub;
 mod lane;
 mod link;
 mod pacing;
@@ -23,6 +24,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nodeferry_sync::{Fanout, Peers};
 use nodeferry_base::state::{Record, private_folder};
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::Cluster;
@@ -34,6 +36,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use self::hub::Hub;
 use self::lane::{Lane, Mail, Mailbox};
 use self::link::{Far, LazyLedger, Link};
 use crate::event::Event;
@@ -77,7 +80,12 @@ pub(crate) struct Job {
     /// Reach it through [`Self::update`] and [`Self::read`].
     state: Arc<Mutex<JobState>>,
     lanes: Mutex<BTreeMap<LaneId, Arc<Lane>>>,
-    /// The ledger of the root, for nodes that share it.
+    root: Hub,
+/// Brings together the passes that send the root to several nodes.
+fanout: Fanout,
+/// The nodes that are listed, if they share the root. None once that has changed.
+peers: Mutex<Option<Peers>>,
+/// The ledger of the root, for nodes that share it.
     ledger: Arc<LazyLedger>,
 
     mailbox: Mutex<Mailbox>,
@@ -142,14 +150,15 @@ impl Job {
                 .as_bytes(),
         );
         let mut record = JobRecord::read(&file)?;
-        record.retain_folders(|folder| Location::driver(plan.root.join(folder)).is_folder());
+        let root = Hub { path: plan.root.clone(), bucket: plan.hub_bucket.clone().map(|url| host.bucket(url)).transpose()? };
+record.retain_folders(|folder| root.bucket.is_some() || Location::driver(plan.root.join(folder)).is_folder());
         let rules = Rules::for_plan(record.holds.clone(), &plan)?;
         let job = Arc::new(Self {
             stop: context.halt.child_token(),
             context: Arc::clone(context),
             state: Arc::new(Mutex::new(JobState::new(Arc::clone(&plan), record, rules))),
             plan,
-            lanes: Mutex::default(),
+            lanes: Mutex::default(), root, fanout: Fanout::default(), peers: Mutex::default(),
             ledger: LazyLedger::new(host.state().ledgers()?),
             mailbox: Mutex::default(),
             policy_session: Default::default(),
@@ -173,7 +182,7 @@ impl Job {
         if let Some((hop, url)) = job.plan.bucket.clone() {
             let link = Link {
                 hop,
-                driver: job.plan.root.clone(),
+                hub: job.root.clone(),
                 far: Far::Bucket(host.bucket(url)?),
                 ledger: LazyLedger::new(host.state().ledgers()?),
                 host: Arc::clone(host),
@@ -304,8 +313,8 @@ impl Job {
             );
             (Arc::clone(&lane), self.lanes.lock().insert(id, lane))
         });
-        if self.context.mode == Mode::Watch {
-            for priority in Priority::ALL {
+        self.peers.lock().take();
+if self.context.mode == Mode::Watch { for priority in Priority::ALL {
                 let serve = Arc::clone(self).serve(Arc::clone(&lane), priority);
                 tokio::spawn(
                     self.context

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use nodeferry_sync::Peers;
 use nodeferry_base::Result;
 use nodeferry_cluster::work::{Work, copied_before};
 use nodeferry_runtime::policy::Hop;
@@ -87,7 +88,9 @@ impl Job {
         };
         self.load_catalog().await;
         let mut copying = work(occasion);
-        let gathers_parts = self.plan.gathers_parts();
+        if occasion == Occasion::Policy { copying.scope.seen = lane.seen.clone(); }
+if lane.id.hop == Hop::DriverToNode && self.plan.depth_of_nodes() == 0 { copying.options.fanout = Some(self.fanout.seat()); }
+let gathers_parts = self.plan.gathers_parts();
         if gathers_parts && lane.id.hop == Hop::DriverToBucket {
             let within = self.read(|state, _| state.series_to_upload(&copying.scope));
             JobState::withhold_partial(self.series(&within).await?, &mut copying.scope);
@@ -113,7 +116,7 @@ impl Job {
                     .any(Series::awaits_part))
         {
             let mut deleting = work(Occasion::Policy);
-            if lane.id.hop == Hop::NodeToDriver {
+            if lane.id.hop.is_from_nodes() {
                 let on_lane = |paths: &[RelativePath]| -> Vec<_> {
                     self.read(|state, _| {
                         paths
@@ -132,7 +135,7 @@ impl Job {
                 scope.overtaken = on_lane(&overtaken).into_iter().collect();
             }
             let deleted = lane.link.delete(deleting).await?.unwrap_or_default();
-            if deleted.deleted > 0 && lane.id.hop == Hop::NodeToDriver {
+            if deleted.deleted > 0 && lane.id.hop.is_from_nodes() {
                 self.reload_catalog().await;
             }
             summary.absorb(deleted);
@@ -206,23 +209,19 @@ impl Job {
     }
 
     /// Returns the living nodes, where several feed one folder.
-    fn peers(&self, lane: &Lane) -> Option<Vec<NodeIdentity>> {
-        match lane.id.hop {
-            Hop::DriverToNode => return None,
+    fn peers(&self, lane: &Lane) -> Option<Peers> {
+        if lane.id.node.is_none() {
             // With a bucket, this limits deleting to what the job itself put there.
-            Hop::DriverToBucket | Hop::BucketToDriver => return Some(Vec::new()),
-            Hop::NodeToDriver => {}
+            return Some(Peers::default());
+        } else if lane.id.hop.is_to_nodes() {
+            return None;
+        } else if self.plan.depth_of_nodes() > 0 {
+            return Some(lane.link.identity().into_iter().collect());
         }
-        let listed = self.listed_lanes();
-        let others = listed
-            .iter()
-            .map(Arc::as_ref)
-            .filter(|peer| peer.id != lane.id && peer.link.driver == lane.link.driver);
-        Some(
-            others
-                .chain([lane])
-                .filter_map(|peer| peer.link.identity())
-                .collect(),
-        )
+        let listed = || self.listed_lanes().into_iter().filter_map(|peer| peer.link.identity());
+        let peers = self.peers.lock().get_or_insert_with(|| listed().collect()).clone();
+        // A node that is leaving is no longer listed.
+        let own = lane.link.identity().filter(|own| !peers.contains(own));
+        Some(own.map_or(peers, |own| listed().chain([own]).collect()))
     }
 }

@@ -9,6 +9,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use nodeferry_base::jittered;
 use nodeferry_base::{Error, Result};
 use nodeferry_runtime::policy::{self, Decision, Event, Reach};
 use nodeferry_runtime::{NodeId, PluginSource, Policy};
@@ -129,7 +130,7 @@ impl Job {
                 1
             };
             self.policy_failed(&error);
-            sleep(backoff(failures.saturating_add(2))).await;
+            sleep(jittered(backoff(failures.saturating_add(2)))).await;
             session = self
                 .try_policy(&policy)
                 .await

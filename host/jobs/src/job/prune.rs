@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nodeferry_sync::Cancel;
 use futures::future::try_join_all;
 use nodeferry_base::{Error, Result};
 use nodeferry_runtime::policy::{self, Place};
@@ -13,6 +14,7 @@ use nodeferry_sync::{RelativePath, Summary};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+use super::hub::Hub;
 use super::Job;
 use super::lane::Lane;
 use crate::paths::Paths;
@@ -112,8 +114,8 @@ impl Job {
         });
         let pointers = self.verified(pointers).await?;
         self.read(|state, _| state.spare_needed(&pointers, &mut paths));
-        let root = self.plan.root.clone();
-        let paths = spawn_blocking(move || without_linked(&root, paths)).await?;
+        let root = self.root.clone();
+        let paths = spawn_blocking(move || without_linked(&root, paths)).await??;
         if paths.is_empty() {
             return Ok(());
         }
@@ -146,23 +148,15 @@ impl Job {
 }
 
 /// Leaves out the paths that a link in the same folder leads to or into, as `best` does.
-fn without_linked(root: &Path, mut paths: BTreeSet<RelativePath>) -> BTreeSet<RelativePath> {
+fn without_linked(root: &Hub, mut paths: BTreeSet<RelativePath>) -> Result<BTreeSet<RelativePath>> {
+let cancel = Cancel::new(); let root = root.location(&cancel)?;
     let parents: BTreeSet<_> = paths.iter().map(RelativePath::parent).collect();
     for parent in parents {
         let folder = parent
             .as_ref()
-            .map_or_else(|| root.to_owned(), |parent| root.join(parent.as_path()));
-        for target in folder
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .flat_map(|entry| entry.path().read_link())
+            .map_or_else(|| root.clone(), |parent| root.join(parent.as_path()));
+        for target in folder.link_targets(&cancel)?
         {
             let is_named =
                 |path: &RelativePath| target.iter().any(|name| name.as_bytes() == path.name());
-            paths.retain(|path| path.parent() != parent || !is_named(path));
-        }
-    }
-    paths
-}
+            paths.retain(|path| path.parent() != parent || !is_named(path)); } } Ok(paths) }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use nodeferry_base::jittered;
 use futures::future::join_all;
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::checkpoints::{Committed, Delivered, Restored, Verified};
@@ -47,7 +48,7 @@ impl Job {
             if !self.read(|state, _| state.has_failed_round()) {
                 break;
             }
-            sleep(backoff(attempt + 1)).await;
+            sleep(jittered(backoff(attempt + 1))).await;
         }
         let unfinished = self.read(|state, now| {
             Vec::from_iter(
@@ -100,7 +101,7 @@ impl Job {
                         "{}: cannot restore: {error}. `nodeferry up` tries again",
                         self.plan.name()
                     ),
-                    Some(_) => sleep(backoff(attempt + 2)).await,
+                    Some(_) => sleep(jittered(backoff(attempt + 2))).await,
                 }
             }
             self.newcomers.lock().retain(|key| !keys.contains(key));

@@ -1,5 +1,6 @@
 //! Gives a job a lane for each node as it comes, and saves what it can as each goes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,25 +31,18 @@ impl Job {
             return Ok(());
         };
         let hop = self.plan.first_hop();
-        let mut joining: Vec<_> = members.iter().collect();
+        let mut joining: BTreeMap<_, _> = members.iter().map(|member| (&member.node.id, member)).collect();
         for lane in self.lanes() {
-            let Far::Node { member, .. } = &lane.link.far else {
-                continue;
-            };
-            if let Some(index) = joining.iter().position(|other| Arc::ptr_eq(member, other)) {
-                joining.swap_remove(index);
-            } else {
-                self.let_go(
-                    &lane,
-                    members.iter().any(|other| other.node.id == member.node.id),
-                );
+            let Far::Node { member, .. } = &lane.link.far else { continue; };
+            match joining.get(&member.node.id) {
+                Some(listed) if Arc::ptr_eq(member, listed) => _ = joining.remove(&member.node.id),
+                listed => self.let_go(&lane, listed.is_some()),
             }
         }
-        joining.sort_by_key(|member| &member.node.id);
-        for member in joining {
+        for member in joining.into_values() {
             let node = &member.node.id;
-            let driver = self.plan.driver_folder(&member.node.id);
-            let ledger = if hop == policy::Hop::NodeToDriver && driver == self.plan.root {
+            let hub = self.root.at(self.plan.hub_folder(&member.node.id));
+            let ledger = if hop.is_from_nodes() && hub.path == self.plan.root {
                 Arc::clone(&self.ledger)
             } else {
                 LazyLedger::new(self.context.cluster.host().state().ledgers()?)
@@ -65,9 +59,7 @@ impl Job {
             let key = self.open_lane(
                 id,
                 Link {
-                    hop,
-                    driver,
-                    far,
+                    hop, hub, far,
                     ledger,
                     host: Arc::clone(self.context.cluster.host()),
                     fetched: None,
@@ -91,7 +83,7 @@ impl Job {
             return;
         };
         if let Some(before) = self.update(|state, now| state.node_unlisted(lane.key, now)) {
-            lane.following.lock().take();
+            self.peers.lock().take(); lane.following.lock().take();
             if matches!(&lane.link.far, Far::Node { member, .. } if member.is_borrowed()) {
                 lane.stop.cancel();
             }
@@ -117,7 +109,7 @@ impl Job {
     ) {
         _ = tokio::time::timeout(POLICY_PATIENCE, heard).await;
         let mut answers = false;
-        if lane.id.hop == policy::Hop::NodeToDriver && !lane.stop.is_cancelled() {
+        if lane.id.hop.is_from_nodes() && !lane.stop.is_cancelled() {
             self.look_and_gather(std::slice::from_ref(&lane), Duration::ZERO)
                 .await;
             let flushed = self.flush_lane(&lane, 1).await;

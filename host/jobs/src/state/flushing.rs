@@ -34,7 +34,7 @@ impl JobState {
             || flush.whole_cluster
             || matches!(self.plan.nodes, Some((Nodes::Every, _)))
             || self.past.keys().any(is_named);
-        (is_concerned && (!flush.leaving || hop == Hop::NodeToDriver)).then_some(first)
+        (is_concerned && (!flush.leaving || hop.is_from_nodes())).then_some(first)
     }
 
     /// Returns one request for everything. It stands for all that are queued.
@@ -96,7 +96,7 @@ impl JobState {
     pub(crate) fn counts_in_flush(&self, key: LaneKey, flushed: &Flushed) -> bool {
         let lane = self.lane(key);
         let has_ended = lane.presence == Presence::Departed
-            || (!lane.is_listed() && lane.id.hop == Hop::DriverToNode);
+            || (!lane.is_listed() && lane.id.hop.is_to_nodes());
         !has_ended || (flushed.error.is_none() && !flushed.source_missing)
     }
 
@@ -115,7 +115,7 @@ impl JobState {
     /// Returns the lanes that the accounts have yet to hear of, each with the first life of its source.
     pub(crate) fn take_unaccounted(&mut self) -> Vec<(LaneKey, Option<Incarnation>)> {
         let is_new =
-            |lane: &super::LaneState| lane.id.hop == Hop::NodeToDriver && !lane.is_accounted;
+            |lane: &super::LaneState| lane.id.hop.is_from_nodes() && !lane.is_accounted;
         let new: Vec<_> = self
             .lanes()
             .filter(|(_, lane)| is_new(lane))
@@ -162,7 +162,7 @@ impl JobState {
             .collect();
         for (node, finding) in findings {
             let lane = LaneId {
-                hop: Hop::NodeToDriver,
+                hop: self.plan.first_hop(),
                 node: Some(node.clone()),
             };
             let has_failed = |hop: &Flushed| hop.lane == lane && hop.error.is_some();

@@ -138,7 +138,7 @@ impl JobState {
     }
 
     fn is_gathered_from(&self, key: LaneKey) -> bool {
-        self.gathers() && self.lane(key).id.hop == Hop::NodeToDriver
+        self.gathers() && self.lane(key).id.hop.is_from_nodes()
     }
 
     /// Returns the changes that the policy has not heard of. They count as heard from now on.
@@ -349,7 +349,7 @@ impl JobState {
         }
         let is_urgent = self.flushes_waiting > 0;
         let could_have = |(key, lane): &(LaneKey, &super::LaneState)| {
-            let shares_folder = lane.id.hop == Hop::NodeToDriver && self.plan.depth_of_nodes() == 0;
+            let shares_folder = lane.id.hop.is_from_nodes() && self.plan.depth_of_nodes() == 0;
             shares_folder && !lanes.contains(key) && (is_urgent || !lane.look_failed)
         };
         let others = self
@@ -639,7 +639,7 @@ impl JobState {
     pub(crate) fn is_stage_idle(&self) -> bool {
         let mut lanes = self
             .listed_lanes()
-            .filter(|(_, lane)| lane.id.hop == Hop::NodeToDriver);
+            .filter(|(_, lane)| lane.id.hop.is_from_nodes());
         let is_judged = |it: &Pending| !it.is_running && it.failures == 0 && it.judged > 0;
         self.pending.values().all(is_judged)
             && lanes.all(|(_, lane)| {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use nodeferry_sync::is_log;
 use nodeferry_base::Error;
 use nodeferry_sync::{Change, ChangeKind, RelativePath};
 
@@ -31,28 +32,27 @@ impl JobState {
         lane.is_followed = is_wanted;
     }
 
-    /// The watcher has reported `paths`, and has described those that are `logs`.
+    /// The watcher has reported `paths`, and has described those that are `files`.
     ///
-    /// A log that was written to is outstanding, with no look to confirm it. One inside a checkpoint gets
+    /// A log that was written to is outstanding, with no look to confirm it, and so is a file that was edited for the
+/// nodes. One inside a checkpoint gets
     /// a look all the same: false news there would make a finished folder seem to be in mid-save.
     pub(crate) fn touched(
         &mut self,
         key: LaneKey,
         mut paths: Paths,
-        mut logs: Vec<Change>,
+        mut files: Vec<Change>,
         now: Now,
     ) {
         let is_trusted = self.lane(key).is_surveyed && !self.lane(key).look_failed;
-        logs.retain(|log| {
-            is_trusted
-                && self
-                    .in_root(key, &log.path)
+        let is_edit = self.lane(key).id.hop.is_to_nodes();
+files.retain(|file| { is_trusted && (is_edit || is_log(&file.path)) && self.in_root(key, &file.path)
                     .is_some_and(|path| self.checkpoint_around(&path).is_none())
         });
         if let Paths::Only(paths) = &mut paths {
-            logs.retain(|log| paths.remove(&log.path));
+            files.retain(|file| paths.remove(&file.path));
             let moment = self.moment(now);
-            self.announce(key, |outstanding| outstanding.note_written(logs, moment));
+            self.announce(key, |outstanding| outstanding.note_written(files, moment));
             self.effects.push(Effect::Save);
         }
         if !paths.is_empty() {

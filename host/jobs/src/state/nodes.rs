@@ -125,7 +125,7 @@ impl JobState {
         let lane = self.lane(key);
         let had_nothing = before.state == HopState::Waiting
             && before.outstanding.iter().all(|left| left.files == 0);
-        let has_left = had_nothing || lane.id.hop != Hop::NodeToDriver || lane.has_left(now);
+        let has_left = had_nothing || !lane.id.hop.is_from_nodes() || lane.has_left(now);
         let last = if has_left {
             let outstanding = Some(Backlog::default());
             HopStatus {

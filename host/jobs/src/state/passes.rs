@@ -71,14 +71,14 @@ impl JobState {
         let hop = lane.id.hop;
         let mut options = Options {
             purpose: match hop {
-                Hop::DriverToNode => Purpose::Job,
+                _ if hop.is_to_nodes() => Purpose::Job,
                 _ if hop == self.plan.first_hop() => Purpose::Results,
                 _ => Purpose::Onward,
             },
             // A node that is being torn down must not take its copies with it.
             delete: self.plan.options.delete && lane.is_listed() && !lane.has_left(now),
             fsync: occasion == Occasion::Flush,
-            links: if hop == Hop::NodeToDriver && occasion == Occasion::Flush {
+            links: if hop.is_from_nodes() && occasion == Occasion::Flush {
                 Links::Check
             } else {
                 self.plan.options.links
@@ -86,7 +86,7 @@ impl JobState {
             ..self.plan.options.clone()
         };
         let finished_on_driver = self.whole.keys().filter(|_| hop == Hop::DriverToBucket);
-        let arrival = if hop == Hop::NodeToDriver {
+        let arrival = if hop.is_from_nodes() {
             Arrival::ByCommit
         } else {
             Arrival::AsGroups
@@ -140,9 +140,8 @@ impl JobState {
         result: &PassResult,
         now: Now,
     ) {
-        let queue = self.lane_mut(key).queue(priority);
-        match &result.error {
-            None => queue.succeeded(!result.changed_anything(), now.steady),
+        let is_upload = self.lane(key).id.hop == Hop::NodeToBucket;
+let queue = self.lane_mut(key).queue(priority); match &result.error { None if is_upload => queue.uploaded(now.steady), None => queue.succeeded(!result.changed_anything(), now.steady),
             Some(error) => {
                 queue.failed(request, error.code() != Code::Incomplete, now.steady);
                 self.effects.push(Effect::Serve(key, priority));
@@ -271,7 +270,7 @@ impl JobState {
             .collect();
         if matches!(
             self.lane(key).id.hop,
-            Hop::NodeToDriver | Hop::BucketToDriver
+            Hop::NodeToDriver | Hop::NodeToBucket | Hop::BucketToDriver
         ) {
             let mut news = BTreeSet::new();
             for (folder, path) in &arrived {

@@ -250,10 +250,11 @@ impl JobState {
         paths: &BTreeSet<RelativePath>,
         summary: Summary,
     ) {
-        if places.contains(&Place::Driver) {
+        let is_pruned_in_root = places.contains(&self.plan.hub_place());
+if is_pruned_in_root {
             self.whole.retain(|folder, _| !paths.contains(folder));
         }
-        if places.contains(&Place::Driver) && summary.warnings.is_empty() {
+        if is_pruned_in_root && summary.warnings.is_empty() {
             paths.iter().for_each(|path| self.catalog.remove(path));
         }
         if places.contains(&self.origin()) {
@@ -283,7 +284,7 @@ fn ends(hop: Hop) -> [(Side, Place); 2] {
     let (source, destination) = match hop {
         Hop::NodeToDriver => (Place::Node, Place::Driver),
         Hop::DriverToNode => (Place::Driver, Place::Node),
-        Hop::DriverToBucket => (Place::Driver, Place::Bucket),
+        Hop::NodeToBucket => (Place::Node, Place::Bucket), Hop::BucketToNode => (Place::Bucket, Place::Node), Hop::DriverToBucket => (Place::Driver, Place::Bucket),
         Hop::BucketToDriver => (Place::Bucket, Place::Driver),
     };
     [(Side::Source, source), (Side::Destination, destination)]

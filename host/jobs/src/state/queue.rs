@@ -11,6 +11,8 @@ use crate::paths::Paths;
 const MOST_WAITING: usize = 64;
 /// Keeps a policy that answers every empty pass with another from scanning without pause.
 const REST_AFTER_EMPTY_PASS: Duration = Duration::from_millis(50);
+/// A bucket bills each request, and a policy that takes it for the driver would send each line of a log.
+const REST_AFTER_UPLOAD: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
@@ -127,7 +129,10 @@ impl Queue {
         self.paused_until = moved_nothing.then(|| now + REST_AFTER_EMPTY_PASS);
     }
 
-    /// An outage pauses the whole queue. A fault of some paths does not.
+    /// A pass from a node to a bucket has succeeded.
+pub(crate) fn uploaded(&mut self, now: Instant) { self.failures_in_a_row = 0; self.paused_until = Some(now + REST_AFTER_UPLOAD); }
+
+/// An outage pauses the whole queue. A fault of some paths does not.
     pub(crate) fn failed(&mut self, mut request: PassRequest, is_outage: bool, now: Instant) {
         request.failures = request.failures.saturating_add(1);
         if let Some((earlier, _)) = self.failed.take() {

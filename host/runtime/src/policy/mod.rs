@@ -133,7 +133,7 @@ impl Policy {
             .exports
             .checkpoints
             .as_ref()
-            .filter(|_| job.hops.contains(&Hop::NodeToDriver))
+            .filter(|_| job.hops.iter().any(|hop| hop.is_from_nodes()))
         else {
             return Ok(None);
         };

@@ -14,8 +14,12 @@ pub enum Hop {
     NodeToDriver,
     DriverToNode,
     DriverToBucket,
-    BucketToDriver,
-}
+    BucketToDriver, NodeToBucket, BucketToNode, }
+
+impl Hop {
+pub fn is_from_nodes(self) -> bool { matches!(self, Self::NodeToDriver | Self::NodeToBucket) }
+
+pub fn is_to_nodes(self) -> bool { matches!(self, Self::DriverToNode | Self::BucketToNode) } }
 
 impl fmt::Display for Hop {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -23,7 +27,7 @@ impl fmt::Display for Hop {
             Self::NodeToDriver => "node-to-driver",
             Self::DriverToNode => "driver-to-node",
             Self::DriverToBucket => "driver-to-bucket",
-            Self::BucketToDriver => "bucket-to-driver",
+            Self::BucketToDriver => "bucket-to-driver", Self::NodeToBucket => "node-to-bucket", Self::BucketToNode => "bucket-to-node",
         })
     }
 }

@@ -1,5 +1,6 @@
 //! The endpoint for this machine's disk. The host has one for the driver, and the agent one for its node.
 
+use std::fs::File;
 use std::collections::HashMap;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -8,6 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustix::fs::AtFlags;
 
+use crate::{Header, Version};
 use super::address::Address;
 use super::basis::Basis;
 use super::destination::Destination;
@@ -43,10 +45,17 @@ impl DiskEndpoint {
             sessions,
             writer: None,
             bases: HashMap::new(),
-            buffer: Vec::new(),
-        }
-    }
+            buffer: Vec::new(), } }
+
+/// Returns what `read` would begin and end the file with, or else the outcome with which it would abandon it.
+pub(crate) fn describe(&self, order: &Order) -> Result<Result<(Header, Version), Outcome>> {
+read::describe(&mut Root::existing(&self.address)?.cursor(), order)
 }
+
+pub(crate) fn open(&self, path: &RelativePath) -> Result<File> {
+let source = Root::existing(&self.address)?.cursor().open_source(path)?;
+source.map(|source| source.file).ok_or_else(|| Error::unreachable("the file has gone"))
+} }
 
 impl Endpoint for DiskEndpoint {
     fn kind(&mut self) -> Result<Option<Kind>> {

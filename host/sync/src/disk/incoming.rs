@@ -19,7 +19,8 @@ use crate::{Error, Result, Status};
 enum Stop {
     /// The old version is no longer the one that was hashed.
     Raced,
-    Disk(io::Error),
+/// It is not the file that its target describes.
+Damaged, Disk(io::Error),
 }
 
 impl<E: Into<io::Error>> From<E> for Stop {
@@ -59,7 +60,7 @@ impl Incoming {
         }
     }
 
-    /// Takes `Data`, `Same` or `Hole`.
+    /// Takes `Data`, `Same`, `Trusted` or `Hole`.
     pub(super) fn add(&mut self, writer: &mut Writer, piece: &Piece<'_>) -> Result<()> {
         let (length, digest) = match *piece {
             Piece::Data(data) => (data.len() as u64, blocks::digest(data)),
@@ -68,7 +69,8 @@ impl Incoming {
                 Some((known, digest)) if known == length as usize => (length.into(), digest),
                 _ => return Err(Error::protocol("it named a block that was not offered")),
             },
-            _ => return Err(Error::protocol("a file began inside another")),
+            Piece::Trusted { length } if (self.offset, length) == (0, self.basis.signature.trusted) => (length, NO_BLOCK),
+_ => return Err(Error::protocol("a piece is out of place")),
         };
         if length == 0 || length > self.header.size - self.offset {
             return Err(Error::protocol("a file's pieces do not add up to its size"));
@@ -105,7 +107,7 @@ impl Incoming {
             }
             Piece::Data(data) => {
                 let whole_and_large =
-                    range.start == 0 && self.header.size >= RESUMABLE && self.basis.old.is_none();
+                    range.start == 0 && self.header.size >= RESUMABLE && self.basis.signature.length == 0;
                 let size = self.header.size;
                 let reserve = whole_and_large && !self.header.sparse;
                 let file = self.spill(writer)?;
@@ -115,7 +117,7 @@ impl Incoming {
                 file.write_all_at(data, range.start)?;
             }
             Piece::Same { .. } if self.basis.resumed.contains(&range.start) => {}
-            Piece::Same { .. } => match self.kept.last_mut() {
+            Piece::Same { .. } | Piece::Trusted { .. } => match self.kept.last_mut() {
                 Some(last) if last.end == range.start => last.end = range.end,
                 _ => self.kept.push(range),
             },
@@ -170,6 +172,7 @@ impl Incoming {
         {
             Ok(outcome) => outcome,
             Err(Stop::Raced) => Outcome::Raced,
+Err(Stop::Damaged) => Outcome::Failed(Error::invalid(format!("\"{}\" is not what its record says", target.path))),
             Err(Stop::Disk(cause)) => Outcome::Failed(writer.error("write", &target.path, cause)),
         };
         self.abandon(true);
@@ -184,6 +187,11 @@ impl Incoming {
             ..
         } = self.header;
         let in_place = !writer.is_staged(&target.path);
+if let Some(hash) = target.hash {
+self.assemble(writer, target)?;
+if blocks::digest_range(self.spill(writer)?, 0..size, &mut Vec::new())? != Some(hash) { return Err(Stop::Damaged); }
+return self.install(writer, target);
+}
         if let Some(old) = self.basis.old.filter(|old| self.keeps_all_of(old)) {
             // With a second name, a change in place would also change a file that is not ours.
             let may_change = old.twin.is_none();
@@ -215,8 +223,18 @@ impl Incoming {
             }
         }
 
-        self.spill(writer)?.set_len(size)?;
-        self.copy_kept(writer, target)?;
+        self.assemble(writer, target)?;
+self.install(writer, target)
+}
+
+/// Completes the temporary file.
+fn assemble(&mut self, writer: &mut Writer, target: &Target) -> Result<(), Stop> {
+let size = self.header.size; self.spill(writer)?.set_len(size)?;
+self.copy_kept(writer, target)
+}
+
+fn install(&mut self, writer: &mut Writer, target: &Target) -> Result<Outcome, Stop> {
+let Header { mode, modified, .. } = self.header;
         writer.before_replacing(&target.path, self.keep(target), &self.header)?;
         let temporary = self.temporary.take().ok_or(Stop::Raced)?;
         Ok(writer.install(temporary, target, mode, modified)?)
@@ -252,7 +270,8 @@ impl Incoming {
 
     fn check_old(&self, file: &File) -> Result<(), Stop> {
         let current = Status::of(file)?.stamp();
-        if self.basis.old.is_some_and(|old| old.stamp() == current) {
+        let hashed = self.basis.old.or(self.basis.other.as_ref().map(|(_, status)| *status));
+if hashed.is_some_and(|old| old.stamp() == current) {
             Ok(())
         } else {
             Err(Stop::Raced)
@@ -303,8 +322,8 @@ impl Incoming {
         let Some(temporary) = self.temporary.as_ref().filter(|_| !self.kept.is_empty()) else {
             return Ok(());
         };
-        let old = self.reopen_old(writer, target, OFlags::RDONLY)?;
-        if self.header.size >= RESUMABLE && !self.header.sparse {
+        let old = match &self.basis.other { Some((other, _)) => other.try_clone()?, None => self.reopen_old(writer, target, OFlags::RDONLY)? };
+if self.header.size >= RESUMABLE && !self.header.sparse {
             // A file system that shares blocks needs no room for them, so a lack of it is no failure yet.
             let _ = reserve_space(&temporary.file, self.header.size);
         }

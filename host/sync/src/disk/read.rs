@@ -21,6 +21,17 @@ enum Stop {
     Sink(Error),
 }
 
+impl Stop {
+fn outcome(self, cursor: &Cursor, order: &Order) -> Result<Outcome> {
+Ok(match self {
+Self::Sink(error) => return Err(error),
+Self::Vanished => Outcome::Vanished,
+Self::Changed => Outcome::Raced,
+Self::Unfinished => Outcome::Unfinished,
+Self::Unopened(error) => Outcome::Failed(error),
+Self::Unreadable(cause) => Outcome::Failed(cursor.root().error("read", Some(&order.path), cause)),
+}) } }
+
 impl From<io::Error> for Stop {
     fn from(cause: io::Error) -> Self {
         Self::Unreadable(cause)
@@ -34,46 +45,24 @@ pub(super) fn send_file(
     buffer: &mut Vec<u8>,
     sink: &mut Sink<'_>,
 ) -> Result<()> {
-    let outcome = match send_content(cursor, order, buffer, sink) {
-        Ok((digest, version)) => return sink(Piece::End { digest, version }),
-        Err(Stop::Sink(error)) => return Err(error),
-        Err(Stop::Vanished) => Outcome::Vanished,
-        Err(Stop::Changed) => Outcome::Raced,
-        Err(Stop::Unfinished) => Outcome::Unfinished,
-        Err(Stop::Unopened(error)) => Outcome::Failed(error),
-        Err(Stop::Unreadable(cause)) => {
-            Outcome::Failed(cursor.root().error("read", Some(&order.path), cause))
-        }
-    };
-    sink(Piece::Abandon(outcome))
+    match send_content(cursor, order, buffer, sink) {
+        Ok((digest, version)) => sink(Piece::End { digest, version }),
+        Err(stop) => sink(Piece::Abandon(stop.outcome(cursor, order)?)),
+    }
 }
 
 fn send_content(
     cursor: &mut Cursor,
-    Order {
-        path,
-        signature,
-        least_size,
-        ..
-    }: &Order,
+    order: &Order,
     buffer: &mut Vec<u8>,
     sink: &mut Sink<'_>,
 ) -> Result<(Digest, Version), Stop> {
-    let source = cursor
-        .open_source(path)
-        .map_err(Stop::Unopened)?
-        .ok_or(Stop::Vanished)?;
-    let header = header_of(&source);
-    if header.size < *least_size && source.is_open_for_writing() {
-        return Err(Stop::Unfinished);
-    }
+    let (source, header, mut version) = open(cursor, order)?;
+    let unknown = Signature::empty_for(header.size);
+    let is_of_use = order.signature.trusted == 0 || has_same_end(&source.file, &order.signature, buffer)?;
+    let signature = if is_of_use { &order.signature } else { &unknown };
     sink(Piece::Begin(header)).map_err(Stop::Sink)?;
     let digest = walk(&source.file, &header, signature, buffer, sink)?;
-
-    let mut version = Version {
-        stamp: source.status.stamp(),
-        certainty: source.certainty,
-    };
     if !source.is_settled() || Status::of(&source.file)?.stamp() != version.stamp {
         // It may have been written meanwhile. If the same bytes come again, it only grew, and they
         // are a true prefix. Otherwise they could be a mixture of two versions.
@@ -85,6 +74,37 @@ fn send_content(
         }
     }
     Ok((digest, version))
+}
+
+fn open(cursor: &mut Cursor, order: &Order) -> Result<(SourceFile, Header, Version), Stop> {
+    let source = cursor.open_source(&order.path).map_err(Stop::Unopened)?.ok_or(Stop::Vanished)?;
+    let header = header_of(&source);
+    if header.size < order.least_size && source.is_open_for_writing() {
+        return Err(Stop::Unfinished);
+    }
+    let version = Version { stamp: source.status.stamp(), certainty: source.certainty };
+    Ok((source, header, version))
+}
+
+/// Returns what [`send_file`] would begin and end with, or else the outcome with which it would abandon the file.
+pub(super) fn describe(cursor: &mut Cursor, order: &Order) -> Result<Result<(Header, Version), Outcome>> {
+    match open(cursor, order) {
+        Ok((_, header, version)) => Ok(Ok((header, version))),
+        Err(stop) => stop.outcome(cursor, order).map(Err),
+    }
+}
+
+/// Whether `file` has every block that `signature` has after what it takes on trust.
+fn has_same_end(file: &File, signature: &Signature, buffer: &mut Vec<u8>) -> io::Result<bool> {
+    for offset in (signature.trusted..signature.length).step_by(signature.block_size() as usize) {
+        let Some((length, digest)) = signature.block_at(offset) else {
+            return Ok(false);
+        };
+        if blocks::digest_range(file, offset..offset + length as u64, buffer)? != Some(digest) {
+            return Ok(false);
+        }
+    }
+    Ok(signature.trusted < signature.length)
 }
 
 /// Returns the digest that a transfer of the whole file would end with. None if it cannot be read.
@@ -129,8 +149,9 @@ fn walk(
         chain.add(length as u64, &digest);
         sink(piece).map_err(Stop::Sink)
     };
-    let mut offset = 0;
-    while offset < header.size {
+    let mut offset = signature.trusted;
+if offset > header.size { return Err(Stop::Changed); } else if offset > 0 { emit(Piece::Trusted { length: offset }, offset as usize, NO_BLOCK)?; }
+while offset < header.size {
         if header.sparse {
             let data = blocks::next_data(file, offset)
                 .map_or(header.size, |data| data - data % block_size);

@@ -14,6 +14,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::Survey;
 use super::address::Address;
 use super::file_system::FileSystem;
 use super::jail::Jailed;
@@ -37,16 +38,19 @@ const RECHECK: Duration = Duration::from_secs(1);
 const POLL_FACTOR: u32 = 150;
 const SLOWEST_POLL: Duration = Duration::from_secs(30);
 /// With more paths than this, a whole scan is the cheaper way to learn what changed.
-const MAX_PATHS: usize = 1000;
+pub(crate) const MAX_PATHS: usize = 1000;
+/// With the folders above them and the longest paths, so many files still fit a frame.
+const MOST_DESCRIBED: usize = 200;
 
 /// What may have changed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Touched {
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Report {
     Paths {
         /// Each stands for all that is in it.
         paths: Vec<RelativePath>,
-        /// Those of them that are logs, as they are now. That spares the host a scan for each line.
-        logs: Vec<Entry>,
+        /// A scan of those that are files. That spares the host one for each line of a log.
+        entries: Vec<Entry>,
+        survey: Box<Survey>,
     },
     Everything,
 }
@@ -91,7 +95,7 @@ impl LocalWatcher {
         })
     }
 
-    pub(crate) fn next(&mut self) -> Result<Touched> {
+    pub(crate) fn next(&mut self) -> Result<Report> {
         loop {
             self.cancel.check()?;
             match &mut self.method {
@@ -101,7 +105,7 @@ impl LocalWatcher {
                 Method::Unarmed => {
                     self.method = Watches::new(&self.address, &self.excludes)
                         .map_or_else(|| self.poll(), Method::Inotify);
-                    return Ok(Touched::Everything);
+                    return Ok(Report::Everything);
                 }
                 Method::Inotify(watches) => {
                     match watches.wait(&self.address, &self.excludes, &self.alarm.0) {
@@ -109,16 +113,13 @@ impl LocalWatcher {
                             self.method = Method::Unarmed;
                             // That it has gone is news too.
                             if self.address.stat().ok().flatten().is_none() {
-                                return Ok(Touched::Everything);
+                                return Ok(Report::Everything);
                             }
                         }
                         Some(paths) if paths.is_empty() => {}
-                        Some(paths) if paths.len() > MAX_PATHS => return Ok(Touched::Everything),
+                        Some(paths) if paths.len() > MAX_PATHS => return Ok(Report::Everything),
                         Some(paths) => {
-                            return Ok(Touched::Paths {
-                                logs: self.describe_logs(&paths),
-                                paths: paths.to_vec(),
-                            });
+                            return Ok(self.describe(&paths).unwrap_or(Report::Everything));
                         }
                     }
                 }
@@ -129,32 +130,25 @@ impl LocalWatcher {
                     self.cancel.sleep(pause)?;
                     self.method = self.poll();
                     if !matches!(self.method, Method::Polling { tree, .. } if tree == before) {
-                        return Ok(Touched::Everything);
+                        return Ok(Report::Everything);
                     }
                 }
             }
         }
     }
 
-    fn describe_logs(&self, paths: &[RelativePath]) -> Vec<Entry> {
-        let Ok(root) = Root::existing(&self.address) else {
-            return Vec::new();
-        };
-        let mut cursor = root.cursor();
-        let describe = |path: &RelativePath| {
-            let stat = cursor.stat(path).ok()?.filter(tree::is_file)?;
-            Some(Entry {
-                path: path.clone(),
-                kind: Kind::File,
-                status: Status::from(&stat),
-                settled: false,
-            })
-        };
-        paths
-            .iter()
-            .filter(|path| is_log(path))
-            .filter_map(describe)
-            .collect()
+    /// None if the location cannot be read.
+    fn describe(&self, paths: &Subtrees) -> Option<Report> {
+        let mut cursor = Root::existing(&self.address).ok()?.cursor();
+        let is_file = |path: &&RelativePath| matches!(cursor.stat(path), Ok(Some(stat)) if tree::is_file(&stat));
+        let files = paths.iter().filter(is_file).take(MOST_DESCRIBED).cloned().collect();
+        let mut entries = Vec::new();
+        let survey = scan(&self.address, Some(&files), &self.excludes, &mut |found| {
+            entries.extend(found);
+            // A file may have become a large folder since.
+            if entries.len() > MOST_DESCRIBED * 4 { Err(Error::cancelled()) } else { Ok(()) }
+        });
+        Some(Report::Paths { paths: paths.to_vec(), entries, survey: Box::new(survey.ok()?) })
     }
 
     /// Sums the stamps of the whole tree, so that only a change costs the host a scan.

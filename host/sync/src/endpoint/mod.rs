@@ -3,11 +3,13 @@
 //! An endpoint decides nothing. It lists, reads, writes and removes as it is told, and says in its
 //! [`Abilities`] what it cannot do. The one planner in [`crate::pass`] does the rest.
 
+mod bypass;
 pub(crate) mod node;
 
 use std::ops::Range;
 use std::path::Path;
 
+pub use self::bypass::{Bypass, Download, PartUpload, SignedRequest, StoreAddress, StoredObject, Uploader};
 use crate::cancel::Cancel;
 use crate::entry::{Entry, Kind, Timestamp};
 use crate::error::{Error, Result};
@@ -59,6 +61,7 @@ pub struct Selection<'a> {
 }
 
 /// A store's own checksum of a file: the MD5 of all of it, or the MD5 of its parts' MD5s.
+#[derive(PartialEq, Eq)]
 pub enum Checksum {
     Whole(Digest),
     OfParts(Vec<Range<u64>>, Digest),
@@ -134,7 +137,8 @@ pub trait Endpoint: Send {
     /// Gives `sink` one version of each file, or abandons it. `single` is what the scan found.
     fn read(&mut self, single: bool, files: Vec<Order>, sink: &mut Sink<'_>) -> Result<()>;
 
-    /// Makes the location a destination. Endpoints that give the same session share it.
+    /// Makes the location a destination. Endpoints that give the same session share it. Its failure may show only in
+/// the next call.
     fn begin(&mut self, session: u64, manner: Manner) -> Result<()>;
 
     /// Takes the steps in order. A removal happens only if the path still has the expected version.
@@ -155,7 +159,10 @@ pub trait Endpoint: Send {
     /// Ends the session. Returns the paths whose old versions were kept.
     fn finish(&mut self, finish: &Finish) -> Result<Vec<RelativePath>>;
 
-    /// Offers a limit on bandwidth. True if the endpoint holds its own requests to it.
+    /// Returns a store's ways to move a file that spare the host its bytes.
+fn bypass(&mut self) -> Option<&mut dyn Bypass> { None }
+
+/// Offers a limit on bandwidth. True if the endpoint holds its own requests to it.
     fn pace(&mut self, _throttle: &Throttle) -> bool {
         false
     }
@@ -177,6 +184,9 @@ pub trait Store: Send + Sync {
 
     /// Tells it from every other store, even one of the same name on another server.
     fn identity(&self) -> String;
+
+/// Returns where signed requests go.
+fn address(&self, cancel: &Cancel) -> Result<StoreAddress>;
 
     fn open(&self, key: &Path, cancel: &Cancel) -> Result<Box<dyn Endpoint>>;
 }

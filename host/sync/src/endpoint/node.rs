@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Digest;
 use super::{Endpoint, Feed, Selection, one_for_each};
 use crate::entry::{Entry, Kind, Timestamp};
 use crate::error::Result;
@@ -17,31 +19,72 @@ use crate::wire::message::{
 };
 
 /// The most paths in a message. With the longest paths, two to a step, it still fits a frame.
-const MAX_BATCH: usize = 900;
+pub(crate) const MAX_BATCH: usize = 900;
+/// The most bytes of questions that may wait for their answers. A stream's window has room for so many, so
+/// the host never waits to write while the agent does.
+const MAX_AHEAD: usize = 1 << 20;
 
 /// Its channel has been given a `ChannelKind::Location`.
-pub(crate) struct NodeEndpoint(pub(crate) Channel);
+pub(crate) struct NodeEndpoint {
+    channel: Channel,
+    /// How many times `begin` was called and not yet answered. Waiting for each would cost a round trip.
+    unconfirmed: usize,
+}
 
 impl NodeEndpoint {
-    fn ask<T: DeserializeOwned>(&mut self, operation: &Operation) -> Result<T> {
-        self.0.say(operation)?;
-        self.0.answer()
+    pub(crate) fn new(channel: Channel) -> Self {
+        Self { channel, unconfirmed: 0 }
     }
 
-    /// Asks about any number of things, a message at a time.
-    fn ask_about_each<Q: Clone, T: DeserializeOwned>(
+    /// Returns the channel, once the next answer on it is to the last question.
+    pub(crate) fn confirmed(&mut self) -> Result<&mut Channel> {
+        while self.unconfirmed > 0 {
+            self.unconfirmed -= 1;
+            self.channel.answer::<()>()?;
+        }
+        Ok(&mut self.channel)
+    }
+
+    pub(crate) fn ask<T: DeserializeOwned>(&mut self, operation: &Operation) -> Result<T> {
+        self.channel.say(operation)?;
+        self.confirmed()?.answer()
+    }
+
+    /// Asks about any number of things, in as many messages as that takes.
+    fn ask_about_each<Q: Clone + Serialize, T: DeserializeOwned>(
         &mut self,
         questions: &[Q],
         operation: impl Fn(Vec<Q>) -> Operation,
     ) -> Result<Vec<T>> {
         let mut answers = Vec::with_capacity(questions.len());
-        for batch in questions.chunks(MAX_BATCH) {
-            answers.extend(one_for_each(
-                self.ask(&operation(batch.to_vec()))?,
-                batch.len(),
-            )?);
+        let mut batches = questions.chunks(MAX_BATCH).peekable();
+        while batches.peek().is_some() {
+            let mut counts = Vec::new();
+            let mut bytes = 0;
+            while let Some(batch) = batches.next_if(|batch| {
+                bytes += postcard::experimental::serialized_size(batch).unwrap_or(MAX_AHEAD);
+                counts.is_empty() || bytes < MAX_AHEAD
+            }) {
+                self.channel.say(&operation(batch.to_vec()))?;
+                counts.push(batch.len());
+            }
+            // Every answer is read, even after a failure, or the next question would get one of these.
+            let channel = self.confirmed()?;
+            let answered: Vec<_> = counts.into_iter().map(|count| one_for_each(channel.answer()?, count)).collect();
+            for batch in answered {
+                answers.extend(batch?);
+            }
         }
         Ok(answers)
+    }
+
+    /// Has the agent write a file from a store, and tells `progress` of the bytes as they come.
+    pub(crate) fn fetch(&mut self, fetch: &Operation, progress: &mut dyn FnMut(u64)) -> Result<(Outcome, Digest)> {
+        self.channel.say(fetch)?;
+        while let Some(bytes) = self.confirmed()?.receive()? {
+            progress(bytes);
+        }
+        self.channel.answer()
     }
 }
 
@@ -61,11 +104,11 @@ impl Endpoint for NodeEndpoint {
             .paths
             .filter(|_| too_many.is_none())
             .map(|paths| paths.to_vec());
-        self.0.say(&Operation::Scan {
+        self.channel.say(&Operation::Scan {
             paths,
             excludes: selection.excludes.globs().to_vec(),
         })?;
-        while let Some(mut batch) = self.0.receive::<Option<Vec<Entry>>>()? {
+        while let Some(mut batch) = self.confirmed()?.receive::<Option<Vec<Entry>>>()? {
             if let Some(paths) = too_many {
                 batch.retain(|entry| {
                     paths.covers(&entry.path) || paths.leads_to_member(&entry.path)
@@ -73,7 +116,7 @@ impl Endpoint for NodeEndpoint {
             }
             sink(batch)?;
         }
-        self.0.answer()
+        self.channel.answer()
     }
 
     fn incarnation(&mut self) -> Result<Incarnation> {
@@ -126,12 +169,12 @@ impl Endpoint for NodeEndpoint {
 
     fn read(&mut self, single: bool, files: Vec<Order>, sink: &mut Sink<'_>) -> Result<()> {
         let count = files.len();
-        self.0.say(&Operation::Read { single, files })?;
-        receive_files(&mut self.0, count, sink)
+        self.channel.say(&Operation::Read { single, files })?;
+        receive_files(self.confirmed()?, count, sink)
     }
 
     fn begin(&mut self, session: u64, manner: Manner) -> Result<()> {
-        self.ask(&Operation::Begin { session, manner })
+        self.unconfirmed += 1; self.channel.say(&Operation::Begin { session, manner })
     }
 
     fn apply(&mut self, steps: &[Step]) -> Result<Vec<Outcome>> {
@@ -143,17 +186,16 @@ impl Endpoint for NodeEndpoint {
     }
 
     fn write(&mut self, targets: Vec<Target>, feed: &mut Feed<'_>) -> Result<Vec<Outcome>> {
-        let channel = &mut self.0;
+        let channel = &mut self.channel;
         let mut is_broken = channel.send(&Operation::Write(targets)).is_err();
         if !is_broken {
-            let fed = feed(&mut |piece| channel.send(&piece).inspect_err(|_| is_broken = true));
+            let fed = feed(&mut |piece| channel.send_piece(&piece).inspect_err(|_| is_broken = true));
             if !is_broken {
                 fed?;
             }
         }
         // A node that gives up says why before it closes the channel.
-        let _ = channel.flush();
-        channel.answer()
+        let _ = channel.flush(); self.confirmed()?.answer()
     }
 
     fn finish(&mut self, finish: &Finish) -> Result<Vec<RelativePath>> {
@@ -161,7 +203,7 @@ impl Endpoint for NodeEndpoint {
     }
 
     fn wire_bytes(&self) -> u64 {
-        self.0.wire_bytes()
+        self.channel.wire_bytes()
     }
 }
 
@@ -172,8 +214,7 @@ pub(crate) fn receive_files(
     sink: &mut Sink<'_>,
 ) -> Result<()> {
     while count > 0 {
-        let piece = channel.receive()?;
-        count -= usize::from(matches!(piece, Piece::End { .. } | Piece::Abandon(_)));
+        let piece: Piece<'_> = channel.receive()?; count -= usize::from(piece.ends_file());
         sink(piece)?;
     }
     Ok(())

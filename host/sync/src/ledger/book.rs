@@ -1,16 +1,18 @@
 //! The ledger's contents: for each path of a destination, what each source last did with it.
 
+use std::collections::hash_map::Entry as Place;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::shares::Shares;
 use super::durability::Durability;
 use crate::wire::message::{Certainty, Digest, Version};
 use crate::{Entry, Incarnation, NodeIdentity, RelativePath, Stamp, Timestamp};
 
 /// A location, as the ledger remembers it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Origin {
     /// None for the driver.
     pub(crate) node: Option<NodeIdentity>,
@@ -146,7 +148,7 @@ impl Edit {
 
 #[derive(Default)]
 pub(crate) struct Book {
-    sources: Vec<Origin>,
+    sources: Vec<Origin>, ids: HashMap<Origin, SourceId>, shares: Shares,
     paths: HashMap<RelativePath, Vec<Record>>,
     incarnations: HashMap<SourceId, Incarnation>,
     durability: Durability,
@@ -164,10 +166,7 @@ pub(crate) struct Book {
 
 impl Book {
     pub(crate) fn find_source(&self, origin: &Origin) -> Option<SourceId> {
-        self.sources
-            .iter()
-            .position(|known| known == origin)
-            .map(|index| index as SourceId)
+        self.ids.get(origin).copied()
     }
 
     pub(crate) fn add_source(&mut self, origin: &Origin) -> SourceId {
@@ -195,7 +194,10 @@ impl Book {
         self.paths.keys()
     }
 
-    pub(crate) fn paths_of(&self, source: SourceId) -> impl Iterator<Item = &RelativePath> {
+    pub(crate) fn shares(&self) -> &Shares { &self.shares }
+
+/// It goes through the paths of every source.
+pub(crate) fn paths_of(&self, source: SourceId) -> impl Iterator<Item = &RelativePath> {
         let has = move |records: &[Record]| records.iter().any(|record| record.source == source);
         self.paths
             .iter()
@@ -319,7 +321,7 @@ impl Book {
         self.edits += 1;
         self.clock += 1;
         match edit {
-            Edit::AddSource(origin) => self.sources.push(origin),
+            Edit::AddSource(origin) => { self.ids.entry(origin.clone()).or_insert(self.sources.len() as SourceId); self.sources.push(origin); }
             Edit::Set(path, record) => self.insert(path, record),
             Edit::SetWithContent(path, record, content) => {
                 self.insert(path, Record { content, ..record })
@@ -343,7 +345,7 @@ impl Book {
                 let Some(records) = self.paths.get_mut(&path) else {
                     return;
                 };
-                records.retain(|record| record.source != source);
+                for record in records.extract_if(.., |record| record.source == source) { self.shares.remove(record.source, &path); }
                 if records.is_empty() {
                     self.paths.remove(&path);
                 }
@@ -352,13 +354,19 @@ impl Book {
     }
 
     fn insert(&mut self, path: RelativePath, new: Record) {
-        let records = self
-            .paths
-            .entry(path)
-            .or_insert_with(|| Vec::with_capacity(1));
         // A folder can have many owners, and anything else only one.
         let is_displaced = |old: &Record| new.owns() && old.owns() && !(new.folder && old.folder);
-        records.retain(|old| old.source != new.source && !is_displaced(old));
+        self.shares.add(new.source, &path);
+        let records = match self.paths.entry(path) {
+            Place::Vacant(place) => place.insert(Vec::with_capacity(1)),
+            Place::Occupied(mut place) => {
+                let gone = place.get_mut().extract_if(.., |old| old.source == new.source || is_displaced(old));
+                for old in Vec::from_iter(gone) {
+                    self.shares.remove(old.source, place.key());
+                }
+                place.into_mut()
+            }
+        };
         records.push(Record {
             learnt: self.clock,
             period: self.durability.note_record(),

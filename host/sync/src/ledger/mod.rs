@@ -7,6 +7,7 @@
 pub(crate) mod book;
 mod durability;
 mod journal;
+mod shares;
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -33,9 +33,8 @@ pub(super) fn compare_files(
     ends: &mut Ends,
     pairs: &[Pair<'_>],
 ) -> Result<Vec<Option<Sameness>>> {
-    if let Some(side) = pass.store_side() {
-        return compare_with_store(pass, ends, side, pairs);
-    }
+    if pass.source.is_store() && pass.destination.is_store() { return Ok(compare_checksums(ends, pairs)); }
+if let Some(side) = pass.store_side() { return compare_with_store(pass, ends, side, pairs); }
     let ranges: Vec<_> = pairs
         .iter()
         .map(|(file, _)| (file.path.clone(), 0..file.size()))
@@ -59,19 +58,17 @@ pub(super) fn settle_by_content(
     is_chosen: impl Fn(&Item<'_>) -> bool,
 ) -> Result<()> {
     if pass.store_side().is_some() {
-        return settle_with_store(pass, ends, items);
+        settle_contests_with_store(pass, ends, items)?;
+return settle_with_store(pass, ends, items);
     }
     let doubtful: Vec<_> = items
         .iter_mut()
         .filter(|item| item.entry.is_file() && is_chosen(item))
         .collect();
-    let pairs: Vec<_> = doubtful
-        .iter()
-        .map(|item| (item.entry, item.existing.unwrap_or(item.entry)))
-        .collect();
-    for (item, same) in doubtful.into_iter().zip(compare_files(pass, ends, &pairs)?) {
-        if let Some(doubt @ (Certainty::Recent | Certainty::Open)) = same.map(|same| same.certainty)
-        {
+    let range = |item: &&mut Item<'_>| (item.entry.path.clone(), item.trusted..item.entry.size());
+    let answers = ends.compare_ranges(&Vec::from_iter(doubtful.iter().map(range)))?;
+    for (item, same) in doubtful.into_iter().zip(answers) {
+        if let Some(doubt @ (Certainty::Recent | Certainty::Open)) = same {
             item.version.certainty = doubt;
         }
         match (item.verdict, same) {
@@ -87,8 +84,9 @@ pub(super) fn settle_by_content(
 /// No transfer with a store finds out that it was needless. So every doubt is settled now, and what is
 /// the same goes into the ledger and out of the plan.
 fn settle_with_store(pass: &Pass<'_>, ends: &mut Ends, items: &mut Vec<Item<'_>>) -> Result<()> {
-    let doubtful = || {
-        let doubtful = items.iter().filter(|item| item.verdict == Verdict::Compare);
+    // An object cannot be torn, and a flush checks what else could have become of a log that has not changed.
+items.retain(|item| item.verdict != Verdict::Compare || item.trusted == 0);
+let doubtful = || { let doubtful = items.iter().filter(|item| item.verdict == Verdict::Compare);
         doubtful.filter_map(|item| Some((item.entry, item.existing?)))
     };
     if doubtful().next().is_none() {
@@ -134,6 +132,27 @@ fn settle_with_store(pass: &Pass<'_>, ends: &mut Ends, items: &mut Vec<Item<'_>>
             false
         });
     })
+}
+
+/// Shares each contested path whose object has the same content, and diverts the others.
+fn settle_contests_with_store(pass: &Pass<'_>, ends: &mut Ends, items: &mut [Item<'_>]) -> Result<()> {
+let contested: Vec<_> = items.iter_mut().filter(|item| item.verdict == Verdict::Contest).collect();
+if contested.is_empty() { return Ok(()); }
+let pairs: Vec<_> = contested.iter().map(|item| (item.entry, item.existing.unwrap_or(item.entry))).collect();
+for (item, same) in contested.into_iter().zip(compare_files(pass, ends, &pairs)?) {
+item.verdict = if same.is_some() { Verdict::Share } else { Verdict::Divert };
+item.version.certainty = same.map_or(item.version.certainty, |same| same.certainty);
+}
+Ok(())
+}
+
+/// Between two stores.
+fn compare_checksums(ends: &mut Ends, pairs: &[Pair<'_>]) -> Vec<Option<Sameness>> {
+let compare = |(object, _): &Pair<'_>| {
+let is_same = ends.source.checksum(&object.path)? == ends.destination.checksum(&object.path)?;
+is_same.then_some(Sameness { certainty: Certainty::Settled, content: Stamp::NONE })
+};
+pairs.iter().map(compare).collect()
 }
 
 /// `side` is the end that is a store.
@@ -249,8 +268,14 @@ fn compare_with_store(
             answers[index] = None;
         }
     }
-    Ok(answers)
+    // An object can have been damaged since its record was made, and a copy of it with it.
+let recorded: Vec<_> = (0..pairs.len()).filter(|&index| pass.scope.hashes.contains_key(&file(index).path)).collect();
+let ranges: Vec<_> = recorded.iter().map(|&index| whole(index)).collect();
+for (index, hashed) in recorded.into_iter().zip(disk.digests(Algorithm::Blake3, &ranges, pass.cancel)?) {
+let hashed = hashed.filter(|hashed| pass.scope.hashes.get(&file(index).path) == Some(&hashed.digest));
+answers[index] = hashed.map(|hashed| Sameness { certainty: certainty(&hashed), content: Stamp::NONE });
 }
+Ok(answers) }
 
 /// Takes a file's hashes from `hashes`, and returns the last of them if they add up to `checksum`.
 fn matching(

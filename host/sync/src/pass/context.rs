@@ -23,7 +23,7 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// Returns the end that is a store, if one is.
+    /// Returns the end that is a store, if one is. Of two, it is the destination.
     pub(super) fn store_side(&self) -> Option<Side> {
         if self.destination.is_store() {
             Some(Side::Destination)

@@ -1,9 +1,13 @@
 //! What a caller asks of a pass.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Seen;
+use crate::{Digest, Listing};
+use super::{fanout::Seat, likeness::Earlier, peers::Peers};
 use crate::{
     Excludes, Holds, Links, Memory, NodeIdentity, RelativePath, Space, Subtrees, Throttle,
 };
@@ -12,7 +16,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Route {
-    /// Starts on exec, moves to direct if that connects, and back if it breaks.
+    /// Starts on exec, moves to a shorter way if one is open, and back if that breaks.
     #[default]
     Auto,
     /// The transport's own stream. The agent opens no port.
@@ -63,12 +67,18 @@ pub struct Options {
     pub space: Option<Arc<Space>>,
     /// The living nodes, if many feed this destination. Each path then has an owner: another
     /// node's version goes to the conflicts folder, and `delete` removes only the source's own.
-    pub peers: Option<Vec<NodeIdentity>>,
+    pub peers: Option<Peers>,
     /// Bounds what listings hold.
     pub memory: Option<Memory>,
+/// If other passes send the same source to other nodes at the same time.
+pub fanout: Option<Seat>,
 }
 
 impl Options {
+/// Whether data may go around the host. A limit on bandwidth can be kept only where it does not.
+pub(super) fn may_bypass(&self) -> bool { self.route == Route::Auto && self.throttle.is_none() }
+
+
     /// Whether `delete` removes all that the source lacks, and not only what it once delivered.
     pub(super) fn is_mirror(&self) -> bool {
         self.purpose == Purpose::Copy && self.peers.is_none()
@@ -93,6 +103,12 @@ pub struct Scope {
     pub largest_file: Option<u64>,
     /// Unfinished checkpoints that a later, whole one has made needless. No deletion waits for these.
     pub overtaken: Subtrees,
+/// The hash that a file must have, to get its name on a disk.
+pub hashes: Arc<HashMap<RelativePath, Digest>>,
+/// Where to look for files like the new ones, if that is not the destination.
+pub earlier: Option<Earlier>,
+/// What the source's watcher has just seen. It may spare the first scan.
+pub seen: Seen,
 }
 
 impl Scope {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::peers::{Peers, tag};
 use super::compare::settle_by_content;
 use super::context::Pass;
 use super::item::{Item, Verdict};
@@ -29,8 +30,9 @@ impl Pass<'_> {
     }
 
     fn run_to_end(&self, report: &mut Report) -> Result<()> {
-        let mut ends = Ends::open(self)?;
-        self.run_rounds(&mut ends, self.scope.widened(), report)?;
+        // Now, so that the answer comes while the ends are scanned.
+self.way_to_store();
+let mut ends = Ends::open(self)?; self.run_rounds(&mut ends, self.scope.widened(), report)?;
         for sweep in 1..=ROUNDS {
             let Some(moved) = self.find_moved(&mut ends, report)? else {
                 break;
@@ -53,8 +55,7 @@ impl Pass<'_> {
         if let Some(Sighting { listing, .. }) = sightings.first() {
             report.summary.incarnation = Some(listing.survey.incarnation);
             // After the rest, which may make the folders that they are in.
-            if self.source.is_store() {
-                self.carry_kept(&self.kept_folders(listing)?, report)?;
+            if self.source.is_store() && !self.destination.is_store() { self.carry_kept(&self.kept_folders(listing)?, report)?;
             }
             self.check_links(listing, report)?;
         }
@@ -76,7 +77,8 @@ impl Pass<'_> {
         let patience = Instant::now() + CLAIM_PATIENCE;
         let mut shape = Shape::Folder;
         for round in 1..=ROUNDS {
-            let mut trees = Trees::scan(self, ends, paths.as_ref())?;
+            let known = if report.sightings.is_empty() { self.known_listing(ends, paths.as_ref())? } else { None };
+let mut trees = Trees::around(self, ends, paths.as_ref(), known)?;
             if report.sightings.is_empty() && trees.are_one(self, ends)? {
                 let from = self.source;
                 let to = self.destination;
@@ -122,7 +124,14 @@ impl Pass<'_> {
         self.copy_incomplete(shape, report)
     }
 
-    fn note_sighting(&self, listing: Listing, report: &mut Report) {
+    /// Returns a listing of the source that a watcher, or a pass to another node, has just made.
+fn known_listing(&self, ends: &mut Ends, paths: Option<&Subtrees>) -> Result<Option<Listing>> {
+match &self.options.fanout {
+Some(seat) => seat.shared_listing(|| ends.source.scan(paths, &self.options.excludes)),
+None => Ok(paths.and_then(|paths| self.scope.seen.listing_of(paths, &self.options.excludes))),
+} }
+
+fn note_sighting(&self, listing: Listing, report: &mut Report) {
         let vanished: Subtrees = report.vanished.drain(..).collect();
         let warning = |path| {
             format!(
@@ -220,7 +229,8 @@ impl Pass<'_> {
             self.ledger
                 .update(|book| self.claim(book, source, &plan.items))?;
         }
-        Ok((source, plan.items))
+        self.find_likenesses(trees, &mut plan.items)?;
+Ok((source, plan.items))
     }
 
     /// Takes out what the scope skips. A checkpoint with such a file in it waits whole.
@@ -307,12 +317,7 @@ impl Pass<'_> {
 
         // Partial files are dropped only when this source has nothing left to resume.
         let complete = trees.is_everything() && ran.is_ok() && report.again.is_empty();
-        let peers = self
-            .options
-            .peers
-            .iter()
-            .flatten()
-            .map(|peer| tag(Some(peer)));
+        let peers = self.options.peers.iter().flat_map(Peers::tags).copied();
         let sweep_except = complete.then(|| peers.filter(|other| *other != manner.tag).collect());
         let finished = ends.destination.finish(&Finish {
             sweep_except,
@@ -433,7 +438,7 @@ impl Pass<'_> {
 fn forget_unlisted(book: &mut Book, source: SourceId, trees: &Trees, records_seen: usize) {
     if trees.is_everything()
         && trees.failures().next().is_none()
-        && book.paths_of(source).count() != records_seen
+        && book.shares().count(source) != records_seen
     {
         let listed = |path: &RelativePath| -> Option<&Entry> {
             trees.source.get(path).or(trees.destination.get(path))
@@ -447,9 +452,3 @@ fn forget_unlisted(book: &mut Book, source: SourceId, trees: &Trees, records_see
     }
 }
 
-/// Marks the partial files of one source.
-fn tag(node: Option<&NodeIdentity>) -> u64 {
-    node.map_or(0, |node| {
-        crc32fast::hash(format!("{}/{}", node.name, node.instance).as_bytes()).into()
-    })
-}

@@ -1,5 +1,9 @@
 //! Tells a source what to send of each file: only what the destination lacks, and only if it is finished.
 
+use crate::{Agent, RelativePath, Reuse};
+use crate::port::Port;
+use super::trees::compare_ranges;
+use super::item::Verdict;
 use super::context::Pass;
 use super::item::Item;
 use super::options::Purpose;
@@ -11,6 +15,7 @@ use crate::{Entry, Error, Result, is_log};
 
 /// From this size on, an old version is sampled before all of it is hashed.
 const WORTH_SAMPLING: u64 = 32 << 20;
+const WORTH_ASKING: u64 = 256 << 10;
 const SAMPLES: u64 = 16;
 const SAMPLE_BYTES: u64 = 32 << 10;
 
@@ -25,17 +30,10 @@ pub(super) fn signatures<'i>(
     let mut signatures = Vec::new();
     let mut wanted = Vec::new();
     let mut positions = Vec::new();
-    for Item {
-        entry, existing, ..
-    } in batch
-    {
-        let reuse = match existing.filter(|existing| {
-            existing.is_file() && !insist && can_check_blocks && pass.destination.abilities().blocks
-        }) {
-            Some(old) => shares_blocks(ends, entry, old)?,
-            None => false,
-        };
-        if reuse || entry.size() >= RESUMABLE {
+    for item in batch {
+        let entry = item.entry;
+        let reuse = if insist || !can_check_blocks { Reuse::Nothing } else { choose_basis(pass, ends, item)? };
+        if !matches!(reuse, Reuse::Nothing) || entry.size() >= RESUMABLE {
             let only_part_of = (!can_check_blocks).then(|| entry.stamp());
             wanted.push(Wanted {
                 path: entry.path.clone(),
@@ -58,17 +56,40 @@ pub(super) fn signatures<'i>(
     Ok(signatures)
 }
 
-/// Retrained weights share nothing with their old version, and hashing that would be wasted.
-fn shares_blocks(ends: &mut Ends, new: &Entry, old: &Entry) -> Result<bool> {
-    let common = new.size().min(old.size());
-    if common < WORTH_SAMPLING {
+fn choose_basis(pass: &Pass<'_>, ends: &mut Ends, item: &Item<'_>) -> Result<Reuse> {
+    let Item { entry, trusted, .. } = *item;
+    if trusted > 0 {
+        return Ok(Reuse::Old { trusted });
+    }
+    if let Some(like) = &item.like {
+        let holder = pass.scope.earlier.as_ref().map_or(pass.destination, |earlier| &earlier.location);
+        let shares = shares_blocks(&mut ends.source, entry, &mut holder.port(pass.cancel)?, like, entry.size())?;
+        return Ok(if shares { Reuse::Other(holder.address.clone(), like.clone()) } else { Reuse::Nothing });
+    }
+    let Some(old) = item.existing.filter(|old| old.is_file() && pass.destination.abilities().blocks) else {
+        return Ok(Reuse::Nothing);
+    };
+    // To send a small file that has changed takes less time than to ask a far node about it.
+    let is_quicker_whole = entry.size() < WORTH_ASKING
+        && item.verdict == Verdict::Copy
+        && !is_log(&entry.path)
+        && pass.destination.agent().is_some_and(Agent::is_far);
+    let common = entry.size().min(old.size());
+    let shares = !is_quicker_whole && shares_blocks(&mut ends.source, entry, &mut ends.destination, &entry.path, common)?;
+    Ok(if shares { Reuse::Old { trusted } } else { Reuse::Nothing })
+}
+
+/// Samples the first `length` bytes of both. Retrained weights share nothing with their old version, and hashing
+/// that would be wasted.
+fn shares_blocks(source: &mut Port, new: &Entry, holder: &mut Port, old: &RelativePath, length: u64) -> Result<bool> {
+    if length < WORTH_SAMPLING {
         return Ok(true);
     }
-    let starts = (0..SAMPLES).map(|sample| common / SAMPLES * sample);
-    let samples: Vec<_> = starts
-        .map(|start| (new.path.clone(), start..start + SAMPLE_BYTES))
-        .collect();
-    Ok(ends.compare_ranges(&samples)?.iter().any(Option::is_some))
+    let samples = |path: &RelativePath| {
+        let starts = (0..SAMPLES).map(|sample| length / SAMPLES * sample);
+        Vec::from_iter(starts.map(|start| (path.clone(), start..start + SAMPLE_BYTES)))
+    };
+    Ok(compare_ranges(source, &samples(&new.path), holder, &samples(old))?.iter().any(Option::is_some))
 }
 
 impl Pass<'_> {
@@ -88,15 +109,13 @@ impl Pass<'_> {
         if item.entry.size() >= order.least_size {
             return Ok(false);
         }
+        let mut source = self.source.port(self.cancel)?;
         let mut is_unfinished = false;
         // A port of its own, since it is left in the middle of an answer.
-        let _stopped = self
-            .source
-            .port(self.cancel)?
-            .read(false, vec![order], &mut |piece| {
-                is_unfinished = matches!(piece, Piece::Abandon(Outcome::Unfinished));
-                Err(Error::cancelled())
-            });
+        let _stopped = source.read(false, vec![order], &mut |piece| {
+            is_unfinished = matches!(piece, Piece::Abandon(Outcome::Unfinished));
+            Err(Error::cancelled())
+        });
         Ok(is_unfinished)
     }
 

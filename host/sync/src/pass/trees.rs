@@ -1,8 +1,10 @@
 //! Looks at both ends of a pass, and refuses a pair that cannot be synced safely.
 
+use std::ops::Range;
 use std::collections::{HashMap, HashSet};
 use std::thread;
 
+use super::peers::Peers;
 use super::context::{Pass, Side};
 use super::options::{Options, Purpose};
 use crate::endpoint::{Abilities, Selection};
@@ -41,17 +43,17 @@ pub(super) struct Ends {
 
 impl Trees {
     pub(super) fn scan(pass: &Pass<'_>, ends: &mut Ends, paths: Option<&Subtrees>) -> Result<Self> {
-        let is_shared = pass
-            .options
-            .peers
-            .as_ref()
-            .is_some_and(|peers| peers.len() > 1);
+        Self::around(pass, ends, paths, None)
+    }
+
+    /// The source is scanned only if its listing is not `known`.
+    pub(super) fn around(pass: &Pass<'_>, ends: &mut Ends, paths: Option<&Subtrees>, known: Option<Listing>) -> Result<Self> {
+        let is_shared = pass.options.peers.as_ref().is_some_and(Peers::are_several);
         pass.progress.scans.add(1);
         let (mut source, mut destination, clock) = match paths {
             None if is_shared => ends.scan_share(pass)?,
-            paths => ends.scan_side_by_side(pass, paths)?,
+            paths => ends.scan_side_by_side(pass, paths, known)?,
         };
-
         let from = pass.source;
         let to = pass.destination;
         match (source.survey.shape, destination.survey.shape) {
@@ -73,9 +75,8 @@ impl Trees {
             }
             _ => destination.name_single_as(&source),
         }
-        if let Some(side) = pass.store_side() {
-            ends.complete_listing(pass, side, &mut source, &mut destination)?;
-        }
+        for (side, end) in [(Side::Source, from), (Side::Destination, to)] {
+if end.is_store() { ends.complete_listing(pass, side, &mut source, &mut destination)?; } }
         Ok(Self {
             folders: pass.scope.holds.classify(&source, &pass.scope.groups),
             skipped: source.survey.skipped.iter().cloned().collect(),
@@ -213,22 +214,16 @@ impl Ends {
     fn scan_side_by_side(
         &mut self,
         pass: &Pass<'_>,
-        paths: Option<&Subtrees>,
-    ) -> Result<(Listing, Listing, u64)> {
+        paths: Option<&Subtrees>, known: Option<Listing>) -> Result<(Listing, Listing, u64)> {
         let excludes = &pass.options.excludes;
-        let expected = if pass.destination.is_store() {
-            Some(
-                if self.source.kind()?.is_some_and(|kind| kind != Kind::Folder) {
-                    Shape::Single
-                } else {
-                    Shape::Folder
-                },
-            )
-        } else {
-            None
+        let expected = match &known {
+            _ if !pass.destination.is_store() => None,
+            Some(listing) => Some(listing.survey.shape),
+            None if self.source.kind()?.is_some_and(|kind| kind != Kind::Folder) => Some(Shape::Single),
+            None => Some(Shape::Folder),
         };
         thread::scope(|scope| {
-            let source = scope.spawn(|| self.source.scan(paths, excludes));
+            let source = scope.spawn(|| known.map_or_else(|| self.source.scan(paths, excludes), Ok));
             let clock = pass.ledger.update(|book| book.clock);
             let destination = self.destination.scan_selection(Selection {
                 paths,
@@ -273,9 +268,9 @@ impl Ends {
                 };
                 let copy = destination.get(&entry.path);
                 match (side, copy.filter(is_same)) {
-                    (Side::Source, Some(copy)) => fuller.push(described_like(entry, copy)),
+                    (Side::Source, Some(copy)) if copy.status.has_metadata() => fuller.push(described_like(entry, copy)),
                     (Side::Destination, Some(copy)) => fuller.push(described_like(copy, entry)),
-                    (Side::Source, None) => unknown.push(entry.clone()),
+                    (Side::Source, _) => unknown.push(entry.clone()),
                     (Side::Destination, None) => unknown.extend(copy.cloned()),
                 }
             }
@@ -307,11 +302,8 @@ impl Ends {
         let source = self.source.scan(None, &pass.options.excludes)?;
         let (share, clock) = pass.ledger.update(|book| {
             let known = book.find_source(&pass.source.origin());
-            let had = known.into_iter().flat_map(|known| book.paths_of(known));
-            let paths = source.entries().iter().map(|entry| &entry.path).chain(had);
-            let names: HashSet<_> = paths
-                .filter_map(|path| path.as_bytes().split(|&byte| byte == b'/').next())
-                .collect();
+            let had = known.into_iter().flat_map(|known| book.shares().names(known));
+            let names: HashSet<_> = source.entries().iter().map(|entry| entry.path.first_name()).chain(had).collect();
             (
                 names
                     .into_iter()
@@ -320,9 +312,9 @@ impl Ends {
                 book.clock,
             )
         })?;
-        let destination = self
-            .destination
-            .scan(Some(&share?), &pass.options.excludes)?;
+        let is_single = source.survey.shape == Shape::Single;
+let destination = self.destination.scan_selection(Selection { paths: Some(&share?), excludes: &pass.options.excludes,
+expected: pass.destination.is_store().then_some(if is_single { Shape::Single } else { Shape::Folder }) })?;
         Ok((source, destination, clock))
     }
 
@@ -348,25 +340,31 @@ impl Ends {
     /// For each range of a file: None if the ends differ there, or else how sure the source is to stay so.
     pub(super) fn compare_ranges(
         &mut self,
-        ranges: &[(RelativePath, std::ops::Range<u64>)],
+        ranges: &[(RelativePath, Range<u64>)],
     ) -> Result<Vec<Option<Certainty>>> {
-        if ranges.is_empty() {
-            return Ok(Vec::new());
-        }
-        let (ours, theirs) = thread::scope(|scope| {
-            let ours = scope.spawn(|| self.source.digests(Algorithm::Blake3, ranges));
-            let theirs = self.destination.digests(Algorithm::Blake3, ranges);
-            (crate::threads::join(ours), theirs)
-        });
-        let same = |(ours, theirs): (Option<Hashed>, Option<Hashed>)| {
-            Some(ours?).filter(|ours| theirs.is_some_and(|theirs| theirs.digest == ours.digest))
-        };
-        Ok(ours?
-            .into_iter()
-            .zip(theirs?)
-            .map(|pair| same(pair).map(|ours| ours.certainty))
-            .collect())
+        compare_ranges(&mut self.source, ranges, &mut self.destination, ranges)
     }
+}
+
+/// The same for ranges that have other paths at the `holder`.
+pub(super) fn compare_ranges(
+    source: &mut Port,
+    ours: &[(RelativePath, Range<u64>)],
+    holder: &mut Port,
+    theirs: &[(RelativePath, Range<u64>)],
+) -> Result<Vec<Option<Certainty>>> {
+    if ours.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (ours, theirs) = thread::scope(|scope| {
+        let ours = scope.spawn(|| source.digests(Algorithm::Blake3, ours));
+        let theirs = holder.digests(Algorithm::Blake3, theirs);
+        (crate::threads::join(ours), theirs)
+    });
+    let same = |(ours, theirs): (Option<Hashed>, Option<Hashed>)| {
+        Some(ours?).filter(|ours| theirs.is_some_and(|theirs| theirs.digest == ours.digest))
+    };
+    Ok(ours?.into_iter().zip(theirs?).map(|pair| same(pair).map(|ours| ours.certainty)).collect())
 }
 
 /// Returns `object` with the target, mode and time of `twin`.

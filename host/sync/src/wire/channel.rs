@@ -10,6 +10,8 @@ use std::sync::{Arc, Weak};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::message::Piece;
+use super::packing::{Method, Packer, Unpacker};
 use crate::cancel::Interrupt;
 use crate::{Cancel, Error, Result};
 
@@ -18,19 +20,26 @@ pub(crate) const MAX_FRAME: usize = 8 << 20;
 /// A frame is sent once it holds this much.
 const FULL_FRAME: usize = 128 << 10;
 const HEADER: usize = 12;
-/// Below this, compression saves less than it costs.
-const MIN_COMPRESSED: usize = 4 << 10;
-/// After a frame that did not shrink, up to this many are sent without trying.
-const MAX_UNTRIED: u32 = 64;
+/// Set in the second word of a frame whose payload was split into planes.
+const IN_PLANES: u32 = 1 << 31;
+
+/// How a link compares with the processor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Speed {
+    /// It moves bytes faster than they can be compressed.
+    Fast,
+    Medium,
+    /// Any saving is worth its time.
+    Slow,
+}
 
 /// A reliable stream of bytes in both directions.
 pub(crate) trait Carrier: Interrupt {
     fn read_exact(&self, buffer: &mut [u8]) -> io::Result<()>;
     fn write_all(&self, data: &[u8]) -> io::Result<()>;
 
-    /// Whether it moves bytes faster than they can be compressed.
-    fn is_fast(&self) -> bool {
-        false
+    fn speed(&self) -> Speed {
+        Speed::Medium
     }
 }
 
@@ -47,13 +56,12 @@ impl Channel {
             frame: Vec::new(),
             unread: 0..0,
             packed: Vec::new(),
-            zstd: None,
-            bytes: 0,
+            unpacker: Unpacker::default(), bytes: 0,
         };
         let sender = Sender {
             carrier,
             frame: vec![0; HEADER],
-            packer: Packer::default(),
+            packed: Vec::new(), packer: Packer::default(), unflushed: 0,
             bytes: 0,
         };
         Self { sender, receiver }
@@ -81,7 +89,15 @@ impl Channel {
         cancel.register(Arc::downgrade(&self.sender.carrier) as Weak<dyn Interrupt>);
     }
 
-    /// Sends `message` at once.
+    /// Queues a piece. It goes out once enough of the files is accounted for, since the data that it stands
+/// for may be waiting at the other end, having come another way.
+pub(crate) fn send_piece(&mut self, piece: &Piece<'_>) -> Result<()> {
+    self.sender.unflushed = self.sender.unflushed.saturating_add(piece.length());
+    self.send(piece)?;
+    if self.sender.unflushed >= FULL_FRAME as u64 { self.flush() } else { Ok(()) }
+}
+
+/// Sends `message` at once.
     pub(crate) fn say(&mut self, message: &impl Serialize) -> Result<()> {
         self.send(message)?;
         self.flush()
@@ -102,8 +118,10 @@ pub struct Sender {
     carrier: Arc<dyn Carrier>,
     /// Room for the header, and then the messages.
     frame: Vec<u8>,
-    packer: Packer,
-    bytes: u64,
+/// The same once they are compressed.
+packed: Vec<u8>, packer: Packer,
+/// The bytes of files that the queued pieces stand for.
+unflushed: u64, bytes: u64,
 }
 
 impl Sender {
@@ -126,22 +144,20 @@ impl Sender {
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        let length = self.frame.len() - HEADER;
+        self.unflushed = 0; let length = self.frame.len() - HEADER;
         if length == 0 {
             return Ok(());
         }
-        let packed = if self.carrier.is_fast() {
-            None
-        } else {
-            self.packer.pack(&self.frame[HEADER..])
-        };
-        let (frame, unpacked_length) = match packed {
-            Some(packed) => (packed, length),
-            None => (&mut self.frame[..], 0),
+        self.packed.resize(HEADER, 0);
+        let method = self.packer.pack(&self.frame[HEADER..], self.carrier.speed(), &mut self.packed);
+        let (frame, unpacked_length) = match method {
+            Method::Raw => (&mut self.frame, 0),
+            Method::Zstd => (&mut self.packed, length as u32),
+            Method::Planes => (&mut self.packed, length as u32 | IN_PLANES),
         };
         let (header, payload) = frame.split_at_mut(HEADER);
         header[..4].copy_from_slice(&(payload.len() as u32).to_le_bytes());
-        header[4..8].copy_from_slice(&(unpacked_length as u32).to_le_bytes());
+        header[4..8].copy_from_slice(&unpacked_length.to_le_bytes());
         let checksum = checksum(header, payload);
         header[8..].copy_from_slice(&checksum.to_le_bytes());
         self.bytes += frame.len() as u64;
@@ -158,55 +174,12 @@ fn checksum(header: &[u8], payload: &[u8]) -> u32 {
     crc.finalize()
 }
 
-/// Compresses frames for as long as that pays.
-#[derive(Default)]
-struct Packer {
-    zstd: Option<zstd::bulk::Compressor<'static>>,
-    frame: Vec<u8>,
-    /// Frames left before the next try, and how many that was after the last failure.
-    untried: u32,
-    backoff: u32,
-}
-
-impl Packer {
-    /// Returns room for a header and the compressed payload, if that saves a fifth or more.
-    fn pack(&mut self, payload: &[u8]) -> Option<&mut [u8]> {
-        if payload.len() < MIN_COMPRESSED {
-            return None;
-        }
-        if let Some(untried) = self.untried.checked_sub(1) {
-            self.untried = untried;
-            return None;
-        }
-        if self.zstd.is_none() {
-            self.zstd = zstd::bulk::Compressor::new(1).ok();
-        }
-        let worthwhile = HEADER + payload.len() / 5 * 4;
-        self.frame.resize(worthwhile.max(self.frame.len()), 0);
-        match self
-            .zstd
-            .as_mut()?
-            .compress_to_buffer(payload, &mut self.frame[HEADER..worthwhile])
-        {
-            Ok(length) => {
-                self.backoff = 0;
-                Some(&mut self.frame[..HEADER + length])
-            }
-            Err(_) => {
-                self.backoff = (self.backoff * 2).clamp(1, MAX_UNTRIED);
-                self.untried = self.backoff;
-                None
-            }
-        }
-    }
-}
-
 pub struct Receiver {
     carrier: Arc<dyn Carrier>,
     frame: Vec<u8>,
     unread: std::ops::Range<usize>,
     packed: Vec<u8>,
-    zstd: Option<zstd::bulk::Decompressor<'static>>,
+    unpacker: Unpacker,
     bytes: u64,
 }
 
@@ -233,13 +206,17 @@ impl Receiver {
             .map_err(lost)?;
         let [length, unpacked_length, expected] = header.map(u32::from_le_bytes);
         let length = length as usize;
-        let unpacked_length = unpacked_length as usize;
+        let method = match unpacked_length {
+ 0 => Method::Raw,
+ IN_PLANES.. => Method::Planes,
+ _ => Method::Zstd,
+};
+let unpacked_length = (unpacked_length & !IN_PLANES) as usize;
         if length.max(unpacked_length) > MAX_FRAME {
             return Err(Error::protocol("a frame is over the limit of 8 MiB"));
         }
 
-        let payload = prefix(
-            if unpacked_length == 0 {
+        let payload = prefix(if method == Method::Raw {
                 &mut self.frame
             } else {
                 &mut self.packed
@@ -251,21 +228,15 @@ impl Receiver {
         if checksum(header.as_flattened(), payload) != expected {
             return Err(Error::protocol("a frame was damaged on the way"));
         }
-        self.unread = 0..if unpacked_length == 0 {
-            length
-        } else {
-            self.unpack(length, unpacked_length)?
-        };
+        if method == Method::Raw {
+            self.unread = 0..length;
+            return Ok(());
+        }
+        let payload = prefix(&mut self.frame, unpacked_length);
+        let unpacked = self.unpacker.unpack(method, &self.packed[..length], payload);
+        unpacked.map_err(|error| Error::protocol(format_args!("a frame does not decompress ({error})")))?;
+        self.unread = 0..unpacked_length;
         Ok(())
-    }
-
-    fn unpack(&mut self, length: usize, unpacked_length: usize) -> Result<usize> {
-        let zstd = self.zstd.get_or_insert_default();
-        zstd.decompress_to_buffer(
-            &self.packed[..length],
-            prefix(&mut self.frame, unpacked_length),
-        )
-        .map_err(|error| Error::protocol(format_args!("a frame does not decompress ({error})")))
     }
 }
 

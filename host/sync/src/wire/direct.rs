@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 use serde::{Deserialize, Serialize};
 
-use super::channel::{Carrier, Channel};
+use super::channel::{Carrier, Channel, Speed};
 use super::socket::{detect_stalls, round_trip};
 use super::tls::Identity;
 use crate::Cancel;
@@ -24,6 +24,8 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
 const MAX_UNPROVEN: usize = 32;
 /// A node that answers this quickly shares a data centre with the host, and so a fast link.
 const NEAR: Duration = Duration::from_millis(1);
+/// A round trip that has grown to this shows a queue, and so a link that is full.
+const QUEUED: Duration = Duration::from_millis(10);
 const READ_BUFFER: usize = 256 << 10;
 
 /// The host's half of the key exchange.
@@ -41,7 +43,66 @@ pub(crate) struct Acceptance {
     key: Vec<u8>,
 }
 
-/// The host's end.
+/// All that it takes to connect to one listener. The host keeps it, or gives it to one peer.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Ticket {
+    addresses: Vec<SocketAddr>,
+    knock: [u8; 16],
+    private_key: Vec<u8>,
+    listener_key: Vec<u8>,
+}
+
+impl Ticket {
+    /// `exchange` carries the offer to the agent that is to listen.
+    pub(crate) fn negotiate(
+        addresses: &[IpAddr],
+        exchange: impl FnOnce(Offer) -> crate::Result<Acceptance>,
+    ) -> io::Result<Self> {
+        let private_key = Identity::new_private_key()?;
+        let knock = crate::random::bytes()?;
+        let offer = Offer {
+            addresses: addresses.to_vec(),
+            knock,
+            key: Identity::of(&private_key)?.public_key(),
+        };
+        let Acceptance { ports, key } = exchange(offer).map_err(io::Error::other)?;
+        let open = addresses.iter().zip(ports);
+        Ok(Self {
+            addresses: open.filter_map(|(&address, port)| Some(SocketAddr::new(address, port?))).collect(),
+            knock,
+            private_key,
+            listener_key: key,
+        })
+    }
+
+    /// Returns with the first connection made.
+    pub(crate) fn redeem(self, patience: Patience) -> io::Result<(Dialer, Channel)> {
+        let config = Identity::of(&self.private_key)?.client(self.listener_key)?;
+        let mut failure = io::Error::other("the agent cannot listen on a port");
+        for address in self.addresses {
+            let dialer = Dialer { address, knock: self.knock, config: config.clone() };
+            match dialer.dial(patience) {
+                Ok(channel) => return Ok((dialer, channel)),
+                Err(error) => failure = io::Error::other(format!("{address}: {error}")),
+            }
+        }
+        Err(failure)
+    }
+}
+
+/// How long a dialer waits.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience {
+    pub(crate) to_connect: Duration,
+    /// For each read. None waits for as long as the link lives.
+    pub(crate) for_data: Option<Duration>,
+}
+
+impl Patience {
+    pub(crate) const OF_HOST: Self = Self { to_connect: HANDSHAKE_LIMIT, for_data: None };
+}
+
+/// The end that connects.
 pub(crate) struct Dialer {
     address: SocketAddr,
     knock: [u8; 16],
@@ -49,46 +110,15 @@ pub(crate) struct Dialer {
 }
 
 impl Dialer {
-    /// `exchange` carries the offer to the agent. Returns with the first connection made.
-    pub(crate) fn negotiate(
-        addresses: &[IpAddr],
-        exchange: impl FnOnce(Offer) -> crate::Result<Acceptance>,
-    ) -> io::Result<(Self, Channel)> {
-        let identity = Identity::generate()?;
-        let mut knock = [0; 16];
-        getrandom::fill(&mut knock).map_err(|error| io::Error::other(error.to_string()))?;
-        let offer = Offer {
-            addresses: addresses.to_vec(),
-            knock,
-            key: identity.public_key(),
-        };
-        let acceptance = exchange(offer).map_err(io::Error::other)?;
-        let config = identity.client(acceptance.key)?;
-
-        let mut failure = io::Error::other("the agent cannot listen on a port");
-        for (&address, port) in addresses.iter().zip(acceptance.ports) {
-            let Some(port) = port else { continue };
-            let dialer = Self {
-                address: SocketAddr::new(address, port),
-                knock,
-                config: config.clone(),
-            };
-            match dialer.dial() {
-                Ok(channel) => return Ok((dialer, channel)),
-                Err(error) => failure = io::Error::other(format!("{}: {error}", dialer.address)),
-            }
-        }
-        Err(failure)
-    }
-
-    pub(crate) fn dial(&self) -> io::Result<Channel> {
-        let socket = TcpStream::connect_timeout(&self.address, HANDSHAKE_LIMIT)?;
+    pub(crate) fn dial(&self, patience: Patience) -> io::Result<Channel> {
+        let socket = TcpStream::connect_timeout(&self.address, patience.to_connect)?;
         prepare(&socket)?;
         detect_stalls(&socket);
         (&socket).write_all(&self.knock)?;
-        let tls = ClientConnection::new(self.config.clone(), self.address.ip().into())
-            .map_err(io::Error::other)?;
-        Secured::handshake(tls.into(), socket).map(|secured| Channel::new(secured))
+        let tls = ClientConnection::new(self.config.clone(), self.address.ip().into()).map_err(io::Error::other)?;
+        let secured = Secured::handshake(tls.into(), socket)?;
+        secured.socket.set_read_timeout(patience.for_data)?;
+        Ok(Channel::new(secured))
     }
 }
 
@@ -258,9 +288,12 @@ impl Carrier for Secured {
         Ok(())
     }
 
-    fn is_fast(&self) -> bool {
-        self.near
-    }
+    fn speed(&self) -> Speed {
+match round_trip(&self.socket) {
+Some(time) if time >= QUEUED => Speed::Slow,
+_ if self.near => Speed::Fast,
+_ => Speed::Medium,
+} }
 }
 
 impl Interrupt for Secured {
@@ -275,7 +308,7 @@ mod tests {
 
     fn echoing_agent() -> (Listener, Dialer) {
         let mut listener = None;
-        let (dialer, _) = Dialer::negotiate(&[Ipv4Addr::LOCALHOST.into()], |offer| {
+        let ticket = Ticket::negotiate(&[Ipv4Addr::LOCALHOST.into()], |offer| {
             let echo = |mut channel: Channel| {
                 while let Ok(text) = channel.receive::<String>() {
                     let _ = channel.say(&text);
@@ -286,11 +319,11 @@ mod tests {
             Ok(acceptance)
         })
         .unwrap();
-        (listener.unwrap(), dialer)
+        (listener.unwrap(), ticket.redeem(Patience::OF_HOST).unwrap().0)
     }
 
     fn echo(dialer: &Dialer) -> Option<String> {
-        let mut channel = dialer.dial().ok()?;
+        let mut channel = dialer.dial(Patience::OF_HOST).ok()?;
         channel.say(&"hello").ok()?;
         channel.receive().ok()
     }
@@ -328,7 +361,7 @@ mod tests {
                 config,
             };
             thread::scope(|scope| {
-                let dialing = scope.spawn(|| dialer.dial());
+                let dialing = scope.spawn(|| dialer.dial(Patience::OF_HOST));
                 assert_eq!(gate.admit(port.accept().unwrap().0).is_ok(), admitted);
                 drop(dialing.join());
             });
@@ -338,7 +371,7 @@ mod tests {
     #[test]
     fn the_host_refuses_a_listener_with_another_key() {
         let mut listener = None;
-        let negotiated = Dialer::negotiate(&[Ipv4Addr::LOCALHOST.into()], |offer| {
+        let ticket = Ticket::negotiate(&[Ipv4Addr::LOCALHOST.into()], |offer| {
             let (started, acceptance) = Listener::start(offer, drop).unwrap();
             listener = Some(started);
             Ok(Acceptance {
@@ -347,8 +380,7 @@ mod tests {
             })
         });
         assert!(
-            negotiated
-                .err()
+            ticket.unwrap().redeem(Patience::OF_HOST).err()
                 .unwrap()
                 .to_string()
                 .contains("UnknownIssuer")
@@ -360,7 +392,7 @@ mod tests {
         let (_listener, dialer) = echoing_agent();
         let text = "loss 0.5\n".repeat(1000);
         let echoed_bytes = || {
-            let mut channel = dialer.dial().unwrap();
+            let mut channel = dialer.dial(Patience::OF_HOST).unwrap();
             channel.say(&text).unwrap();
             assert_eq!(channel.receive::<String>().unwrap(), text);
             channel.wire_bytes() as usize

@@ -8,7 +8,7 @@ use crate::{Error, ErrorKind, Result};
 
 const MAGIC: &[u8] = b"\0nodeferry-agent\0";
 /// Both ends must speak exactly this version.
-const PROTOCOL_VERSION: u16 = 2;
+const PROTOCOL_VERSION: u16 = 3;
 /// How much a node's shell may print before the agent starts.
 const MAX_NOISE: usize = 1 << 20;
 

@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::direct::Offer;
+use crate::endpoint::{SignedRequest, StoreAddress};
+use crate::disk::blocks;
+use super::stripes::Invitation;
+use super::direct::{Offer, Ticket};
 use crate::disk::address::Address;
 use crate::{Entry, Error, RelativePath, Result, Stamp, Timestamp};
 
@@ -17,7 +20,11 @@ pub enum ChannelKind {
     Location(Address),
     /// Listening on the direct route, for as long as the channel is open.
     Listen(Offer),
-    /// A stream of what changes in a location.
+    /// Taking in more connections, for as long as the channel is open.
+Stripes(Invitation),
+/// Finding out whether the node can reach a store. Signed requests work only after that.
+Probe(StoreAddress),
+/// A stream of what changes in a location.
     Watch {
         address: Address,
         excludes: Vec<String>,
@@ -65,6 +72,16 @@ pub(crate) enum Operation {
     /// Followed by the [`Piece`]s of each file.
     Write(Vec<Target>),
     Finish(Finish),
+/// What a `Read` would begin and end the file with.
+Describe(Order),
+/// Sends a part of a file to a store. The answer is the store's tag for that part.
+Upload { path: RelativePath, range: Range<u64>, request: SignedRequest },
+/// Writes a file from a store. It streams `Some(bytes)` that have come, until `None`.
+Fetch { target: Target, order: Order, header: Header, request: SignedRequest },
+/// Lets one peer connect. If it does, it gets the data of the next `Read` or `Write`.
+Tee(Offer),
+/// Connects to a peer, for the data of the next `Write`.
+Draw(Ticket),
 }
 
 /// A file with a random name shows whether two ends see the same folder.
@@ -223,7 +240,7 @@ pub struct Hashed {
 }
 
 /// A file that the source is to send.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Order {
     pub path: RelativePath,
     pub signature: Signature,
@@ -238,10 +255,18 @@ pub struct Order {
 pub struct Wanted {
     pub path: RelativePath,
     pub size: u64,
-    /// Whether the old file is worth hashing.
-    pub reuse: bool,
+    pub reuse: Reuse,
     /// The source's version, if the source cannot check blocks. Only a part of that very version is offered.
     pub only_part_of: Option<Stamp>,
+}
+
+/// Which file of the destination is worth hashing, for the blocks that it may share with a new one.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Reuse {
+Nothing,
+/// The old version, apart from its first `trusted` bytes.
+Old { trusted: u64 },
+Other(Address, RelativePath),
 }
 
 /// The blocks that a destination already has. All but the last are whole.
@@ -251,14 +276,18 @@ pub struct Signature {
     pub scale: u8,
     pub length: u64,
     pub blocks: Vec<Digest>,
+/// These first bytes of a log are not hashed. They count as the same if all the later blocks are.
+pub trusted: u64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Target {
     pub path: RelativePath,
     /// The copy stamp of what may be replaced. None allows anything.
     pub replaces: Option<Stamp>,
     pub keep: Keep,
+/// If given, a disk refuses a file with another hash.
+pub hash: Option<Digest>,
 }
 
 /// When a destination of results keeps the old version of a file. It never does if that only grew.
@@ -295,7 +324,7 @@ pub struct Header {
 }
 
 /// A file is `Begin`, its content in order, and `End`. `Abandon` may cut it short at any point.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Piece<'a> {
     Begin(Header),
     Data(#[serde(serialize_with = "as_bytes")] &'a [u8]),
@@ -311,7 +340,36 @@ pub enum Piece<'a> {
         version: Version,
     },
     Abandon(Outcome),
+/// The bytes that the signature takes on trust.
+Trusted { length: u64 },
+/// Stands for `Data` that goes from node to node.
+Passed { length: u32, digest: Digest },
 }
+
+impl Piece<'_> {
+/// Returns how many bytes of the file it stands for.
+pub(crate) fn length(&self) -> u64 {
+match *self {
+Self::Data(data) => data.len() as u64,
+Self::Same { length } | Self::Passed { length, .. } => length.into(),
+Self::Hole { length } | Self::Trusted { length } => length,
+Self::Begin(_) | Self::End { .. } | Self::Abandon(_) => 0,
+} }
+
+pub(crate) fn ends_file(&self) -> bool { matches!(self, Self::End { .. } | Self::Abandon(_)) }
+
+/// Returns what a node needs from the host if it gets the data from a peer.
+pub(crate) fn outline(&self) -> Piece<'static> {
+match *self {
+Self::Data(data) => Piece::Passed { length: data.len() as u32, digest: blocks::digest(data) },
+Self::Begin(header) => Piece::Begin(header),
+Self::Same { length } => Piece::Same { length },
+Self::Hole { length } => Piece::Hole { length },
+Self::End { digest, version } => Piece::End { digest, version },
+Self::Abandon(ref outcome) => Piece::Abandon(outcome.clone()),
+Self::Trusted { length } => Piece::Trusted { length },
+Self::Passed { length, digest } => Piece::Passed { length, digest },
+} } }
 
 pub type Sink<'a> = dyn FnMut(Piece<'_>) -> Result<()> + 'a;
 

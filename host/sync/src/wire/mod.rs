@@ -6,5 +6,7 @@ pub(crate) mod direct;
 pub(crate) mod greeting;
 pub(crate) mod message;
 pub(crate) mod mux;
+mod packing;
 mod socket;
-mod tls;
+pub(crate) mod stripes;
+pub(crate) mod tls;

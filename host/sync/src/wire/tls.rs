@@ -16,7 +16,13 @@ use rustls::{
     SignatureScheme,
 };
 
-/// A fresh Ed25519 key. Its private half never leaves the process.
+        #[allow(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but it keeps the agent small"
+        )]
+pub(crate) fn ring_provider() -> CryptoProvider { rustls::crypto::ring::default_provider() }
+
+/// A one-time Ed25519 key.
 pub(super) struct Identity {
     key: Arc<CertifiedKey>,
     public: Vec<u8>,
@@ -25,19 +31,22 @@ pub(super) struct Identity {
 
 impl Identity {
     pub(super) fn generate() -> io::Result<Self> {
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but it keeps the agent small"
-        )]
+Self::of(&Self::new_private_key()?)
+}
+
+pub(super) fn new_private_key() -> io::Result<Vec<u8>> {
+let pkcs8 = ring::signature::Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new());
+Ok(pkcs8.map_err(|_| io::Error::other("cannot generate a key"))?.as_ref().to_vec())
+}
+
+pub(super) fn of(private_key: &[u8]) -> io::Result<Self> {
         let provider = Arc::new(CryptoProvider {
             cipher_suites: vec![cipher_suite::TLS13_AES_128_GCM_SHA256],
             kx_groups: vec![kx_group::X25519],
-            ..rustls::crypto::ring::default_provider()
+            ..ring_provider()
         });
-        let pkcs8 =
-            ring::signature::Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new())
-                .map_err(|_| io::Error::other("cannot generate a key"))?;
-        let private = PrivatePkcs8KeyDer::from(pkcs8.as_ref().to_vec());
+        
+        let private = PrivatePkcs8KeyDer::from(private_key.to_vec());
         let signer = provider
             .key_provider
             .load_private_key(private.into())

@@ -78,7 +78,7 @@ fn without_an_address_auto_uses_exec_and_direct_says_what_to_do() {
             scene.sync().routes,
             Routes {
                 exec: true,
-                direct: false
+                direct: false, ..Routes::default()
             }
         );
     });
@@ -113,7 +113,7 @@ fn any_two_machines_can_be_the_ends() {
             summary.routes,
             Routes {
                 exec: false,
-                direct: on_nodes
+                direct: on_nodes, ..Routes::default()
             }
         );
         scene.assert_equal();

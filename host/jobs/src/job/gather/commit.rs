@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use nodeferry_sync::Holds;
 use nodeferry_base::state::Record;
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::checkpoints::{Committed, Save, SavedFile, Saves, State, series_name, step};
@@ -154,7 +155,7 @@ impl Ready {
                 let Some(entry) = live.get(file) else {
                     return Ok(None);
                 };
-                describe_live(destination, path, entry, &record)?
+                self.describe_live(destination, entry, &record)?
             };
             files.push(saved);
         }
@@ -205,7 +206,26 @@ impl Ready {
         }))
     }
 
-    /// Notes each file of a node that `save` has not taken, or has put another in the place of.
+    /// Describes a file that is at the destination already. It is hashed only if the record does not know it.
+fn describe_live(&self, destination: &Location, entry: &Entry, record: &Saves) -> Result<SavedFile> {
+let checkpoint = &self.subject.path;
+let unhashed = SavedFile::new(checkpoint, entry, None);
+let is_it = |file: &&SavedFile| file.path == unhashed.path && file.fits(entry);
+let has_copy = |source: &&Arc<Source>| source.parts.within(&entry.path).first().is_some_and(|it| it.standing == Standing::Home);
+// An object has the time of its upload, and a store cannot hash it. A node that has the same file can.
+let (known, holder) = if destination.is_store() {
+let holder = self.sources.iter().find(has_copy).map(|source| &source.location);
+let committed = self.subject.committed.iter().flat_map(|it| &it.save.files);
+(committed.filter(|_| holder.is_none()).find(is_it), holder.unwrap_or(destination))
+} else {
+(record.saves.iter().flat_map(|save| &save.files).filter(is_it).find(|file| file.has_time_of(entry)), destination)
+};
+if let Some(known) = known { return Ok(known.clone()); }
+let hash = holder.hash_files(&[(entry.path.clone(), entry.size())], &Cancel::new())?.pop().flatten();
+Ok(SavedFile::new(checkpoint, entry, hash))
+}
+
+/// Notes each file of a node that `save` has not taken, or has put another in the place of.
     fn note_left_out(&self, save: Option<&Save>, done: &mut Done) {
         let files = save.into_iter().flat_map(|save| &save.files);
         let committed: HashMap<_, _> = files
@@ -239,14 +259,13 @@ impl Ready {
     }
 }
 
-/// `link` is any lane's, since all of a round's share their folder on the driver and its ledger.
+/// `link` is any lane's, since all of a round's share their hub and its ledger.
 pub(super) fn commit_all(
-    link: &Link,
-    stage: &Stage,
+    link: &Link, job: &str, holds: &Holds,
     ready: Vec<Ready>,
     staged: &BTreeMap<LaneKey, Vec<StagedFile>>,
 ) -> Result<Done> {
-    let destination = Location::driver(&link.driver);
+    let destination = link.hub.location(&Cancel::new())?;
     let paths: Vec<_> = ready.iter().map(|it| it.subject.path.clone()).collect();
     let live = destination.scan(Some(&paths), &Excludes::default())?;
     let staged = staged
@@ -278,11 +297,7 @@ pub(super) fn commit_all(
         .iter()
         .map(Draft::assembly)
         .collect::<Result<Vec<_>>>()?;
-    let mut kept = Some(nodeferry_sync::commit(
-        stage,
-        link.ledger.of(&destination)?,
-        &assemblies,
-    )?);
+    let mut kept = Some(nodeferry_sync::commit(&Stage::new(&destination, job)?, link.ledger.of(&destination)?, holds, &assemblies)?);
 
     for Draft {
         ready,
@@ -363,23 +378,3 @@ fn read_record(destination: &Location, checkpoint: &RelativePath) -> Result<Save
         .unwrap_or_default())
 }
 
-/// Describes a file that is on the driver already. It is hashed only if the record does not know it.
-fn describe_live(
-    destination: &Location,
-    checkpoint: &RelativePath,
-    entry: &Entry,
-    record: &Saves,
-) -> Result<SavedFile> {
-    let unhashed = SavedFile::new(checkpoint, entry, None);
-    let mut known = record.saves.iter().flat_map(|save| &save.files);
-    if let Some(known) =
-        known.find(|file| file.path == unhashed.path && file.fits(entry) && file.has_time_of(entry))
-    {
-        return Ok(known.clone());
-    }
-    let hash = destination
-        .hash_files(&[(entry.path.clone(), entry.size())], &Cancel::new())?
-        .pop()
-        .flatten();
-    Ok(SavedFile::new(checkpoint, entry, hash))
-}

@@ -18,6 +18,7 @@ use nodeferry_sync::{Cancel, Location, Stage};
 use tokio::task::spawn_blocking;
 use tokio::time::{timeout, timeout_at};
 
+use super::Mode;
 use super::Job;
 use super::lane::Lane;
 use crate::paths::Paths;
@@ -67,11 +68,14 @@ impl Job {
 
     /// Without its records, a job only goes by what it commits from now on. So a failure only warns.
     pub(super) async fn reload_catalog(&self) {
-        if self.plan.first_hop() != Hop::NodeToDriver {
+        if !self.plan.first_hop().is_from_nodes() {
             return;
         }
         let _no_commit = self.committing.write().await;
-        let root = Location::driver(&self.plan.root);
+        let root = self.root.clone();
+// A look at the status runs beside the process that may be committing.
+let is_resuming = self.context.mode != Mode::Status && !self.catalog_loaded.initialized();
+let job = self.plan.record_name();
         let search = if self.plan.depth_of_nodes() == 0 {
             Search::Top
         } else {
@@ -79,7 +83,9 @@ impl Job {
         };
         let host = Arc::clone(self.context.cluster.host());
         let read = async {
-            spawn_blocking(move || read_catalog(&root, search, &host, &Cancel::new())).await?
+            spawn_blocking(move || { let cancel = Cancel::new(); let root = root.location(&cancel)?;
+if is_resuming { Stage::new(&root, &job)?.finish_interrupted()?; }
+read_catalog(&root, search, &host, &cancel) }).await?
         };
         match read.await {
             Ok((found, charges)) => self.update(|state, _| state.catalog_read(found, charges)),
@@ -168,13 +174,6 @@ impl Job {
         Some(self.judge.lock().get_or_insert(policy).clone())
     }
 
-    fn stage(&self, lane: &Lane) -> Result<Stage> {
-        Ok(Stage::new(
-            &Location::driver(&lane.link.driver),
-            &self.plan.record_name(),
-        )?)
-    }
-
     /// Empties the stages of `lanes`, unless a round may have a use for them.
     pub(super) async fn clear_stages(&self, lanes: &[Arc<Lane>]) {
         let Ok(_no_round) = self.staging.try_write() else {
@@ -189,12 +188,12 @@ impl Job {
             .filter_map(|lane| lane.link.identity())
             .collect();
         let by_folder: BTreeMap<_, _> =
-            lanes.iter().map(|lane| (&lane.link.driver, lane)).collect();
+            lanes.iter().map(|lane| (&lane.link.hub.path, lane)).collect();
         for lane in by_folder.into_values() {
             let living = living.clone();
             let cleared: Result<bool> = async {
-                let stage = self.stage(lane)?;
-                Ok(spawn_blocking(move || stage.clear(&living)).await??)
+                let hub = lane.link.hub.clone(); let job = self.plan.record_name();
+spawn_blocking(move || Ok(Stage::new(&hub.location(&Cancel::new())?, &job)?.clear(&living)?)).await?
             }
             .await;
             match cleared {

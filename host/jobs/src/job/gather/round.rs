@@ -169,14 +169,11 @@ impl<'j> Gathering<'j, '_> {
         let Some(link) = lane.link.for_round(&self.work(&lane)).await? else {
             return Ok(None);
         };
-        let asked = SystemTime::now();
+        let location = link.far_end().await?; let asked = SystemTime::now();
         let parts = link.parts(self.work(&lane)).await?;
         Ok(parts.map(|parts| {
             Arc::new(Source {
-                lane,
-                link,
-                parts,
-                asked: (asked, SystemTime::now()),
+                lane, link, location, parts, asked: (asked, SystemTime::now()),
             })
         }))
     }
@@ -327,8 +324,7 @@ impl<'j> Gathering<'j, '_> {
                 .link
                 .stage(
                     self.work(&source.lane),
-                    self.job.stage(&source.lane)?,
-                    files,
+                    self.job.plan.record_name(), files,
                 )
                 .await
         };
@@ -353,10 +349,10 @@ impl<'j> Gathering<'j, '_> {
         let Some(first) = self.sources.first() else {
             return Ok(());
         };
-        let stage = self.job.stage(&first.lane).map_err(unblamed)?;
+        let job = self.job.plan.record_name(); let holds = self.work(&first.lane).scope.holds;
         let link = first.link.clone();
         let committing =
-            async { spawn_blocking(move || commit_all(&link, &stage, ready, &staged)).await? };
+            async { spawn_blocking(move || commit_all(&link, &job, &holds, ready, &staged)).await? };
         let done = committing.await.map_err(unblamed)?;
 
         self.result.fates.extend(

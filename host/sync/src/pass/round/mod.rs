@@ -70,11 +70,8 @@ impl<'a, 'r> Round<'a, 'r> {
             manner,
             insist: last,
         };
-        let routes = transfer.open_routes(&files);
-        if self.pass.options.route == Route::Direct {
-            // Before the destination is made, or a second `cp` would land inside it.
-            routes.require()?;
-        }
+        // Before the destination is made. If it then failed, a second `cp` would land inside that.
+        let ways = transfer.open_ways(&files)?;
         // The contents of files are booked as they come.
         let mut room = self.pass.room();
         let new = self
@@ -105,10 +102,7 @@ impl<'a, 'r> Round<'a, 'r> {
             _ => None,
         })?;
 
-        transfer.run(
-            files,
-            routes,
-            &mut self.deliveries,
+        transfer.run(files, ways, ends, &mut self.deliveries,
             &mut self.report.summary,
         )?;
 
@@ -165,7 +159,7 @@ impl<'a, 'r> Round<'a, 'r> {
         markers.retain(|&index| whole.covers(&self.items[index].entry.path));
         let sent = transfer.run(
             markers.clone(),
-            transfer.open_routes(&[]),
+            transfer.open_ways(&markers)?, ends,
             &mut self.deliveries,
             &mut self.report.summary,
         );

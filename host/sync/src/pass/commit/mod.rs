@@ -1,14 +1,18 @@
-//! Gives checkpoints their names: each by one rename, once all of its parts are in the stage.
+//! Gives checkpoints their names: each by one rename, once all of its parts are in the stage. A store has
+//! a way of its own, [`in_store`].
 //!
 //! The order makes every moment safe to be killed in. The data and the record are durable first, and a
 //! record also lists the version before. The ledger comes next: until the rename it describes files that
 //! are not there, so they count as outstanding and the commit is made again.
 
+pub(super) mod in_store;
+
 use std::collections::BTreeMap;
 
-use super::parts::Parts;
-use super::rules::{Ownership, ownership};
-use super::stage::{Stage, StagedFile};
+use crate::Holds;
+use crate::pass::parts::Parts;
+use crate::pass::rules::{Ownership, ownership};
+use crate::pass::stage::{Stage, StagedFile};
 use crate::disk::commit::Committer;
 use crate::ledger::book::{Book, Record, Role};
 use crate::wire::message::first_failure;
@@ -31,7 +35,15 @@ pub struct Assembly<'a> {
 }
 
 /// Commits `checkpoints` to the destination of `stage`, whose ledger is `ledger`.
-pub fn commit(stage: &Stage, ledger: &Ledger, checkpoints: &[Assembly<'_>]) -> Result<Summary> {
+pub fn commit(stage: &Stage, ledger: &Ledger, holds: &Holds, checkpoints: &[Assembly<'_>]) -> Result<Summary> {
+let place = &stage.destination;
+let set_aside = if place.is_store() { in_store::commit(stage, ledger, holds, checkpoints)? } else { commit_on_disk(stage, ledger, checkpoints)? };
+let kept = |path| format!("the earlier version of \"{path}\" is kept in {PRIVATE_FOLDER}/{REPLACED_FOLDER}/ of {place}");
+Ok(Summary { warnings: set_aside.iter().map(kept).collect(), set_aside, ..Summary::default() })
+}
+
+/// Returns the paths whose old versions were kept.
+fn commit_on_disk(stage: &Stage, ledger: &Ledger, checkpoints: &[Assembly<'_>]) -> Result<Vec<RelativePath>> {
     let mut committer = Committer::open(&stage.destination.address)?;
     for checkpoint in checkpoints {
         committer.write_record(checkpoint.path, &checkpoint.record)?;
@@ -44,22 +56,11 @@ pub fn commit(stage: &Stage, ledger: &Ledger, checkpoints: &[Assembly<'_>]) -> R
         let keeping = ledger.update(|book| checkpoint.steps_that_keep(book, &live))??;
         committer.make_parent(checkpoint.path)?;
         first_failure(committer.apply(&keeping))?;
-        ledger.update(|book| checkpoint.note_in(book))?;
+        ledger.update(|book| checkpoint.note_in(book, |file| file.record.copy))?;
         checkpoint.publish(&mut committer, &live)?;
     }
 
-    let set_aside = committer.finish()?;
-    let place = &stage.destination;
-    let kept = |path| {
-        format!(
-            "the earlier version of \"{path}\" is kept in {PRIVATE_FOLDER}/{REPLACED_FOLDER}/ of {place}"
-        )
-    };
-    Ok(Summary {
-        warnings: set_aside.iter().map(kept).collect(),
-        set_aside,
-        ..Summary::default()
-    })
+    committer.finish()
 }
 
 impl Assembly<'_> {
@@ -94,7 +95,8 @@ impl Assembly<'_> {
         Ok(steps)
     }
 
-    fn note_in(&self, book: &mut Book) {
+    /// `copy` gives the copy stamp that a file has under its own name.
+fn note_in(&self, book: &mut Book, copy: impl Fn(&StagedFile) -> Stamp) {
         self.dropped.iter().for_each(|path| book.forget_all(path));
         for file in &self.files {
             let source = book.add_source(&file.origin);
@@ -102,8 +104,7 @@ impl Assembly<'_> {
                 &file.entry.path,
                 Record {
                     source,
-                    role: Role::Owner,
-                    ..file.record
+                    role: Role::Owner, copy: copy(file), ..file.record
                 },
             );
         }
