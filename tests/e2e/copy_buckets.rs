@@ -1,13 +1,12 @@
 //! `cp` and `sync` between nodes and buckets, and `sync --upload`.
 
-use std::fs::{self, File, Permissions};
-use std::io::Read;
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::harness::{Pod, Proxy, Run, Sandbox, SharedPod, noise, wait_until, wait_until_midway};
+use crate::harness::{Pod, Proxy, Run, Sandbox, SharedPod, noise, wait_until};
 use crate::minio::{Minio, files};
 
 fn bucket_for(sandbox: &mut Sandbox) -> Minio {
@@ -42,17 +41,6 @@ fn inside(folder: &Path) -> Vec<PathBuf> {
 
 fn staging_folders(sandbox: &Sandbox) -> Vec<PathBuf> {
     inside(&sandbox.path("../home/.local/state/nodeferry/staging"))
-}
-
-fn open_all(path: &Path) -> Vec<File> {
-    if path.is_dir() {
-        inside(path)
-            .iter()
-            .flat_map(|path| open_all(path))
-            .collect()
-    } else {
-        File::open(path).into_iter().collect()
-    }
 }
 
 #[test]
@@ -223,9 +211,8 @@ fn copy_to_a_bucket_resumes_after_a_lost_connection() {
     let minio = bucket_for(&mut pod.sandbox);
     let sandbox = &pod.sandbox;
     let proxy = Proxy::before(sandbox, None);
-    let content = noise("new", 12 << 20);
+    let content = noise("new", 24 << 20);
     sandbox.write("pod/model/weights", &content);
-    let scratch = sandbox.write("pod/model/scratch", "removed between the attempts");
     let sync = [
         "sync",
         "w:/data/model",
@@ -233,23 +220,14 @@ fn copy_to_a_bucket_resumes_after_a_lost_connection() {
         "--route",
         "exec",
         "--bandwidth",
-        "2M",
+        "4M",
     ];
     let running = sandbox.command(&sync).start();
-    wait_until("staging has begun", || !staging_folders(sandbox).is_empty());
-    let staged = staging_folders(sandbox)[0].join("copy/model");
-    wait_until_midway(&staged, &content);
-    let begun = open_all(&staged);
-    fs::remove_file(scratch).unwrap();
+    wait_until("a part is in the bucket", || minio.has_parts());
     proxy.cut();
-
     running.wait().ok().says("connecting again");
-    let was_finished = |mut file: &File| {
-        let mut found = Vec::new();
-        file.read_to_end(&mut found).is_ok() && found == content
-    };
-    assert!(begun.iter().any(was_finished), "it started afresh");
     assert!(minio.tree("run") == [("weights".into(), content)].into());
+    assert_eq!(minio.unfinished_uploads("run/weights"), 0);
 }
 
 #[test]

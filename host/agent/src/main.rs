@@ -38,14 +38,19 @@ fn print_digest(program: &Path) -> io::Result<()> {
 #[cfg(target_env = "gnu")]
 #[expect(unsafe_code, reason = "only glibc's own function can do this")]
 fn use_built_in_resolver() {
-unsafe extern "C" { fn __nss_configure_lookup(database: *const std::ffi::c_char, services: *const std::ffi::c_char) -> std::ffi::c_int; }
-// SAFETY: both strings end with a zero, and no other thread is running yet.
-unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    unsafe extern "C" {
+        fn __nss_configure_lookup(
+            database: *const std::ffi::c_char,
+            services: *const std::ffi::c_char,
+        ) -> std::ffi::c_int;
+    }
+    // SAFETY: both strings end with a zero, and no other thread is running yet.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }
 
 fn serve() -> io::Result<()> {
-#[cfg(target_env = "gnu")]
-use_built_in_resolver();
+    #[cfg(target_env = "gnu")]
+    use_built_in_resolver();
     // Unbuffered: the standard handles would cut the stream at every newline.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);

@@ -1,8 +1,8 @@
 //! What the passes on one bucket share, and how their threads wait for its requests.
 
-use std::sync::atomic::AtomicBool;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -28,8 +28,8 @@ pub(crate) struct Connection {
     pub(crate) state_folder: PathBuf,
     pub(crate) claims: Claims,
     pub(crate) buffers: Buffers,
-/// Set once the store has refused an upload that began with a copy of an object.
-pub(crate) cannot_append: AtomicBool,
+    /// Set once the store has refused an upload that began with a copy of an object.
+    pub(crate) cannot_append: AtomicBool,
     url: BucketUrl,
     client: tokio::sync::Mutex<Option<Arc<Client>>>,
     /// By prefix. Each lasts as long as an endpoint uses it.
@@ -43,7 +43,8 @@ impl Connection {
             environment,
             state_folder: state_folder.to_owned(),
             claims: Claims::default(),
-            buffers: Buffers::new(), cannot_append: AtomicBool::new(false),
+            buffers: Buffers::new(),
+            cannot_append: AtomicBool::new(false),
             url,
             client: tokio::sync::Mutex::default(),
             inventories: Mutex::default(),

@@ -6,16 +6,15 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use nodeferry_sync::{Signature, Wanted, is_log};
-use nodeferry_sync::endpoint::Bypass;
 use futures::{StreamExt, TryStreamExt, stream};
+use nodeferry_sync::endpoint::Bypass;
 use nodeferry_sync::endpoint::{Checksum, Endpoint, Feed, Selection};
 use nodeferry_sync::{
     Cancel, Entry, ErrorKind, Finish, Kind, Manner, Order, Outcome, RelativePath, Result, Shape,
     Sink, Step, Subtrees, Survey, Target, Throttle,
 };
+use nodeferry_sync::{Signature, Wanted, is_log};
 
-use crate::parts::cut_after;
 use crate::claims::Claim;
 use crate::client::Client;
 use crate::connection::Connection;
@@ -23,7 +22,8 @@ use crate::error::Error;
 use crate::inventory::{Inventory, Objects, Stored};
 use crate::layout::Form;
 use crate::listing::{self, LONGEST_PATH, Listed};
-use crate::parts::{PARTS_IN_MEMORY, cut};
+use crate::parts::PARTS_IN_MEMORY;
+use crate::parts::cut_after;
 use crate::url::BucketUrl;
 
 const REQUESTS_AT_ONCE: usize = 32;
@@ -184,7 +184,8 @@ impl BucketEndpoint {
                 .filter(|path| !excludes.covers(path, true))
                 .cloned()
                 .collect(),
-            leftovers: expected.is_some() && self.useless_uploads(paths.is_none())?.next().is_some(),
+            leftovers: expected.is_some()
+                && self.useless_uploads(paths.is_none())?.next().is_some(),
             ..Survey::default()
         };
         if expected.is_none() {
@@ -325,8 +326,12 @@ impl Endpoint for BucketEndpoint {
         let Some((hex, count)) = object.version.as_str().split_once('-') else {
             return digest(object.version.as_str()).map(Checksum::Whole);
         };
-        let head = is_log(self.resolve(path)).then(|| self.head(&key).ok()?).flatten();
-        let copied = head.and_then(|(_, metadata)| metadata.copied).filter(|&copied| copied <= object.size);
+        let head = is_log(self.resolve(path))
+            .then(|| self.head(&key).ok()?)
+            .flatten();
+        let copied = head
+            .and_then(|(_, metadata)| metadata.copied)
+            .filter(|&copied| copied <= object.size);
         let (mut parts, new) = cut_after(copied.unwrap_or(0), object.size);
         parts.extend(new);
         (count.parse() == Ok(parts.len())).then_some(Checksum::OfParts(parts, digest(hex)?))
@@ -374,9 +379,11 @@ impl Endpoint for BucketEndpoint {
         self.take_steps(steps)
     }
 
-    fn signatures(&mut self, wanted: &[Wanted]) -> Result<Vec<Signature>> { wanted.iter().map(|wanted| self.signature(wanted)).collect() }
+    fn signatures(&mut self, wanted: &[Wanted]) -> Result<Vec<Signature>> {
+        wanted.iter().map(|wanted| self.signature(wanted)).collect()
+    }
 
-fn write(&mut self, targets: Vec<Target>, feed: &mut Feed<'_>) -> Result<Vec<Outcome>> {
+    fn write(&mut self, targets: Vec<Target>, feed: &mut Feed<'_>) -> Result<Vec<Outcome>> {
         self.upload(&targets, feed)
     }
 
@@ -385,9 +392,11 @@ fn write(&mut self, targets: Vec<Target>, feed: &mut Feed<'_>) -> Result<Vec<Out
         Ok(self.inventory.take_replaced(self.session))
     }
 
-    fn bypass(&mut self) -> Option<&mut dyn Bypass> { Some(self) }
+    fn bypass(&mut self) -> Option<&mut dyn Bypass> {
+        Some(self)
+    }
 
-fn pace(&mut self, throttle: &Throttle) -> bool {
+    fn pace(&mut self, throttle: &Throttle) -> bool {
         self.throttle = Some(throttle.clone());
         true
     }

@@ -26,8 +26,8 @@ mod url;
 use std::path::Path;
 use std::sync::Arc;
 
-use nodeferry_sync::endpoint::StoreAddress;
 use nodeferry_base::Environment;
+use nodeferry_sync::endpoint::StoreAddress;
 use nodeferry_sync::endpoint::{Abilities, Endpoint, Store};
 use nodeferry_sync::{Cancel, Location, PRIVATE_FOLDER, Result};
 
@@ -64,9 +64,14 @@ impl Bucket {
     }
 
     /// Another key in the same bucket.
-pub fn at(&self, key: &Path) -> Result<Self, Error> { Ok(Self { url: self.url.at(key)?, ..self.clone() }) }
+    pub fn at(&self, key: &Path) -> Result<Self, Error> {
+        Ok(Self {
+            url: self.url.at(key)?,
+            ..self.clone()
+        })
+    }
 
-/// Reads the settings, to learn which server this is, and returns the place as one end of a pass.
+    /// Reads the settings, to learn which server this is, and returns the place as one end of a pass.
     pub fn location(&self, cancel: &Cancel) -> Result<Location> {
         let identity = self.connection.client(cancel)?.identity();
         Ok(Location::in_store(
@@ -119,9 +124,13 @@ impl Store for Located {
         self.identity.clone()
     }
 
-    fn address(&self, cancel: &Cancel) -> Result<StoreAddress> { self.bucket.connection.request(cancel, Client::store_address) }
+    fn address(&self, cancel: &Cancel) -> Result<StoreAddress> {
+        self.bucket
+            .connection
+            .request(cancel, Client::store_address)
+    }
 
-fn open(&self, key: &Path, cancel: &Cancel) -> Result<Box<dyn Endpoint>> {
+    fn open(&self, key: &Path, cancel: &Cancel) -> Result<Box<dyn Endpoint>> {
         let url = self.bucket.url.at(key)?;
         Ok(Box::new(BucketEndpoint::new(
             Arc::clone(&self.bucket.connection),

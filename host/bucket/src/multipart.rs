@@ -50,13 +50,19 @@ enum Fate {
 
 impl<'e> Multipart<'e> {
     /// Takes up an interrupted upload of a file with the same size and metadata, if there is one.
-    pub(crate) fn begin(endpoint: &'e BucketEndpoint, key: &str, size: u64, metadata: &Metadata) -> Result<Self> {
+    pub(crate) fn begin(
+        endpoint: &'e BucketEndpoint,
+        key: &str,
+        size: u64,
+        metadata: &Metadata,
+    ) -> Result<Self> {
         let file = format!("{size} {metadata:?}");
         let client = endpoint.connection.client(&endpoint.cancel)?;
         let folder = endpoint.notes(&client);
         let mut resumed = None;
         for orphan in Note::orphans(&folder, Some(key)).filter(|orphan| orphan.upload.key == key) {
-            let is_gone = async |client: &Client| Ok(client.has_forgotten(key, &orphan.upload.id).await);
+            let is_gone =
+                async |client: &Client| Ok(client.has_forgotten(key, &orphan.upload.id).await);
             if resumed.is_none() && orphan.upload.file == file && !endpoint.request(is_gone)? {
                 resumed = Some(orphan);
             } else if endpoint.abort(&client, key, &orphan.upload.id) {
@@ -67,7 +73,8 @@ impl<'e> Multipart<'e> {
             Some(note) => note,
             None => {
                 let id = endpoint.commit(async |client| client.begin(key, metadata).await)?;
-                Note::write(&folder, key, &id, file).inspect_err(|_| _ = endpoint.abort(&client, key, &id))?
+                Note::write(&folder, key, &id, file)
+                    .inspect_err(|_| _ = endpoint.abort(&client, key, &id))?
             }
         };
         Ok(Self {
@@ -97,13 +104,22 @@ impl<'e> Multipart<'e> {
             let hash = blake3::hash(&part);
             let digest = std::array::from_fn(|at| hash.as_bytes()[at]);
             let known = note.lock().parts.get(&index).map(|known| known.digest);
-            if known.is_none_or(|known| known != digest && known != Digest::from(Md5::digest(&*part))) {
-                let sent = client.put_part(&key, &id, index, Bytes::from_owner(part).into(), throttle).await?;
-                note.lock().add(Part { index, digest, tag: sent.content_id });
+            if known
+                .is_none_or(|known| known != digest && known != Digest::from(Md5::digest(&*part)))
+            {
+                let sent = client
+                    .put_part(&key, &id, index, Bytes::from_owner(part).into(), throttle)
+                    .await?;
+                note.lock().add(Part {
+                    index,
+                    digest,
+                    tag: sent.content_id,
+                });
             }
             Ok(())
         };
-        self.in_flight.push_back(self.endpoint.connection.runtime.spawn(put));
+        self.in_flight
+            .push_back(self.endpoint.connection.runtime.spawn(put));
         Ok(())
     }
 
@@ -114,11 +130,31 @@ impl<'e> Multipart<'e> {
         let first = self.begun;
         self.begun += ranges.len();
         let copy = async |(index, range)| {
-            let version = self.client.copy_from(from, &self.key, Some((PartOf { id: &self.id, index }, range))).await?;
-            Ok(version.map(|version| self.sent(index, Digest::default(), version.quoted())).is_some())
+            let version = self
+                .client
+                .copy_from(
+                    from,
+                    &self.key,
+                    Some((
+                        PartOf {
+                            id: &self.id,
+                            index,
+                        },
+                        range,
+                    )),
+                )
+                .await?;
+            Ok(version
+                .map(|version| self.sent(index, Digest::default(), version.quoted()))
+                .is_some())
         };
-        let copies = stream::iter((first..).zip(ranges)).map(copy).buffer_unordered(COPIES_AT_ONCE);
-        self.endpoint.connection.wait(&self.endpoint.cancel, copies.try_all(async |is_copied| is_copied))
+        let copies = stream::iter((first..).zip(ranges))
+            .map(copy)
+            .buffer_unordered(COPIES_AT_ONCE);
+        self.endpoint.connection.wait(
+            &self.endpoint.cancel,
+            copies.try_all(async |is_copied| is_copied),
+        )
     }
 
     /// Leaves the next `count` parts to be sent by requests from [`Self::sign`].
@@ -127,12 +163,34 @@ impl<'e> Multipart<'e> {
     }
 
     /// None if the store has these bytes as that part already.
-    pub(crate) fn sign(&self, index: usize, length: u64, md5: Digest) -> Result<Option<SignedRequest>> {
-        if self.note.lock().parts.get(&index).is_some_and(|known| known.digest == md5) {
+    pub(crate) fn sign(
+        &self,
+        index: usize,
+        length: u64,
+        md5: Digest,
+    ) -> Result<Option<SignedRequest>> {
+        if self
+            .note
+            .lock()
+            .parts
+            .get(&index)
+            .is_some_and(|known| known.digest == md5)
+        {
             return Ok(None);
         }
-        let signed = self.client.sign_part(&self.key, PartOf { id: &self.id, index }, length, md5);
-        self.endpoint.connection.wait(&self.endpoint.cancel, signed).map(Some)
+        let signed = self.client.sign_part(
+            &self.key,
+            PartOf {
+                id: &self.id,
+                index,
+            },
+            length,
+            md5,
+        );
+        self.endpoint
+            .connection
+            .wait(&self.endpoint.cancel, signed)
+            .map(Some)
     }
 
     pub(crate) fn sent(&self, index: usize, digest: Digest, tag: String) {
@@ -141,9 +199,22 @@ impl<'e> Multipart<'e> {
 
     pub(crate) fn complete(mut self) -> Result<Version> {
         self.wait_until_at_most(0)?;
-        let tag = |index| self.note.lock().parts.get(&index).map(|part| part.tag.clone()).unwrap_or_default();
-        let parts: Vec<_> = (0..self.begun).map(|index| PartId { content_id: tag(index) }).collect();
-        let completed = self.endpoint.commit(async |client| client.complete(&self.key, &self.id, parts.clone()).await);
+        let tag = |index| {
+            self.note
+                .lock()
+                .parts
+                .get(&index)
+                .map(|part| part.tag.clone())
+                .unwrap_or_default()
+        };
+        let parts: Vec<_> = (0..self.begun)
+            .map(|index| PartId {
+                content_id: tag(index),
+            })
+            .collect();
+        let completed = self
+            .endpoint
+            .commit(async |client| client.complete(&self.key, &self.id, parts.clone()).await);
         let version = self.doom_if_refused(completed)?;
         self.fate = Fate::Complete;
         Ok(version)
@@ -175,7 +246,10 @@ impl<'e> Multipart<'e> {
 
 /// Whether the store answered, and said no.
 pub(crate) fn is_refusal(error: &nodeferry_sync::Error) -> bool {
-    matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Store(Code::Failure | Code::Denied))
+    matches!(
+        error.kind(),
+        ErrorKind::Invalid | ErrorKind::Store(Code::Failure | Code::Denied)
+    )
 }
 
 impl Drop for Multipart<'_> {
@@ -184,8 +258,13 @@ impl Drop for Multipart<'_> {
         if self.fate == Fate::Resumable && !self.note.lock().parts.is_empty() {
             // The note is locked for as long as a task holds it.
             self.in_flight.retain(|task| !task.is_finished());
-            self.endpoint.connection.runtime.block_on(futures::future::join_all(&mut self.in_flight));
-        } else if self.fate == Fate::Complete || self.endpoint.abort(&self.client, &self.key, &self.id) {
+            self.endpoint
+                .connection
+                .runtime
+                .block_on(futures::future::join_all(&mut self.in_flight));
+        } else if self.fate == Fate::Complete
+            || self.endpoint.abort(&self.client, &self.key, &self.id)
+        {
             self.note.lock().discard();
         }
     }
@@ -206,7 +285,8 @@ impl BucketEndpoint {
     pub(crate) fn abort_useless_uploads(&self, has_sent_all: bool) -> Result<()> {
         let client = self.connection.client(&self.cancel)?;
         for note in self.useless_uploads(has_sent_all)? {
-            if self.cancel.is_cancelled() || !self.abort(&client, &note.upload.key, &note.upload.id) {
+            if self.cancel.is_cancelled() || !self.abort(&client, &note.upload.key, &note.upload.id)
+            {
                 break;
             }
             note.discard();

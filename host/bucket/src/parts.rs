@@ -23,11 +23,19 @@ pub(crate) fn cut(size: u64) -> impl ExactSizeIterator<Item = Range<u64>> {
 }
 
 /// The same for a file whose first `copied` bytes are those of an object. Those take as few parts as can be.
-pub(crate) fn cut_after(copied: u64, size: u64) -> (Vec<Range<u64>>, impl Iterator<Item = Range<u64>>) {
-let count = copied.div_ceil(LARGEST_COPY);
-let end_of = |index| (u128::from(copied) * u128::from(index) / u128::from(count)) as u64;
-let new = cut(size - copied).map(move |part| copied + part.start..copied + part.end);
-((0..count).map(|index| end_of(index)..end_of(index + 1)).collect(), new)
+pub(crate) fn cut_after(
+    copied: u64,
+    size: u64,
+) -> (Vec<Range<u64>>, impl Iterator<Item = Range<u64>>) {
+    let count = copied.div_ceil(LARGEST_COPY);
+    let end_of = |index| (u128::from(copied) * u128::from(index) / u128::from(count)) as u64;
+    let new = cut(size - copied).map(move |part| copied + part.start..copied + part.end);
+    (
+        (0..count)
+            .map(|index| end_of(index)..end_of(index + 1))
+            .collect(),
+        new,
+    )
 }
 
 /// Lends buffers, and makes a borrower wait while too many are out. They are used again because

@@ -2,13 +2,11 @@
 
 use nodeferry_sync::{Error, KeptVersion, PRIVATE_FOLDER, RelativePath, Result, kept_version_name};
 
-use crate::parts::LARGEST_COPY;
 use crate::client::{Metadata, Object};
 use crate::endpoint::BucketEndpoint;
 use crate::inventory::Stored;
 use crate::layout::{self, Form};
-use crate::multipart::Multipart;
-use crate::parts::cut;
+use crate::parts::LARGEST_COPY;
 
 impl BucketEndpoint {
     /// Keeps the files and links among `objects` in `.nodeferry/FOLDER/`.
@@ -49,8 +47,14 @@ impl BucketEndpoint {
         if object.size <= LARGEST_COPY || !client.copies_parts() {
             return self.request(async |client| client.copy(&listed.key, &key).await);
         }
-        let changed = || Error::invalid(format!("the object of \"{path}\" changed while it was being kept; try again"));
-        self.copy_in_parts(&client.describe(&listed.key, &object), metadata, &key)?.map(drop).ok_or_else(changed)
+        let changed = || {
+            Error::invalid(format!(
+                "the object of \"{path}\" changed while it was being kept; try again"
+            ))
+        };
+        self.copy_in_parts(&client.describe(&listed.key, &object), metadata, &key)?
+            .map(drop)
+            .ok_or_else(changed)
     }
 
     pub(crate) fn head(&self, key: &str) -> Result<Option<(Object, Metadata)>> {

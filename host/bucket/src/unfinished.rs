@@ -43,23 +43,39 @@ pub(crate) struct Note {
 
 impl Note {
     pub(crate) fn write(folder: &Path, key: &str, id: &str, file: String) -> Result<Self> {
-        let upload = Upload { version: FORMAT, key: key.to_owned(), id: id.to_owned(), file };
+        let upload = Upload {
+            version: FORMAT,
+            key: key.to_owned(),
+            id: id.to_owned(),
+            file,
+        };
         let write = || -> io::Result<_> {
             fs::create_dir_all(folder)?;
-            let (file, path) = tempfile::Builder::new().prefix(&name_for(key)).tempfile_in(folder)?.keep()?;
+            let (file, path) = tempfile::Builder::new()
+                .prefix(&name_for(key))
+                .tempfile_in(folder)?
+                .keep()?;
             file.lock()?;
             (&file).write_all(&serde_json::to_vec(&upload)?)?;
             Ok((file, path))
         };
-        let (file, path) = write().map_err(|cause| Error::disk("write in", folder.display(), cause))?;
-        Ok(Self { upload, parts: HashMap::new(), path, file })
+        let (file, path) =
+            write().map_err(|cause| Error::disk("write in", folder.display(), cause))?;
+        Ok(Self {
+            upload,
+            parts: HashMap::new(),
+            path,
+            file,
+        })
     }
 
     /// The notes that no living pass holds: all, or those for `key`. Any that this version cannot read are left alone.
     pub(crate) fn orphans(folder: &Path, key: Option<&str>) -> impl Iterator<Item = Self> + use<> {
         let start = key.map(name_for).unwrap_or_default();
         let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        entries.filter(move |entry| entry.file_name().to_string_lossy().starts_with(&start)).filter_map(|entry| Self::read(entry.path()))
+        entries
+            .filter(move |entry| entry.file_name().to_string_lossy().starts_with(&start))
+            .filter_map(|entry| Self::read(entry.path()))
     }
 
     fn read(path: PathBuf) -> Option<Self> {
@@ -69,7 +85,12 @@ impl Note {
         let upload: Upload = serde_json::from_str(&lines.next()?).ok()?;
         let parts = lines.filter_map(|line| serde_json::from_str::<Part>(&line).ok());
         let parts = parts.map(|part| (part.index, part)).collect();
-        (upload.version == FORMAT).then_some(Self { upload, parts, path, file })
+        (upload.version == FORMAT).then_some(Self {
+            upload,
+            parts,
+            path,
+            file,
+        })
     }
 
     pub(crate) fn add(&mut self, part: Part) {
@@ -82,8 +103,14 @@ impl Note {
 
     /// How long ago its last part arrived.
     pub(crate) fn age(&self) -> Duration {
-        let modified = self.file.metadata().and_then(|metadata| metadata.modified());
-        modified.ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
+        let modified = self
+            .file
+            .metadata()
+            .and_then(|metadata| metadata.modified());
+        modified
+            .ok()
+            .and_then(|time| time.elapsed().ok())
+            .unwrap_or_default()
     }
 
     /// Call once the upload is completed or aborted.
@@ -94,7 +121,10 @@ impl Note {
 }
 
 fn name_for(key: &str) -> String {
-    format!("upload-{:.16}-", blake3::hash(key.as_bytes()).to_hex().as_str())
+    format!(
+        "upload-{:.16}-",
+        blake3::hash(key.as_bytes()).to_hex().as_str()
+    )
 }
 
 #[cfg(test)]
@@ -105,12 +135,12 @@ mod tests {
     fn note_is_an_orphan_only_once_its_upload_lets_go() {
         let folder = tempfile::tempdir().unwrap();
         let ids = || {
-            Note::orphans(folder.path())
+            Note::orphans(folder.path(), None)
                 .map(|note| note.upload.id)
                 .collect::<Vec<_>>()
         };
-        let dropped = Note::write(folder.path(), "k", "1").unwrap();
-        let discarded = Note::write(folder.path(), "k", "2").unwrap();
+        let dropped = Note::write(folder.path(), "k", "1", String::new()).unwrap();
+        let discarded = Note::write(folder.path(), "k", "2", String::new()).unwrap();
         assert!(ids().is_empty());
         drop(dropped);
         discarded.discard();
@@ -126,7 +156,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let note = include_bytes!("../../../tests/fixtures/0.1/upload-note");
         fs::write(folder.path().join("upload-kept"), note).unwrap();
-        let Upload { key, id, .. } = Note::orphans(folder.path()).next().unwrap().upload;
+        let Upload { key, id, .. } = Note::orphans(folder.path(), None).next().unwrap().upload;
         assert_eq!((key.as_str(), id.as_str()), ("results/model.pt", "2~kept"));
     }
 }

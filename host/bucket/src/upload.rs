@@ -1,22 +1,22 @@
 //! Turns the pieces of a file into an object. It gets its key only once the source has vouched for all of it.
 
-use std::sync::atomic::Ordering;
 use std::ops::Range;
+use std::sync::atomic::Ordering;
 use std::time::{Instant, SystemTime};
 
-use nodeferry_sync::{Keep, Reuse, Signature, Wanted};
 use bytes::Bytes;
 use nodeferry_sync::endpoint::Feed;
 use nodeferry_sync::{Error, Header, Outcome, Piece, RelativePath, Result, Target};
+use nodeferry_sync::{Keep, Reuse, Signature, Wanted};
 use object_store::PutPayload;
 
-use crate::parts::cut_after;
-use crate::multipart::is_refusal;
 use crate::client::{Metadata, Object, Version};
 use crate::endpoint::{BucketEndpoint, outcome};
 use crate::inventory::Stored;
 use crate::layout::{self, Form};
 use crate::multipart::Multipart;
+use crate::multipart::is_refusal;
+use crate::parts::cut_after;
 use crate::parts::{Buffer, PART, cut};
 
 /// A file on its way.
@@ -56,14 +56,20 @@ impl<'e> Incoming<'e> {
     /// Returns false if the object that it was to begin with has changed.
     fn add(&mut self, piece: &Piece<'_>) -> Result<bool> {
         match (piece, &mut self.unvouched) {
-            (&Piece::Trusted { length }, None) if self.multipart.is_none() => return self.begin_with_old_object(length),
+            (&Piece::Trusted { length }, None) if self.multipart.is_none() => {
+                return self.begin_with_old_object(length);
+            }
             (&Piece::Same { length }, Some(unvouched)) => {
-                *unvouched = unvouched.checked_sub(length.into()).ok_or_else(wrong_size)?;
+                *unvouched = unvouched
+                    .checked_sub(length.into())
+                    .ok_or_else(wrong_size)?;
             }
             (&Piece::Data(data), None | Some(0)) => self.fill(Some(data), data.len() as u64)?,
             (&Piece::Hole { length }, None | Some(0)) => self.fill(None, length)?,
             // A hole where the old object has zeros.
-            (Piece::Hole { .. }, Some(_)) => return Err(Error::invalid("a sparse file cannot be appended to")),
+            (Piece::Hole { .. }, Some(_)) => {
+                return Err(Error::invalid("a sparse file cannot be appended to"));
+            }
             _ => return Err(Error::protocol("it named a block that was not offered")),
         }
         Ok(true)
@@ -71,29 +77,52 @@ impl<'e> Incoming<'e> {
 
     fn begin_with_old_object(&mut self, trusted: u64) -> Result<bool> {
         let endpoint = self.endpoint;
-        let old = endpoint.object(&self.path, Form::File).map(|stored| stored.object);
+        let old = endpoint
+            .object(&self.path, Form::File)
+            .map(|stored| stored.object);
         let Some(old) = old.filter(|old| (trusted..=self.header.size).contains(&old.size)) else {
             return Ok(false);
         };
         self.unvouched = Some(old.size - trusted);
         let (copied, new) = cut_after(old.size, self.header.size);
         self.ranges = Box::new(new);
-        let metadata = Metadata { copied: Some(old.size), ..self.metadata() };
-        let multipart = self.multipart.insert(Multipart::begin(endpoint, &self.key, self.header.size, &metadata)?);
-        multipart.copy(&endpoint.connection.client(&endpoint.cancel)?.describe(&self.key, &old), copied)
+        let metadata = Metadata {
+            copied: Some(old.size),
+            ..self.metadata()
+        };
+        let multipart = self.multipart.insert(Multipart::begin(
+            endpoint,
+            &self.key,
+            self.header.size,
+            &metadata,
+        )?);
+        multipart.copy(
+            &endpoint
+                .connection
+                .client(&endpoint.cancel)?
+                .describe(&self.key, &old),
+            copied,
+        )
     }
 
     /// None is zeros.
     fn fill(&mut self, data: Option<&[u8]>, length: u64) -> Result<()> {
         if self.multipart.is_none() && self.header.size > PART {
-            self.multipart = Some(Multipart::begin(self.endpoint, &self.key, self.header.size, &self.metadata())?);
+            self.multipart = Some(Multipart::begin(
+                self.endpoint,
+                &self.key,
+                self.header.size,
+                &self.metadata(),
+            )?);
         }
         let mut done = 0;
         while done < length {
             let (buffer, lacking) = self.part_with_room()?;
             let count = (length - done).min(*lacking);
             match data {
-                Some(data) => buffer.extend_from_slice(&data[done as usize..(done + count) as usize]),
+                Some(data) => {
+                    buffer.extend_from_slice(&data[done as usize..(done + count) as usize])
+                }
                 None => buffer.extend(std::iter::repeat_n(0, count as usize)),
             }
             *lacking -= count;
@@ -121,18 +150,36 @@ impl<'e> Incoming<'e> {
     }
 
     fn end(mut self, target: &Target) -> Result<Outcome> {
-        let is_short = self.filling.as_ref().is_some_and(|(_, lacking)| *lacking > 0) || self.unvouched > Some(0);
+        let is_short = self
+            .filling
+            .as_ref()
+            .is_some_and(|(_, lacking)| *lacking > 0)
+            || self.unvouched > Some(0);
         if is_short || self.ranges.next().is_some() {
             return Err(wrong_size());
         }
         let metadata = self.metadata();
-        let Self { endpoint, header, path, key, multipart, filling, unvouched, .. } = self;
+        let Self {
+            endpoint,
+            header,
+            path,
+            key,
+            multipart,
+            filling,
+            unvouched,
+            ..
+        } = self;
         // An object that only grows is a part of the new one.
-        let keep = if unvouched.is_some() { Keep::IfLonger } else { target.keep };
+        let keep = if unvouched.is_some() {
+            Keep::IfLonger
+        } else {
+            target.keep
+        };
         endpoint.replace(&path, &key, keep, &header, || match multipart {
             Some(multipart) => multipart.complete().map(Some),
             None => {
-                let bytes = filling.map_or_else(Bytes::new, |(buffer, _)| Bytes::from_owner(buffer));
+                let bytes =
+                    filling.map_or_else(Bytes::new, |(buffer, _)| Bytes::from_owner(buffer));
                 endpoint.put(&key, bytes.into(), &metadata).map(Some)
             }
         })
@@ -158,7 +205,8 @@ impl BucketEndpoint {
                 .get(outcomes.len())
                 .ok_or_else(|| Error::protocol("it sent a file too many"))?;
             let path = self.resolve(&target.path);
-            let is_append = matches!(piece, Piece::Trusted { .. }) || matches!(&current, Some(Ok(file)) if file.unvouched.is_some());
+            let is_append = matches!(piece, Piece::Trusted { .. })
+                || matches!(&current, Some(Ok(file)) if file.unvouched.is_some());
             let failed = |error| {
                 if is_append && is_refusal(&error) {
                     self.connection.cannot_append.store(true, Ordering::Relaxed);
@@ -177,11 +225,15 @@ impl BucketEndpoint {
                     return Err(Error::protocol("it vouched for a file"));
                 }
                 (Piece::Abandon(abandoned), file) => {
-                    file.and_then(|file| file.ok()?.multipart).into_iter().for_each(Multipart::abandon);
+                    file.and_then(|file| file.ok()?.multipart)
+                        .into_iter()
+                        .for_each(Multipart::abandon);
                     outcomes.push(abandoned);
                 }
                 (Piece::End { .. }, Some(Err(stopped))) => outcomes.push(stopped),
-                (Piece::End { .. }, Some(Ok(file))) => outcomes.push(file.end(target).or_else(failed)?),
+                (Piece::End { .. }, Some(Ok(file))) => {
+                    outcomes.push(file.end(target).or_else(failed)?)
+                }
                 (piece, Some(Ok(mut file))) => {
                     current = Some(match file.add(&piece) {
                         Ok(true) => Ok(file),
@@ -198,28 +250,47 @@ impl BucketEndpoint {
     }
 
     /// Returns the end of a log's object, so that only what it has gained is sent. Of other files, nothing is reused.
-pub(crate) fn signature(&self, wanted: &Wanted) -> Result<Signature> {
-let unknown = Signature::empty_for(wanted.size);
-let can_append = self.connection.client(&self.cancel)?.copies_parts() && !self.connection.cannot_append.load(Ordering::Relaxed);
-// Only the last part of an upload may be small.
-let old = self.object(&wanted.path, Form::File).filter(|old| can_append && old.object.size >= PART);
-let (Reuse::Old { trusted }, Some(old)) = (&wanted.reuse, old) else { return Ok(unknown); };
-if !(1..=PART).contains(&old.object.size.saturating_sub(*trusted)) { return Ok(unknown); }
-let end = self.request(async |client| self.part(client, &old, *trusted..old.object.size).await)?;
-Ok(end.map_or(unknown, |(end, _)| Signature::of_end(wanted, *trusted, &end)))
-}
+    pub(crate) fn signature(&self, wanted: &Wanted) -> Result<Signature> {
+        let unknown = Signature::empty_for(wanted.size);
+        let can_append = self.connection.client(&self.cancel)?.copies_parts()
+            && !self.connection.cannot_append.load(Ordering::Relaxed);
+        // Only the last part of an upload may be small.
+        let old = self
+            .object(&wanted.path, Form::File)
+            .filter(|old| can_append && old.object.size >= PART);
+        let (Reuse::Old { trusted }, Some(old)) = (&wanted.reuse, old) else {
+            return Ok(unknown);
+        };
+        if !(1..=PART).contains(&old.object.size.saturating_sub(*trusted)) {
+            return Ok(unknown);
+        }
+        let end =
+            self.request(async |client| self.part(client, &old, *trusted..old.object.size).await)?;
+        Ok(end.map_or(unknown, |(end, _)| {
+            Signature::of_end(wanted, *trusted, &end)
+        }))
+    }
 
-/// Has `write` make the object at `key`, once what is in its way has been kept or removed. It gives None if its source
-/// has changed.
-pub(crate) fn replace(&self, path: &RelativePath, key: &str, keep: Keep, header: &Header, write: impl FnOnce() -> Result<Option<Version>>) -> Result<Outcome> {
-self.make_way_for_file(path, keep, header)?;
-let Some(version) = write()? else { return Ok(Outcome::Raced); };
-let done = self.note_written(path, key.to_owned(), Form::File, header.size, version);
-self.remove_other_stand_ins(path, Form::File).map(|()| done)
-}
+    /// Has `write` make the object at `key`, once what is in its way has been kept or removed. It gives None if its source
+    /// has changed.
+    pub(crate) fn replace(
+        &self,
+        path: &RelativePath,
+        key: &str,
+        keep: Keep,
+        header: &Header,
+        write: impl FnOnce() -> Result<Option<Version>>,
+    ) -> Result<Outcome> {
+        self.make_way_for_file(path, keep, header)?;
+        let Some(version) = write()? else {
+            return Ok(Outcome::Raced);
+        };
+        let done = self.note_written(path, key.to_owned(), Form::File, header.size, version);
+        self.remove_other_stand_ins(path, Form::File).map(|()| done)
+    }
 
-/// Whether another pass has written the path since this one listed it.
-pub(crate) fn is_overtaken(&self, target: &Target) -> bool {
+    /// Whether another pass has written the path since this one listed it.
+    pub(crate) fn is_overtaken(&self, target: &Target) -> bool {
         let written = self
             .object(&target.path, Form::File)
             .filter(|stored| stored.written.is_some());

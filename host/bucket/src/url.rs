@@ -120,9 +120,11 @@ impl BucketUrl {
     }
 
     /// With no slash at either end. It is empty for the whole bucket.
-pub fn key(&self) -> &str { &self.key }
+    pub fn key(&self) -> &str {
+        &self.key
+    }
 
-/// The last name of the key, unless this is the whole bucket.
+    /// The last name of the key, unless this is the whole bucket.
     pub fn file_name(&self) -> Option<&str> {
         self.key.rsplit('/').next().filter(|name| !name.is_empty())
     }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
 use nodeferry_base::size::spell_size;
-use nodeferry_runtime::{Failure, Loan, Runtime, Share, Stock};
+use nodeferry_runtime::{Failure, Runtime, Share, Stock};
 use nodeferry_sync::{Charge, Memory, Space};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::Mutex;
+use tokio::sync::Semaphore;
 
 /// So that a small or a lowered quota of nodes stops no job.
 const NODES_ALWAYS_FOLLOWED: u64 = 100;
@@ -88,7 +88,12 @@ impl Budget {
     /// Waits for a turn on a blocking thread. One pass may always run, or commands that never end
     /// could keep a flush from ever starting.
     pub async fn pass_turn(&self) -> Box<dyn Send + Sync> {
-        let Some(Bounds { transfers, first_pass, .. }) = self.0.as_deref() else {
+        let Some(Bounds {
+            transfers,
+            first_pass,
+            ..
+        }) = self.0.as_deref()
+        else {
             return Box::new(PASSES.acquire().await);
         };
         tokio::select! {

@@ -45,17 +45,28 @@ impl Plan {
         };
         let (nodes, bucket) = match (far, &config.upload) {
             (Place::Node { nodes, path }, None) => (Some((nodes.clone(), path.clone())), None),
-            (Place::Node { nodes, path }, Some(uri)) if matches!(near, Place::Driver(_)) => {
-                (Some((nodes.clone(), path.clone())), Some((Hop::DriverToBucket, uri)))
-            }
+            (Place::Node { nodes, path }, Some(uri)) if matches!(near, Place::Driver(_)) => (
+                Some((nodes.clone(), path.clone())),
+                Some((Hop::DriverToBucket, uri)),
+            ),
             (uri, None) => (None, Some((first, uri))),
-            _ => return Err(Error::usage("the job has a bucket at one end already. Leave out `upload`")),
+            _ => {
+                return Err(Error::usage(
+                    "the job has a bucket at one end already. Leave out `upload`",
+                ));
+            }
         };
         let (hub, hub_bucket): (PathBuf, _) = match near {
             Place::Driver(path) => (path.clone(), None),
-            _ => (near.to_string().parse::<BucketUrl>()?.key().into(), Some(near.above_node().to_string().parse()?)),
+            _ => (
+                near.to_string().parse::<BucketUrl>()?.key().into(),
+                Some(near.above_node().to_string().parse()?),
+            ),
         };
-        let root: PathBuf = hub.components().take_while(|name| !mentions_node(name.as_ref())).collect();
+        let root: PathBuf = hub
+            .components()
+            .take_while(|name| !mentions_node(name.as_ref()))
+            .collect();
         if bucket.is_some_and(|(_, uri)| uri.mentions_node())
             || (nodes.is_none() && mentions_node(&hub))
         {
@@ -66,7 +77,8 @@ impl Plan {
         }
         let has = |place: &policy::Place| match place {
             policy::Place::Node => nodes.is_some(),
-            policy::Place::Driver => hub_bucket.is_none(), policy::Place::Bucket => bucket.is_some() || hub_bucket.is_some(),
+            policy::Place::Driver => hub_bucket.is_none(),
+            policy::Place::Bucket => bucket.is_some() || hub_bucket.is_some(),
         };
         if let Some(place) = config.prune.iter().find(|place| !has(place)) {
             return Err(Error::usage(format!(
@@ -74,11 +86,15 @@ impl Plan {
             )));
         }
         // The first node's prune would take the source from under the others, whose copies would follow it.
-        let source = if hub_bucket.is_some() { policy::Place::Bucket } else { policy::Place::Driver };
-if first.is_to_nodes() && config.delete && config.prune.contains(&source) {
-            return Err(Error::usage(
-                format!("a job that sends to nodes cannot both `delete` and prune the {source}. Take one out"),
-            ));
+        let source = if hub_bucket.is_some() {
+            policy::Place::Bucket
+        } else {
+            policy::Place::Driver
+        };
+        if first.is_to_nodes() && config.delete && config.prune.contains(&source) {
+            return Err(Error::usage(format!(
+                "a job that sends to nodes cannot both `delete` and prune the {source}. Take one out"
+            )));
         }
         if config.restore && (!first.is_from_nodes() || root != hub) {
             return Err(Error::usage(
@@ -98,7 +114,8 @@ if first.is_to_nodes() && config.delete && config.prune.contains(&source) {
             bucket: bucket
                 .map(|(hop, uri)| uri.to_string().parse().map(|url| (hop, url)))
                 .transpose()?,
-            hub_bucket, hub,
+            hub_bucket,
+            hub,
             root,
             options: Options {
                 excludes: Excludes::new(&config.exclude)?,
@@ -137,9 +154,15 @@ if first.is_to_nodes() && config.delete && config.prune.contains(&source) {
     }
 
     /// Returns where the root is.
-pub(super) fn hub_place(&self) -> policy::Place { if self.hub_bucket.is_some() { policy::Place::Bucket } else { policy::Place::Driver } }
+    pub(super) fn hub_place(&self) -> policy::Place {
+        if self.hub_bucket.is_some() {
+            policy::Place::Bucket
+        } else {
+            policy::Place::Driver
+        }
+    }
 
-/// Whether several nodes may each write a part of one folder.
+    /// Whether several nodes may each write a part of one folder.
     pub(super) fn gathers_parts(&self) -> bool {
         self.first_hop().is_from_nodes()
             && matches!(self.nodes, Some((Nodes::Every, _)))
@@ -215,7 +238,12 @@ mod tests {
     fn hops_follow_the_flow_of_data() {
         use Hop::*;
         for (config, hops) in [
-            (json!({"from": "*:out", "to": "/r"}), vec![NodeToDriver]), (json!({"from": "*:out", "to": "s3://b/{node}"}), vec![NodeToBucket]), (json!({"from": "s3://b", "to": "*:in"}), vec![BucketToNode]),
+            (json!({"from": "*:out", "to": "/r"}), vec![NodeToDriver]),
+            (
+                json!({"from": "*:out", "to": "s3://b/{node}"}),
+                vec![NodeToBucket],
+            ),
+            (json!({"from": "s3://b", "to": "*:in"}), vec![BucketToNode]),
             (
                 json!({"from": "a:out", "to": "/r", "upload": "s3://b"}),
                 vec![NodeToDriver, DriverToBucket],
@@ -234,7 +262,16 @@ mod tests {
     #[test]
     fn config_that_makes_no_job_is_refused_with_a_remedy() {
         for (config, remedy) in [
-            (json!({"from": "*:out", "to": "s3://b", "prune": ["driver"]}), "the job has none"), (json!({"from": "*:out", "to": "s3://b", "upload": "s3://c"}), "Leave out `upload`"), (json!({"from": "/a", "to": "/b"}), "two of"), (json!({"from": "a:in", "to": "*:out"}), "two of"),
+            (
+                json!({"from": "*:out", "to": "s3://b", "prune": ["driver"]}),
+                "the job has none",
+            ),
+            (
+                json!({"from": "*:out", "to": "s3://b", "upload": "s3://c"}),
+                "Leave out `upload`",
+            ),
+            (json!({"from": "/a", "to": "/b"}), "two of"),
+            (json!({"from": "a:in", "to": "*:out"}), "two of"),
             (
                 json!({"from": "s3://a", "to": "/r", "upload": "s3://b"}),
                 "Leave out `upload`",

@@ -83,7 +83,9 @@ impl fmt::Display for LaneId {
         match self.hop {
             Hop::NodeToDriver => write!(formatter, "{node} → driver"),
             Hop::DriverToNode => write!(formatter, "driver → {node}"),
-            Hop::NodeToBucket => write!(formatter, "{node} → bucket"), Hop::BucketToNode => write!(formatter, "bucket → {node}"), Hop::DriverToBucket => write!(formatter, "driver → bucket"),
+            Hop::NodeToBucket => write!(formatter, "{node} → bucket"),
+            Hop::BucketToNode => write!(formatter, "bucket → {node}"),
+            Hop::DriverToBucket => write!(formatter, "driver → bucket"),
             Hop::BucketToDriver => write!(formatter, "bucket → driver"),
         }
     }

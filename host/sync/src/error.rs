@@ -111,9 +111,11 @@ impl Error {
     }
 
     /// A way around the host does not work.
-pub fn unreachable(cause: impl Display) -> Self { Self::new(ErrorKind::Unreachable, cause.to_string()) }
+    pub fn unreachable(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Unreachable, cause.to_string())
+    }
 
-pub fn protocol(what: impl Display) -> Self {
+    pub fn protocol(what: impl Display) -> Self {
         Self::new(
             ErrorKind::Protocol,
             format!("refused the peer's data: {what}"),

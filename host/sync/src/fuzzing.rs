@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::disk::watch::Report;
 use crate::cancel::Interrupt;
+use crate::disk::watch::Report;
 use crate::wire::channel::Carrier;
 use crate::wire::message::{Operation, Outcome, Piece, Signature};
 use crate::wire::mux::{Mux, Role};
-use crate::{Channel, ChannelKind, Entry, Excludes, Listing, Result, Shape, Survey, Touched};
+use crate::{Channel, ChannelKind, Entry, Excludes, Listing, Result, Shape, Survey};
 
 /// Reads `bytes` as packets, as frames, and, behind a right checksum, as messages.
 pub fn decode(bytes: &[u8]) {

@@ -130,9 +130,11 @@ impl Holds {
     }
 
     /// Returns the names of the files that a checkpoint in a store gets last.
-pub(crate) fn marker_names(&self) -> &[String] { self.recognizer().map_or(&[], Recognizer::marker_names) }
+    pub(crate) fn marker_names(&self) -> &[String] {
+        self.recognizer().map_or(&[], Recognizer::marker_names)
+    }
 
-pub fn is_marker(&self, path: &RelativePath) -> bool {
+    pub fn is_marker(&self, path: &RelativePath) -> bool {
         !self.is_empty()
             && path
                 .ancestors()

@@ -57,8 +57,8 @@ pub use listing::{Listing, Shape, Survey};
 pub use location::{Location, NodeIdentity};
 pub use memory::{Charge, Memory};
 pub use pass::{
-    Assembly, Earlier, Fanout, Options, PartEntry, Parts, Pass, Peers, Purpose, Seat, Route, Scope, Side, Stage, StagedFile,
-    Standing, commit,
+    Assembly, Earlier, Fanout, Options, PartEntry, Parts, Pass, Peers, Purpose, Route, Scope, Seat,
+    Side, Stage, StagedFile, Standing, commit,
 };
 pub use path::{PRIVATE_FOLDER, RelativePath, Subtrees, is_private};
 pub use recognize::{Patterns, Recognizer, series_of};

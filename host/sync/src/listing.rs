@@ -55,7 +55,8 @@ pub struct Survey {
 
 /// Entries in path order, each one's folder before it. Clones share them.
 #[derive(Clone, Debug, Default)]
-pub struct Listing { entries: Arc<Vec<Entry>>,
+pub struct Listing {
+    entries: Arc<Vec<Entry>>,
     pub survey: Survey,
     /// The memory that it is charged for.
     _charges: Vec<Charge>,
@@ -84,7 +85,10 @@ impl Listing {
         if !honest {
             return Err(Error::protocol("it listed paths that were not asked for"));
         }
-        entries.shrink_to_fit(); Ok(Self { entries: Arc::new(entries), survey,
+        entries.shrink_to_fit();
+        Ok(Self {
+            entries: Arc::new(entries),
+            survey,
             _charges: Vec::new(),
         })
     }
@@ -127,9 +131,11 @@ impl Listing {
 
     /// A single file may have another name at its destination. A pass knows both by the source's.
     pub(crate) fn name_single_as(&mut self, source: &Self) {
-        if let (Shape::Single, [ours], [theirs]) =
-            (self.survey.shape, &mut Arc::make_mut(&mut self.entries)[..], source.entries())
-        {
+        if let (Shape::Single, [ours], [theirs]) = (
+            self.survey.shape,
+            &mut Arc::make_mut(&mut self.entries)[..],
+            source.entries(),
+        ) {
             ours.path = theirs.path.clone();
         }
     }

@@ -1,11 +1,11 @@
 //! One end of a pass: a folder or single file, on the driver, on a node or in a store.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
 use std::fmt;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use nodeferry_base::text::printable;
@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::disk::address::{Address, absolute};
 use crate::disk::endpoint::{DiskEndpoint, Sessions};
-use crate::disk::watch::LocalWatcher;
 use crate::endpoint::node::NodeEndpoint;
 use crate::endpoint::{Abilities, Store};
 use crate::kept::INCOMPLETE_FOLDER;
@@ -24,7 +23,6 @@ use crate::wire::message::first_failure;
 use crate::{
     Agent, Algorithm, Cancel, Channel, ChannelKind, Digest, Entry, Error, Excludes, Finish, Hashed,
     Incarnation, Kind, Links, Listing, Manner, RelativePath, Result, Root, Shape, Step, Subtrees,
-    Touched,
 };
 
 /// Tells nodes apart, even when a new one has an old one's name.
@@ -83,13 +81,21 @@ impl Location {
     }
 
     /// None unless it is on a node.
-pub(crate) fn agent(&self) -> Option<&Agent> {
-match &self.machine { Machine::Node(agent, _) => Some(agent), Machine::Driver(_) | Machine::Store(_) => None } }
+    pub(crate) fn agent(&self) -> Option<&Agent> {
+        match &self.machine {
+            Machine::Node(agent, _) => Some(agent),
+            Machine::Driver(_) | Machine::Store(_) => None,
+        }
+    }
 
-pub(crate) fn store(&self) -> Option<&dyn Store> {
-match &self.machine { Machine::Store(store) => Some(&**store), Machine::Driver(_) | Machine::Node(..) => None } }
+    pub(crate) fn store(&self) -> Option<&dyn Store> {
+        match &self.machine {
+            Machine::Store(store) => Some(&**store),
+            Machine::Driver(_) | Machine::Node(..) => None,
+        }
+    }
 
-pub(crate) fn abilities(&self) -> Abilities {
+    pub(crate) fn abilities(&self) -> Abilities {
         match &self.machine {
             Machine::Driver(_) | Machine::Node(..) => Abilities::DISK,
             Machine::Store(store) => store.abilities(),
@@ -178,19 +184,24 @@ pub(crate) fn abilities(&self) -> Abilities {
     }
 
     /// Returns where the links that are directly in it lead.
-pub fn link_targets(&self, cancel: &Cancel) -> Result<Vec<PathBuf>> {
-if self.is_driver() {
-let entries = self.path().read_dir().into_iter().flatten().flatten();
-return Ok(entries.flat_map(|entry| entry.path().read_link()).collect());
-}
-let mut port = self.port(cancel)?;
-let mut links = port.list_folder(None)?.entries().to_vec();
-links.retain(|entry| entry.target().is_some() && entry.path.parent().is_none());
-let links = port.inspect(&links)?;
-Ok(links.iter().flatten().filter_map(Entry::target).map(|target| OsStr::from_bytes(target).into()).collect())
-}
+    pub fn link_targets(&self, cancel: &Cancel) -> Result<Vec<PathBuf>> {
+        if self.is_driver() {
+            let entries = self.path().read_dir().into_iter().flatten().flatten();
+            return Ok(entries.flat_map(|entry| entry.path().read_link()).collect());
+        }
+        let mut port = self.port(cancel)?;
+        let mut links = port.list_folder(None)?.entries().to_vec();
+        links.retain(|entry| entry.target().is_some() && entry.path.parent().is_none());
+        let links = port.inspect(&links)?;
+        Ok(links
+            .iter()
+            .flatten()
+            .filter_map(Entry::target)
+            .map(|target| OsStr::from_bytes(target).into())
+            .collect())
+    }
 
-/// Another path on the same machine.
+    /// Another path on the same machine.
     pub(crate) fn at(&self, path: &Path) -> Self {
         Self {
             machine: self.machine.clone(),
@@ -243,8 +254,10 @@ Ok(links.iter().flatten().filter_map(Entry::target).map(|target| OsStr::from_byt
         cancel: &Cancel,
     ) -> Result<Option<Vec<u8>>> {
         let mut port = self.port(cancel)?;
-if self.is_store() { port.list_folder(Some(&[path.clone()].into_iter().collect()))?; }
-port.excerpt(path, range)
+        if self.is_store() {
+            port.list_folder(Some(&[path.clone()].into_iter().collect()))?;
+        }
+        port.excerpt(path, range)
     }
 
     /// Lists it, and reads each file that is `wanted`, side by side. One that goes meanwhile is left out.
@@ -305,12 +318,14 @@ port.excerpt(path, range)
     }
 
     /// Opens the direct route to this node, or says why it cannot.
-pub fn probe_direct_route(&self) -> Result<()> {
-let refusal = self.agent().and_then(|agent| agent.direct_route(true).refusal());
-refusal.map_or(Ok(()), |cause| Err(Error::unreachable(cause)))
-}
+    pub fn probe_direct_route(&self) -> Result<()> {
+        let refusal = self
+            .agent()
+            .and_then(|agent| agent.direct_route(true).refusal());
+        refusal.map_or(Ok(()), |cause| Err(Error::unreachable(cause)))
+    }
 
-/// Opens a port: over exec, if this is on a node.
+    /// Opens a port: over exec, if this is on a node.
     pub(crate) fn port(&self, cancel: &Cancel) -> Result<Port> {
         let endpoint = match &self.machine {
             Machine::Driver(sessions) => {
@@ -324,13 +339,23 @@ refusal.map_or(Ok(()), |cause| Err(Error::unreachable(cause)))
             }
             Machine::Store(store) => store.open(self.path(), cancel)?,
         };
-        Ok(Port::new(Held::Other(endpoint), self.address.follow, cancel))
+        Ok(Port::new(
+            Held::Other(endpoint),
+            self.address.follow,
+            cancel,
+        ))
     }
 
     /// Opens a port to a node over a channel that has been given its `ChannelKind::Location`.
     pub(crate) fn port_over(&self, channel: Channel, cancel: &Cancel) -> Port {
         channel.close_on(cancel);
-        let name = self.identity().map(|node| node.name.clone()).unwrap_or_default(); Port::new(Held::Node(Box::new(NodeEndpoint::new(channel)), name), self.address.follow,
+        let name = self
+            .identity()
+            .map(|node| node.name.clone())
+            .unwrap_or_default();
+        Port::new(
+            Held::Node(Box::new(NodeEndpoint::new(channel)), name),
+            self.address.follow,
             cancel,
         )
     }
@@ -346,4 +371,3 @@ impl fmt::Display for Location {
         formatter.write_str(&printable(self.path().as_os_str().as_bytes()))
     }
 }
-

@@ -46,9 +46,14 @@ impl RelativePath {
         &self.0
     }
 
-    pub(crate) fn first_name(&self) -> &[u8] { self.as_bytes().split(|&byte| byte == b'/').next().unwrap_or_default() }
+    pub(crate) fn first_name(&self) -> &[u8] {
+        self.as_bytes()
+            .split(|&byte| byte == b'/')
+            .next()
+            .unwrap_or_default()
+    }
 
-pub fn as_path(&self) -> &Path {
+    pub fn as_path(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.0))
     }
 

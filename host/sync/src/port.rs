@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
+use crate::cancel::Cancel;
 use crate::endpoint::Bypass;
 use crate::endpoint::node::NodeEndpoint;
-use crate::cancel::Cancel;
 use crate::endpoint::{Checksum, Endpoint, Feed, Selection, one_for_each};
 use crate::entry::{Entry, Kind};
 use crate::error::{Error, Result};
@@ -32,16 +32,24 @@ pub(crate) struct Port {
 }
 
 pub(crate) enum Held {
-/// With the node's name.
-Node(Box<NodeEndpoint>, String),
-Other(Box<dyn Endpoint>),
+    /// With the node's name.
+    Node(Box<NodeEndpoint>, String),
+    Other(Box<dyn Endpoint>),
 }
 
 impl Held {
-fn get(&mut self) -> &mut dyn Endpoint {
-match self { Self::Node(node, _) => &mut **node, Self::Other(other) => &mut **other } } }
+    fn get(&mut self) -> &mut dyn Endpoint {
+        match self {
+            Self::Node(node, _) => &mut **node,
+            Self::Other(other) => &mut **other,
+        }
+    }
+}
 
-impl Port { pub(crate) fn new(endpoint: Held, follows: bool, cancel: &Cancel) -> Self { Self { endpoint,
+impl Port {
+    pub(crate) fn new(endpoint: Held, follows: bool, cancel: &Cancel) -> Self {
+        Self {
+            endpoint,
             follows,
             cancel: cancel.clone(),
             memory: None,
@@ -68,7 +76,8 @@ impl Port { pub(crate) fn new(endpoint: Held, follows: bool, cancel: &Cancel) ->
     fn blame(&self, error: Error) -> Error {
         match &self.endpoint {
             _ if self.cancel.is_cancelled() => Error::cancelled(),
-            Held::Node(_, name) => error.on_node(name), Held::Other(_) => error,
+            Held::Node(_, name) => error.on_node(name),
+            Held::Other(_) => error,
         }
     }
 
@@ -85,24 +94,33 @@ impl Port { pub(crate) fn new(endpoint: Held, follows: bool, cancel: &Cancel) ->
     }
 
     /// Calls an operation that only a node has.
-pub(crate) fn on_node<T>(&mut self, operation: impl FnOnce(&mut NodeEndpoint) -> Result<T>) -> Result<T> {
-self.cancel.check()?;
-let Held::Node(node, _) = &mut self.endpoint else { return Err(Error::invalid("it is not on a node")) };
-operation(node).map_err(|error| self.blame(error))
-}
+    pub(crate) fn on_node<T>(
+        &mut self,
+        operation: impl FnOnce(&mut NodeEndpoint) -> Result<T>,
+    ) -> Result<T> {
+        self.cancel.check()?;
+        let Held::Node(node, _) = &mut self.endpoint else {
+            return Err(Error::invalid("it is not on a node"));
+        };
+        operation(node).map_err(|error| self.blame(error))
+    }
 
-pub(crate) fn bypass(&mut self) -> Result<&mut dyn Bypass> {
-self.endpoint.get().bypass().ok_or_else(|| Error::unreachable("it is in no store"))
-}
+    pub(crate) fn bypass(&mut self) -> Result<&mut dyn Bypass> {
+        self.endpoint
+            .get()
+            .bypass()
+            .ok_or_else(|| Error::unreachable("it is in no store"))
+    }
 
-/// Waits until `begin` has taken effect.
-pub(crate) fn confirm(&mut self) -> Result<()> {
-match self.endpoint {
-Held::Node(..) => self.on_node(|node| node.confirmed().map(drop)),
-Held::Other(_) => Ok(()),
-} }
+    /// Waits until `begin` has taken effect.
+    pub(crate) fn confirm(&mut self) -> Result<()> {
+        match self.endpoint {
+            Held::Node(..) => self.on_node(|node| node.confirmed().map(drop)),
+            Held::Other(_) => Ok(()),
+        }
+    }
 
-/// Calls an operation that gives one answer for each of `count` questions, unless there are none.
+    /// Calls an operation that gives one answer for each of `count` questions, unless there are none.
     fn call_for_each<T>(
         &mut self,
         count: usize,
@@ -139,11 +157,15 @@ Held::Other(_) => Ok(()),
     }
 
     /// Lists what is known to be a folder, or to be missing. A store is spared the requests that would tell.
-pub(crate) fn list_folder(&mut self, paths: Option<&Subtrees>) -> Result<Listing> {
-self.scan_selection(Selection { paths, excludes: &Excludes::default(), expected: Some(Shape::Folder) })
-}
+    pub(crate) fn list_folder(&mut self, paths: Option<&Subtrees>) -> Result<Listing> {
+        self.scan_selection(Selection {
+            paths,
+            excludes: &Excludes::default(),
+            expected: Some(Shape::Folder),
+        })
+    }
 
-pub(crate) fn scan_selection(&mut self, selection: Selection<'_>) -> Result<Listing> {
+    pub(crate) fn scan_selection(&mut self, selection: Selection<'_>) -> Result<Listing> {
         let mut entries = Vec::new();
         let mut name_bytes = 0;
         let mut charges = Vec::<Charge>::new();

@@ -148,9 +148,11 @@ impl Recognizer {
             .or_else(|| self.matches(path, is_folder).then(|| path.clone()))
     }
 
-    pub(crate) fn marker_names(&self) -> &[String] { &self.compiled.markers }
+    pub(crate) fn marker_names(&self) -> &[String] {
+        &self.compiled.markers
+    }
 
-pub(crate) fn markers(&self, folder: &RelativePath) -> &[String] {
+    pub(crate) fn markers(&self, folder: &RelativePath) -> &[String] {
         if self.matches(folder, true) {
             &self.compiled.markers
         } else {

@@ -83,17 +83,30 @@ impl Counter {
 pub struct Routes {
     pub exec: bool,
     pub direct: bool,
-/// From node to node.
-pub peer: bool,
-/// Between a node and a store.
-pub signed: bool, }
+    /// From node to node.
+    pub peer: bool,
+    /// Between a node and a store.
+    pub signed: bool,
+}
 
 impl Routes {
-pub fn names(self) -> impl Iterator<Item = &'static str> {
-let Self { exec, direct, peer, signed } = self;
-let all = [("exec", exec), ("direct", direct), ("peer", peer), ("signed", signed)];
-all.into_iter().filter_map(|(name, was_used)| was_used.then_some(name))
-} }
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        let Self {
+            exec,
+            direct,
+            peer,
+            signed,
+        } = self;
+        let all = [
+            ("exec", exec),
+            ("direct", direct),
+            ("peer", peer),
+            ("signed", signed),
+        ];
+        all.into_iter()
+            .filter_map(|(name, was_used)| was_used.then_some(name))
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
@@ -165,7 +178,9 @@ impl Summary {
         self.wire_bytes += other.wire_bytes;
         self.deleted += other.deleted;
         self.routes.exec |= other.routes.exec;
-        self.routes.direct |= other.routes.direct; self.routes.peer |= other.routes.peer; self.routes.signed |= other.routes.signed;
+        self.routes.direct |= other.routes.direct;
+        self.routes.peer |= other.routes.peer;
+        self.routes.signed |= other.routes.signed;
         self.groups.extend(other.groups);
         self.held.extend(other.held);
         self.skipped.extend(other.skipped);

@@ -8,7 +8,10 @@ use parking_lot::Mutex;
 
 use crate::disk::watch::{LocalWatcher, MAX_PATHS, Report};
 use crate::location::Machine;
-use crate::{Agent, Cancel, Channel, ChannelKind, Entry, Error, Excludes, Listing, Location, RelativePath, Result, Shape, Subtrees, Survey};
+use crate::{
+    Agent, Cancel, Channel, ChannelKind, Entry, Error, Excludes, Listing, Location, RelativePath,
+    Result, Shape, Subtrees, Survey,
+};
 
 /// After this long, what a watcher has seen no longer stands in for a scan.
 const FRESH_FOR: Duration = Duration::from_millis(500);
@@ -34,7 +37,11 @@ pub struct Watcher {
 
 enum Events {
     Driver(LocalWatcher),
-    Node { channel: Channel, name: String, _agent: Agent },
+    Node {
+        channel: Channel,
+        name: String,
+        _agent: Agent,
+    },
 }
 
 impl Location {
@@ -43,27 +50,52 @@ impl Location {
         let address = self.address.clone();
         let stop = Cancel::new();
         let source = match &self.machine {
-            Machine::Driver(_) => Events::Driver(LocalWatcher::new(address, excludes.clone(), stop.clone())?),
+            Machine::Driver(_) => {
+                Events::Driver(LocalWatcher::new(address, excludes.clone(), stop.clone())?)
+            }
             Machine::Node(agent, identity) => {
-                let mut channel = agent.open(ChannelKind::Watch { address, excludes: excludes.globs().to_vec() })?;
+                let mut channel = agent.open(ChannelKind::Watch {
+                    address,
+                    excludes: excludes.globs().to_vec(),
+                })?;
                 channel.close_on(&stop);
                 channel.flush()?;
-                Events::Node { channel, name: identity.name.clone(), _agent: agent.clone() }
+                Events::Node {
+                    channel,
+                    name: identity.name.clone(),
+                    _agent: agent.clone(),
+                }
             }
-            Machine::Store(_) => return Err(Error::invalid(format!("{self} cannot be watched, only polled"))),
+            Machine::Store(_) => {
+                return Err(Error::invalid(format!(
+                    "{self} cannot be watched, only polled"
+                )));
+            }
         };
-        Ok(Watcher { source, excludes: excludes.clone(), seen: Seen::default(), stop })
+        Ok(Watcher {
+            source,
+            excludes: excludes.clone(),
+            seen: Seen::default(),
+            stop,
+        })
     }
 }
 
 impl Watcher {
     /// Waits for a change. The first answer is `Everything`, as soon as the location is watched.
-    #[allow(clippy::should_implement_trait, reason = "it never ends, so it is no iterator")]
+    #[allow(
+        clippy::should_implement_trait,
+        reason = "it never ends, so it is no iterator"
+    )]
     pub fn next(&mut self) -> Result<Touched> {
         let touched = match &mut self.source {
-            Events::Driver(watcher) => watcher.next().and_then(|report| self.seen.take_in(report, &self.excludes)),
+            Events::Driver(watcher) => watcher
+                .next()
+                .and_then(|report| self.seen.take_in(report, &self.excludes)),
             Events::Node { channel, name, .. } => {
-                let touched = channel.receive().and_then(|report| self.seen.take_in(report, &self.excludes));
+                let touched = channel
+                    .receive()
+                    .and_then(|report| self.seen.take_in(report, &self.excludes));
                 touched.map_err(|error| error.on_node(name))
             }
         };
@@ -90,12 +122,20 @@ impl Drop for Watcher {
 /// The files that a watcher has just reported, each with the listing that it came in. A pass over those alone
 /// need not scan the source, which spares a far node a round trip. Clones share them.
 #[derive(Clone, Debug, Default)]
-pub struct Seen(Arc<Mutex<BTreeMap<RelativePath, (Instant, Arc<Listing>)>>>);
+pub struct Seen(Arc<Mutex<BTreeMap<RelativePath, Sighting>>>);
+
+/// When a file was reported, and the listing that holds its entry.
+type Sighting = (Instant, Arc<Listing>);
 
 impl Seen {
     fn take_in(&self, report: Report, excludes: &Excludes) -> Result<Touched> {
         let mut seen = self.0.lock();
-        let Report::Paths { paths, entries, survey } = report else {
+        let Report::Paths {
+            paths,
+            entries,
+            survey,
+        } = report
+        else {
             seen.clear();
             return Ok(Touched::Everything);
         };
@@ -103,10 +143,17 @@ impl Seen {
         seen.retain(|path, (time, _)| time.elapsed() < FRESH_FOR && !touched.covers(path));
         let listing = Arc::new(Listing::new(entries, *survey, Some(&touched), excludes)?);
         let is_sound = listing.survey.shape == Shape::Folder && listing.survey.failures.is_empty();
-        let files = paths.iter().filter_map(|path| listing.get(path)).filter(|entry| is_sound && entry.is_file());
+        let files = paths
+            .iter()
+            .filter_map(|path| listing.get(path))
+            .filter(|entry| is_sound && entry.is_file());
         let files: Vec<_> = files.cloned().collect();
         if seen.len() + listing.entries().len() <= MAX_PATHS {
-            seen.extend(files.iter().map(|file| (file.path.clone(), (Instant::now(), listing.clone()))));
+            seen.extend(
+                files
+                    .iter()
+                    .map(|file| (file.path.clone(), (Instant::now(), listing.clone()))),
+            );
         }
         Ok(Touched::Paths { paths, files })
     }
@@ -114,15 +161,28 @@ impl Seen {
     /// Returns what a scan of `paths` would have, if they have all just been seen. Each is given out once.
     pub(crate) fn listing_of(&self, paths: &Subtrees, excludes: &Excludes) -> Option<Listing> {
         let mut seen = self.0.lock();
-        let reports = paths.iter().map(|path| seen.remove(path).filter(|(time, _)| time.elapsed() < FRESH_FOR).map(|it| (it, path)));
+        let reports = paths.iter().map(|path| {
+            seen.remove(path)
+                .filter(|(time, _)| time.elapsed() < FRESH_FOR)
+                .map(|it| (it, path))
+        });
         let mut reports: Vec<_> = reports.collect::<Option<_>>()?;
         reports.sort_by_key(|((time, _), _)| *time);
         let mut entries = BTreeMap::new();
         for ((_, listing), path) in &reports {
             let way = path.ancestors().chain([(*path).clone()]);
-            entries.extend(way.filter_map(|path| Some((listing.get(&path)?.clone(), path))).map(|(entry, path)| (path, entry)));
+            entries.extend(
+                way.filter_map(|path| Some((listing.get(&path)?.clone(), path)))
+                    .map(|(entry, path)| (path, entry)),
+            );
         }
         let survey: Survey = reports.last()?.0.1.survey.clone();
-        Listing::new(entries.into_values().collect(), survey, Some(paths), excludes).ok()
+        Listing::new(
+            entries.into_values().collect(),
+            survey,
+            Some(paths),
+            excludes,
+        )
+        .ok()
     }
 }

@@ -36,7 +36,7 @@ fn files_around_the_size_of_a_part_go_up_and_down_whole() {
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
-fn cancelled_upload_leaves_no_parts_and_the_old_object() {
+fn cancelled_upload_leaves_the_old_object_and_parts_that_the_next_one_uses_up() {
     let (minio, sandbox) = start();
     minio.put("run/model", "old");
     sandbox.write("in/model", noise("", 64 * MIB));
@@ -45,23 +45,25 @@ fn cancelled_upload_leaves_no_parts_and_the_old_object() {
     upload.signal(Signal::CONT);
 
     assert_ne!(upload.wait().code, Some(0));
-    assert_eq!(minio.unfinished_uploads("run/model"), 0);
     assert_eq!(minio.tree("run")["model"], b"old");
+    sync(&sandbox, &["in", &minio.url("run")]);
+    assert_eq!(minio.unfinished_uploads("run/model"), 0);
+    assert_same_files(&files(&sandbox.path("in")), &minio.tree("run"));
 }
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
-fn parts_of_a_killed_upload_go_with_the_next_pass_but_a_living_ones_stay() {
+fn parts_that_nobody_will_resume_go_with_the_next_pass_but_a_living_uploads_stay() {
     let (minio, sandbox) = start();
     sandbox.write("in/model", noise("", 64 * MIB));
     sandbox.write("other/file", "x");
     let upload = freeze_mid_upload(&minio, &sandbox, "8M");
-    sync(&sandbox, &["other", &minio.url("other")]);
+    sync(&sandbox, &["other", &minio.url("run")]);
     assert_eq!(minio.unfinished_uploads("run/model"), 1);
 
     upload.signal(Signal::KILL);
     upload.wait();
-    sync(&sandbox, &["other", &minio.url("other")]);
+    sync(&sandbox, &["other", &minio.url("run")]);
     assert_eq!(minio.unfinished_uploads("run/model"), 0);
 }
 

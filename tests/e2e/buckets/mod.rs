@@ -6,6 +6,8 @@ mod endpoints;
 mod large;
 mod layout;
 mod passes;
+mod signed;
+mod wiretap;
 
 use std::collections::BTreeMap;
 

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use http::HeaderName;
-use md5::{Digest, Md5};
-use base64::engine::general_purpose::STANDARD;
-use base64::Engine;
 use async_trait::async_trait;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
+use http::HeaderName;
 use http::{Method, StatusCode};
 use http_body_util::{BodyExt, Limited, StreamBody};
+use md5::{Digest, Md5};
 use nodeferry_base::text::{quote, quoted_cause};
 use nodeferry_base::web::client_builder;
 use nodeferry_sync::Throttle;
@@ -99,12 +99,23 @@ impl Http {
 
     async fn send(&self, request: HttpRequest) -> Result<reqwest::Response, HttpError> {
         let (mut head, body) = request.into_parts();
-// A signature for S3 has a hash of the body in it. One for Google's store does not.
-if head.method == Method::PUT && !body.is_empty() && !head.headers.contains_key("x-amz-content-sha256") {
-let frames = body.clone().into_data_stream();
-let md5 = frames.try_fold(Md5::new(), async |md5, bytes| Ok(md5.chain_update(bytes))).await?;
-head.headers.extend(STANDARD.encode(md5.finalize()).parse().ok().map(|md5| (HeaderName::from_static("content-md5"), md5)));
-}
+        // A signature for S3 has a hash of the body in it. One for Google's store does not.
+        if head.method == Method::PUT
+            && !body.is_empty()
+            && !head.headers.contains_key("x-amz-content-sha256")
+        {
+            let frames = body.clone().into_data_stream();
+            let md5 = frames
+                .try_fold(Md5::new(), async |md5, bytes| Ok(md5.chain_update(bytes)))
+                .await?;
+            head.headers.extend(
+                STANDARD
+                    .encode(md5.finalize())
+                    .parse()
+                    .ok()
+                    .map(|md5| (HeaderName::from_static("content-md5"), md5)),
+            );
+        }
         let server = head
             .uri
             .authority()

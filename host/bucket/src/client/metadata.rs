@@ -16,14 +16,16 @@ const MODE_BITS: u32 = 0o1777;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Metadata {
     pub(crate) mode: Option<u32>,
-    pub(crate) modified: Option<Timestamp>, pub(crate) copied: Option<u64>,
+    pub(crate) modified: Option<Timestamp>,
+    pub(crate) copied: Option<u64>,
 }
 
 impl Metadata {
     pub(crate) fn new(mode: u32, modified: Timestamp) -> Self {
         Self {
             mode: Some(mode),
-            modified: Some(modified), copied: None,
+            modified: Some(modified),
+            copied: None,
         }
     }
 
@@ -37,12 +39,14 @@ impl Metadata {
             mode: get(MODE)
                 .and_then(|mode| u32::from_str_radix(mode, 8).ok())
                 .map(|mode| mode & MODE_BITS),
-            modified: get(MODIFIED).and_then(parse_time), copied: get(COPIED).and_then(|bytes| bytes.parse().ok()),
+            modified: get(MODIFIED).and_then(parse_time),
+            copied: get(COPIED).and_then(|bytes| bytes.parse().ok()),
         }
     }
 
     pub(super) fn attributes(&self) -> Attributes {
-        let values = [(COPIED, self.copied.map(|bytes| bytes.to_string())),
+        let values = [
+            (COPIED, self.copied.map(|bytes| bytes.to_string())),
             (MODE, self.mode.map(|mode| format!("{mode:o}"))),
             (
                 MODIFIED,

@@ -10,8 +10,6 @@ mod signing;
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
-use tokio::sync::OnceCell;
-use object_store::signer::Signer;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
@@ -21,16 +19,18 @@ use nodeferry_sync::Throttle;
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
+use object_store::signer::Signer;
 use object_store::{
     BackoffConfig, GetOptions, ObjectMeta, ObjectStore, PutMultipartOptions, PutOptions,
     PutPayload, RetryConfig,
 };
+use tokio::sync::OnceCell;
 
 use self::http::Http;
 use self::http::{NoAnswer, RawPage, Refusal, THROTTLE, WantsRawPage};
 pub(crate) use self::metadata::Metadata;
-pub(crate) use self::signing::PartOf;
 use self::page::Page;
+pub(crate) use self::signing::PartOf;
 use crate::BucketUrl;
 use crate::error::{Error, Result};
 use crate::url::Service;
@@ -44,9 +44,13 @@ impl Version {
         Self(e_tag.trim_matches('"').into())
     }
 
-    pub(crate) fn as_str(&self) -> &str { &self.0 }
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
 
-pub(crate) fn quoted(&self) -> String { format!("\"{}\"", self.0) }
+    pub(crate) fn quoted(&self) -> String {
+        format!("\"{}\"", self.0)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -87,11 +91,12 @@ pub(crate) struct Client {
     /// Whether the endpoint is the service's own, which has one for each region.
     is_regional: bool,
     region: Option<String>,
-/// For the requests that object_store can only sign.
-http: Http,
-/// The user's own, in PEM.
-certificates: Option<Vec<u8>>,
-origin: OnceCell<Option<String>>, }
+    /// For the requests that object_store can only sign.
+    http: Http,
+    /// The user's own, in PEM.
+    certificates: Option<Vec<u8>>,
+    origin: OnceCell<Option<String>>,
+}
 
 impl Client {
     pub(crate) async fn connect(

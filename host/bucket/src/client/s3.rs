@@ -61,8 +61,13 @@ pub(super) async fn connect(
         }
     };
     let is_encrypted = endpoint.starts_with("https:");
-    let bundle = account.s3_setting("AWS_CA_BUNDLE", "ca_bundle").filter(|_| is_encrypted);
-    let bundle = bundle.map(|path| read_certificates(&path)).transpose().map_err(settings)?;
+    let bundle = account
+        .s3_setting("AWS_CA_BUNDLE", "ca_bundle")
+        .filter(|_| is_encrypted);
+    let bundle = bundle
+        .map(|path| read_certificates(&path))
+        .transpose()
+        .map_err(settings)?;
     let (certificates, roots) = bundle.unzip();
     let trust = match roots {
         None if is_encrypted => Trust::System,
@@ -86,7 +91,10 @@ pub(super) async fn connect(
         url: url.clone(),
         endpoint,
         is_regional: custom.is_none(),
-        region: Some(region), http, certificates, origin: Default::default(),
+        region: Some(region),
+        http,
+        certificates,
+        origin: Default::default(),
     })
 }
 
@@ -111,7 +119,10 @@ fn read_certificates(path: &str) -> Result<(Vec<u8>, Vec<reqwest::Certificate>),
     let unreadable = |cause: String| format!("cannot read the CA bundle {path:?}: {cause}");
     let pem = std::fs::read(path).map_err(|error| unreadable(error.to_string()))?;
     let certificates = reqwest::Certificate::from_pem_bundle(&pem);
-Ok((pem, certificates.map_err(|error| unreadable(quoted_cause(&error)))?))
+    Ok((
+        pem,
+        certificates.map_err(|error| unreadable(quoted_cause(&error)))?,
+    ))
 }
 
 #[async_trait]

@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::{Filter, Fleet, Node, NodeState};
-use nodeferry_jobs::{Down, Downed, Fate, Hop, HopState, HopStatus, JobStatus};
+use nodeferry_jobs::{Down, Downed, Fate, HopState, HopStatus, JobStatus};
 
 use super::flush;
 use crate::output;

@@ -10,4 +10,4 @@ mod restore;
 pub use self::catalog::{Committed, Listed, Search, latest, list, read_catalog};
 pub use self::names::{series_name, step};
 pub use self::record::{Save, SavedFile, Saves, State};
-pub use self::restore::{Delivered, Restored, Verified, restore};
+pub use self::restore::{Check, Delivered, Restored, Verified, restore};

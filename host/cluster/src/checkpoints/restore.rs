@@ -1,5 +1,6 @@
 //! Finds the newest checkpoint of each series that is what its record says, and copies it elsewhere.
 
+use nodeferry_sync::Digest;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -46,12 +47,22 @@ pub struct Delivered {
 struct Source {
     place: Place,
     location: Location,
-    /// Where its checkpoints are on the driver: the place itself, or a copy of some of it.
-    folder: PathBuf,
+    /// Where its checkpoints are on the driver: the place itself, or a copy of some of it. None if they are
+    /// checked on arrival.
+    folder: Option<PathBuf>,
     staging: Option<Staging>,
 }
 
-/// Checkpoints on the driver whose every file has the hash in its record.
+/// Where the files of a checkpoint in a bucket are held against its record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Check {
+    /// On each disk that they arrive at, so that they need not cross the driver.
+    OnArrival,
+    /// In a copy on the driver. Only this can tell a damaged checkpoint from a node that failed.
+    OnDriver,
+}
+
+/// Checkpoints that are delivered only if every file has the hash in its record.
 pub struct Verified {
     host: Arc<Host>,
     sources: Vec<Arc<Source>>,
@@ -71,21 +82,30 @@ pub async fn restore(
     cluster: Option<&dyn Fleet>,
     cancel: &Cancel,
 ) -> Result<Restored> {
-    let verified = Verified::find(std::slice::from_ref(source), host, cluster, cancel).await?;
-    if verified.chosen.is_empty() {
-        let message = format!(
-            "{source} has no checkpoint that a job has committed. Name the folder that holds them, or use `nodeferry sync`"
-        );
-        return Err(Error::new(ErrorKind::NotFound, message));
+    let deliver = async |verified: &Verified| {
+        if verified.chosen.is_empty() {
+            let message = format!(
+                "{source} has no checkpoint that a job has committed. Name the folder that holds them, or use `nodeferry sync`"
+            );
+            return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        let paths: Vec<_> = verified.chosen.keys().cloned().collect();
+        verified
+            .deliver(&paths, destination, Options::default(), cluster, cancel)
+            .await
+    };
+    let mut check = match destination {
+        Place::Bucket(_) => Check::OnDriver,
+        Place::Driver(_) | Place::Node { .. } => Check::OnArrival,
+    };
+    loop {
+        let verified =
+            Verified::find(std::slice::from_ref(source), check, host, cluster, cancel).await?;
+        match verified.conclude(deliver(&verified).await?) {
+            Some(restored) => return Ok(restored),
+            None => check = Check::OnDriver,
+        }
     }
-    let paths: Vec<_> = verified.chosen.keys().cloned().collect();
-    let transfers = verified
-        .deliver(&paths, destination, Options::default(), cluster, cancel)
-        .await?;
-    Ok(Restored {
-        transfers,
-        ..verified.report()
-    })
 }
 
 impl Verified {
@@ -93,6 +113,7 @@ impl Verified {
     /// none that is intact.
     pub async fn find(
         places: &[Place],
+        check: Check,
         host: &Arc<Host>,
         cluster: Option<&dyn Fleet>,
         cancel: &Cancel,
@@ -107,13 +128,17 @@ impl Verified {
         let mut _charges = Vec::new();
         for (index, place) in places.iter().enumerate() {
             let (location, found, charges) = read_place(place, host, cluster, cancel).await?;
+            // Only its content tells which of several saves a checkpoint is.
+            let is_known = found.iter().all(|it| it.alike.is_empty());
             offers.extend(found.into_iter().map(|it| (index, it)));
             _charges.push(charges);
-            let (folder, staging) = if let Place::Driver(folder) = place {
-                (folder.clone(), None)
-            } else {
-                let staging = Staging::new(&host.state().staging()?)?;
-                (staging.path().join("copy"), Some(staging))
+            let (folder, staging) = match place {
+                Place::Driver(folder) => (Some(folder.clone()), None),
+                Place::Bucket(_) if check == Check::OnArrival && is_known => (None, None),
+                _ => {
+                    let staging = Staging::new(&host.state().staging()?)?;
+                    (Some(staging.path().join("copy")), Some(staging))
+                }
             };
             this.sources.push(Arc::new(Source {
                 place: place.clone(),
@@ -235,16 +260,24 @@ impl Verified {
         self.chosen.values().map(|(_, it)| it)
     }
 
-    /// Returns all that there is to say before anything is delivered.
-    pub fn report(&self) -> Restored {
+    /// Returns None if a delivery may have failed for damage that only [`Check::OnDriver`] can find.
+    pub fn conclude(&self, transfers: Vec<Delivered>) -> Option<Restored> {
+        let is_unchecked = self
+            .chosen
+            .values()
+            .any(|(source, _)| self.sources[*source].folder.is_none());
+        if is_unchecked && transfers.iter().any(|it| it.error.is_some()) {
+            return None;
+        }
         let shown = self.chosen.values().filter(|(_, it)| !it.save.is_pointer);
-        Restored {
+        Some(Restored {
+            job: None,
             checkpoints: shown
                 .map(|(source, it)| it.listed_at(&self.sources[*source].place))
                 .collect(),
+            transfers,
             warnings: self.warnings.clone(),
-            ..Restored::default()
-        }
+        })
     }
 
     /// Copies `paths`, each of which is a checkpoint or a file of one. A folder appears all at once, and a
@@ -268,20 +301,24 @@ impl Verified {
         }
         let mut delivered = BTreeMap::<_, Delivered>::new();
         for ((_, source), paths) in rounds {
+            let Source { place, folder, .. } = &*self.sources[source];
+            let unchecked = self.checkpoints().filter(|_| folder.is_none());
             let transfer = Transfer {
-                source: Place::Driver(self.sources[source].folder.clone()),
+                source: folder.clone().map_or_else(|| place.clone(), Place::Driver),
                 destination: destination.clone(),
                 placement: Placement::Onto,
                 container: None,
                 options: Options {
                     purpose: Purpose::Restore,
                     links: Links::Keep,
+                    checksum: folder.is_none(),
                     ..options.clone()
                 },
                 dry_run: false,
             };
             let scope = Scope {
                 groups: paths.clone(),
+                hashes: Arc::new(unchecked.flat_map(recorded_hashes).collect()),
                 ..exactly(paths)
             };
             let legs = transfer.plan_within(scope, &self.host, cluster).await?;
@@ -322,7 +359,9 @@ impl Source {
         checkpoints: Vec<Committed>,
         work: &Work,
     ) -> Result<Vec<Result<Committed, String>>> {
-        let local = Location::driver(&self.folder);
+        let Some(local) = self.folder.as_ref().map(Location::driver) else {
+            return Ok(checkpoints.into_iter().map(Ok).collect());
+        };
         if self.staging.is_some() && !checkpoints.is_empty() {
             match work
                 .between(&self.location, &local, &Ledger::default())
@@ -351,6 +390,11 @@ impl Source {
         };
         checkpoints.into_iter().map(check).collect()
     }
+}
+
+fn recorded_hashes(checkpoint: &Committed) -> impl Iterator<Item = (RelativePath, Digest)> {
+    let files = checkpoint.save.files.iter();
+    files.filter_map(|file| file.within(&checkpoint.path).zip(file.hash()))
 }
 
 fn first_mismatch(

@@ -25,7 +25,7 @@ use serde_json::{Value, json};
 use self::document::{Fault, Item};
 pub use self::field::check_name;
 pub use self::schema::SCHEMA;
-use crate::place::{Place, fill};
+use crate::place::Place;
 
 const VERSION: u32 = 1;
 

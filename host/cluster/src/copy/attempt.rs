@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use nodeferry_sync::Seat;
 use nodeferry_base::{Code, Error, Result};
 use nodeferry_bucket::Bucket;
+use nodeferry_sync::Seat;
 use nodeferry_sync::{
     Cancel, Change, Charge, Ledger, Links, Location, Options, Progress, Route, Summary,
 };
@@ -26,8 +26,8 @@ pub(super) struct Attempt<'a> {
     pub(super) progress: &'a Arc<Progress>,
     pub(super) cancel: &'a Cancel,
     pub(super) report: &'a mut Report,
-/// If other legs send the same source to other nodes.
-pub(super) seat: Option<Seat>,
+    /// If other legs send the same source to other nodes.
+    pub(super) seat: Option<Seat>,
 }
 
 impl<'a> Attempt<'a> {
@@ -37,12 +37,12 @@ impl<'a> Attempt<'a> {
         let (from, to) = unless_cancelled(self.cancel, connect).await??;
         self.admit(&from)?;
         self.admit(&to)?;
-        if let (Access::Bucket(_, from), Access::Bucket(_, to)) = (&from, &to) {
+        if let (Access::Bucket(from), Access::Bucket(to)) = (&from, &to) {
             check_apart(from, to, &self.settings.options)?;
         }
 
         let outcome = match (from, to) {
-            (from, Access::Passes(to) | Access::Bucket(_, to)) => self.pass(from, to, target).await,
+            (from, Access::Passes(to) | Access::Bucket(to)) => self.pass(from, to, target).await,
             (from, Access::Tar { link, path, .. }) => {
                 let source = self.on_driver(from).await?;
                 let sent = tar::send(
@@ -83,23 +83,33 @@ impl<'a> Attempt<'a> {
     }
 
     async fn pass(&mut self, from: Access<'_>, to: Location, target: &Target) -> Result<Done> {
-// Release 0.1 kept a record only of copies between the driver and a bucket.
-let bucket = match (&self.source.end, &target.end) {
-(End::Bucket(bucket), End::Driver(_)) | (End::Driver(_), End::Bucket(bucket)) => Some(bucket.clone()),
-_ => None,
-};
-let from = match from {
-Access::Passes(location) | Access::Bucket(_, location) => target.source_link.apply(location).following(self.settings.options.links),
-Access::Tar { link, path, .. } => Location::driver(self.on_driver(from).await?).on_behalf_of(link.identity(), path),
-};
-let to = target.link.apply(to);
-let ledger = self.destination.ledger(&target.end, to.clone(), self.settings).await?;
-let mut work = self.work();
-work.options.fanout = self.seat.take();
-between(work, [from, to], ledger, bucket, self.settings.dry_run).await
-}
+        // Release 0.1 kept a record only of copies between the driver and a bucket.
+        let bucket = match (&self.source.end, &target.end) {
+            (End::Bucket(bucket), End::Driver(_)) | (End::Driver(_), End::Bucket(bucket)) => {
+                Some(bucket.clone())
+            }
+            _ => None,
+        };
+        let from = match from {
+            Access::Passes(location) | Access::Bucket(location) => target
+                .source_link
+                .apply(location)
+                .following(self.settings.options.links),
+            Access::Tar { link, path, .. } => {
+                Location::driver(self.on_driver(from).await?).on_behalf_of(link.identity(), path)
+            }
+        };
+        let to = target.link.apply(to);
+        let ledger = self
+            .destination
+            .ledger(&target.end, to.clone(), self.settings)
+            .await?;
+        let mut work = self.work();
+        work.options.fanout = self.seat.take();
+        between(work, [from, to], ledger, bucket, self.settings.dry_run).await
+    }
 
-/// Refuses what tar cannot do, and otherwise says that it is used.
+    /// Refuses what tar cannot do, and otherwise says that it is used.
     fn admit(&mut self, access: &Access<'_>) -> Result<()> {
         let Settings {
             options, dry_run, ..
@@ -174,7 +184,7 @@ between(work, [from, to], ledger, bucket, self.settings.dry_run).await
                     _staging: staging,
                 });
             }
-            Access::Passes(from) | Access::Bucket(_, from) => {
+            Access::Passes(from) | Access::Bucket(from) => {
                 let from = from.following(work.options.links);
                 between(
                     work,

@@ -27,7 +27,7 @@ pub(super) enum Access<'a> {
         path: &'a Path,
         why: String,
     },
-    Bucket(&'a Bucket, Location),
+    Bucket(Location),
 }
 
 /// What a path stands for if it is itself a link.
@@ -54,7 +54,6 @@ impl End {
             Self::Bucket(bucket) => {
                 let shared = bucket.clone();
                 Ok(Access::Bucket(
-                    bucket,
                     spawn_blocking(move || shared.location(&Cancel::new())).await??,
                 ))
             }
@@ -73,7 +72,7 @@ impl End {
     /// What is there, if anything.
     pub(super) async fn kind(&self, link: IfLink) -> Result<Option<Kind>> {
         Ok(match self.access().await? {
-            Access::Passes(location) | Access::Bucket(_, location) => {
+            Access::Passes(location) | Access::Bucket(location) => {
                 spawn_blocking(move || link.apply(location).kind()).await??
             }
             Access::Tar { link, path, .. } => tar::kind(link, path).await?,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nodeferry_base::jittered;
-use nodeferry_sync::Fanout;
 use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_sync::Fanout;
 use nodeferry_sync::{Cancel, Change, Charge, Progress, Summary};
 
 use super::Settings;
@@ -79,7 +79,10 @@ impl Leg {
             destination: &destination,
             settings,
             progress,
-            cancel, report, seat: settings.fanout.as_ref().map(Fanout::seat), };
+            cancel,
+            report,
+            seat: settings.fanout.as_ref().map(Fanout::seat),
+        };
         // A node that cannot be reached in the first place fails at once.
         let target =
             unless_cancelled(cancel, Target::choose(&source.end, &destination, settings)).await??;

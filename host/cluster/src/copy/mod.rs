@@ -15,11 +15,11 @@ mod upload;
 use std::sync::Arc;
 
 pub use account::{Account, PlannedChange, Totals};
-use nodeferry_sync::Fanout;
 use end::End;
 use futures::{Stream, StreamExt, stream};
 pub use leg::{Leg, Report};
 use nodeferry_base::{Error, ErrorKind, Result};
+use nodeferry_sync::Fanout;
 use nodeferry_sync::{Cancel, Location, Options, Scope};
 use side::Side;
 pub use upload::Upload;
@@ -55,9 +55,10 @@ struct Settings {
     host: Arc<Host>,
     placement: Placement,
     options: Options,
-    scope: Scope, dry_run: bool,
-/// Given if the legs all have the same source.
-fanout: Option<Fanout>,
+    scope: Scope,
+    dry_run: bool,
+    /// Given if the legs all have the same source.
+    fanout: Option<Fanout>,
 }
 
 impl Transfer {
@@ -104,8 +105,10 @@ impl Transfer {
             reach(cluster, &self.destination, container)
         )?;
         // Each leg's own scan of a bucket is what lets it read there.
-let has_one_source = destinations.len() > 1 && !self.source.mentions_node() && !matches!(self.source, Place::Bucket(_));
-let gathers =
+        let has_one_source = destinations.len() > 1
+            && !self.source.mentions_node()
+            && !matches!(self.source, Place::Bucket(_));
+        let gathers =
             nodes(&self.source) == Some(&Nodes::Every) && !self.destination.mentions_node();
         let identities = sources
             .iter()
@@ -126,7 +129,9 @@ let gathers =
             } else {
                 options
             },
-            scope, dry_run: self.dry_run, fanout: has_one_source.then(Fanout::of_one_copy),
+            scope,
+            dry_run: self.dry_run,
+            fanout: has_one_source.then(Fanout::of_one_copy),
         });
 
         // `{node}` is the node that varies, or else the source.
@@ -174,7 +179,7 @@ pub(crate) async fn locate(
     let reached = reach(cluster, place, None).await?;
     let side = sides(host, place, &reached, &[None]).swap_remove(0)?;
     match side.end.access().await? {
-        Access::Passes(location) | Access::Bucket(_, location) => Ok(location),
+        Access::Passes(location) | Access::Bucket(location) => Ok(location),
         Access::Tar { why, .. } => Err(Error::failure(format!(
             "{place}: the agent cannot run there: {why}"
         ))),

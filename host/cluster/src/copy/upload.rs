@@ -4,8 +4,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nodeferry_sync::Peers;
 use nodeferry_base::{Error, Result};
+use nodeferry_sync::Peers;
 use nodeferry_sync::{Links, Location, Options, RelativePath, Scope};
 
 use super::{Leg, Placement, Report, Transfer};

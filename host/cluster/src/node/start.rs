@@ -1,16 +1,16 @@
 //! Starts the agent on a node, in one exec that installs it if it is missing: see `start.sh`.
 
-use std::sync::Arc;
 use std::io::{self, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nodeferry_base::Error;
-use nodeferry_sync::Connection;
-use tokio::runtime::Handle;
 use nodeferry_base::Result;
 use nodeferry_sync::Agent;
+use nodeferry_sync::Connection;
 use nodeferry_transport::{Command, Outcome, Transport, Writer};
 use tokio::io::AsyncWriteExt;
+use tokio::runtime::Handle;
 use tokio::time::timeout;
 use tokio_util::io::SyncIoBridge;
 use tokio_util::sync::DropGuard;
@@ -41,11 +41,17 @@ pub(super) async fn start(transport: &Arc<dyn Transport>) -> Result<Agent> {
         Err(NodeError::AgentFailed(_)) => Ok(run("fresh").await??),
         Err(NodeError::NoShell(_)) => {
             let script = Script::spawn(&**transport, &Command::new([PREINSTALLED])).await?;
-            Ok(greet(transport, script).await.map_err(|error| match error {
-                NodeError::NoShell(_) => NodeError::Unfit(format!("it has no shell, and no {PREINSTALLED} on its PATH")),
-                NodeError::AgentFailed(why) => NodeError::Unfit(format!("its own {PREINSTALLED} failed: {why}")),
-                other => other,
-            })?)
+            Ok(greet(transport, script)
+                .await
+                .map_err(|error| match error {
+                    NodeError::NoShell(_) => NodeError::Unfit(format!(
+                        "it has no shell, and no {PREINSTALLED} on its PATH"
+                    )),
+                    NodeError::AgentFailed(why) => {
+                        NodeError::Unfit(format!("its own {PREINSTALLED} failed: {why}"))
+                    }
+                    other => other,
+                })?)
         }
         started => Ok(started?),
     }
@@ -54,7 +60,9 @@ pub(super) async fn start(transport: &Arc<dyn Transport>) -> Result<Agent> {
 /// Starts one more agent where one runs already.
 async fn start_another(transport: &dyn Transport) -> Option<Connection> {
     let script = match run_script(transport, "reuse").await.ok()? {
-        Err(NodeError::NoShell(_)) => Script::spawn(transport, &Command::new([PREINSTALLED])).await.ok()?,
+        Err(NodeError::NoShell(_)) => Script::spawn(transport, &Command::new([PREINSTALLED]))
+            .await
+            .ok()?,
         script => script.ok()?,
     };
     Some(bridge(script).0)
@@ -95,8 +103,14 @@ async fn upload(stdin: &mut Writer) -> io::Result<()> {
 
 /// Returns a program's streams, for blocking calls.
 fn bridge(script: Script) -> (Connection, Ending) {
-    let input = AgentInput { stdin: SyncIoBridge::new(script.stdin), _connection: script.connection };
-    ((Box::new(SyncIoBridge::new(script.stdout)), Box::new(input)), script.ending)
+    let input = AgentInput {
+        stdin: SyncIoBridge::new(script.stdin),
+        _connection: script.connection,
+    };
+    (
+        (Box::new(SyncIoBridge::new(script.stdout)), Box::new(input)),
+        script.ending,
+    )
 }
 
 async fn greet(transport: &Arc<dyn Transport>, script: Script) -> Result<Agent, NodeError> {
@@ -105,13 +119,17 @@ async fn greet(transport: &Arc<dyn Transport>, script: Script) -> Result<Agent, 
     let handshake = tokio::task::spawn_blocking(move || Agent::connect(reader, writer, addresses));
     match timeout(PATIENCE, handshake).await {
         Ok(Ok(Ok(agent))) => {
-let transport = Arc::clone(transport);
-let runtime = Handle::current();
-Ok(agent.with_stripes(move || {
-// As a task, so that it only fails if the runtime ends meanwhile.
-let transport = Arc::clone(&transport);
-futures::executor::block_on(runtime.spawn(async move { start_another(&*transport).await })).ok()?
-})) }
+            let transport = Arc::clone(transport);
+            let runtime = Handle::current();
+            Ok(agent.with_stripes(move || {
+                // As a task, so that it only fails if the runtime ends meanwhile.
+                let transport = Arc::clone(&transport);
+                futures::executor::block_on(
+                    runtime.spawn(async move { start_another(&*transport).await }),
+                )
+                .ok()?
+            }))
+        }
         Ok(Ok(Err(error))) => Err(explain(ending, error.to_string()).await),
         Ok(Err(error)) => Err(NodeError::AgentFailed(error.to_string())),
         Err(_) => {

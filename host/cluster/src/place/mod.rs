@@ -189,15 +189,24 @@ impl Place {
     }
 
     /// The folder above the first name that holds `{node}`, or else the place itself.
-pub fn above_node(&self) -> Self {
-let above = |path: &Path| path.ancestors().find(|folder| fill(folder, "") == *folder).unwrap_or(path).to_owned();
-match self {
-Self::Driver(path) => Self::Driver(above(path)),
-Self::Node { nodes, path } => Self::Node { nodes: nodes.clone(), path: above(path) },
-Self::Bucket(uri) => Self::Bucket(above(uri.as_ref()).to_string_lossy().into()),
-} }
+    pub fn above_node(&self) -> Self {
+        let above = |path: &Path| {
+            path.ancestors()
+                .find(|folder| fill(folder, "") == *folder)
+                .unwrap_or(path)
+                .to_owned()
+        };
+        match self {
+            Self::Driver(path) => Self::Driver(above(path)),
+            Self::Node { nodes, path } => Self::Node {
+                nodes: nodes.clone(),
+                path: above(path),
+            },
+            Self::Bucket(uri) => Self::Bucket(above(uri.as_ref()).to_string_lossy().into()),
+        }
+    }
 
-/// The place with each `{node}` replaced by a node's id.
+    /// The place with each `{node}` replaced by a node's id.
     pub fn for_node(&self, id: &str) -> Self {
         match self {
             Self::Driver(path) => Self::Driver(fill(path, id)),

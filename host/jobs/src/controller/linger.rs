@@ -9,7 +9,6 @@ use std::time::Duration;
 use futures::future::join_all;
 use nodeferry_base::Result;
 use nodeferry_runtime::Connection;
-use nodeferry_runtime::policy::Hop;
 use nodeferry_sync::{Cancel, Location};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;

@@ -6,7 +6,6 @@ use nodeferry_base::Result;
 use nodeferry_base::state::Record;
 use nodeferry_cluster::NodeKey;
 use nodeferry_cluster::place::Nodes;
-use nodeferry_runtime::policy::Hop;
 use nodeferry_runtime::{Filter, Node, NodeId};
 use tokio::task::spawn_blocking;
 

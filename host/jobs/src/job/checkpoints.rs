@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use nodeferry_sync::Cancel;
 use nodeferry_base::{Error, Result};
-use nodeferry_sync::{Arrival, Location, RelativePath};
+use nodeferry_sync::Cancel;
+use nodeferry_sync::{Arrival, RelativePath};
 use tokio::task::spawn_blocking;
 
 use super::Job;
@@ -33,7 +33,8 @@ impl Job {
         let paths = within.listed();
         let ledger = self.plan.gathers_parts().then(|| Arc::clone(&self.ledger));
         let found = spawn_blocking(move || {
-            let root = root.location(&Cancel::new())?; let listing = root.scan(paths.as_deref(), &excludes)?;
+            let root = root.location(&Cancel::new())?;
+            let listing = root.scan(paths.as_deref(), &excludes)?;
             let found = holds.classify(&listing, &finished);
             let folders: Vec<_> = found.held.iter().chain(found.finished.iter()).collect();
             let parts = match ledger {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -10,12 +9,12 @@ use async_trait::async_trait;
 use nodeferry_base::{Error, Result};
 use nodeferry_runtime::policy::JobPath;
 use nodeferry_runtime::{ErrorKind, Failure, JobFiles, NodeId};
-use nodeferry_sync::{Cancel, Location, RelativePath};
+use nodeferry_sync::{Cancel, RelativePath};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::hub::Hub;
 use super::Job;
+use super::hub::Hub;
 use super::link::Link;
 
 pub(super) struct Files {
@@ -90,7 +89,11 @@ impl Files {
             )
             .await
             .transpose()?,
-            None => { let hub = self.hub(); spawn_blocking(move || hub.map(|hub| hub.location(&Cancel::new())).transpose()).await?? }
+            None => {
+                let hub = self.hub();
+                spawn_blocking(move || hub.map(|hub| hub.location(&Cancel::new())).transpose())
+                    .await??
+            }
         };
         let Some(folder) = folder else {
             return Ok(None);

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeferry_base::jittered;
 use futures::future::join_all;
 use nodeferry_base::ErrorKind;
+use nodeferry_base::jittered;
 use nodeferry_runtime::NodeId;
-use nodeferry_runtime::policy::{Event, Hop};
+use nodeferry_runtime::policy::Event;
 use nodeferry_sync::{Cancel, Summary};
 use tokio::time::{sleep, timeout};
 

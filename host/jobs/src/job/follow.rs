@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeferry_base::jittered;
 use futures::future::OptionFuture;
+use nodeferry_base::jittered;
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::node::NodeError;
 use nodeferry_sync::{Change, Touched, Watcher};
@@ -161,8 +161,10 @@ struct Listener {
 impl Listener {
     fn start(mut watcher: Watcher, job: Arc<Job>, lane: Arc<Lane>) -> Result<Self> {
         let (end, ended) = oneshot::channel();
-        if lane.id.hop.is_from_nodes() { watcher.share(lane.seen.clone()); }
-let stopper = watcher.stopper();
+        if lane.id.hop.is_from_nodes() {
+            watcher.share(lane.seen.clone());
+        }
+        let stopper = watcher.stopper();
         let span = tracing::Span::current();
         let listen = move || {
             let error = loop {

@@ -15,7 +15,10 @@ pub(super) struct Hub {
 
 impl Hub {
     pub(super) fn at(&self, path: PathBuf) -> Self {
-        Self { path, bucket: self.bucket.clone() }
+        Self {
+            path,
+            bucket: self.bucket.clone(),
+        }
     }
 
     /// It may block.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use nodeferry_base::jittered;
-use nodeferry_sync::Seen;
 use nodeferry_runtime::policy::Event;
 use nodeferry_sync::Cancel;
+use nodeferry_sync::Seen;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -24,7 +24,8 @@ pub(super) struct Lane {
     /// Keeps the source watched.
     pub(super) following: Mutex<Option<DropGuard>>,
     /// What the watcher of a node has just seen.
-pub(super) seen: Seen, pub(super) look_wanted: Notify,
+    pub(super) seen: Seen,
+    pub(super) look_wanted: Notify,
     /// Ends the lane's tasks. A pass under way finishes first.
     pub(super) stop: CancellationToken,
     tracks: [Track; 2],
@@ -60,7 +61,8 @@ impl Lane {
             id,
             link,
             following: Mutex::default(),
-            seen: Seen::default(), look_wanted: Notify::new(),
+            seen: Seen::default(),
+            look_wanted: Notify::new(),
             stop,
             tracks: Default::default(),
             state,
@@ -93,8 +95,9 @@ impl Lane {
                 Next::At(time) => {
                     drop(turn);
                     // The state has no randomness, so lanes that failed together are set apart here.
-let wait = time.saturating_duration_since(Instant::now());
-_ = tokio::time::timeout(2 * wait - jittered(wait), track.wake.notified()).await;
+                    let wait = time.saturating_duration_since(Instant::now());
+                    _ = tokio::time::timeout(2 * wait - jittered(wait), track.wake.notified())
+                        .await;
                 }
                 Next::Idle => {
                     drop(turn);

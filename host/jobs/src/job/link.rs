@@ -154,9 +154,17 @@ impl Link {
     }
 
     /// `job` names the stage.
-pub(super) async fn stage(&self, work: Work, job: String, files: Vec<Entry>) -> Result<Option<(Vec<StagedFile>, Summary)>> {
+    pub(super) async fn stage(
+        &self,
+        work: Work,
+        job: String,
+        files: Vec<Entry>,
+    ) -> Result<Option<(Vec<StagedFile>, Summary)>> {
         self.call(work, move |pass| {
-            pass.stage(&Stage::new(pass.destination, &job)?, &Vec::from_iter(&files))
+            pass.stage(
+                &Stage::new(pass.destination, &job)?,
+                &Vec::from_iter(&files),
+            )
         })
         .await
     }
@@ -225,7 +233,9 @@ pub(super) async fn stage(&self, work: Work, job: String, files: Vec<Entry>) -> 
         call: impl FnOnce(&Pass<'_>) -> nodeferry_sync::Result<T> + Send + 'static,
     ) -> Result<Option<T>> {
         let Self {
-            hop, hub, far,
+            hop,
+            hub,
+            far,
             ledger,
             host,
             fetched,
@@ -246,9 +256,12 @@ pub(super) async fn stage(&self, work: Work, job: String, files: Vec<Entry>) -> 
         let span = tracing::Span::current();
         let called = spawn_blocking(move || -> Result<T> {
             let _held = (fetched, turn);
-            let hub = hub.location(&work.cancel)?; let is_pull = hop.is_from_nodes() || hop == Hop::BucketToDriver;
+            let hub = hub.location(&work.cancel)?;
+            let is_pull = hop.is_from_nodes() || hop == Hop::BucketToDriver;
             let (source, destination) = if is_pull {
-                (&far_end, &hub) } else { (&hub, &far_end)
+                (&far_end, &hub)
+            } else {
+                (&hub, &far_end)
             };
             let pass = work.between(source, destination, ledger.of(destination)?);
             if let Far::Bucket(bucket) = &far {

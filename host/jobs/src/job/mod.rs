@@ -24,12 +24,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nodeferry_sync::{Fanout, Peers};
 use nodeferry_base::state::{Record, private_folder};
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::Cluster;
 use nodeferry_runtime::{NodeId, Policy};
 use nodeferry_sync::Location;
+use nodeferry_sync::{Fanout, Peers};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell, RwLock};
 use tokio::task::JoinHandle;
@@ -81,11 +81,11 @@ pub(crate) struct Job {
     state: Arc<Mutex<JobState>>,
     lanes: Mutex<BTreeMap<LaneId, Arc<Lane>>>,
     root: Hub,
-/// Brings together the passes that send the root to several nodes.
-fanout: Fanout,
-/// The nodes that are listed, if they share the root. None once that has changed.
-peers: Mutex<Option<Peers>>,
-/// The ledger of the root, for nodes that share it.
+    /// Brings together the passes that send the root to several nodes.
+    fanout: Fanout,
+    /// The nodes that are listed, if they share the root. None once that has changed.
+    peers: Mutex<Option<Peers>>,
+    /// The ledger of the root, for nodes that share it.
     ledger: Arc<LazyLedger>,
 
     mailbox: Mutex<Mailbox>,
@@ -150,15 +150,27 @@ impl Job {
                 .as_bytes(),
         );
         let mut record = JobRecord::read(&file)?;
-        let root = Hub { path: plan.root.clone(), bucket: plan.hub_bucket.clone().map(|url| host.bucket(url)).transpose()? };
-record.retain_folders(|folder| root.bucket.is_some() || Location::driver(plan.root.join(folder)).is_folder());
+        let root = Hub {
+            path: plan.root.clone(),
+            bucket: plan
+                .hub_bucket
+                .clone()
+                .map(|url| host.bucket(url))
+                .transpose()?,
+        };
+        record.retain_folders(|folder| {
+            root.bucket.is_some() || Location::driver(plan.root.join(folder)).is_folder()
+        });
         let rules = Rules::for_plan(record.holds.clone(), &plan)?;
         let job = Arc::new(Self {
             stop: context.halt.child_token(),
             context: Arc::clone(context),
             state: Arc::new(Mutex::new(JobState::new(Arc::clone(&plan), record, rules))),
             plan,
-            lanes: Mutex::default(), root, fanout: Fanout::default(), peers: Mutex::default(),
+            lanes: Mutex::default(),
+            root,
+            fanout: Fanout::default(),
+            peers: Mutex::default(),
             ledger: LazyLedger::new(host.state().ledgers()?),
             mailbox: Mutex::default(),
             policy_session: Default::default(),
@@ -314,7 +326,8 @@ record.retain_folders(|folder| root.bucket.is_some() || Location::driver(plan.ro
             (Arc::clone(&lane), self.lanes.lock().insert(id, lane))
         });
         self.peers.lock().take();
-if self.context.mode == Mode::Watch { for priority in Priority::ALL {
+        if self.context.mode == Mode::Watch {
+            for priority in Priority::ALL {
                 let serve = Arc::clone(self).serve(Arc::clone(&lane), priority);
                 tokio::spawn(
                     self.context

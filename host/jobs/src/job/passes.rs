@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use nodeferry_sync::Peers;
 use nodeferry_base::Result;
 use nodeferry_cluster::work::{Work, copied_before};
 use nodeferry_runtime::policy::Hop;
-use nodeferry_sync::{Cancel, NodeIdentity, RelativePath, Summary};
+use nodeferry_sync::Peers;
+use nodeferry_sync::{Cancel, RelativePath, Summary};
 
 use super::Job;
 use super::lane::Lane;
@@ -88,9 +88,13 @@ impl Job {
         };
         self.load_catalog().await;
         let mut copying = work(occasion);
-        if occasion == Occasion::Policy { copying.scope.seen = lane.seen.clone(); }
-if lane.id.hop == Hop::DriverToNode && self.plan.depth_of_nodes() == 0 { copying.options.fanout = Some(self.fanout.seat()); }
-let gathers_parts = self.plan.gathers_parts();
+        if occasion == Occasion::Policy {
+            copying.scope.seen = lane.seen.clone();
+        }
+        if lane.id.hop == Hop::DriverToNode && self.plan.depth_of_nodes() == 0 {
+            copying.options.fanout = Some(self.fanout.seat());
+        }
+        let gathers_parts = self.plan.gathers_parts();
         if gathers_parts && lane.id.hop == Hop::DriverToBucket {
             let within = self.read(|state, _| state.series_to_upload(&copying.scope));
             JobState::withhold_partial(self.series(&within).await?, &mut copying.scope);
@@ -218,8 +222,16 @@ let gathers_parts = self.plan.gathers_parts();
         } else if self.plan.depth_of_nodes() > 0 {
             return Some(lane.link.identity().into_iter().collect());
         }
-        let listed = || self.listed_lanes().into_iter().filter_map(|peer| peer.link.identity());
-        let peers = self.peers.lock().get_or_insert_with(|| listed().collect()).clone();
+        let listed = || {
+            self.listed_lanes()
+                .into_iter()
+                .filter_map(|peer| peer.link.identity())
+        };
+        let peers = self
+            .peers
+            .lock()
+            .get_or_insert_with(|| listed().collect())
+            .clone();
         // A node that is leaving is no longer listed.
         let own = lane.link.identity().filter(|own| !peers.contains(own));
         Some(own.map_or(peers, |own| listed().chain([own]).collect()))

@@ -2,20 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nodeferry_sync::Cancel;
 use futures::future::try_join_all;
 use nodeferry_base::{Error, Result};
 use nodeferry_runtime::policy::{self, Place};
+use nodeferry_sync::Cancel;
 use nodeferry_sync::{RelativePath, Summary};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use super::hub::Hub;
 use super::Job;
+use super::hub::Hub;
 use super::lane::Lane;
 use crate::paths::Paths;
 use crate::state::JobState;
@@ -149,14 +148,18 @@ impl Job {
 
 /// Leaves out the paths that a link in the same folder leads to or into, as `best` does.
 fn without_linked(root: &Hub, mut paths: BTreeSet<RelativePath>) -> Result<BTreeSet<RelativePath>> {
-let cancel = Cancel::new(); let root = root.location(&cancel)?;
+    let cancel = Cancel::new();
+    let root = root.location(&cancel)?;
     let parents: BTreeSet<_> = paths.iter().map(RelativePath::parent).collect();
     for parent in parents {
         let folder = parent
             .as_ref()
             .map_or_else(|| root.clone(), |parent| root.join(parent.as_path()));
-        for target in folder.link_targets(&cancel)?
-        {
+        for target in folder.link_targets(&cancel)? {
             let is_named =
                 |path: &RelativePath| target.iter().any(|name| name.as_bytes() == path.name());
-            paths.retain(|path| path.parent() != parent || !is_named(path)); } } Ok(paths) }
+            paths.retain(|path| path.parent() != parent || !is_named(path));
+        }
+    }
+    Ok(paths)
+}

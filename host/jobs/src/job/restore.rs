@@ -1,10 +1,11 @@
 //! Gives a job's nodes its newest whole checkpoints.
 
+use nodeferry_cluster::checkpoints::Check;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use nodeferry_base::jittered;
 use futures::future::join_all;
+use nodeferry_base::jittered;
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::checkpoints::{Committed, Delivered, Restored, Verified};
 use nodeferry_cluster::place::{Nodes, Place};
@@ -143,31 +144,29 @@ impl Job {
     async fn restore_to(&self, lanes: &[Arc<Lane>], licence: Licence) -> Result<Restored> {
         let cluster = &self.context.cluster;
         let cancel = Cancel::new();
-        let verified = Verified::find(
-            &self.plan.config.checkpoint_places(),
-            cluster.host(),
-            None,
-            &cancel,
-        )
-        .await?;
-        let deliver = async |lane: &Arc<Lane>| {
-            let delivered = self.deliver(lane, &verified, licence, &cancel).await;
-            let failed = |error: Error| Delivered {
-                error: Some(error.to_string()),
-                ..Delivered::default()
+        let places = self.plan.config.checkpoint_places();
+        let mut check = Check::OnArrival;
+        loop {
+            let verified = Verified::find(&places, check, cluster.host(), None, &cancel).await?;
+            let deliver = async |lane: &Arc<Lane>| {
+                let delivered = self.deliver(lane, &verified, licence, &cancel).await;
+                let failed = |error: Error| Delivered {
+                    error: Some(error.to_string()),
+                    ..Delivered::default()
+                };
+                Delivered {
+                    node: Some(lane.link.name()),
+                    ..delivered.unwrap_or_else(failed)
+                }
             };
-            Delivered {
-                node: Some(lane.link.name()),
-                ..delivered.unwrap_or_else(failed)
+            let has_any = verified.checkpoints().next().is_some();
+            let transfers = join_all(lanes.iter().filter(|_| has_any).map(deliver)).await;
+            let job = Some(self.plan.name().to_owned());
+            match verified.conclude(transfers) {
+                Some(restored) => return Ok(Restored { job, ..restored }),
+                None => check = Check::OnDriver,
             }
-        };
-        let has_any = verified.checkpoints().next().is_some();
-        let transfers = join_all(lanes.iter().filter(|_| has_any).map(deliver)).await;
-        Ok(Restored {
-            job: Some(self.plan.name().to_owned()),
-            transfers,
-            ..verified.report()
-        })
+        }
     }
 
     async fn deliver(

@@ -31,9 +31,14 @@ impl Job {
             return Ok(());
         };
         let hop = self.plan.first_hop();
-        let mut joining: BTreeMap<_, _> = members.iter().map(|member| (&member.node.id, member)).collect();
+        let mut joining: BTreeMap<_, _> = members
+            .iter()
+            .map(|member| (&member.node.id, member))
+            .collect();
         for lane in self.lanes() {
-            let Far::Node { member, .. } = &lane.link.far else { continue; };
+            let Far::Node { member, .. } = &lane.link.far else {
+                continue;
+            };
             match joining.get(&member.node.id) {
                 Some(listed) if Arc::ptr_eq(member, listed) => _ = joining.remove(&member.node.id),
                 listed => self.let_go(&lane, listed.is_some()),
@@ -59,7 +64,9 @@ impl Job {
             let key = self.open_lane(
                 id,
                 Link {
-                    hop, hub, far,
+                    hop,
+                    hub,
+                    far,
                     ledger,
                     host: Arc::clone(self.context.cluster.host()),
                     fetched: None,
@@ -83,7 +90,8 @@ impl Job {
             return;
         };
         if let Some(before) = self.update(|state, now| state.node_unlisted(lane.key, now)) {
-            self.peers.lock().take(); lane.following.lock().take();
+            self.peers.lock().take();
+            lane.following.lock().take();
             if matches!(&lane.link.far, Far::Node { member, .. } if member.is_borrowed()) {
                 lane.stop.cancel();
             }

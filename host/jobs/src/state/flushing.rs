@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use nodeferry_cluster::place::Nodes;
 use nodeferry_runtime::NodeId;
-use nodeferry_runtime::policy::Hop;
 use nodeferry_sync::Incarnation;
 
 use super::accounts::Finding;
@@ -95,8 +94,8 @@ impl JobState {
     /// one that takes nothing more is no failure.
     pub(crate) fn counts_in_flush(&self, key: LaneKey, flushed: &Flushed) -> bool {
         let lane = self.lane(key);
-        let has_ended = lane.presence == Presence::Departed
-            || (!lane.is_listed() && lane.id.hop.is_to_nodes());
+        let has_ended =
+            lane.presence == Presence::Departed || (!lane.is_listed() && lane.id.hop.is_to_nodes());
         !has_ended || (flushed.error.is_none() && !flushed.source_missing)
     }
 
@@ -114,8 +113,7 @@ impl JobState {
 
     /// Returns the lanes that the accounts have yet to hear of, each with the first life of its source.
     pub(crate) fn take_unaccounted(&mut self) -> Vec<(LaneKey, Option<Incarnation>)> {
-        let is_new =
-            |lane: &super::LaneState| lane.id.hop.is_from_nodes() && !lane.is_accounted;
+        let is_new = |lane: &super::LaneState| lane.id.hop.is_from_nodes() && !lane.is_accounted;
         let new: Vec<_> = self
             .lanes()
             .filter(|(_, lane)| is_new(lane))

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use nodeferry_base::Error;
 use nodeferry_cluster::checkpoints::{Committed, step};
-use nodeferry_runtime::policy::Hop;
 use nodeferry_sync::{Change, ChangeKind, Patterns, Recognizer, RelativePath, Summary};
 
 use super::passes::PassResult;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use nodeferry_sync::is_log;
 use nodeferry_base::Error;
+use nodeferry_sync::is_log;
 use nodeferry_sync::{Change, ChangeKind, RelativePath};
 
 use super::outstanding::Outstanding;
@@ -35,7 +35,7 @@ impl JobState {
     /// The watcher has reported `paths`, and has described those that are `files`.
     ///
     /// A log that was written to is outstanding, with no look to confirm it, and so is a file that was edited for the
-/// nodes. One inside a checkpoint gets
+    /// nodes. One inside a checkpoint gets
     /// a look all the same: false news there would make a finished folder seem to be in mid-save.
     pub(crate) fn touched(
         &mut self,
@@ -46,7 +46,11 @@ impl JobState {
     ) {
         let is_trusted = self.lane(key).is_surveyed && !self.lane(key).look_failed;
         let is_edit = self.lane(key).id.hop.is_to_nodes();
-files.retain(|file| { is_trusted && (is_edit || is_log(&file.path)) && self.in_root(key, &file.path)
+        files.retain(|file| {
+            is_trusted
+                && (is_edit || is_log(&file.path))
+                && self
+                    .in_root(key, &file.path)
                     .is_some_and(|path| self.checkpoint_around(&path).is_none())
         });
         if let Paths::Only(paths) = &mut paths {

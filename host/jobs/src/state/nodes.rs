@@ -2,7 +2,7 @@
 
 use nodeferry_base::Error;
 use nodeferry_runtime::NodeId;
-use nodeferry_runtime::policy::{self, Hop};
+use nodeferry_runtime::policy::{self};
 
 use super::lane::Presence;
 use super::sightings::Mark;

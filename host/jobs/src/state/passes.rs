@@ -141,7 +141,10 @@ impl JobState {
         now: Now,
     ) {
         let is_upload = self.lane(key).id.hop == Hop::NodeToBucket;
-let queue = self.lane_mut(key).queue(priority); match &result.error { None if is_upload => queue.uploaded(now.steady), None => queue.succeeded(!result.changed_anything(), now.steady),
+        let queue = self.lane_mut(key).queue(priority);
+        match &result.error {
+            None if is_upload => queue.uploaded(now.steady),
+            None => queue.succeeded(!result.changed_anything(), now.steady),
             Some(error) => {
                 queue.failed(request, error.code() != Code::Incomplete, now.steady);
                 self.effects.push(Effect::Serve(key, priority));

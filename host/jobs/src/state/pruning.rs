@@ -251,7 +251,7 @@ impl JobState {
         summary: Summary,
     ) {
         let is_pruned_in_root = places.contains(&self.plan.hub_place());
-if is_pruned_in_root {
+        if is_pruned_in_root {
             self.whole.retain(|folder, _| !paths.contains(folder));
         }
         if is_pruned_in_root && summary.warnings.is_empty() {
@@ -284,7 +284,9 @@ fn ends(hop: Hop) -> [(Side, Place); 2] {
     let (source, destination) = match hop {
         Hop::NodeToDriver => (Place::Node, Place::Driver),
         Hop::DriverToNode => (Place::Driver, Place::Node),
-        Hop::NodeToBucket => (Place::Node, Place::Bucket), Hop::BucketToNode => (Place::Bucket, Place::Node), Hop::DriverToBucket => (Place::Driver, Place::Bucket),
+        Hop::NodeToBucket => (Place::Node, Place::Bucket),
+        Hop::BucketToNode => (Place::Bucket, Place::Node),
+        Hop::DriverToBucket => (Place::Driver, Place::Bucket),
         Hop::BucketToDriver => (Place::Bucket, Place::Driver),
     };
     [(Side::Source, source), (Side::Destination, destination)]

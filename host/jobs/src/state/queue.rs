@@ -130,9 +130,12 @@ impl Queue {
     }
 
     /// A pass from a node to a bucket has succeeded.
-pub(crate) fn uploaded(&mut self, now: Instant) { self.failures_in_a_row = 0; self.paused_until = Some(now + REST_AFTER_UPLOAD); }
+    pub(crate) fn uploaded(&mut self, now: Instant) {
+        self.failures_in_a_row = 0;
+        self.paused_until = Some(now + REST_AFTER_UPLOAD);
+    }
 
-/// An outage pauses the whole queue. A fault of some paths does not.
+    /// An outage pauses the whole queue. A fault of some paths does not.
     pub(crate) fn failed(&mut self, mut request: PassRequest, is_outage: bool, now: Instant) {
         request.failures = request.failures.saturating_add(1);
         if let Some((earlier, _)) = self.failed.take() {

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import posixpath
+import select
 import shutil
 import ssl
 import time
@@ -22,6 +24,8 @@ from pyarrow.fs import FileInfo, FileSelector, FileSystemHandler, FileType
 _PATIENCE_SECONDS = 15
 _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 300
+# Well before the driver would close an idle connection.
+_IDLE_SECONDS = 2
 # A smaller file is sent in one piece.
 _BUFFER = 8 << 20
 _TYPES = {"file": FileType.File, "folder": FileType.Directory}
@@ -29,17 +33,34 @@ _ERRORS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 
 
 class Share:
-    """The driver's listener. Each request has a connection of its own, so threads share nothing."""
+    """The driver's listener. A connection serves one request at a time, and is then used again."""
 
     def __init__(self, host: str, port: int, certificate: str, token: str) -> None:
         self.host, self.port, self._certificate, self._token = host, port, certificate, token
+        #: Each with the process that opened it, and the end of its last request.
+        self._idle: list[tuple[HTTPSConnection, int, float]] = []
+
+    def __reduce__(self) -> tuple[type[Share], tuple[str, int, str, str]]:
+        return Share, (self.host, self.port, self._certificate, self._token)
 
     @contextmanager
     def ask(
         self, method: str, route: str, body: bytes | None = None, **query: str
     ) -> Iterator[HTTPResponse]:
-        with closing(self.send(method, route, query, {}, body)) as connection:
-            yield self.reply(connection)
+        connection = self.send(method, route, query, {}, body)
+        reply = self.reply(connection)
+        try:
+            yield reply
+        finally:
+            self.release(connection, reply)
+
+    def release(self, connection: HTTPSConnection, reply: HTTPResponse) -> None:
+        """Keeps the connection, if all of the reply has been read."""
+        if connection.sock and (reply.isclosed() or reply.length == 0):
+            reply.close()
+            self._idle.append((connection, os.getpid(), time.monotonic()))
+        else:
+            connection.close()
 
     def send(
         self,
@@ -52,7 +73,7 @@ class Share:
         headers = {"Authorization": f"Bearer {self._token}", **headers}
         if method == "POST":
             headers["Content-Type"] = "application/json"
-        connection = self._connect()
+        connection = self._take_idle() or self._connect()
         # A refusal can come before the body is sent, and is then waiting to be read.
         with suppress(OSError):
             connection.request(method, f"/v1/{route}?{urlencode(query)}", body, headers)
@@ -63,13 +84,28 @@ class Share:
             reply = connection.getresponse()
             problem = json.load(reply)["error"] if reply.status >= 300 else None
         except (OSError, HTTPException) as error:
+            connection.close()
             raise self.lost(error) from error
         if problem:
+            connection.close()
             raise _ERRORS.get(reply.status, OSError)(f"on the driver: {problem['message']}")
         return reply
 
     def lost(self, why: object) -> ConnectionError:
         return ConnectionError(f"the driver's storage at {self} went away in mid-request ({why})")
+
+    def _take_idle(self) -> HTTPSConnection | None:
+        with suppress(IndexError):
+            while True:
+                connection, owner, since = self._idle.pop()
+                # One that the driver has closed can be read.
+                closed = select.poll()
+                closed.register(connection.sock, select.POLLIN)
+                is_fresh = time.monotonic() - since < _IDLE_SECONDS and not closed.poll(0)
+                if is_fresh and owner == os.getpid():
+                    return connection
+                connection.close()
+        return None
 
     def _connect(self) -> HTTPSConnection:
         # The one certificate is all that is trusted, so its name adds nothing.
@@ -251,12 +287,14 @@ class _Reader(io.RawIOBase):
 
     def _request(self, headers: Mapping[str, str]) -> None:
         self._hang_up()
-        self._connection = self._share.send("GET", "files", {"path": self._path}, headers)
-        self._reply = self._share.reply(self._connection)
+        connection = self._share.send("GET", "files", {"path": self._path}, headers)
+        self._reply = self._share.reply(connection)
+        self._connection = connection
 
     def _hang_up(self) -> None:
         if self._connection:
-            self._connection.close()
+            self._share.release(self._connection, self._reply)
+            self._connection = None
 
 
 class _Writer:

@@ -54,7 +54,9 @@ pub(super) fn paths(texts: &[String]) -> Result<Vec<JobPath>, Failure> {
 
 fn transfer(transfer: wit::Transfer, job: &Job) -> Result<Transfer, Failure> {
     let hop = match transfer.hop {
-        wit::Hop::NodeToDriver if job.hops.contains(&Hop::NodeToBucket) => Hop::NodeToBucket, wit::Hop::DriverToNode if job.hops.contains(&Hop::BucketToNode) => Hop::BucketToNode, wit::Hop::NodeToDriver => Hop::NodeToDriver,
+        wit::Hop::NodeToDriver if job.hops.contains(&Hop::NodeToBucket) => Hop::NodeToBucket,
+        wit::Hop::DriverToNode if job.hops.contains(&Hop::BucketToNode) => Hop::BucketToNode,
+        wit::Hop::NodeToDriver => Hop::NodeToDriver,
         wit::Hop::DriverToNode => Hop::DriverToNode,
         wit::Hop::DriverToBucket => Hop::DriverToBucket,
         wit::Hop::BucketToDriver => Hop::BucketToDriver,

@@ -53,7 +53,8 @@ pub(super) fn event(event: &Event) -> wit::Event {
 fn hop(hop: Hop) -> wit::Hop {
     match hop {
         // To a policy, a bucket that takes the driver's place is the driver.
-Hop::NodeToDriver | Hop::NodeToBucket => wit::Hop::NodeToDriver, Hop::DriverToNode | Hop::BucketToNode => wit::Hop::DriverToNode,
+        Hop::NodeToDriver | Hop::NodeToBucket => wit::Hop::NodeToDriver,
+        Hop::DriverToNode | Hop::BucketToNode => wit::Hop::DriverToNode,
         Hop::DriverToBucket => wit::Hop::DriverToBucket,
         Hop::BucketToDriver => wit::Hop::BucketToDriver,
     }

@@ -14,12 +14,20 @@ pub enum Hop {
     NodeToDriver,
     DriverToNode,
     DriverToBucket,
-    BucketToDriver, NodeToBucket, BucketToNode, }
+    BucketToDriver,
+    NodeToBucket,
+    BucketToNode,
+}
 
 impl Hop {
-pub fn is_from_nodes(self) -> bool { matches!(self, Self::NodeToDriver | Self::NodeToBucket) }
+    pub fn is_from_nodes(self) -> bool {
+        matches!(self, Self::NodeToDriver | Self::NodeToBucket)
+    }
 
-pub fn is_to_nodes(self) -> bool { matches!(self, Self::DriverToNode | Self::BucketToNode) } }
+    pub fn is_to_nodes(self) -> bool {
+        matches!(self, Self::DriverToNode | Self::BucketToNode)
+    }
+}
 
 impl fmt::Display for Hop {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -27,7 +35,9 @@ impl fmt::Display for Hop {
             Self::NodeToDriver => "node-to-driver",
             Self::DriverToNode => "driver-to-node",
             Self::DriverToBucket => "driver-to-bucket",
-            Self::BucketToDriver => "bucket-to-driver", Self::NodeToBucket => "node-to-bucket", Self::BucketToNode => "bucket-to-node",
+            Self::BucketToDriver => "bucket-to-driver",
+            Self::NodeToBucket => "node-to-bucket",
+            Self::BucketToNode => "bucket-to-node",
         })
     }
 }

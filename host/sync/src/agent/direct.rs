@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::Agent;
 use super::way::{RESPITE, Way};
 use crate::wire::direct::{Dialer, Patience, Ticket};
-use crate::{Cancel, Channel, ChannelKind, Error, Result};
+use crate::{Cancel, Channel, ChannelKind, Result};
 
 /// Dropping it makes the agent stop listening.
 pub(crate) struct DirectRoute {
@@ -27,11 +27,14 @@ impl Agent {
     /// Returns the route, which may still be opening. If it `is_required`, an earlier failure does not count.
     pub(crate) fn direct_route(&self, is_required: bool) -> Arc<DirectRoute> {
         let mut kept = self.ways.direct.lock();
-        kept.take_if(|route| route.way.is_closed_for(if is_required { Duration::ZERO } else { RESPITE }));
-        kept.get_or_insert_with(|| Arc::new(DirectRoute::start(self.clone()))).clone()
+        kept.take_if(|route| {
+            route
+                .way
+                .is_closed_for(if is_required { Duration::ZERO } else { RESPITE })
+        });
+        kept.get_or_insert_with(|| Arc::new(DirectRoute::start(self.clone())))
+            .clone()
     }
-
-    
 }
 
 impl DirectRoute {
@@ -99,8 +102,16 @@ fn keep_open(agent: Agent, way: &Way<Arc<Opened>>, closed: &Cancel) -> Result<()
     });
     let dialed = ticket.and_then(|ticket| ticket.redeem(Patience::OF_HOST));
     let (dialer, first) = dialed.map_err(|cause| printable(cause.to_string().as_bytes()))?;
-    way.open(Arc::new(Opened { dialer, spare: Mutex::new(Some(first)) }));
+    way.open(Arc::new(Opened {
+        dialer,
+        spare: Mutex::new(Some(first)),
+    }));
     // A frozen agent's kernel keeps its sockets alive. Only exec's heartbeats can tell.
-    let ended = listening.ok_or("the agent was never asked")?.receive::<bool>();
-    Err(ended.err().map(|error| error.to_string()).unwrap_or_default())
+    let ended = listening
+        .ok_or("the agent was never asked")?
+        .receive::<bool>();
+    Err(ended
+        .err()
+        .map(|error| error.to_string())
+        .unwrap_or_default())
 }

@@ -36,7 +36,8 @@ struct Ways {
 /// Clones share one connection. When the last is dropped it closes, and the agent exits.
 #[derive(Clone)]
 pub struct Agent {
-    mux: Arc<Mux>, ways: Arc<Ways>,
+    mux: Arc<Mux>,
+    ways: Arc<Ways>,
     pub(crate) direct_addresses: Arc<[IpAddr]>,
 }
 
@@ -54,7 +55,8 @@ impl Agent {
         greeting::send(&mut writer)?;
         let mux = Mux::start(Role::Host, reader, writer).map_err(Error::lost)?;
         Ok(Self {
-            mux: Arc::new(mux), ways: Arc::default(),
+            mux: Arc::new(mux),
+            ways: Arc::default(),
             direct_addresses: direct_addresses.into(),
         })
     }
@@ -63,30 +65,45 @@ impl Agent {
         self.mux.is_alive()
     }
 
-    pub(crate) fn round_trip(&self) -> Duration { self.mux.round_trip() }
+    pub(crate) fn round_trip(&self) -> Duration {
+        self.mux.round_trip()
+    }
 
-pub(crate) fn is_far(&self) -> bool { self.mux.is_far() }
+    pub(crate) fn is_far(&self) -> bool {
+        self.mux.is_far()
+    }
 
-/// Returns the node's own way to a store, which may still be opening.
-pub(crate) fn way_to(&self, store: StoreAddress) -> Arc<Way<()>> {
-let mut stores = self.ways.stores.lock();
-stores.retain(|_, way| !way.is_closed_for(RESPITE));
-let way = stores.entry(store.origin.clone()).or_insert_with(|| {
-let channel = self.open(ChannelKind::Probe(store));
-Way::start(move |way| {
-let probed = channel.and_then(|mut channel| channel.flush().and_then(|()| channel.answer()));
-probed.map(|()| way.open(())).map_err(|error| error.to_string())
-}) });
-way.clone()
-}
+    /// Returns the node's own way to a store, which may still be opening.
+    pub(crate) fn way_to(&self, store: StoreAddress) -> Arc<Way<()>> {
+        let mut stores = self.ways.stores.lock();
+        stores.retain(|_, way| !way.is_closed_for(RESPITE));
+        let way = stores.entry(store.origin.clone()).or_insert_with(|| {
+            let channel = self.open(ChannelKind::Probe(store));
+            Way::start(move |way| {
+                let probed =
+                    channel.and_then(|mut channel| channel.flush().and_then(|()| channel.answer()));
+                probed
+                    .map(|()| way.open(()))
+                    .map_err(|error| error.to_string())
+            })
+        });
+        way.clone()
+    }
 
-pub(crate) fn may_reach_peers(&self) -> bool {
-!self.direct_addresses.is_empty() && self.ways.cut_off.lock().is_none_or(|time| time.elapsed() > RESPITE)
-}
+    pub(crate) fn may_reach_peers(&self) -> bool {
+        !self.direct_addresses.is_empty()
+            && self
+                .ways
+                .cut_off
+                .lock()
+                .is_none_or(|time| time.elapsed() > RESPITE)
+    }
 
-pub(crate) fn note_cut_off(&self) { *self.ways.cut_off.lock() = Some(Instant::now()); }
+    pub(crate) fn note_cut_off(&self) {
+        *self.ways.cut_off.lock() = Some(Instant::now());
+    }
 
-/// Opens a channel without waiting for the agent. The request goes out with the first flush.
+    /// Opens a channel without waiting for the agent. The request goes out with the first flush.
     pub fn open(&self, request: ChannelKind) -> Result<Channel> {
         let mut channel = Channel::new(Arc::new(self.mux.open()));
         channel.send(&request)?;

@@ -33,7 +33,10 @@ pub(super) struct Stripes {
 impl Agent {
     /// Says how to get more connections, should the node turn out to be far away.
     #[must_use]
-    pub fn with_stripes(self, start: impl Fn() -> Option<Connection> + Send + Sync + 'static) -> Self {
+    pub fn with_stripes(
+        self,
+        start: impl Fn() -> Option<Connection> + Send + Sync + 'static,
+    ) -> Self {
         *self.ways.stripes.starter.lock() = Some(Box::new(start));
         self
     }
@@ -47,9 +50,9 @@ impl Agent {
         let mut slots = slots.lock();
         slots.extend(std::iter::from_fn(|| OF_PROCESS.try_take()).take(STRIPES));
         let count = slots.len();
-        let invited = Invitation::new().map_err(Error::lost).and_then(|invitation| {
-            Ok((invitation, self.open(ChannelKind::Stripes(invitation))?))
-        });
+        let invited = Invitation::new()
+            .map_err(Error::lost)
+            .and_then(|invitation| Ok((invitation, self.open(ChannelKind::Stripes(invitation))?)));
         if let Ok((invitation, listening)) = invited {
             // Weak, since a start that hangs must not keep the connection open.
             let mux = Arc::downgrade(&self.mux);
@@ -59,7 +62,13 @@ impl Agent {
     }
 }
 
-fn add_all(mux: &Weak<Mux>, invitation: Invitation, mut listening: Channel, start: &Starter, count: usize) -> Result<()> {
+fn add_all(
+    mux: &Weak<Mux>,
+    invitation: Invitation,
+    mut listening: Channel,
+    start: &Starter,
+    count: usize,
+) -> Result<()> {
     listening.flush()?;
     listening.answer::<()>()?;
     let add = || {

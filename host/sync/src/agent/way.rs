@@ -23,7 +23,9 @@ enum State<T> {
 
 impl<T: Clone + Send + 'static> Way<T> {
     /// Runs `open` on a thread of its own. An error closes the way, even if it was open by then.
-    pub(super) fn start(open: impl FnOnce(&Self) -> Result<(), String> + Send + 'static) -> Arc<Self> {
+    pub(super) fn start(
+        open: impl FnOnce(&Self) -> Result<(), String> + Send + 'static,
+    ) -> Arc<Self> {
         let way = Arc::new(Self {
             state: Mutex::new(State::Opening),
             changed: Condvar::new(),
@@ -42,7 +44,10 @@ impl<T: Clone + Send + 'static> Way<T> {
     }
 
     pub(crate) fn close(&self, cause: String) {
-        self.set(State::Closed { cause, since: Instant::now() });
+        self.set(State::Closed {
+            cause,
+            since: Instant::now(),
+        });
     }
 
     fn set(&self, new: State<T>) {
@@ -72,7 +77,11 @@ impl<T: Clone + Send + 'static> Way<T> {
     /// Waits while it is opening, for at most `patience`. Returns why it is closed, if it is.
     pub(crate) fn wait(&self, patience: Duration) -> Option<String> {
         let mut state = self.state.lock();
-        self.changed.wait_while_for(&mut state, |state| matches!(state, State::Opening), patience);
+        self.changed.wait_while_for(
+            &mut state,
+            |state| matches!(state, State::Opening),
+            patience,
+        );
         match &*state {
             State::Closed { cause, .. } => Some(cause.clone()),
             State::Opening | State::Open(_) => None,

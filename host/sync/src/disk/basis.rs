@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
-use crate::Reuse;
-use super::root::Root;
 use super::blocks::{self, MAX_BLOCKS, NO_BLOCK, RESUMABLE};
+use super::root::Root;
 use super::scratch::Temporary;
 use super::writer::Writer;
+use crate::Reuse;
 use crate::Status;
 use crate::wire::message::{Signature, Wanted};
 
@@ -18,8 +18,8 @@ pub(super) struct Basis {
     /// The old version, as it was when it was hashed.
     pub(super) old: Option<Status>,
     /// A file of another name that takes the place of the old version, as it was when it was hashed.
-pub(super) other: Option<(File, Status)>,
-pub(super) partial: Option<Temporary>,
+    pub(super) other: Option<(File, Status)>,
+    pub(super) partial: Option<Temporary>,
     /// Whether that is of no use to any other version of the source.
     pub(super) is_for_one_version: bool,
     /// The blocks of the signature that are in the partial file. The others are in the old version.
@@ -27,8 +27,15 @@ pub(super) partial: Option<Temporary>,
 }
 
 impl Basis {
-    pub(super) fn find(writer: &mut Writer, wanted: &Wanted, buffer: &mut Vec<u8>) -> io::Result<Self> {
-        let mut basis = Self { signature: Signature::empty_for(wanted.size), ..Self::default() };
+    pub(super) fn find(
+        writer: &mut Writer,
+        wanted: &Wanted,
+        buffer: &mut Vec<u8>,
+    ) -> io::Result<Self> {
+        let mut basis = Self {
+            signature: Signature::empty_for(wanted.size),
+            ..Self::default()
+        };
         let block_size = basis.signature.block_size();
         // A file that cannot be read is merely of no use.
         let old = match &wanted.reuse {
@@ -36,12 +43,20 @@ impl Basis {
             Reuse::Old { trusted } => {
                 let old = writer.live.open_file(&wanted.path).ok().flatten();
                 basis.old = old.as_ref().map(|(_, status)| *status);
-                basis.signature.trusted = basis.old.filter(|old| old.size > *trusted).map_or(0, |_| *trusted);
+                basis.signature.trusted = basis
+                    .old
+                    .filter(|old| old.size > *trusted)
+                    .map_or(0, |_| *trusted);
                 old
             }
             Reuse::Other(address, path) => {
-                let other = Root::existing(address).and_then(|root| root.cursor().open_file(path)).ok().flatten();
-                basis.other = other.as_ref().and_then(|(file, status)| Some((file.try_clone().ok()?, *status)));
+                let other = Root::existing(address)
+                    .and_then(|root| root.cursor().open_file(path))
+                    .ok()
+                    .flatten();
+                basis.other = other
+                    .as_ref()
+                    .and_then(|(file, status)| Some((file.try_clone().ok()?, *status)));
                 other.filter(|_| basis.other.is_some())
             }
         };
@@ -65,7 +80,9 @@ impl Basis {
                 old.as_ref().map(|(file, _)| file)
             };
             let block = offset..length.min(offset + block_size);
-            let digest = match holder.filter(|file| offset >= basis.signature.trusted && has_data(file, &block)) {
+            let digest = match holder
+                .filter(|file| offset >= basis.signature.trusted && has_data(file, &block))
+            {
                 Some(file) => blocks::digest_range(file, block, buffer)?,
                 None => None,
             };

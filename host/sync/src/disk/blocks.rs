@@ -36,24 +36,34 @@ impl Signature {
     }
 
     /// For a store: it takes the first `trusted` bytes of a file on trust, and ends with `rest`.
-pub fn of_end(wanted: &Wanted, trusted: u64, rest: &[u8]) -> Self {
-let mut signature = Self::empty_for(wanted.size);
-let block_size = signature.block_size();
-signature.blocks.resize((trusted / block_size) as usize, NO_BLOCK);
-signature.blocks.extend(rest.chunks(block_size as usize).map(digest));
-Self { length: trusted + rest.len() as u64, trusted, ..signature }
-}
+    pub fn of_end(wanted: &Wanted, trusted: u64, rest: &[u8]) -> Self {
+        let mut signature = Self::empty_for(wanted.size);
+        let block_size = signature.block_size();
+        signature
+            .blocks
+            .resize((trusted / block_size) as usize, NO_BLOCK);
+        signature
+            .blocks
+            .extend(rest.chunks(block_size as usize).map(digest));
+        Self {
+            length: trusted + rest.len() as u64,
+            trusted,
+            ..signature
+        }
+    }
 
-/// Returns how much of a log's copy to take on trust, so that only its end is compared with the source.
-pub(crate) fn trusted_of(old_size: u64, new_size: u64) -> u64 {
-const LEAST_COMPARED: u64 = 64 << 10;
-let signature = Self::empty_for(new_size);
-let block_size = signature.block_size();
-if old_size < RESUMABLE || old_size > new_size || new_size > block_size * MAX_BLOCKS { return 0; }
-(old_size - LEAST_COMPARED) / block_size * block_size
-}
+    /// Returns how much of a log's copy to take on trust, so that only its end is compared with the source.
+    pub(crate) fn trusted_of(old_size: u64, new_size: u64) -> u64 {
+        const LEAST_COMPARED: u64 = 64 << 10;
+        let signature = Self::empty_for(new_size);
+        let block_size = signature.block_size();
+        if old_size < RESUMABLE || old_size > new_size || new_size > block_size * MAX_BLOCKS {
+            return 0;
+        }
+        (old_size - LEAST_COMPARED) / block_size * block_size
+    }
 
-pub(crate) fn block_size(&self) -> u64 {
+    pub(crate) fn block_size(&self) -> u64 {
         SMALLEST_BLOCK << self.scale.min(MAX_SCALE)
     }
 

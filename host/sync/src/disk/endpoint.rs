@@ -1,7 +1,7 @@
 //! The endpoint for this machine's disk. The host has one for the driver, and the agent one for its node.
 
-use std::fs::File;
 use std::collections::HashMap;
+use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -9,7 +9,6 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustix::fs::AtFlags;
 
-use crate::{Header, Version};
 use super::address::Address;
 use super::basis::Basis;
 use super::destination::Destination;
@@ -24,6 +23,7 @@ use crate::wire::message::{
     Signature, Sink, Step, Target, Wanted,
 };
 use crate::{Entry, Error, ErrorKind, Incarnation, Kind, RelativePath, Result, Survey, Timestamp};
+use crate::{Header, Version};
 
 /// The destinations that are open, so that all the relays of a pass find the same one.
 #[derive(Clone, Default)]
@@ -45,17 +45,22 @@ impl DiskEndpoint {
             sessions,
             writer: None,
             bases: HashMap::new(),
-            buffer: Vec::new(), } }
+            buffer: Vec::new(),
+        }
+    }
 
-/// Returns what `read` would begin and end the file with, or else the outcome with which it would abandon it.
-pub(crate) fn describe(&self, order: &Order) -> Result<Result<(Header, Version), Outcome>> {
-read::describe(&mut Root::existing(&self.address)?.cursor(), order)
+    /// Returns what `read` would begin and end the file with, or else the outcome with which it would abandon it.
+    pub(crate) fn describe(&self, order: &Order) -> Result<Result<(Header, Version), Outcome>> {
+        read::describe(&mut Root::existing(&self.address)?.cursor(), order)
+    }
+
+    pub(crate) fn open(&self, path: &RelativePath) -> Result<File> {
+        let source = Root::existing(&self.address)?.cursor().open_source(path)?;
+        source
+            .map(|source| source.file)
+            .ok_or_else(|| Error::unreachable("the file has gone"))
+    }
 }
-
-pub(crate) fn open(&self, path: &RelativePath) -> Result<File> {
-let source = Root::existing(&self.address)?.cursor().open_source(path)?;
-source.map(|source| source.file).ok_or_else(|| Error::unreachable("the file has gone"))
-} }
 
 impl Endpoint for DiskEndpoint {
     fn kind(&mut self) -> Result<Option<Kind>> {

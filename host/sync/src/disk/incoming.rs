@@ -19,8 +19,9 @@ use crate::{Error, Result, Status};
 enum Stop {
     /// The old version is no longer the one that was hashed.
     Raced,
-/// It is not the file that its target describes.
-Damaged, Disk(io::Error),
+    /// It is not the file that its target describes.
+    Damaged,
+    Disk(io::Error),
 }
 
 impl<E: Into<io::Error>> From<E> for Stop {
@@ -69,8 +70,12 @@ impl Incoming {
                 Some((known, digest)) if known == length as usize => (length.into(), digest),
                 _ => return Err(Error::protocol("it named a block that was not offered")),
             },
-            Piece::Trusted { length } if (self.offset, length) == (0, self.basis.signature.trusted) => (length, NO_BLOCK),
-_ => return Err(Error::protocol("a piece is out of place")),
+            Piece::Trusted { length }
+                if (self.offset, length) == (0, self.basis.signature.trusted) =>
+            {
+                (length, NO_BLOCK)
+            }
+            _ => return Err(Error::protocol("a piece is out of place")),
         };
         if length == 0 || length > self.header.size - self.offset {
             return Err(Error::protocol("a file's pieces do not add up to its size"));
@@ -106,8 +111,9 @@ _ => return Err(Error::protocol("a piece is out of place")),
                 self.held = Some((range.start, data.to_vec()));
             }
             Piece::Data(data) => {
-                let whole_and_large =
-                    range.start == 0 && self.header.size >= RESUMABLE && self.basis.signature.length == 0;
+                let whole_and_large = range.start == 0
+                    && self.header.size >= RESUMABLE
+                    && self.basis.signature.length == 0;
                 let size = self.header.size;
                 let reserve = whole_and_large && !self.header.sparse;
                 let file = self.spill(writer)?;
@@ -172,7 +178,10 @@ _ => return Err(Error::protocol("a piece is out of place")),
         {
             Ok(outcome) => outcome,
             Err(Stop::Raced) => Outcome::Raced,
-Err(Stop::Damaged) => Outcome::Failed(Error::invalid(format!("\"{}\" is not what its record says", target.path))),
+            Err(Stop::Damaged) => Outcome::Failed(Error::invalid(format!(
+                "\"{}\" is not what its record says",
+                target.path
+            ))),
             Err(Stop::Disk(cause)) => Outcome::Failed(writer.error("write", &target.path, cause)),
         };
         self.abandon(true);
@@ -187,11 +196,13 @@ Err(Stop::Damaged) => Outcome::Failed(Error::invalid(format!("\"{}\" is not what
             ..
         } = self.header;
         let in_place = !writer.is_staged(&target.path);
-if let Some(hash) = target.hash {
-self.assemble(writer, target)?;
-if blocks::digest_range(self.spill(writer)?, 0..size, &mut Vec::new())? != Some(hash) { return Err(Stop::Damaged); }
-return self.install(writer, target);
-}
+        if let Some(hash) = target.hash {
+            self.assemble(writer, target)?;
+            if blocks::digest_range(self.spill(writer)?, 0..size, &mut Vec::new())? != Some(hash) {
+                return Err(Stop::Damaged);
+            }
+            return self.install(writer, target);
+        }
         if let Some(old) = self.basis.old.filter(|old| self.keeps_all_of(old)) {
             // With a second name, a change in place would also change a file that is not ours.
             let may_change = old.twin.is_none();
@@ -224,17 +235,18 @@ return self.install(writer, target);
         }
 
         self.assemble(writer, target)?;
-self.install(writer, target)
-}
+        self.install(writer, target)
+    }
 
-/// Completes the temporary file.
-fn assemble(&mut self, writer: &mut Writer, target: &Target) -> Result<(), Stop> {
-let size = self.header.size; self.spill(writer)?.set_len(size)?;
-self.copy_kept(writer, target)
-}
+    /// Completes the temporary file.
+    fn assemble(&mut self, writer: &mut Writer, target: &Target) -> Result<(), Stop> {
+        let size = self.header.size;
+        self.spill(writer)?.set_len(size)?;
+        self.copy_kept(writer, target)
+    }
 
-fn install(&mut self, writer: &mut Writer, target: &Target) -> Result<Outcome, Stop> {
-let Header { mode, modified, .. } = self.header;
+    fn install(&mut self, writer: &mut Writer, target: &Target) -> Result<Outcome, Stop> {
+        let Header { mode, modified, .. } = self.header;
         writer.before_replacing(&target.path, self.keep(target), &self.header)?;
         let temporary = self.temporary.take().ok_or(Stop::Raced)?;
         Ok(writer.install(temporary, target, mode, modified)?)
@@ -270,8 +282,11 @@ let Header { mode, modified, .. } = self.header;
 
     fn check_old(&self, file: &File) -> Result<(), Stop> {
         let current = Status::of(file)?.stamp();
-        let hashed = self.basis.old.or(self.basis.other.as_ref().map(|(_, status)| *status));
-if hashed.is_some_and(|old| old.stamp() == current) {
+        let hashed = self
+            .basis
+            .old
+            .or(self.basis.other.as_ref().map(|(_, status)| *status));
+        if hashed.is_some_and(|old| old.stamp() == current) {
             Ok(())
         } else {
             Err(Stop::Raced)
@@ -322,8 +337,11 @@ if hashed.is_some_and(|old| old.stamp() == current) {
         let Some(temporary) = self.temporary.as_ref().filter(|_| !self.kept.is_empty()) else {
             return Ok(());
         };
-        let old = match &self.basis.other { Some((other, _)) => other.try_clone()?, None => self.reopen_old(writer, target, OFlags::RDONLY)? };
-if self.header.size >= RESUMABLE && !self.header.sparse {
+        let old = match &self.basis.other {
+            Some((other, _)) => other.try_clone()?,
+            None => self.reopen_old(writer, target, OFlags::RDONLY)?,
+        };
+        if self.header.size >= RESUMABLE && !self.header.sparse {
             // A file system that shares blocks needs no room for them, so a lack of it is no failure yet.
             let _ = reserve_space(&temporary.file, self.header.size);
         }

@@ -22,15 +22,19 @@ enum Stop {
 }
 
 impl Stop {
-fn outcome(self, cursor: &Cursor, order: &Order) -> Result<Outcome> {
-Ok(match self {
-Self::Sink(error) => return Err(error),
-Self::Vanished => Outcome::Vanished,
-Self::Changed => Outcome::Raced,
-Self::Unfinished => Outcome::Unfinished,
-Self::Unopened(error) => Outcome::Failed(error),
-Self::Unreadable(cause) => Outcome::Failed(cursor.root().error("read", Some(&order.path), cause)),
-}) } }
+    fn outcome(self, cursor: &Cursor, order: &Order) -> Result<Outcome> {
+        Ok(match self {
+            Self::Sink(error) => return Err(error),
+            Self::Vanished => Outcome::Vanished,
+            Self::Changed => Outcome::Raced,
+            Self::Unfinished => Outcome::Unfinished,
+            Self::Unopened(error) => Outcome::Failed(error),
+            Self::Unreadable(cause) => {
+                Outcome::Failed(cursor.root().error("read", Some(&order.path), cause))
+            }
+        })
+    }
+}
 
 impl From<io::Error> for Stop {
     fn from(cause: io::Error) -> Self {
@@ -59,8 +63,13 @@ fn send_content(
 ) -> Result<(Digest, Version), Stop> {
     let (source, header, mut version) = open(cursor, order)?;
     let unknown = Signature::empty_for(header.size);
-    let is_of_use = order.signature.trusted == 0 || has_same_end(&source.file, &order.signature, buffer)?;
-    let signature = if is_of_use { &order.signature } else { &unknown };
+    let is_of_use =
+        order.signature.trusted == 0 || has_same_end(&source.file, &order.signature, buffer)?;
+    let signature = if is_of_use {
+        &order.signature
+    } else {
+        &unknown
+    };
     sink(Piece::Begin(header)).map_err(Stop::Sink)?;
     let digest = walk(&source.file, &header, signature, buffer, sink)?;
     if !source.is_settled() || Status::of(&source.file)?.stamp() != version.stamp {
@@ -77,17 +86,26 @@ fn send_content(
 }
 
 fn open(cursor: &mut Cursor, order: &Order) -> Result<(SourceFile, Header, Version), Stop> {
-    let source = cursor.open_source(&order.path).map_err(Stop::Unopened)?.ok_or(Stop::Vanished)?;
+    let source = cursor
+        .open_source(&order.path)
+        .map_err(Stop::Unopened)?
+        .ok_or(Stop::Vanished)?;
     let header = header_of(&source);
     if header.size < order.least_size && source.is_open_for_writing() {
         return Err(Stop::Unfinished);
     }
-    let version = Version { stamp: source.status.stamp(), certainty: source.certainty };
+    let version = Version {
+        stamp: source.status.stamp(),
+        certainty: source.certainty,
+    };
     Ok((source, header, version))
 }
 
 /// Returns what [`send_file`] would begin and end with, or else the outcome with which it would abandon the file.
-pub(super) fn describe(cursor: &mut Cursor, order: &Order) -> Result<Result<(Header, Version), Outcome>> {
+pub(super) fn describe(
+    cursor: &mut Cursor,
+    order: &Order,
+) -> Result<Result<(Header, Version), Outcome>> {
     match open(cursor, order) {
         Ok((_, header, version)) => Ok(Ok((header, version))),
         Err(stop) => stop.outcome(cursor, order).map(Err),
@@ -150,8 +168,12 @@ fn walk(
         sink(piece).map_err(Stop::Sink)
     };
     let mut offset = signature.trusted;
-if offset > header.size { return Err(Stop::Changed); } else if offset > 0 { emit(Piece::Trusted { length: offset }, offset as usize, NO_BLOCK)?; }
-while offset < header.size {
+    if offset > header.size {
+        return Err(Stop::Changed);
+    } else if offset > 0 {
+        emit(Piece::Trusted { length: offset }, offset as usize, NO_BLOCK)?;
+    }
+    while offset < header.size {
         if header.sparse {
             let data = blocks::next_data(file, offset)
                 .map_or(header.size, |data| data - data % block_size);

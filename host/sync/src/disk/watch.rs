@@ -14,18 +14,15 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::Survey;
 use super::address::Address;
 use super::file_system::FileSystem;
 use super::jail::Jailed;
 use super::root::Root;
 use super::scan::scan;
 use super::tree;
+use crate::Survey;
 use crate::cancel::Interrupt;
-use crate::{
-    Cancel, Entry, Error, Excludes, Kind, RelativePath, Result, Shape, Stamp, Status, Subtrees,
-    is_log,
-};
+use crate::{Cancel, Entry, Error, Excludes, RelativePath, Result, Shape, Stamp, Subtrees};
 
 /// Events that come this close together are reported together.
 const GATHER: Duration = Duration::from_millis(10);
@@ -141,14 +138,27 @@ impl LocalWatcher {
     fn describe(&self, paths: &Subtrees) -> Option<Report> {
         let mut cursor = Root::existing(&self.address).ok()?.cursor();
         let is_file = |path: &&RelativePath| matches!(cursor.stat(path), Ok(Some(stat)) if tree::is_file(&stat));
-        let files = paths.iter().filter(is_file).take(MOST_DESCRIBED).cloned().collect();
+        let files = paths
+            .iter()
+            .filter(is_file)
+            .take(MOST_DESCRIBED)
+            .cloned()
+            .collect();
         let mut entries = Vec::new();
         let survey = scan(&self.address, Some(&files), &self.excludes, &mut |found| {
             entries.extend(found);
             // A file may have become a large folder since.
-            if entries.len() > MOST_DESCRIBED * 4 { Err(Error::cancelled()) } else { Ok(()) }
+            if entries.len() > MOST_DESCRIBED * 4 {
+                Err(Error::cancelled())
+            } else {
+                Ok(())
+            }
         });
-        Some(Report::Paths { paths: paths.to_vec(), entries, survey: Box::new(survey.ok()?) })
+        Some(Report::Paths {
+            paths: paths.to_vec(),
+            entries,
+            survey: Box::new(survey.ok()?),
+        })
     }
 
     /// Sums the stamps of the whole tree, so that only a change costs the host a scan.

@@ -37,8 +37,8 @@ pub struct StoredObject {
     pub key: String,
     pub size: u64,
     pub tag: String,
-/// Its mode and time, if it is to be copied in parts. A copy in one request brings them along.
-pub metadata: Option<(Option<u32>, Option<Timestamp>)>,
+    /// Its mode and time, if it is to be copied in parts. A copy in one request brings them along.
+    pub metadata: Option<(Option<u32>, Option<Timestamp>)>,
 }
 
 /// An error of the kind `Unreachable` means that the host must carry the file after all.

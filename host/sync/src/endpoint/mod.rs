@@ -9,7 +9,9 @@ pub(crate) mod node;
 use std::ops::Range;
 use std::path::Path;
 
-pub use self::bypass::{Bypass, Download, PartUpload, SignedRequest, StoreAddress, StoredObject, Uploader};
+pub use self::bypass::{
+    Bypass, Download, PartUpload, SignedRequest, StoreAddress, StoredObject, Uploader,
+};
 use crate::cancel::Cancel;
 use crate::entry::{Entry, Kind, Timestamp};
 use crate::error::{Error, Result};
@@ -138,7 +140,7 @@ pub trait Endpoint: Send {
     fn read(&mut self, single: bool, files: Vec<Order>, sink: &mut Sink<'_>) -> Result<()>;
 
     /// Makes the location a destination. Endpoints that give the same session share it. Its failure may show only in
-/// the next call.
+    /// the next call.
     fn begin(&mut self, session: u64, manner: Manner) -> Result<()>;
 
     /// Takes the steps in order. A removal happens only if the path still has the expected version.
@@ -160,9 +162,11 @@ pub trait Endpoint: Send {
     fn finish(&mut self, finish: &Finish) -> Result<Vec<RelativePath>>;
 
     /// Returns a store's ways to move a file that spare the host its bytes.
-fn bypass(&mut self) -> Option<&mut dyn Bypass> { None }
+    fn bypass(&mut self) -> Option<&mut dyn Bypass> {
+        None
+    }
 
-/// Offers a limit on bandwidth. True if the endpoint holds its own requests to it.
+    /// Offers a limit on bandwidth. True if the endpoint holds its own requests to it.
     fn pace(&mut self, _throttle: &Throttle) -> bool {
         false
     }
@@ -185,8 +189,8 @@ pub trait Store: Send + Sync {
     /// Tells it from every other store, even one of the same name on another server.
     fn identity(&self) -> String;
 
-/// Returns where signed requests go.
-fn address(&self, cancel: &Cancel) -> Result<StoreAddress>;
+    /// Returns where signed requests go.
+    fn address(&self, cancel: &Cancel) -> Result<StoreAddress>;
 
     fn open(&self, key: &Path, cancel: &Cancel) -> Result<Box<dyn Endpoint>>;
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::Digest;
 use super::{Endpoint, Feed, Selection, one_for_each};
+use crate::Digest;
 use crate::entry::{Entry, Kind, Timestamp};
 use crate::error::Result;
 use crate::incarnation::Incarnation;
@@ -33,7 +33,10 @@ pub(crate) struct NodeEndpoint {
 
 impl NodeEndpoint {
     pub(crate) fn new(channel: Channel) -> Self {
-        Self { channel, unconfirmed: 0 }
+        Self {
+            channel,
+            unconfirmed: 0,
+        }
     }
 
     /// Returns the channel, once the next answer on it is to the last question.
@@ -70,7 +73,10 @@ impl NodeEndpoint {
             }
             // Every answer is read, even after a failure, or the next question would get one of these.
             let channel = self.confirmed()?;
-            let answered: Vec<_> = counts.into_iter().map(|count| one_for_each(channel.answer()?, count)).collect();
+            let answered: Vec<_> = counts
+                .into_iter()
+                .map(|count| one_for_each(channel.answer()?, count))
+                .collect();
             for batch in answered {
                 answers.extend(batch?);
             }
@@ -79,7 +85,11 @@ impl NodeEndpoint {
     }
 
     /// Has the agent write a file from a store, and tells `progress` of the bytes as they come.
-    pub(crate) fn fetch(&mut self, fetch: &Operation, progress: &mut dyn FnMut(u64)) -> Result<(Outcome, Digest)> {
+    pub(crate) fn fetch(
+        &mut self,
+        fetch: &Operation,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<(Outcome, Digest)> {
         self.channel.say(fetch)?;
         while let Some(bytes) = self.confirmed()?.receive()? {
             progress(bytes);
@@ -174,7 +184,8 @@ impl Endpoint for NodeEndpoint {
     }
 
     fn begin(&mut self, session: u64, manner: Manner) -> Result<()> {
-        self.unconfirmed += 1; self.channel.say(&Operation::Begin { session, manner })
+        self.unconfirmed += 1;
+        self.channel.say(&Operation::Begin { session, manner })
     }
 
     fn apply(&mut self, steps: &[Step]) -> Result<Vec<Outcome>> {
@@ -189,13 +200,15 @@ impl Endpoint for NodeEndpoint {
         let channel = &mut self.channel;
         let mut is_broken = channel.send(&Operation::Write(targets)).is_err();
         if !is_broken {
-            let fed = feed(&mut |piece| channel.send_piece(&piece).inspect_err(|_| is_broken = true));
+            let fed =
+                feed(&mut |piece| channel.send_piece(&piece).inspect_err(|_| is_broken = true));
             if !is_broken {
                 fed?;
             }
         }
         // A node that gives up says why before it closes the channel.
-        let _ = channel.flush(); self.confirmed()?.answer()
+        let _ = channel.flush();
+        self.confirmed()?.answer()
     }
 
     fn finish(&mut self, finish: &Finish) -> Result<Vec<RelativePath>> {
@@ -214,7 +227,8 @@ pub(crate) fn receive_files(
     sink: &mut Sink<'_>,
 ) -> Result<()> {
     while count > 0 {
-        let piece: Piece<'_> = channel.receive()?; count -= usize::from(piece.ends_file());
+        let piece: Piece<'_> = channel.receive()?;
+        count -= usize::from(piece.ends_file());
         sink(piece)?;
     }
     Ok(())

@@ -1,13 +1,13 @@
 //! The ledger's contents: for each path of a destination, what each source last did with it.
 
-use std::collections::hash_map::Entry as Place;
 use std::collections::HashMap;
+use std::collections::hash_map::Entry as Place;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::shares::Shares;
 use super::durability::Durability;
+use super::shares::Shares;
 use crate::wire::message::{Certainty, Digest, Version};
 use crate::{Entry, Incarnation, NodeIdentity, RelativePath, Stamp, Timestamp};
 
@@ -148,7 +148,9 @@ impl Edit {
 
 #[derive(Default)]
 pub(crate) struct Book {
-    sources: Vec<Origin>, ids: HashMap<Origin, SourceId>, shares: Shares,
+    sources: Vec<Origin>,
+    ids: HashMap<Origin, SourceId>,
+    shares: Shares,
     paths: HashMap<RelativePath, Vec<Record>>,
     incarnations: HashMap<SourceId, Incarnation>,
     durability: Durability,
@@ -194,10 +196,12 @@ impl Book {
         self.paths.keys()
     }
 
-    pub(crate) fn shares(&self) -> &Shares { &self.shares }
+    pub(crate) fn shares(&self) -> &Shares {
+        &self.shares
+    }
 
-/// It goes through the paths of every source.
-pub(crate) fn paths_of(&self, source: SourceId) -> impl Iterator<Item = &RelativePath> {
+    /// It goes through the paths of every source.
+    pub(crate) fn paths_of(&self, source: SourceId) -> impl Iterator<Item = &RelativePath> {
         let has = move |records: &[Record]| records.iter().any(|record| record.source == source);
         self.paths
             .iter()
@@ -321,7 +325,12 @@ pub(crate) fn paths_of(&self, source: SourceId) -> impl Iterator<Item = &Relativ
         self.edits += 1;
         self.clock += 1;
         match edit {
-            Edit::AddSource(origin) => { self.ids.entry(origin.clone()).or_insert(self.sources.len() as SourceId); self.sources.push(origin); }
+            Edit::AddSource(origin) => {
+                self.ids
+                    .entry(origin.clone())
+                    .or_insert(self.sources.len() as SourceId);
+                self.sources.push(origin);
+            }
             Edit::Set(path, record) => self.insert(path, record),
             Edit::SetWithContent(path, record, content) => {
                 self.insert(path, Record { content, ..record })
@@ -345,7 +354,9 @@ pub(crate) fn paths_of(&self, source: SourceId) -> impl Iterator<Item = &Relativ
                 let Some(records) = self.paths.get_mut(&path) else {
                     return;
                 };
-                for record in records.extract_if(.., |record| record.source == source) { self.shares.remove(record.source, &path); }
+                for record in records.extract_if(.., |record| record.source == source) {
+                    self.shares.remove(record.source, &path);
+                }
                 if records.is_empty() {
                     self.paths.remove(&path);
                 }
@@ -360,7 +371,9 @@ pub(crate) fn paths_of(&self, source: SourceId) -> impl Iterator<Item = &Relativ
         let records = match self.paths.entry(path) {
             Place::Vacant(place) => place.insert(Vec::with_capacity(1)),
             Place::Occupied(mut place) => {
-                let gone = place.get_mut().extract_if(.., |old| old.source == new.source || is_displaced(old));
+                let gone = place
+                    .get_mut()
+                    .extract_if(.., |old| old.source == new.source || is_displaced(old));
                 for old in Vec::from_iter(gone) {
                     self.shares.remove(old.source, place.key());
                 }

@@ -27,10 +27,18 @@ impl Shares {
     }
 
     pub(crate) fn names(&self, source: SourceId) -> impl Iterator<Item = &[u8]> {
-        self.0.get(&source).into_iter().flat_map(HashMap::keys).map(|name| &**name)
+        self.0
+            .get(&source)
+            .into_iter()
+            .flat_map(HashMap::keys)
+            .map(|name| &**name)
     }
 
     pub(crate) fn count(&self, source: SourceId) -> usize {
-        self.0.get(&source).into_iter().flat_map(HashMap::values).sum()
+        self.0
+            .get(&source)
+            .into_iter()
+            .flat_map(HashMap::values)
+            .sum()
     }
 }

@@ -14,60 +14,119 @@ use crate::ledger::book::content_stamp;
 use crate::{Agent, Certainty, Entry, Error, Order, Outcome, Piece, Result, Sink, Stamp};
 
 impl Shared<'_> {
-    pub(super) fn carry(&self, relay: &mut Relay, indices: &[usize], attempt: &mut Attempt) -> Result<Vec<Outcome>> {
-        let transfer @ Transfer { pass, items, manner, insist, trees, .. } = self.transfer;
+    pub(super) fn carry(
+        &self,
+        relay: &mut Relay,
+        indices: &[usize],
+        attempt: &mut Attempt,
+    ) -> Result<Vec<Outcome>> {
+        let transfer @ Transfer {
+            pass,
+            items,
+            manner,
+            insist,
+            trees,
+            ..
+        } = self.transfer;
         let batch = || indices.iter().map(|&index| &items[index]);
         let signatures = signatures(pass, &mut relay.ends, batch(), *insist)?;
-        let mut files: Vec<_> = batch().zip(signatures).map(|(item, signature)| pass.order(trees, item, signature)).collect();
+        let mut files: Vec<_> = batch()
+            .zip(signatures)
+            .map(|(item, signature)| pass.order(trees, item, signature))
+            .collect();
         let link = self.link_up(&mut relay.ends, &files, attempt)?;
-        let Relay { ends: Ends { source, destination }, direct, throttle } = relay;
-        let over_exec = [pass.source, pass.destination].into_iter().zip(*direct).filter(|(_, direct)| !direct);
+        let Relay {
+            ends: Ends {
+                source,
+                destination,
+            },
+            direct,
+            throttle,
+        } = relay;
+        let over_exec = [pass.source, pass.destination]
+            .into_iter()
+            .zip(*direct)
+            .filter(|(_, direct)| !direct);
         if self.ways.wants_stripes && attempt.carrier == Carrier::Host {
-            over_exec.filter_map(|(end, _)| end.agent()).for_each(Agent::stripe);
+            over_exec
+                .filter_map(|(end, _)| end.agent())
+                .for_each(Agent::stripe);
         }
         let listed_bytes = transfer.bytes(indices);
         let may_start_again = link.is_none() && batch().all(|item| item.entry.size() >= RESUMABLE);
         let mut room = pass.room();
-        let mut tally = Tally { attempt, listed_bytes, mode: 0, is_read_whole: true };
+        let mut tally = Tally {
+            attempt,
+            listed_bytes,
+            mode: 0,
+            is_read_whole: true,
+        };
         let mut link = link.unwrap_or_default();
-        let outcomes = destination.write(batch().map(|item| transfer.target(item)).collect(), &mut |write| {
-            let read = |sink: &mut Sink<'_>| source.read(manner.single, std::mem::take(&mut files), sink);
-            link.feed(indices.len(), read, &mut |piece| {
-                self.stop.check()?;
-                if let Piece::Begin(header) = &piece && let Some(room) = &mut room {
-                    let item = indices.get(tally.attempt.versions.len()).map(|&index| &items[index]);
-                    let old_size = item.and_then(Item::replaced).map_or(0, Entry::size);
-                    let is_old_kept = manner.keeps_replaced && old_size > header.size;
-                    room.add(header.size.saturating_sub(if is_old_kept { 0 } else { old_size }))?;
-                }
-                pass.progress.done_bytes.add(tally.note(&piece));
-                if let Piece::Data(data) = piece {
-                    if let Some(throttle) = throttle {
-                        throttle.take(data.len() as u64, &self.stop)?;
+        let outcomes = destination.write(
+            batch().map(|item| transfer.target(item)).collect(),
+            &mut |write| {
+                let read = |sink: &mut Sink<'_>| {
+                    source.read(manner.single, std::mem::take(&mut files), sink)
+                };
+                link.feed(indices.len(), read, &mut |piece| {
+                    self.stop.check()?;
+                    if let Piece::Begin(header) = &piece
+                        && let Some(room) = &mut room
+                    {
+                        let item = indices
+                            .get(tally.attempt.versions.len())
+                            .map(|&index| &items[index]);
+                        let old_size = item.and_then(Item::replaced).map_or(0, Entry::size);
+                        let is_old_kept = manner.keeps_replaced && old_size > header.size;
+                        room.add(header.size.saturating_sub(if is_old_kept {
+                            0
+                        } else {
+                            old_size
+                        }))?;
                     }
-                    tally.attempt.overtaken = may_start_again
-                        && listed_bytes - tally.attempt.covered > WORTH_DIRECT
-                        && (self.has_quicker_route(*direct) || self.can_bypass(indices[0]));
-                }
-                if tally.attempt.overtaken { Err(Error::cancelled()) } else { write(piece) }
-            })
-        })?;
+                    pass.progress.done_bytes.add(tally.note(&piece));
+                    if let Piece::Data(data) = piece {
+                        if let Some(throttle) = throttle {
+                            throttle.take(data.len() as u64, &self.stop)?;
+                        }
+                        tally.attempt.overtaken = may_start_again
+                            && listed_bytes - tally.attempt.covered > WORTH_DIRECT
+                            && (self.has_quicker_route(*direct) || self.can_bypass(indices[0]));
+                    }
+                    if tally.attempt.overtaken {
+                        Err(Error::cancelled())
+                    } else {
+                        write(piece)
+                    }
+                })
+            },
+        )?;
         attempt.versions.resize(outcomes.len(), None);
         // A file that was abandoned has no version, and its failure is the source's.
-        let blamed = outcomes.into_iter().zip(&attempt.versions).map(|(outcome, version)| match version {
-            Some(_) => destination.blame_outcome(outcome),
-            None => source.blame_outcome(outcome),
-        });
+        let blamed = outcomes
+            .into_iter()
+            .zip(&attempt.versions)
+            .map(|(outcome, version)| match version {
+                Some(_) => destination.blame_outcome(outcome),
+                None => source.blame_outcome(outcome),
+            });
         Ok(blamed.collect())
     }
 
     /// Takes the destination's place in the chain for `files`, and connects it to its neighbours. None if there is no chain.
-    fn link_up(&self, ends: &mut Ends, files: &[Order], attempt: &mut Attempt) -> Result<Option<Link>> {
+    fn link_up(
+        &self,
+        ends: &mut Ends,
+        files: &[Order],
+        attempt: &mut Attempt,
+    ) -> Result<Option<Link>> {
         let pass = self.transfer.pass;
         let Some((member, agent)) = self.ways.member.as_ref().zip(pass.destination.agent()) else {
             return Ok(None);
         };
-        if !agent.may_reach_peers() || self.peer_failures.load(Ordering::Relaxed) >= MOST_PEER_FAILURES {
+        if !agent.may_reach_peers()
+            || self.peer_failures.load(Ordering::Relaxed) >= MOST_PEER_FAILURES
+        {
             member.leave();
             return Ok(None);
         }
@@ -102,7 +161,9 @@ impl Tally<'_> {
             Piece::Trusted { .. } => self.is_read_whole = false,
             Piece::Same { .. } | Piece::Hole { .. } => {}
             Piece::End { version, digest } if self.is_read_whole => {
-                attempt.versions.push(Some((version, content_stamp(&digest, self.mode))));
+                attempt
+                    .versions
+                    .push(Some((version, content_stamp(&digest, self.mode))));
             }
             // No record may vouch for what was taken on trust, so the next flush compares all of it.
             Piece::End { mut version, .. } => {

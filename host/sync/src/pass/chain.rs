@@ -45,8 +45,15 @@ pub(super) fn chain(length: usize) -> Vec<Link> {
         let ticket = mpsc::sync_channel(1);
         let tried = mpsc::sync_channel(0);
         let outline = mpsc::sync_channel(MOST_BEHIND);
-        links[index - 1].after = Some(After { ticket: ticket.0, tried: tried.1 });
-        links[index].before = Some(Before { ticket: ticket.1, tried: Some(tried.0), outline: outline.1 });
+        links[index - 1].after = Some(After {
+            ticket: ticket.0,
+            tried: tried.1,
+        });
+        links[index].before = Some(Before {
+            ticket: ticket.1,
+            tried: Some(tried.0),
+            outline: outline.1,
+        });
         links[0].followers.push(outline.0);
     }
     links
@@ -59,17 +66,28 @@ impl Link {
 
     /// Connects the destination to the nodes beside it, or the first one to the source. Returns whether it will get
     /// its data that way.
-    pub(super) fn connect(&mut self, ends: &mut Ends, source: Option<&Agent>, destination: &Agent) -> Result<bool> {
+    pub(super) fn connect(
+        &mut self,
+        ends: &mut Ends,
+        source: Option<&Agent>,
+        destination: &Agent,
+    ) -> Result<bool> {
         let after = self.after.take();
         let tried = after.and_then(|after| {
-            after.ticket.send(tee(&mut ends.destination, destination)?).ok()?;
+            after
+                .ticket
+                .send(tee(&mut ends.destination, destination)?)
+                .ok()?;
             Some(after.tried)
         });
         let ticket = match &self.before {
             Some(before) => before.ticket.recv_timeout(PATIENCE).ok(),
             None => source.and_then(|source| tee(&mut ends.source, source)),
         };
-        let drawn = ticket.map(|ticket| ends.destination.on_node(|node| node.ask::<()>(&Operation::Draw(ticket))));
+        let drawn = ticket.map(|ticket| {
+            ends.destination
+                .on_node(|node| node.ask::<()>(&Operation::Draw(ticket)))
+        });
         let is_connected = match drawn {
             Some(Err(error)) if error.kind() == ErrorKind::Unreachable => {
                 destination.note_cut_off();
@@ -77,7 +95,13 @@ impl Link {
             }
             drawn => drawn.transpose()?.is_some(),
         };
-        if self.before.as_mut().and_then(|before| before.tried.take()).is_some() && !is_connected {
+        if self
+            .before
+            .as_mut()
+            .and_then(|before| before.tried.take())
+            .is_some()
+            && !is_connected
+        {
             return Err(broken());
         }
         // A node passes its data on only if its peer has come by the time that it begins to write.
@@ -96,7 +120,8 @@ impl Link {
             return read(&mut |piece| {
                 if self.has_followers() {
                     let outline = piece.outline();
-                    self.followers.retain(|follower| follower.try_send(outline.clone()).is_ok());
+                    self.followers
+                        .retain(|follower| follower.try_send(outline.clone()).is_ok());
                 }
                 sink(piece)
             });
@@ -113,7 +138,10 @@ impl Link {
 /// Has a node listen for one peer. None if it cannot.
 fn tee(port: &mut Port, agent: &Agent) -> Option<Ticket> {
     let addresses = Some(&agent.direct_addresses).filter(|addresses| !addresses.is_empty())?;
-    Ticket::negotiate(addresses, |offer| port.on_node(|node| node.ask(&Operation::Tee(offer)))).ok()
+    Ticket::negotiate(addresses, |offer| {
+        port.on_node(|node| node.ask(&Operation::Tee(offer)))
+    })
+    .ok()
 }
 
 fn broken() -> Error {

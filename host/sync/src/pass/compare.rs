@@ -33,8 +33,12 @@ pub(super) fn compare_files(
     ends: &mut Ends,
     pairs: &[Pair<'_>],
 ) -> Result<Vec<Option<Sameness>>> {
-    if pass.source.is_store() && pass.destination.is_store() { return Ok(compare_checksums(ends, pairs)); }
-if let Some(side) = pass.store_side() { return compare_with_store(pass, ends, side, pairs); }
+    if pass.source.is_store() && pass.destination.is_store() {
+        return Ok(compare_checksums(ends, pairs));
+    }
+    if let Some(side) = pass.store_side() {
+        return compare_with_store(pass, ends, side, pairs);
+    }
     let ranges: Vec<_> = pairs
         .iter()
         .map(|(file, _)| (file.path.clone(), 0..file.size()))
@@ -59,7 +63,7 @@ pub(super) fn settle_by_content(
 ) -> Result<()> {
     if pass.store_side().is_some() {
         settle_contests_with_store(pass, ends, items)?;
-return settle_with_store(pass, ends, items);
+        return settle_with_store(pass, ends, items);
     }
     let doubtful: Vec<_> = items
         .iter_mut()
@@ -85,8 +89,9 @@ return settle_with_store(pass, ends, items);
 /// the same goes into the ledger and out of the plan.
 fn settle_with_store(pass: &Pass<'_>, ends: &mut Ends, items: &mut Vec<Item<'_>>) -> Result<()> {
     // An object cannot be torn, and a flush checks what else could have become of a log that has not changed.
-items.retain(|item| item.verdict != Verdict::Compare || item.trusted == 0);
-let doubtful = || { let doubtful = items.iter().filter(|item| item.verdict == Verdict::Compare);
+    items.retain(|item| item.verdict != Verdict::Compare || item.trusted == 0);
+    let doubtful = || {
+        let doubtful = items.iter().filter(|item| item.verdict == Verdict::Compare);
         doubtful.filter_map(|item| Some((item.entry, item.existing?)))
     };
     if doubtful().next().is_none() {
@@ -135,24 +140,47 @@ let doubtful = || { let doubtful = items.iter().filter(|item| item.verdict == Ve
 }
 
 /// Shares each contested path whose object has the same content, and diverts the others.
-fn settle_contests_with_store(pass: &Pass<'_>, ends: &mut Ends, items: &mut [Item<'_>]) -> Result<()> {
-let contested: Vec<_> = items.iter_mut().filter(|item| item.verdict == Verdict::Contest).collect();
-if contested.is_empty() { return Ok(()); }
-let pairs: Vec<_> = contested.iter().map(|item| (item.entry, item.existing.unwrap_or(item.entry))).collect();
-for (item, same) in contested.into_iter().zip(compare_files(pass, ends, &pairs)?) {
-item.verdict = if same.is_some() { Verdict::Share } else { Verdict::Divert };
-item.version.certainty = same.map_or(item.version.certainty, |same| same.certainty);
-}
-Ok(())
+fn settle_contests_with_store(
+    pass: &Pass<'_>,
+    ends: &mut Ends,
+    items: &mut [Item<'_>],
+) -> Result<()> {
+    let contested: Vec<_> = items
+        .iter_mut()
+        .filter(|item| item.verdict == Verdict::Contest)
+        .collect();
+    if contested.is_empty() {
+        return Ok(());
+    }
+    let pairs: Vec<_> = contested
+        .iter()
+        .map(|item| (item.entry, item.existing.unwrap_or(item.entry)))
+        .collect();
+    for (item, same) in contested
+        .into_iter()
+        .zip(compare_files(pass, ends, &pairs)?)
+    {
+        item.verdict = if same.is_some() {
+            Verdict::Share
+        } else {
+            Verdict::Divert
+        };
+        item.version.certainty = same.map_or(item.version.certainty, |same| same.certainty);
+    }
+    Ok(())
 }
 
 /// Between two stores.
 fn compare_checksums(ends: &mut Ends, pairs: &[Pair<'_>]) -> Vec<Option<Sameness>> {
-let compare = |(object, _): &Pair<'_>| {
-let is_same = ends.source.checksum(&object.path)? == ends.destination.checksum(&object.path)?;
-is_same.then_some(Sameness { certainty: Certainty::Settled, content: Stamp::NONE })
-};
-pairs.iter().map(compare).collect()
+    let compare = |(object, _): &Pair<'_>| {
+        let is_same =
+            ends.source.checksum(&object.path)? == ends.destination.checksum(&object.path)?;
+        is_same.then_some(Sameness {
+            certainty: Certainty::Settled,
+            content: Stamp::NONE,
+        })
+    };
+    pairs.iter().map(compare).collect()
 }
 
 /// `side` is the end that is a store.
@@ -269,13 +297,24 @@ fn compare_with_store(
         }
     }
     // An object can have been damaged since its record was made, and a copy of it with it.
-let recorded: Vec<_> = (0..pairs.len()).filter(|&index| pass.scope.hashes.contains_key(&file(index).path)).collect();
-let ranges: Vec<_> = recorded.iter().map(|&index| whole(index)).collect();
-for (index, hashed) in recorded.into_iter().zip(disk.digests(Algorithm::Blake3, &ranges, pass.cancel)?) {
-let hashed = hashed.filter(|hashed| pass.scope.hashes.get(&file(index).path) == Some(&hashed.digest));
-answers[index] = hashed.map(|hashed| Sameness { certainty: certainty(&hashed), content: Stamp::NONE });
+    let recorded: Vec<_> = (0..pairs.len())
+        .filter(|&index| pass.scope.hashes.contains_key(&file(index).path))
+        .collect();
+    let ranges: Vec<_> = recorded.iter().map(|&index| whole(index)).collect();
+    for (index, hashed) in
+        recorded
+            .into_iter()
+            .zip(disk.digests(Algorithm::Blake3, &ranges, pass.cancel)?)
+    {
+        let hashed = hashed
+            .filter(|hashed| pass.scope.hashes.get(&file(index).path) == Some(&hashed.digest));
+        answers[index] = hashed.map(|hashed| Sameness {
+            certainty: certainty(&hashed),
+            content: Stamp::NONE,
+        });
+    }
+    Ok(answers)
 }
-Ok(answers) }
 
 /// Takes a file's hashes from `hashes`, and returns the last of them if they add up to `checksum`.
 fn matching(

@@ -38,12 +38,18 @@ struct Unused {
 impl Fanout {
     /// For passes that all have the same scope and begin at about the same time, and so need only one scan of the source.
     pub fn of_one_copy() -> Self {
-        Self { listing: Some(Arc::default()), ..Self::default() }
+        Self {
+            listing: Some(Arc::default()),
+            ..Self::default()
+        }
     }
 
     pub fn seat(&self) -> Seat {
         let member = Member(Mutex::new(Some(Expected::at(&self.first_meeting))));
-        Seat(Arc::new(Mutex::new(Unused { member: Some(member), listing: self.listing.clone() })))
+        Seat(Arc::new(Mutex::new(Unused {
+            member: Some(member),
+            listing: self.listing.clone(),
+        })))
     }
 }
 
@@ -53,7 +59,10 @@ impl Seat {
     }
 
     /// Returns the shared listing, which the first to ask makes by `scan`. A seat gets it only once.
-    pub(super) fn shared_listing(&self, scan: impl FnOnce() -> Result<Listing>) -> Result<Option<Listing>> {
+    pub(super) fn shared_listing(
+        &self,
+        scan: impl FnOnce() -> Result<Listing>,
+    ) -> Result<Option<Listing>> {
         let Some(shared) = self.0.lock().listing.take() else {
             return Ok(None);
         };
@@ -77,7 +86,10 @@ pub(super) struct Member(Mutex<Option<Expected>>);
 
 impl Member {
     pub(super) fn has_company(&self) -> bool {
-        self.0.lock().as_ref().is_some_and(|expected| expected.0.0.lock().has_had_several)
+        self.0
+            .lock()
+            .as_ref()
+            .is_some_and(|expected| expected.0.0.lock().has_had_several)
     }
 
     pub(super) fn leave(&self) {
@@ -102,7 +114,10 @@ impl Member {
             }
             cancel.check()?;
             let mut attendance = meeting.0.lock();
-            if attendance.last_arrival.is_some_and(|time| time.elapsed() > PATIENCE) {
+            if attendance
+                .last_arrival
+                .is_some_and(|time| time.elapsed() > PATIENCE)
+            {
                 attendance.form_chains();
             }
         }
@@ -128,10 +143,19 @@ impl Attendance {
     }
 
     fn form_chains(&mut self) {
-        for members in std::mem::take(&mut self.present).values().flat_map(|all| all.chunks(LONGEST_CHAIN)) {
+        for members in std::mem::take(&mut self.present)
+            .values()
+            .flat_map(|all| all.chunks(LONGEST_CHAIN))
+        {
             let next = Arc::default();
-            let places: Vec<_> = chain(members.len()).into_iter().map(|link| (link, Expected::at(&next))).collect();
-            members.iter().zip(places).for_each(|(member, place)| _ = member.send(place));
+            let places: Vec<_> = chain(members.len())
+                .into_iter()
+                .map(|link| (link, Expected::at(&next)))
+                .collect();
+            members
+                .iter()
+                .zip(places)
+                .for_each(|(member, place)| _ = member.send(place));
         }
     }
 }

@@ -40,10 +40,10 @@ pub(super) struct Item<'a> {
     pub(super) is_marker: bool,
     /// Whether it is left from an earlier save of a checkpoint, and goes as the new one is committed.
     pub(super) is_superseded: bool,
-/// How much of a log's copy is not to be compared with the source.
-pub(super) trusted: u64,
-/// A file of the destination that may share blocks with it.
-pub(super) like: Option<RelativePath>,
+    /// How much of a log's copy is not to be compared with the source.
+    pub(super) trusted: u64,
+    /// A file of the destination that may share blocks with it.
+    pub(super) like: Option<RelativePath>,
 }
 
 pub(super) enum Displaced {
@@ -63,7 +63,9 @@ impl<'a> Item<'a> {
             keep: Keep::default(),
             version: entry.into(),
             is_marker: false,
-            is_superseded: false, trusted: 0, like: None,
+            is_superseded: false,
+            trusted: 0,
+            like: None,
         }
     }
 

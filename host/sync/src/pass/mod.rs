@@ -39,7 +39,7 @@ pub use self::commit::{Assembly, commit};
 pub use self::context::{Pass, Side};
 pub use self::fanout::{Fanout, Seat};
 pub use self::likeness::Earlier;
-pub use self::peers::Peers;
 pub use self::options::{Options, Purpose, Route, Scope};
 pub use self::parts::{PartEntry, Parts, Standing};
+pub use self::peers::Peers;
 pub use self::stage::{Stage, StagedFile};

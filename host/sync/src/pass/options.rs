@@ -5,12 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Seen;
-use crate::{Digest, Listing};
 use super::{fanout::Seat, likeness::Earlier, peers::Peers};
-use crate::{
-    Excludes, Holds, Links, Memory, NodeIdentity, RelativePath, Space, Subtrees, Throttle,
-};
+use crate::Digest;
+use crate::Seen;
+use crate::{Excludes, Holds, Links, Memory, RelativePath, Space, Subtrees, Throttle};
 
 /// What carries file data to or from a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,14 +68,15 @@ pub struct Options {
     pub peers: Option<Peers>,
     /// Bounds what listings hold.
     pub memory: Option<Memory>,
-/// If other passes send the same source to other nodes at the same time.
-pub fanout: Option<Seat>,
+    /// If other passes send the same source to other nodes at the same time.
+    pub fanout: Option<Seat>,
 }
 
 impl Options {
-/// Whether data may go around the host. A limit on bandwidth can be kept only where it does not.
-pub(super) fn may_bypass(&self) -> bool { self.route == Route::Auto && self.throttle.is_none() }
-
+    /// Whether data may go around the host. A limit on bandwidth can be kept only where it does not.
+    pub(super) fn may_bypass(&self) -> bool {
+        self.route == Route::Auto && self.throttle.is_none()
+    }
 
     /// Whether `delete` removes all that the source lacks, and not only what it once delivered.
     pub(super) fn is_mirror(&self) -> bool {
@@ -103,12 +102,12 @@ pub struct Scope {
     pub largest_file: Option<u64>,
     /// Unfinished checkpoints that a later, whole one has made needless. No deletion waits for these.
     pub overtaken: Subtrees,
-/// The hash that a file must have, to get its name on a disk.
-pub hashes: Arc<HashMap<RelativePath, Digest>>,
-/// Where to look for files like the new ones, if that is not the destination.
-pub earlier: Option<Earlier>,
-/// What the source's watcher has just seen. It may spare the first scan.
-pub seen: Seen,
+    /// The hash that a file must have, to get its name on a disk.
+    pub hashes: Arc<HashMap<RelativePath, Digest>>,
+    /// Where to look for files like the new ones, if that is not the destination.
+    pub earlier: Option<Earlier>,
+    /// What the source's watcher has just seen. It may spare the first scan.
+    pub seen: Seen,
 }
 
 impl Scope {

@@ -34,5 +34,7 @@ impl FromIterator<NodeIdentity> for Peers {
 
 /// Marks the partial files of one source.
 pub(super) fn tag(node: Option<&NodeIdentity>) -> u64 {
-    node.map_or(0, |node| crc32fast::hash(format!("{}/{}", node.name, node.instance).as_bytes()).into())
+    node.map_or(0, |node| {
+        crc32fast::hash(format!("{}/{}", node.name, node.instance).as_bytes()).into()
+    })
 }

@@ -24,12 +24,21 @@ pub(super) struct Batching {
 
 impl Batching {
     /// The nodes of a chain must take the same batches in the same order, and each batch must fill the chain anew.
-    pub(super) const FOR_CHAIN: Self =
-        Self { relays: 1, least_files: 1, most_files: MAX_BATCH, most_bytes: 1 << 30, large: u64::MAX };
+    pub(super) const FOR_CHAIN: Self = Self {
+        relays: 1,
+        least_files: 1,
+        most_files: MAX_BATCH,
+        most_bytes: 1 << 30,
+        large: u64::MAX,
+    };
 
     pub(super) fn between_disks(is_far: bool) -> Self {
         Self {
-            relays: if is_far { FAR_RELAYS } else { crate::threads::parallelism() },
+            relays: if is_far {
+                FAR_RELAYS
+            } else {
+                crate::threads::parallelism()
+            },
             least_files: 32,
             most_files: BATCH_FILES,
             most_bytes: 8 << 20,
@@ -39,7 +48,13 @@ impl Batching {
 
     /// A store takes one file at a time. A node reads a few ahead.
     pub(super) fn with_store(relays: usize, has_node: bool) -> Self {
-        Self { relays, least_files: 1, most_files: if has_node { 8 } else { 1 }, most_bytes: WORTH_SIGNING, large: WORTH_SIGNING }
+        Self {
+            relays,
+            least_files: 1,
+            most_files: if has_node { 8 } else { 1 },
+            most_bytes: WORTH_SIGNING,
+            large: WORTH_SIGNING,
+        }
     }
 }
 
@@ -54,23 +69,43 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(files: impl Iterator<Item = (usize, u64)>, batching: Batching) -> Self {
-        let (mut files, large): (Vec<_>, Vec<_>) = files.partition(|(_, size)| *size < batching.large);
-        let even_share = files.len().div_ceil(batching.relays).clamp(batching.least_files, batching.most_files);
+        let (mut files, large): (Vec<_>, Vec<_>) =
+            files.partition(|(_, size)| *size < batching.large);
+        let even_share = files
+            .len()
+            .div_ceil(batching.relays)
+            .clamp(batching.least_files, batching.most_files);
         files.extend(large);
-        Self { files, batching, even_share, taken: 0 }
+        Self {
+            files,
+            batching,
+            even_share,
+            taken: 0,
+        }
     }
 
     /// How many relays it can keep busy.
     pub(super) fn relays(&self) -> usize {
         let next = |start: &usize| Some(start + self.batch(*start, self.even_share).len());
         let starts = std::iter::successors(Some(self.taken), next);
-        starts.take_while(|start| *start < self.files.len()).take(self.batching.relays).count()
+        starts
+            .take_while(|start| *start < self.files.len())
+            .take(self.batching.relays)
+            .count()
     }
 
     /// While a `quicker_route_may_open`, batches start short and grow, so that little goes the slow way and nothing waits.
     pub(super) fn take(&mut self, quicker_route_may_open: bool) -> Option<Vec<usize>> {
-        let most = if quicker_route_may_open { self.even_share.min(8 + self.taken / 2) } else { self.even_share };
-        let batch: Vec<_> = self.batch(self.taken, most).iter().map(|(index, _)| *index).collect();
+        let most = if quicker_route_may_open {
+            self.even_share.min(8 + self.taken / 2)
+        } else {
+            self.even_share
+        };
+        let batch: Vec<_> = self
+            .batch(self.taken, most)
+            .iter()
+            .map(|(index, _)| *index)
+            .collect();
         self.taken += batch.len();
         (!batch.is_empty()).then_some(batch)
     }
@@ -97,7 +132,9 @@ mod tests {
             [RESUMABLE, RESUMABLE]
                 .into_iter()
                 .chain([10; 5000])
-                .enumerate(), Batching::between_disks(false));
+                .enumerate(),
+            Batching::between_disks(false),
+        );
         let mut lengths = |slow| [(); 3].map(|()| queue.take(slow).unwrap().len());
         assert_eq!(
             (lengths(true), lengths(false)),
@@ -110,13 +147,15 @@ mod tests {
 
     #[test]
     fn there_are_no_more_relays_than_batches() {
-        let relays = |sizes: &[u64]| Queue::new(sizes.iter().copied().enumerate(), Batching::between_disks(false)).relays();
+        let relays = |sizes: &[u64]| {
+            Queue::new(
+                sizes.iter().copied().enumerate(),
+                Batching::between_disks(false),
+            )
+            .relays()
+        };
         assert_eq!(
-            [
-                relays(&[]),
-                relays(&[10; 32]),
-                relays(&[10, RESUMABLE])
-            ],
+            [relays(&[]), relays(&[10; 32]), relays(&[10, RESUMABLE])],
             [0, 1, 2]
         );
         assert_eq!(relays(&[RESUMABLE - 1; 4]), 2);

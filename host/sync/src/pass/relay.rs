@@ -9,7 +9,6 @@ use std::thread;
 
 use parking_lot::Mutex;
 
-use super::context::Pass;
 use super::options::Route;
 use super::queue::Queue;
 use super::transfer::{Delivery, Transfer, Ways};
@@ -19,7 +18,9 @@ use crate::disk::blocks::RESUMABLE;
 use crate::ledger::book::{Record, Role};
 use crate::threads::Slots;
 use crate::wire::message::{Certainty, Outcome, Version};
-use crate::{Agent, Cancel, ChannelKind, Error, ErrorKind, Location, Result, Stamp, Summary, Throttle};
+use crate::{
+    Agent, Cancel, ChannelKind, Error, ErrorKind, Location, Result, Stamp, Summary, Throttle,
+};
 
 /// After so many failures of its peers, a node gets the rest from the host.
 pub(super) const MOST_PEER_FAILURES: u32 = 2;
@@ -42,7 +43,9 @@ impl Transfer<'_> {
         let progress = self.pass.progress;
         progress.total_files.add(files.len() as u64);
         progress.total_bytes.add(self.bytes(&files));
-        let sizes = files.iter().map(|&index| (index, self.items[index].entry.size()));
+        let sizes = files
+            .iter()
+            .map(|&index| (index, self.items[index].entry.size()));
         let queue = Queue::new(sizes, self.batching(&ways));
         let relays = queue.relays();
         let shared = Shared {
@@ -65,17 +68,28 @@ impl Transfer<'_> {
         let ended: Vec<_> = thread::scope(|scope| {
             let relay = || shared.work().inspect_err(stop_others);
             let others: Vec<_> = (1..relays).map(|_| scope.spawn(relay)).collect();
-            [relay()].into_iter().chain(others.into_iter().map(crate::threads::join)).collect()
+            [relay()]
+                .into_iter()
+                .chain(others.into_iter().map(crate::threads::join))
+                .collect()
         });
         // The relays' ports are still open. Were they the session's only ones, it would end with them.
         let confirmed = ends.destination.confirm();
         // What was not delivered is counted again by the pass that takes it up.
-        for &index in files.iter().filter(|&&index| shared.results.lock().0[index].is_none()) {
+        for &index in files
+            .iter()
+            .filter(|&&index| shared.results.lock().0[index].is_none())
+        {
             progress.total_files.subtract(1);
-            progress.total_bytes.subtract(self.items[index].entry.size());
+            progress
+                .total_bytes
+                .subtract(self.items[index].entry.size());
         }
         // The relays that were only stopped have nothing to tell.
-        let failure = ended.into_iter().filter_map(Result::err).min_by_key(Error::is_cancelled);
+        let failure = ended
+            .into_iter()
+            .filter_map(Result::err)
+            .min_by_key(Error::is_cancelled);
         failure.map_or(confirmed, Err)
     }
 }
@@ -134,14 +148,19 @@ impl Shared<'_> {
         let mut kept = None;
         while let Some(batch) = { self.queue.lock().take(self.may_soon_be_quicker()) } {
             loop {
-                let mut relay = match kept.take().filter(|relay: &Relay| !self.has_quicker_route(relay.direct)) {
+                let mut relay = match kept
+                    .take()
+                    .filter(|relay: &Relay| !self.has_quicker_route(relay.direct))
+                {
                     Some(relay) => relay,
                     None => self.open_relay()?,
                 };
                 let wire_bytes = relay.wire_bytes();
                 let mut attempt = Attempt::default();
                 let sent = match batch[..] {
-                    [index] if self.can_bypass(index) => self.bypass(&mut relay.ends, index, &mut attempt),
+                    [index] if self.can_bypass(index) => {
+                        self.bypass(&mut relay.ends, index, &mut attempt)
+                    }
                     _ => self.carry(&mut relay, &batch, &mut attempt),
                 };
                 self.account(relay.direct, relay.wire_bytes() - wire_bytes, &attempt);
@@ -161,7 +180,12 @@ impl Shared<'_> {
 
     /// Short batches pay only near by, where they cost no round trip to speak of.
     fn may_soon_be_quicker(&self) -> bool {
-        let is_dialing = self.ways.direct.iter().flatten().any(|route| route.is_dialing());
+        let is_dialing = self
+            .ways
+            .direct
+            .iter()
+            .flatten()
+            .any(|route| route.is_dialing());
         is_dialing && self.ways.member.is_none() && !self.transfer.pass.agents().any(Agent::is_far)
     }
 
@@ -171,37 +195,58 @@ impl Shared<'_> {
     }
 
     fn open_relay(&self) -> Result<Relay> {
-        let Transfer { pass, session, manner, .. } = *self.transfer;
-        let open = |end: &Location, route: &Option<Arc<DirectRoute>>| {
-            match route.as_ref().and_then(|route| route.open(&ChannelKind::Location(end.address.clone()))) {
-                Some(channel) => Ok((end.port_over(channel, &self.stop), true)),
-                None => end.port(&self.stop).map(|port| (port, false)),
-            }
+        let Transfer {
+            pass,
+            session,
+            manner,
+            ..
+        } = *self.transfer;
+        let open = |end: &Location, route: &Option<Arc<DirectRoute>>| match route
+            .as_ref()
+            .and_then(|route| route.open(&ChannelKind::Location(end.address.clone())))
+        {
+            Some(channel) => Ok((end.port_over(channel, &self.stop), true)),
+            None => end.port(&self.stop).map(|port| (port, false)),
         };
         let source = open(pass.source, &self.ways.direct[0])?;
         let destination = open(pass.destination, &self.ways.direct[1])?;
         self.transfer.require_direct(&self.ways.direct)?;
         let mut relay = Relay {
-            ends: Ends { source: source.0, destination: destination.0 },
+            ends: Ends {
+                source: source.0,
+                destination: destination.0,
+            },
             direct: [source.1, destination.1],
             throttle: pass.options.throttle.clone(),
         };
-        let Ends { source: from, destination: to } = &mut relay.ends;
-        relay.throttle.take_if(|throttle| from.pace(throttle) || to.pace(throttle));
+        let Ends {
+            source: from,
+            destination: to,
+        } = &mut relay.ends;
+        relay
+            .throttle
+            .take_if(|throttle| from.pace(throttle) || to.pace(throttle));
         match relay.ends.destination.begin(session, manner) {
             Ok(()) => Ok(relay),
-            Err(error) => self.give_up_way(error, Carrier::Host, relay.direct).and_then(|()| self.open_relay()),
+            Err(error) => self
+                .give_up_way(error, Carrier::Host, relay.direct)
+                .and_then(|()| self.open_relay()),
         }
     }
 
     /// Closes the way that is to blame for `error`. Fails if there is none, and so no other way to try.
     fn give_up_way(&self, error: Error, carrier: Carrier, direct: [bool; 2]) -> Result<()> {
         let is_unreachable = error.kind() == ErrorKind::Unreachable;
-        let may_leave_direct = direct.contains(&true) && self.transfer.pass.options.route == Route::Auto;
+        let may_leave_direct =
+            direct.contains(&true) && self.transfer.pass.options.route == Route::Auto;
         let warning = match carrier {
             _ if error.is_cancelled() => return Err(error),
             _ if error.is_connection_lost() && may_leave_direct => {
-                self.ways.direct.iter().flatten().for_each(|route| route.fail(error.to_string()));
+                self.ways
+                    .direct
+                    .iter()
+                    .flatten()
+                    .for_each(|route| route.fail(error.to_string()));
                 "the direct route broke, so the rest went over exec"
             }
             // Whatever else is wrong shows again without the peers.
@@ -210,7 +255,10 @@ impl Shared<'_> {
                 return Ok(());
             }
             Carrier::Signed if is_unreachable => {
-                self.ways.store.iter().for_each(|way| way.close(error.to_string()));
+                self.ways
+                    .store
+                    .iter()
+                    .for_each(|way| way.close(error.to_string()));
                 "a signed request failed, so the rest went through the driver"
             }
             Carrier::Store if is_unreachable => {
@@ -245,23 +293,53 @@ impl Shared<'_> {
         }
     }
 
-    fn deliver(&self, batch: &[usize], outcomes: Vec<Outcome>, versions: Vec<Option<(Version, Stamp)>>) -> Result<()> {
-        let Transfer { pass, items, trees, .. } = self.transfer;
-        let unread = (Version { stamp: Stamp::NONE, certainty: Certainty::Recent }, Stamp::NONE);
+    fn deliver(
+        &self,
+        batch: &[usize],
+        outcomes: Vec<Outcome>,
+        versions: Vec<Option<(Version, Stamp)>>,
+    ) -> Result<()> {
+        let Transfer {
+            pass, items, trees, ..
+        } = self.transfer;
+        let unread = (
+            Version {
+                stamp: Stamp::NONE,
+                certainty: Certainty::Recent,
+            },
+            Stamp::NONE,
+        );
         for ((&index, outcome), version) in batch.iter().zip(outcomes).zip(versions) {
             let entry = items[index].entry;
             pass.progress.done_files.add(1);
             pass.progress.done_bytes.add(entry.size());
             let (version, content) = version.unwrap_or(unread);
-            let content = if trees.has_store { content } else { Stamp::NONE };
+            let content = if trees.has_store {
+                content
+            } else {
+                Stamp::NONE
+            };
             // After a kill, a store may have no way to show that it holds this.
-            if let (Outcome::Done(copy), true) = (&outcome, trees.has_store && entry.size() >= RESUMABLE) {
+            if let (Outcome::Done(copy), true) =
+                (&outcome, trees.has_store && entry.size() >= RESUMABLE)
+            {
                 pass.ledger.update(|book| {
                     let source = book.add_source(&pass.source.origin());
-                    book.set(&entry.path, Record { version, content, ..Record::new(source, Role::Owner, entry, *copy) });
+                    book.set(
+                        &entry.path,
+                        Record {
+                            version,
+                            content,
+                            ..Record::new(source, Role::Owner, entry, *copy)
+                        },
+                    );
                 })?;
             }
-            self.results.lock().0[index] = Some(Delivery { outcome, version, content });
+            self.results.lock().0[index] = Some(Delivery {
+                outcome,
+                version,
+                content,
+            });
         }
         Ok(())
     }

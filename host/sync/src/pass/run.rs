@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::peers::{Peers, tag};
 use super::compare::settle_by_content;
 use super::context::Pass;
 use super::item::{Item, Verdict};
 use super::options::Purpose;
+use super::peers::{Peers, tag};
 use super::plan::{Plan, Planner, resend_markers};
 use super::round::Round;
 use super::state::{Report, Sighting};
@@ -15,8 +15,8 @@ use crate::kept::REPLACED_FOLDER;
 use crate::ledger::book::{Book, Record, Role, SourceId};
 use crate::wire::message::{Finish, Manner};
 use crate::{
-    Change, Classified, Entry, Error, ErrorKind, Links, Listing, NodeIdentity, PRIVATE_FOLDER,
-    RelativePath, Result, Shape, Stamp, Subtrees, Summary,
+    Change, Classified, Entry, Error, ErrorKind, Links, Listing, PRIVATE_FOLDER, RelativePath,
+    Result, Shape, Stamp, Subtrees, Summary,
 };
 
 const ROUNDS: u32 = 5;
@@ -31,8 +31,9 @@ impl Pass<'_> {
 
     fn run_to_end(&self, report: &mut Report) -> Result<()> {
         // Now, so that the answer comes while the ends are scanned.
-self.way_to_store();
-let mut ends = Ends::open(self)?; self.run_rounds(&mut ends, self.scope.widened(), report)?;
+        self.way_to_store();
+        let mut ends = Ends::open(self)?;
+        self.run_rounds(&mut ends, self.scope.widened(), report)?;
         for sweep in 1..=ROUNDS {
             let Some(moved) = self.find_moved(&mut ends, report)? else {
                 break;
@@ -55,7 +56,8 @@ let mut ends = Ends::open(self)?; self.run_rounds(&mut ends, self.scope.widened(
         if let Some(Sighting { listing, .. }) = sightings.first() {
             report.summary.incarnation = Some(listing.survey.incarnation);
             // After the rest, which may make the folders that they are in.
-            if self.source.is_store() && !self.destination.is_store() { self.carry_kept(&self.kept_folders(listing)?, report)?;
+            if self.source.is_store() && !self.destination.is_store() {
+                self.carry_kept(&self.kept_folders(listing)?, report)?;
             }
             self.check_links(listing, report)?;
         }
@@ -77,8 +79,12 @@ let mut ends = Ends::open(self)?; self.run_rounds(&mut ends, self.scope.widened(
         let patience = Instant::now() + CLAIM_PATIENCE;
         let mut shape = Shape::Folder;
         for round in 1..=ROUNDS {
-            let known = if report.sightings.is_empty() { self.known_listing(ends, paths.as_ref())? } else { None };
-let mut trees = Trees::around(self, ends, paths.as_ref(), known)?;
+            let known = if report.sightings.is_empty() {
+                self.known_listing(ends, paths.as_ref())?
+            } else {
+                None
+            };
+            let mut trees = Trees::around(self, ends, paths.as_ref(), known)?;
             if report.sightings.is_empty() && trees.are_one(self, ends)? {
                 let from = self.source;
                 let to = self.destination;
@@ -87,6 +93,7 @@ let mut trees = Trees::around(self, ends, paths.as_ref(), known)?;
                 ));
                 return Ok(());
             }
+            self.require_hashed_files(&trees.source, paths.as_ref())?;
             shape = trees.source.survey.shape;
             // Before the rest, so that a version is in the store before its object is overwritten.
             if self.destination.is_store() {
@@ -125,13 +132,33 @@ let mut trees = Trees::around(self, ends, paths.as_ref(), known)?;
     }
 
     /// Returns a listing of the source that a watcher, or a pass to another node, has just made.
-fn known_listing(&self, ends: &mut Ends, paths: Option<&Subtrees>) -> Result<Option<Listing>> {
-match &self.options.fanout {
-Some(seat) => seat.shared_listing(|| ends.source.scan(paths, &self.options.excludes)),
-None => Ok(paths.and_then(|paths| self.scope.seen.listing_of(paths, &self.options.excludes))),
-} }
+    fn known_listing(&self, ends: &mut Ends, paths: Option<&Subtrees>) -> Result<Option<Listing>> {
+        match &self.options.fanout {
+            Some(seat) => seat.shared_listing(|| ends.source.scan(paths, &self.options.excludes)),
+            None => {
+                Ok(paths
+                    .and_then(|paths| self.scope.seen.listing_of(paths, &self.options.excludes)))
+            }
+        }
+    }
 
-fn note_sighting(&self, listing: Listing, report: &mut Report) {
+    /// Fails if the source lacks a file whose hash is required, since its group would appear without it.
+    fn require_hashed_files(&self, source: &Listing, paths: Option<&Subtrees>) -> Result<()> {
+        let mut required = self
+            .scope
+            .hashes
+            .keys()
+            .filter(|path| paths.is_none_or(|paths| paths.covers(path)));
+        match required.find(|path| !source.get(path).is_some_and(Entry::is_file)) {
+            Some(path) => Err(Error::invalid(format!(
+                "\"{path}\" is missing from {}",
+                self.source
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn note_sighting(&self, listing: Listing, report: &mut Report) {
         let vanished: Subtrees = report.vanished.drain(..).collect();
         let warning = |path| {
             format!(
@@ -230,7 +257,7 @@ fn note_sighting(&self, listing: Listing, report: &mut Report) {
                 .update(|book| self.claim(book, source, &plan.items))?;
         }
         self.find_likenesses(trees, &mut plan.items)?;
-Ok((source, plan.items))
+        Ok((source, plan.items))
     }
 
     /// Takes out what the scope skips. A checkpoint with such a file in it waits whole.
@@ -451,4 +478,3 @@ fn forget_unlisted(book: &mut Book, source: SourceId, trees: &Trees, records_see
         unlisted.iter().for_each(|path| book.forget(path, source));
     }
 }
-

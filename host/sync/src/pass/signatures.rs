@@ -1,16 +1,16 @@
 //! Tells a source what to send of each file: only what the destination lacks, and only if it is finished.
 
-use crate::{Agent, RelativePath, Reuse};
-use crate::port::Port;
-use super::trees::compare_ranges;
-use super::item::Verdict;
 use super::context::Pass;
 use super::item::Item;
+use super::item::Verdict;
 use super::options::Purpose;
+use super::trees::compare_ranges;
 use super::trees::{Ends, Trees};
 use crate::disk::blocks::RESUMABLE;
 use crate::disk::umask::default_mode;
+use crate::port::Port;
 use crate::wire::message::{Order, Outcome, Piece, Signature, Wanted};
+use crate::{Agent, RelativePath, Reuse};
 use crate::{Entry, Error, Result, is_log};
 
 /// From this size on, an old version is sampled before all of it is hashed.
@@ -32,7 +32,11 @@ pub(super) fn signatures<'i>(
     let mut positions = Vec::new();
     for item in batch {
         let entry = item.entry;
-        let reuse = if insist || !can_check_blocks { Reuse::Nothing } else { choose_basis(pass, ends, item)? };
+        let reuse = if insist || !can_check_blocks {
+            Reuse::Nothing
+        } else {
+            choose_basis(pass, ends, item)?
+        };
         if !matches!(reuse, Reuse::Nothing) || entry.size() >= RESUMABLE {
             let only_part_of = (!can_check_blocks).then(|| entry.stamp());
             wanted.push(Wanted {
@@ -62,11 +66,28 @@ fn choose_basis(pass: &Pass<'_>, ends: &mut Ends, item: &Item<'_>) -> Result<Reu
         return Ok(Reuse::Old { trusted });
     }
     if let Some(like) = &item.like {
-        let holder = pass.scope.earlier.as_ref().map_or(pass.destination, |earlier| &earlier.location);
-        let shares = shares_blocks(&mut ends.source, entry, &mut holder.port(pass.cancel)?, like, entry.size())?;
-        return Ok(if shares { Reuse::Other(holder.address.clone(), like.clone()) } else { Reuse::Nothing });
+        let holder = pass
+            .scope
+            .earlier
+            .as_ref()
+            .map_or(pass.destination, |earlier| &earlier.location);
+        let shares = shares_blocks(
+            &mut ends.source,
+            entry,
+            &mut holder.port(pass.cancel)?,
+            like,
+            entry.size(),
+        )?;
+        return Ok(if shares {
+            Reuse::Other(holder.address.clone(), like.clone())
+        } else {
+            Reuse::Nothing
+        });
     }
-    let Some(old) = item.existing.filter(|old| old.is_file() && pass.destination.abilities().blocks) else {
+    let Some(old) = item
+        .existing
+        .filter(|old| old.is_file() && pass.destination.abilities().blocks)
+    else {
         return Ok(Reuse::Nothing);
     };
     // To send a small file that has changed takes less time than to ask a far node about it.
@@ -75,13 +96,30 @@ fn choose_basis(pass: &Pass<'_>, ends: &mut Ends, item: &Item<'_>) -> Result<Reu
         && !is_log(&entry.path)
         && pass.destination.agent().is_some_and(Agent::is_far);
     let common = entry.size().min(old.size());
-    let shares = !is_quicker_whole && shares_blocks(&mut ends.source, entry, &mut ends.destination, &entry.path, common)?;
-    Ok(if shares { Reuse::Old { trusted } } else { Reuse::Nothing })
+    let shares = !is_quicker_whole
+        && shares_blocks(
+            &mut ends.source,
+            entry,
+            &mut ends.destination,
+            &entry.path,
+            common,
+        )?;
+    Ok(if shares {
+        Reuse::Old { trusted }
+    } else {
+        Reuse::Nothing
+    })
 }
 
 /// Samples the first `length` bytes of both. Retrained weights share nothing with their old version, and hashing
 /// that would be wasted.
-fn shares_blocks(source: &mut Port, new: &Entry, holder: &mut Port, old: &RelativePath, length: u64) -> Result<bool> {
+fn shares_blocks(
+    source: &mut Port,
+    new: &Entry,
+    holder: &mut Port,
+    old: &RelativePath,
+    length: u64,
+) -> Result<bool> {
     if length < WORTH_SAMPLING {
         return Ok(true);
     }
@@ -89,7 +127,11 @@ fn shares_blocks(source: &mut Port, new: &Entry, holder: &mut Port, old: &Relati
         let starts = (0..SAMPLES).map(|sample| length / SAMPLES * sample);
         Vec::from_iter(starts.map(|start| (path.clone(), start..start + SAMPLE_BYTES)))
     };
-    Ok(compare_ranges(source, &samples(&new.path), holder, &samples(old))?.iter().any(Option::is_some))
+    Ok(
+        compare_ranges(source, &samples(&new.path), holder, &samples(old))?
+            .iter()
+            .any(Option::is_some),
+    )
 }
 
 impl Pass<'_> {

@@ -2,9 +2,9 @@
 //!
 //! A stage keeps no ledger. After a restart or a power cut, its files are compared by content.
 
-use super::likeness::Earlier;
 use super::commit::in_store;
 use super::context::Pass;
+use super::likeness::Earlier;
 use super::options::{Options, Purpose, Scope};
 use crate::disk::commit::Committer;
 use crate::ledger::book::{Origin, Record};
@@ -16,7 +16,7 @@ use crate::{
 pub struct Stage {
     pub(super) destination: Location,
     /// Its path in the private folder.
-pub(super) folder: RelativePath,
+    pub(super) folder: RelativePath,
 }
 
 /// A file that has reached a stage, in the very version that was listed.
@@ -52,7 +52,6 @@ impl Stage {
     /// Empties it. What came from a source that is not among the `living` may be all that is left of its
     /// part, and goes to the incomplete folder. Returns whether there was any such.
     pub fn clear(&self, living: &[crate::NodeIdentity]) -> Result<bool> {
-        
         let origin = |node: &crate::NodeIdentity| Origin {
             node: Some(node.clone()),
             path: Vec::new(),
@@ -61,13 +60,28 @@ impl Stage {
             .iter()
             .map(|node| self.folder_of(&origin(node)))
             .collect::<Result<Vec<_>>>()?;
-        if self.destination.is_store() { return in_store::clear(self, &living.into_iter().collect()); }
-if !self.destination.join(PRIVATE_FOLDER).join(self.folder.as_path()).is_folder() { return Ok(false); }
-Committer::open(&self.destination.address)?.clear_stage(&self.folder, &living) }
+        if self.destination.is_store() {
+            return in_store::clear(self, &living.into_iter().collect());
+        }
+        if !self
+            .destination
+            .join(PRIVATE_FOLDER)
+            .join(self.folder.as_path())
+            .is_folder()
+        {
+            return Ok(false);
+        }
+        Committer::open(&self.destination.address)?.clear_stage(&self.folder, &living)
+    }
 
-/// Finishes a commit that an earlier process was killed in. Only a store can have one.
-pub fn finish_interrupted(&self) -> Result<()> {
-if self.destination.is_store() { in_store::finish_interrupted(self) } else { Ok(()) } }
+    /// Finishes a commit that an earlier process was killed in. Only a store can have one.
+    pub fn finish_interrupted(&self) -> Result<()> {
+        if self.destination.is_store() {
+            in_store::finish_interrupted(self)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Pass<'_> {
@@ -92,7 +106,11 @@ impl Pass<'_> {
         let paths = files.iter().map(|file| file.path.clone()).collect();
         let scope = &Scope {
             paths: Some(paths),
-            takes_unfinished: true, earlier: Some(Earlier { location: self.destination.clone(), ledger: self.ledger.clone() }),
+            takes_unfinished: true,
+            earlier: Some(Earlier {
+                location: self.destination.clone(),
+                ledger: self.ledger.clone(),
+            }),
             ..Scope::default()
         };
         let copied = Pass {
@@ -121,15 +139,24 @@ impl Pass<'_> {
             .map(|(file, _)| (file.path.clone(), file.size()))
             .collect();
         // A store cannot hash. The source does, and its word holds if the file has not changed by then.
-let holder = if destination.is_store() { self.source } else { destination };
-let hashes = holder.hash_files(&sizes, self.cancel)?;
-let now = destination.is_store().then(|| self.source.scan(scope.paths.as_deref(), &options.excludes)).transpose()?;
-let is_unchanged = |file: &Entry| now.as_ref().is_none_or(|now| now.get(&file.path).is_some_and(|now| now.stamp() == file.stamp()));
-let mut staged = Vec::new();
-        for ((file, record), hash) in arrived
-            .into_iter()
-            .zip(hashes)
-        {
+        let holder = if destination.is_store() {
+            self.source
+        } else {
+            destination
+        };
+        let hashes = holder.hash_files(&sizes, self.cancel)?;
+        let now = destination
+            .is_store()
+            .then(|| self.source.scan(scope.paths.as_deref(), &options.excludes))
+            .transpose()?;
+        let is_unchanged = |file: &Entry| {
+            now.as_ref().is_none_or(|now| {
+                now.get(&file.path)
+                    .is_some_and(|now| now.stamp() == file.stamp())
+            })
+        };
+        let mut staged = Vec::new();
+        for ((file, record), hash) in arrived.into_iter().zip(hashes) {
             if hash.is_some() == file.is_file() && is_unchanged(file) {
                 let staged_at = folder.join(file.path.as_bytes())?;
                 staged.push(StagedFile {

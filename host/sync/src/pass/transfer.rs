@@ -55,7 +55,9 @@ pub(super) struct Ways {
 impl Pass<'_> {
     /// Returns the agent of each end that is on a node.
     pub(super) fn agents(&self) -> impl Iterator<Item = &Agent> {
-        [self.source, self.destination].into_iter().filter_map(Location::agent)
+        [self.source, self.destination]
+            .into_iter()
+            .filter_map(Location::agent)
     }
 
     /// Starts to find out whether the end that is a node can reach the end that is a store, unless that is known.
@@ -77,10 +79,13 @@ impl Transfer<'_> {
             let agent = end.agent()?;
             // The direct route has one connection for each file, and one is too few for a far node.
             let is_too_narrow = agent.is_far() && wants_stripes && files.len() == 1;
-            let is_wanted = pass.options.route == Route::Auto && bytes >= WORTH_DIRECT && !is_too_narrow;
+            let is_wanted =
+                pass.options.route == Route::Auto && bytes >= WORTH_DIRECT && !is_too_narrow;
             (is_required || is_wanted).then(|| agent.direct_route(is_required))
         };
-        let has_large = files.iter().any(|&index| self.items[index].entry.size() >= WORTH_SIGNING);
+        let has_large = files
+            .iter()
+            .any(|&index| self.items[index].entry.size() >= WORTH_SIGNING);
         let ways = Ways {
             direct: [pass.source, pass.destination].map(direct_route),
             store: pass.way_to_store().filter(|_| has_large),
@@ -94,7 +99,12 @@ impl Transfer<'_> {
     }
 
     fn member(&self, bytes: u64) -> Option<Member> {
-        let Pass { source, destination, options, .. } = self.pass;
+        let Pass {
+            source,
+            destination,
+            options,
+            ..
+        } = self.pass;
         let seated = options.fanout.as_ref().and_then(|seat| seat.take());
         let may_draw = destination.agent().is_some_and(Agent::may_reach_peers);
         if !may_draw || !options.may_bypass() || self.trees.has_store || bytes < WORTH_DIRECT {
@@ -105,7 +115,9 @@ impl Transfer<'_> {
 
     /// Fails if the user will have no other route, and one of these is not open.
     pub(super) fn require_direct(&self, routes: &[Option<Arc<DirectRoute>>; 2]) -> Result<()> {
-        let ends = [self.pass.source, self.pass.destination].into_iter().zip(routes);
+        let ends = [self.pass.source, self.pass.destination]
+            .into_iter()
+            .zip(routes);
         let mut required = ends.filter(|_| self.pass.options.route == Route::Direct);
         match required.find_map(|(end, route)| Some((end, route.as_ref()?.refusal()?))) {
             Some((end, cause)) => Err(Error::unreachable(format_args!(
@@ -116,9 +128,18 @@ impl Transfer<'_> {
     }
 
     pub(super) fn batching(&self, ways: &Ways) -> Batching {
-        let Pass { source, destination, options, .. } = self.pass;
+        let Pass {
+            source,
+            destination,
+            options,
+            ..
+        } = self.pass;
         let has_node = self.pass.agents().next().is_some();
-        match source.abilities().files_at_once.or(destination.abilities().files_at_once) {
+        match source
+            .abilities()
+            .files_at_once
+            .or(destination.abilities().files_at_once)
+        {
             // Under a limit, more would each move so slowly that the server would drop them.
             Some(_) if options.throttle.is_some() => Batching::with_store(2, has_node),
             Some(files) => Batching::with_store(files, has_node),
@@ -128,7 +149,9 @@ impl Transfer<'_> {
     }
 
     pub(super) fn target(&self, item: &Item<'_>) -> Target {
-        let old = item.existing.map_or(Stamp::NONE, |existing| existing.status.copy_stamp());
+        let old = item
+            .existing
+            .map_or(Stamp::NONE, |existing| existing.status.copy_stamp());
         Target {
             path: item.entry.path.clone(),
             replaces: (!self.insist).then_some(old),
@@ -138,6 +161,9 @@ impl Transfer<'_> {
     }
 
     pub(super) fn bytes(&self, files: &[usize]) -> u64 {
-        files.iter().map(|&index| self.items[index].entry.size()).fold(0, u64::saturating_add)
+        files
+            .iter()
+            .map(|&index| self.items[index].entry.size())
+            .fold(0, u64::saturating_add)
     }
 }

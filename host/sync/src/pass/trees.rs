@@ -1,12 +1,12 @@
 //! Looks at both ends of a pass, and refuses a pair that cannot be synced safely.
 
-use std::ops::Range;
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::thread;
 
-use super::peers::Peers;
 use super::context::{Pass, Side};
 use super::options::{Options, Purpose};
+use super::peers::Peers;
 use crate::endpoint::{Abilities, Selection};
 use crate::entry::Medium;
 use crate::holds::Classified;
@@ -47,7 +47,12 @@ impl Trees {
     }
 
     /// The source is scanned only if its listing is not `known`.
-    pub(super) fn around(pass: &Pass<'_>, ends: &mut Ends, paths: Option<&Subtrees>, known: Option<Listing>) -> Result<Self> {
+    pub(super) fn around(
+        pass: &Pass<'_>,
+        ends: &mut Ends,
+        paths: Option<&Subtrees>,
+        known: Option<Listing>,
+    ) -> Result<Self> {
         let is_shared = pass.options.peers.as_ref().is_some_and(Peers::are_several);
         pass.progress.scans.add(1);
         let (mut source, mut destination, clock) = match paths {
@@ -76,7 +81,10 @@ impl Trees {
             _ => destination.name_single_as(&source),
         }
         for (side, end) in [(Side::Source, from), (Side::Destination, to)] {
-if end.is_store() { ends.complete_listing(pass, side, &mut source, &mut destination)?; } }
+            if end.is_store() {
+                ends.complete_listing(pass, side, &mut source, &mut destination)?;
+            }
+        }
         Ok(Self {
             folders: pass.scope.holds.classify(&source, &pass.scope.groups),
             skipped: source.survey.skipped.iter().cloned().collect(),
@@ -214,16 +222,21 @@ impl Ends {
     fn scan_side_by_side(
         &mut self,
         pass: &Pass<'_>,
-        paths: Option<&Subtrees>, known: Option<Listing>) -> Result<(Listing, Listing, u64)> {
+        paths: Option<&Subtrees>,
+        known: Option<Listing>,
+    ) -> Result<(Listing, Listing, u64)> {
         let excludes = &pass.options.excludes;
         let expected = match &known {
             _ if !pass.destination.is_store() => None,
             Some(listing) => Some(listing.survey.shape),
-            None if self.source.kind()?.is_some_and(|kind| kind != Kind::Folder) => Some(Shape::Single),
+            None if self.source.kind()?.is_some_and(|kind| kind != Kind::Folder) => {
+                Some(Shape::Single)
+            }
             None => Some(Shape::Folder),
         };
         thread::scope(|scope| {
-            let source = scope.spawn(|| known.map_or_else(|| self.source.scan(paths, excludes), Ok));
+            let source =
+                scope.spawn(|| known.map_or_else(|| self.source.scan(paths, excludes), Ok));
             let clock = pass.ledger.update(|book| book.clock);
             let destination = self.destination.scan_selection(Selection {
                 paths,
@@ -268,7 +281,9 @@ impl Ends {
                 };
                 let copy = destination.get(&entry.path);
                 match (side, copy.filter(is_same)) {
-                    (Side::Source, Some(copy)) if copy.status.has_metadata() => fuller.push(described_like(entry, copy)),
+                    (Side::Source, Some(copy)) if copy.status.has_metadata() => {
+                        fuller.push(described_like(entry, copy))
+                    }
                     (Side::Destination, Some(copy)) => fuller.push(described_like(copy, entry)),
                     (Side::Source, _) => unknown.push(entry.clone()),
                     (Side::Destination, None) => unknown.extend(copy.cloned()),
@@ -302,8 +317,15 @@ impl Ends {
         let source = self.source.scan(None, &pass.options.excludes)?;
         let (share, clock) = pass.ledger.update(|book| {
             let known = book.find_source(&pass.source.origin());
-            let had = known.into_iter().flat_map(|known| book.shares().names(known));
-            let names: HashSet<_> = source.entries().iter().map(|entry| entry.path.first_name()).chain(had).collect();
+            let had = known
+                .into_iter()
+                .flat_map(|known| book.shares().names(known));
+            let names: HashSet<_> = source
+                .entries()
+                .iter()
+                .map(|entry| entry.path.first_name())
+                .chain(had)
+                .collect();
             (
                 names
                     .into_iter()
@@ -313,8 +335,15 @@ impl Ends {
             )
         })?;
         let is_single = source.survey.shape == Shape::Single;
-let destination = self.destination.scan_selection(Selection { paths: Some(&share?), excludes: &pass.options.excludes,
-expected: pass.destination.is_store().then_some(if is_single { Shape::Single } else { Shape::Folder }) })?;
+        let destination = self.destination.scan_selection(Selection {
+            paths: Some(&share?),
+            excludes: &pass.options.excludes,
+            expected: pass.destination.is_store().then_some(if is_single {
+                Shape::Single
+            } else {
+                Shape::Folder
+            }),
+        })?;
         Ok((source, destination, clock))
     }
 
@@ -364,7 +393,11 @@ pub(super) fn compare_ranges(
     let same = |(ours, theirs): (Option<Hashed>, Option<Hashed>)| {
         Some(ours?).filter(|ours| theirs.is_some_and(|theirs| theirs.digest == ours.digest))
     };
-    Ok(ours?.into_iter().zip(theirs?).map(|pair| same(pair).map(|ours| ours.certainty)).collect())
+    Ok(ours?
+        .into_iter()
+        .zip(theirs?)
+        .map(|pair| same(pair).map(|ours| ours.certainty))
+        .collect())
 }
 
 /// Returns `object` with the target, mode and time of `twin`.

@@ -88,8 +88,10 @@ impl Pass<'_> {
     pub(super) fn kept_folders(&self, source: &Listing) -> Result<Vec<KeptFolder>> {
         // A pass that copies what is unfinished shares its source with one that has carried them.
         // What a node keeps is its own affair.
-let has_node = self.source.agent().or(self.destination.agent()).is_some();
-if self.store_side().is_none() || has_node || self.scope.takes_unfinished
+        let has_node = self.source.agent().or(self.destination.agent()).is_some();
+        if self.store_side().is_none()
+            || has_node
+            || self.scope.takes_unfinished
             || source.survey.shape != Shape::Folder
         {
             return Ok(Vec::new());
@@ -227,8 +229,10 @@ if self.store_side().is_none() || has_node || self.scope.takes_unfinished
     /// Removes from a store's `incomplete/` what has since `arrived` whole. A disk does that as it commits.
     pub(super) fn discard_unfinished_copies(&self, arrived: &[RelativePath]) -> Result<()> {
         // What a node once left there may be of another attempt, and all that remains of it.
-if self.source.agent().is_some() { return Ok(()); }
-self.discard_kept(INCOMPLETE_FOLDER, arrived)
+        if self.source.agent().is_some() {
+            return Ok(());
+        }
+        self.discard_kept(INCOMPLETE_FOLDER, arrived)
     }
 
     /// Removes the records of checkpoints that have `gone` from the destination.
@@ -237,9 +241,10 @@ self.discard_kept(INCOMPLETE_FOLDER, arrived)
             return remove_records(&self.destination.address, gone);
         }
         if self.destination.is_store() && self.source.identity().is_some() {
-let records = self.destination.join(PRIVATE_FOLDER).join(RECORDS_FOLDER);
-return in_store::remove_all(&records, &gone.iter().cloned().collect()); }
-self.discard_kept(RECORDS_FOLDER, gone)
+            let records = self.destination.join(PRIVATE_FOLDER).join(RECORDS_FOLDER);
+            return in_store::remove_all(&records, &gone.iter().cloned().collect());
+        }
+        self.discard_kept(RECORDS_FOLDER, gone)
     }
 
     fn discard_kept(&self, name: &'static str, paths: &[RelativePath]) -> Result<()> {

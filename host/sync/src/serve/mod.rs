@@ -31,11 +31,14 @@ pub fn serve(
     greeting::send(&mut writer)?;
     greeting::expect(&mut reader)?;
     if stripes::is_asked_to_join(&mut reader).map_err(Error::lost)? {
-return stripes::join(reader, writer).map_err(Error::lost); }
-let mux = Arc::new(Mux::start(Role::Agent, reader, writer).map_err(Error::lost)?);
+        return stripes::join(reader, writer).map_err(Error::lost);
+    }
+    let mux = Arc::new(Mux::start(Role::Agent, reader, writer).map_err(Error::lost)?);
     let (alive, all_ended) = mpsc::channel();
     let server = Server {
-        mux: mux.clone(), sessions: Sessions::default(), stores: Arc::default(),
+        mux: mux.clone(),
+        sessions: Sessions::default(),
+        stores: Arc::default(),
         on_command,
         _alive: alive,
     };
@@ -53,7 +56,10 @@ let mux = Arc::new(Mux::start(Role::Agent, reader, writer).map_err(Error::lost)?
 
 #[derive(Clone)]
 struct Server {
-    mux: Arc<Mux>, sessions: Sessions, stores: Arc<Stores>, on_command: fn(Channel),
+    mux: Arc<Mux>,
+    sessions: Sessions,
+    stores: Arc<Stores>,
+    on_command: fn(Channel),
     _alive: mpsc::Sender<()>,
 }
 
@@ -64,9 +70,11 @@ impl Server {
             Ok(ChannelKind::Command) => return (self.on_command)(channel),
             Ok(ChannelKind::Location(address)) => self.operate(address, channel),
             Ok(ChannelKind::Listen(offer)) => self.listen(offer, channel),
-            Ok(ChannelKind::Stripes(invitation)) => invitation.receive(channel, |socket| _ = self.mux.add_socket(socket)),
-Ok(ChannelKind::Probe(store)) => channel.say(&self.stores.probe(store)),
-Ok(ChannelKind::Watch { address, excludes }) => watch(address, excludes, channel),
+            Ok(ChannelKind::Stripes(invitation)) => {
+                invitation.receive(channel, |socket| _ = self.mux.add_socket(socket))
+            }
+            Ok(ChannelKind::Probe(store)) => channel.say(&self.stores.probe(store)),
+            Ok(ChannelKind::Watch { address, excludes }) => watch(address, excludes, channel),
             Err(error) => Err(error),
         };
     }
@@ -85,7 +93,11 @@ Ok(ChannelKind::Watch { address, excludes }) => watch(address, excludes, channel
     }
 
     fn operate(&self, address: Address, channel: Channel) -> Result<()> {
-        operations::serve(DiskEndpoint::new(address, self.sessions.clone()), &self.stores, channel)
+        operations::serve(
+            DiskEndpoint::new(address, self.sessions.clone()),
+            &self.stores,
+            channel,
+        )
     }
 }
 

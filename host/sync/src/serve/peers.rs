@@ -50,7 +50,8 @@ impl Tee {
     pub(super) fn start(offer: Offer) -> io::Result<(Self, Acceptance)> {
         let shared = Arc::<Shared>::default();
         let serving = shared.clone();
-        let (_listener, acceptance) = Listener::start(offer, move |channel| serving.serve(channel))?;
+        let (_listener, acceptance) =
+            Listener::start(offer, move |channel| serving.serve(channel))?;
         Ok((Self { shared, _listener }, acceptance))
     }
 
@@ -78,7 +79,11 @@ impl Tee {
     fn wait_while(&self, condition: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
         let mut state = self.shared.state.lock();
         while !state.has_gone && condition(&state) {
-            let has_stalled = self.shared.changed.wait_for(&mut state, STALL_LIMIT).timed_out();
+            let has_stalled = self
+                .shared
+                .changed
+                .wait_for(&mut state, STALL_LIMIT)
+                .timed_out();
             state.has_gone |= has_stalled;
         }
         state
@@ -113,7 +118,9 @@ impl Shared {
     /// Also returns whether no other waits.
     fn next(&self) -> Option<(Vec<u8>, bool)> {
         let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |state| state.blocks.is_empty() && !state.is_complete && !state.has_gone);
+        self.changed.wait_while(&mut state, |state| {
+            state.blocks.is_empty() && !state.is_complete && !state.has_gone
+        });
         let block = state.blocks.pop_front()?;
         state.bytes -= block.len();
         self.changed.notify_all();
@@ -138,9 +145,19 @@ impl Upstream {
 
     /// Returns the next data, if it is what the host says that it is.
     pub(super) fn next(&mut self, length: u32, digest: Digest) -> Result<&[u8]> {
-        match self.0.receive().map_err(|error| Error::unreachable(format_args!("its peer failed: {error}")))? {
-            Piece::Data(data) if data.len() == length as usize && blocks::digest(data) == digest => Ok(data),
-            _ => Err(Error::unreachable("its peer sent other data than the source's")),
+        match self
+            .0
+            .receive()
+            .map_err(|error| Error::unreachable(format_args!("its peer failed: {error}")))?
+        {
+            Piece::Data(data)
+                if data.len() == length as usize && blocks::digest(data) == digest =>
+            {
+                Ok(data)
+            }
+            _ => Err(Error::unreachable(
+                "its peer sent other data than the source's",
+            )),
         }
     }
 }

@@ -13,10 +13,12 @@ use ureq::http::{Response, StatusCode};
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::{Body, RequestBuilder, SendBody};
 
-use crate::wire::tls::ring_provider;
 use crate::endpoint::{SignedRequest, StoreAddress};
 use crate::threads::{Slots, join};
-use crate::{Certainty, Error, Header, Order, Outcome, Piece, Result, Sending, Sink, Stamp, Version};
+use crate::wire::tls::ring_provider;
+use crate::{
+    Certainty, Error, Header, Order, Outcome, Piece, Result, Sending, Sink, Stamp, Version,
+};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
@@ -35,19 +37,31 @@ impl Stores {
     /// Any answer will do, even a refusal.
     pub(super) fn probe(&self, store: StoreAddress) -> Result<()> {
         let client = client(store.certificates.as_deref());
-        client.head(&store.origin).call().map_err(Error::unreachable)?;
+        client
+            .head(&store.origin)
+            .call()
+            .map_err(Error::unreachable)?;
         self.0.lock().insert(store.origin, client);
         Ok(())
     }
 
     fn client_for(&self, request: &SignedRequest) -> Result<ureq::Agent> {
         let clients = self.0.lock();
-        let found = clients.iter().find(|(origin, _)| request.url.starts_with(*origin));
-        found.map(|(_, client)| client.clone()).ok_or_else(|| Error::unreachable("the store has moved"))
+        let found = clients
+            .iter()
+            .find(|(origin, _)| request.url.starts_with(*origin));
+        found
+            .map(|(_, client)| client.clone())
+            .ok_or_else(|| Error::unreachable("the store has moved"))
     }
 
     /// Returns the store's tag for the part.
-    pub(super) fn upload(&self, mut file: File, range: Range<u64>, request: &SignedRequest) -> Result<String> {
+    pub(super) fn upload(
+        &self,
+        mut file: File,
+        range: Range<u64>,
+        request: &SignedRequest,
+    ) -> Result<String> {
         let client = self.client_for(request)?;
         let response = persist(|| {
             file.seek(SeekFrom::Start(range.start))?;
@@ -59,17 +73,29 @@ impl Stores {
     }
 
     /// Gives `sink` the pieces of an object, from where an earlier attempt stopped.
-    pub(super) fn download(&self, order: &Order, header: Header, request: &SignedRequest, sink: &mut Sink<'_>) -> Result<()> {
+    pub(super) fn download(
+        &self,
+        order: &Order,
+        header: Header,
+        request: &SignedRequest,
+        sink: &mut Sink<'_>,
+    ) -> Result<()> {
         let client = &self.client_for(request)?;
         let step = RANGE.max(order.signature.block_size());
-        let mut starts = (Sending::resumes_at(order, header.size)..header.size).step_by(step as usize).peekable();
+        let mut starts = (Sending::resumes_at(order, header.size)..header.size)
+            .step_by(step as usize)
+            .peekable();
         let mut sending = Sending::begin(order, header, sink)?;
         let is_whole = thread::scope(|scope| {
             let mut ahead = VecDeque::new();
             loop {
                 // It waits for a slot only while it holds none, or two downloads could each wait for the other.
                 while starts.peek().is_some()
-                    && let Some(slot) = if ahead.is_empty() { Some(RANGES.take()) } else { RANGES.try_take() }
+                    && let Some(slot) = if ahead.is_empty() {
+                        Some(RANGES.take())
+                    } else {
+                        RANGES.try_take()
+                    }
                     && let Some(start) = starts.next()
                 {
                     let range = start..header.size.min(start + step);
@@ -88,7 +114,10 @@ impl Stores {
             return sink(Piece::Abandon(Outcome::Raced));
         }
         // The host knows the version itself.
-        sending.end(Version { stamp: Stamp::NONE, certainty: Certainty::Recent })
+        sending.end(Version {
+            stamp: Stamp::NONE,
+            certainty: Certainty::Recent,
+        })
     }
 }
 
@@ -116,18 +145,32 @@ fn client(certificates: Option<&[u8]>) -> ureq::Agent {
 }
 
 /// None if the object is no longer at the version that the request is for.
-fn get(client: &ureq::Agent, request: &SignedRequest, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+fn get(
+    client: &ureq::Agent,
+    request: &SignedRequest,
+    range: Range<u64>,
+) -> Result<Option<Vec<u8>>> {
     let length = range.end - range.start;
     let wanted = format!("bytes={}-{}", range.start, range.end - 1);
     let mut bytes = Vec::with_capacity(length as usize);
     let response = persist(|| {
-        let mut response = with_headers(client.get(&request.url), request).header("range", &wanted).call()?;
+        let mut response = with_headers(client.get(&request.url), request)
+            .header("range", &wanted)
+            .call()?;
         bytes.clear();
-        response.body_mut().as_reader().take(length + 1).read_to_end(&mut bytes)?;
+        response
+            .body_mut()
+            .as_reader()
+            .take(length + 1)
+            .read_to_end(&mut bytes)?;
         Ok(response)
     })?;
     // Another server may have the same address, as seen from this node.
-    let version = request.headers.iter().find(|(name, _)| name == "if-match").map(|(_, tag)| tag.as_str());
+    let version = request
+        .headers
+        .iter()
+        .find(|(name, _)| name == "if-match")
+        .map(|(_, tag)| tag.as_str());
     let is_part = header(&response, "etag") == version && bytes.len() as u64 == length;
     match response.status() {
         StatusCode::PARTIAL_CONTENT if is_part => Ok(Some(bytes)),
@@ -137,20 +180,30 @@ fn get(client: &ureq::Agent, request: &SignedRequest, range: Range<u64>) -> Resu
 }
 
 /// Makes a request again after a fault that may pass.
-fn persist(mut request: impl FnMut() -> Result<Response<Body>, ureq::Error>) -> Result<Response<Body>> {
-    let is_passing = |status: StatusCode| status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
+fn persist(
+    mut request: impl FnMut() -> Result<Response<Body>, ureq::Error>,
+) -> Result<Response<Body>> {
+    let is_passing =
+        |status: StatusCode| status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
     for attempt in 1..ATTEMPTS {
         match request() {
             Ok(response) if !is_passing(response.status()) => return Ok(response),
             Err(cause @ ureq::Error::Timeout(_)) => return Err(Error::unreachable(cause)),
-            _ => thread::sleep(nodeferry_base::jittered(Duration::from_millis(100) * attempt)),
+            _ => thread::sleep(nodeferry_base::jittered(
+                Duration::from_millis(100) * attempt,
+            )),
         }
     }
     request().map_err(Error::unreachable)
 }
 
 fn with_headers<B>(builder: RequestBuilder<B>, request: &SignedRequest) -> RequestBuilder<B> {
-    request.headers.iter().fold(builder, |builder, (name, value)| builder.header(name, value))
+    request
+        .headers
+        .iter()
+        .fold(builder, |builder, (name, value)| {
+            builder.header(name, value)
+        })
 }
 
 fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {

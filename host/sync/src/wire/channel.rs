@@ -56,12 +56,15 @@ impl Channel {
             frame: Vec::new(),
             unread: 0..0,
             packed: Vec::new(),
-            unpacker: Unpacker::default(), bytes: 0,
+            unpacker: Unpacker::default(),
+            bytes: 0,
         };
         let sender = Sender {
             carrier,
             frame: vec![0; HEADER],
-            packed: Vec::new(), packer: Packer::default(), unflushed: 0,
+            packed: Vec::new(),
+            packer: Packer::default(),
+            unflushed: 0,
             bytes: 0,
         };
         Self { sender, receiver }
@@ -90,14 +93,18 @@ impl Channel {
     }
 
     /// Queues a piece. It goes out once enough of the files is accounted for, since the data that it stands
-/// for may be waiting at the other end, having come another way.
-pub(crate) fn send_piece(&mut self, piece: &Piece<'_>) -> Result<()> {
-    self.sender.unflushed = self.sender.unflushed.saturating_add(piece.length());
-    self.send(piece)?;
-    if self.sender.unflushed >= FULL_FRAME as u64 { self.flush() } else { Ok(()) }
-}
+    /// for may be waiting at the other end, having come another way.
+    pub(crate) fn send_piece(&mut self, piece: &Piece<'_>) -> Result<()> {
+        self.sender.unflushed = self.sender.unflushed.saturating_add(piece.length());
+        self.send(piece)?;
+        if self.sender.unflushed >= FULL_FRAME as u64 {
+            self.flush()
+        } else {
+            Ok(())
+        }
+    }
 
-/// Sends `message` at once.
+    /// Sends `message` at once.
     pub(crate) fn say(&mut self, message: &impl Serialize) -> Result<()> {
         self.send(message)?;
         self.flush()
@@ -118,10 +125,12 @@ pub struct Sender {
     carrier: Arc<dyn Carrier>,
     /// Room for the header, and then the messages.
     frame: Vec<u8>,
-/// The same once they are compressed.
-packed: Vec<u8>, packer: Packer,
-/// The bytes of files that the queued pieces stand for.
-unflushed: u64, bytes: u64,
+    /// The same once they are compressed.
+    packed: Vec<u8>,
+    packer: Packer,
+    /// The bytes of files that the queued pieces stand for.
+    unflushed: u64,
+    bytes: u64,
 }
 
 impl Sender {
@@ -144,12 +153,17 @@ impl Sender {
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        self.unflushed = 0; let length = self.frame.len() - HEADER;
+        self.unflushed = 0;
+        let length = self.frame.len() - HEADER;
         if length == 0 {
             return Ok(());
         }
         self.packed.resize(HEADER, 0);
-        let method = self.packer.pack(&self.frame[HEADER..], self.carrier.speed(), &mut self.packed);
+        let method = self.packer.pack(
+            &self.frame[HEADER..],
+            self.carrier.speed(),
+            &mut self.packed,
+        );
         let (frame, unpacked_length) = match method {
             Method::Raw => (&mut self.frame, 0),
             Method::Zstd => (&mut self.packed, length as u32),
@@ -207,16 +221,17 @@ impl Receiver {
         let [length, unpacked_length, expected] = header.map(u32::from_le_bytes);
         let length = length as usize;
         let method = match unpacked_length {
- 0 => Method::Raw,
- IN_PLANES.. => Method::Planes,
- _ => Method::Zstd,
-};
-let unpacked_length = (unpacked_length & !IN_PLANES) as usize;
+            0 => Method::Raw,
+            IN_PLANES.. => Method::Planes,
+            _ => Method::Zstd,
+        };
+        let unpacked_length = (unpacked_length & !IN_PLANES) as usize;
         if length.max(unpacked_length) > MAX_FRAME {
             return Err(Error::protocol("a frame is over the limit of 8 MiB"));
         }
 
-        let payload = prefix(if method == Method::Raw {
+        let payload = prefix(
+            if method == Method::Raw {
                 &mut self.frame
             } else {
                 &mut self.packed
@@ -233,8 +248,12 @@ let unpacked_length = (unpacked_length & !IN_PLANES) as usize;
             return Ok(());
         }
         let payload = prefix(&mut self.frame, unpacked_length);
-        let unpacked = self.unpacker.unpack(method, &self.packed[..length], payload);
-        unpacked.map_err(|error| Error::protocol(format_args!("a frame does not decompress ({error})")))?;
+        let unpacked = self
+            .unpacker
+            .unpack(method, &self.packed[..length], payload);
+        unpacked.map_err(|error| {
+            Error::protocol(format_args!("a frame does not decompress ({error})"))
+        })?;
         self.unread = 0..unpacked_length;
         Ok(())
     }

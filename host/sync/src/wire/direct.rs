@@ -68,7 +68,9 @@ impl Ticket {
         let Acceptance { ports, key } = exchange(offer).map_err(io::Error::other)?;
         let open = addresses.iter().zip(ports);
         Ok(Self {
-            addresses: open.filter_map(|(&address, port)| Some(SocketAddr::new(address, port?))).collect(),
+            addresses: open
+                .filter_map(|(&address, port)| Some(SocketAddr::new(address, port?)))
+                .collect(),
             knock,
             private_key,
             listener_key: key,
@@ -80,7 +82,11 @@ impl Ticket {
         let config = Identity::of(&self.private_key)?.client(self.listener_key)?;
         let mut failure = io::Error::other("the agent cannot listen on a port");
         for address in self.addresses {
-            let dialer = Dialer { address, knock: self.knock, config: config.clone() };
+            let dialer = Dialer {
+                address,
+                knock: self.knock,
+                config: config.clone(),
+            };
             match dialer.dial(patience) {
                 Ok(channel) => return Ok((dialer, channel)),
                 Err(error) => failure = io::Error::other(format!("{address}: {error}")),
@@ -99,7 +105,10 @@ pub(crate) struct Patience {
 }
 
 impl Patience {
-    pub(crate) const OF_HOST: Self = Self { to_connect: HANDSHAKE_LIMIT, for_data: None };
+    pub(crate) const OF_HOST: Self = Self {
+        to_connect: HANDSHAKE_LIMIT,
+        for_data: None,
+    };
 }
 
 /// The end that connects.
@@ -115,7 +124,8 @@ impl Dialer {
         prepare(&socket)?;
         detect_stalls(&socket);
         (&socket).write_all(&self.knock)?;
-        let tls = ClientConnection::new(self.config.clone(), self.address.ip().into()).map_err(io::Error::other)?;
+        let tls = ClientConnection::new(self.config.clone(), self.address.ip().into())
+            .map_err(io::Error::other)?;
         let secured = Secured::handshake(tls.into(), socket)?;
         secured.socket.set_read_timeout(patience.for_data)?;
         Ok(Channel::new(secured))
@@ -289,11 +299,12 @@ impl Carrier for Secured {
     }
 
     fn speed(&self) -> Speed {
-match round_trip(&self.socket) {
-Some(time) if time >= QUEUED => Speed::Slow,
-_ if self.near => Speed::Fast,
-_ => Speed::Medium,
-} }
+        match round_trip(&self.socket) {
+            Some(time) if time >= QUEUED => Speed::Slow,
+            _ if self.near => Speed::Fast,
+            _ => Speed::Medium,
+        }
+    }
 }
 
 impl Interrupt for Secured {
@@ -319,7 +330,10 @@ mod tests {
             Ok(acceptance)
         })
         .unwrap();
-        (listener.unwrap(), ticket.redeem(Patience::OF_HOST).unwrap().0)
+        (
+            listener.unwrap(),
+            ticket.redeem(Patience::OF_HOST).unwrap().0,
+        )
     }
 
     fn echo(dialer: &Dialer) -> Option<String> {
@@ -380,7 +394,10 @@ mod tests {
             })
         });
         assert!(
-            ticket.unwrap().redeem(Patience::OF_HOST).err()
+            ticket
+                .unwrap()
+                .redeem(Patience::OF_HOST)
+                .err()
                 .unwrap()
                 .to_string()
                 .contains("UnknownIssuer")

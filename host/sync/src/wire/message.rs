@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::endpoint::{SignedRequest, StoreAddress};
-use crate::disk::blocks;
-use super::stripes::Invitation;
 use super::direct::{Offer, Ticket};
+use super::stripes::Invitation;
 use crate::disk::address::Address;
+use crate::disk::blocks;
+use crate::endpoint::{SignedRequest, StoreAddress};
 use crate::{Entry, Error, RelativePath, Result, Stamp, Timestamp};
 
 /// The first message on a channel. It says what the channel is for.
@@ -21,10 +21,10 @@ pub enum ChannelKind {
     /// Listening on the direct route, for as long as the channel is open.
     Listen(Offer),
     /// Taking in more connections, for as long as the channel is open.
-Stripes(Invitation),
-/// Finding out whether the node can reach a store. Signed requests work only after that.
-Probe(StoreAddress),
-/// A stream of what changes in a location.
+    Stripes(Invitation),
+    /// Finding out whether the node can reach a store. Signed requests work only after that.
+    Probe(StoreAddress),
+    /// A stream of what changes in a location.
     Watch {
         address: Address,
         excludes: Vec<String>,
@@ -72,16 +72,25 @@ pub(crate) enum Operation {
     /// Followed by the [`Piece`]s of each file.
     Write(Vec<Target>),
     Finish(Finish),
-/// What a `Read` would begin and end the file with.
-Describe(Order),
-/// Sends a part of a file to a store. The answer is the store's tag for that part.
-Upload { path: RelativePath, range: Range<u64>, request: SignedRequest },
-/// Writes a file from a store. It streams `Some(bytes)` that have come, until `None`.
-Fetch { target: Target, order: Order, header: Header, request: SignedRequest },
-/// Lets one peer connect. If it does, it gets the data of the next `Read` or `Write`.
-Tee(Offer),
-/// Connects to a peer, for the data of the next `Write`.
-Draw(Ticket),
+    /// What a `Read` would begin and end the file with.
+    Describe(Order),
+    /// Sends a part of a file to a store. The answer is the store's tag for that part.
+    Upload {
+        path: RelativePath,
+        range: Range<u64>,
+        request: SignedRequest,
+    },
+    /// Writes a file from a store. It streams `Some(bytes)` that have come, until `None`.
+    Fetch {
+        target: Target,
+        order: Order,
+        header: Header,
+        request: SignedRequest,
+    },
+    /// Lets one peer connect. If it does, it gets the data of the next `Read` or `Write`.
+    Tee(Offer),
+    /// Connects to a peer, for the data of the next `Write`.
+    Draw(Ticket),
 }
 
 /// A file with a random name shows whether two ends see the same folder.
@@ -263,10 +272,12 @@ pub struct Wanted {
 /// Which file of the destination is worth hashing, for the blocks that it may share with a new one.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Reuse {
-Nothing,
-/// The old version, apart from its first `trusted` bytes.
-Old { trusted: u64 },
-Other(Address, RelativePath),
+    Nothing,
+    /// The old version, apart from its first `trusted` bytes.
+    Old {
+        trusted: u64,
+    },
+    Other(Address, RelativePath),
 }
 
 /// The blocks that a destination already has. All but the last are whole.
@@ -276,8 +287,8 @@ pub struct Signature {
     pub scale: u8,
     pub length: u64,
     pub blocks: Vec<Digest>,
-/// These first bytes of a log are not hashed. They count as the same if all the later blocks are.
-pub trusted: u64,
+    /// These first bytes of a log are not hashed. They count as the same if all the later blocks are.
+    pub trusted: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -286,8 +297,8 @@ pub struct Target {
     /// The copy stamp of what may be replaced. None allows anything.
     pub replaces: Option<Stamp>,
     pub keep: Keep,
-/// If given, a disk refuses a file with another hash.
-pub hash: Option<Digest>,
+    /// If given, a disk refuses a file with another hash.
+    pub hash: Option<Digest>,
 }
 
 /// When a destination of results keeps the old version of a file. It never does if that only grew.
@@ -340,36 +351,49 @@ pub enum Piece<'a> {
         version: Version,
     },
     Abandon(Outcome),
-/// The bytes that the signature takes on trust.
-Trusted { length: u64 },
-/// Stands for `Data` that goes from node to node.
-Passed { length: u32, digest: Digest },
+    /// The bytes that the signature takes on trust.
+    Trusted {
+        length: u64,
+    },
+    /// Stands for `Data` that goes from node to node.
+    Passed {
+        length: u32,
+        digest: Digest,
+    },
 }
 
 impl Piece<'_> {
-/// Returns how many bytes of the file it stands for.
-pub(crate) fn length(&self) -> u64 {
-match *self {
-Self::Data(data) => data.len() as u64,
-Self::Same { length } | Self::Passed { length, .. } => length.into(),
-Self::Hole { length } | Self::Trusted { length } => length,
-Self::Begin(_) | Self::End { .. } | Self::Abandon(_) => 0,
-} }
+    /// Returns how many bytes of the file it stands for.
+    pub(crate) fn length(&self) -> u64 {
+        match *self {
+            Self::Data(data) => data.len() as u64,
+            Self::Same { length } | Self::Passed { length, .. } => length.into(),
+            Self::Hole { length } | Self::Trusted { length } => length,
+            Self::Begin(_) | Self::End { .. } | Self::Abandon(_) => 0,
+        }
+    }
 
-pub(crate) fn ends_file(&self) -> bool { matches!(self, Self::End { .. } | Self::Abandon(_)) }
+    pub(crate) fn ends_file(&self) -> bool {
+        matches!(self, Self::End { .. } | Self::Abandon(_))
+    }
 
-/// Returns what a node needs from the host if it gets the data from a peer.
-pub(crate) fn outline(&self) -> Piece<'static> {
-match *self {
-Self::Data(data) => Piece::Passed { length: data.len() as u32, digest: blocks::digest(data) },
-Self::Begin(header) => Piece::Begin(header),
-Self::Same { length } => Piece::Same { length },
-Self::Hole { length } => Piece::Hole { length },
-Self::End { digest, version } => Piece::End { digest, version },
-Self::Abandon(ref outcome) => Piece::Abandon(outcome.clone()),
-Self::Trusted { length } => Piece::Trusted { length },
-Self::Passed { length, digest } => Piece::Passed { length, digest },
-} } }
+    /// Returns what a node needs from the host if it gets the data from a peer.
+    pub(crate) fn outline(&self) -> Piece<'static> {
+        match *self {
+            Self::Data(data) => Piece::Passed {
+                length: data.len() as u32,
+                digest: blocks::digest(data),
+            },
+            Self::Begin(header) => Piece::Begin(header),
+            Self::Same { length } => Piece::Same { length },
+            Self::Hole { length } => Piece::Hole { length },
+            Self::End { digest, version } => Piece::End { digest, version },
+            Self::Abandon(ref outcome) => Piece::Abandon(outcome.clone()),
+            Self::Trusted { length } => Piece::Trusted { length },
+            Self::Passed { length, digest } => Piece::Passed { length, digest },
+        }
+    }
+}
 
 pub type Sink<'a> = dyn FnMut(Piece<'_>) -> Result<()> + 'a;
 

@@ -49,7 +49,10 @@ impl Packer {
         let mut attempt = |packer: &mut Self, method| {
             frame.truncate(start);
             let packed = packer.compress(method, payload, frame);
-            packed.ok().map(|()| frame.len() - start).filter(|&length| length < worthwhile)
+            packed
+                .ok()
+                .map(|()| frame.len() - start)
+                .filter(|&length| length < worthwhile)
         };
         if let Some(untried) = self.untried.checked_sub(1) {
             self.untried = untried;
@@ -59,15 +62,24 @@ impl Packer {
         }
         let plain = attempt(self, Method::Zstd);
         // Text shrinks more than numbers ever do.
-        let may_be_numbers = speed == Speed::Slow && plain.is_none_or(|length| length > payload.len() / 2);
-        let planes = may_be_numbers.then(|| attempt(self, Method::Planes)).flatten();
+        let may_be_numbers =
+            speed == Speed::Slow && plain.is_none_or(|length| length > payload.len() / 2);
+        let planes = may_be_numbers
+            .then(|| attempt(self, Method::Planes))
+            .flatten();
         let best = match (plain, planes) {
             (None, None) => Method::Raw,
             (_, Some(planes)) if plain.is_none_or(|plain| planes < plain) => Method::Planes,
-            _ if may_be_numbers => attempt(self, Method::Zstd).map_or(Method::Raw, |_| Method::Zstd),
+            _ if may_be_numbers => {
+                attempt(self, Method::Zstd).map_or(Method::Raw, |_| Method::Zstd)
+            }
             _ => Method::Zstd,
         };
-        self.backoff = if best == self.method { (self.backoff * 2).clamp(1, MAX_UNTRIED) } else { 0 };
+        self.backoff = if best == self.method {
+            (self.backoff * 2).clamp(1, MAX_UNTRIED)
+        } else {
+            0
+        };
         self.untried = self.backoff;
         self.method = best;
         best
@@ -79,7 +91,11 @@ impl Packer {
             none => none.insert(Compressor::new(1)?),
         };
         // In a plane, a short match is chance, and costs more than the bytes that it stands for. Zero is zstd's default.
-        zstd.set_parameter(CParameter::HashLog(if method == Method::Planes { 6 } else { 0 }))?;
+        zstd.set_parameter(CParameter::HashLog(if method == Method::Planes {
+            6
+        } else {
+            0
+        }))?;
         let mut add = |bytes: &[u8]| {
             frame.reserve(zstd::zstd_safe::compress_bound(bytes.len()));
             let mut end = io::Cursor::new(&mut *frame);
@@ -107,7 +123,12 @@ pub(super) struct Unpacker {
 
 impl Unpacker {
     /// Fills all of `payload`, or fails.
-    pub(super) fn unpack(&mut self, method: Method, packed: &[u8], payload: &mut [u8]) -> io::Result<()> {
+    pub(super) fn unpack(
+        &mut self,
+        method: Method,
+        packed: &[u8],
+        payload: &mut [u8],
+    ) -> io::Result<()> {
         let zstd = self.zstd.get_or_insert_default();
         let length = payload.len();
         let mut fill = |buffer: &mut [u8]| match zstd.decompress_to_buffer(packed, buffer)? {
@@ -138,11 +159,19 @@ mod tests {
     /// About normally distributed, as weights are, and cut to bfloat16.
     fn weights(count: u64) -> Vec<u8> {
         let weight = |seed| {
-            let sum: u32 = Stamp::NONE.with(seed).0.to_le_bytes().map(u32::from).iter().sum();
+            let sum: u32 = Stamp::NONE
+                .with(seed)
+                .0
+                .to_le_bytes()
+                .map(u32::from)
+                .iter()
+                .sum();
             let fraction = (Stamp(1).with(seed).0 >> 40) as f32 / (1 << 24) as f32;
             ((sum as f32 + fraction - 1020.5) / 1e4).to_le_bytes()
         };
-        (0..count).flat_map(|seed| weight(seed).into_iter().skip(2)).collect()
+        (0..count)
+            .flat_map(|seed| weight(seed).into_iter().skip(2))
+            .collect()
     }
 
     fn round_trip(payload: &[u8], speed: Speed) -> (Method, usize) {
@@ -152,7 +181,9 @@ mod tests {
             return (method, payload.len());
         }
         let mut unpacked = vec![0; payload.len()];
-        Unpacker::default().unpack(method, &frame[12..], &mut unpacked).unwrap();
+        Unpacker::default()
+            .unpack(method, &frame[12..], &mut unpacked)
+            .unwrap();
         assert!(unpacked == payload && frame[..12] == [7; 12]);
         (method, frame.len() - 12)
     }
@@ -172,7 +203,9 @@ mod tests {
     #[test]
     fn text_is_compressed_plainly_and_noise_not_at_all() {
         let text = "step 1: loss 0.25\n".repeat(1000);
-        let noise: Vec<_> = (0..9999).flat_map(|seed| Stamp::NONE.with(seed).0.to_le_bytes()).collect();
+        let noise: Vec<_> = (0..9999)
+            .flat_map(|seed| Stamp::NONE.with(seed).0.to_le_bytes())
+            .collect();
         assert_eq!(round_trip(text.as_bytes(), Speed::Slow).0, Method::Zstd);
         assert_eq!(round_trip(text.as_bytes(), Speed::Fast).0, Method::Raw);
         assert_eq!(round_trip(&noise, Speed::Slow).0, Method::Raw);

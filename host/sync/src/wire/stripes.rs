@@ -31,7 +31,10 @@ pub struct Invitation {
 
 impl Invitation {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self { name: random::bytes()?, secret: random::bytes()? })
+        Ok(Self {
+            name: random::bytes()?,
+            secret: random::bytes()?,
+        })
     }
 
     /// The host's side. Once this returns, the first agent uses the connection, and so must the caller.
@@ -49,7 +52,11 @@ impl Invitation {
     }
 
     /// The first agent's side. It listens until `channel` closes.
-    pub(crate) fn receive(&self, mut channel: Channel, add: impl Fn(UnixStream) + Sync) -> Result<()> {
+    pub(crate) fn receive(
+        &self,
+        mut channel: Channel,
+        add: impl Fn(UnixStream) + Sync,
+    ) -> Result<()> {
         let listener = address(&self.name).and_then(|address| UnixListener::bind_addr(&address));
         let listener = listener.map_err(Error::lost)?;
         channel.say(&Ok::<_, Error>(()))?;
@@ -102,10 +109,12 @@ pub(crate) fn join(mut reader: impl Read + Send + 'static, writer: impl Write) -
     let [_, name @ ..] = request;
     let socket = UnixStream::connect_addr(&address(&name)?)?;
     let input = socket.try_clone()?;
-    thread::Builder::new().name("stripe".into()).spawn(move || {
-        let _ = forward(reader, &input);
-        let _ = input.shutdown(Shutdown::Both);
-    })?;
+    thread::Builder::new()
+        .name("stripe".into())
+        .spawn(move || {
+            let _ = forward(reader, &input);
+            let _ = input.shutdown(Shutdown::Both);
+        })?;
     forward(&socket, writer)
 }
 

@@ -16,11 +16,13 @@ use rustls::{
     SignatureScheme,
 };
 
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but it keeps the agent small"
-        )]
-pub(crate) fn ring_provider() -> CryptoProvider { rustls::crypto::ring::default_provider() }
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but it keeps the agent small"
+)]
+pub(crate) fn ring_provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
 
 /// A one-time Ed25519 key.
 pub(super) struct Identity {
@@ -31,21 +33,25 @@ pub(super) struct Identity {
 
 impl Identity {
     pub(super) fn generate() -> io::Result<Self> {
-Self::of(&Self::new_private_key()?)
-}
+        Self::of(&Self::new_private_key()?)
+    }
 
-pub(super) fn new_private_key() -> io::Result<Vec<u8>> {
-let pkcs8 = ring::signature::Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new());
-Ok(pkcs8.map_err(|_| io::Error::other("cannot generate a key"))?.as_ref().to_vec())
-}
+    pub(super) fn new_private_key() -> io::Result<Vec<u8>> {
+        let pkcs8 =
+            ring::signature::Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new());
+        Ok(pkcs8
+            .map_err(|_| io::Error::other("cannot generate a key"))?
+            .as_ref()
+            .to_vec())
+    }
 
-pub(super) fn of(private_key: &[u8]) -> io::Result<Self> {
+    pub(super) fn of(private_key: &[u8]) -> io::Result<Self> {
         let provider = Arc::new(CryptoProvider {
             cipher_suites: vec![cipher_suite::TLS13_AES_128_GCM_SHA256],
             kx_groups: vec![kx_group::X25519],
             ..ring_provider()
         });
-        
+
         let private = PrivatePkcs8KeyDer::from(private_key.to_vec());
         let signer = provider
             .key_provider

@@ -212,3 +212,73 @@ fn outstanding_lists_the_changes_and_makes_none() {
         assert_eq!(snapshot(&scene.destination), before);
     });
 }
+
+#[test]
+fn renamed_file_is_not_sent_again() {
+    both_ways(|scene| {
+        scene.write("tmp/weights", noise(1, 6 * MIB));
+        scene.sync();
+        fs::rename(scene.source.join("tmp"), scene.source.join("best")).unwrap();
+        assert_eq!(scene.sync().data_bytes, 0);
+        assert!(fs::read(scene.destination.join("best/weights")).unwrap() == noise(1, 6 * MIB));
+    });
+}
+
+#[test]
+fn frozen_layers_come_from_the_checkpoint_before() {
+    both_ways(|scene| {
+        scene.write(
+            "step-9/shard-0",
+            [noise(1, 5 * MIB), noise(2, MIB)].concat(),
+        );
+        scene.write(
+            "step-9/shard-1",
+            [noise(3, 5 * MIB), noise(4, MIB)].concat(),
+        );
+        scene.sync();
+        scene.write(
+            "step-10/shard-0",
+            [noise(1, 5 * MIB), noise(5, MIB)].concat(),
+        );
+        scene.write(
+            "step-10/shard-1",
+            [noise(3, 5 * MIB), noise(6, MIB)].concat(),
+        );
+        assert_eq!(scene.sync().data_bytes, 2 * MIB as u64);
+        scene.assert_equal();
+    });
+}
+
+#[test]
+fn flush_finds_a_change_in_the_part_of_a_log_that_a_job_took_on_trust() {
+    both_ways(|mut scene| {
+        scene.options.purpose = nodeferry_sync::Purpose::Job;
+        scene.write("train.log", noise(1, 6 * MIB));
+        scene.sync();
+        let log = scene.source.join("train.log");
+        fs::File::options()
+            .write(true)
+            .open(&log)
+            .unwrap()
+            .write_all_at(b"edited", 0)
+            .unwrap();
+        append(&log, "a line");
+        settle(&scene.source);
+        assert_eq!(scene.sync().data_bytes, 6);
+        scene.options.fsync = true;
+        scene.sync();
+        scene.assert_equal();
+    });
+}
+
+#[test]
+fn log_that_was_begun_anew_and_is_longer_already_is_not_taken_on_trust() {
+    both_ways(|mut scene| {
+        scene.options.purpose = nodeferry_sync::Purpose::Job;
+        scene.write("train.log", noise(1, 6 * MIB));
+        scene.sync();
+        scene.write("train.log", noise(2, 7 * MIB));
+        scene.sync();
+        scene.assert_equal();
+    });
+}

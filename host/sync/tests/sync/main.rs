@@ -7,6 +7,7 @@ mod faults;
 mod fixture;
 mod groups;
 mod many_nodes;
+mod peers;
 mod properties;
 mod routes;
 mod trees;

@@ -1,6 +1,11 @@
 //! The choice of route. The end-to-end tests break the direct one on a real network.
 
 use std::net::Ipv4Addr;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Duration;
 
 use nodeferry_sync::{ErrorKind, Location, Route, Routes};
 
@@ -24,7 +29,8 @@ fn a_required_route_carries_all_the_data() {
                 summary.routes,
                 Routes {
                     direct,
-                    exec: !direct
+                    exec: !direct,
+                    ..Routes::default()
                 }
             );
             scene.assert_equal();
@@ -78,7 +84,8 @@ fn without_an_address_auto_uses_exec_and_direct_says_what_to_do() {
             scene.sync().routes,
             Routes {
                 exec: true,
-                direct: false, ..Routes::default()
+                direct: false,
+                ..Routes::default()
             }
         );
     });
@@ -113,7 +120,8 @@ fn any_two_machines_can_be_the_ends() {
             summary.routes,
             Routes {
                 exec: false,
-                direct: on_nodes, ..Routes::default()
+                direct: on_nodes,
+                ..Routes::default()
             }
         );
         scene.assert_equal();
@@ -130,11 +138,35 @@ fn the_direct_route_ends_with_the_exec_connection() {
         (MIB as u64).try_into().unwrap(),
     ));
     let node = reachable();
-    std::thread::scope(|threads| {
+    thread::scope(|threads| {
         let pass = threads.spawn(|| scene.with(&node, &scene.source, |pass| pass.run()));
         wait_until(|| scene.progress.done_bytes.get() > 0);
         node.go_deaf();
         assert!(pass.join().unwrap().unwrap_err().is_connection_lost());
     });
     assert!(!scene.destination.join("weights").exists());
+}
+
+#[test]
+fn far_node_is_served_over_several_connections() {
+    both_ways(|scene| {
+        scene.write("weights", noise(1, 48 * MIB));
+        // The first connection is slow enough to count as far, and to leave the others time to start.
+        let delay: Tap = Arc::new(|_| {
+            thread::sleep(Duration::from_millis(16));
+            true
+        });
+        let mut node = Node::with("far", Vec::new(), Some(delay.clone()), Some(delay));
+        let started = Arc::new(AtomicUsize::new(0));
+        let count = started.clone();
+        node.agent = node.agent.clone().with_stripes(move || {
+            count.fetch_add(1, Ordering::Relaxed);
+            let (host, agent) = UnixStream::pair().unwrap();
+            thread::spawn(move || nodeferry_sync::serve(agent.try_clone().unwrap(), agent, drop));
+            Some((Box::new(host.try_clone().unwrap()), Box::new(host)))
+        });
+        scene.with(&node, &scene.source, |pass| pass.run()).unwrap();
+        assert_eq!(started.load(Ordering::Relaxed), 3);
+        scene.assert_equal();
+    });
 }

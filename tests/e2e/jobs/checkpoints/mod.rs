@@ -2,6 +2,7 @@
 
 mod commits;
 mod controls;
+mod in_bucket;
 mod layouts;
 mod lingering;
 mod restoring;

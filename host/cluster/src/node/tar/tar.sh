@@ -56,8 +56,10 @@ pack() {
   began=$(date +%s)
   tar "$flags" - "$1" || exit
   minutes=$((($(date +%s) - began) / 60 + 2))
+  # One md5sum does for all, unless there is a name that it would escape, or that would break its line.
   find "$1" ${follow:+"$follow"} -type f -mmin "-$minutes" -exec sh -c \
-    'for file; do md5sum <"$file" && printf "%s\0" "$file"; done' sh {} + 2>/dev/null
+    'case $* in *[![:print:]]* | *\\*) ;; *) exec md5sum "$@" ;; esac
+    for file; do md5sum <"$file" && printf "%s\0" "$file"; done' sh {} + 2>/dev/null
   # Any prefix of an archive that ends between two files looks whole, so say that this one is.
   echo whole
 }

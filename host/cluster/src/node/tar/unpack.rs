@@ -76,15 +76,17 @@ pub(super) fn unpack(stream: impl Read, root: &Path) -> io::Result<Unpacked> {
 /// The next name and MD5 that follow the archive and its padding, or none at the trailer.
 fn next_hash(stream: &mut impl BufRead) -> io::Result<Option<(Vec<u8>, Vec<u8>)>> {
     let mut line = Vec::new();
-    let mut name = Vec::new();
     stream.read_until(b'\n', &mut line)?;
     line.retain(|&byte| byte != 0);
     if line == TRAILER {
         return Ok(None);
     }
-    let hash = line
-        .strip_suffix(b"  -\n")
-        .ok_or_else(|| refusal("the archive is followed by other data"))?;
+    let (hash, rest) = line.split_at(line.len().min(32));
+    let mut name = match rest {
+        b"  -\n" => Vec::new(),
+        [b' ', b' ', name @ .., b'\n'] => return Ok(Some((name.to_vec(), hash.to_vec()))),
+        _ => return Err(refusal("the archive is followed by other data")),
+    };
     stream.read_until(0, &mut name)?;
     name.pop();
     Ok(Some((name, hash.to_vec())))

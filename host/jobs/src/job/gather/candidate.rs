@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use nodeferry_sync::Location;
 use nodeferry_cluster::checkpoints::{Committed, State};
 use nodeferry_runtime::policy::checkpoints::{self as contract, Candidate, File, Part};
+use nodeferry_sync::Location;
 use nodeferry_sync::{Entry, PartEntry, Parts, Standing, is_log};
 
 use crate::job::lane::Lane;
@@ -19,7 +19,8 @@ pub(super) struct Source {
     pub(super) lane: Arc<Lane>,
     /// The lane's own, or one to the copy that tar has fetched for this round.
     pub(super) link: Link,
-    pub(super) location: Location, pub(super) parts: Parts,
+    pub(super) location: Location,
+    pub(super) parts: Parts,
     /// When it was asked, and when it had answered.
     pub(super) asked: (SystemTime, SystemTime),
 }

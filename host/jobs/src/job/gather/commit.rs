@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use nodeferry_sync::Holds;
 use nodeferry_base::state::Record;
 use nodeferry_base::{Error, Result};
 use nodeferry_cluster::checkpoints::{Committed, Save, SavedFile, Saves, State, series_name, step};
 use nodeferry_runtime::policy::JobPath;
 use nodeferry_runtime::policy::checkpoints::{Candidate, Declaration};
+use nodeferry_sync::Holds;
 use nodeferry_sync::{
     Assembly, Cancel, Digest, Entry, Excludes, Listing, Location, PRIVATE_FOLDER, PartEntry,
     RECORDS_FOLDER, RelativePath, Stage, StagedFile, Standing, Summary, Timestamp,
@@ -207,25 +207,56 @@ impl Ready {
     }
 
     /// Describes a file that is at the destination already. It is hashed only if the record does not know it.
-fn describe_live(&self, destination: &Location, entry: &Entry, record: &Saves) -> Result<SavedFile> {
-let checkpoint = &self.subject.path;
-let unhashed = SavedFile::new(checkpoint, entry, None);
-let is_it = |file: &&SavedFile| file.path == unhashed.path && file.fits(entry);
-let has_copy = |source: &&Arc<Source>| source.parts.within(&entry.path).first().is_some_and(|it| it.standing == Standing::Home);
-// An object has the time of its upload, and a store cannot hash it. A node that has the same file can.
-let (known, holder) = if destination.is_store() {
-let holder = self.sources.iter().find(has_copy).map(|source| &source.location);
-let committed = self.subject.committed.iter().flat_map(|it| &it.save.files);
-(committed.filter(|_| holder.is_none()).find(is_it), holder.unwrap_or(destination))
-} else {
-(record.saves.iter().flat_map(|save| &save.files).filter(is_it).find(|file| file.has_time_of(entry)), destination)
-};
-if let Some(known) = known { return Ok(known.clone()); }
-let hash = holder.hash_files(&[(entry.path.clone(), entry.size())], &Cancel::new())?.pop().flatten();
-Ok(SavedFile::new(checkpoint, entry, hash))
-}
+    fn describe_live(
+        &self,
+        destination: &Location,
+        entry: &Entry,
+        record: &Saves,
+    ) -> Result<SavedFile> {
+        let checkpoint = &self.subject.path;
+        let unhashed = SavedFile::new(checkpoint, entry, None);
+        let is_it = |file: &&SavedFile| file.path == unhashed.path && file.fits(entry);
+        let has_copy = |source: &&Arc<Source>| {
+            source
+                .parts
+                .within(&entry.path)
+                .first()
+                .is_some_and(|it| it.standing == Standing::Home)
+        };
+        // An object has the time of its upload, and a store cannot hash it. A node that has the same file can.
+        let (known, holder) = if destination.is_store() {
+            let holder = self
+                .sources
+                .iter()
+                .find(has_copy)
+                .map(|source| &source.location);
+            let committed = self.subject.committed.iter().flat_map(|it| &it.save.files);
+            (
+                committed.filter(|_| holder.is_none()).find(is_it),
+                holder.unwrap_or(destination),
+            )
+        } else {
+            (
+                record
+                    .saves
+                    .iter()
+                    .flat_map(|save| &save.files)
+                    .filter(is_it)
+                    .find(|file| file.has_time_of(entry)),
+                destination,
+            )
+        };
+        if let Some(known) = known {
+            return Ok(known.clone());
+        }
+        let hash = holder
+            .hash_files(&[(entry.path.clone(), entry.size())], &Cancel::new())?
+            .pop()
+            .flatten();
+        Ok(SavedFile::new(checkpoint, entry, hash))
+    }
 
-/// Notes each file of a node that `save` has not taken, or has put another in the place of.
+    /// Notes each file of a node that `save` has not taken, or has put another in the place of.
     fn note_left_out(&self, save: Option<&Save>, done: &mut Done) {
         let files = save.into_iter().flat_map(|save| &save.files);
         let committed: HashMap<_, _> = files
@@ -261,7 +292,9 @@ Ok(SavedFile::new(checkpoint, entry, hash))
 
 /// `link` is any lane's, since all of a round's share their hub and its ledger.
 pub(super) fn commit_all(
-    link: &Link, job: &str, holds: &Holds,
+    link: &Link,
+    job: &str,
+    holds: &Holds,
     ready: Vec<Ready>,
     staged: &BTreeMap<LaneKey, Vec<StagedFile>>,
 ) -> Result<Done> {
@@ -297,7 +330,12 @@ pub(super) fn commit_all(
         .iter()
         .map(Draft::assembly)
         .collect::<Result<Vec<_>>>()?;
-    let mut kept = Some(nodeferry_sync::commit(&Stage::new(&destination, job)?, link.ledger.of(&destination)?, holds, &assemblies)?);
+    let mut kept = Some(nodeferry_sync::commit(
+        &Stage::new(&destination, job)?,
+        link.ledger.of(&destination)?,
+        holds,
+        &assemblies,
+    )?);
 
     for Draft {
         ready,
@@ -377,4 +415,3 @@ fn read_record(destination: &Location, checkpoint: &RelativePath) -> Result<Save
         .and_then(|bytes| Saves::decode(&bytes, checkpoint).ok())
         .unwrap_or_default())
 }
-

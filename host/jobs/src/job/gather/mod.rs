@@ -13,13 +13,12 @@ use nodeferry_base::Result;
 use nodeferry_cluster::checkpoints::{Search, read_catalog};
 use nodeferry_cluster::config::PluginConfig;
 use nodeferry_runtime::Policy;
-use nodeferry_runtime::policy::Hop;
-use nodeferry_sync::{Cancel, Location, Stage};
+use nodeferry_sync::{Cancel, Stage};
 use tokio::task::spawn_blocking;
 use tokio::time::{timeout, timeout_at};
 
-use super::Mode;
 use super::Job;
+use super::Mode;
 use super::lane::Lane;
 use crate::paths::Paths;
 use crate::state::JobState;
@@ -73,9 +72,9 @@ impl Job {
         }
         let _no_commit = self.committing.write().await;
         let root = self.root.clone();
-// A look at the status runs beside the process that may be committing.
-let is_resuming = self.context.mode != Mode::Status && !self.catalog_loaded.initialized();
-let job = self.plan.record_name();
+        // A look at the status runs beside the process that may be committing.
+        let is_resuming = self.context.mode != Mode::Status && !self.catalog_loaded.initialized();
+        let job = self.plan.record_name();
         let search = if self.plan.depth_of_nodes() == 0 {
             Search::Top
         } else {
@@ -83,9 +82,15 @@ let job = self.plan.record_name();
         };
         let host = Arc::clone(self.context.cluster.host());
         let read = async {
-            spawn_blocking(move || { let cancel = Cancel::new(); let root = root.location(&cancel)?;
-if is_resuming { Stage::new(&root, &job)?.finish_interrupted()?; }
-read_catalog(&root, search, &host, &cancel) }).await?
+            spawn_blocking(move || {
+                let cancel = Cancel::new();
+                let root = root.location(&cancel)?;
+                if is_resuming {
+                    Stage::new(&root, &job)?.finish_interrupted()?;
+                }
+                read_catalog(&root, search, &host, &cancel)
+            })
+            .await?
         };
         match read.await {
             Ok((found, charges)) => self.update(|state, _| state.catalog_read(found, charges)),
@@ -187,13 +192,19 @@ read_catalog(&root, search, &host, &cancel) }).await?
             .iter()
             .filter_map(|lane| lane.link.identity())
             .collect();
-        let by_folder: BTreeMap<_, _> =
-            lanes.iter().map(|lane| (&lane.link.hub.path, lane)).collect();
+        let by_folder: BTreeMap<_, _> = lanes
+            .iter()
+            .map(|lane| (&lane.link.hub.path, lane))
+            .collect();
         for lane in by_folder.into_values() {
             let living = living.clone();
             let cleared: Result<bool> = async {
-                let hub = lane.link.hub.clone(); let job = self.plan.record_name();
-spawn_blocking(move || Ok(Stage::new(&hub.location(&Cancel::new())?, &job)?.clear(&living)?)).await?
+                let hub = lane.link.hub.clone();
+                let job = self.plan.record_name();
+                spawn_blocking(move || {
+                    Ok(Stage::new(&hub.location(&Cancel::new())?, &job)?.clear(&living)?)
+                })
+                .await?
             }
             .await;
             match cleared {

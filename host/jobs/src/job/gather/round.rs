@@ -169,11 +169,16 @@ impl<'j> Gathering<'j, '_> {
         let Some(link) = lane.link.for_round(&self.work(&lane)).await? else {
             return Ok(None);
         };
-        let location = link.far_end().await?; let asked = SystemTime::now();
+        let location = link.far_end().await?;
+        let asked = SystemTime::now();
         let parts = link.parts(self.work(&lane)).await?;
         Ok(parts.map(|parts| {
             Arc::new(Source {
-                lane, link, location, parts, asked: (asked, SystemTime::now()),
+                lane,
+                link,
+                location,
+                parts,
+                asked: (asked, SystemTime::now()),
             })
         }))
     }
@@ -322,10 +327,7 @@ impl<'j> Gathering<'j, '_> {
             }
             source
                 .link
-                .stage(
-                    self.work(&source.lane),
-                    self.job.plan.record_name(), files,
-                )
+                .stage(self.work(&source.lane), self.job.plan.record_name(), files)
                 .await
         };
         let answers = join_all(self.sources.iter().map(bring)).await;
@@ -349,10 +351,12 @@ impl<'j> Gathering<'j, '_> {
         let Some(first) = self.sources.first() else {
             return Ok(());
         };
-        let job = self.job.plan.record_name(); let holds = self.work(&first.lane).scope.holds;
+        let job = self.job.plan.record_name();
+        let holds = self.work(&first.lane).scope.holds;
         let link = first.link.clone();
-        let committing =
-            async { spawn_blocking(move || commit_all(&link, &job, &holds, ready, &staged)).await? };
+        let committing = async {
+            spawn_blocking(move || commit_all(&link, &job, &holds, ready, &staged)).await?
+        };
         let done = committing.await.map_err(unblamed)?;
 
         self.result.fates.extend(

@@ -14,9 +14,9 @@ use crate::port::Port;
 use crate::threads::in_shares;
 use crate::wire::message::first_failure;
 use crate::{
-    Cancel, Certainty, Entry, Error, ErrorKind, Finish, Header, Holds, Keep, Ledger, Listing, Location, Manner, Order,
-    Outcome, PRIVATE_FOLDER, RECORDS_FOLDER, RelativePath, Result, Sending, Signature, Stamp, Step, Subtrees, Target,
-    Timestamp, Version, default_mode,
+    Cancel, Certainty, Entry, Error, ErrorKind, Finish, Header, Holds, Keep, Ledger, Listing,
+    Location, Manner, Order, Outcome, PRIVATE_FOLDER, RECORDS_FOLDER, RelativePath, Result,
+    Sending, Signature, Stamp, Step, Subtrees, Target, Timestamp, Version, default_mode,
 };
 
 /// In the stage, beside the folders of the sources. The number is that of its format.
@@ -42,32 +42,52 @@ struct Move {
 }
 
 /// Returns the paths whose old versions were kept.
-pub(super) fn commit(stage: &Stage, ledger: &Ledger, holds: &Holds, checkpoints: &[Assembly<'_>]) -> Result<Vec<RelativePath>> {
+pub(super) fn commit(
+    stage: &Stage,
+    ledger: &Ledger,
+    holds: &Holds,
+    checkpoints: &[Assembly<'_>],
+) -> Result<Vec<RelativePath>> {
     let private = private_folder(stage);
     let records = private.join(RECORDS_FOLDER);
     let mut port = begin(&stage.destination)?;
-    let live = port.list_folder(Some(&checkpoints.iter().map(|it| it.path.clone()).collect()))?;
+    let live = port.list_folder(Some(
+        &checkpoints.iter().map(|it| it.path.clone()).collect(),
+    ))?;
     let mut moves = Moves::default();
     for checkpoint in checkpoints {
         let keeping = ledger.update(|book| checkpoint.steps_that_keep(book, &live))??;
         first_failure(port.apply(&keeping)?)?;
         moves.add(checkpoint, holds, &live);
     }
-    side_by_side(&records, checkpoints, |port, checkpoint| put(port, checkpoint.path, &checkpoint.record))?;
+    side_by_side(&records, checkpoints, |port, checkpoint| {
+        put(port, checkpoint.path, &checkpoint.record)
+    })?;
     let list = stage.folder.join(MOVES)?;
     let is_overwriting = moves.all().any(|it| live.get(&it.to).is_some());
     if is_overwriting {
-        let bytes = postcard::to_stdvec(&moves).map_err(|error| Error::invalid(error.to_string()))?;
+        let bytes =
+            postcard::to_stdvec(&moves).map_err(|error| Error::invalid(error.to_string()))?;
         put(&mut begin(&private)?, &list, &bytes)?;
     }
-    let stamps = moves.carry_out(stage)?.ok_or_else(|| Error::invalid("the stage was changed during a commit"))?;
+    let stamps = moves
+        .carry_out(stage)?
+        .ok_or_else(|| Error::invalid("the stage was changed during a commit"))?;
     ledger.update(|book| {
         for checkpoint in checkpoints {
-            checkpoint.note_in(book, |file| stamps.get(&file.entry.path).copied().unwrap_or_default());
+            checkpoint.note_in(book, |file| {
+                stamps.get(&file.entry.path).copied().unwrap_or_default()
+            });
         }
     })?;
-    let staged = checkpoints.iter().flat_map(|it| &it.files).map(|file| file.staged_at.clone());
-    remove_all(&private, &staged.chain(is_overwriting.then_some(list)).collect())?;
+    let staged = checkpoints
+        .iter()
+        .flat_map(|it| &it.files)
+        .map(|file| file.staged_at.clone());
+    remove_all(
+        &private,
+        &staged.chain(is_overwriting.then_some(list)).collect(),
+    )?;
     port.finish(&Finish::default())
 }
 
@@ -95,10 +115,21 @@ pub(in crate::pass) fn clear(stage: &Stage, living: &Subtrees) -> Result<bool> {
         return clear(stage, living);
     }
     let depth = stage.folder.ancestors().count() + 2;
-    let lost = listing.entries().iter().filter(|entry| entry.is_file() && !living.covers(&entry.path));
+    let lost = listing
+        .entries()
+        .iter()
+        .filter(|entry| entry.is_file() && !living.covers(&entry.path));
     let rescue = |file: &Entry| {
-        let inside = file.path.as_bytes().splitn(depth + 1, |&byte| byte == b'/').nth(depth)?;
-        Some(Move { from: file.path.clone(), stamp: file.status.copy_stamp(), to: RelativePath::new(inside).ok()? })
+        let inside = file
+            .path
+            .as_bytes()
+            .splitn(depth + 1, |&byte| byte == b'/')
+            .nth(depth)?;
+        Some(Move {
+            from: file.path.clone(),
+            stamp: file.status.copy_stamp(),
+            to: RelativePath::new(inside).ok()?,
+        })
     };
     let lost: Vec<_> = lost.filter_map(rescue).collect();
     copy_all(&private, &private.join(INCOMPLETE_FOLDER), &lost)?;
@@ -109,30 +140,64 @@ pub(in crate::pass) fn clear(stage: &Stage, living: &Subtrees) -> Result<bool> {
 pub(in crate::pass) fn remove_all(folder: &Location, paths: &Subtrees) -> Result<()> {
     let mut port = folder.port(&Cancel::new())?;
     let listing = port.list_folder(Some(paths))?;
-    remove(&mut port, listing.entries().iter().filter(|entry| paths.covers(&entry.path)))
+    remove(
+        &mut port,
+        listing
+            .entries()
+            .iter()
+            .filter(|entry| paths.covers(&entry.path)),
+    )
 }
 
 impl Moves {
     fn add(&mut self, checkpoint: &Assembly<'_>, holds: &Holds, live: &Listing) {
         let folders = checkpoint.folders();
-        let in_the_way = live.get(checkpoint.path).filter(|old| !folders.is_empty() && !old.is_folder());
-        self.dropped.extend(checkpoint.dropped.iter().chain(in_the_way.map(|old| &old.path)).cloned());
+        let in_the_way = live
+            .get(checkpoint.path)
+            .filter(|old| !folders.is_empty() && !old.is_folder());
+        self.dropped.extend(
+            checkpoint
+                .dropped
+                .iter()
+                .chain(in_the_way.map(|old| &old.path))
+                .cloned(),
+        );
         for file in &checkpoint.files {
             let Entry { path, status, .. } = &file.entry;
-            let is_marker = path != checkpoint.path && holds.marker_names().iter().any(|name| name.as_bytes() == path.name());
-            let moved = Move { from: file.staged_at.clone(), stamp: file.record.copy, to: path.clone() };
+            let is_marker = path != checkpoint.path
+                && holds
+                    .marker_names()
+                    .iter()
+                    .any(|name| name.as_bytes() == path.name());
+            let moved = Move {
+                from: file.staged_at.clone(),
+                stamp: file.record.copy,
+                to: path.clone(),
+            };
             match file.entry.target() {
-                Some(target) => self.steps.push(Step::Symlink { path: path.clone(), target: target.into(), modified: status.modified }),
+                Some(target) => self.steps.push(Step::Symlink {
+                    path: path.clone(),
+                    target: target.into(),
+                    modified: status.modified,
+                }),
                 None if is_marker => self.markers.push(moved),
                 None => self.files.push(moved),
             }
         }
-        self.steps.extend(folders.values().map(|Entry { path, status, .. }| Step::SealFolder {
-            path: path.clone(),
-            mode: status.mode,
-            modified: status.modified,
-            is_empty: Some(checkpoint.sources.iter().all(|parts| parts.within(path).len() <= 1)),
-        }));
+        self.steps
+            .extend(folders.values().map(|Entry { path, status, .. }| {
+                Step::SealFolder {
+                    path: path.clone(),
+                    mode: status.mode,
+                    modified: status.modified,
+                    is_empty: Some(
+                        checkpoint
+                            .sources
+                            .iter()
+                            .all(|parts| parts.within(path).len() <= 1),
+                    ),
+                }
+            }));
     }
 
     fn all(&self) -> impl Iterator<Item = &Move> {
@@ -144,14 +209,25 @@ impl Moves {
         let private = private_folder(stage);
         let mut lister = private.port(&Cancel::new())?;
         let staged = lister.list_folder(Some(&[stage.folder.clone()].into_iter().collect()))?;
-        if !self.all().all(|it| staged.get(&it.from).is_some_and(|file| file.status.copy_stamp() == it.stamp)) {
+        if !self.all().all(|it| {
+            staged
+                .get(&it.from)
+                .is_some_and(|file| file.status.copy_stamp() == it.stamp)
+        }) {
             return Ok(None);
         }
         let destination = &stage.destination;
-        remove_all(destination, &self.markers.iter().map(|it| it.to.clone()).collect())?;
+        remove_all(
+            destination,
+            &self.markers.iter().map(|it| it.to.clone()).collect(),
+        )?;
         remove_all(destination, &self.dropped.iter().cloned().collect())?;
         let mut stamps = copy_all(&private, destination, &self.files)?;
-        for (step, outcome) in self.steps.iter().zip(begin(destination)?.apply(&self.steps)?) {
+        for (step, outcome) in self
+            .steps
+            .iter()
+            .zip(begin(destination)?.apply(&self.steps)?)
+        {
             if let (Step::Symlink { path, .. }, stamp) = (step, arrival(outcome)?) {
                 stamps.push((path.clone(), stamp));
             }
@@ -167,7 +243,8 @@ fn private_folder(stage: &Stage) -> Location {
 
 fn begin(folder: &Location) -> Result<Port> {
     let mut port = folder.port(&Cancel::new())?;
-    port.begin(crate::random::id()?, Manner::default()).map(|()| port)
+    port.begin(crate::random::id()?, Manner::default())
+        .map(|()| port)
 }
 
 fn side_by_side<T: Sync, U: Send>(
@@ -175,10 +252,14 @@ fn side_by_side<T: Sync, U: Send>(
     items: &[T],
     write: impl Fn(&mut Port, &T) -> Result<U> + Sync,
 ) -> Result<Vec<U>> {
-    in_shares(items, folder.abilities().files_at_once.unwrap_or(1), |share| {
-        let mut port = begin(folder)?;
-        share.iter().map(|item| write(&mut port, item)).collect()
-    })
+    in_shares(
+        items,
+        folder.abilities().files_at_once.unwrap_or(1),
+        |share| {
+            let mut port = begin(folder)?;
+            share.iter().map(|item| write(&mut port, item)).collect()
+        },
+    )
 }
 
 /// Some port on `from` must have listed the files, and still be open.
@@ -191,9 +272,11 @@ fn copy_all(from: &Location, to: &Location, moves: &[Move]) -> Result<Vec<(Relat
             None => Ok(Outcome::Vanished),
         };
         let outcome = match outcome {
-            Err(error) if error.kind() == ErrorKind::Unreachable => {
-                port.write(vec![target], &mut |sink| source.read(false, vec![order(&moved.from)], sink))?.swap_remove(0)
-            }
+            Err(error) if error.kind() == ErrorKind::Unreachable => port
+                .write(vec![target], &mut |sink| {
+                    source.read(false, vec![order(&moved.from)], sink)
+                })?
+                .swap_remove(0),
             outcome => outcome?,
         };
         Ok((moved.to.clone(), arrival(outcome)?))
@@ -201,30 +284,56 @@ fn copy_all(from: &Location, to: &Location, moves: &[Move]) -> Result<Vec<(Relat
 }
 
 fn put(port: &mut Port, path: &RelativePath, bytes: &[u8]) -> Result<()> {
-    let header = Header { size: bytes.len() as u64, mode: default_mode(false), modified: Timestamp::now(), sparse: false, is_open: false };
+    let header = Header {
+        size: bytes.len() as u64,
+        mode: default_mode(false),
+        modified: Timestamp::now(),
+        sparse: false,
+        is_open: false,
+    };
     first_failure(port.write(vec![target(path)], &mut |sink| {
         let mut sending = Sending::begin(&order(path), header, sink)?;
         sending.send(bytes)?;
-        sending.end(Version { stamp: Stamp::NONE, certainty: Certainty::Recent })
+        sending.end(Version {
+            stamp: Stamp::NONE,
+            certainty: Certainty::Recent,
+        })
     })?)
 }
 
-fn remove<'e>(port: &mut Port, entries: impl IntoIterator<Item = &'e Entry, IntoIter: DoubleEndedIterator>) -> Result<()> {
-    first_failure(port.apply(&Vec::from_iter(entries.into_iter().rev().map(Step::removal)))?)
+fn remove<'e>(
+    port: &mut Port,
+    entries: impl IntoIterator<Item = &'e Entry, IntoIter: DoubleEndedIterator>,
+) -> Result<()> {
+    first_failure(port.apply(&Vec::from_iter(
+        entries.into_iter().rev().map(Step::removal),
+    ))?)
 }
 
 fn target(path: &RelativePath) -> Target {
-    Target { path: path.clone(), replaces: None, keep: Keep::Never, hash: None }
+    Target {
+        path: path.clone(),
+        replaces: None,
+        keep: Keep::Never,
+        hash: None,
+    }
 }
 
 fn order(path: &RelativePath) -> Order {
-    Order { path: path.clone(), signature: Signature::default(), least_size: 0, usual_mode: default_mode(false) }
+    Order {
+        path: path.clone(),
+        signature: Signature::default(),
+        least_size: 0,
+        usual_mode: default_mode(false),
+    }
 }
 
 fn arrival(outcome: Outcome) -> Result<Stamp> {
     match outcome {
         Outcome::Done(stamp) | Outcome::Unchanged(stamp) => Ok(stamp),
         Outcome::Failed(error) => Err(error),
-        Outcome::Vanished | Outcome::Raced | Outcome::Unfinished => Err(Error::invalid("the stage was changed during a commit")),
+        Outcome::Vanished | Outcome::Raced | Outcome::Unfinished => {
+            Err(Error::invalid("the stage was changed during a commit"))
+        }
     }
 }

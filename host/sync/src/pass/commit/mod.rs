@@ -10,11 +10,11 @@ pub(super) mod in_store;
 use std::collections::BTreeMap;
 
 use crate::Holds;
+use crate::disk::commit::Committer;
+use crate::ledger::book::{Book, Record, Role};
 use crate::pass::parts::Parts;
 use crate::pass::rules::{Ownership, ownership};
 use crate::pass::stage::{Stage, StagedFile};
-use crate::disk::commit::Committer;
-use crate::ledger::book::{Book, Record, Role};
 use crate::wire::message::first_failure;
 use crate::{
     Entry, Excludes, Ledger, Listing, PRIVATE_FOLDER, REPLACED_FOLDER, RelativePath, Result, Stamp,
@@ -35,15 +35,36 @@ pub struct Assembly<'a> {
 }
 
 /// Commits `checkpoints` to the destination of `stage`, whose ledger is `ledger`.
-pub fn commit(stage: &Stage, ledger: &Ledger, holds: &Holds, checkpoints: &[Assembly<'_>]) -> Result<Summary> {
-let place = &stage.destination;
-let set_aside = if place.is_store() { in_store::commit(stage, ledger, holds, checkpoints)? } else { commit_on_disk(stage, ledger, checkpoints)? };
-let kept = |path| format!("the earlier version of \"{path}\" is kept in {PRIVATE_FOLDER}/{REPLACED_FOLDER}/ of {place}");
-Ok(Summary { warnings: set_aside.iter().map(kept).collect(), set_aside, ..Summary::default() })
+pub fn commit(
+    stage: &Stage,
+    ledger: &Ledger,
+    holds: &Holds,
+    checkpoints: &[Assembly<'_>],
+) -> Result<Summary> {
+    let place = &stage.destination;
+    let set_aside = if place.is_store() {
+        in_store::commit(stage, ledger, holds, checkpoints)?
+    } else {
+        commit_on_disk(stage, ledger, checkpoints)?
+    };
+    let kept = |path| {
+        format!(
+            "the earlier version of \"{path}\" is kept in {PRIVATE_FOLDER}/{REPLACED_FOLDER}/ of {place}"
+        )
+    };
+    Ok(Summary {
+        warnings: set_aside.iter().map(kept).collect(),
+        set_aside,
+        ..Summary::default()
+    })
 }
 
 /// Returns the paths whose old versions were kept.
-fn commit_on_disk(stage: &Stage, ledger: &Ledger, checkpoints: &[Assembly<'_>]) -> Result<Vec<RelativePath>> {
+fn commit_on_disk(
+    stage: &Stage,
+    ledger: &Ledger,
+    checkpoints: &[Assembly<'_>],
+) -> Result<Vec<RelativePath>> {
     let mut committer = Committer::open(&stage.destination.address)?;
     for checkpoint in checkpoints {
         committer.write_record(checkpoint.path, &checkpoint.record)?;
@@ -96,7 +117,7 @@ impl Assembly<'_> {
     }
 
     /// `copy` gives the copy stamp that a file has under its own name.
-fn note_in(&self, book: &mut Book, copy: impl Fn(&StagedFile) -> Stamp) {
+    fn note_in(&self, book: &mut Book, copy: impl Fn(&StagedFile) -> Stamp) {
         self.dropped.iter().for_each(|path| book.forget_all(path));
         for file in &self.files {
             let source = book.add_source(&file.origin);
@@ -104,7 +125,9 @@ fn note_in(&self, book: &mut Book, copy: impl Fn(&StagedFile) -> Stamp) {
                 &file.entry.path,
                 Record {
                     source,
-                    role: Role::Owner, copy: copy(file), ..file.record
+                    role: Role::Owner,
+                    copy: copy(file),
+                    ..file.record
                 },
             );
         }

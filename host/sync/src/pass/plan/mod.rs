@@ -3,14 +3,14 @@
 mod removals;
 
 use std::cmp::Ordering;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::num::NonZeroU64;
 
-use crate::Signature;
 use super::item::{Displaced, Item, Verdict};
 use super::options::{Options, Purpose};
 use super::rules::{Deletion, Ownership, may_delete, ownership};
 use super::trees::Trees;
+use crate::Signature;
 use crate::ledger::book::{Book, Origin, Record, Role, SourceId};
 use crate::wire::message::{Certainty, Keep};
 use crate::{Entry, Holds, Kind, RelativePath, Shape, Stamp, Subtrees, is_log};
@@ -39,7 +39,7 @@ pub(super) struct Planner<'a, 'b> {
     origin: &'b Origin,
     /// None if the ledger has never heard of this source.
     source: Option<SourceId>,
-    
+
     /// Whether to wait for another node's claim, or to give way to it.
     patient: bool,
     /// The first name of each file that has several, and whether it is to be copied.
@@ -61,7 +61,7 @@ impl<'a, 'b> Planner<'a, 'b> {
         patient: bool,
     ) -> Self {
         let source = book.find_source(origin);
-        
+
         let (originals, blocked, group, plan) = Default::default();
         Self {
             trees,
@@ -69,7 +69,8 @@ impl<'a, 'b> Planner<'a, 'b> {
             holds,
             book,
             origin,
-            source, patient,
+            source,
+            patient,
             originals,
             blocked,
             group,
@@ -120,11 +121,12 @@ impl<'a, 'b> Planner<'a, 'b> {
     }
 
     /// Whether the record is that of another node, which still lives.
-fn lives(&self, record: &Record) -> bool {
-let node = self.origin_of(record).and_then(|other| other.node.as_ref());
-let node = node.filter(|&node| Some(node) != self.origin.node.as_ref());
-node.zip(self.options.peers.as_ref()).is_some_and(|(node, peers)| peers.contains(node))
-}
+    fn lives(&self, record: &Record) -> bool {
+        let node = self.origin_of(record).and_then(|other| other.node.as_ref());
+        let node = node.filter(|&node| Some(node) != self.origin.node.as_ref());
+        node.zip(self.options.peers.as_ref())
+            .is_some_and(|(node, peers)| peers.contains(node))
+    }
 
     /// Whether another node is about to write the path, or has done so since the scan began.
     fn is_writing(&self, record: &Record) -> bool {
@@ -187,19 +189,38 @@ node.zip(self.options.peers.as_ref()).is_some_and(|(node, peers)| peers.contains
             ..Item::new(entry, existing, verdict)
         };
         if self.options.purpose.keeps_replaced() && item.displaced.is_none() {
-            self.guard_earlier_version(&mut item, own); }
-item.trusted = self.trusted_part(&item, own);
-self.plan.items.push(item); }
+            self.guard_earlier_version(&mut item, own);
+        }
+        item.trusted = self.trusted_part(&item, own);
+        self.plan.items.push(item);
+    }
 
-/// Between flushes, a job compares only the end of a large log with the copy that it has made itself.
-fn trusted_part(&self, item: &Item<'_>, own: Option<&Record>) -> u64 {
-let Options { purpose, fsync, checksum, .. } = *self.options;
-let is_routine = matches!(purpose, Purpose::Job | Purpose::Results | Purpose::Onward) && !fsync && !checksum;
-let Some(copy) = item.existing.filter(|_| is_routine && item.carries_data() && is_log(&item.entry.path)) else { return 0; };
-let has_not_changed = own.is_some_and(|own| own.version.stamp == item.entry.stamp());
-if ownership(own, copy) == Ownership::Ours && (has_not_changed || copy.size() < item.entry.size()) {
-Signature::trusted_of(copy.size(), item.entry.size()) } else { 0 }
-}
+    /// Between flushes, a job compares only the end of a large log with the copy that it has made itself.
+    fn trusted_part(&self, item: &Item<'_>, own: Option<&Record>) -> u64 {
+        let Options {
+            purpose,
+            fsync,
+            checksum,
+            ..
+        } = *self.options;
+        let is_routine = matches!(purpose, Purpose::Job | Purpose::Results | Purpose::Onward)
+            && !fsync
+            && !checksum;
+        let Some(copy) = item
+            .existing
+            .filter(|_| is_routine && item.carries_data() && is_log(&item.entry.path))
+        else {
+            return 0;
+        };
+        let has_not_changed = own.is_some_and(|own| own.version.stamp == item.entry.stamp());
+        if ownership(own, copy) == Ownership::Ours
+            && (has_not_changed || copy.size() < item.entry.size())
+        {
+            Signature::trusted_of(copy.size(), item.entry.size())
+        } else {
+            0
+        }
+    }
 
     /// Whether a commit has chosen another node's version of a file that has not changed since.
     fn stays_left_out(

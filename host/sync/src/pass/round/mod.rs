@@ -5,7 +5,6 @@ mod record;
 use super::context::Pass;
 use super::item::{Displaced, Item, Verdict};
 use super::layout::Layout;
-use super::options::Route;
 use super::rules::{GroupFacts, Readiness, wholeness};
 use super::state::Report;
 use super::transfer::{Delivery, Transfer};
@@ -102,7 +101,11 @@ impl<'a, 'r> Round<'a, 'r> {
             _ => None,
         })?;
 
-        transfer.run(files, ways, ends, &mut self.deliveries,
+        transfer.run(
+            files,
+            ways,
+            ends,
+            &mut self.deliveries,
             &mut self.report.summary,
         )?;
 
@@ -159,7 +162,8 @@ impl<'a, 'r> Round<'a, 'r> {
         markers.retain(|&index| whole.covers(&self.items[index].entry.path));
         let sent = transfer.run(
             markers.clone(),
-            transfer.open_ways(&markers)?, ends,
+            transfer.open_ways(&markers)?,
+            ends,
             &mut self.deliveries,
             &mut self.report.summary,
         );

@@ -169,10 +169,16 @@ impl Shared {
 
     fn check(&self, state: &mut State) -> io::Result<()> {
         if state.ended.is_none() && state.last_heard.elapsed() >= SILENCE_LIMIT {
-            self.end_locked(state, format!("nothing was heard for {} s", SILENCE_LIMIT.as_secs()));
+            self.end_locked(
+                state,
+                format!("nothing was heard for {} s", SILENCE_LIMIT.as_secs()),
+            );
         }
         match &state.ended {
-            Some(reason) => Err(io::Error::new(io::ErrorKind::ConnectionAborted, reason.clone())),
+            Some(reason) => Err(io::Error::new(
+                io::ErrorKind::ConnectionAborted,
+                reason.clone(),
+            )),
             None => Ok(()),
         }
     }
@@ -198,7 +204,12 @@ impl Shared {
 
     /// Acts on the packet that is next in order.
     fn take_in(&self, state: &mut State, packet: Packet) -> io::Result<()> {
-        let Packet { kind, id, number, data } = packet;
+        let Packet {
+            kind,
+            id,
+            number,
+            data,
+        } = packet;
         state.last_heard = Instant::now();
         let is_allowed = match (kind, state.streams.get_mut(&id)) {
             // A stream that this end has closed may still have packets on their way.
@@ -229,7 +240,11 @@ impl Shared {
                 pinged.is_some()
             }
         };
-        if is_allowed { Ok(()) } else { Err(damaged("a packet breaks the protocol")) }
+        if is_allowed {
+            Ok(())
+        } else {
+            Err(damaged("a packet breaks the protocol"))
+        }
     }
 }
 

@@ -49,7 +49,9 @@ impl Slot {
         self.unread += data.len();
         match self.incoming.back_mut() {
             Some(last) if last.len().max(data.len()) < SMALL_PACKET => last.extend(data),
-            _ => self.incoming.extend((!data.is_empty()).then(|| data.into())),
+            _ => self
+                .incoming
+                .extend((!data.is_empty()).then(|| data.into())),
         }
         self.unread + self.consumed <= FIRST_WINDOW + self.growth
     }
@@ -61,7 +63,10 @@ impl Slot {
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.incoming.front_mut().map_or(Ok(0), |first| first.read(buffer))?;
+        let count = self
+            .incoming
+            .front_mut()
+            .map_or(Ok(0), |first| first.read(buffer))?;
         self.incoming.pop_front_if(|first| first.is_empty());
         self.unread -= count;
         self.consumed += count;
@@ -74,7 +79,9 @@ impl State {
     fn room_to_grow(&self) -> usize {
         let in_flight = (self.round_trip().as_secs_f64() * AIMED_RATE) as usize;
         let grown = self.streams.values().map(|slot| slot.growth).sum();
-        in_flight.clamp(FIRST_WINDOW, MOST_GROWTH).saturating_sub(grown)
+        in_flight
+            .clamp(FIRST_WINDOW, MOST_GROWTH)
+            .saturating_sub(grown)
     }
 }
 
@@ -86,14 +93,21 @@ pub(crate) struct Stream {
 
 impl Stream {
     pub(super) fn new(shared: &Arc<Shared>, id: u32) -> Self {
-        Self { shared: shared.clone(), id }
+        Self {
+            shared: shared.clone(),
+            id,
+        }
     }
 
     /// Gives back what was read. The window grows too if the reader keeps up, since then the link is the limit.
     fn give_credit(&self, state: &mut State) -> io::Result<()> {
         let room = state.room_to_grow();
         let slot = state.streams.get_mut(&self.id).ok_or_else(closed)?;
-        let growth = if slot.unread < FIRST_WINDOW { room.min(2 * CREDIT_STEP) } else { 0 };
+        let growth = if slot.unread < FIRST_WINDOW {
+            room.min(2 * CREDIT_STEP)
+        } else {
+            0
+        };
         slot.growth += growth;
         let credit = std::mem::take(&mut slot.consumed) + growth;
         self.shared.signal(state, Kind::Credit, self.id, credit);
@@ -130,14 +144,18 @@ impl Write for &Stream {
             self.shared.check(&mut state)?;
             let has_room = state.departures.bytes < MAX_QUEUED;
             let slot = state.streams.get_mut(&self.id);
-            let slot = slot.filter(|slot| !slot.is_closed_by_peer).ok_or_else(closed)?;
+            let slot = slot
+                .filter(|slot| !slot.is_closed_by_peer)
+                .ok_or_else(closed)?;
             if slot.credit == 0 || !has_room {
                 self.shared.wait(&mut state)?;
                 continue;
             }
             let count = data.len().min(slot.credit).min(MAX_PACKET);
             slot.credit -= count;
-            state.departures.push(Kind::Data, self.id, count, &data[..count]);
+            state
+                .departures
+                .push(Kind::Data, self.id, count, &data[..count]);
             self.shared.queued.notify_one();
             return Ok(count);
         }
@@ -174,6 +192,10 @@ impl Carrier for Stream {
     }
 
     fn speed(&self) -> Speed {
-        if self.shared.state.lock().round_trip() >= FAR { Speed::Slow } else { Speed::Medium }
+        if self.shared.state.lock().round_trip() >= FAR {
+            Speed::Slow
+        } else {
+            Speed::Medium
+        }
     }
 }

@@ -34,7 +34,15 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 7] = [Self::Heartbeat, Self::Open, Self::Data, Self::Credit, Self::Close, Self::Ping, Self::Pong];
+    const ALL: [Self; 7] = [
+        Self::Heartbeat,
+        Self::Open,
+        Self::Data,
+        Self::Credit,
+        Self::Close,
+        Self::Ping,
+        Self::Pong,
+    ];
 }
 
 pub(super) struct Packet {
@@ -58,7 +66,11 @@ impl Departures {
         let mut write = shared.unwrap_or_default();
         write.reserve(HEADER + data.len());
         write.push(kind as u8);
-        write.extend([self.next, id, number as u32].map(u32::to_le_bytes).as_flattened());
+        write.extend(
+            [self.next, id, number as u32]
+                .map(u32::to_le_bytes)
+                .as_flattened(),
+        );
         write.extend_from_slice(data);
         self.writes.push_back(write);
         self.bytes += HEADER + data.len();
@@ -66,7 +78,9 @@ impl Departures {
     }
 
     fn pop(&mut self) -> Option<Vec<u8>> {
-        self.writes.pop_front().inspect(|write| self.bytes -= write.len())
+        self.writes
+            .pop_front()
+            .inspect(|write| self.bytes -= write.len())
     }
 }
 
@@ -100,7 +114,11 @@ impl Shared {
         loop {
             let mut state = self.state.lock();
             let is_idle = |state: &mut State| state.departures.bytes == 0 && state.ended.is_none();
-            if self.queued.wait_while_for(&mut state, is_idle, HEARTBEAT_EVERY).timed_out() {
+            if self
+                .queued
+                .wait_while_for(&mut state, is_idle, HEARTBEAT_EVERY)
+                .timed_out()
+            {
                 state.departures.push(Kind::Heartbeat, 0, 0, &[]);
             }
             let Some(write) = state.departures.pop() else {
@@ -136,7 +154,9 @@ impl Shared {
         let words = header[1..].as_chunks().0;
         let [place, id, number] = std::array::from_fn(|index| u32::from_le_bytes(words[index]));
         let number = number as usize;
-        let kind = *Kind::ALL.get(usize::from(header[0])).ok_or_else(|| damaged("a packet is of no known kind"))?;
+        let kind = *Kind::ALL
+            .get(usize::from(header[0]))
+            .ok_or_else(|| damaged("a packet is of no known kind"))?;
         let length = if kind == Kind::Data { number } else { 0 };
         if length > MAX_PACKET {
             return Err(damaged("a packet is over the limit of 256 KiB"));
@@ -150,6 +170,14 @@ impl Shared {
                 state.last_heard = Instant::now();
             }
         }
-        Ok((place, Packet { kind, id, number, data }))
+        Ok((
+            place,
+            Packet {
+                kind,
+                id,
+                number,
+                data,
+            },
+        ))
     }
 }
