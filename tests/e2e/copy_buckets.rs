@@ -211,7 +211,7 @@ fn copy_to_a_bucket_resumes_after_a_lost_connection() {
     let minio = bucket_for(&mut pod.sandbox);
     let sandbox = &pod.sandbox;
     let proxy = Proxy::before(sandbox, None);
-    let content = noise("new", 24 << 20);
+    let content = noise("new", 64 << 20);
     sandbox.write("pod/model/weights", &content);
     let sync = [
         "sync",
@@ -220,7 +220,7 @@ fn copy_to_a_bucket_resumes_after_a_lost_connection() {
         "--route",
         "exec",
         "--bandwidth",
-        "4M",
+        "8M",
     ];
     let running = sandbox.command(&sync).start();
     wait_until("a part is in the bucket", || minio.has_parts());

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use crate::harness::Sandbox;
 use crate::minio::Minio;
@@ -135,6 +136,10 @@ fn forward(client: &TcpStream, mut server: &TcpStream, shared: &Mutex<Shared>) -
             (shared.rule)(&request)
         };
         match fate {
+            // As for a far driver. On a busy machine it could else be done before a node has found its own way.
+            Fate::Pass if request.target.contains("list-type") => {
+                thread::sleep(Duration::from_millis(500))
+            }
             Fate::Pass => {}
             Fate::Drop => return Ok(()),
             Fate::Hold => return io::copy(&mut client, &mut io::sink()).map(drop),

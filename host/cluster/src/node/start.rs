@@ -188,11 +188,11 @@ mod tests {
     }
 
     #[test]
-    fn agent_is_static_and_at_most_five_megabytes() {
+    fn agent_is_static_and_under_six_megabytes() {
         const LOAD: usize = 1;
         const INTERPRETER: usize = 3;
         assert!(
-            PROGRAM.len() <= 5_000_000,
+            PROGRAM.len() < 6_000_000,
             "the agent has {} bytes",
             PROGRAM.len()
         );

@@ -75,6 +75,7 @@ impl Incoming {
             {
                 (length, NO_BLOCK)
             }
+            Piece::Begin(_) => return Err(Error::protocol("a file began inside another")),
             _ => return Err(Error::protocol("a piece is out of place")),
         };
         if length == 0 || length > self.header.size - self.offset {

@@ -155,7 +155,10 @@ impl Operator<'_> {
             })
         });
         drop(upstream);
-        tee.into_iter().for_each(Tee::finish);
+        // After a failure the peer is cut off, or it would wait for the rest.
+        tee.filter(|_| outcomes.is_ok())
+            .into_iter()
+            .for_each(Tee::finish);
         self.channel.say(&outcomes)?;
         // After a failure more pieces are on their way. Closing stops their sender.
         outcomes.map(drop)

@@ -67,7 +67,7 @@ mod tests {
 
     #[test]
     fn a_newer_version_is_refused_by_number() {
-        let error = expect(&mut &[MAGIC, &[3, 0]].concat()[..]).unwrap_err();
-        assert!(error.to_string().contains("protocol version 3"), "{error}");
+        let error = expect(&mut &[MAGIC, &[4, 0]].concat()[..]).unwrap_err();
+        assert!(error.to_string().contains("protocol version 4"), "{error}");
     }
 }

@@ -137,7 +137,11 @@ fn node_that_dies_anywhere_in_the_chain_fails_alone() {
         let summaries = fan_out(&scene, &Location::driver(&scene.source), &nodes);
         for (node, summary) in nodes.iter().zip(summaries) {
             match summary {
-                Ok(_) => assert_has_all(&scene, node),
+                Ok(_) => {
+                    // The attempt that was given up may have left empty partial files, for the next pass.
+                    let _ = std::fs::remove_dir_all(folder_of(&scene, node).join(".nodeferry"));
+                    assert_has_all(&scene, node);
+                }
                 Err(error) => assert!(
                     node.identity.name == "dying" && error.is_connection_lost(),
                     "{cut}: {error}"
