@@ -114,7 +114,7 @@ fn one_failure_hides_no_other_and_no_secret_is_shown() {
     report.has("failed", "job misspelt", "`every`").has(
         "failed",
         "job pointless",
-        "exactly one end",
+        "a job's ends are two of",
     );
     let text = sandbox.run(&["doctor", "--verbose"]).exits(1);
     assert!(

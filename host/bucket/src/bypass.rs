@@ -17,7 +17,8 @@ use crate::parts::{PART, cut};
 const LARGEST_SINGLE_COPY: u64 = PART;
 
 impl Bypass for BucketEndpoint {
-    fn sign_download(&mut self, order: &Order) -> Result<Result<Download, Outcome>> {
+    fn sign_download(&mut self, single: bool, order: &Order) -> Result<Result<Download, Outcome>> {
+        self.set_single(single)?;
         let Some(stored) = self.object(&order.path, Form::File) else {
             return Ok(Err(Outcome::Vanished));
         };
@@ -62,7 +63,12 @@ impl Bypass for BucketEndpoint {
         })
     }
 
-    fn source_of_copy(&mut self, path: &RelativePath) -> Result<Option<StoredObject>> {
+    fn source_of_copy(
+        &mut self,
+        single: bool,
+        path: &RelativePath,
+    ) -> Result<Option<StoredObject>> {
+        self.set_single(single)?;
         let Some(stored) = self.object(path, Form::File) else {
             return Ok(None);
         };

@@ -108,7 +108,7 @@ impl BucketEndpoint {
         Ok(())
     }
 
-    fn set_single(&mut self, is_single: bool) -> Result<()> {
+    pub(crate) fn set_single(&mut self, is_single: bool) -> Result<()> {
         if is_single == self.single.is_some() {
             return Ok(());
         }

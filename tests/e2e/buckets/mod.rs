@@ -7,7 +7,7 @@ mod large;
 mod layout;
 mod passes;
 mod signed;
-mod wiretap;
+pub(crate) mod wiretap;
 
 use std::collections::BTreeMap;
 

@@ -131,6 +131,34 @@ fn node_sends_and_fetches_large_files_itself_and_gets_no_key() {
 
 #[test]
 #[ignore = "needs MinIO: run tests/run"]
+fn single_file_goes_around_the_driver_too() {
+    let scene = Scene::start();
+    scene
+        .sandbox
+        .write(scene.home("out/one part"), noise("one", MIB));
+    for name in ["model", "one part"] {
+        let places = [
+            scene.on_node(&format!("out/{name}")),
+            scene.minio.url("run/renamed"),
+            scene.minio.url("run/copied"),
+            scene.on_node("back"),
+        ];
+        for ends in places.windows(2) {
+            let summary = scene
+                .sandbox
+                .run(&["cp", &ends[0], &ends[1], "--json"])
+                .ok()
+                .json();
+            assert_eq!(summary["files"], 1);
+            assert!(summary["wire_bytes"].as_u64() < Some(100_000), "{summary}");
+        }
+        let read = |path: &str| fs::read(scene.home(path)).unwrap();
+        assert!(read("back") == read(&format!("out/{name}")));
+    }
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
 fn signed_request_is_good_for_nothing_else() {
     let scene = Scene::start();
     scene.minio.put("run/other", "private");
@@ -226,7 +254,11 @@ fn driver_takes_over_from_a_node_whose_parts_fail_or_are_damaged() {
                 Fate::Pass
             }
         });
-        scene.upload();
+        let summary = scene.upload();
+        let warning = summary["transfers"][0]["warnings"][0].as_str().unwrap();
+        assert!(warning.starts_with("a signed request failed"), "{summary}");
+        let is_second_part = |it: &Request| it.is_of_node() && it.target.contains("partNumber=2&");
+        assert!(scene.tap.take().iter().any(is_second_part));
         assert_eq!(scene.minio.unfinished_uploads("run/model"), 0);
     }
 }
@@ -250,6 +282,28 @@ fn store_refuses_what_was_damaged_on_its_way_from_the_driver() {
             .exits(1);
         assert_eq!(scene.minio.names("run"), [""; 0]);
     }
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn checksum_mends_a_download_that_was_damaged_on_its_way() {
+    let scene = Scene::start();
+    scene.minio.put("run/file", "right");
+    scene.tap.set_rule(|it| {
+        if it.method == "GET" && it.target.ends_with("run/file") {
+            Fate::DamageAnswer
+        } else {
+            Fate::Pass
+        }
+    });
+    scene.sync(&scene.minio.url("run"), "back");
+    assert_eq!(scene.sandbox.read("back/file"), "righu");
+    scene.tap.set_rule(|_| Fate::Pass);
+    scene
+        .sandbox
+        .run(&["sync", "--checksum", &scene.minio.url("run"), "back"])
+        .ok();
+    assert_eq!(scene.sandbox.read("back/file"), "right");
 }
 
 #[test]
@@ -294,7 +348,8 @@ fn killed_upload_resumes_from_a_node_and_from_the_driver() {
         model.set_modified(modified).unwrap();
         drop(model);
 
-        scene.sync(source, &scene.minio.url(prefix));
+        let summary = scene.sync(source, &scene.minio.url(prefix));
+        assert_eq!(took_signed(&summary), prefix == "node", "{summary}");
         assert_eq!(bytes_put(&scene.tap.take()), 4 * MIB as u64);
         assert_same_files(&files(&folder), &scene.minio.tree(prefix));
     }

@@ -10,26 +10,26 @@ use crate::harness::Sandbox;
 use crate::minio::Minio;
 
 #[derive(Clone, Debug)]
-pub(super) struct Request {
-    pub(super) method: String,
-    pub(super) target: String,
-    pub(super) headers: Vec<(String, String)>,
+pub(crate) struct Request {
+    pub(crate) method: String,
+    pub(crate) target: String,
+    pub(crate) headers: Vec<(String, String)>,
 }
 
 impl Request {
-    pub(super) fn header(&self, name: &str) -> Option<&str> {
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
         self.headers
             .iter()
             .find(|(known, _)| known == name)
             .map(|(_, value)| value.as_str())
     }
 
-    pub(super) fn is_of_node(&self) -> bool {
+    pub(crate) fn is_of_node(&self) -> bool {
         self.header("user-agent")
             .is_some_and(|agent| agent.starts_with("ureq"))
     }
 
-    pub(super) fn length(&self) -> u64 {
+    pub(crate) fn length(&self) -> u64 {
         self.header("content-length")
             .map_or(0, |length| length.parse().unwrap())
     }
@@ -37,7 +37,7 @@ impl Request {
 
 /// What becomes of a request.
 #[derive(Clone, Copy)]
-pub(super) enum Fate {
+pub(crate) enum Fate {
     Pass,
     /// Its connection is closed.
     Drop,
@@ -45,10 +45,12 @@ pub(super) enum Fate {
     Hold,
     /// One byte of its body is changed.
     Damage,
+    /// One byte of its answer's body is changed.
+    DamageAnswer,
 }
 
-pub(super) struct Wiretap {
-    pub(super) endpoint: String,
+pub(crate) struct Wiretap {
+    pub(crate) endpoint: String,
     shared: Arc<Mutex<Shared>>,
 }
 
@@ -57,11 +59,12 @@ type Rule = dyn FnMut(&Request) -> Fate + Send;
 struct Shared {
     requests: Vec<Request>,
     rule: Box<Rule>,
+    damages_answer: bool,
 }
 
 impl Wiretap {
     /// Points the sandbox at itself.
-    pub(super) fn before(minio: &Minio, sandbox: &mut Sandbox) -> Self {
+    pub(crate) fn before(minio: &Minio, sandbox: &mut Sandbox) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         minio
@@ -72,6 +75,7 @@ impl Wiretap {
         let shared = Arc::new(Mutex::new(Shared {
             requests: Vec::new(),
             rule: Box::new(|_| Fate::Pass),
+            damages_answer: false,
         }));
         let address = minio.endpoint().replace("http://", "");
         let noting = shared.clone();
@@ -80,11 +84,12 @@ impl Wiretap {
                 let Ok(server) = TcpStream::connect(&address) else {
                     return;
                 };
-                let mut answers = server.try_clone().unwrap();
-                let mut back = client.try_clone().unwrap();
+                let answers = server.try_clone().unwrap();
+                let back = client.try_clone().unwrap();
+                let damaging = noting.clone();
                 thread::spawn(move || {
                     (
-                        io::copy(&mut answers, &mut back),
+                        answer(&answers, &back, &damaging),
                         back.shutdown(Shutdown::Both),
                     )
                 });
@@ -100,14 +105,32 @@ impl Wiretap {
         Self { endpoint, shared }
     }
 
-    pub(super) fn set_rule(&self, rule: impl FnMut(&Request) -> Fate + Send + 'static) {
+    pub(crate) fn set_rule(&self, rule: impl FnMut(&Request) -> Fate + Send + 'static) {
         self.shared.lock().unwrap().rule = Box::new(rule);
     }
 
     /// Returns the requests since the last call.
-    pub(super) fn take(&self) -> Vec<Request> {
+    pub(crate) fn take(&self) -> Vec<Request> {
         std::mem::take(&mut self.shared.lock().unwrap().requests)
     }
+}
+
+fn answer(
+    mut server: &TcpStream,
+    mut client: &TcpStream,
+    shared: &Mutex<Shared>,
+) -> io::Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    while let length @ 1.. = server.read(&mut buffer)? {
+        let piece = &mut buffer[..length];
+        if !piece.ends_with(b"\r\n\r\n")
+            && std::mem::take(&mut shared.lock().unwrap().damages_answer)
+        {
+            piece[length - 1] ^= 1;
+        }
+        client.write_all(piece)?;
+    }
+    Ok(())
 }
 
 fn forward(client: &TcpStream, mut server: &TcpStream, shared: &Mutex<Shared>) -> io::Result<()> {
@@ -144,6 +167,7 @@ fn forward(client: &TcpStream, mut server: &TcpStream, shared: &Mutex<Shared>) -
             Fate::Drop => return Ok(()),
             Fate::Hold => return io::copy(&mut client, &mut io::sink()).map(drop),
             Fate::Damage => body[0] ^= 1,
+            Fate::DamageAnswer => shared.lock().unwrap().damages_answer = true,
         }
         server.write_all(&[head.as_bytes(), &body].concat())?;
     }

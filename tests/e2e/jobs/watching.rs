@@ -153,7 +153,10 @@ fn watch_refuses_a_config_that_it_cannot_run() {
         .exits(2)
         .says("there is no job to run");
     for (job, cause) in [
-        (json!({"to": "s3://bucket"}), "job job: exactly one end"),
+        (
+            json!({"to": "*:elsewhere"}),
+            "job job: a job's ends are two of",
+        ),
         (json!({"policy": policy("nonesuch", json!({}))}), "nonesuch"),
         (
             json!({"policy": policy("periodic", json!({"evry": 1}))}),

@@ -109,12 +109,15 @@ impl Client {
         length: u64,
         md5: Digest,
     ) -> Result<SignedRequest> {
-        let headers = vec![
-            ("content-length".to_owned(), length.to_string()),
-            ("content-md5".to_owned(), STANDARD.encode(md5)),
-        ];
-        self.sign(Method::PUT, key, part.query(), headers, LIFETIME)
-            .await
+        let headers = vec![("content-md5".to_owned(), STANDARD.encode(md5))];
+        let mut request = self
+            .sign(Method::PUT, key, part.query(), headers, LIFETIME)
+            .await?;
+        // object_store cannot sign the length, but the hash settles it.
+        request
+            .headers
+            .push(("content-length".to_owned(), length.to_string()));
+        Ok(request)
     }
 
     /// Copies an object with its metadata, or a range of it to a part. None if it is no longer at that version.

@@ -22,6 +22,7 @@ mod roster;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use nodeferry_base::state::{Record, private_folder};
@@ -100,6 +101,8 @@ pub(crate) struct Job {
     /// Shared by commits, and held alone to read the catalog.
     committing: RwLock<()>,
     catalog_loaded: OnceCell<()>,
+    /// Whether a commit may have stopped halfway, so that it must be finished before the next round.
+    has_cut_commit: AtomicBool,
     /// Shared by commits of pointers, and held alone to upload some.
     pointers: RwLock<()>,
     restoring: tokio::sync::Mutex<()>,
@@ -181,6 +184,7 @@ impl Job {
             staging: RwLock::default(),
             committing: RwLock::default(),
             catalog_loaded: OnceCell::new(),
+            has_cut_commit: AtomicBool::new(false),
             pointers: RwLock::default(),
             restoring: Default::default(),
             newcomers: Mutex::default(),

@@ -127,6 +127,10 @@ impl JobState {
                 return Ruling::Wait(format!("{node} has not saved its part again"));
             }
         } else if let Some(old) = committed {
+            // A repair proves no more and no less than the commit did.
+            if files().count() == old.files.len() && files().all(|(_, file)| !file.is_new) {
+                return Ruling::Commit(old.state);
+            }
             shape.nodes.extend(old.nodes.iter().cloned());
         }
         if declaration.is_pointer {

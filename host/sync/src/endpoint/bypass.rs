@@ -20,7 +20,7 @@ pub struct StoreAddress {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SignedRequest {
     pub url: String,
-    /// The signature covers these.
+    /// It must be made with just these.
     pub headers: Vec<(String, String)>,
 }
 
@@ -41,16 +41,18 @@ pub struct StoredObject {
     pub metadata: Option<(Option<u32>, Option<Timestamp>)>,
 }
 
-/// An error of the kind `Unreachable` means that the host must carry the file after all.
+/// An error of the kind `Unreachable` means that the host must carry the file after all. `single` is as for
+/// [`Endpoint::read`](super::Endpoint::read).
 pub trait Bypass {
     /// The inner error is the outcome for an object that is no longer as it was listed.
-    fn sign_download(&mut self, order: &Order) -> Result<Result<Download, Outcome>>;
+    fn sign_download(&mut self, single: bool, order: &Order) -> Result<Result<Download, Outcome>>;
 
     /// Writes a file whose parts `uploader` sends. It gets its name only once that has vouched for all of them.
     fn upload_from(&mut self, target: &Target, uploader: &mut dyn Uploader) -> Result<Outcome>;
 
     /// None unless a file was listed at `path`.
-    fn source_of_copy(&mut self, path: &RelativePath) -> Result<Option<StoredObject>>;
+    fn source_of_copy(&mut self, single: bool, path: &RelativePath)
+    -> Result<Option<StoredObject>>;
 
     /// Has the store copy `object`, with its mode and time.
     fn copy_from(&mut self, target: &Target, object: &StoredObject) -> Result<Outcome>;

@@ -63,7 +63,12 @@ impl Shared<'_> {
     }
 
     fn copy(&self, ends: &mut Ends, item: &Item<'_>) -> Result<Moved> {
-        let Some(object) = ends.source.bypass()?.source_of_copy(&item.entry.path)? else {
+        let single = self.transfer.manner.single;
+        let Some(object) = ends
+            .source
+            .bypass()?
+            .source_of_copy(single, &item.entry.path)?
+        else {
             return Ok((Outcome::Vanished, None));
         };
         let outcome = ends
@@ -80,7 +85,11 @@ impl Shared<'_> {
             .pop()
             .unwrap_or_default();
         let order = pass.order(transfer.trees, item, signature);
-        let Download { header, request } = match ends.source.bypass()?.sign_download(&order)? {
+        let signed = ends
+            .source
+            .bypass()?
+            .sign_download(transfer.manner.single, &order)?;
+        let Download { header, request } = match signed {
             Ok(download) => download,
             Err(outcome) => return Ok((outcome, None)),
         };

@@ -224,6 +224,8 @@ fn compare_with_store(
     })?;
     let known_content = |index: usize| {
         let is_of_object = |record: &Record| match side {
+            // The record tells what was received, and no store has checked that.
+            Side::Source if pass.options.checksum => false,
             Side::Source => record.version.stamp == object(index).stamp(),
             Side::Destination => record.describes(object(index)),
         };

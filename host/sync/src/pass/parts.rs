@@ -26,6 +26,8 @@ pub struct PartEntry {
     pub standing: Standing,
     /// Whether it is new, and open for writing.
     pub is_open: bool,
+    /// Whether it is new only because its copy has gone, or was changed.
+    pub was_home: bool,
 }
 
 /// What one source has of some checkpoints.
@@ -96,7 +98,11 @@ impl Pass<'_> {
         let entries = self.ledger.update(|book| {
             let describe = |entry: &Entry| {
                 let copy = trees.destination.get(&entry.path);
-                let standing = match book.record(&entry.path, source) {
+                let own = book.record(&entry.path, source);
+                let is_delivery = |own: &Record| {
+                    (own.owns() || own.role == Role::Shared) && own.version.stamp == entry.stamp()
+                };
+                let standing = match own {
                     _ if news.contains(&entry.path) => Standing::New,
                     Some(own) if own.is_left_out(entry, copy) => Standing::LeftOut,
                     _ if copy.is_none() => Standing::Pruned,
@@ -106,6 +112,7 @@ impl Pass<'_> {
                     entry: entry.clone(),
                     standing,
                     is_open: open.contains(&entry.path),
+                    was_home: standing == Standing::New && own.is_some_and(is_delivery),
                 }
             };
             listed.iter().map(describe).collect()

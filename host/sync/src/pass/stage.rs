@@ -74,7 +74,7 @@ impl Stage {
         Committer::open(&self.destination.address)?.clear_stage(&self.folder, &living)
     }
 
-    /// Finishes a commit that an earlier process was killed in. Only a store can have one.
+    /// Finishes the commits that a kill or an outage has cut off. Only a store can have any.
     pub fn finish_interrupted(&self) -> Result<()> {
         if self.destination.is_store() {
             in_store::finish_interrupted(self)

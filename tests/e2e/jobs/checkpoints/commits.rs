@@ -247,3 +247,24 @@ fn keep_says_so_when_no_name_matches() {
     rig.checkpoint(0, "save1", "weights");
     rig.flush().says("the policy has found no checkpoint");
 }
+
+#[test]
+fn file_that_a_committed_checkpoint_loses_is_brought_again() {
+    let rig = Rig::local(2, json!({}));
+    rig.save_distributed("step_1", &[0, 1], "weights");
+    rig.flush();
+    let lose = |name: &str| {
+        let copy = rig.result(&format!("step_1/{name}"));
+        let content = fs::read(&copy).unwrap();
+        fs::remove_file(&copy).unwrap();
+        rig.flush();
+        assert_eq!(fs::read(&copy).unwrap(), content);
+        assert_eq!(rig.states(), ["step_1 whole"]);
+        assert_eq!(rig.committed()[0]["nodes"].as_array().unwrap().len(), 2);
+    };
+    lose("__1_0.distcp");
+    let _watch = rig.watch();
+    lose("__0_0.distcp");
+    lose("__1_0.distcp");
+    lose(".metadata");
+}

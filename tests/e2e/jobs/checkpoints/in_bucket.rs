@@ -2,10 +2,12 @@
 
 use std::fs;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Sandbox, noise, wait_until};
-use crate::jobs::{Rig, live, names, policy};
+use crate::buckets::wiretap::{Fate, Request, Wiretap};
+use crate::harness::{Run, Sandbox, noise, wait_until};
+use crate::jobs::{Rig, events, live, names, policy};
 use crate::minio::{Minio, files};
 
 fn rig(minio: &Minio, nodes: u32, job: Value) -> Rig {
@@ -27,6 +29,10 @@ fn visible(minio: &Minio) -> Vec<String> {
     let mut names = minio.names("run");
     names.retain(|name| !name.starts_with(".nodeferry/"));
     names
+}
+
+fn copies_last_shard(request: &Request) -> bool {
+    request.method == "PUT" && request.target.contains("run/step_1/__1_0")
 }
 
 fn step(number: u32) -> [String; 3] {
@@ -154,4 +160,80 @@ fn bucket_feeds_every_node() {
     for node in 0..2 {
         assert_eq!(files(&rig.out(node)), minio.tree("data"));
     }
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn lost_object_of_a_checkpoint_is_sent_again() {
+    let minio = Minio::start();
+    let rig = rig(&minio, 2, json!({}));
+    rig.save_distributed("step_1", &[0, 1], "weights");
+    rig.flush();
+    for name in step(1) {
+        minio.delete(&format!("run/{name}"));
+        rig.flush();
+        assert_eq!(visible(&minio), step(1));
+        let listed = rig.sandbox.run(&["checkpoints", "--json"]).ok().json();
+        assert_eq!(listed[0]["state"], "whole");
+    }
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn commit_that_a_kill_cut_off_is_finished_without_the_nodes() {
+    let minio = Minio::start();
+    let mut rig = rig(&minio, 2, json!({}));
+    let tap = Wiretap::before(&minio, &mut rig.sandbox);
+    tap.set_rule(|it| {
+        if copies_last_shard(it) {
+            Fate::Hold
+        } else {
+            Fate::Pass
+        }
+    });
+    rig.save_distributed("step_1", &[0, 1], "weights");
+    let flush = rig.sandbox.command(&["flush"]).start();
+    wait_until("the commit has begun", || {
+        tap.take().iter().any(copies_last_shard)
+    });
+    flush.signal(Signal::KILL);
+    flush.wait();
+    (0..2).for_each(|node| fs::remove_dir_all(rig.out(node).join("step_1")).unwrap());
+
+    tap.set_rule(|_| Fate::Pass);
+    rig.sandbox.run(&["flush"]);
+    assert_eq!(minio.names("run"), step(1));
+    rig.sandbox
+        .run(&["restore", &minio.url("run"), "back"])
+        .ok();
+    assert_eq!(rig.sandbox.read("back/step_1/__1_0.distcp"), "weights");
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn watch_finishes_a_commit_that_an_outage_cut_off() {
+    let minio = Minio::start();
+    let keeping = policy("checkpoints", json!({"keep": 1}));
+    let mut rig = rig(&minio, 2, json!({"prune": ["bucket"], "policy": keeping}));
+    let tap = Wiretap::before(&minio, &mut rig.sandbox);
+    tap.set_rule(|it| {
+        if copies_last_shard(it) {
+            Fate::Drop
+        } else {
+            Fate::Pass
+        }
+    });
+    let mut watch = rig.watch();
+    rig.save_distributed("step_1", &[0, 1], "weights");
+    wait_until("the commit fails", || {
+        !events(&mut watch, "pass-failed").is_empty()
+    });
+    assert_eq!(visible(&minio), ["step_1/__0_0.distcp"]);
+
+    tap.set_rule(|_| Fate::Pass);
+    wait_until("it is committed", || visible(&minio) == step(1));
+    rig.flush();
+    assert_eq!(minio.names("run"), step(1));
+    rig.save_distributed("step_2", &[0, 1], "weights");
+    wait_until("it is pruned as any other", || visible(&minio) == step(2));
 }

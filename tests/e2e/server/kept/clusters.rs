@@ -51,7 +51,7 @@ fn change_that_is_refused_leaves_no_trace() {
     upload(&site.client, "rogue", &component(ROGUE_PROVIDER));
     for (path, body, status, cause) in [
         (JOB, job("no-such"), 400, "no such built-in"),
-        (JOB, json!({"from": "a", "to": "b"}), 400, "exactly one end"),
+        (JOB, json!({"from": "a", "to": "b"}), 400, "ends are two of"),
         (
             "/v1/clusters/main/jobs/a%20b",
             job("live"),

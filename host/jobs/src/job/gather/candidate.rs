@@ -56,14 +56,19 @@ impl Source {
             .any(|it| it.standing == Standing::New)
     }
 
-    fn part(&self, subject: &Subject) -> Part {
+    /// In a repair no file is of a later save than another, whichever have been lost.
+    fn part(&self, subject: &Subject, is_repair: bool) -> Part {
         let file = |it: &PartEntry| {
             Some(File {
                 path: for_policy(&it.entry.path)?,
                 size: it.entry.size(),
                 modified: self.time_of(&it.entry),
                 is_open: it.is_open && !is_log(&it.entry.path),
-                is_new: it.standing != Standing::Home,
+                is_new: if is_repair {
+                    subject.committed.is_none()
+                } else {
+                    it.standing != Standing::Home
+                },
                 target: it
                     .entry
                     .target()
@@ -98,7 +103,10 @@ pub(super) fn candidate(subject: &Subject, sources: &[Arc<Source>]) -> Option<Ca
     let alike = sources
         .iter()
         .filter(|source| kind_at(source) == Some(is_folder));
-    let mut parts: Vec<_> = alike.map(|source| source.part(subject)).collect();
+    let is_repair = is_folder && is_repair(subject, sources);
+    let mut parts: Vec<_> = alike
+        .map(|source| source.part(subject, is_repair))
+        .collect();
     parts.extend(committed_part(subject, &parts).filter(|_| is_folder));
 
     let describe = |it: &Arc<Committed>| contract::Committed {
@@ -115,6 +123,25 @@ pub(super) fn candidate(subject: &Subject, sources: &[Arc<Source>]) -> Option<Ca
         previous: subject.previous.as_ref().map(describe),
         beside: subject.beside.iter().filter_map(for_policy).collect(),
     })
+}
+
+/// Whether all that is new of it is files of its last commit, whose copies have been lost since.
+fn is_repair(subject: &Subject, sources: &[Arc<Source>]) -> bool {
+    let is_committed = |entry: &Entry| {
+        subject.committed.as_ref().is_none_or(|committed| {
+            committed.save.files.iter().any(|file| {
+                file.fits(entry)
+                    && file.has_time_of(entry)
+                    && file.within(&subject.path).as_ref() == Some(&entry.path)
+            })
+        })
+    };
+    let mut news = sources
+        .iter()
+        .flat_map(|source| source.entries(subject))
+        .filter(|it| it.standing == Standing::New && !it.entry.is_folder())
+        .peekable();
+    news.peek().is_some() && news.all(|it| it.was_home && is_committed(&it.entry))
 }
 
 /// Returns the committed files that no node has now. They are no part of a save that is made again.

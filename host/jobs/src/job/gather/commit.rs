@@ -30,9 +30,10 @@ pub(super) struct Ready {
     state: Option<State>,
     /// Those that have a part of it.
     sources: Vec<Arc<Source>>,
-    /// Its files. Each that is new comes with the lane to take it from.
+    /// Its files. Each that is not home comes with the lane to take it from.
     files: BTreeMap<RelativePath, Option<(LaneKey, Entry)>>,
     nodes: Vec<String>,
+    is_saved_again: bool,
 }
 
 /// What came of some checkpoints that were ready. Paths are the root's.
@@ -79,12 +80,9 @@ impl Ready {
             let Ok(path) = RelativePath::new(file.path.as_bytes()) else {
                 continue;
             };
-            let source = by_node.get(&part.node).filter(|_| file.is_new);
-            let new = source.and_then(|source| {
-                Some((
-                    source.lane.key,
-                    source.parts.within(&path).first()?.entry.clone(),
-                ))
+            let new = by_node.get(&part.node).and_then(|source| {
+                let found = source.parts.within(&path).first()?;
+                (found.standing != Standing::Home).then(|| (source.lane.key, found.entry.clone()))
             });
             nodes.extend(
                 part.node
@@ -94,7 +92,9 @@ impl Ready {
             );
             files.insert(path, new);
         }
+        let news = chosen(candidate, &declaration).filter(|(_, file)| file.is_new);
         Self {
+            is_saved_again: saves_again(subject, news.map(|(_, file)| file.path.as_bytes())),
             subject: subject.clone(),
             declaration,
             state,
@@ -110,16 +110,6 @@ impl Ready {
             .flatten()
             .filter(move |(key, _)| *key == lane)
             .map(|(_, entry)| entry)
-    }
-
-    fn is_saved_again(&self) -> bool {
-        saves_again(
-            &self.subject,
-            self.files
-                .values()
-                .flatten()
-                .map(|(_, entry)| entry.path.as_bytes()),
-        )
     }
 
     /// Whether a commit would change anything.
@@ -163,7 +153,7 @@ impl Ready {
         let old = self.subject.committed.as_ref().map(|it| &it.save);
         let mut nodes = self.nodes.clone();
         nodes.extend(
-            old.filter(|_| !self.is_saved_again())
+            old.filter(|_| !self.is_saved_again)
                 .into_iter()
                 .flat_map(|save| save.nodes.clone()),
         );

@@ -6,6 +6,7 @@ mod round;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
@@ -73,7 +74,8 @@ impl Job {
         let _no_commit = self.committing.write().await;
         let root = self.root.clone();
         // A look at the status runs beside the process that may be committing.
-        let is_resuming = self.context.mode != Mode::Status && !self.catalog_loaded.initialized();
+        let is_resuming = self.context.mode != Mode::Status
+            && (self.has_cut_commit.load(Ordering::Relaxed) || !self.catalog_loaded.initialized());
         let job = self.plan.record_name();
         let search = if self.plan.depth_of_nodes() == 0 {
             Search::Top
@@ -93,8 +95,14 @@ impl Job {
             .await?
         };
         match read.await {
-            Ok((found, charges)) => self.update(|state, _| state.catalog_read(found, charges)),
-            Err(error) => tracing::warn!("{}: {error}", self.plan.name()),
+            Ok((found, charges)) => {
+                self.has_cut_commit.store(false, Ordering::Relaxed);
+                self.update(|state, _| state.catalog_read(found, charges));
+            }
+            Err(error) => {
+                self.has_cut_commit.store(is_resuming, Ordering::Relaxed);
+                tracing::warn!("{}: {error}", self.plan.name());
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
@@ -52,6 +53,9 @@ struct Gathering<'j, 'a> {
 
 impl Job {
     pub(super) async fn run_round(&self, round: Round) {
+        if self.has_cut_commit.load(Ordering::Relaxed) {
+            self.reload_catalog().await;
+        }
         let mut result = RoundResult::default();
         let using_stage = self.staging.read().await;
         let mut gathering = Gathering {
@@ -357,7 +361,8 @@ impl<'j> Gathering<'j, '_> {
         let committing = async {
             spawn_blocking(move || commit_all(&link, &job, &holds, ready, &staged)).await?
         };
-        let done = committing.await.map_err(unblamed)?;
+        let note_cut = |_: &Error| self.job.has_cut_commit.store(true, Ordering::Relaxed);
+        let done = committing.await.inspect_err(note_cut).map_err(unblamed)?;
 
         self.result.fates.extend(
             done.changed

@@ -1,7 +1,7 @@
 //! The commit in a store, which has no rename. The store copies each file from the stage, and the markers last.
 //!
-//! A checkpoint that is saved again under its name is a mixture while that runs, and the nodes that wrote it may be lost
-//! by the next start. So the list of moves is stored first, and whoever finds that list finishes them.
+//! A checkpoint is a part, or a mixture of two saves, while that runs, and the nodes that wrote it may be lost by the
+//! next start. So the list of moves is stored first, and whoever finds that list finishes them.
 
 use std::collections::HashMap;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Assembly;
 use crate::kept::INCOMPLETE_FOLDER;
-use crate::pass::stage::Stage;
+use crate::pass::stage::{Stage, StagedFile};
 use crate::port::Port;
 use crate::threads::in_shares;
 use crate::wire::message::first_failure;
@@ -19,7 +19,7 @@ use crate::{
     Sending, Signature, Stamp, Step, Subtrees, Target, Timestamp, Version, default_mode,
 };
 
-/// In the stage, beside the folders of the sources. The number is that of its format.
+/// The folder of the lists, beside those of the sources in the stage. The number is that of their format.
 const MOVES: &[u8] = b"moves-1";
 
 #[derive(Default, Serialize, Deserialize)]
@@ -63,45 +63,42 @@ pub(super) fn commit(
     side_by_side(&records, checkpoints, |port, checkpoint| {
         put(port, checkpoint.path, &checkpoint.record)
     })?;
-    let list = stage.folder.join(MOVES)?;
-    let is_overwriting = moves.all().any(|it| live.get(&it.to).is_some());
-    if is_overwriting {
-        let bytes =
-            postcard::to_stdvec(&moves).map_err(|error| Error::invalid(error.to_string()))?;
-        put(&mut begin(&private)?, &list, &bytes)?;
-    }
+    let name = format!("{:016x}", crate::random::id()?);
+    let list = stage.folder.join(MOVES)?.join(name.as_bytes())?;
+    let bytes = postcard::to_stdvec(&moves).map_err(|error| Error::invalid(error.to_string()))?;
+    put(&mut begin(&private)?, &list, &bytes)?;
+    let note = |stamps: &HashMap<RelativePath, Stamp>| {
+        let copy = |file: &StagedFile| stamps.get(&file.entry.path).copied().unwrap_or_default();
+        ledger.update(|book| checkpoints.iter().for_each(|it| it.note_in(book, copy)))
+    };
+    // First with no copies, so that the files are this job's even if a later process moves them.
+    note(&HashMap::new())?;
     let stamps = moves
         .carry_out(stage)?
         .ok_or_else(|| Error::invalid("the stage was changed during a commit"))?;
-    ledger.update(|book| {
-        for checkpoint in checkpoints {
-            checkpoint.note_in(book, |file| {
-                stamps.get(&file.entry.path).copied().unwrap_or_default()
-            });
-        }
-    })?;
+    note(&stamps)?;
     let staged = checkpoints
         .iter()
         .flat_map(|it| &it.files)
         .map(|file| file.staged_at.clone());
-    remove_all(
-        &private,
-        &staged.chain(is_overwriting.then_some(list)).collect(),
-    )?;
+    remove_all(&private, &staged.chain([list]).collect())?;
     port.finish(&Finish::default())
 }
 
-/// Finishes a commit that was cut off, if there is one and its files are still in the stage.
+/// Finishes each commit that was cut off, if its files are still in the stage. No commit may be running.
 pub(in crate::pass) fn finish_interrupted(stage: &Stage) -> Result<()> {
     let private = private_folder(stage);
-    let list = stage.folder.join(MOVES)?;
-    let Some(bytes) = private.excerpt(&list, 0..u64::from(u32::MAX), &Cancel::new())? else {
-        return Ok(());
-    };
-    if let Ok(moves) = postcard::from_bytes::<Moves>(&bytes) {
-        moves.carry_out(stage)?;
+    let folder = [stage.folder.join(MOVES)?].into_iter().collect();
+    let mut port = private.port(&Cancel::new())?;
+    let lists = port.list_folder(Some(&folder))?;
+    for list in lists.entries().iter().filter(|entry| entry.is_file()) {
+        let bytes = port.excerpt(&list.path, 0..list.size())?;
+        if let Some(Ok(moves)) = bytes.as_deref().map(postcard::from_bytes::<Moves>) {
+            moves.carry_out(stage)?;
+        }
+        remove(&mut port, [list])?;
     }
-    remove_all(&private, &[list].into_iter().collect())
+    Ok(())
 }
 
 /// Empties a stage. The files of each source that is not `living` go to the incomplete folder. Returns whether there were any.
@@ -267,7 +264,7 @@ fn copy_all(from: &Location, to: &Location, moves: &[Move]) -> Result<Vec<(Relat
     side_by_side(to, moves, |port, moved| {
         let mut source = from.port(&Cancel::new())?;
         let target = target(&moved.to);
-        let outcome = match source.bypass()?.source_of_copy(&moved.from)? {
+        let outcome = match source.bypass()?.source_of_copy(false, &moved.from)? {
             Some(object) => port.bypass()?.copy_from(&target, &object),
             None => Ok(Outcome::Vanished),
         };
