@@ -15,6 +15,7 @@ from pathlib import Path
 
 sys.dont_write_bytecode = True
 
+import peers  # noqa: E402
 import readme  # noqa: E402
 import seeded  # noqa: E402
 from bucket import minio  # noqa: E402
@@ -35,6 +36,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--binary", type=Path, required=True, help="the nodeferry program to check")
     add("--seeds", type=seed_range, nargs="+", help="as in `7 20-43` (default: 0-11, and README)")
+    add("--peers", type=seed_range, nargs="+", help="seeds of copies to pods (default: 0)")
     add("--steps", type=int, default=30, help="operations for each seed (default: %(default)s)")
     add("--jobs", type=int, default=7, help="tests that run at once (default: %(default)s)")
     add("--keep-going", action="store_true", help="go on after a broken promise, and count them")
@@ -65,11 +67,15 @@ def run_test(
 
 def run_tests(options: argparse.Namespace, rig: Rig) -> int:
     tests: dict[str, Callable[[Report], None]] = {}
-    for seeds in options.seeds or [range(12)]:
+    is_default = not options.seeds and not options.peers
+    for seeds in [range(1)] if is_default else options.peers or []:
+        for seed in seeds:
+            tests[f"--peers {seed}"] = partial(peers.play, rig, seed=seed)
+    for seeds in [range(12)] if is_default else options.seeds or []:
         for seed in seeds:
             title = f"--seeds {seed} --steps {options.steps} ({Job.of(seed)})"
             tests[title] = partial(seeded.play, rig, seed=seed, steps=options.steps)
-    if not options.seeds:
+    if is_default:
         tests["the README's job"] = partial(readme.play, rig)
 
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -3,7 +3,7 @@
 import time
 
 from promises import Promise
-from run import MARKER, Run
+from run import MARKER, REUSED_FROM, Run
 from source import Source
 
 SHARDED = "sharded"
@@ -71,6 +71,22 @@ def save_sharded(run: Run) -> None:
     if run.random.random() < 0.3:
         for source in run.sources:
             remove_older(run, source, SHARDED)
+
+
+def save_with_frozen_layers(run: Run) -> None:
+    """Two large checkpoints differ only in the middle, so the second can reuse the first."""
+    source = run.pick()
+    series = series_of(source)
+    frozen = source.content(REUSED_FROM)
+    offset = run.random.randrange(len(frozen))
+    for _ in range(2):
+        folder = next_folder(run, series)
+        run.report.log(f"  {source.name} writes {folder}, with new layers at {offset}")
+        data = frozen[:offset] + source.content(5_000)[:5_000] + frozen[offset:]
+        source.save(f"{folder}/shard-{source.rank}.pt", data)
+        mark(run, source, folder)
+        run.oracle.whole[series].add(run.steps[series])
+        run.flush()
 
 
 def save_best(run: Run) -> None:

@@ -13,6 +13,8 @@ from waiting import wait_for
 
 IMAGE = "testbed.local/busybox:1"
 RESULTS = "/tmp/results"
+# The cluster's one node, at which pods reach this machine.
+NODE_ADDRESS = "10.213.0.1"
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -67,6 +69,11 @@ class Container:
         self._cgroup = version_1 if version_1.exists() else CGROUPS / "k8s.io" / identity
         self._main = next(pid for pid in self._processes() if is_first_process(pid))
         self.results = Path(f"/proc/{self._main}/root{RESULTS}")
+
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that the pod has received and sent over its network."""
+        counters = Path(f"/proc/{self._main}/net/dev").read_text().split("eth0:")[1].split()
+        return int(counters[0]), int(counters[8])
 
     def kill(self) -> None:
         kill(self._main)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from home import describe
 from host import Outcome
 from promises import Promise
-from run import IN_MEMORY, Run
+from run import IN_MEMORY, REUSED_FROM, Run
 from source import Source
 from waiting import wait_for
 
@@ -58,6 +58,21 @@ def rotate_log(run: Run) -> None:
         source.rename(f"{path}.1", f"{path}.2")
     source.rename(path, f"{path}.1")
     source.append(path, 100)
+
+
+def edit_long_log(run: Run) -> None:
+    """A watch compares only the tail of a long log, so the flush has to find an edit before it."""
+    source = run.pick()
+    path = f"{source.own}/{run.unique('long')}.log"
+    source.append(path, REUSED_FROM + 300_000)
+    run.flush()
+    offset = run.random.randrange(REUSED_FROM)
+    run.report.log(f"  {source.name} changes byte {offset} of {path}, and appends to it")
+    source.change_byte(path, offset)
+    source.append(path, 100)
+    # The watch may or may not have made its pass by then.
+    time.sleep(run.random.uniform(0, 1))
+    run.flush()
 
 
 def save_in_place(run: Run) -> None:
@@ -248,27 +263,21 @@ def add_foreign_files(run: Run) -> None:
     # A file that is put into a folder just as the host swaps that folder cannot be saved.
     run.flush()
     for folder in folders:
-        for hop in ["driver", "bucket"]:
+        for hop in run.job.hops:
             path = f"{folder}/{run.unique('foreign')}"
             data = f"someone else wrote {path} on the {hop}\n".encode()
             run.report.log(f"  {data.decode().strip()}")
-            run.oracle.note_foreign(hop, path, data)
-            if hop == "bucket":
-                run.bucket.put(path, data)
-            else:
-                (run.host.results / folder).mkdir(parents=True, exist_ok=True)
-                (run.host.results / path).write_bytes(data)
+            run.write_foreign(hop, path, data)
 
 
 def edit_copy(run: Run) -> None:
-    """While no watch runs, someone edits a file on the driver, and its node removes it."""
+    """While no watch runs, someone edits a file on the first hop, and its node removes it."""
     source = run.pick()
     path = f"{source.own}/{run.unique('summary')}"
     save(run, source, path)
     run.flush(run.host.stop_watch)
-    run.report.log(f"  someone edits {path} on the driver, and {source.name} removes it")
-    data = f"someone else edited {path}\n".encode()
-    (run.host.results / path).write_bytes(data)
-    run.oracle.note_foreign("driver", path, data)
+    hop = run.job.hops[0]
+    run.report.log(f"  someone edits {path} on the {hop}, and {source.name} removes it")
+    run.write_foreign(hop, path, f"someone else edited {path}\n".encode())
     source.remove(path)
     run.host.start_watch()

@@ -47,7 +47,7 @@ class Outcome:
 
 
 class Host:
-    def __init__(self, rig: Rig, name: str, bucket_port: int) -> None:
+    def __init__(self, rig: Rig, name: str, bucket_url: str | None = None) -> None:
         self.folder = rig.scratch / name
         self.folder.mkdir()
         self.results = self.folder / "results"
@@ -61,7 +61,7 @@ class Host:
             "KUBECONFIG": os.environ["KUBECONFIG"],
             "XDG_CACHE_HOME": str(rig.scratch / "cache"),
             "XDG_STATE_HOME": str(self.state.parent),
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{bucket_port}",
+            "AWS_ENDPOINT_URL": bucket_url or f"http://127.0.0.1:{rig.minio_port}",
             "AWS_REGION": bucket.REGION,
             "AWS_ACCESS_KEY_ID": bucket.KEY,
             "AWS_SECRET_ACCESS_KEY": bucket.SECRET,

@@ -13,6 +13,7 @@ class Promise(Enum):
     STATUS = "6. Status never says ok for what it cannot see"
     BYTES = "A copy holds only bytes that its file had"
     PROGRESS = "With no fault outstanding, a command succeeds"
+    ROUTE = "Large files take the shortest way that is open"
 
 
 @dataclass

@@ -1,16 +1,23 @@
-"""Stands between one host and MinIO, so that a run can have an outage of its own."""
+"""Stands before MinIO for one host and its pods, so that a run can have an outage of its own."""
 
+import re
 import socket
 import threading
 from contextlib import suppress
+
+from cluster import NODE_ADDRESS
+
+SERVED = re.compile(rb"HTTP/1.1 20[06] .*\r\netag:", re.IGNORECASE | re.DOTALL)
 
 
 class Proxy:
     def __init__(self, server_port: int) -> None:
         self._server_port = server_port
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port: int = self._listener.getsockname()[1]
+        self._listener = socket.create_server((NODE_ADDRESS, 0))
+        self.url = f"http://{NODE_ADDRESS}:{self._listener.getsockname()[1]}"
         self.is_down = False
+        # Whether MinIO has stored or served a part for a pod. A pod has no key, so that was signed.
+        self.has_served_a_pod = False
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
@@ -34,7 +41,10 @@ class Proxy:
         """Copies until either end closes or the outage begins, which cuts a request short."""
         with suppress(OSError):
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            is_to_pod = target.getpeername()[0] not in (NODE_ADDRESS, "127.0.0.1")
             while (data := source.recv(1 << 16)) and not self.is_down:
+                if is_to_pod and SERVED.match(data):
+                    self.has_served_a_pod = True
                 target.sendall(data)
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)

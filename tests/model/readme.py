@@ -54,7 +54,7 @@ def play(rig: Rig, report: Report) -> None:
         namespace = Namespace(rig.namespace("readme"))
         cleanup.callback(namespace.close)
         bucket = Bucket(rig.minio_port, namespace.name, "tuning")
-        host = Host(rig, "readme", rig.minio_port)
+        host = Host(rig, "readme")
         cleanup.callback(host.kill_watch)
         host.configure(config(namespace.name, bucket.uri))
         host.must("up")

@@ -20,6 +20,10 @@ from source import Source
 POLICIES = ["periodic", "live", "checkpoints"]
 MARKER = ".done"
 NODES = 3
+# The size from which a pod sends a file to the bucket itself.
+SIGNED_FROM = 512 << 10
+# The size from which an earlier checkpoint's blocks are reused, and only a log's tail is compared.
+REUSED_FROM = 4 << 20
 # How often a command may fail for no reason that the model knows.
 TRIES = 3
 # A folder of the results that is in memory. On the disk that the pods share with the driver, each
@@ -63,18 +67,30 @@ class Report:
 
 @dataclass(frozen=True)
 class Job:
-    """The job that a seed starts with. Any twelve seeds in a row have every combination."""
+    """The job that a seed starts with. Any sixty seeds in a row have every combination."""
 
     policy: str
     delete: bool
     prune: bool
+    # Whether it goes from the pods to the bucket, with no end on the driver.
+    straight: bool
 
     @staticmethod
     def of(seed: int) -> "Job":
-        return Job(POLICIES[seed % 3], delete=bool(seed // 3 % 2), prune=bool(seed // 6 % 2))
+        return Job(
+            POLICIES[seed % 3],
+            delete=bool(seed // 3 % 2),
+            prune=bool(seed // 6 % 2),
+            straight=seed % 5 in (2, 3),
+        )
+
+    @property
+    def hops(self) -> list[str]:
+        return ["bucket"] if self.straight else ["driver", "bucket"]
 
     def __str__(self) -> str:
-        return self.policy + ", delete" * self.delete + ", prune" * self.prune
+        options = ", delete" * self.delete + ", prune" * self.prune
+        return self.policy + options + ", straight to the bucket" * self.straight
 
 
 class Run:
@@ -88,7 +104,7 @@ class Run:
         self.bucket = Bucket(rig.minio_port, self.namespace.name, "results")
         self.proxy = Proxy(rig.minio_port)
         cleanup.callback(self.proxy.close)
-        self.host = Host(rig, str(seed), self.proxy.port)
+        self.host = Host(rig, str(seed), self.proxy.url)
         cleanup.callback(self.host.kill_watch)
         self.sources: list[Source] = []
         # The sources that a flush has seen. The host cannot miss the end of one of these.
@@ -131,12 +147,12 @@ class Run:
         self.policy = policy
         self.waits_for_markers = policy == "checkpoints" and "quiet" not in settings
         self.report.log(f"  the policy is {policy} {settings}")
+        through_driver = {"to": "./results", "upload": self.bucket.uri}
         job = {
             "from": f"*:{RESULTS}",
-            "to": "./results",
-            "upload": self.bucket.uri,
+            **({"to": self.bucket.uri} if self.job.straight else through_driver),
             "delete": self.job.delete,
-            "prune": ["node", "driver", "bucket"] if self.job.prune else [],
+            "prune": ["node", *self.job.hops] if self.job.prune else [],
             "policy": {"plugin": policy, "config": settings},
         }
         config = {
@@ -152,6 +168,8 @@ class Run:
 
     def size(self) -> int:
         """Mostly small, and now and then several of the blocks that files are compared in."""
+        if self.job.straight and self.random.random() < 0.25:
+            return self.random.randint(SIGNED_FROM, 2 * SIGNED_FROM)
         return self.random.randint(100, 700_000 if self.random.random() < 0.1 else 5_000)
 
     def unique(self, stem: str) -> str:
@@ -185,7 +203,8 @@ class Run:
                 self.broke(Promise.HOME, f"the loss of {', '.join(unnamed)} was not reported")
             if outcome.code != 0:
                 return []
-            hops = [Hop("driver", read_folder(self.host.results)), self._read_bucket(written)]
+            hops = [] if self.job.straight else [Hop("driver", read_folder(self.host.results))]
+            hops.append(self._read_bucket(written))
         for hop in hops:
             self.report.fail(self.oracle.check(hop, written))
         self.oracle.confirm(written, hops)
@@ -195,6 +214,17 @@ class Run:
     def finish(self) -> None:
         self._downloaded_for = None
         self.flush(self.host.down)
+        if self.job.straight and not self.proxy.has_served_a_pod:
+            self.broke(Promise.ROUTE, "no pod sent anything by a signed request")
+
+    def write_foreign(self, hop: str, path: str, data: bytes) -> None:
+        """Writes a file on a hop, as someone other than the job."""
+        self.oracle.note_foreign(hop, path, data)
+        if hop == "bucket":
+            self.bucket.put(path, data)
+        else:
+            (self.host.results / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.host.results / path).write_bytes(data)
 
     def _read_bucket(self, written: Written) -> Hop:
         """Reads the files with our own client. Only nodeferry can read links and empty folders."""

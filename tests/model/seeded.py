@@ -7,7 +7,7 @@ import checkpoints
 import faults
 import files
 from host import Rig
-from run import Report, Run
+from run import SIGNED_FROM, Report, Run
 
 
 def flush(run: Run) -> None:
@@ -21,6 +21,7 @@ ROUND: dict[Callable[[Run], None], int] = {
     files.append: 3,
     files.truncate: 3,
     files.rotate_log: 2,
+    files.edit_long_log: 1,
     files.save_in_place: 2,
     files.save_by_rename: 1,
     files.remove_file: 1,
@@ -37,6 +38,7 @@ ROUND: dict[Callable[[Run], None], int] = {
     files.edit_copy: 1,
     checkpoints.save_checkpoint: 3,
     checkpoints.save_sharded: 1,
+    checkpoints.save_with_frozen_layers: 1,
     checkpoints.save_best: 1,
     checkpoints.crash_in_save: 1,
     checkpoints.disorder_times: 1,
@@ -59,6 +61,9 @@ def play(rig: Rig, report: Report, *, seed: int, steps: int) -> None:
         run = Run(rig, seed, report, cleanup)
         run.start()
         checkpoints.begin_every_series(run)
+        if run.job.straight:
+            source = run.pick()
+            source.save(f"{source.own}/base.bin", source.content(SIGNED_FROM))
         run.flush()
         operations: list[Callable[[Run], None]] = []
         for step in range(1, steps + 1):

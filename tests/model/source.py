@@ -77,6 +77,11 @@ class Source:
         self._file(path).versions[-1] += data
         self._announce(self._file(path))
 
+    def change_byte(self, path: str, offset: int) -> None:
+        with self._prepare(path).open("r+b") as file:
+            os.pwrite(file.fileno(), b"#", offset)
+        self.note_rewrite(path, self.data(path)[:offset] + b"#" + self.data(path)[offset + 1 :])
+
     def truncate(self, path: str, size: int) -> None:
         os.truncate(self._prepare(path), size)
         self.note_rewrite(path, self.data(path)[:size])

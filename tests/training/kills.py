@@ -8,7 +8,7 @@ SURVIVOR_SECONDS = 3
 
 def wait_for_any_moment(scenario):
     """Sometimes a kill comes before the attempt's first commit, and sometimes after its upload."""
-    reader = scenario.random.choice([None, scenario.on_driver, scenario.in_bucket])
+    reader = scenario.random.choice([None, scenario.home, scenario.in_bucket])
     if reader:
         scenario.wait_for_commit(reader)
     scenario.train_for(scenario.random.uniform(0, 2))

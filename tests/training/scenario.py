@@ -12,6 +12,7 @@ from driver import Attempt, Driver
 from frameworks import FRAMEWORKS, Failure
 from places import Folder, Prefix
 from pods import kubernetes_config, python_pod
+from proxy import Proxy
 from reader import Reader
 from stamps import Stamp
 from waiting import wait_for
@@ -24,6 +25,11 @@ LAST_STEPS = 4
 
 def framework_of(seed):
     return FRAMEWORKS[seed % len(FRAMEWORKS)]
+
+
+def is_straight(seed):
+    """Whether the job goes from the pods to the bucket, with no end on the driver."""
+    return seed % 4 == 2
 
 
 def expect(what, found, wanted):
@@ -39,7 +45,10 @@ class Scenario:
         self.framework = framework_of(seed)
         self.namespace = Namespace(f"training-{os.getpid()}-{seed}")
         cleanup.callback(self.namespace.close)
-        self.driver = Driver(rig, str(seed), rig.minio_port)
+        # Pods cannot reach MinIO's own address.
+        self._proxy = Proxy(rig.minio_port)
+        cleanup.callback(self._proxy.close)
+        self.driver = Driver(rig, str(seed), self._proxy.url if is_straight(seed) else None)
         cleanup.callback(self.driver.kill_watch)
         self.attempt = None
         cleanup.callback(lambda: self.attempt and self.attempt.stop())
@@ -50,10 +59,13 @@ class Scenario:
         self._shared = rig.scratch / "shared"
         self._plan = self._shared / f"plan-{seed}.json"
 
-        self.on_driver = self._reader("the driver", Folder(self.driver.results, self.framework))
         bucket = Prefix(rig.minio_port, self.namespace.name, self.framework)
         self.in_bucket = self._reader("the bucket", bucket)
-        for reader in (self.on_driver, self.in_bucket):
+        on_driver = self._reader("the driver", Folder(self.driver.results, self.framework))
+        #: The job's destination, from which it restores.
+        self.home = self.in_bucket if is_straight(seed) else on_driver
+        self._readers = {self.home, self.in_bucket}
+        for reader in self._readers:
             cleanup.callback(self._count_loads, reader)
             cleanup.enter_context(reader.running())
 
@@ -62,21 +74,21 @@ class Scenario:
         self.driver.output("up")
         self.driver.start_watch()
         self._train()
-        self.wait_for_commit(self.on_driver)
+        self.wait_for_commit(self.home)
 
     def resume(self, steps=-1):
         """Replaces the lost pods, and checks that training goes on from the newest checkpoint."""
-        known = self._newest(self.on_driver)
+        known = self._newest(self.home)
         self.log("up")
         self.driver.output("up")
-        newest = self._newest(self.on_driver)
-        self.log(f"  up has returned, and the driver's newest is {newest}")
+        newest = self._newest(self.home)
+        self.log(f"  up has returned, and the newest that {self.home.name} has is {newest}")
         if newest < known:
-            raise Failure(f"the driver had {known} before `up`, and has {newest} after it")
+            raise Failure(f"{self.home.name} had {known} before `up`, and has {newest} after it")
         # Trainer would load one that lacks a lost rank's part. Only the first may, since no
         # earlier one tells how many parts to expect.
         if newest.step > 1:
-            self._check_has_whole(self.on_driver, newest)
+            self._check_has_whole(self.home, newest)
         self._train(newest, steps)
 
     def finish(self):
@@ -87,16 +99,17 @@ class Scenario:
         self._flush_past_loss()
         self.log("down")
         self.driver.output("down", "--yes")
-        self._check_end(self.on_driver, last)
-        self._check_end(self.in_bucket, last)
+        for reader in self._readers:
+            self._check_end(reader, last)
         self._check_restore_elsewhere(last)
+        self.counts["seeds with signed requests"] += self._proxy.has_served_a_pod
 
     def wait(self, what, condition):
         """Waits for a condition, while nothing else may go wrong."""
 
         def holds():
-            self.on_driver.check()
-            self.in_bucket.check()
+            for reader in self._readers:
+                reader.check()
             self.driver.check_watch()
             has_ended = self.attempt.exit_code is not None
             if not (value := condition()) and has_ended:
@@ -130,12 +143,9 @@ class Scenario:
             pod["spec"]["containers"][0]["volumeMounts"].append(mount)
         config = kubernetes_config(self.namespace.name, worker=pod)
         config["node_types"]["worker"]["count"] = NODES
-        job = {
-            "from": f"*:{RESULTS}",
-            "to": "./results",
-            "upload": self.in_bucket.place.uri,
-            "restore": True,
-        }
+        job = {"from": f"*:{RESULTS}", "to": self.in_bucket.place.uri, "restore": True}
+        if self.home is not self.in_bucket:
+            job |= {"to": "./results", "upload": self.in_bucket.place.uri}
         if self.framework.rotates:
             job["delete"] = True
         return config | {"sync": {"results": job}}
@@ -186,7 +196,7 @@ class Scenario:
     def _check_restore_elsewhere(self, last):
         """Another machine has the bucket's address and key, and nothing else."""
         self.log("restore on another machine")
-        other = Driver(self._rig, f"{self._seed}-elsewhere", self._rig.minio_port)
+        other = Driver(self._rig, f"{self._seed}-elsewhere")
         unshared = {"XDG_CACHE_HOME": f"{other.folder}/cache", "KUBECONFIG": f"{other.folder}/none"}
         other.output("restore", self.in_bucket.place.uri, "results", **unshared)
         reader = self._reader("the restored folder", Folder(other.results, self.framework))

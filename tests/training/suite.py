@@ -17,7 +17,7 @@ from bucket import minio
 from frameworks import Failure
 from host import Rig
 from run import Report
-from scenario import Scenario, framework_of
+from scenario import Scenario, framework_of, is_straight
 
 
 def play(options, rig, seed):
@@ -37,7 +37,8 @@ def play(options, rig, seed):
     except Exception:
         report.log(traceback.format_exc())
     seconds = time.monotonic() - report.started
-    title = f"--seeds {seed} --kills {options.kills} ({framework_of(seed).name})"
+    job = framework_of(seed).name + ", straight to the bucket" * is_straight(seed)
+    title = f"--seeds {seed} --kills {options.kills} ({job})"
     lines = [f"{'ok' if passed else 'FAILED'}  {title}  {seconds:.0f} s"]
     if options.verbose or not passed:
         lines += report.history
