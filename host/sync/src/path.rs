@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use nodeferry_base::text::printable;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -20,9 +21,10 @@ pub(crate) const MAX_DEPTH: usize = 128;
 
 /// Names joined by `/`, none of them empty, `.`, `..` or `.nodeferry`. Any other byte but NUL is fine.
 ///
-/// Paths sort so that a folder is followed at once by all that is in it.
+/// Paths sort so that a folder is followed at once by all that is in it. Clones share their bytes, since a
+/// listing, the ledger and a job may each hold the same million.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct RelativePath(Box<[u8]>);
+pub struct RelativePath(Arc<[u8]>);
 
 impl RelativePath {
     pub fn new(path: impl Into<Vec<u8>>) -> Result<Self> {
@@ -39,7 +41,7 @@ impl RelativePath {
     }
 
     pub fn join(&self, name: &[u8]) -> Result<Self> {
-        Self::new([&self.0, &b"/"[..], name].concat())
+        Self::new([&self.0[..], b"/", name].concat())
     }
 
     pub fn as_bytes(&self) -> &[u8] {

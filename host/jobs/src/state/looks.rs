@@ -34,9 +34,9 @@ impl JobState {
 
     /// The watcher has reported `paths`, and has described those that are `files`.
     ///
-    /// A log that was written to is outstanding, with no look to confirm it, and so is a file that was edited for the
-    /// nodes. One inside a checkpoint gets
-    /// a look all the same: false news there would make a finished folder seem to be in mid-save.
+    /// A file that was written to is outstanding, with no look to confirm it. Where checkpoints are gathered that goes only
+    /// for a log, since any other file may be the sign of one. A file inside a checkpoint gets a look all the same: false
+    /// news there would make a finished folder seem to be in mid-save.
     pub(crate) fn touched(
         &mut self,
         key: LaneKey,
@@ -45,10 +45,11 @@ impl JobState {
         now: Now,
     ) {
         let is_trusted = self.lane(key).is_surveyed && !self.lane(key).look_failed;
-        let is_edit = self.lane(key).id.hop.is_to_nodes();
+        let hop = self.lane(key).id.hop;
+        let trusts_any = hop.is_to_nodes() || hop.is_from_nodes() && !self.gathers();
         files.retain(|file| {
             is_trusted
-                && (is_edit || is_log(&file.path))
+                && (trusts_any || is_log(&file.path))
                 && self
                     .in_root(key, &file.path)
                     .is_some_and(|path| self.checkpoint_around(&path).is_none())

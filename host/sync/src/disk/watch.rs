@@ -25,7 +25,7 @@ use crate::cancel::Interrupt;
 use crate::{Cancel, Entry, Error, Excludes, RelativePath, Result, Shape, Stamp, Subtrees};
 
 /// Events that come this close together are reported together.
-const GATHER: Duration = Duration::from_millis(10);
+const GATHER: Duration = Duration::from_millis(5);
 /// How often a missing folder is looked for, and the shortest time between polls.
 const RETRY: Duration = Duration::from_millis(200);
 /// How often to check that the path still leads to the watched folder. No event tells of a link or

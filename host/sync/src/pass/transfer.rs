@@ -15,8 +15,10 @@ use crate::{Agent, Error, Location, Result, Stamp};
 
 /// Less than this is over before another way could open.
 pub(super) const WORTH_DIRECT: u64 = 1 << 20;
-/// The same, for more connections to a far node.
+/// The same, for more connections to a far node. Each starts slowly, and holds up the others until it is warm.
 const WORTH_STRIPES: u64 = 16 << 20;
+/// Small files are mostly text, and count as if compression left this part of them.
+const SMALL_FILES_SHRINK_BY: u64 = 8;
 /// A node beside a store has its answer by then, so that is waited for. A later one overtakes the relay.
 const PROBE_GRACE: Duration = Duration::from_millis(100);
 
@@ -73,7 +75,15 @@ impl Transfer<'_> {
     pub(super) fn open_ways(&self, files: &[usize]) -> Result<Ways> {
         let pass = self.pass;
         let bytes = self.bytes(files);
-        let wants_stripes = bytes >= WORTH_STRIPES;
+        let sizes = files.iter().map(|&index| self.items[index].entry.size());
+        let weigh = |size| {
+            if size < WORTH_DIRECT {
+                size / SMALL_FILES_SHRINK_BY
+            } else {
+                size
+            }
+        };
+        let wants_stripes = sizes.map(weigh).fold(0, u64::saturating_add) >= WORTH_STRIPES;
         let is_required = pass.options.route == Route::Direct && !files.is_empty();
         let direct_route = |end: &Location| {
             let agent = end.agent()?;
