@@ -10,8 +10,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use nodeferry_sync::endpoint::Bypass;
 use nodeferry_sync::endpoint::{Checksum, Endpoint, Feed, Selection};
 use nodeferry_sync::{
-    Cancel, Entry, ErrorKind, Finish, Kind, Manner, Order, Outcome, RelativePath, Result, Shape,
-    Sink, Step, Subtrees, Survey, Target, Throttle,
+    Cancel, Entry, ErrorKind, Finish, Kind, LinkTarget, Manner, Order, Outcome, RelativePath,
+    Result, Shape, Sink, Step, Subtrees, Survey, Target, Throttle,
 };
 use nodeferry_sync::{Signature, Wanted, is_log};
 
@@ -220,7 +220,7 @@ impl BucketEndpoint {
             else {
                 return Ok(None);
             };
-            (Kind::Link(target.into()), metadata)
+            (Kind::Link(LinkTarget::new(target)), metadata)
         } else {
             let Some(found) = client.head(&stored.key).await? else {
                 return Ok(None);

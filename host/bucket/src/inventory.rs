@@ -5,7 +5,9 @@
 use std::collections::BTreeMap;
 use std::time::{Instant, SystemTime};
 
-use nodeferry_sync::{Entry, Kind, RelativePath, Stamp, Status, Subtrees, default_mode};
+use nodeferry_sync::{
+    Entry, Kind, LinkTarget, RelativePath, Stamp, Status, Subtrees, default_mode,
+};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::client::Object;
@@ -54,7 +56,7 @@ impl Stored {
     pub(crate) fn entry(&self, path: RelativePath) -> Entry {
         let kind = match self.form {
             Form::File => Kind::File,
-            Form::Link => Kind::Link(Box::default()),
+            Form::Link => Kind::Link(LinkTarget::default()),
             Form::Folder => Kind::Folder,
         };
         Entry {

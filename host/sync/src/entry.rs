@@ -16,6 +16,8 @@ pub(crate) const MODE_BITS: u32 = 0o1777;
 const NANOSECONDS: u32 = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+// Without padding, since a listing has two for each entry.
+#[repr(Rust, packed(4))]
 pub struct Timestamp {
     /// Since the Unix epoch.
     pub seconds: i64,
@@ -216,7 +218,21 @@ pub enum Kind {
     File,
     Folder,
     /// A symbolic link, with its target.
-    Link(Box<[u8]>),
+    Link(LinkTarget),
+}
+
+/// Where a symbolic link leads. It takes one word, which every entry has to make room for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkTarget(Box<Box<[u8]>>);
+
+impl LinkTarget {
+    pub fn new(bytes: impl Into<Box<[u8]>>) -> Self {
+        Self(Box::new(bytes.into()))
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -244,7 +260,7 @@ impl Entry {
     /// Returns where it leads, if it is a link.
     pub fn target(&self) -> Option<&[u8]> {
         match &self.kind {
-            Kind::Link(target) => Some(target),
+            Kind::Link(target) => Some(target.as_bytes()),
             Kind::File | Kind::Folder => None,
         }
     }

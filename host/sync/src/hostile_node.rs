@@ -130,7 +130,7 @@ fn a_path_out_of_the_destination_is_refused() {
 
 #[test]
 fn a_path_through_a_link_is_refused() {
-    let link = || entry("up", Kind::Link(b"..".as_slice().into()));
+    let link = || entry("up", Kind::Link(LinkTarget::new(*b"..")));
     assert!(
         refusal(listing(vec![link(), entry("up/escaped", Kind::File)]))
             .contains("leads through a link")
@@ -151,7 +151,7 @@ fn an_excluded_path_is_refused() {
 fn a_link_in_place_of_the_whole_folder_is_refused() {
     let lies = Lies {
         shape: Shape::Single,
-        ..listing(vec![entry("data", Kind::Link(b"/etc".as_slice().into()))])
+        ..listing(vec![entry("data", Kind::Link(LinkTarget::new(*b"/etc")))])
     };
     assert!(refusal(lies).contains("a link in place of"));
 }

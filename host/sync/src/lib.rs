@@ -43,7 +43,7 @@ pub use disk::folder::{Draft, Folder, Walk};
 pub use disk::jail::jail;
 pub use disk::root::{Cursor, Root};
 pub use disk::umask::default_mode;
-pub use entry::{Entry, Kind, Stamp, Status, Timestamp};
+pub use entry::{Entry, Kind, LinkTarget, Stamp, Status, Timestamp};
 pub use error::{Error, ErrorKind, Result};
 pub use exclude::Excludes;
 pub use holds::{Arrival, Classified, Holds};

@@ -22,6 +22,11 @@ use crate::wire::message::{
 
 /// What a pass holds for each listed entry besides its name: in the listing, the plan and the report.
 const BYTES_OF_AN_ENTRY: usize = 256;
+/// In a listing of fewer entries, shared paths would save too little to be worth a wait for the ledger.
+const WORTH_SHARING: usize = 50_000;
+
+/// Swaps entries' paths for equal ones that are held anyway.
+type Sharer = dyn Fn(&mut [Entry]) + Send;
 
 pub(crate) struct Port {
     endpoint: Held,
@@ -29,6 +34,7 @@ pub(crate) struct Port {
     follows: bool,
     cancel: Cancel,
     memory: Option<Memory>,
+    sharer: Option<Box<Sharer>>,
 }
 
 pub(crate) enum Held {
@@ -53,6 +59,7 @@ impl Port {
             follows,
             cancel: cancel.clone(),
             memory: None,
+            sharer: None,
         }
     }
 
@@ -60,6 +67,14 @@ impl Port {
     pub(crate) fn charging(self, memory: Option<&Memory>) -> Self {
         Self {
             memory: memory.cloned(),
+            ..self
+        }
+    }
+
+    /// Has its large listings take their paths from `sharer`.
+    pub(crate) fn sharing(self, sharer: impl Fn(&mut [Entry]) + Send + 'static) -> Self {
+        Self {
+            sharer: Some(Box::new(sharer)),
             ..self
         }
     }
@@ -169,12 +184,19 @@ impl Port {
         let mut entries = Vec::new();
         let mut name_bytes = 0;
         let mut charges = Vec::<Charge>::new();
-        let scanned = self.endpoint.get().scan(selection, &mut |batch| {
+        let scanned = self.endpoint.get().scan(selection, &mut |mut batch| {
             let more_bytes: usize = batch.iter().map(name_bytes_of).sum();
             if let Some(memory) = &self.memory {
                 charges.push(memory.charge(more_bytes + batch.len() * BYTES_OF_AN_ENTRY)?);
             }
             name_bytes += more_bytes;
+            if let Some(share) = self
+                .sharer
+                .as_ref()
+                .filter(|_| entries.len() > WORTH_SHARING)
+            {
+                share(&mut batch);
+            }
             entries.extend(batch);
             if entries.len() > MAX_ENTRIES || name_bytes > MAX_NAME_BYTES {
                 return Err(Error::invalid(

@@ -149,7 +149,7 @@ impl Summary {
     }
 
     /// Adds what a pass over some other folder did, whose paths mean nothing here.
-    pub(crate) fn absorb_amounts(&mut self, other: Self) {
+    pub fn absorb_amounts(&mut self, other: Self) {
         let Self {
             files,
             bytes,

@@ -82,7 +82,7 @@ impl Location {
 }
 
 impl Watcher {
-    /// Waits for a change. The first answer is `Everything`, as soon as the location is watched.
+    /// Waits for a change. The first answer is `Everything`, as soon as the location is watched or found missing.
     #[allow(
         clippy::should_implement_trait,
         reason = "it never ends, so it is no iterator"

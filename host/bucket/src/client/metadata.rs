@@ -50,8 +50,12 @@ impl Metadata {
             (MODE, self.mode.map(|mode| format!("{mode:o}"))),
             (
                 MODIFIED,
-                self.modified
-                    .map(|time| format!("{}.{:09}", time.seconds, time.nanoseconds)),
+                self.modified.map(
+                    |Timestamp {
+                         seconds,
+                         nanoseconds,
+                     }| format!("{seconds}.{nanoseconds:09}"),
+                ),
             ),
         ];
         values

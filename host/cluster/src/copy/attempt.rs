@@ -106,6 +106,10 @@ impl<'a> Attempt<'a> {
             .await?;
         let mut work = self.work();
         work.options.fanout = self.seat.take();
+        work.scope.single = target
+            .single
+            .clone()
+            .filter(|_| self.report.reconnections == 0);
         between(work, [from, to], ledger, bucket, self.settings.dry_run).await
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nodeferry_base::{Error, Result};
 use nodeferry_bucket::Bucket;
-use nodeferry_sync::{Cancel, Kind, Location};
+use nodeferry_sync::{Cancel, Excludes, Kind, Listing, Location, Shape};
 use tokio::task::spawn_blocking;
 
 use crate::node::{NodeError, NodeLink, tar};
@@ -76,6 +76,24 @@ impl End {
                 spawn_blocking(move || link.apply(location).kind()).await??
             }
             Access::Tar { link, path, .. } => tar::kind(link, path).await?,
+        })
+    }
+
+    /// The same for a source, with its listing if it is a single file on a node. That costs no more, and spares the pass
+    /// a round trip.
+    pub(super) async fn glance(&self, link: IfLink) -> Result<(Option<Kind>, Option<Listing>)> {
+        let (Self::Node(..), Access::Passes(location)) = (self, self.access().await?) else {
+            return Ok((self.kind(link).await?, None));
+        };
+        let top = move || link.apply(location).scan(Some(&[]), &Excludes::default());
+        let listing = spawn_blocking(top).await??;
+        Ok(match listing.survey.shape {
+            Shape::Missing => (None, None),
+            Shape::Folder => (Some(Kind::Folder), None),
+            Shape::Single => (
+                listing.entries().first().map(|only| only.kind.clone()),
+                Some(listing),
+            ),
         })
     }
 

@@ -1,7 +1,7 @@
 //! Where a source lands. It is decided once for a leg, so that a second attempt goes to the same path.
 
 use nodeferry_base::{Error, ErrorKind, Result};
-use nodeferry_sync::{Kind, Links};
+use nodeferry_sync::{Kind, Links, Listing};
 
 use super::end::{Access, End, IfLink};
 use super::side::Side;
@@ -11,6 +11,8 @@ pub(super) struct Target {
     pub(super) end: End,
     pub(super) link: IfLink,
     pub(super) source_link: IfLink,
+    /// The source's listing, if it is a single file on a node.
+    pub(super) single: Option<Listing>,
 }
 
 impl Target {
@@ -37,7 +39,7 @@ impl Target {
         let before = destination
             .before
             .get_or_try_init(|| end.kind(IfLink::Follow));
-        let (kind, before) = futures::try_join!(source.kind(source_link), before)?;
+        let ((kind, single), before) = futures::try_join!(source.glance(source_link), before)?;
         let Some(kind) = kind else {
             let hint = match source {
                 End::Node(_, path) if path.is_relative() => ", which starts at the node's home",
@@ -70,6 +72,7 @@ impl Target {
                     end,
                     link,
                     source_link,
+                    single,
                 });
             }
         };

@@ -80,8 +80,10 @@ impl Job {
             .transpose()?;
         let touch_everything =
             || self.update(|state, now| state.touched(lane.key, Paths::All, Vec::new(), now));
-        // A watcher asks for a look once nothing can slip past it, but says nothing of a missing folder.
-        touch_everything();
+        // A watcher asks for the first look itself, once nothing can slip past it.
+        if listener.is_none() {
+            touch_everything();
+        }
         let mut reminders = Reminders::default();
         loop {
             if let Some(look) = self.update(|state, now| state.next_look(lane.key, now)) {

@@ -33,7 +33,30 @@ impl Job {
         }
     }
 
+    /// Carries out `request`, a slice at a time if it is very large. The last pass is always the one that was asked for.
     pub(super) async fn pass(
+        &self,
+        lane: &Lane,
+        request: &PassRequest,
+        occasion: Occasion,
+        cancel: &Cancel,
+    ) -> PassResult {
+        let mut sliced = Summary::default();
+        for slice in self.read(|state, _| state.slices_before(lane.key, request)) {
+            let PassResult { summary, error, .. } =
+                self.one_pass(lane, &slice, occasion, cancel).await;
+            sliced.deleted += summary.deleted;
+            sliced.absorb_amounts(summary);
+            if error.is_some() {
+                break;
+            }
+        }
+        let mut result = self.one_pass(lane, request, occasion, cancel).await;
+        result.summary.absorb(sliced);
+        result
+    }
+
+    async fn one_pass(
         &self,
         lane: &Lane,
         request: &PassRequest,

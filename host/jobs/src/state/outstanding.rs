@@ -10,6 +10,8 @@ use crate::status::{Backlog, Time};
 
 /// With more than this to check after a pass, one whole scan is quicker.
 const MOST_TO_RECHECK: usize = 1000;
+/// The parts that a large backlog is sent in. Each may cost a scan of the whole source, so their number is fixed.
+const SLICES: usize = 10;
 
 #[derive(Debug)]
 struct Waiting {
@@ -174,6 +176,36 @@ impl Outstanding {
                     .collect()
             }
         }
+    }
+
+    /// Cuts it into parts that share no path, if it has more than `most` changes. A part names the outermost folders that
+    /// it has to itself.
+    pub(crate) fn slices(&self, most: usize) -> Vec<Paths> {
+        if self.changes.len() <= most {
+            return Vec::new();
+        }
+        let paths: Vec<_> = self.changes.keys().collect();
+        let length = paths.len().div_ceil(SLICES);
+        let slice = |(number, part): (usize, &[&RelativePath])| {
+            let start = number * length;
+            let neighbours = [paths[..start].last(), paths.get(start + length)];
+            let is_own = |folder: &RelativePath| {
+                !neighbours
+                    .iter()
+                    .flatten()
+                    .any(|other| folder.contains(other))
+            };
+            let mut named = BTreeSet::<RelativePath>::new();
+            for &path in part {
+                if !named.last().is_some_and(|last| last.contains(path)) {
+                    named.extend(path.ancestors().chain([path.clone()]).find(is_own));
+                }
+            }
+            (1..=Paths::MOST)
+                .contains(&named.len())
+                .then_some(Paths::Only(named))
+        };
+        paths.chunks(length).enumerate().filter_map(slice).collect()
     }
 
     /// Notes the policy's belief that a folder stands still, unless there is news that it has not heard.
@@ -380,6 +412,28 @@ mod tests {
         assert!(!outstanding.is_still(&folder));
         outstanding.believe_still(&folder);
         assert!(!outstanding.is_still(&folder));
+    }
+
+    #[test]
+    fn large_backlog_is_cut_into_slices_that_have_each_file_once() {
+        let mut changes = vec![file("runs", 0)];
+        for trial in 0..23 {
+            changes.push(file(&format!("runs/{trial:02}"), 0));
+            changes.extend((0..9).map(|n| file(&format!("runs/{trial:02}/{n}"), 1)));
+        }
+        let outstanding = told(changes.clone());
+        assert_eq!(outstanding.slices(changes.len()), []);
+
+        let slices = outstanding.slices(changes.len() - 1);
+        assert_eq!(slices.len(), SLICES);
+        assert_eq!(
+            slices[0],
+            only(&["runs/00", "runs/01", "runs/02/0", "runs/02/1"])
+        );
+        for file in changes.iter().filter(|change| change.size > 0) {
+            let covering = slices.iter().filter(|slice| slice.covers(&file.path));
+            assert_eq!(covering.count(), 1, "{}", file.path);
+        }
     }
 
     #[test]

@@ -123,6 +123,21 @@ impl JobState {
         request.groups.extend(still.cloned());
     }
 
+    /// Returns the passes that are to go before one over everything, if very much is outstanding. A pass holds
+    /// several hundred bytes for each file that it copies.
+    pub(crate) fn slices_before(&self, key: LaneKey, request: &PassRequest) -> Vec<PassRequest> {
+        // A slice would copy a finished folder file by file.
+        if request.paths != Paths::All || !request.groups.is_empty() || !request.quiet.is_empty() {
+            return Vec::new();
+        }
+        let slices = self.lane(key).outstanding.slices(Paths::MOST);
+        let request = |paths| PassRequest {
+            paths,
+            ..PassRequest::default()
+        };
+        slices.into_iter().map(request).collect()
+    }
+
     /// Queues a pass over everything, whatever the policy says.
     pub(crate) fn request_everything(&mut self, key: LaneKey) {
         self.lane_mut(key)

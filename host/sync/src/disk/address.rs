@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Stat};
 use serde::{Deserialize, Serialize};
 
 use super::jail::Jailed;
-use crate::{Error, Kind, Result};
+use crate::{Error, Kind, LinkTarget, Result};
 
 /// A path as the user gave it. A relative one, or one that starts with `~`, starts at home.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,11 +105,9 @@ pub(super) fn kind_of(
     Ok(match FileType::from_raw_mode(stat.st_mode) {
         FileType::RegularFile => Some(Kind::File),
         FileType::Directory => Some(Kind::Folder),
-        FileType::Symlink => Some(Kind::Link(
-            rustix::fs::readlinkat(folder, name, Vec::new())?
-                .into_bytes()
-                .into(),
-        )),
+        FileType::Symlink => Some(Kind::Link(LinkTarget::new(
+            rustix::fs::readlinkat(folder, name, Vec::new())?.into_bytes(),
+        ))),
         _ => None,
     })
 }

@@ -232,6 +232,7 @@ impl Endpoint for DiskEndpoint {
                     current = Some(Incoming::new(
                         header,
                         bases.remove(&target.path).unwrap_or_default(),
+                        &writer.destination().manner,
                     ));
                     return Ok(());
                 }

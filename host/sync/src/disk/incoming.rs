@@ -12,7 +12,7 @@ use super::blocks::{self, Chain, NO_BLOCK, RESUMABLE, SMALLEST_BLOCK};
 use super::scratch::Temporary;
 use super::tree;
 use super::writer::Writer;
-use crate::wire::message::{Digest, Header, Keep, Outcome, Piece, Target};
+use crate::wire::message::{Digest, Header, Keep, Manner, Outcome, Piece, Target};
 use crate::{Error, Result, Status};
 
 /// Why a file was not written.
@@ -33,7 +33,8 @@ impl<E: Into<io::Error>> From<E> for Stop {
 pub(super) struct Incoming {
     header: Header,
     basis: Basis,
-    chain: Chain,
+    /// None if the pieces need no check.
+    chain: Option<Chain>,
     offset: u64,
     /// Parts of the old version that belong in the new one. They are copied last, and only if the
     /// file turns out to be neither unchanged nor appended to.
@@ -46,9 +47,9 @@ pub(super) struct Incoming {
 }
 
 impl Incoming {
-    pub(super) fn new(header: Header, mut basis: Basis) -> Self {
+    pub(super) fn new(header: Header, mut basis: Basis, manner: &Manner) -> Self {
         let temporary = basis.partial.take();
-        let chain = Chain::new(&header);
+        let chain = (!manner.is_within_host).then(|| Chain::new(&header));
         Self {
             header,
             basis,
@@ -64,6 +65,7 @@ impl Incoming {
     /// Takes `Data`, `Same`, `Trusted` or `Hole`.
     pub(super) fn add(&mut self, writer: &mut Writer, piece: &Piece<'_>) -> Result<()> {
         let (length, digest) = match *piece {
+            Piece::Data(data) if self.chain.is_none() => (data.len() as u64, NO_BLOCK),
             Piece::Data(data) => (data.len() as u64, blocks::digest(data)),
             Piece::Hole { length } => (length, NO_BLOCK),
             Piece::Same { length } => match self.basis.signature.block_at(self.offset) {
@@ -81,7 +83,9 @@ impl Incoming {
         if length == 0 || length > self.header.size - self.offset {
             return Err(Error::protocol("a file's pieces do not add up to its size"));
         }
-        self.chain.add(length, &digest);
+        if let Some(chain) = &mut self.chain {
+            chain.add(length, &digest);
+        }
         if self.stopped.is_none() {
             self.stopped = self
                 .store(writer, piece, self.offset..self.offset + length)
@@ -163,9 +167,12 @@ impl Incoming {
         target: &Target,
         digest: Option<Digest>,
     ) -> Result<Outcome> {
-        if digest
-            .is_some_and(|digest| self.offset != self.header.size || self.chain.finish() != digest)
-        {
+        let differs = |digest| {
+            self.chain
+                .as_ref()
+                .is_some_and(|chain| chain.finish() != digest)
+        };
+        if digest.is_some_and(|digest| self.offset != self.header.size || differs(digest)) {
             self.abandon(true);
             return Err(Error::protocol(format_args!(
                 "\"{}\" does not match its hash",

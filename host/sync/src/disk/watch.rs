@@ -64,6 +64,8 @@ pub(crate) struct LocalWatcher {
 enum Method {
     /// Nothing is watched yet: at the start, and after events were lost.
     Unarmed,
+    /// There is nothing to watch, and that has been reported.
+    Missing,
     Inotify(Watches),
     Polling {
         tree: Stamp,
@@ -93,26 +95,23 @@ impl LocalWatcher {
     }
 
     pub(crate) fn next(&mut self) -> Result<Report> {
+        let is_missing = |address: &Address| address.stat().ok().flatten().is_none();
         loop {
             self.cancel.check()?;
             match &mut self.method {
-                Method::Unarmed if self.address.stat().ok().flatten().is_none() => {
-                    self.cancel.sleep(RETRY)?
+                Method::Missing if is_missing(&self.address) => self.cancel.sleep(RETRY)?,
+                Method::Unarmed if is_missing(&self.address) => {
+                    self.method = Method::Missing;
+                    return Ok(Report::Everything);
                 }
-                Method::Unarmed => {
+                Method::Unarmed | Method::Missing => {
                     self.method = Watches::new(&self.address, &self.excludes)
                         .map_or_else(|| self.poll(), Method::Inotify);
                     return Ok(Report::Everything);
                 }
                 Method::Inotify(watches) => {
                     match watches.wait(&self.address, &self.excludes, &self.alarm.0) {
-                        None => {
-                            self.method = Method::Unarmed;
-                            // That it has gone is news too.
-                            if self.address.stat().ok().flatten().is_none() {
-                                return Ok(Report::Everything);
-                            }
-                        }
+                        None => self.method = Method::Unarmed,
                         Some(paths) if paths.is_empty() => {}
                         Some(paths) if paths.len() > MAX_PATHS => return Ok(Report::Everything),
                         Some(paths) => {

@@ -1,10 +1,12 @@
 //! The ledger's contents: for each path of a destination, what each source last did with it.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry as Place;
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexMap;
+use indexmap::map::Entry as Place;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::durability::Durability;
 use super::shares::Shares;
@@ -151,7 +153,8 @@ pub(crate) struct Book {
     sources: Vec<Origin>,
     ids: HashMap<Origin, SourceId>,
     shares: Shares,
-    paths: HashMap<RelativePath, Vec<Record>>,
+    /// Dense, with a path's first record in place: there may be millions, and few have a second.
+    paths: IndexMap<RelativePath, SmallVec<[Record; 1]>>,
     incarnations: HashMap<SourceId, Incarnation>,
     durability: Durability,
     /// The edits that the journal does not have yet, encoded.
@@ -183,7 +186,7 @@ impl Book {
     }
 
     pub(crate) fn records(&self, path: &RelativePath) -> &[Record] {
-        self.paths.get(path).map_or(&[], Vec::as_slice)
+        self.paths.get(path).map_or(&[], SmallVec::as_slice)
     }
 
     pub(crate) fn record(&self, path: &RelativePath, source: SourceId) -> Option<&Record> {
@@ -194,6 +197,11 @@ impl Book {
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &RelativePath> {
         self.paths.keys()
+    }
+
+    /// Returns its own clone of `path`, if it has one.
+    pub(super) fn known(&self, path: &RelativePath) -> Option<&RelativePath> {
+        self.paths.get_key_value(path).map(|(known, _)| known)
     }
 
     pub(crate) fn shares(&self) -> &Shares {
@@ -354,11 +362,12 @@ impl Book {
                 let Some(records) = self.paths.get_mut(&path) else {
                     return;
                 };
-                for record in records.extract_if(.., |record| record.source == source) {
-                    self.shares.remove(record.source, &path);
+                if let Some(index) = records.iter().position(|record| record.source == source) {
+                    records.remove(index);
+                    self.shares.remove(source, &path);
                 }
                 if records.is_empty() {
-                    self.paths.remove(&path);
+                    self.paths.swap_remove(&path);
                 }
             }
         }
@@ -369,14 +378,16 @@ impl Book {
         let is_displaced = |old: &Record| new.owns() && old.owns() && !(new.folder && old.folder);
         self.shares.add(new.source, &path);
         let records = match self.paths.entry(path) {
-            Place::Vacant(place) => place.insert(Vec::with_capacity(1)),
+            Place::Vacant(place) => place.insert(SmallVec::new()),
             Place::Occupied(mut place) => {
-                let gone = place
-                    .get_mut()
-                    .extract_if(.., |old| old.source == new.source || is_displaced(old));
-                for old in Vec::from_iter(gone) {
-                    self.shares.remove(old.source, place.key());
-                }
+                let path = place.key().clone();
+                place.get_mut().retain(|old| {
+                    let goes = old.source == new.source || is_displaced(old);
+                    if goes {
+                        self.shares.remove(old.source, &path);
+                    }
+                    !goes
+                });
                 place.into_mut()
             }
         };
@@ -407,7 +418,7 @@ impl Book {
     }
 
     pub(super) fn live_edits(&self) -> usize {
-        self.sources.len() + self.paths.values().map(Vec::len).sum::<usize>()
+        self.sources.len() + self.paths.values().map(SmallVec::len).sum::<usize>()
     }
 
     /// The fewest edits that rebuild this book, encoded.

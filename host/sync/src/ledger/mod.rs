@@ -195,6 +195,16 @@ impl Ledger {
         }
     }
 
+    /// Has `entries` share the paths that the book holds already.
+    pub(crate) fn share_paths(&self, entries: &mut [Entry]) {
+        let (book, _) = &*self.0.lock();
+        for entry in entries {
+            if let Some(known) = book.known(&entry.path) {
+                entry.path = known.clone();
+            }
+        }
+    }
+
     fn folder(&self) -> Option<PathBuf> {
         Some(self.0.lock().1.as_ref()?.path.parent()?.to_owned())
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{fanout::Seat, likeness::Earlier, peers::Peers};
 use crate::Digest;
 use crate::Seen;
-use crate::{Excludes, Holds, Links, Memory, RelativePath, Space, Subtrees, Throttle};
+use crate::{Excludes, Holds, Links, Listing, Memory, RelativePath, Space, Subtrees, Throttle};
 
 /// What carries file data to or from a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +108,8 @@ pub struct Scope {
     pub earlier: Option<Earlier>,
     /// What the source's watcher has just seen. It may spare the first scan.
     pub seen: Seen,
+    /// The source's listing, if it is a single file that the caller has just looked at. That spares it too.
+    pub single: Option<Listing>,
 }
 
 impl Scope {

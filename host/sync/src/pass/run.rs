@@ -131,14 +131,14 @@ impl Pass<'_> {
         self.copy_incomplete(shape, report)
     }
 
-    /// Returns a listing of the source that a watcher, or a pass to another node, has just made.
+    /// Returns a listing of the source that the caller, a watcher or a pass to another node has just made.
     fn known_listing(&self, ends: &mut Ends, paths: Option<&Subtrees>) -> Result<Option<Listing>> {
         match &self.options.fanout {
             Some(seat) => seat.shared_listing(|| ends.source.scan(paths, &self.options.excludes)),
-            None => {
-                Ok(paths
-                    .and_then(|paths| self.scope.seen.listing_of(paths, &self.options.excludes)))
-            }
+            None => Ok(match paths {
+                Some(paths) => self.scope.seen.listing_of(paths, &self.options.excludes),
+                None => self.scope.single.clone(),
+            }),
         }
     }
 
@@ -331,6 +331,7 @@ impl Pass<'_> {
             keeps_replaced: self.options.purpose.keeps_replaced(),
             mirrors: self.options.is_mirror() && trees.allows_deletion(self.options),
             links_only_hide: self.options.purpose == Purpose::Copy,
+            is_within_host: self.agents().next().is_none(),
             tag: tag(self.source.origin().node.as_ref()),
             mode: report.root.map(|(mode, _)| mode),
         };

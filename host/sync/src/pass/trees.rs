@@ -207,10 +207,11 @@ fn folder_with(listing: &Listing, inode: u64) -> Option<&RelativePath> {
 impl Ends {
     pub(super) fn open(pass: &Pass<'_>) -> Result<Self> {
         let open = |end: &Location| {
-            Ok::<_, Error>(
-                end.port(pass.cancel)?
-                    .charging(pass.options.memory.as_ref()),
-            )
+            let ledger = pass.ledger.clone();
+            let port = end
+                .port(pass.cancel)?
+                .charging(pass.options.memory.as_ref());
+            Ok::<_, Error>(port.sharing(move |entries| ledger.share_paths(entries)))
         };
         Ok(Self {
             source: open(pass.source)?,

@@ -115,6 +115,8 @@ pub struct Manner {
     pub mirrors: bool,
     /// In a store, a link only hides the objects that it replaces.
     pub links_only_hide: bool,
+    /// No node has a part in it. The hash of a file then comes from the very bytes that are written, and is not checked.
+    pub is_within_host: bool,
     /// Marks this source's partial files.
     pub tag: u64,
     /// The mode for a folder that this pass makes, set before anything is in it.

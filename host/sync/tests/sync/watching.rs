@@ -59,6 +59,19 @@ fn the_folder_may_be_removed_and_made_again() {
 }
 
 #[test]
+fn a_folder_that_is_missing_from_the_start_is_reported_and_then_found() {
+    let scene = Scene::new(Direction::Pull);
+    let mut watcher = Location::driver(scene.source.join("later"))
+        .watch(&Excludes::default())
+        .unwrap();
+    assert_eq!(watcher.next().unwrap(), Touched::Everything);
+    scene.write("later/first", "x");
+    assert_eq!(watcher.next().unwrap(), Touched::Everything);
+    scene.write("later/second", "x");
+    until(&mut watcher, "second");
+}
+
+#[test]
 fn the_folder_may_be_replaced_in_one_step() {
     watching(|scene, watcher| {
         let other = scene.source.with_extension("other");

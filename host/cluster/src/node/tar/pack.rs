@@ -54,6 +54,7 @@ fn append(
                 .map(|()| 0)
         }
         Kind::Link(target) => {
+            let target = target.as_bytes();
             let mut header = header(EntryType::Symlink, status);
             if header.set_link_name_literal(target).is_ok() {
                 return archive

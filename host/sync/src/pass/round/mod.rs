@@ -95,7 +95,7 @@ impl<'a, 'r> Round<'a, 'r> {
         self.apply_to_items(ends, |_, item| match (&item.entry.kind, item.writes()) {
             (Kind::Link(target), true) if item.verdict == Verdict::Copy => Some(Step::Symlink {
                 path: item.entry.path.clone(),
-                target: target.clone(),
+                target: target.as_bytes().into(),
                 modified: item.entry.status.modified,
             }),
             _ => None,
