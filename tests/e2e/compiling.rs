@@ -48,14 +48,10 @@ fn compiler_gets_no_variable_and_its_death_is_an_error() {
     let mut sandbox = Sandbox::new();
     let (parent, child) = with_stopped_compiler(&mut sandbox);
     let variables = about(child, "environ");
-    let names = variables.split_terminator('\0');
-    let names: Vec<_> = names.filter_map(|pair| pair.split('=').next()).collect();
-    let own = [
-        "MIMALLOC_ARENA_EAGER_COMMIT",
-        "MIMALLOC_EAGER_COMMIT",
-        "RAYON_NUM_THREADS",
-    ];
-    assert_eq!(names, own);
+    assert!(
+        variables.starts_with("RAYON_NUM_THREADS=") && variables.matches('=').count() == 1,
+        "{variables}"
+    );
     kill_process(child, Signal::KILL).unwrap();
     parent
         .wait()
@@ -67,7 +63,7 @@ fn compiler_gets_no_variable_and_its_death_is_an_error() {
 fn compiler_ends_when_its_parent_does() {
     // The parent is this test, and its death is the end of the child's stdin, with a component yet to compile.
     let component = include_bytes!("../../providers/components/kubernetes.wasm");
-    let order = serde_json::json!({"layout": "Roomy", "cpu_seconds": 300, "memory": 2_u64 << 30, "length": component.len()});
+    let order = serde_json::json!({"layout": "Roomy", "cpu_seconds": 300, "memory": 1 << 30, "length": component.len()});
     let input = [format!("{order}\n").as_bytes(), component].concat();
     let ended = Sandbox::new()
         .command(&["compile-plugin"])

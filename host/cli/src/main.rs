@@ -17,10 +17,6 @@ use nodeferry_transport::open_files;
 use crate::commands::Command;
 use crate::session::{COMPILE_PLUGIN, Globals, Session};
 
-/// Passes run on many threads, and glibc's allocator would keep the peak of each.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Runs commands on, and moves files between, the nodes of a Ray or Dask cluster.
 #[derive(Parser)]
 #[command(version, max_term_width = 110, after_help = EXAMPLES)]
