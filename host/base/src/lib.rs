@@ -3,12 +3,16 @@
 #[cfg(feature = "host")]
 mod environment;
 mod error;
+#[cfg(feature = "host")]
+pub mod proxy;
 mod remedy;
 mod retry;
 pub mod size;
 #[cfg(feature = "host")]
 pub mod state;
 pub mod text;
+#[cfg(feature = "host")]
+pub mod trust;
 #[cfg(feature = "host")]
 pub mod web;
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::builder::NonEmptyStringValueParser;
+use nodeferry_base::proxy::Proxies;
 use nodeferry_base::{Environment, Error, Result, StateFolder};
 use nodeferry_cluster::config::Selection;
 use nodeferry_cluster::config::consent::ConsentRequest;
@@ -13,7 +14,7 @@ use nodeferry_cluster::config::document::{self, Item};
 use nodeferry_cluster::{Cluster, Config, Host};
 use nodeferry_runtime::{Compiler, Runtime};
 use nodeferry_server::client::Client;
-use nodeferry_transport::kubernetes::Settings;
+use nodeferry_transport::kubernetes::{Audience, Settings};
 
 use crate::output;
 use crate::site::{Here, OnServer, Site};
@@ -295,8 +296,12 @@ impl Session {
             kubeconfigs: named.map_or_else(|| self.environment.kubeconfigs(), |path| vec![path]),
             context: self.globals.context.clone(),
             namespace: self.globals.namespace.clone(),
-            interactive: std::io::stdin().is_terminal(),
+            audience: match std::io::stdin().is_terminal() {
+                true => Audience::Typist,
+                false => Audience::Reader,
+            },
             impersonate: None,
+            proxies: Proxies::of(&self.environment),
         })
     }
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Method;
 use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
+use nodeferry_base::proxy::Proxies;
 use nodeferry_base::web::client_builder;
 use nodeferry_base::{Environment, Error, Result};
-use reqwest::{Client, NoProxy, Proxy, Response};
+use reqwest::{Client, Proxy, Response};
 use url::Url;
 
 use super::{Reference, failure};
@@ -28,35 +29,6 @@ pub(super) struct Body {
     pub(super) deadline: Duration,
 }
 
-struct Proxies {
-    https: Option<String>,
-    http: Option<String>,
-    except: String,
-}
-
-impl Proxies {
-    fn of(environment: &Environment) -> Self {
-        let variable = |name: &str| {
-            let value = environment
-                .variable(name)
-                .or_else(|| environment.variable(&name.to_lowercase()))?;
-            value
-                .to_str()
-                .filter(|value| !value.is_empty())
-                .map(str::to_owned)
-        };
-        Self {
-            https: variable("HTTPS_PROXY").or_else(|| variable("ALL_PROXY")),
-            http: variable("HTTP_PROXY").or_else(|| variable("ALL_PROXY")),
-            // A login for this machine travels in the clear, so no proxy may see it.
-            except: format!(
-                "localhost,127.0.0.0/8,::1,{}",
-                variable("NO_PROXY").unwrap_or_default()
-            ),
-        }
-    }
-}
-
 pub(super) struct Connection {
     client: Client,
     pub(super) reference: Reference,
@@ -66,12 +38,15 @@ impl Connection {
     pub(super) async fn open(environment: &Environment, reference: &Reference) -> Result<Self> {
         let proxies = Proxies::of(environment);
         // It reads the system's certificates.
-        let client = tokio::task::spawn_blocking(move || client(&proxies)).await?;
+        let client = tokio::task::spawn_blocking(move || client(proxies)).await?;
         let client = client.map_err(|error| failure::no_client(&error))?;
-        Ok(Self {
+        let connection = Self {
             client,
             reference: reference.clone(),
-        })
+        };
+        // The client can only pass over a proxy that is miswritten, so that is reported here.
+        Proxies::of(environment).for_url(&connection.url("")?)?;
+        Ok(connection)
     }
 
     /// `path` is below the registry's `/v2/`.
@@ -194,20 +169,14 @@ fn may_lead_to(asked: &Url, next: &Url) -> bool {
     next.scheme() == "https" || next.scheme() == "http" && may_be_plain
 }
 
-fn client(proxies: &Proxies) -> reqwest::Result<Client> {
-    let mut builder = client_builder()
+fn client(proxies: Proxies) -> reqwest::Result<Client> {
+    client_builder()
         .no_proxy()
-        .connect_timeout(CONNECT_DEADLINE);
-    for proxy in [
-        proxies.https.as_deref().map(Proxy::https),
-        proxies.http.as_deref().map(Proxy::http),
-    ]
-    .into_iter()
-    .flatten()
-    {
-        builder = builder.proxy(proxy?.no_proxy(NoProxy::from_string(&proxies.except)));
-    }
-    builder.build()
+        .proxy(Proxy::custom(move |url| {
+            proxies.for_url(url).ok().flatten()
+        }))
+        .connect_timeout(CONNECT_DEADLINE)
+        .build()
 }
 
 #[cfg(test)]

@@ -41,7 +41,7 @@ pub trait KubernetesApi: Send + Sync {
 
 /// How to send one request.
 pub struct Delivery<'a> {
-    /// Connect to one of these, whatever the URL's name resolves to by now. Never empty.
+    /// Connect to one of these, whatever the URL's name resolves to by now. It is empty only for a URL that is proxied.
     pub addresses: &'a [IpAddr],
     /// To add or sign with, and its name. Nothing that is returned may hold its secret.
     pub credential: Option<(&'a str, &'a Credential)>,
@@ -54,7 +54,13 @@ pub struct Delivery<'a> {
 pub trait HttpClient: Send + Sync {
     async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Failure>;
 
-    /// Follows no redirect and uses no proxy. Any status is `Ok`.
+    /// Whether a request for `url` goes through a proxy, which looks the name up itself. Only an `https` one may: TLS then
+    /// proves that the server is the one named, wherever the proxy found it.
+    fn is_proxied(&self, _url: &url::Url) -> bool {
+        false
+    }
+
+    /// Follows no redirect. Any status is `Ok`.
     ///
     /// Fail with `Denied` if the credential cannot be had. That message reaches the user, and no plugin.
     async fn send(

@@ -97,6 +97,11 @@ impl AwsSigning {
 }
 
 impl Credential {
+    /// Whether it may go to `host`, wherever that name leads.
+    pub(crate) fn names(&self, host: &str) -> bool {
+        self.hosts.iter().any(|pattern| pattern.names(host))
+    }
+
     /// Whether it may go to `address`, which `host` resolved to.
     pub(crate) fn is_bound_to(&self, host: &str, address: IpAddr) -> bool {
         self.hosts

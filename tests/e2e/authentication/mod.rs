@@ -1,6 +1,7 @@
 //! Kubernetes credentials, and their expiry.
 
 mod oidc;
+mod shapes;
 
 use std::fs;
 use std::path::Path;

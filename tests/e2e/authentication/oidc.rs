@@ -3,10 +3,6 @@
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::sync::{Arc, Mutex};
 
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-
 use super::*;
 use crate::harness::{WebRequest, WebServer, web_response};
 
@@ -24,24 +20,7 @@ struct Issuer {
 impl Issuer {
     /// Its certificate is the sandbox's file `certificate`.
     fn start(namespace: &Namespace, sandbox: &Sandbox) -> Self {
-        let make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=issuer -keyout key \
-                    -out certificate -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
-        sandbox
-            .program("openssl")
-            .args(make.split_whitespace())
-            .run()
-            .ok();
-        #[allow(deprecated, reason = "ring is the one provider of the workspace")]
-        let builder =
-            ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-        let certificate = CertificateDer::from_pem_file(sandbox.path("certificate")).unwrap();
-        let key = PrivateKeyDer::from_pem_file(sandbox.path("key")).unwrap();
-        let builder = builder
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth();
-        let tls = builder.with_single_cert(vec![certificate], key).unwrap();
-
+        let tls = sandbox.self_signed("certificate", "IP:127.0.0.1", "CA:FALSE");
         let id_token = namespace.account("ada", &[MANAGE_PODS]);
         let spent = Arc::new(Mutex::new(0));
         let answer = {
@@ -49,7 +28,7 @@ impl Issuer {
             move |request: &WebRequest| answer(request, &id_token, &spent)
         };
         Self {
-            server: WebServer::start_with("127.0.0.1:0", Some(tls.into()), Arc::new(answer)),
+            server: WebServer::start_with("127.0.0.1:0", Some(tls), Arc::new(answer)),
             id_token,
             spent,
         }

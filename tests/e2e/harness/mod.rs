@@ -10,6 +10,7 @@ mod shared;
 mod site;
 mod terminal;
 mod tree;
+mod tunnel;
 mod web;
 
 use std::path::{Path, PathBuf};
@@ -25,6 +26,7 @@ pub(crate) use shared::{SharedPod, noise, wait_until_midway};
 pub(crate) use site::{Machine, Site};
 pub(crate) use terminal::Terminal;
 pub(crate) use tree::{Tree, assert_same_tree};
+pub(crate) use tunnel::Tunnel;
 pub(crate) use web::{WebRequest, WebServer, web_response};
 
 /// No test waits for this long unless it has failed, even on a busy machine.

@@ -56,7 +56,7 @@ impl Proxy {
     }
 }
 
-fn forward(mut from: TcpStream, mut to: TcpStream, idle: Option<Duration>) {
+pub(super) fn forward(mut from: TcpStream, mut to: TcpStream, idle: Option<Duration>) {
     from.set_read_timeout(idle).unwrap();
     thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];

@@ -6,7 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
+
+use super::{Run, Sandbox};
 
 #[derive(Clone, Debug)]
 pub(crate) struct WebRequest {
@@ -120,5 +124,38 @@ fn serve(stream: impl Read + Write, seen: &Seen, answer: &Answer) -> io::Result<
         };
         stream.get_mut().write_all(response.as_bytes())?;
         stream.get_mut().flush()?;
+    }
+}
+
+impl Sandbox {
+    /// Writes a certificate for `names` to `file`, and returns the settings of a server that has it. `openssl req -x509`
+    /// gives the constraint `CA:TRUE` unless it is told otherwise.
+    pub(crate) fn self_signed(
+        &self,
+        file: &str,
+        names: &str,
+        constraint: &str,
+    ) -> Arc<ServerConfig> {
+        let make = format!(
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=server -keyout key \
+             -out {file} -addext subjectAltName={names} -addext basicConstraints={constraint}"
+        );
+        self.program("openssl")
+            .args(make.split_whitespace())
+            .run()
+            .ok();
+        let certificate = CertificateDer::from_pem_file(self.path(file)).unwrap();
+        let key = PrivateKeyDer::from_pem_file(self.path("key")).unwrap();
+        #[allow(deprecated, reason = "ring is the one provider of the workspace")]
+        let builder =
+            ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let builder = builder
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth();
+        builder
+            .with_single_cert(vec![certificate], key)
+            .unwrap()
+            .into()
     }
 }

@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::process::Command;
+use std::sync::Arc;
 use std::thread;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::{Value, json};
 
 use super::{configure, greet, greeter, seen};
-use crate::harness::{Output, Run, Sandbox, WebServer, web_response};
+use crate::harness::{Output, Run, Sandbox, Tunnel, WebServer, web_response};
 
 /// Every address is on the namespace's own loopback interface.
 const HOSTS: &str = "\
@@ -185,5 +186,54 @@ fn redirect_is_not_followed_and_the_plugin_can_follow_it_only_within_its_grant()
             seen(send(&sandbox, json!([url, target.url()]), follow))["body"],
             "hello"
         );
+    });
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn proxy_carries_only_what_the_grant_allows() {
+    in_a_network_of_its_own(|| {
+        let mut sandbox = Sandbox::new();
+        let tls = sandbox.self_signed(
+            "certificate",
+            "DNS:*.cloud.test,DNS:*.eu.cloud.test",
+            "CA:FALSE",
+        );
+        let server = WebServer::start_with("127.0.0.1:0", Some(tls), Arc::new(greet));
+        let tunnel = Tunnel::to(server.address);
+        sandbox.set("SSL_CERT_FILE", sandbox.path("certificate"));
+        sandbox.set("HTTPS_PROXY", tunnel.address.to_string());
+        // Only the proxy knows `outside.cloud.test`.
+        for (grant, host, is_sent) in [
+            (
+                json!("https://api.eu.cloud.test"),
+                "api.eu.cloud.test",
+                true,
+            ),
+            (json!("https://*.cloud.test"), "outside.cloud.test", true),
+            (json!("https://*.cloud.test"), "private.cloud.test", false),
+            (json!("https://*.cloud.test"), "outside.other.test", false),
+            (
+                json!({"url": "https://*.cloud.test", "addresses": ["10.0.0.0/8"]}),
+                "outside.cloud.test",
+                false,
+            ),
+        ] {
+            let output = send(
+                &sandbox,
+                json!([grant]),
+                json!({"url": format!("https://{host}")}),
+            );
+            let requests = tunnel.take_requests();
+            assert_eq!(
+                requests.len(),
+                usize::from(is_sent),
+                "{grant} {host}: {output}"
+            );
+            if is_sent {
+                assert!(requests[0].starts_with(&format!("CONNECT {host}:443 ")));
+                assert_eq!(seen(output)["body"], "hello");
+            }
+        }
     });
 }

@@ -2,9 +2,6 @@
 
 use std::sync::Arc;
 
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
 
 use super::{greeter, seen, send};
@@ -218,24 +215,8 @@ fn why_a_secret_is_missing_is_told_to_the_user_and_not_to_the_plugin() {
 #[ignore = "needs openssl"]
 fn token_goes_over_tls_only_to_a_server_that_is_trusted() {
     let mut sandbox = with_secrets();
-    let make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=vendor -keyout key \
-                -out certificate -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";
-    sandbox
-        .program("openssl")
-        .args(make.split_whitespace())
-        .run()
-        .ok();
-    #[allow(deprecated, reason = "ring is the one provider of the workspace")]
-    let builder =
-        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-    let certificate = CertificateDer::from_pem_file(sandbox.path("certificate")).unwrap();
-    let key = PrivateKeyDer::from_pem_file(sandbox.path("key")).unwrap();
-    let builder = builder
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_no_client_auth();
-    let tls = builder.with_single_cert(vec![certificate], key).unwrap();
-    let server = WebServer::start_with("127.0.0.1:0", Some(tls.into()), Arc::new(echo));
+    let tls = sandbox.self_signed("certificate", "DNS:localhost", "CA:FALSE");
+    let server = WebServer::start_with("127.0.0.1:0", Some(tls), Arc::new(echo));
     let url = format!("https://localhost:{}", server.address.port());
     let credential = json!({"env": "VENDOR_KEY", "hosts": ["localhost"]});
 

@@ -32,7 +32,7 @@ fn request_is_denied_until_the_printed_grant_is_pasted() {
 }
 
 #[test]
-fn requests_share_a_connection_and_ignore_proxy_variables() {
+fn plain_requests_share_a_connection_and_pass_no_proxy() {
     let (mut sandbox, server, proxy) = (Sandbox::new(), greeter(), greeter());
     for name in ["http_proxy", "HTTP_PROXY", "ALL_PROXY"] {
         sandbox.set(name, proxy.url());

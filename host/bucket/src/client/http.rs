@@ -17,6 +17,7 @@ use http::{Method, StatusCode};
 use http_body_util::{BodyExt, Limited, StreamBody};
 use md5::{Digest, Md5};
 use nodeferry_base::text::{quote, quoted_cause};
+use nodeferry_base::trust::Pinned;
 use nodeferry_base::web::client_builder;
 use nodeferry_sync::Throttle;
 use object_store::ClientOptions;
@@ -77,7 +78,9 @@ pub(super) struct Http {
 /// Whose certificates to trust.
 pub(super) enum Trust {
     System,
-    Only(Vec<reqwest::Certificate>),
+    Only(Pinned),
+    /// For plain HTTP. Reading the system's certificates takes longer than most requests.
+    Nobody,
 }
 
 impl Http {
@@ -89,7 +92,8 @@ impl Http {
             .http1_only();
         let builder = match trust {
             Trust::System => builder,
-            Trust::Only(certificates) => builder.tls_certs_only(certificates),
+            Trust::Only(pinned) => builder.tls_backend_preconfigured(pinned.client_config()),
+            Trust::Nobody => builder.tls_certs_only([]),
         };
         Ok(Self {
             client: builder.build()?,

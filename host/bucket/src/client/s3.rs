@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use nodeferry_base::Environment;
 use nodeferry_base::text::quoted_cause;
+use nodeferry_base::trust::Pinned;
 use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AwsCredential};
 use url::Url;
@@ -70,8 +71,9 @@ pub(super) async fn connect(
         .map_err(settings)?;
     let (certificates, roots) = bundle.unzip();
     let trust = match roots {
+        Some(pinned) => Trust::Only(pinned),
         None if is_encrypted => Trust::System,
-        roots => Trust::Only(roots.unwrap_or_default()),
+        None => Trust::Nobody,
     };
     let http = Http::new(trust).map_err(|error| settings(quoted_cause(&error)))?;
     let store = AmazonS3Builder::new()
@@ -115,14 +117,12 @@ fn parse_endpoint(text: &str) -> Result<String, String> {
 }
 
 /// Returns the file, and the certificates in it.
-fn read_certificates(path: &str) -> Result<(Vec<u8>, Vec<reqwest::Certificate>), String> {
+fn read_certificates(path: &str) -> Result<(Vec<u8>, Pinned), String> {
     let unreadable = |cause: String| format!("cannot read the CA bundle {path:?}: {cause}");
     let pem = std::fs::read(path).map_err(|error| unreadable(error.to_string()))?;
-    let certificates = reqwest::Certificate::from_pem_bundle(&pem);
-    Ok((
-        pem,
-        certificates.map_err(|error| unreadable(quoted_cause(&error)))?,
-    ))
+    let pinned =
+        Pinned::from_pem(&pem).ok_or_else(|| unreadable("it holds no PEM certificate".into()))?;
+    Ok((pem, pinned))
 }
 
 #[async_trait]

@@ -242,6 +242,14 @@ impl Covering<'_> {
         }
     }
 
+    /// Whether a grant names the host, and says nothing of its addresses.
+    pub(crate) fn names_host(&self) -> bool {
+        let host = self.url.host_str().unwrap_or_default();
+        self.grants
+            .iter()
+            .any(|grant| grant.url.host.names(host) && grant.addresses.is_empty())
+    }
+
     fn denial(&self, address: Option<&IpAddr>) -> Failure {
         let origin = self.url.origin().ascii_serialization();
         let mut deed = format!("send requests to {origin}");

@@ -101,6 +101,10 @@ impl HttpClient for Discreet<dyn HttpClient> {
         self.api.resolve(name).await
     }
 
+    fn is_proxied(&self, url: &url::Url) -> bool {
+        self.api.is_proxied(url)
+    }
+
     async fn send(
         &self,
         request: http::Request<Vec<u8>>,

@@ -3,9 +3,11 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
+use nodeferry_base::proxy::is_loopback;
+use nodeferry_base::trust::Pinned;
 use nodeferry_base::{Environment, Error, Result};
-use reqwest::{Certificate, ClientBuilder};
-use url::{Host, Url};
+use reqwest::ClientBuilder;
+use url::Url;
 
 const CA_VARIABLE: &str = "NODEFERRY_SERVER_CA";
 
@@ -88,7 +90,8 @@ impl Address {
                     .filter(|file| !file.is_empty())
                 {
                     Some(file) => {
-                        http.tls_certs_only(certificates(&environment.path(Path::new(file)))?)
+                        let pinned = certificates(&environment.path(Path::new(file)))?;
+                        http.tls_backend_preconfigured(pinned.client_config())
                     }
                     None => http,
                 }
@@ -106,22 +109,11 @@ impl std::fmt::Display for Address {
     }
 }
 
-fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(Host::Domain("localhost")),
-    }
-}
-
-fn certificates(file: &Path) -> Result<Vec<Certificate>> {
+fn certificates(file: &Path) -> Result<Pinned> {
     let fault =
         |why: String| Error::usage(format!("{} {why}. Check {CA_VARIABLE}", file.display()));
     let pem = std::fs::read(file).map_err(|error| fault(format!("cannot be read: {error}")))?;
-    let certificates = Certificate::from_pem_bundle(&pem)
-        .ok()
-        .filter(|found| !found.is_empty());
-    certificates.ok_or_else(|| fault("holds no PEM certificate".into()))
+    Pinned::from_pem(&pem).ok_or_else(|| fault("holds no PEM certificate".into()))
 }
 
 #[cfg(test)]

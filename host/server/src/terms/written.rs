@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nodeferry_base::Environment;
+use nodeferry_base::proxy::Proxies;
 use nodeferry_bucket::BucketUrl;
 use nodeferry_cluster::place::real_path;
 use nodeferry_registry::{Reference, Trust};
@@ -259,6 +260,7 @@ impl Terms {
             context: context.clone(),
             namespace: namespace.clone(),
             impersonate: impersonate.clone(),
+            proxies: Proxies::of(side.server),
             ..Settings::default()
         };
         match (kubeconfig, impersonate) {

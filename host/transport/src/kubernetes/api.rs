@@ -206,10 +206,10 @@ impl Api {
         let config = match &*current {
             None => first_config.clone(),
             Some(session) if refused.is_some_and(|refused| Arc::ptr_eq(refused, session)) => {
-                self.settings.reload(target).await?
+                self.settings.reload(target)?
             }
             Some(session) if session.is_expiring() && session.opened < asked => {
-                self.settings.reload(target).await?
+                self.settings.reload(target)?
             }
             Some(session) => return Ok(session.clone()),
         };
@@ -218,7 +218,9 @@ impl Api {
     }
 
     async fn loaded(&self) -> Result<&(Target, Config)> {
-        self.loaded.get_or_try_init(|| self.settings.load()).await
+        self.loaded
+            .get_or_try_init(async || self.settings.load())
+            .await
     }
 
     async fn within_deadline<T>(&self, step: impl Future<Output = kube::Result<T>>) -> Result<T> {

@@ -1,38 +1,72 @@
 //! Makes an HTTP client for a server that a kubeconfig describes.
 
-use super::tls;
-use crate::Result;
+use std::time::Duration;
+
 use futures::FutureExt;
-use hyper_util::client::legacy::connect::HttpConnector;
+use http::Uri;
+use hyper::rt::{Read, Write};
+use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
+use hyper_util::client::legacy::connect::{Connection, HttpConnector};
+use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
-use std::time::Duration;
-use tower::{BoxError, ServiceBuilder, ServiceExt};
+use rustls::ClientConfig;
+use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 
-/// For the name lookup, TCP and TLS together.
+use super::tls;
+use crate::Result;
+
+/// For the name lookup, TCP, a proxy's answer and TLS together.
 const CONNECT_DEADLINE: Duration = Duration::from_secs(8);
 
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
-pub(super) fn client(mut config: Config) -> Result<Client, BoxError> {
-    // kube would retry fifteen times with long waits, and time out an exec whose input is blocked.
-    config.default_retry = false;
-    config.write_timeout = None;
-    config.connect_timeout = Some(CONNECT_DEADLINE);
-    if config.proxy_url.is_some() {
-        return Ok(Client::try_from(config)?);
-    }
-
+pub(super) fn client(config: Config) -> Result<Client, BoxError> {
     // kube's own connector leaves Nagle's algorithm on, which adds 40 ms to every exec.
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(KEEPALIVE));
     tcp.set_keepalive_interval(Some(KEEPALIVE));
-    let tls = tls::connector(&config, tcp)?;
-    let connector = tower::service_fn(move |uri: http::Uri| {
-        tokio::time::timeout(CONNECT_DEADLINE, tls.clone().oneshot(uri))
+    let tls = tls::settings(&config)?;
+
+    let Some(proxy) = &config.proxy_url else {
+        return client_over(tcp, tls, config);
+    };
+    // This parts the proxy's address from its password.
+    let matcher = Matcher::builder().all(proxy.to_string()).build();
+    let proxy = matcher
+        .intercept(&config.cluster_url)
+        .ok_or("the proxy's address cannot be read")?;
+    if matches!(proxy.uri().scheme_str(), Some("socks5" | "socks5h")) {
+        let mut socks = SocksV5::new(proxy.uri().clone(), tcp);
+        if let Some((user, password)) = proxy.raw_auth() {
+            socks = socks.with_auth(user.to_owned(), password.to_owned());
+        }
+        return client_over(socks, tls, config);
+    }
+    let mut tunnel = Tunnel::new(proxy.uri().clone(), tls::over(tcp, tls.clone(), None)?);
+    if let Some(login) = proxy.basic_auth() {
+        tunnel = tunnel.with_auth(login.clone());
+    }
+    client_over(tunnel, tls, config)
+}
+
+fn client_over<Dialler>(
+    dialler: Dialler,
+    tls: ClientConfig,
+    config: Config,
+) -> Result<Client, BoxError>
+where
+    Dialler: Service<Uri> + Clone + Send + Sync + 'static,
+    Dialler::Response: Connection + Read + Write + Send + Unpin + 'static,
+    Dialler::Future: Send + 'static,
+    Dialler::Error: Into<BoxError>,
+{
+    let secured = tls::over(dialler, tls, config.tls_server_name.clone())?;
+    let connector = tower::service_fn(move |uri: Uri| {
+        tokio::time::timeout(CONNECT_DEADLINE, secured.clone().oneshot(uri))
             .map(|connected| {
                 connected.unwrap_or_else(|_| Err(BoxError::from("the connection timed out")))
             })

@@ -12,6 +12,7 @@ use kube::config::{AuthInfo, ExecConfig, ExecInteractiveMode};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::Audience;
 use crate::{Error, Result};
 
 /// Long enough to finish a login in a browser.
@@ -32,14 +33,14 @@ struct Credential {
 }
 
 /// Replaces the user's plugin, if any, with the credential that it gives, and says when that expires.
-pub(super) async fn apply(user: &mut AuthInfo, interactive: bool) -> Result<Option<SystemTime>> {
+pub(super) async fn apply(user: &mut AuthInfo, audience: Audience) -> Result<Option<SystemTime>> {
     let Some(plugin) = user.exec.take() else {
         return Ok(None);
     };
-    if user.token.is_some() || user.token_file.is_some() {
+    if user.token.is_some() {
         return Ok(None);
     }
-    let credential = run(&plugin, interactive).await.map_err(|cause| {
+    let credential = run(&plugin, audience).await.map_err(|cause| {
         // Only the program is named: its arguments and its output may hold secrets.
         let program = plugin.command.as_deref().unwrap_or_default();
         Error::Credentials(format!(
@@ -60,8 +61,9 @@ pub(super) async fn apply(user: &mut AuthInfo, interactive: bool) -> Result<Opti
         .and_then(|time| humantime::parse_rfc3339(&time).ok()))
 }
 
-async fn run(plugin: &ExecConfig, interactive: bool) -> Result<Credential, String> {
-    let interactive = interactive && plugin.interactive_mode != Some(ExecInteractiveMode::Never);
+async fn run(plugin: &ExecConfig, audience: Audience) -> Result<Credential, String> {
+    let interactive =
+        audience == Audience::Typist && plugin.interactive_mode != Some(ExecInteractiveMode::Never);
     let mut request = json!({
         "apiVersion": plugin.api_version,
         "kind": "ExecCredential",
@@ -85,10 +87,9 @@ async fn run(plugin: &ExecConfig, interactive: bool) -> Result<Credential, Strin
             Stdio::null()
         })
         .stdout(Stdio::piped())
-        .stderr(if interactive {
-            Stdio::inherit()
-        } else {
-            Stdio::piped()
+        .stderr(match audience {
+            Audience::Nobody => Stdio::piped(),
+            Audience::Reader | Audience::Typist => Stdio::inherit(),
         })
         .kill_on_drop(true)
         .spawn()

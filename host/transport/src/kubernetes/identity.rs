@@ -38,30 +38,14 @@ impl Settings {
             .impersonate
             .as_ref()
             .map(|impersonation| impersonation.user.clone());
-        let Some(kubeconfig) = self.merged()? else {
+        let Some(selection) = self.selection()? else {
             return Ok(Principal {
                 server: String::new(),
                 user: impersonated.ok_or_else(|| self.missing())?,
             });
         };
-        let wanted = self.context_in(&kubeconfig)?;
-        let context = kubeconfig
-            .contexts
-            .into_iter()
-            .find(|named| named.name == wanted);
-        let context = context.and_then(|named| named.context).unwrap_or_default();
-        let cluster = kubeconfig
-            .clusters
-            .into_iter()
-            .find(|named| named.name == context.cluster);
-        let server = cluster
-            .and_then(|named| named.cluster?.server)
-            .unwrap_or_default();
-        let user = kubeconfig
-            .auth_infos
-            .into_iter()
-            .find(|named| Some(&named.name) == context.user.as_ref());
-        let own = || identity_of(user.and_then(|named| named.auth_info).unwrap_or_default());
+        let server = selection.cluster.server.unwrap_or_default();
+        let own = || identity_of(selection.user);
         Ok(Principal {
             server: server.trim_end_matches('/').to_owned(),
             user: impersonated.unwrap_or_else(own),

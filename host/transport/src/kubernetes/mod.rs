@@ -15,6 +15,6 @@ mod token;
 
 pub use api::Api;
 pub use identity::{Impersonation, Principal};
-pub use kubeconfig::{Settings, Target};
+pub use kubeconfig::{Audience, Settings, Target};
 pub use oidc::finish_renewals;
 pub use pod::{LogOptions, PodAddress, PodTransport};

@@ -8,22 +8,27 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
 use kube::Config;
 use kube::client::ConfigExt;
+use nodeferry_base::trust::Pinned;
+use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use secrecy::ExposeSecret;
 use tower::BoxError;
 
-pub(super) fn connector(
-    config: &Config,
-    tcp: HttpConnector,
-) -> Result<HttpsConnector<HttpConnector>, BoxError> {
+pub(super) fn settings(config: &Config) -> Result<ClientConfig, BoxError> {
     let mut anonymous = config.clone();
     let user = std::mem::take(&mut anonymous.auth_info);
-    let mut tls = anonymous.rustls_client_config()?;
+    // kube reads a pod's own authority again as it is rotated.
+    let is_pinned = !config.accept_invalid_certs && config.root_cert_file.is_none();
+    let mut tls = match config.root_cert.clone().filter(|_| is_pinned) {
+        Some(roots) => Pinned::new(roots.into_iter().map(CertificateDer::from).collect())
+            .ok_or("the certificate authority is not a certificate in PEM")?
+            .client_config(),
+        None => anonymous.rustls_client_config()?,
+    };
 
     let certificate = read(
         user.client_certificate_data.as_deref(),
@@ -49,14 +54,22 @@ pub(super) fn connector(
         tls.client_auth_cert_resolver =
             Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key)));
     }
+    Ok(tls)
+}
 
+/// Adds TLS to the connections of `dialler` that are for an `https` URL. `name` replaces the URL's.
+pub(super) fn over<Dialler>(
+    dialler: Dialler,
+    tls: ClientConfig,
+    name: Option<String>,
+) -> Result<HttpsConnector<Dialler>, BoxError> {
     let mut builder = HttpsConnectorBuilder::new()
         .with_tls_config(tls)
         .https_or_http();
-    if let Some(name) = config.tls_server_name.clone() {
+    if let Some(name) = name {
         builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
-    Ok(builder.enable_http1().wrap_connector(tcp))
+    Ok(builder.enable_http1().wrap_connector(dialler))
 }
 
 /// What a kubeconfig gives either in place or as the name of a file.

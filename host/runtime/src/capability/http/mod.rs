@@ -89,11 +89,21 @@ async fn exchange(
         }
     }
 
-    let mut addresses = covering.addresses(&resolve(access, url).await?)?;
+    let is_proxied = access.backends.http.is_proxied(url);
+    let mut addresses = match resolve(access, url).await {
+        // Behind a proxy, outside names often do not resolve here.
+        Err(_) if is_proxied && covering.names_host() => Vec::new(),
+        resolved => covering.addresses(&resolved?)?,
+    };
     if let Some((name, credential)) = credential {
         let host = url.host_str().unwrap_or_default();
         addresses.retain(|address| credential.is_bound_to(host, *address));
-        if addresses.is_empty() {
+        // A proxy chooses the address, so only the name can vouch for where the secret goes.
+        let is_bound = match url.domain() {
+            Some(domain) if is_proxied => credential.names(domain),
+            _ => !addresses.is_empty(),
+        };
+        if !is_bound {
             return Err(denied(format!(
                 "the credential {name} is not for {host}. To allow it, add to `credentials.{name}.hosts`: {host:?}"
             )));

@@ -10,15 +10,15 @@ use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Limited};
 use kube::Config;
 use kube::client::Body;
+use nodeferry_base::proxy::Proxies;
 use nodeferry_base::text::root_cause;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use tower::BoxError;
 use url::form_urlencoded;
 
 use super::Login;
-use crate::kubernetes::{client, tls};
+use crate::kubernetes::client;
+use crate::kubernetes::kubeconfig::authorities;
 
 /// For all the requests of one renewal together.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -37,13 +37,18 @@ struct Discovery {
 }
 
 /// Blocks. It has its own runtime, since the caller's may shut down before the answer comes.
-pub(super) fn exchange(login: &Login, refresh_token: &str) -> Result<Tokens, String> {
+pub(super) fn exchange(
+    login: &Login,
+    refresh_token: &str,
+    proxies: &Proxies,
+) -> Result<Tokens, String> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build();
     let runtime = runtime.map_err(|error| error.to_string())?;
-    let answer =
-        runtime.block_on(async { tokio::time::timeout(DEADLINE, ask(login, refresh_token)).await });
+    let answer = runtime.block_on(async {
+        tokio::time::timeout(DEADLINE, ask(login, refresh_token, proxies)).await
+    });
     answer.map_err(|_| {
         format!(
             "the issuer gave no answer in {}. Try again",
@@ -52,7 +57,7 @@ pub(super) fn exchange(login: &Login, refresh_token: &str) -> Result<Tokens, Str
     })?
 }
 
-async fn ask(login: &Login, refresh_token: &str) -> Result<Tokens, String> {
+async fn ask(login: &Login, refresh_token: &str, proxies: &Proxies) -> Result<Tokens, String> {
     let required = |key| {
         login
             .get(key)
@@ -69,7 +74,7 @@ async fn ask(login: &Login, refresh_token: &str) -> Result<Tokens, String> {
     };
 
     let discovery = Request::get(format!("{issuer}/.well-known/openid-configuration"));
-    let found = send(login, discovery, String::new())
+    let found = send(login, proxies, discovery, String::new())
         .await
         .map_err(unreachable)?;
     let Ok(Discovery { token_endpoint }) = serde_json::from_slice(found.body()) else {
@@ -87,13 +92,13 @@ async fn ask(login: &Login, refresh_token: &str) -> Result<Tokens, String> {
         ("refresh_token", refresh_token),
     ];
     let with_header = post().header(AUTHORIZATION, basic(id, secret.unwrap_or_default()));
-    let mut answer = send(login, with_header, form(&fields))
+    let mut answer = send(login, proxies, with_header, form(&fields))
         .await
         .map_err(unreachable)?;
     if !answer.status().is_success() {
         fields.push(("client_id", id));
         fields.extend(secret.map(|secret| ("client_secret", secret)));
-        answer = send(login, post(), form(&fields))
+        answer = send(login, proxies, post(), form(&fields))
             .await
             .map_err(unreachable)?;
     }
@@ -123,6 +128,7 @@ fn basic(id: &str, secret: &str) -> String {
 
 async fn send(
     login: &Login,
+    proxies: &Proxies,
     request: http::request::Builder,
     body: String,
 ) -> Result<Response<Bytes>, BoxError> {
@@ -137,28 +143,18 @@ async fn send(
         .cloned()
         .map(Uri::from)
         .unwrap_or_default();
-    let mut config = Config::new(format!("https://{authority}").parse()?);
-    config.root_cert = authorities(login)?;
+    let origin = format!("https://{authority}");
+    let mut config = Config::new(origin.parse()?);
+    let proxy = proxies.for_url(&origin.parse()?)?;
+    config.proxy_url = proxy.map(|url| url.as_str().parse()).transpose()?;
+    config.root_cert = authorities(
+        login.get("idp-certificate-authority-data"),
+        login.get("idp-certificate-authority"),
+    )?;
     let (head, body) = client::client(config)?.send(request).await?.into_parts();
     let body = Limited::new(body, MOST_ANSWER_BYTES)
         .collect()
         .await?
         .to_bytes();
     Ok(Response::from_parts(head, body))
-}
-
-/// The certificates to trust in place of the system's, if the login names any.
-fn authorities(login: &Login) -> Result<Option<Vec<Vec<u8>>>, BoxError> {
-    let pem = tls::read(
-        login.get("idp-certificate-authority-data"),
-        login.get("idp-certificate-authority"),
-    )?;
-    let Some(pem) = pem else { return Ok(None) };
-    let certificates = CertificateDer::pem_slice_iter(&pem).collect::<Result<Vec<_>, _>>()?;
-    Ok(Some(
-        certificates
-            .iter()
-            .map(|certificate| certificate.to_vec())
-            .collect(),
-    ))
 }

@@ -11,11 +11,13 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use kube::config::{AuthInfo, Kubeconfig};
+use kube::config::AuthInfo;
+use nodeferry_base::proxy::Proxies;
 use parking_lot::RwLock;
 
 use self::file::KubeconfigFile;
 use self::issuer::Tokens;
+use super::kubeconfig::Kubeconfig;
 use super::token::claim;
 use super::token::is_expiring;
 use super::{Settings, Target};
@@ -47,14 +49,7 @@ impl Login {
 
     /// That of the user called `name` in the text of a kubeconfig.
     fn in_text(text: &str, name: &str) -> Option<Self> {
-        let users = Kubeconfig::from_yaml(text).ok()?.auth_infos;
-        Self::of(
-            users
-                .iter()
-                .find(|user| user.name == name)?
-                .auth_info
-                .as_ref()?,
-        )
+        Self::of(&Kubeconfig::from_text(text).ok()?.user(name).ok()?)
     }
 
     fn get(&self, key: &str) -> Option<&str> {
@@ -95,9 +90,11 @@ pub(super) async fn apply(
         Some(token) => token,
         None => {
             let (path, name) = settings.source_of_user(target)?;
-            renew_uninterrupted(path, name).await.map_err(|cause| {
-                Error::Credentials(format!("cannot renew your OIDC login: {cause}"))
-            })?
+            renew_uninterrupted(path, name, settings.proxies.clone())
+                .await
+                .map_err(|cause| {
+                    Error::Credentials(format!("cannot renew your OIDC login: {cause}"))
+                })?
         }
     };
     let expires = expiry(&token);
@@ -109,14 +106,18 @@ pub(super) async fn apply(
 }
 
 /// Renews on a thread of its own, which saves the new tokens even if the request is cancelled.
-async fn renew_uninterrupted(path: PathBuf, user: String) -> Result<String, String> {
-    tokio::task::spawn_blocking(move || renew(&path, &user))
+async fn renew_uninterrupted(
+    path: PathBuf,
+    user: String,
+    proxies: Proxies,
+) -> Result<String, String> {
+    tokio::task::spawn_blocking(move || renew(&path, &user, &proxies))
         .await
         .map_err(|error| error.to_string())?
 }
 
 /// Returns a valid ID token. Blocks.
-fn renew(path: &Path, user: &str) -> Result<String, String> {
+fn renew(path: &Path, user: &str, proxies: &Proxies) -> Result<String, String> {
     let unsavable = |cause: String| {
         format!(
             "new tokens could not be saved in {}, so its refresh token is left unused: {cause}",
@@ -140,7 +141,7 @@ fn renew(path: &Path, user: &str) -> Result<String, String> {
     let _renewing = RENEWING.read();
     file.update(|text| rehearse(text, user))
         .map_err(unsavable)?;
-    let tokens = match issuer::exchange(&login, refresh_token) {
+    let tokens = match issuer::exchange(&login, refresh_token, proxies) {
         Ok(tokens) => tokens,
         // kubectl does not wait for its turn, and may have used the token first.
         Err(cause) => return read()?.valid_id_token().ok_or(cause),

@@ -1,4 +1,4 @@
-//! Sends a provider's requests to the addresses that the runtime has checked, and to no others.
+//! Sends a provider's requests to the addresses that the runtime has checked, or over TLS through the user's proxy.
 
 mod redact;
 mod secrets;
@@ -13,12 +13,14 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use nodeferry_base::Environment;
+use nodeferry_base::proxy::Proxies;
 use nodeferry_base::text::quoted_cause;
 use nodeferry_base::web::client_builder;
 use nodeferry_runtime::{Credential, Delivery, ErrorKind, Failure, HttpClient};
 use parking_lot::Mutex;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use tokio::sync::Semaphore;
+use url::Url;
 
 use self::secrets::Secrets;
 
@@ -32,6 +34,7 @@ const MOST_REMEMBERED: usize = 32;
 const MOST_LOOKUPS_AT_ONCE: usize = 4;
 
 pub(in crate::cluster) struct HttpBackend {
+    proxies: Proxies,
     secrets: Secrets,
     lookups: Mutex<HashMap<String, (Vec<IpAddr>, Instant)>>,
     lookup_threads: Arc<Semaphore>,
@@ -89,6 +92,7 @@ impl HttpBackend {
     /// Paths of credentials start at the environment's folder.
     pub(in crate::cluster) fn new(environment: Environment) -> Self {
         Self {
+            proxies: Proxies::of(&environment),
             secrets: Secrets::new(environment),
             lookups: Mutex::default(),
             lookup_threads: Arc::new(Semaphore::new(MOST_LOOKUPS_AT_ONCE)),
@@ -100,19 +104,35 @@ impl HttpBackend {
         self.secrets.check(credential).await
     }
 
-    fn client(&self, origin: &str, addresses: &[IpAddr]) -> reqwest::Result<reqwest::Client> {
+    /// Plain HTTP has none: a proxy would look the name up again, and nothing would check what it found.
+    fn proxy(&self, url: &Url) -> Result<Option<Url>, Failure> {
+        if url.scheme() != "https" {
+            return Ok(None);
+        }
+        let proxy = self.proxies.for_url(url);
+        proxy.map_err(|error| Failure::new(ErrorKind::Denied, error.to_string()))
+    }
+
+    fn client(
+        &self,
+        origin: &str,
+        addresses: &[IpAddr],
+        proxy: Option<Url>,
+    ) -> reqwest::Result<reqwest::Client> {
         let mut key = (origin.to_owned(), addresses.to_vec());
         key.1.sort();
         if let Some(client) = self.clients.lock().get(&key) {
             return Ok(client.clone());
         }
         let builder = client_builder()
-            .dns_resolver(Checked(addresses.to_vec()))
-            // A proxy would resolve the name again, unchecked.
             .no_proxy()
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .http1_only();
+        let builder = match proxy {
+            Some(proxy) => builder.proxy(reqwest::Proxy::all(proxy)?),
+            None => builder.dns_resolver(Checked(addresses.to_vec())),
+        };
         // Reading the system's certificates takes longer than most requests.
         let client = if origin.starts_with("https:") {
             builder
@@ -154,6 +174,10 @@ impl HttpClient for HttpBackend {
         Ok(addresses)
     }
 
+    fn is_proxied(&self, url: &Url) -> bool {
+        matches!(self.proxy(url), Ok(Some(_)))
+    }
+
     async fn send(
         &self,
         mut request: http::Request<Vec<u8>>,
@@ -176,11 +200,12 @@ impl HttpClient for HttpBackend {
             Some((name, credential)) => self.secrets.apply(name, credential, &mut request).await?,
             None => Vec::new(),
         };
-        let client = self.client(&origin, delivery.addresses).map_err(failed)?;
-        let response = client
-            .execute(request.try_into().map_err(failed)?)
-            .await
+        let request = reqwest::Request::try_from(request).map_err(failed)?;
+        let proxy = self.proxy(request.url())?;
+        let client = self
+            .client(&origin, delivery.addresses, proxy)
             .map_err(failed)?;
+        let response = client.execute(request).await.map_err(failed)?;
         let (head, body) = http::Response::<reqwest::Body>::from(response).into_parts();
         let body = Limited::new(body, delivery.most_bytes)
             .collect()
