@@ -61,6 +61,8 @@ class Sharded:
         """Renames the files into place, so that a job has no head start on the first shards."""
         for name, folder in self.files:
             (folder / "out" / NAME).mkdir(exist_ok=True)
+            # One that is older than its pod would count as left from an earlier attempt.
+            (folder / name).touch()
             (folder / name).rename(folder / "out" / NAME / name)
 
     def check_and_reset(self, copy: Path) -> None:

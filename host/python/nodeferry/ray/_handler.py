@@ -205,8 +205,7 @@ class Handler(FileSystemHandler):  # type: ignore[misc]
         return self.open_input_file(path)
 
     def open_input_file(self, path: str) -> pyarrow.NativeFile:
-        reader = _Reader(self._share, self._inside(path))
-        return pyarrow.PythonFile(io.BufferedReader(reader), mode="r")
+        return pyarrow.PythonFile(_Buffered(_Reader(self._share, self._inside(path))), mode="r")
 
     def open_output_stream(self, path: str, metadata: object) -> pyarrow.NativeFile:
         return pyarrow.PythonFile(_Writer(self._share, self._inside(path)), mode="w")
@@ -257,7 +256,7 @@ class _Reader(io.RawIOBase):
         self._connection: HTTPSConnection | None = None
         self._position = 0
         self._request({})
-        self._size = self._reply.length or 0
+        self.size = self._reply.length or 0
 
     def readable(self) -> bool:
         return True
@@ -266,15 +265,15 @@ class _Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = offset + (0, self._position, self.size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size or not len(buffer):
+        if self._position >= self.size or not len(buffer):
             return 0
-        if self._position != self._size - (self._reply.length or 0):
+        if self._position != self.size - (self._reply.length or 0):
             self._request({"Range": f"bytes={self._position}-"})
-            if self._position + (self._reply.length or 0) != self._size:
+            if self._position + (self._reply.length or 0) != self.size:
                 raise OSError(f"{self._path} was replaced on the driver while it was read")
         if not (count := self._reply.readinto(buffer)):
             raise self._share.lost(f"{self._path} was cut short")
@@ -295,6 +294,18 @@ class _Reader(io.RawIOBase):
         if self._connection:
             self._share.release(self._connection, self._reply)
             self._connection = None
+
+
+class _Buffered(io.BufferedReader):
+    """Makes room only for what the file has left. Ray asks for 64 MiB, however small the file."""
+
+    def __init__(self, reader: _Reader) -> None:
+        super().__init__(reader)
+        self._size = reader.size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        left = max(0, self._size - self.tell())
+        return super().read(left if size is None or size < 0 else min(size, left))
 
 
 class _Writer:
