@@ -39,7 +39,7 @@ fn a_wrong_field_is_refused_by_name_and_nothing_is_printed() {
             "head_tolerations.0.value: expected text",
         ),
         (
-            "head_cpu_requests: 3",
+            "head_cpu_requests: 3\nhead_cpu_limits: 2",
             "head_cpu_requests (3) is above head_cpu_limits",
         ),
         (

@@ -176,7 +176,12 @@ async fn examine_cluster(cluster: &Cluster, node: Option<&str>, report: Report<'
     if !kubernetes::examine(cluster.host().kubernetes(), provider.grants(), report).await {
         return report(Check::skipped("nodes", "Kubernetes cannot be asked"));
     }
-    match provider.diagnose().await {
+    let config = cluster.config();
+    let node_types = config
+        .node_types
+        .iter()
+        .map(|(name, node_type)| (name.as_str(), &node_type.config));
+    match provider.diagnose(&node_types.collect()).await {
         Ok(findings) => findings.into_iter().map(Check::from).for_each(&mut *report),
         Err(error) => report(Check::failed(
             "diagnosis",

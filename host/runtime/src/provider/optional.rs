@@ -74,8 +74,30 @@ impl Provider {
         self.documents(&objects).map(Some)
     }
 
-    pub async fn diagnose(&self) -> Result<Vec<Finding>, Error> {
-        let findings = call!(self.diagnose.call_findings(), true, or Ok(Vec::new()))?;
+    /// `node_types` has the config of each type, for the provider to say whether it could launch.
+    pub async fn diagnose(
+        &self,
+        node_types: &BTreeMap<&str, &Value>,
+    ) -> Result<Vec<Finding>, Error> {
+        let Some(export) = &self.exports.diagnose else {
+            return Ok(Vec::new());
+        };
+        let mut cluster = wit::Cluster::clone(&self.cluster);
+        let named = |(name, config)| (format!("node-type/{name}"), records::node_config(config));
+        cluster.extra.extend(
+            node_types
+                .iter()
+                .map(|(name, config)| (*name, *config))
+                .map(named),
+        );
+        let cluster = &cluster;
+        let work = |mut store, instance| async move {
+            export
+                .load(&mut store, &instance)?
+                .call_findings(&mut store, cluster)
+                .await
+        };
+        let findings = self.call(work).await?;
         let findings = findings.into_iter().map(|finding| Finding {
             subject: printable_within(&finding.subject, 120),
             passed: finding.passed,

@@ -115,7 +115,7 @@ async fn optional_interfaces_are_called_where_they_are_exported() {
     assert_eq!(rig.memory.state.lock()["rogue-provider"].value, b"3");
     assert_eq!(provider.safe_to_scale().await, Ok(false));
     assert_eq!(
-        provider.diagnose().await.unwrap()[0].detail,
+        provider.diagnose(&Default::default()).await.unwrap()[0].detail,
         "none\\u{1b}[2J"
     );
     assert_eq!(
@@ -146,7 +146,10 @@ async fn optional_interfaces_are_harmless_where_they_are_not() {
         (Ok(()), Ok(true))
     );
     assert_eq!(
-        (provider.render(false).await, provider.diagnose().await),
+        (
+            provider.render(false).await,
+            provider.diagnose(&Default::default()).await
+        ),
         (Ok(None), Ok(Vec::new()))
     );
     assert_eq!(provider.config_for_head().await, Ok(config));

@@ -15,11 +15,12 @@ mod resources;
 mod tags;
 
 use nodeferry_sdk::provider::{
-    Bootstrap, Filter, Launch, Node, NodeType, Provider, Termination, Traits,
+    Bootstrap, Diagnose, Filter, Finding, Launch, Node, NodeType, Provider, Termination, Traits,
 };
 use nodeferry_sdk::{Description, NodeId, Pairs, Plugin, Result, Value, describe};
 
 use crate::config::Config;
+use crate::parameters::NodeConfig;
 
 type Cluster = nodeferry_sdk::provider::Cluster<Config>;
 
@@ -28,7 +29,7 @@ const LARGEST_BATCH: u32 = 1000;
 
 struct Ec2;
 
-nodeferry_sdk::export_provider!(Ec2, bootstrap);
+nodeferry_sdk::export_provider!(Ec2, bootstrap, diagnose);
 
 impl Plugin for Ec2 {
     type Config = Config;
@@ -85,5 +86,25 @@ impl Bootstrap for Ec2 {
             ..cluster.config.clone()
         };
         Ok(serde_json::to_value(config)?)
+    }
+}
+
+impl Diagnose for Ec2 {
+    fn findings(cluster: &Cluster) -> Result<Vec<Finding>> {
+        let finding = |(name, config): (&str, Result<NodeConfig>)| {
+            let fault = config
+                .and_then(|config| config.plan(&cluster.name, &Pairs::new()))
+                .err();
+            Finding {
+                subject: format!("node type {name}"),
+                passed: fault.is_none(),
+                remedy: fault
+                    .is_some()
+                    .then(|| format!("Mend `node_types.{name}.config`")),
+                detail: fault.map_or("it names an image".to_owned(), |fault| fault.message),
+                extra: Vec::new(),
+            }
+        };
+        Ok(cluster.node_types().map(finding).collect())
     }
 }

@@ -62,6 +62,14 @@ impl NodeConfig {
                 "the node type's config needs an `ImageId` or a `LaunchTemplate`",
             ));
         }
+        if rest
+            .get("ImageId")
+            .is_some_and(|image| image == "latest_dlami")
+        {
+            return Err(Error::invalid_config(
+                "`ImageId: latest_dlami` is Ray's own word, and no image is looked up here. Write an id such as ami-0123",
+            ));
+        }
         if let Some(interfaces) = rest
             .get("NetworkInterfaces")
             .filter(|list| !items(list).is_empty())

@@ -29,17 +29,17 @@ impl Accelerators {
         let mut counts = IndexMap::new();
         for bound in ["requests", "limits"] {
             for (key, amount) in tree::mapping(resources, bound)? {
-                if let Some(ray_type) = mapping.get(key.as_str()) {
+                if let Some(ray_type) = ray_type(&mapping, key) {
                     counts.insert(
                         key.clone(),
-                        (*ray_type, count(&format!("template: {key}"), amount)?),
+                        (ray_type, count(&format!("template: {key}"), amount)?),
                     );
                 }
             }
         }
         let field = format!("{role}_extended_resource_requests");
         for (key, amount) in requests(config, &field)? {
-            let Some(ray_type) = mapping.get(key.as_str()) else {
+            let Some(ray_type) = ray_type(&mapping, &key) else {
                 return refuse(format!(
                     "{field} asks for {key}, which has no name in Ray. Add it to extended_resource_mapping"
                 ));
@@ -107,6 +107,12 @@ impl Accelerators {
         );
         Ok(())
     }
+}
+
+/// KubeRay counts each slice of a GPU as a GPU.
+fn ray_type<'a>(mapping: &IndexMap<&str, &'a str>, key: &str) -> Option<&'a str> {
+    let slice = key.starts_with("nvidia.com/mig-").then_some("GPU");
+    mapping.get(key).copied().or(slice)
 }
 
 fn mapping(config: &Config) -> Result<IndexMap<&str, &str>> {

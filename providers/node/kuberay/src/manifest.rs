@@ -1,5 +1,7 @@
 //! Turns a config into objects. It asks no cluster.
 
+use std::collections::BTreeMap;
+
 use nodeferry_sdk::{Result, Value, json};
 use pods::tags::{is_label_key, is_label_name};
 
@@ -12,6 +14,7 @@ use crate::template::Template;
 use crate::tree::{self, Object};
 
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+const USAGE_STATS: &str = "RAY_USAGE_STATS_ENABLED";
 /// A group's name is the value of a label on its pods.
 const LONGEST_GROUP_NAME: usize = 63;
 
@@ -55,6 +58,9 @@ impl Manifest {
                 "min_workers and max_workers have no effect without `enable_autoscaling: true`"
                     .into(),
             );
+        }
+        if config.is_set("enable_gcs_ft") {
+            tree::set(spec, "gcsFaultToleranceOptions", fault_tolerance(config)?);
         }
         shape(tree::mapping(spec, "headGroupSpec")?, config, "head")?;
         let workers = tree::first(spec, "workerGroupSpecs")?;
@@ -178,6 +184,21 @@ fn describe(metadata: &mut Object, config: &Config, name: &str) -> Result<()> {
             .map(|by| (MANAGED_BY, by))
             .as_slice(),
     )
+}
+
+fn fault_tolerance(config: &Config) -> Result<Value> {
+    let Some(address) = config.text("redis_address") else {
+        return refuse("enable_gcs_ft needs redis_address");
+    };
+    let mut options = json!({"redisAddress": address});
+    if let Some(namespace) = config.text("external_storage_namespace") {
+        options["externalStorageNamespace"] = json!(namespace);
+    }
+    let secret = BTreeMap::from_iter(config.pairs("redis_password_secret")?);
+    if !secret.is_empty() {
+        options["redisPassword"] = json!({"valueFrom": {"secretKeyRef": secret}});
+    }
+    Ok(options)
 }
 
 /// The fewest workers, those to start with, and the most. An autoscaler has the template's own
@@ -304,5 +325,10 @@ fn variables(config: &Config) -> Result<Vec<Value>> {
         }
         Ok(json!({"name": name, "value": value}))
     };
-    config.pairs("envs")?.into_iter().map(variable).collect()
+    let mut pairs = config.pairs("envs")?;
+    if let Some(is_enabled) = config.flag("enable_usage_stats") {
+        pairs.retain(|(name, _)| *name != USAGE_STATS);
+        pairs.push((USAGE_STATS, if is_enabled { "1" } else { "0" }));
+    }
+    pairs.into_iter().map(variable).collect()
 }

@@ -8,7 +8,7 @@ use pods::Pod;
 use crate::target::{RAY_CLUSTER_LABEL, Target};
 
 /// The tag by which `up` counts nodes.
-pub(crate) const TYPE_TAG: &str = "nodeferry-node-type";
+pub(crate) use pods::TYPE_TAG;
 pub(crate) const HEAD: &str = "head";
 /// The type of the first worker group. Any other's is its name.
 pub(crate) const WORKER: &str = "worker";

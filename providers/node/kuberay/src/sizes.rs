@@ -57,13 +57,19 @@ pub(crate) fn set(resources: &mut Object, config: &Config, role: &str) -> Result
                 default,
             )
         };
-        let (request, limit) = (size("requests")?, size("limits")?);
+        let (mut request, mut limit) = (size("requests")?, size("limits")?);
         // The slack is for rounding: 0.3 is not above 300m.
         if request.amount > limit.amount * (1.0 + 1e-12) {
-            return refuse(format!(
-                "{} is above {}. Raise the limit, or lower the request",
-                request.origin, limit.origin
-            ));
+            match (request.is_default, limit.is_default) {
+                (true, _) => request.written.clone_from(&limit.written),
+                (_, true) => limit.written.clone_from(&request.written),
+                _ => {
+                    return refuse(format!(
+                        "{} is above {}. Raise the limit, or lower the request",
+                        request.origin, limit.origin
+                    ));
+                }
+            }
         }
         tree::set(
             tree::mapping(resources, "requests")?,
@@ -79,6 +85,8 @@ struct Size {
     /// As it goes into the manifest.
     written: Value,
     amount: f64,
+    /// A default yields to what the user wrote.
+    is_default: bool,
     /// For messages.
     origin: String,
 }
@@ -116,14 +124,11 @@ impl Size {
                 "{field} is {value}, which is not a quantity such as {examples}"
             ));
         };
-        let by_default = if given.is_none() { "by default " } else { "" };
-        let origin = format!(
-            "{field} ({by_default}{})",
-            written.to_string().trim_matches('"')
-        );
+        let origin = format!("{field} ({})", written.to_string().trim_matches('"'));
         Ok(Self {
             written,
             amount,
+            is_default: given.is_none(),
             origin,
         })
     }

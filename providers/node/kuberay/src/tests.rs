@@ -54,9 +54,10 @@ fn a_bad_value_is_refused_by_name() {
             "requests.amd.com/gpu is \"two\"",
         ),
         (
-            json!({"head_cpu_requests": 4}),
-            "head_cpu_requests (4) is above head_cpu_limits (by default 2)",
+            json!({"head_cpu_requests": 4, "head_cpu_limits": 2}),
+            "head_cpu_requests (4) is above head_cpu_limits (2)",
         ),
+        (json!({"enable_gcs_ft": true}), "needs redis_address"),
         (
             json!({"min_memory": "2Gi", "max_memory": 2}),
             "min_memory (2Gi) is above max_memory (2G)",
@@ -392,4 +393,50 @@ fn part_of_a_replica_is_not_terminated() {
     assert_eq!(outcome(&["a0"]), (None, 1));
     assert_eq!(outcome(&["a0", "b0"]), (None, 2));
     assert_eq!(outcome(&["a0", "a1", "gone"]), (Some(json!(1)), 0));
+}
+
+#[test]
+fn a_default_size_yields_to_one_that_is_written() {
+    let config = json!({"head_cpu_requests": 4, "head_memory_limits": 6});
+    let resources = "/spec/headGroupSpec/template/spec/containers/0/resources";
+    let sizes = json!({"cpu": 4, "memory": "6G"});
+    assert_eq!(
+        part(&config, &[resources]),
+        json!({"requests": sizes, "limits": sizes})
+    );
+}
+
+#[test]
+fn a_slice_of_a_gpu_counts_as_one() {
+    let config = json!({"head_extended_resource_requests": {"nvidia.com/mig-1g.5gb": 2}});
+    assert_eq!(
+        part(&config, &["/spec/headGroupSpec/rayStartParams/num-gpus"]),
+        "2"
+    );
+}
+
+#[test]
+fn usage_statistics_and_fault_tolerance_are_as_in_the_sdk() {
+    let config = json!({
+        "enable_usage_stats": true,
+        "enable_gcs_ft": true,
+        "redis_address": "redis:6379",
+        "redis_password_secret": {"name": "redis", "key": "password"},
+        "external_storage_namespace": "run",
+    });
+    let password = json!({"valueFrom": {"secretKeyRef": config["redis_password_secret"]}});
+    assert_eq!(
+        part(&config, &["/spec/gcsFaultToleranceOptions"]),
+        json!({"redisAddress": "redis:6379", "externalStorageNamespace": "run", "redisPassword": password})
+    );
+    let variables = part(
+        &config,
+        &["/spec/headGroupSpec/template/spec/containers/0/env"],
+    );
+    assert!(
+        variables
+            .as_array()
+            .unwrap()
+            .contains(&json!({"name": "RAY_USAGE_STATS_ENABLED", "value": "1"}))
+    );
 }

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use nodeferry_sdk::provider::kubernetes::Query;
+use nodeferry_sdk::provider::kubernetes::{Collection, Query};
 use nodeferry_sdk::provider::{Cluster, Launch};
 use nodeferry_sdk::{Error, ErrorKind, Result, Value, json};
-use pods::{LAUNCH_LABEL, Pod, fingerprint, tags};
+use pods::{LAUNCH_LABEL, Pod, TYPE_TAG, fingerprint, tags};
 use serde::Deserialize;
 
 use crate::{Config, linger};
+
+/// How many names a pod may try. A suffix is short, so another pod may have the first.
+const DRAWS: u32 = 3;
 
 /// A node type's config: a pod's manifest, of which only `spec` is needed.
 #[derive(Deserialize)]
@@ -52,12 +55,11 @@ pub(crate) fn create(cluster: &Cluster<Config>, launch: &Launch) -> Result<Vec<P
         generate_name,
         ..
     } = &template.metadata;
-    let stem = stem(
-        generate_name
-            .as_ref()
-            .or(name.as_ref())
-            .unwrap_or(&cluster.name),
-    );
+    let own = match launch.tags.iter().find(|(key, _)| key == TYPE_TAG) {
+        Some((_, node_type)) => format!("{}-{node_type}", cluster.name),
+        None => cluster.name.clone(),
+    };
+    let stem = stem(generate_name.as_ref().or(name.as_ref()).unwrap_or(&own));
     let mut manifest = manifest(
         template,
         cluster.config.selector.as_deref(),
@@ -68,22 +70,62 @@ pub(crate) fn create(cluster: &Cluster<Config>, launch: &Launch) -> Result<Vec<P
     let pods = cluster.config.pods()?;
     let mut made: Vec<Pod> =
         pods.list(&Query::keeping(pods::FIELDS).labels(format!("{LAUNCH_LABEL}={launch_id}")))?;
-    let create = |index| {
-        let name = format!(
-            "{stem}-{:.10}",
-            fingerprint(&format!("{launch_id}/{index}"))
-        );
-        if let Some(position) = made.iter().position(|pod| pod.name() == name) {
-            return Ok(made.swap_remove(position));
-        }
+    let mut launched: Vec<Pod> = Vec::new();
+    for index in 0..launch.count {
+        let draws = (0..DRAWS)
+            .map(|draw| format!("{stem}-{}", suffix(&format!("{launch_id}/{index}/{draw}"))));
+        let names: Vec<_> = draws
+            .filter(|name| launched.iter().all(|pod| pod.name() != name))
+            .collect();
+        let earlier = made
+            .iter()
+            .position(|pod| names.iter().any(|name| name == pod.name()));
+        launched.push(match earlier {
+            Some(position) => made.swap_remove(position),
+            None => create_under_one_of(&names, &pods, &mut manifest, &launch_id)?,
+        });
+    }
+    Ok(launched)
+}
+
+fn create_under_one_of(
+    names: &[String],
+    pods: &Collection,
+    manifest: &mut Value,
+    launch_id: &str,
+) -> Result<Pod> {
+    for name in names {
         manifest["metadata"]["name"] = json!(name);
-        match pods.create(&manifest) {
-            // A call with the same key is running beside this one.
-            Err(error) if error.kind == ErrorKind::Conflict => pods.get(&name)?.ok_or(error),
-            created => created,
+        match pods.create(manifest) {
+            Err(error) if error.kind == ErrorKind::Conflict => {}
+            created => return created,
         }
+        // A call with the same key may be running beside this one.
+        let is_ours = |pod: &Pod| {
+            pod.label(LAUNCH_LABEL)
+                .is_some_and(|label| label == launch_id)
+        };
+        if let Some(pod) = pods.get(name)?.filter(is_ours) {
+            return Ok(pod);
+        }
+    }
+    let message = format!("the names {} are all taken", names.join(", "));
+    Err(Error::new(ErrorKind::Conflict, message))
+}
+
+/// Five characters that follow from `text`. Without vowels they spell no word, and none looks like another.
+fn suffix(text: &str) -> String {
+    const ALPHABET: &[u8] = b"bcdfghjkmnpqrstvwxz23456789";
+    let digits = fingerprint(text).into_bytes();
+    let draw = |digits: &[u8]| {
+        digits
+            .iter()
+            .fold(0, |sum, &digit| sum * 131 + usize::from(digit))
     };
-    (0..launch.count).map(create).collect()
+    let letters = digits
+        .chunks_exact(3)
+        .map(|digits| ALPHABET[draw(digits) % ALPHABET.len()]);
+    letters.map(char::from).collect()
 }
 
 /// The start of a pod's name, short enough for the whole to be a host name.

@@ -10,6 +10,9 @@ pub use crate::quantity::quantity;
 /// Marks the pods that one launch created. Their tags are exactly those that were set.
 pub const LAUNCH_LABEL: &str = "nodeferry.dev/launch";
 
+/// The tag in which the host keeps a node's type.
+pub const TYPE_TAG: &str = "nodeferry-node-type";
+
 /// A short, stable stand-in for any text, valid in a name and as a label's value. FNV-1a, with a
 /// last mix so that texts which differ in one character share no prefix.
 pub fn fingerprint(text: &str) -> String {

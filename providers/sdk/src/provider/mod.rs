@@ -42,6 +42,8 @@ pub use self::contract::{
     Connection, Filter, Launch, Node, NodeState, NodeType, PodConnection, ProviderTraits as Traits,
     SshConnection, Termination,
 };
+use serde::de::DeserializeOwned;
+
 pub use self::optional::{Bootstrap, Diagnose, Finding, Lifecycle, Render, Scaling};
 use crate::bindings::provider::exports::nodeferry::plugin::provider::Guest;
 use crate::bindings::provider::nodeferry::plugin::provider_types as contract;
@@ -65,6 +67,15 @@ pub struct Cluster<Config> {
     pub name: String,
     pub config: Config,
     pub extra: Pairs,
+}
+
+impl<Config> Cluster<Config> {
+    /// The name and config of each node type. Only [`Diagnose`] is told of them.
+    pub fn node_types<T: DeserializeOwned>(&self) -> impl Iterator<Item = (&str, Result<T>)> {
+        self.extra.iter().filter_map(|(key, config)| {
+            Some((key.strip_prefix("node-type/")?, crate::parse_config(config)))
+        })
+    }
 }
 
 /// A read-only provider needs only `traits` and `list`.

@@ -125,7 +125,7 @@ impl ProviderCheck {
         provider.config_for_head().await?;
         provider.safe_to_scale().await?;
         provider.render(false).await?;
-        provider.diagnose().await?;
+        provider.diagnose(&BTreeMap::new()).await?;
         Ok(())
     }
 
