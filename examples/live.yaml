@@ -12,7 +12,8 @@ sync:
     from: ./src
     to: "*:src"
     delete: true
-    exclude: [__pycache__, .git]
+    gitignore: true
+    exclude: [__pycache__]
     policy: {plugin: live}
   logs:
     from: "*:out"

@@ -10,6 +10,7 @@ import autoscaler
 import carriers
 import commits
 import copies
+import daily
 import ec2
 import entrances
 import execs
@@ -29,6 +30,8 @@ from rig import BenchError, Rig
 
 ROWS: dict[str, Callable[[Rig], Iterator[report.Line]]] = {
     "exec": execs.exec_true,
+    "ls": daily.ls,
+    "port-forward": daily.port_forward,
     "small": copies.small_from_pod,
     "small-to-pod": copies.small_to_pod,
     "incremental": copies.incremental,

@@ -6,6 +6,8 @@ from pathlib import Path
 
 ROWS = {
     "exec": "exec POD -- true, and first contact",
+    "ls": "listing a folder on a pod",
+    "port-forward": "small pages and large files through a forwarded port",
     "small": "small files from a pod",
     "small-to-pod": "small files to a pod",
     "incremental": "small files, unchanged and with logs appended to",

@@ -76,6 +76,13 @@ impl Environment {
         rest
     }
 
+    #[must_use]
+    pub fn with_variable(&self, name: &str, value: &str) -> Self {
+        let mut more = self.clone();
+        more.variables.insert(name.into(), value.into());
+        more
+    }
+
     /// The same variables, with relative paths starting at `folder`.
     #[must_use]
     pub fn within(&self, folder: &Path) -> Self {

@@ -3,6 +3,7 @@
 #[cfg(feature = "host")]
 mod environment;
 mod error;
+mod lock;
 #[cfg(feature = "host")]
 pub mod proxy;
 mod remedy;
@@ -19,6 +20,7 @@ pub mod web;
 #[cfg(feature = "host")]
 pub use environment::Environment;
 pub use error::{Cause, Code, Error, ErrorKind, Result};
+pub use lock::lock_file;
 pub use remedy::Remedy;
 pub use retry::jittered;
 #[cfg(feature = "host")]

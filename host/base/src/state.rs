@@ -108,7 +108,7 @@ pub fn remove_folder(folder: &Path) -> io::Result<()> {
 /// Waits for the lock at `path`, which holds across processes until the file is dropped.
 pub fn lock(path: &Path) -> Result<File> {
     let file = File::options().create(true).append(true).open(path);
-    file.and_then(|file| file.lock().map(|()| file))
+    file.and_then(|file| crate::lock_file(&file).map(|()| file))
         .map_err(|error| Error::io("lock", path, error))
 }
 

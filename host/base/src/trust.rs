@@ -14,6 +14,8 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
 
+use crate::web::cryptography;
+
 /// The only certificates to trust.
 #[derive(Debug)]
 pub struct Pinned {
@@ -28,17 +30,28 @@ impl Pinned {
     }
 
     pub fn new(certificates: Vec<CertificateDer<'static>>) -> Option<Self> {
-        crate::web::choose_cryptography();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates.iter().cloned());
         Some(Self {
             certificates,
-            as_authorities: WebPkiServerVerifier::builder(roots.into()).build().ok()?,
+            as_authorities: WebPkiServerVerifier::builder_with_provider(
+                roots.into(),
+                cryptography().into(),
+            )
+            .build()
+            .ok()?,
         })
     }
 
     pub fn client_config(self) -> ClientConfig {
-        ClientConfig::builder()
+        #[expect(
+            clippy::expect_used,
+            reason = "ring has cipher suites for the default versions"
+        )]
+        let builder = ClientConfig::builder_with_provider(cryptography().into())
+            .with_safe_default_protocol_versions()
+            .expect("ring speaks TLS");
+        builder
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(self))
             .with_no_client_auth()

@@ -70,6 +70,19 @@ impl Account {
         }
     }
 
+    /// `path`, `virtual` or `auto`. The AWS CLI keeps it in the lines below the profile's `s3 =`.
+    pub(crate) fn addressing_style(&self) -> Option<String> {
+        let setting = self.s3_setting("AWS_S3_ADDRESSING_STYLE", "s3")?;
+        let mut nested = setting.lines().filter_map(|line| line.split_once('='));
+        let style = nested.find(|(key, _)| key.trim() == "addressing_style");
+        Some(
+            style
+                .map_or(&*setting, |(_, style)| style)
+                .trim()
+                .to_owned(),
+        )
+    }
+
     /// Looks in `VARIABLE_S3`, `VARIABLE`, the profile's S3 section, then the profile.
     pub(crate) fn s3_setting(&self, variable: &str, key: &str) -> Option<String> {
         let config = match &self.settings {
@@ -150,6 +163,10 @@ impl Keys {
             profile: profile.map(str::to_owned),
             current: Mutex::new(None),
         })
+    }
+
+    pub(crate) fn none() -> Arc<Self> {
+        Self::new(None, None)
     }
 
     /// The id and the token are fit for a header.

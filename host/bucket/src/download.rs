@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use nodeferry_sync::{Header, Order, Outcome, Piece, Result, Sending, Sink, Version};
+use nodeferry_base::Code;
+use nodeferry_sync::{ErrorKind, Header, Order, Outcome, Piece, Result, Sending, Sink, Version};
 
 use crate::client::{Answer, Client, Metadata};
 use crate::endpoint::BucketEndpoint;
@@ -18,8 +19,19 @@ impl BucketEndpoint {
         let Some(stored) = self.object(&order.path, Form::File) else {
             return sink(Piece::Abandon(Outcome::Vanished));
         };
-        if self.send_listed(order, &stored, sink)? {
-            return Ok(());
+        match self.send_listed(order, &stored, sink) {
+            Ok(true) => return Ok(()),
+            Ok(false) => {}
+            // One that is archived, or under another key or policy, stops no other.
+            Err(refusal)
+                if refusal.kind() == ErrorKind::Store(Code::Denied) && !self.is_single() =>
+            {
+                let message = format!("cannot read \"{}\": {refusal}", order.path);
+                return sink(Piece::Abandon(Outcome::Failed(
+                    nodeferry_sync::Error::invalid(message),
+                )));
+            }
+            Err(error) => return Err(error),
         }
         let exists = self.request(async |client| Ok(client.head(&stored.key).await?.is_some()))?;
         sink(Piece::Abandon(if exists {

@@ -108,6 +108,10 @@ impl BucketEndpoint {
         Ok(())
     }
 
+    pub(crate) fn is_single(&self) -> bool {
+        self.single.is_some()
+    }
+
     pub(crate) fn set_single(&mut self, is_single: bool) -> Result<()> {
         if is_single == self.single.is_some() {
             return Ok(());

@@ -38,6 +38,11 @@ use crate::endpoint::BucketEndpoint;
 pub use crate::error::Error;
 pub use crate::url::BucketUrl;
 
+/// If it is `true`, requests carry no credentials.
+pub const ANONYMOUS_VARIABLE: &str = "AWS_NO_SIGN_REQUEST";
+/// If it is `requester`, requests to S3 agree to be charged for.
+pub const PAYER_VARIABLE: &str = "AWS_REQUEST_PAYER";
+
 /// An object or a folder in a bucket. Clones share connections, and passes on them may overlap.
 #[derive(Clone)]
 pub struct Bucket {

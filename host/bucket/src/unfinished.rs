@@ -55,7 +55,7 @@ impl Note {
                 .prefix(&name_for(key))
                 .tempfile_in(folder)?
                 .keep()?;
-            file.lock()?;
+            nodeferry_base::lock_file(&file)?;
             (&file).write_all(&serde_json::to_vec(&upload)?)?;
             Ok((file, path))
         };

@@ -1,6 +1,7 @@
 //! The command line: parses, calls the engine, prints.
 
 mod commands;
+mod habits;
 mod interrupt;
 mod logging;
 mod output;
@@ -9,7 +10,7 @@ mod site;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use nodeferry_base::Error;
 use nodeferry_runtime::Compiler;
 use nodeferry_transport::open_files;
@@ -40,7 +41,8 @@ fn main() -> ExitCode {
     {
         return Compiler::serve();
     }
-    let Cli { command, globals } = Cli::parse();
+    let words = habits::translate(Cli::command, std::env::args_os().collect());
+    let Cli { command, globals } = Cli::parse_from(words);
     let is_server = matches!(&command, Command::Serve(args) if args.serves());
     logging::start(globals.verbose, is_server);
     if let Err(error) = open_files::raise_limit() {

@@ -102,6 +102,14 @@ impl Session {
         })
     }
 
+    pub(crate) fn with_variable(&self, name: &str, value: &str) -> Self {
+        Self {
+            environment: self.environment.with_variable(name, value),
+            host: OnceCell::new(),
+            ..self.clone()
+        }
+    }
+
     pub(crate) fn host(&self) -> Result<Arc<Host>> {
         if let Some(host) = self.host.get() {
             return Ok(host.clone());

@@ -44,7 +44,7 @@ impl Staging {
             .tempdir_in(parent)?
             .keep();
         let lock = File::open(&path)?;
-        lock.lock()?;
+        nodeferry_base::lock_file(&lock)?;
         Ok(Self { path, _lock: lock })
     }
 }

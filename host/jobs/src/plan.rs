@@ -101,6 +101,12 @@ impl Plan {
                 "`restore` is for a job that brings results from nodes into one folder, with no {node}",
             ));
         }
+        // A later hop would go by the driver's own repository, and might leave results out.
+        if config.gitignore && !matches!(config.from, Place::Driver(_)) {
+            return Err(Error::usage(
+                "`gitignore` is for a job that copies from the driver. Use `exclude`",
+            ));
+        }
         let mut hops = vec![first];
         hops.extend(config.upload.as_ref().map(|_| Hop::DriverToBucket));
         Ok(Self {
@@ -118,7 +124,7 @@ impl Plan {
             hub,
             root,
             options: Options {
-                excludes: Excludes::new(&config.exclude)?,
+                excludes: Excludes::chosen(&config.exclude, &config.include, config.gitignore)?,
                 delete: config.delete,
                 route: config.route,
                 throttle: config

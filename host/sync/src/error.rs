@@ -152,7 +152,7 @@ impl Error {
     }
 
     /// Names the node, and makes whatever it wrote safe to print.
-    pub(crate) fn on_node(self, node: &str) -> Self {
+    pub fn on_node(self, node: &str) -> Self {
         // Or a node could pass its error off as any other.
         let kind = match self.kind {
             ErrorKind::Store(_) => ErrorKind::Protocol,

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use globset::GlobSet;
 
 use crate::{
-    Charge, Entry, Listing, Memory, Recognizer, RelativePath, Result, Shape, Subtrees, exclude,
+    Charge, Entry, Listing, Memory, Recognizer, RelativePath, Result, Shape, Subtrees, globs,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -44,11 +44,11 @@ impl Holds {
     /// Each rule is a glob for folders, and the names of its marker files.
     pub fn new(rules: impl IntoIterator<Item = (String, Vec<String>)>) -> Result<Self> {
         let (globs, markers): (Vec<String>, Vec<Vec<String>>) = rules.into_iter().unzip();
-        let folders = exclude::compile(globs.iter().map(String::as_str))?;
+        let folders = globs::compile(&globs)?;
         let compiled_size = globs
             .iter()
             .chain(markers.iter().flatten())
-            .map(|glob| exclude::compiled_size(glob))
+            .map(|glob| globs::compiled_size(glob))
             .sum();
         Ok(Self {
             folders,

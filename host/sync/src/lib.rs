@@ -11,11 +11,14 @@ pub mod endpoint;
 mod entry;
 mod error;
 mod exclude;
+mod forward;
 #[doc(hidden)]
 pub mod fuzzing;
+mod globs;
 mod holds;
 #[cfg(test)]
 mod hostile_node;
+mod ignored;
 mod incarnation;
 mod kept;
 mod ledger;
@@ -46,6 +49,7 @@ pub use disk::umask::default_mode;
 pub use entry::{Entry, Kind, LinkTarget, Stamp, Status, Timestamp};
 pub use error::{Error, ErrorKind, Result};
 pub use exclude::Excludes;
+pub use globs::escape as escape_glob;
 pub use holds::{Arrival, Classified, Holds};
 pub use incarnation::Incarnation;
 pub use kept::{

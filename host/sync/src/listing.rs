@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::ignored::Ignored;
 use crate::memory::Charge;
 use crate::{
     Entry, Error, Excludes, Incarnation, RelativePath, Result, Stamp, Status, Subtrees, Timestamp,
@@ -51,6 +52,7 @@ pub struct Survey {
     pub incarnation: Incarnation,
     /// Changes when the file system is mounted again, and may have lost what was not durable.
     pub mount: Stamp,
+    pub ignored: Ignored,
 }
 
 /// Entries in path order, each one's folder before it. Clones share them.
@@ -110,6 +112,15 @@ impl Listing {
                 Arc::make_mut(&mut self.entries)[index] = entry;
             }
         }
+    }
+
+    /// Drops from a destination's listing what git ignores in `source`, so that it is not deleted.
+    pub(crate) fn drop_ignored(&mut self, source: &Self) -> Result<()> {
+        let is_ignored = source.survey.ignored.test()?;
+        Arc::make_mut(&mut self.entries).retain(|entry| {
+            source.get(&entry.path).is_some() || !is_ignored(&entry.path, entry.is_folder())
+        });
+        Ok(())
     }
 
     pub fn entries(&self) -> &[Entry] {

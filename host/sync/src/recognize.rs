@@ -8,7 +8,7 @@ use std::sync::Arc;
 use globset::GlobSet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Charge, Memory, RelativePath, Result, exclude};
+use crate::{Charge, Memory, RelativePath, Result, globs};
 
 /// A policy's description of checkpoints. Each glob is for one name, at any depth.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,8 +67,8 @@ impl Recognizer {
         let all = [folders, files, signs, containers, steps, markers]
             .into_iter()
             .flatten();
-        let size = all.map(|glob| exclude::compiled_size(glob)).sum();
-        let compile = |globs: &[String]| exclude::compile(globs.iter().map(String::as_str));
+        let size = all.map(|glob| globs::compiled_size(glob)).sum();
+        let compile = globs::compile;
         let compiled = Compiled {
             _charge: memory.map(|memory| memory.charge(size)).transpose()?,
             folders: compile(folders)?,

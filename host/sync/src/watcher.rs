@@ -36,9 +36,9 @@ pub struct Watcher {
 }
 
 enum Events {
-    Driver(LocalWatcher),
+    Driver(Box<LocalWatcher>),
     Node {
-        channel: Channel,
+        channel: Box<Channel>,
         name: String,
         _agent: Agent,
     },
@@ -51,17 +51,17 @@ impl Location {
         let stop = Cancel::new();
         let source = match &self.machine {
             Machine::Driver(_) => {
-                Events::Driver(LocalWatcher::new(address, excludes.clone(), stop.clone())?)
+                Events::Driver(LocalWatcher::new(address, excludes.clone(), stop.clone())?.into())
             }
             Machine::Node(agent, identity) => {
                 let mut channel = agent.open(ChannelKind::Watch {
                     address,
-                    excludes: excludes.globs().to_vec(),
+                    excludes: excludes.rules(),
                 })?;
                 channel.close_on(&stop);
                 channel.flush()?;
                 Events::Node {
-                    channel,
+                    channel: channel.into(),
                     name: identity.name.clone(),
                     _agent: agent.clone(),
                 }

@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
+use super::wiretap::Wiretap;
 use super::{MIB, assert_same_files, noise, start, sync};
 use crate::harness::{Run, Sandbox};
 use crate::minio::{BUCKET, KEY, Minio, SECRET, files};
@@ -227,4 +228,102 @@ fn google_client_is_denied_a_private_bucket_and_syncs_with_a_public_one() {
         .exits(1)
         .says("no credentials")
         .says("GOOGLE_APPLICATION_CREDENTIALS");
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn public_bucket_is_read_with_no_keys_and_one_closed_object_stops_no_other() {
+    let (minio, mut sandbox) = (Minio::start(), Sandbox::new());
+    sandbox.set("AWS_ENDPOINT_URL", minio.endpoint());
+    for name in ["a", "closed", "z"] {
+        minio.put(&format!("data/{name}"), name);
+    }
+    let arn = |rest| format!("arn:aws:s3:::{BUCKET}{rest}");
+    let policy = json!({"Version": "2012-10-17", "Statement": [
+        {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": [arn(""), arn("/*")]},
+        {"Effect": "Deny", "Principal": "*", "Action": "s3:GetObject", "Resource": arn("/data/closed")},
+    ]});
+    minio.aws(&[
+        "s3api",
+        "put-bucket-policy",
+        "--bucket",
+        BUCKET,
+        "--policy",
+        &policy.to_string(),
+    ]);
+    let url = minio.url("data");
+    sandbox
+        .run(&["sync", &url, "out"])
+        .exits(1)
+        .says("no credentials");
+    sandbox
+        .run(&["sync", "--no-sign-request", &url, "out"])
+        .exits(1)
+        .says("\"closed\"");
+    assert_eq!(
+        Vec::from_iter(files(&sandbox.path("out")).into_keys()),
+        ["a", "z"]
+    );
+    assert!(
+        sandbox
+            .run(&["ls", "--no-sign-request", &url])
+            .ok()
+            .text()
+            .contains("closed")
+    );
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn uploads_have_content_types_and_can_agree_to_pay() {
+    let (minio, mut sandbox) = start();
+    let wiretap = Wiretap::before(&minio, &mut sandbox);
+    sandbox.write("in/index.html", "<p>");
+    sandbox.write("in/run.mp4", noise("", 9 * MIB));
+    sync(
+        &sandbox,
+        &["in", &minio.url("site"), "--request-payer", "requester"],
+    );
+    for (key, content_type) in [
+        ("site/index.html", "text/html"),
+        ("site/run.mp4", "video/mp4"),
+    ] {
+        let head = minio.aws(&["s3api", "head-object", "--bucket", BUCKET, "--key", key]);
+        assert!(head.contains(content_type), "{head}");
+    }
+    let requests = wiretap.take();
+    assert!(requests.len() > 2);
+    assert!(
+        requests
+            .iter()
+            .all(|request| request.header("x-amz-request-payer") == Some("requester"))
+    );
+}
+
+#[test]
+#[ignore = "needs MinIO: run tests/run"]
+fn profile_can_put_the_bucket_in_the_host_name() {
+    let (minio, mut sandbox) = start();
+    let wiretap = Wiretap::before(&minio, &mut sandbox);
+    let endpoint = wiretap.endpoint.replace("127.0.0.1", "s3.test");
+    sandbox.set("AWS_ENDPOINT_URL", &endpoint);
+    sandbox.write("hosts", format!("127.0.0.1 s3.test {BUCKET}.s3.test\n"));
+    sandbox.write(
+        "../home/.aws/config",
+        "[default]\ns3 =\n  max_queue_size = 9\n  addressing_style = virtual\n",
+    );
+    let script = r#"mount --bind hosts /etc/hosts && exec "$0" ls "$1""#;
+    let mut unshare = sandbox.program("unshare");
+    unshare
+        .args([
+            "--mount",
+            "sh",
+            "-c",
+            script,
+            Sandbox::BINARY,
+            &minio.url(""),
+        ])
+        .run();
+    let host = endpoint.replace("http://", &format!("{BUCKET}."));
+    assert_eq!(wiretap.take()[0].header("host"), Some(host.as_str()));
 }

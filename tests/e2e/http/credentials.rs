@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::{greeter, seen, send};
-use crate::harness::{Output, Run, Sandbox, WebRequest, WebServer, web_response};
+use crate::harness::{Output, Sandbox, WebRequest, WebServer, web_response};
 
 const SECRET: &str = "hunter2/and+more";
 const FORM: [&str; 2] = ["content-type", "application/x-www-form-urlencoded"];

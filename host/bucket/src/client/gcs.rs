@@ -1,5 +1,6 @@
 //! Connects to Google Cloud Storage with the application's default credentials.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use nodeferry_base::Environment;
@@ -8,7 +9,7 @@ use object_store::gcp::GoogleCloudStorageBuilder;
 use tokio::time::timeout;
 
 use super::http::{Http, Trust};
-use super::{Client, retries};
+use super::{Client, is_anonymous, retries};
 use crate::BucketUrl;
 use crate::error::{Error, Result};
 
@@ -28,7 +29,10 @@ pub(super) async fn connect(environment: &Environment, url: &BucketUrl) -> Resul
         environment.tenant(),
         environment.text("GOOGLE_APPLICATION_CREDENTIALS"),
     ) {
-        (None, _) => GoogleCloudStorageBuilder::from_env(),
+        (None, _) if is_anonymous(environment) => {
+            GoogleCloudStorageBuilder::new().with_skip_signature(true)
+        }
+        (None, _) => of_user(environment),
         (Some(_), Some(file)) => GoogleCloudStorageBuilder::new().with_service_account_path(file),
         // The builder would go on to the server's own login, and its instance's.
         (Some(_), None) => return Err(no_credentials("none were found".to_owned())),
@@ -44,8 +48,14 @@ pub(super) async fn connect(environment: &Environment, url: &BucketUrl) -> Resul
                 quoted_cause(&error)
             ))
         })?;
-    match timeout(CREDENTIALS_TIMEOUT, store.credentials().get_credential()).await {
-        Ok(Ok(_)) => Ok(Client {
+    let log_in = async {
+        if !is_anonymous(environment) {
+            store.credentials().get_credential().await?;
+        }
+        Ok::<_, object_store::Error>(())
+    };
+    match timeout(CREDENTIALS_TIMEOUT, log_in).await {
+        Ok(Ok(())) => Ok(Client {
             backend: Box::new(store),
             url: url.clone(),
             endpoint: "gs:".into(),
@@ -58,4 +68,19 @@ pub(super) async fn connect(environment: &Environment, url: &BucketUrl) -> Resul
         Ok(Err(error)) => Err(no_credentials(quoted_cause(&error))),
         Err(_) => Err(no_credentials("none were found".to_owned())),
     }
+}
+
+/// The builder's own `from_env` would also take a variable named `SERVICE_ACCOUNT` for the path of a key.
+fn of_user(environment: &Environment) -> GoogleCloudStorageBuilder {
+    let setting = |(name, value): (&OsString, &OsString)| {
+        let name = name.to_str().filter(|name| name.starts_with("GOOGLE_"))?;
+        Some((
+            name.to_lowercase().parse().ok()?,
+            value.to_str()?.to_owned(),
+        ))
+    };
+    let settings = environment.variables().filter_map(setting);
+    settings.fold(GoogleCloudStorageBuilder::new(), |builder, (key, value)| {
+        builder.with_config(key, value)
+    })
 }

@@ -244,11 +244,14 @@ fn refusal(head: &http::response::Parts, body: &[u8]) -> HttpError {
     struct Document {
         code: String,
         message: String,
+        /// Where Google says which right is missing.
+        details: String,
         region: Option<String>,
     }
     let Document {
         code,
         message,
+        details,
         region,
     } = quick_xml::de::from_reader(body).unwrap_or_default();
     let status = head.status;
@@ -259,7 +262,11 @@ fn refusal(head: &http::response::Parts, body: &[u8]) -> HttpError {
     let region = in_header.map(str::to_owned).or(region);
     let message = match code.is_empty() {
         true => format!("the server answered {status}"),
-        false => format!("{} ({})", quote(&message), quote(&code)),
+        false => format!(
+            "{} ({})",
+            quote(format!("{message} {details}").trim()),
+            quote(&code)
+        ),
     };
     let may_pass =
         matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) || code == "RequestTimeout";

@@ -1,7 +1,7 @@
 //! What an object carries beside its content.
 
 use nodeferry_sync::Timestamp;
-use object_store::{Attribute, Attributes};
+use object_store::{Attribute, AttributeValue, Attributes};
 
 /// Seconds since 1970, with a fraction. rclone and s3fs use the same name and form.
 const MODIFIED: &str = "mtime";
@@ -44,7 +44,8 @@ impl Metadata {
         }
     }
 
-    pub(super) fn attributes(&self) -> Attributes {
+    /// They include the content type that the key's extension implies, so that a browser shows a page or a picture.
+    pub(super) fn attributes(&self, key: &str) -> Attributes {
         let values = [
             (COPIED, self.copied.map(|bytes| bytes.to_string())),
             (MODE, self.mode.map(|mode| format!("{mode:o}"))),
@@ -58,9 +59,11 @@ impl Metadata {
                 ),
             ),
         ];
+        let content_type = mime_guess::from_path(key).first_raw();
         values
             .into_iter()
-            .filter_map(|(name, value)| Some((Attribute::Metadata(name.into()), value?)))
+            .filter_map(|(name, value)| Some((Attribute::Metadata(name.into()), value?.into())))
+            .chain(content_type.map(|name| (Attribute::ContentType, AttributeValue::from(name))))
             .collect()
     }
 }

@@ -31,9 +31,9 @@ use self::http::{NoAnswer, RawPage, Refusal, THROTTLE, WantsRawPage};
 pub(crate) use self::metadata::Metadata;
 use self::page::Page;
 pub(crate) use self::signing::PartOf;
-use crate::BucketUrl;
 use crate::error::{Error, Result};
 use crate::url::Service;
+use crate::{ANONYMOUS_VARIABLE, BucketUrl};
 
 /// An ETag without its quotes. It changes whenever the object's contents do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -244,7 +244,7 @@ impl Client {
     ) -> Result<Version> {
         let path = path(key)?;
         let options = PutOptions {
-            attributes: metadata.attributes(),
+            attributes: metadata.attributes(key),
             ..Default::default()
         };
         let answer = THROTTLE
@@ -266,7 +266,7 @@ impl Client {
     /// Starts an upload in parts, and returns its id.
     pub(crate) async fn begin(&self, key: &str, metadata: &Metadata) -> Result<String> {
         let options = PutMultipartOptions {
-            attributes: metadata.attributes(),
+            attributes: metadata.attributes(key),
             ..Default::default()
         };
         let begun = self
@@ -385,6 +385,11 @@ impl Client {
             _ => Error::Request { url, cause },
         }
     }
+}
+
+fn is_anonymous(environment: &Environment) -> bool {
+    let value = environment.text(ANONYMOUS_VARIABLE).map(str::to_lowercase);
+    matches!(value.as_deref(), Some("true" | "yes" | "1"))
 }
 
 /// `Path::from` would escape `[`, `%` and more, and so rename the object.

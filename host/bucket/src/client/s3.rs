@@ -11,10 +11,10 @@ use object_store::aws::{AmazonS3Builder, AwsCredential};
 use url::Url;
 
 use super::http::{Http, Trust};
-use super::{Client, retries};
-use crate::BucketUrl;
+use super::{Client, is_anonymous, retries};
 use crate::aws::{Account, Keys};
 use crate::error::{Error, Result};
+use crate::{BucketUrl, PAYER_VARIABLE};
 
 /// `region` overrides the configured one, once the server has named the right one.
 pub(super) async fn connect(
@@ -39,12 +39,17 @@ pub(super) async fn connect(
     }
 
     let custom = account.s3_setting("AWS_ENDPOINT_URL", "endpoint_url");
+    let style = account.addressing_style();
     // A dot in the bucket's name would not match the certificate of a host named after it.
-    let named_host = custom.is_none()
-        && url
-            .bucket
-            .chars()
-            .all(|c| !c.is_uppercase() && !"._".contains(c));
+    let is_host_name = url
+        .bucket
+        .chars()
+        .all(|c| !c.is_uppercase() && !"._".contains(c));
+    let named_host = match style.as_deref() {
+        Some("virtual") => true,
+        Some("path") => false,
+        _ => custom.is_none() && is_host_name,
+    };
     let endpoint = match &custom {
         Some(custom) => parse_endpoint(custom).map_err(settings)?,
         None => {
@@ -76,12 +81,30 @@ pub(super) async fn connect(
         None => Trust::Nobody,
     };
     let http = Http::new(trust).map_err(|error| settings(quoted_cause(&error)))?;
+    let with_bucket = match custom {
+        Some(_) if named_host => parse_endpoint(&endpoint.replacen(
+            "://",
+            &format!("://{}.", url.bucket),
+            1,
+        ))
+        .map_err(|_| {
+            settings("`addressing_style = virtual` needs an endpoint with a host name".into())
+        })?,
+        _ => endpoint.clone(),
+    };
+    let is_anonymous = is_anonymous(environment);
     let store = AmazonS3Builder::new()
         .with_bucket_name(&url.bucket)
         .with_region(&region)
-        .with_endpoint(&endpoint)
+        .with_endpoint(with_bucket)
         .with_virtual_hosted_style_request(named_host)
-        .with_credentials(account.keys)
+        .with_credentials(if is_anonymous {
+            Keys::none()
+        } else {
+            account.keys
+        })
+        .with_skip_signature(is_anonymous)
+        .with_request_payer(environment.text(PAYER_VARIABLE) == Some("requester"))
         // The store checks each body against the hash that is signed with it.
         .with_unsigned_payload(false)
         .with_http_connector(http.clone())

@@ -1,8 +1,15 @@
+//! `nodeferry logs`.
+
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
+use futures::{StreamExt, stream};
+use nodeferry_base::text::printable;
 use nodeferry_base::{Error, Result};
-use nodeferry_cluster::LogOptions;
+use nodeferry_cluster::node::NodeLink;
+use nodeferry_cluster::place::Nodes;
+use nodeferry_cluster::{Fleet, LogOptions};
+use nodeferry_runtime::Node;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
@@ -14,16 +21,18 @@ const LONGEST_LINE: u64 = 1 << 20;
 
 /// Print what a node's own command has printed
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  nodeferry logs my-pod --follow\n  nodeferry logs my-pod --previous"
-)]
+#[command(after_help = "Examples:\n  nodeferry logs -f my-pod\n  nodeferry logs --all -l app=ray")]
 pub(crate) struct Args {
     /// Its id or address
-    node: String,
+    #[arg(required_unless_present = "all")]
+    node: Option<String>,
+    /// Every running node's, with each line prefixed by its node
+    #[arg(long, conflicts_with = "node")]
+    all: bool,
     /// The log from before the last restart
     #[arg(short, long)]
     previous: bool,
-    /// Keep printing until the command ends
+    /// Keep printing until the command ends. After `logs`, -f means this too, unless a file's name follows
     #[arg(long)]
     follow: bool,
     /// The pod's container [default: its annotated default, or its first]
@@ -31,26 +40,55 @@ pub(crate) struct Args {
     container: Option<String>,
 }
 
+/// Why a log was not printed to its end.
+enum Stop {
+    Node(Error),
+    Output(io::Error),
+}
+
 pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
     let cluster = session.site()?.cluster().await?;
-    let node = cluster.resolve(&args.node).await?;
+    let nodes = args.node.clone().map_or(Nodes::Every, Nodes::One);
+    let nodes = NodeLink::running(&*cluster, &nodes).await?;
+    // A log that is followed never ends. The others are easier to read one after another.
+    let at_once = if args.follow { nodes.len() } else { 1 };
+    let logs = stream::iter(&nodes).map(|node| print(&*cluster, node, &args, session.json));
+    let mut logs = logs.buffer_unordered(at_once);
+    let mut code = ExitCode::SUCCESS;
+    while let Some(printed) = logs.next().await {
+        match printed {
+            Ok(()) => {}
+            Err(Stop::Node(error)) if args.all => {
+                tracing::error!("{error}");
+                code = ExitCode::FAILURE;
+            }
+            Err(Stop::Node(error)) => return Err(error),
+            Err(Stop::Output(error)) => return output::written(Err(error)).map(|()| code),
+        }
+    }
+    output::written(io::stdout().flush()).map(|()| code)
+}
+
+async fn print(cluster: &dyn Fleet, node: &Node, args: &Args, as_json: bool) -> Result<(), Stop> {
     let options = LogOptions {
         previous: args.previous,
         follow: args.follow,
     };
-    let mut log = BufReader::new(
-        cluster
-            .logs(&node, args.container.as_deref(), options)
-            .await?,
-    );
+    let log = cluster.logs(node, args.container.as_deref(), options).await;
+    let mut log = BufReader::new(log.map_err(Stop::Node)?);
     let broke = |error| {
-        Error::failure(format!(
+        Stop::Node(Error::failure(format!(
             "the log of {} broke off: {error}. Ask for it again",
             node.id
-        ))
+        )))
     };
 
     let on_terminal = io::stdout().is_terminal();
+    let prefix = if args.all && !as_json {
+        format!("{}: ", node.id)
+    } else {
+        String::new()
+    };
     let mut line = Vec::new();
     while (&mut log)
         .take(LONGEST_LINE)
@@ -59,26 +97,26 @@ pub(crate) async fn run(args: Args, session: &Session) -> Result<ExitCode> {
         .map_err(broke)?
         > 0
     {
-        if session.json || on_terminal {
+        if as_json || on_terminal {
             let text = String::from_utf8_lossy(&line);
             let text = text.trim_end_matches(['\r', '\n']);
-            line = if session.json {
-                output::to_json(&json!({"node": node.id, "line": text}))?.into()
+            line = if as_json {
+                output::to_json(&json!({"node": node.id, "line": text}))
+                    .map_err(Stop::Node)?
+                    .into()
             } else {
-                text.split('\t')
-                    .map(nodeferry_base::text::printable)
-                    .collect::<Vec<_>>()
+                Vec::from_iter(text.split('\t').map(printable))
                     .join("\t")
                     .into()
             };
             line.push(b'\n');
+        } else if args.all && !line.ends_with(b"\n") {
+            line.push(b'\n');
         }
-        if let failed @ Err(_) = io::stdout().write_all(&line) {
-            output::written(failed)?;
-            break;
-        }
+        io::stdout()
+            .write_all(&[prefix.as_bytes(), &line].concat())
+            .map_err(Stop::Output)?;
         line.clear();
     }
-    output::written(io::stdout().flush())?;
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

@@ -10,10 +10,13 @@ mod exec;
 mod find;
 mod flush;
 mod hint;
+mod init;
 mod logs;
+mod ls;
 mod manifest;
 mod nodes;
 mod plugin;
+mod port_forward;
 mod ray_config;
 mod reload;
 mod restore;
@@ -35,6 +38,7 @@ use crate::session::{Session, refuse};
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     Demo(demo::Args),
+    Init(init::Args),
     Up(up::Args),
     Down(down::Args),
     Nodes(nodes::Args),
@@ -42,6 +46,8 @@ pub(crate) enum Command {
     Logs(logs::Args),
     Find(find::Args),
     Exec(exec::Args),
+    PortForward(port_forward::Args),
+    Ls(ls::Args),
     /// Copy files, as `cp -a` does, among this machine, nodes and buckets
     #[command(after_help = copy::CP_EXAMPLES)]
     Cp(copy::Args),
@@ -72,6 +78,7 @@ impl Command {
         match self {
             Self::Completions(args) => completions::run(args),
             Self::Demo(args) => demo::run(args, session).await,
+            Self::Init(args) => init::run(args, session).await,
             Self::Up(args) => up::run(args, session).await,
             Self::Down(args) => down::run(args, session).await,
             Self::Nodes(args) => nodes::run(args, session).await,
@@ -79,6 +86,8 @@ impl Command {
             Self::Logs(args) => logs::run(args, session).await,
             Self::Find(args) => find::run(args, session).await,
             Self::Exec(args) => exec::run(args, session).await,
+            Self::PortForward(args) => port_forward::run(args, session).await,
+            Self::Ls(args) => ls::run(args, session).await,
             Self::Cp(args) => copy::cp(args, session).await,
             Self::Sync(args) => copy::sync(args, session).await,
             Self::Watch(args) => watch::run(args, session).await,
@@ -115,7 +124,7 @@ impl Command {
             Self::Watch(_) | Self::Status(_) | Self::Flush(_) | Self::Reload(_) | Self::Hint(_) => {
                 Ok(())
             }
-            Self::Checkpoints(_) | Self::Restore(_) => Ok(()),
+            Self::Checkpoints(_) | Self::Restore(_) | Self::PortForward(_) | Self::Ls(_) => Ok(()),
             Self::Plugin(args) if args.can_use_server() => Ok(()),
             // `token create` has a `--cluster` of its own.
             Self::Token(_) => refuse(session.server_flag(), WHY),

@@ -294,7 +294,7 @@ pub(super) async fn read_place(
     cluster: Option<&dyn Fleet>,
     cancel: &Cancel,
 ) -> Result<(Location, Vec<Committed>, Vec<Charge>)> {
-    let location = locate(place, host, cluster).await?;
+    let location = locate(place, None, host, cluster).await?;
     // A tenant's rights may end at the place.
     let search = if host.environment().tenant().is_some() {
         Search::Inside

@@ -127,6 +127,10 @@ pub struct JobConfig {
     #[serde(default)]
     pub exclude: Vec<String>,
     #[serde(default)]
+    pub include: Vec<String>,
+    #[serde(default)]
+    pub gitignore: bool,
+    #[serde(default)]
     pub delete: bool,
     #[serde(default)]
     pub prune: Vec<policy::Place>,
@@ -187,6 +191,8 @@ impl JobConfig {
             && self.to == other.to
             && self.upload == other.upload
             && self.exclude == other.exclude
+            && self.include == other.include
+            && self.gitignore == other.gitignore
     }
 }
 

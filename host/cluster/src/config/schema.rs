@@ -17,6 +17,8 @@ mod tests {
         let job = &mut config["sync"]["results"];
         job["restore"] = json!(true);
         job["may_skip"] = json!(true);
+        job["include"] = json!(["*.pt"]);
+        job["gitignore"] = json!(true);
         job["policy"]["grants"] = json!({"read": {"files": ["*.json"], "bytes": "1MB"}});
         config
     }

@@ -136,7 +136,8 @@ impl fmt::Display for End {
     }
 }
 
-fn last_name(path: &Path) -> Option<&OsStr> {
+/// The name that `path` ends in, unless that is `.` or `..`.
+pub fn last_name(path: &Path) -> Option<&OsStr> {
     let name = path
         .as_os_str()
         .as_bytes()

@@ -14,6 +14,7 @@ use super::attempt::Attempt;
 use super::end::End;
 use super::side::Side;
 use super::target::Target;
+use super::wildcard;
 use crate::node::unless_cancelled;
 
 /// How often a leg starts again after losing a connection.
@@ -70,12 +71,14 @@ impl Leg {
             settings, progress, ..
         } = self;
         let _turn = unless_cancelled(cancel, settings.host.budget().pass_turn()).await?;
+        let expanded = unless_cancelled(cancel, wildcard::expand(&source.end, settings)).await??;
+        let (source, settings) = &expanded.unwrap_or((source, Arc::clone(settings)));
         if let End::Node(..) = source.end {
             // Connecting takes long enough to hide this.
             destination.preload_ledger(settings).await;
         }
         let mut attempt = Attempt {
-            source: &source,
+            source,
             destination: &destination,
             settings,
             progress,

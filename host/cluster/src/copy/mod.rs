@@ -11,11 +11,13 @@ mod leg;
 mod side;
 mod target;
 mod upload;
+mod wildcard;
 
 use std::sync::Arc;
 
 pub use account::{Account, PlannedChange, Totals};
 use end::End;
+pub use end::last_name;
 use futures::{Stream, StreamExt, stream};
 pub use leg::{Leg, Report};
 use nodeferry_base::{Error, ErrorKind, Result};
@@ -30,6 +32,7 @@ use crate::cluster::Fleet;
 use crate::node::{NodeLink, SIDE_BY_SIDE};
 use crate::place::{Nodes, Place};
 
+#[derive(Clone)]
 pub struct Transfer {
     pub source: Place,
     pub destination: Place,
@@ -48,9 +51,12 @@ pub enum Placement {
     Inside,
     /// The destination is made to hold what it holds: as `sync` does.
     Onto,
+    /// Like `Inside`, but the destination is a folder even if it has yet to be made: as for one of several sources.
+    Into,
 }
 
 /// What is the same for every leg.
+#[derive(Clone)]
 struct Settings {
     host: Arc<Host>,
     placement: Placement,
@@ -72,6 +78,9 @@ impl Transfer {
         let every = |place| nodes(place) == Some(&Nodes::Every);
         let refusal = if every(&self.source) && every(&self.destination) {
             "only one of the two places can be *:PATH"
+        } else if self.options.excludes.reads_gitignore() && matches!(self.source, Place::Bucket(_))
+        {
+            "a bucket's .gitignore files are not read; use --exclude-from"
         } else if !self.names_nodes()
             && (self.source.mentions_node() || self.destination.mentions_node())
         {
@@ -166,8 +175,9 @@ pub fn run(legs: Vec<Leg>, cancel: &Cancel) -> impl Stream<Item = Report> {
 }
 
 /// Connects to a place that is on one machine.
-pub(crate) async fn locate(
+pub async fn locate(
     place: &Place,
+    container: Option<&str>,
     host: &Host,
     cluster: Option<&dyn Fleet>,
 ) -> Result<Location> {
@@ -176,7 +186,7 @@ pub(crate) async fn locate(
             "{place} stands for several places. Name one"
         )));
     }
-    let reached = reach(cluster, place, None).await?;
+    let reached = reach(cluster, place, container).await?;
     let side = sides(host, place, &reached, &[None]).swap_remove(0)?;
     match side.end.access().await? {
         Access::Passes(location) | Access::Bucket(location) => Ok(location),

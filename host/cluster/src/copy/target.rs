@@ -1,11 +1,17 @@
 //! Where a source lands. It is decided once for a leg, so that a second attempt goes to the same path.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use nodeferry_base::text::printable;
 use nodeferry_base::{Error, ErrorKind, Result};
 use nodeferry_sync::{Kind, Links, Listing};
 
 use super::end::{Access, End, IfLink};
 use super::side::Side;
 use super::{Placement, Settings};
+use crate::node::NodeLink;
 
 pub(super) struct Target {
     pub(super) end: End,
@@ -25,7 +31,7 @@ impl Target {
         let end = &destination.end;
         let accesses = futures::try_join!(source.access(), end.access())?;
         // As `cp -a` does. Only a pass can carry a link as it is.
-        let keeps_link = placement == Placement::Inside
+        let keeps_link = placement != Placement::Onto
             && settings.options.links != Links::Follow
             && matches!(accesses, (Access::Passes(_), Access::Passes(_)))
             && source.name().is_some()
@@ -41,15 +47,15 @@ impl Target {
             .get_or_try_init(|| end.kind(IfLink::Follow));
         let ((kind, single), before) = futures::try_join!(source.glance(source_link), before)?;
         let Some(kind) = kind else {
-            let hint = match source {
-                End::Node(_, path) if path.is_relative() => ", which starts at the node's home",
-                _ => "",
-            };
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                format!("{source} does not exist; check the path{hint}"),
-            ));
+            return Err(missing(source).await);
         };
+
+        if placement == Placement::Into && before.as_ref().is_some_and(|kind| *kind != Kind::Folder)
+        {
+            return Err(Error::failure(format!(
+                "{end} is not a folder, so it cannot hold several sources; name a folder"
+            )));
+        }
 
         // A link is followed only if the user named it and it led somewhere before the copy began.
         // Any other may be a node's doing.
@@ -82,6 +88,39 @@ impl Target {
     }
 }
 
+/// kubectl starts a relative path at the container's working folder, so one that exists there is pointed out.
+async fn missing(source: &End) -> Error {
+    let remedy = match source {
+        End::Node(link, path) if path.is_relative() => match in_working_folder(link, path).await {
+            Some(found) => format!(
+                "a relative path starts at the node's home. For the one in its working folder, write {}:{found}",
+                link.name()
+            ),
+            None => "check the path, which starts at the node's home".to_owned(),
+        },
+        _ => "check the path".to_owned(),
+    };
+    Error::new(
+        ErrorKind::NotFound,
+        format!("{source} does not exist; {remedy}"),
+    )
+}
+
+/// Returns the whole path, fit to print, if `path` exists in the agent's working folder.
+async fn in_working_folder(link: &NodeLink, path: &Path) -> Option<String> {
+    let own = End::Node(link.clone(), "/proc/self/cwd".into());
+    let Kind::Link(folder) = own.kind(IfLink::Keep).await.ok()?? else {
+        return None;
+    };
+    let whole = Path::new(OsStr::from_bytes(folder.as_bytes())).join(path);
+    let shown = printable(whole.as_os_str().as_bytes());
+    End::Node(link.clone(), whole)
+        .kind(IfLink::Keep)
+        .await
+        .ok()?
+        .map(|_| shown)
+}
+
 /// Whether a source goes inside the destination under its own name, rather than taking its place.
 fn goes_inside(
     placement: Placement,
@@ -90,6 +129,7 @@ fn goes_inside(
     ends_with_slash: bool,
 ) -> bool {
     match (source, destination) {
+        _ if placement == Placement::Into => true,
         (Kind::Folder, Some(Kind::Folder)) => placement == Placement::Inside,
         (_, Some(Kind::Folder)) => true,
         (Kind::Folder, _) | (_, Some(_)) => false,

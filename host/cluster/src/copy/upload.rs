@@ -51,6 +51,7 @@ impl Upload {
             options: Options {
                 peers: Some(Peers::default()),
                 links: Links::Keep,
+                excludes: first.options.excludes.without_gitignore()?,
                 ..first.options.clone()
             },
             dry_run: first.dry_run,

@@ -54,13 +54,15 @@ fn coverage(config: &Config, job: &JobConfig) -> String {
         to,
         upload,
         exclude,
+        include,
+        gitignore,
         ..
     } = job;
     let text = format!(
         "{} {} {:?}",
         config.provider.plugin,
         config.provider.config,
-        (from, to, upload, exclude)
+        (from, to, upload, exclude, include, gitignore)
     );
     blake3::hash(text.as_bytes()).to_string()
 }

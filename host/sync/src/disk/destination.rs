@@ -48,7 +48,7 @@ impl Destination {
     pub(super) fn at(address: &Address, manner: Manner) -> Result<Arc<Self>> {
         let root = Root::at(address, manner.single, true)?;
         if let Some(mode) = manner.mode {
-            let _ = fs::fchmod(&root.folder, tree::mode(mode));
+            let _ = tree::set_folder_mode(&root.folder, mode);
         }
         let _ = scratch::tidy(&root, None);
         let (scratch, staged, dropped, replaced) = Default::default();
@@ -67,7 +67,7 @@ impl Destination {
     pub(super) fn finish(&self, finish: &Finish) -> Result<()> {
         self.close(finish.sweep_except.as_deref());
         if let Some((mode, modified)) = finish.root {
-            tree::set_metadata(&self.root.folder, mode, modified)
+            tree::set_folder_metadata(&self.root.folder, mode, modified)
                 .map_err(|cause| self.root.error("write", None, cause))?;
         }
         if self.manner.durable || finish.durable {
@@ -151,7 +151,7 @@ impl Destination {
         let from = stage.locate(path)?;
         let to = live.locate(path)?;
         // Two nodes may each bring a part of one folder.
-        let private = scratch::lock_private(&self.root.folder)?;
+        let private = scratch.lock_private()?;
         if !group {
             let whole = publish::merge(&scratch, from, to)?;
             return Ok(if whole {

@@ -7,12 +7,18 @@ use rustix::fs::{self, AtFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::scratch::{self, PRIVATE, Scratch};
+use super::team;
 use super::tree::{self, Slot, is_folder};
 use crate::{RelativePath, Status};
 
 /// Puts `from` in the place of whatever is at `to`. What is left at `from` is rubbish.
 pub(super) fn replace(scratch: &Scratch, from: Slot<'_>, to: Slot<'_>) -> io::Result<()> {
+    team::adopt(from, to.0)?;
     match rename_over(from, to, scratch.spare().slot()) {
+        Err(Errno::NOSYS | Errno::OPNOTSUPP) => Err(io::Error::other(
+            "its file system cannot rename, so no file can appear whole there. Copy to another disk or, if this is a \
+             mounted bucket, to its s3:// or gs:// address",
+        )),
         Err(Errno::XDEV) => replace_across_mounts(from, to),
         renamed => Ok(renamed?),
     }
@@ -106,7 +112,7 @@ pub(super) fn carry_over(
                     && ours.is_none()
                 {
                     let Status { mode, modified, .. } = Status::from(&theirs);
-                    tree::set_metadata(&folder, mode, modified)?;
+                    tree::set_folder_metadata(&folder, mode, modified)?;
                 }
             }
             _ => {}

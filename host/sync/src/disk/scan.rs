@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, Dir, FileType, Stat};
 use rustix::io::Errno;
 
 use super::address::{Address, kind_of};
+use super::gitignore::Gitignores;
 use super::incarnation;
 use super::root::{Cursor, Root};
 use super::tree::{self, is_gone};
@@ -79,16 +80,24 @@ pub(super) fn scan(
         has_private_folder,
         ..survey
     };
+    let gitignores = excludes.reads_gitignore().then(|| Gitignores::above(&path));
     let walk = Walk {
         root,
         excludes,
+        gitignores: gitignores.transpose()?,
         now,
         survey: Mutex::new(survey),
         queue: Mutex::default(),
         wake: Condvar::new(),
     };
     walk.run(paths, sink)?;
-    Ok(walk.survey.into_inner())
+    Ok(Survey {
+        ignored: walk
+            .gitignores
+            .map(Gitignores::into_ignored)
+            .unwrap_or_default(),
+        ..walk.survey.into_inner()
+    })
 }
 
 fn is_empty(root: &Root) -> Result<bool> {
@@ -114,6 +123,7 @@ fn names_and_types(folder: BorrowedFd<'_>) -> rustix::io::Result<Vec<(CString, F
 struct Walk<'a> {
     root: Arc<Root>,
     excludes: &'a Excludes,
+    gitignores: Option<Gitignores>,
     now: Timestamp,
     survey: Mutex<Survey>,
     queue: Mutex<Queue>,
@@ -163,6 +173,9 @@ impl Walk<'_> {
     }
 
     fn look_up(&self, paths: &Subtrees, found: &mut Vec<Entry>) {
+        if !self.may_list(self.root.folder.as_fd(), None) {
+            return;
+        }
         let mut cursor = self.root.cursor();
         let mut wanted: Vec<_> = paths
             .iter()
@@ -184,11 +197,13 @@ impl Walk<'_> {
                     self.queue.lock().folders.push(path)
                 }
                 Some(entry) if entry.is_folder() => {
-                    let private = cursor
-                        .open_folder(&path)
-                        .and_then(|it| tree::stat(it, PRIVATE_FOLDER.as_bytes()));
-                    if let Ok(Some(_)) = private {
-                        self.note_private_folder(&path);
+                    if let Ok(folder) = cursor.open_folder(&path) {
+                        if let Ok(Some(_)) = tree::stat(&folder, PRIVATE_FOLDER.as_bytes()) {
+                            self.note_private_folder(&path);
+                        }
+                        if !self.may_list(folder.as_fd(), Some(&path)) {
+                            absent = Some(path);
+                        }
                     }
                 }
                 _ => absent = Some(path),
@@ -238,6 +253,9 @@ impl Walk<'_> {
         path: Option<&RelativePath>,
         found: &mut dyn FnMut(Entry),
     ) {
+        if !self.may_list(folder, path) {
+            return;
+        }
         let mut names = match names_and_types(folder) {
             Ok(names) => names,
             Err(cause) => return drop(self.failed("list", path, cause)),
@@ -258,12 +276,27 @@ impl Walk<'_> {
                 Err(refusal) => self.note(refusal),
             };
             let Some(entry) = entry else { continue };
-            if entry.is_folder() {
+            if entry.is_folder() && self.excludes.enters_folders() {
                 self.queue.lock().folders.push(entry.path.clone());
                 self.wake.notify_one();
             }
             found(entry);
         }
+    }
+
+    /// Reads the folder's `.gitignore`, if those count. If that fails, nothing in it is listed: it may hold secrets.
+    fn may_list(&self, folder: BorrowedFd<'_>, path: Option<&RelativePath>) -> bool {
+        let entered = self.gitignores.as_ref().map(|all| all.enter(folder, path));
+        let Some(Err(failure)) = entered else {
+            return true;
+        };
+        self.note(failure);
+        false
+    }
+
+    fn excludes(&self, path: &RelativePath, is_folder: bool) -> bool {
+        let is_ignored = |all: &Gitignores| all.ignores(path, is_folder);
+        self.excludes.matches(path, is_folder) || self.gitignores.as_ref().is_some_and(is_ignored)
     }
 
     fn entry(
@@ -273,7 +306,14 @@ impl Walk<'_> {
         path: RelativePath,
         listed_as: FileType,
     ) -> Option<Entry> {
-        if self.excludes.matches(&path, false) {
+        // Where the listing tells a folder from a file, what is excluded need not be looked at.
+        let is_folder = match listed_as {
+            FileType::Unknown => None,
+            FileType::Symlink if self.root.dereference => None,
+            known => Some(known.is_dir()),
+        };
+        let guesses = is_folder.map_or([false, true], |known| [known; 2]);
+        if self.excludes(&path, guesses[0]) && self.excludes(&path, guesses[1]) {
             return None;
         }
         let mut found = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW);
@@ -283,7 +323,12 @@ impl Walk<'_> {
             found = Ok(self.follow(folder, name, &path)?);
         }
         match found.and_then(|stat| Ok((kind_of(folder, name, &stat)?, Status::from(&stat)))) {
-            Ok((Some(Kind::Folder), _)) if self.excludes.matches(&path, true) => None,
+            Ok((kind, _))
+                if is_folder != Some(kind == Some(Kind::Folder))
+                    && self.excludes(&path, kind == Some(Kind::Folder)) =>
+            {
+                None
+            }
             Ok((Some(kind), status)) => Some(Entry {
                 path,
                 kind,
@@ -307,7 +352,8 @@ impl Walk<'_> {
     fn follow(&self, folder: BorrowedFd<'_>, name: &[u8], path: &RelativePath) -> Option<Stat> {
         let fault = match rustix::fs::statat(folder, name, AtFlags::empty()) {
             Ok(target) if !self.is_above(&target, path) => return Some(target),
-            Ok(_) if self.excludes.matches(path, true) => return None,
+            Ok(_) if self.excludes(path, true) => return None,
+            Err(_) if self.excludes(path, false) => return None,
             Ok(_) => "it leads back to a folder above it".to_owned(),
             Err(cause) if is_gone(cause) => "it leads nowhere".to_owned(),
             Err(cause) => std::io::Error::from(cause).to_string(),

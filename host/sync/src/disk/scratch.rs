@@ -4,17 +4,20 @@
 //! may be resumed. Each is locked while in use, so what can be locked is a leftover, however its
 //! owner died. A lock on the private folder keeps one pass from tidying it away under another.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
+use tempfile::TempDir;
 
 use super::root::Root;
+use super::team;
 use super::tree::{self, Slot};
 use crate::PRIVATE_FOLDER;
 
@@ -36,7 +39,7 @@ pub(super) fn has_leftovers(root: &Root) -> bool {
 /// Opens the private folder, and holds its lock until the descriptor is dropped.
 pub(super) fn lock_private(parent: impl AsFd) -> rustix::io::Result<OwnedFd> {
     for _ in 0..100 {
-        let private = match tree::make_folders(&parent, PRIVATE) {
+        let private = match team::make_shared_folder(&parent, PRIVATE) {
             Err(Errno::NOENT) => continue,
             opened => opened?,
         };
@@ -93,8 +96,9 @@ pub(super) fn tidy(root: &Root, sweep_except: Option<&[u64]>) -> rustix::io::Res
             let unwanted = kind == PASSES
                 || sweep_except.is_some_and(is_swept)
                 || claimed.as_ref().is_ok_and(is_spent);
-            // Closed first, since NFS keeps a name for a removed file while it is open.
-            if claimed.err() != Some(Errno::WOULDBLOCK) && unwanted {
+            // Closed first, since NFS keeps a name for a removed file while it is open. Whether another user's is in use
+            // cannot be told.
+            if !matches!(claimed.err(), Some(Errno::WOULDBLOCK | Errno::ACCESS)) && unwanted {
                 let _ = tree::remove_all(folder.as_fd(), name);
             }
         }
@@ -111,12 +115,43 @@ pub(super) struct Scratch {
     pub(super) stage: Arc<Root>,
     next: AtomicU64,
     _lock: File,
+    /// The folder that holds the private folder.
+    home: OwnedFd,
+    /// Stands in for a root that cannot be written, though folders in it can.
+    _elsewhere: Option<TempDir>,
 }
 
 impl Scratch {
     pub(super) fn create(root: &Root) -> io::Result<Self> {
-        let passes_lock = lock_private(&root.folder)?;
-        let passes = tree::make_folders(&passes_lock, PASSES)?;
+        let refusal = match Self::create_in(root.folder.try_clone()?, root, None) {
+            Err(refusal)
+                if matches!(
+                    Errno::from_io_error(&refusal),
+                    Some(Errno::ACCESS | Errno::ROFS)
+                ) =>
+            {
+                refusal
+            }
+            created => return created,
+        };
+        let elsewhere = || {
+            let mut builder = tempfile::Builder::new();
+            builder
+                .prefix(".nodeferry-")
+                .permissions(Permissions::from_mode(0o700));
+            let folder = builder.tempdir()?;
+            Self::create_in(File::open(&folder)?.into(), root, Some(folder))
+        };
+        elsewhere().map_err(|_| refusal)
+    }
+
+    pub(super) fn lock_private(&self) -> rustix::io::Result<OwnedFd> {
+        lock_private(&self.home)
+    }
+
+    fn create_in(home: OwnedFd, root: &Root, elsewhere: Option<TempDir>) -> io::Result<Self> {
+        let passes_lock = lock_private(&home)?;
+        let passes = team::make_shared_folder(&passes_lock, PASSES)?;
         let name = format!("{:016x}", crate::random::number()?);
         fs::mkdirat(&passes, &name, Mode::RWXU)?;
         let folder = tree::open_folder(&passes, name.as_bytes())?;
@@ -127,6 +162,8 @@ impl Scratch {
             stage,
             next: AtomicU64::new(0),
             _lock: lock,
+            home,
+            _elsewhere: elsewhere,
         })
     }
 
@@ -178,13 +215,16 @@ impl Temporary {
         })
     }
 
-    /// Opens or makes the partial file for `key`. None if another transfer keeps it.
+    /// Opens or makes the partial file for `key`. None if another transfer keeps it, or the root cannot be written.
     pub(super) fn partial(root: &Root, tag: u64, key: &[u8]) -> io::Result<Option<Self>> {
         let name = (tag_prefix(tag) + &blake3::hash(key).to_hex()[..32]).into_bytes();
         let started = Instant::now();
         while started.elapsed() < HANDOVER {
-            let private = lock_private(&root.folder)?;
-            let folder = tree::make_folders(&private, PARTIALS)?;
+            let private = match lock_private(&root.folder) {
+                Err(Errno::ACCESS | Errno::ROFS) => return Ok(None),
+                locked => locked?,
+            };
+            let folder = team::make_shared_folder(&private, PARTIALS)?;
             match claim(&folder, &name, OFlags::CREATE) {
                 // With a second name it is somebody's finished file, and must not be written.
                 Ok(file) if fs::fstat(&file)?.st_nlink == 1 => {
@@ -201,6 +241,8 @@ impl Temporary {
                     drop(private);
                     std::thread::sleep(Duration::from_millis(2));
                 }
+                // It is another user's.
+                Err(Errno::ACCESS) => return Ok(None),
                 _ => tree::remove_all(folder.as_fd(), &name)?,
             }
         }

@@ -90,13 +90,27 @@ pub(super) fn times(modified: Timestamp) -> Timestamps {
 }
 
 /// A file system that keeps no modes or times, or a folder of another user's, is no reason to fail.
-pub(super) fn set_metadata(file: impl AsFd, bits: u32, modified: Timestamp) -> Result<()> {
-    let tolerant = |result| match result {
+fn tolerant(result: Result<()>) -> Result<()> {
+    match result {
         Err(Errno::PERM | Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
         other => other,
-    };
+    }
+}
+
+pub(super) fn set_metadata(file: impl AsFd, bits: u32, modified: Timestamp) -> Result<()> {
     tolerant(fs::fchmod(&file, mode(bits)))?;
     tolerant(fs::futimens(&file, &times(modified)))
+}
+
+pub(super) fn set_folder_metadata(folder: impl AsFd, bits: u32, modified: Timestamp) -> Result<()> {
+    tolerant(set_folder_mode(&folder, bits))?;
+    tolerant(fs::futimens(&folder, &times(modified)))
+}
+
+/// Keeps its setgid bit, by which a team's folder passes its group on.
+pub(super) fn set_folder_mode(folder: impl AsFd, bits: u32) -> Result<()> {
+    let setgid = Mode::from_raw_mode(fs::fstat(&folder)?.st_mode) & Mode::SGID;
+    fs::fchmod(folder, mode(bits) | setgid)
 }
 
 /// Lets the owner change a folder that was copied as read-only.
@@ -104,7 +118,7 @@ pub(super) fn make_writable(parent: impl AsFd, name: &[u8], stat: &Stat) {
     let bits = Status::from(stat).mode;
     if bits & 0o700 != 0o700 {
         // If this is refused, the write that needs it reports the error.
-        let _ = open_folder(parent, name).and_then(|folder| fs::fchmod(folder, mode(bits | 0o700)));
+        let _ = open_folder(parent, name).and_then(|folder| set_folder_mode(folder, bits | 0o700));
     }
 }
 
@@ -160,7 +174,7 @@ pub(super) fn copy_all(from: Slot<'_>, to: Slot<'_>) -> io::Result<()> {
                     (copy.as_fd(), name.to_bytes()),
                 )?;
             }
-            Ok(set_metadata(copy, bits, modified)?)
+            Ok(set_folder_metadata(copy, bits, modified)?)
         }
         _ => {
             let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;

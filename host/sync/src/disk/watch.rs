@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::address::Address;
 use super::file_system::FileSystem;
+use super::gitignore::GITIGNORE;
 use super::jail::Jailed;
 use super::root::Root;
 use super::scan::scan;
@@ -318,6 +319,13 @@ impl Watches {
                 });
             if flags.contains(ReadFlags::IGNORED) {
                 self.folders.remove(&event.wd());
+            }
+            // Other folders may need watching now.
+            let is_gitignore = event
+                .file_name()
+                .is_some_and(|name| name.to_bytes() == GITIGNORE.as_bytes());
+            if is_gitignore && excludes.reads_gitignore() {
+                return None;
             }
             let is_folder = flags.contains(ReadFlags::ISDIR);
             let Some(path) = path.filter(|path| !excludes.matches(path, is_folder)) else {

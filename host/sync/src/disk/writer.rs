@@ -289,7 +289,7 @@ impl Writer {
                 // Setting what it has already would wake the folder's watchers for nothing.
                 let status = Status::of(&folder)?;
                 if (status.mode, status.modified) != (mode, modified) {
-                    tree::set_metadata(folder, mode, modified)?;
+                    tree::set_folder_metadata(folder, mode, modified)?;
                 }
                 Ok(Outcome::Done(Stamp::NONE))
             }

@@ -116,7 +116,7 @@ impl Endpoint for NodeEndpoint {
             .map(|paths| paths.to_vec());
         self.channel.say(&Operation::Scan {
             paths,
-            excludes: selection.excludes.globs().to_vec(),
+            excludes: selection.excludes.rules(),
         })?;
         while let Some(mut batch) = self.confirmed()?.receive::<Option<Vec<Entry>>>()? {
             if let Some(paths) = too_many {

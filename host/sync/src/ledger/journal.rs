@@ -180,7 +180,7 @@ fn lock(path: &Path) -> io::Result<File> {
             .truncate(false)
             .mode(0o600)
             .open(path)?;
-        file.lock()?;
+        nodeferry_base::lock_file(&file)?;
         // While this waited, the file may have been compacted or removed.
         if fs::metadata(path).ok().map(|current| current.ino()) == Some(file.metadata()?.ino()) {
             return Ok(file);

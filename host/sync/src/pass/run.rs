@@ -321,7 +321,8 @@ impl Pass<'_> {
             let idle = Round::new(self, trees, items, report);
             return self.ledger.update(|book| idle.record(book, source));
         }
-        if is_new && from.shape == Shape::Folder && from.root.has_metadata() {
+        let is_whole_folder = from.shape == Shape::Folder && !self.options.excludes.selects();
+        if is_new && is_whole_folder && from.root.has_metadata() {
             // Its owner keeps the right to write, since every later pass needs it.
             report.root = Some((from.root.mode | 0o700, from.root.modified));
         }

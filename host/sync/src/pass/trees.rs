@@ -59,6 +59,12 @@ impl Trees {
             None if is_shared => ends.scan_share(pass)?,
             paths => ends.scan_side_by_side(pass, paths, known)?,
         };
+        if !pass.options.delete && !destination.survey.failures.is_empty() {
+            destination = ends.scan_what_is_needed(pass, &source, paths)?;
+        }
+        if pass.options.excludes.reads_gitignore() {
+            destination.drop_ignored(&source)?;
+        }
         let from = pass.source;
         let to = pass.destination;
         match (source.survey.shape, destination.survey.shape) {
@@ -241,11 +247,33 @@ impl Ends {
             let clock = pass.ledger.update(|book| book.clock);
             let destination = self.destination.scan_selection(Selection {
                 paths,
-                excludes,
+                excludes: &excludes.without_gitignore()?,
                 expected,
             });
             Ok((crate::threads::join(source)?, destination?, clock?))
         })
+    }
+
+    /// Lists of the destination only the paths that the source has, or has had. Then a part that cannot be read, such as
+    /// `lost+found`, fails only a copy that goes into it.
+    fn scan_what_is_needed(
+        &mut self,
+        pass: &Pass<'_>,
+        source: &Listing,
+        within: Option<&Subtrees>,
+    ) -> Result<Listing> {
+        let is_leaf = |entry: &&Entry| source.subtree(&entry.path).len() == 1;
+        let leaves = source.entries().iter().filter(is_leaf);
+        let mut needed: Vec<_> = leaves.map(|entry| entry.path.clone()).collect();
+        pass.ledger.update(|book| {
+            let known = book.find_source(&pass.source.origin());
+            let had = known.into_iter().flat_map(|known| book.paths_of(known));
+            needed.extend(had.filter(|path| source.get(path).is_none()).cloned());
+        })?;
+        needed.retain(|path| within.is_none_or(|paths| paths.covers(path)));
+        let excludes = pass.options.excludes.without_gitignore()?;
+        self.destination
+            .scan(Some(&needed.into_iter().collect()), &excludes)
     }
 
     /// Fills in what a store's listing leaves out and the plan needs: the targets of links, and the modes of
@@ -338,7 +366,7 @@ impl Ends {
         let is_single = source.survey.shape == Shape::Single;
         let destination = self.destination.scan_selection(Selection {
             paths: Some(&share?),
-            excludes: &pass.options.excludes,
+            excludes: &pass.options.excludes.without_gitignore()?,
             expected: pass.destination.is_store().then_some(if is_single {
                 Shape::Single
             } else {

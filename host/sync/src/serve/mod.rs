@@ -13,10 +13,11 @@ use self::signed::Stores;
 use crate::disk::address::Address;
 use crate::disk::endpoint::{DiskEndpoint, Sessions};
 use crate::disk::watch::LocalWatcher;
+use crate::exclude::Rules;
 use crate::wire::direct::{Listener, Offer};
 use crate::wire::mux::{Mux, Role};
 use crate::wire::{greeting, stripes};
-use crate::{Cancel, Channel, ChannelKind, Error, Excludes, Result};
+use crate::{Cancel, Channel, ChannelKind, Error, Excludes, Result, forward};
 
 /// How long the channels' threads get to tidy up once the connection has ended.
 const GRACE: Duration = Duration::from_secs(10);
@@ -74,6 +75,7 @@ impl Server {
                 invitation.receive(channel, |socket| _ = self.mux.add_socket(socket))
             }
             Ok(ChannelKind::Probe(store)) => channel.say(&self.stores.probe(store)),
+            Ok(ChannelKind::Forward(port)) => forward::serve(port, channel),
             Ok(ChannelKind::Watch { address, excludes }) => watch(address, excludes, channel),
             Err(error) => Err(error),
         };
@@ -101,11 +103,11 @@ impl Server {
     }
 }
 
-fn watch(address: Address, excludes: Vec<String>, channel: Channel) -> Result<()> {
+fn watch(address: Address, excludes: Rules, channel: Channel) -> Result<()> {
     let cancel = Cancel::new();
     channel.close_on(&cancel);
     let (mut sender, mut receiver) = channel.split();
-    let mut watcher = LocalWatcher::new(address, Excludes::new(excludes)?, cancel.clone())?;
+    let mut watcher = LocalWatcher::new(address, Excludes::of(excludes)?, cancel.clone())?;
     thread::scope(|scope| {
         scope.spawn(|| {
             let _closed = receiver.receive::<bool>();

@@ -42,7 +42,7 @@ impl Operator<'_> {
         match operation {
             Operation::Scan { paths, excludes } => {
                 let paths = paths.map(Subtrees::from_iter);
-                let survey = Excludes::new(excludes).and_then(|excludes| {
+                let survey = Excludes::of(excludes).and_then(|excludes| {
                     let selection = Selection {
                         paths: paths.as_ref(),
                         excludes: &excludes,

@@ -9,6 +9,7 @@ use super::stripes::Invitation;
 use crate::disk::address::Address;
 use crate::disk::blocks;
 use crate::endpoint::{SignedRequest, StoreAddress};
+use crate::exclude::Rules;
 use crate::{Entry, Error, RelativePath, Result, Stamp, Timestamp};
 
 /// The first message on a channel. It says what the channel is for.
@@ -24,11 +25,10 @@ pub enum ChannelKind {
     Stripes(Invitation),
     /// Finding out whether the node can reach a store. Signed requests work only after that.
     Probe(StoreAddress),
+    /// A TCP connection to this port of the node's loopback.
+    Forward(u16),
     /// A stream of what changes in a location.
-    Watch {
-        address: Address,
-        excludes: Vec<String>,
-    },
+    Watch { address: Address, excludes: Rules },
 }
 
 pub(crate) const MOST_EXCERPT: u64 = 1 << 20;
@@ -39,7 +39,7 @@ pub(crate) enum Operation {
     /// Streams `Some(entries)` until `None`.
     Scan {
         paths: Option<Vec<RelativePath>>,
-        excludes: Vec<String>,
+        excludes: Rules,
     },
     Kind,
     Incarnation,
@@ -438,6 +438,6 @@ impl From<&Entry> for Version {
 }
 
 /// For `serialize_with`: serde would otherwise write a slice one byte at a time.
-fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_bytes(bytes)
 }

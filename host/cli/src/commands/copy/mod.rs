@@ -1,8 +1,11 @@
 //! `nodeferry cp` and `nodeferry sync`.
 
+mod access;
+mod choice;
 mod places;
 mod progress;
 mod report;
+mod several;
 mod stream;
 
 use std::num::NonZeroU64;
@@ -10,6 +13,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
 
+use choice::Choice;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use futures::StreamExt;
 use nodeferry_base::size::parse_rate;
@@ -19,18 +23,20 @@ use nodeferry_cluster::config::{JobConfig, PluginConfig, document};
 use nodeferry_cluster::copy::{self, Placement, Report, Transfer, Upload};
 use nodeferry_cluster::place::{Nodes, Place};
 use nodeferry_runtime::{PluginSource, policy};
-use nodeferry_sync::{Cancel, Excludes, Links, Options, Route, Throttle};
+use nodeferry_sync::{Cancel, Links, Options, Route, Throttle};
 use places::Operand;
 use progress::Bar;
 
+pub(super) use self::access::BucketAccess;
 pub(super) use self::places::{fleet_for, session_for};
 use crate::interrupt::Interrupt;
-use crate::session::Session;
+use crate::session::{Session, refuse};
 
 pub(super) const CP_EXAMPLES: &str = "\
 Examples:
   nodeferry cp my-pod:/data/trials ./out
   nodeferry cp my-namespace/my-pod:/data/train.log -
+  nodeferry cp 'my-pod:/data/*.log' ./logs
   nodeferry cp ./dataset '*:/data' -l app=ray";
 
 pub(super) const SYNC_EXAMPLES: &str = "\
@@ -43,18 +49,18 @@ Examples:
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// PATH, NODE:PATH, NAMESPACE/POD:PATH, KIND/NAME:PATH, '*:PATH' for every node, s3://BUCKET/PREFIX or
-    /// gs://BUCKET/PREFIX. For cp, - is one file on standard input or output
-    #[arg(value_name = "SRC", value_parser = Operand::parser())]
-    source: Operand,
+    /// gs://BUCKET/PREFIX. For cp, - is one file on standard input or output. A path on a node may have wildcards. Several sources
+    /// go inside DST
+    #[arg(value_name = "SRC", required = true, value_parser = Operand::parser())]
+    sources: Vec<Operand>,
     /// A place like SRC. {node} in it stands for each node's id
     #[arg(value_name = "DST", value_parser = Operand::parser())]
     destination: Operand,
     /// The container, instead of each pod's default one
     #[arg(short, long)]
     container: Option<String>,
-    /// Leave out what matches, as in .gitignore. May be repeated
-    #[arg(long, value_name = "GLOB")]
-    exclude: Vec<String>,
+    #[command(flatten)]
+    choice: Choice,
     /// Copy what symbolic links lead to, in place of the links
     #[arg(short = 'L', long)]
     dereference: bool,
@@ -73,6 +79,8 @@ pub(crate) struct Args {
     /// Make the copy durable before returning
     #[arg(long)]
     fsync: bool,
+    #[command(flatten)]
+    access: BucketAccess,
 }
 
 #[derive(clap::Args)]
@@ -123,38 +131,42 @@ fn route() -> impl TypedValueParser<Value = Route> {
 }
 
 pub(crate) async fn cp(args: Args, session: &Session) -> Result<ExitCode> {
-    match (&args.source, &args.destination) {
-        (_, Operand::Stream) => stream::to_stdout(&args, session).await,
-        (Operand::Stream, _) => stream::from_stdin(&args, session).await,
-        (source, destination) => {
-            let transfer = args.transfer(
-                source.place(session)?,
-                destination.place(session)?,
-                Placement::Inside,
-            )?;
-            run(transfer, None, session).await
-        }
+    let session = &args.access.apply(session);
+    match (&args.sources[..], &args.destination) {
+        ([source], Operand::Stream) => stream::to_stdout(&args, source, session).await,
+        ([Operand::Stream], _) => stream::from_stdin(&args, session).await,
+        _ => run(args.transfers(Placement::Inside, session)?, None, session).await,
     }
 }
 
 pub(crate) async fn sync(args: SyncArgs, session: &Session) -> Result<ExitCode> {
-    let mut source = args.copy.source.place(session)?;
-    let mut destination = args.copy.destination.place(session)?;
+    let session = &args.copy.access.apply(session);
+    if args.copy.sources.len() > 1 {
+        refuse(args.watch.then_some("--watch"), "it takes one source")?;
+        refuse(
+            args.upload.as_ref().map(|_| "--upload"),
+            "it takes one source",
+        )?;
+    }
     if args.watch {
+        let mut source = args.copy.sources[0].place(session)?;
+        let mut destination = args.copy.destination.place(session)?;
         let session = &places::session_for([&source, &destination], session)?;
         places::pin(&mut source, session).await?;
         places::pin(&mut destination, session).await?;
         return super::watch::run_jobs(Some(args.job(source, destination, session)?), session)
             .await;
     }
-    let mut transfer = args.copy.transfer(source, destination, Placement::Onto)?;
-    transfer.options.delete = args.delete;
-    transfer.options.checksum = args.checksum;
+    let mut transfers = args.copy.transfers(Placement::Onto, session)?;
+    for transfer in &mut transfers {
+        transfer.options.delete = args.delete;
+        transfer.options.checksum = args.checksum;
+    }
     let upload = args
         .upload
-        .map(|bucket| Upload::after(&transfer, bucket))
+        .map(|bucket| Upload::after(&transfers[0], bucket))
         .transpose()?;
-    run(transfer, upload, session).await
+    run(transfers, upload, session).await
 }
 
 impl SyncArgs {
@@ -189,7 +201,9 @@ impl SyncArgs {
             }),
             restore: false,
             may_skip: false,
-            exclude: self.copy.exclude,
+            exclude: self.copy.choice.exclude(&session.environment)?,
+            include: self.copy.choice.include,
+            gitignore: self.copy.choice.gitignore,
             delete: self.delete,
             prune: self.prune,
             route: self.copy.route,
@@ -214,11 +228,28 @@ impl Args {
         }
     }
 
+    /// `placement` is for a source that is the only one.
+    fn transfers(&self, placement: Placement, session: &Session) -> Result<Vec<Transfer>> {
+        let sources = self.sources.iter().map(|source| source.place(session));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        let first = self.transfer(
+            sources[0].clone(),
+            self.destination.place(session)?,
+            placement,
+            session,
+        )?;
+        match sources.len() {
+            1 => Ok(vec![first]),
+            _ => several::transfers(&sources, &first),
+        }
+    }
+
     fn transfer(
         &self,
         source: Place,
         destination: Place,
         placement: Placement,
+        session: &Session,
     ) -> Result<Transfer> {
         let transfer = Transfer {
             source,
@@ -226,8 +257,7 @@ impl Args {
             placement,
             container: self.container.clone(),
             options: Options {
-                excludes: Excludes::new(&self.exclude)
-                    .map_err(|error| Error::usage(error.to_string()))?,
+                excludes: self.choice.excludes(&session.environment)?,
                 links: self.links(),
                 route: self.route,
                 throttle: self.bandwidth.and_then(NonZeroU64::new).map(Throttle::new),
@@ -240,11 +270,16 @@ impl Args {
     }
 }
 
-async fn run(transfer: Transfer, upload: Option<Upload>, session: &Session) -> Result<ExitCode> {
+async fn run(
+    transfers: Vec<Transfer>,
+    upload: Option<Upload>,
+    session: &Session,
+) -> Result<ExitCode> {
     let started = Instant::now();
-    let dry_run = transfer.dry_run;
-    let many = [&transfer.source, &transfer.destination]
+    let dry_run = transfers.iter().any(|transfer| transfer.dry_run);
+    let many = transfers
         .iter()
+        .flat_map(|transfer| [&transfer.source, &transfer.destination])
         .any(|place| {
             matches!(
                 place,
@@ -254,8 +289,11 @@ async fn run(transfer: Transfer, upload: Option<Upload>, session: &Session) -> R
                 }
             )
         });
-    let session = &places::session_for([&transfer.source, &transfer.destination], session)?;
-    let legs = plan(transfer, &session.host()?, session).await?;
+    let mut legs = Vec::new();
+    for transfer in transfers {
+        let session = &places::session_for([&transfer.source, &transfer.destination], session)?;
+        legs.extend(plan(transfer, &session.host()?, session).await?);
+    }
 
     let cancel = Cancel::new();
     let stop = cancel.clone();

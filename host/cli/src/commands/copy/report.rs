@@ -1,5 +1,6 @@
 //! What `cp` and `sync` print when they end.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
@@ -78,10 +79,12 @@ impl Closing {
             .iter()
             .filter(|report| report.error.is_some())
             .collect();
+        // With several sources, a node has a report for each.
+        let served = BTreeSet::from_iter(self.copied.iter().map(|report| &report.node)).len();
         // After a plain failure, "Copied 0 files" would only read like success.
         if failed.len() < self.copied.len() || totals.files > 0 {
             let nodes = if self.many {
-                format!(", {}", count(self.copied.len(), "node"))
+                format!(", {}", count(served, "node"))
             } else {
                 String::new()
             };
@@ -102,15 +105,15 @@ impl Closing {
             ))?;
         }
         if self.many && !failed.is_empty() {
-            let names: Vec<_> = failed
+            let names: BTreeSet<_> = failed
                 .iter()
                 .filter_map(|report| report.node.as_deref())
                 .collect();
             tracing::error!(
                 "not finished on {} of {} nodes: {}",
-                failed.len(),
-                self.copied.len(),
-                names.join(", ")
+                names.len(),
+                served,
+                Vec::from_iter(names).join(", ")
             );
         }
         Ok(())

@@ -22,19 +22,23 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio_util::sync::CancellationToken;
 
 use super::report::Closing;
-use super::{Args, follow, places, plan};
+use super::{Args, Operand, follow, places, plan};
 use crate::interrupt::Interrupt;
 use crate::output;
 use crate::session::{Session, refuse};
 
 const BUFFER_BYTES: usize = 1 << 20;
 
-pub(super) async fn to_stdout(args: &Args, session: &Session) -> Result<ExitCode> {
+pub(super) async fn to_stdout(
+    args: &Args,
+    source: &Operand,
+    session: &Session,
+) -> Result<ExitCode> {
     refuse(
         session.json.then_some("--json"),
         "standard output carries the file",
     )?;
-    let source = args.source.place(session)?;
+    let source = source.place(session)?;
     if matches!(
         source,
         Place::Node {
@@ -152,12 +156,9 @@ async fn plan_one_file(
         args.dry_run.then_some("--dry-run"),
         "- always copies its one file",
     )?;
-    refuse(
-        args.exclude.first().map(|_| "--exclude"),
-        "- always copies its one file",
-    )?;
+    refuse(args.choice.given(), "- always copies its one file")?;
     // `Onto` reads what a link leads to, as `cat` does.
-    let mut transfer = args.transfer(source, destination, Placement::Onto)?;
+    let mut transfer = args.transfer(source, destination, Placement::Onto, session)?;
     // A stream has no time of its own to compare by.
     transfer.options.checksum = true;
     let session = places::session_for([&transfer.source, &transfer.destination], session)?;

@@ -44,6 +44,11 @@ pub async fn fetch(
     options: &Options,
     cancel: &Cancel,
 ) -> Result<PathBuf> {
+    if options.excludes.reads_gitignore() {
+        return Err(Error::usage(
+            "--gitignore needs the agent, which cannot run there. Use --exclude-from",
+        ));
+    }
     let (fetched, changed) = fetch_once(link, path, staging, options, cancel).await?;
     let is_folder = fetched.is_dir();
     for name in changed

@@ -399,7 +399,7 @@ impl<'a, 'b> Planner<'a, 'b> {
                 );
         }
         // The listing does not show what is excluded.
-        let is_all_listed = self.options.excludes.globs().is_empty();
+        let is_all_listed = self.options.excludes.is_empty();
         let mut contents = self
             .trees
             .destination

@@ -1,0 +1,108 @@
+//! Destinations that are not wholly the user's own, and file systems that lack something.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use crate::harness::{Output, Run, Sandbox, noise};
+
+const TEAM: u32 = 4000;
+
+/// A sandbox that other users can enter, after root has run `script` in it.
+fn machine(script: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    let opened =
+        format!("chmod 755 .. . && mkdir -m 1777 homes tmp && touch nodeferry && {script}");
+    sandbox.program("sh").args(["-ec", &opened]).run().ok();
+    sandbox
+}
+
+/// Runs nodeferry as a member of the team. The program is mounted where that user can reach it.
+fn run_as(sandbox: &Sandbox, user: u32, arguments: &str) -> Output {
+    let script = format!(
+        "mount --bind \"$0\" nodeferry && export HOME=$PWD/homes/{user} TMPDIR=$PWD/tmp XDG_CACHE_HOME= && \
+         exec setpriv --reuid {user} --regid {user} --groups {TEAM} ./nodeferry {arguments}"
+    );
+    let mut unshare = sandbox.program("unshare");
+    unshare
+        .args(["--mount", "sh", "-c", &script, Sandbox::BINARY])
+        .run()
+}
+
+#[test]
+#[ignore = "needs root, to be other users"]
+fn unreadable_folder_fails_only_a_copy_that_needs_it() {
+    let sandbox = machine(
+        "mkdir -m 777 volume volume/app && mkdir -m 700 volume/lost+found volume/app/secret",
+    );
+    sandbox.write("src/app/main.py", "new");
+    for _ in 0..2 {
+        run_as(&sandbox, 1001, "sync src volume").ok();
+    }
+    assert_eq!(sandbox.read("volume/app/main.py"), "new");
+    run_as(&sandbox, 1001, "sync src volume --delete")
+        .exits(1)
+        .says("lost+found");
+    sandbox.write("src/app/secret/key", "");
+    run_as(&sandbox, 1001, "sync src volume")
+        .exits(1)
+        .says("secret");
+}
+
+#[test]
+#[ignore = "needs root, to be other users"]
+fn top_that_cannot_be_written_does_not_stop_the_folders_in_it() {
+    let sandbox = machine("mkdir -m 755 app && mkdir -m 777 app/out");
+    sandbox.write("src/out/new/small", "small");
+    sandbox.write("src/out/large", noise("", 5 << 20));
+    run_as(&sandbox, 1001, "sync src app").ok();
+    assert_eq!(sandbox.read("app/out/new/small"), "small");
+    assert!(
+        fs::read(sandbox.path("app/out/large")).unwrap()
+            == fs::read(sandbox.path("src/out/large")).unwrap()
+    );
+    sandbox.write("src/top", "");
+    run_as(&sandbox, 1001, "sync src app")
+        .exits(1)
+        .says("top")
+        .says("Permission denied");
+    assert_eq!(fs::read_dir(sandbox.path("tmp")).unwrap().count(), 0);
+}
+
+#[test]
+#[ignore = "needs root, to be other users"]
+fn team_folder_passes_its_group_on_and_takes_files_from_each_member() {
+    let sandbox = machine(&format!(
+        "mkdir -m 777 data && mkdir data/team && chgrp {TEAM} data/team && chmod 2775 data/team"
+    ));
+    sandbox.write("first/team/ada/deep/a", "a");
+    sandbox.write("first/team/top", "");
+    sandbox.write("second/bob/b", "b");
+    run_as(&sandbox, 1001, "sync first data").ok();
+    run_as(&sandbox, 1002, "sync second data/team").ok();
+    for path in ["", "top", "ada", "ada/deep", "ada/deep/a", "bob", "bob/b"] {
+        let found = sandbox.path("data/team").join(path).metadata().unwrap();
+        assert_eq!(
+            (found.gid(), found.mode() & 0o2000 != 0),
+            (TEAM, found.is_dir()),
+            "{path}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs strace: run tests/run"]
+fn file_system_without_locks_or_renames_is_named_as_the_cause() {
+    for (calls, remedy) in [
+        ("flock", "XDG_STATE_HOME"),
+        ("renameat,renameat2", "cannot rename"),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.write("src/file", "");
+        let flags = format!("-f -o /dev/null -e trace={calls} -e inject={calls}:error=ENOSYS");
+        let mut strace = sandbox.program("strace");
+        strace
+            .args(flags.split(' '))
+            .args([Sandbox::BINARY, "cp", "src", "copy"]);
+        strace.run().exits(1).says(remedy);
+    }
+}
