@@ -179,7 +179,7 @@ fn several_sources_go_inside_the_destination() {
     let there = format!("{node}:app");
     sandbox
         .run(&[
-            "sync", "--delete", "a.py", "t[0]", ".hidden", "conf/", "lib/b.py", &there,
+            "sync", "a.py", "t[0]", ".hidden", "conf/", "lib/b.py", &there,
         ])
         .ok();
     assert_eq!(
@@ -239,4 +239,45 @@ fn wildcard_on_a_node_matches_there() {
         let refused = sandbox.run(&["cp", &format!("{node}:{pattern}"), "none"]);
         refused.exits(1).says("nothing matches");
     }
+}
+
+#[test]
+fn sources_that_could_harm_each_other_or_a_bystander_are_refused() {
+    let sandbox = Sandbox::with_local_nodes(1, "");
+    let node = &sandbox.node_ids()[0];
+    write_all(
+        &sandbox,
+        sandbox.node_home(node),
+        "runs/1/m.json runs/notes/x x/a.json x/b.log y/a.json",
+    );
+    write_all(&sandbox, "", "A/x B/y out/A out/notes");
+    let run = |line: &str| {
+        sandbox.run(&Vec::from_iter(
+            line.replace('@', &format!("{node}:")).split(' '),
+        ))
+    };
+    run("sync A B out --delete").exits(2).says("--delete");
+    run("sync @x/* out --delete").exits(2).says("no wildcard");
+    run("cp A/. B/. out").exits(2).says("by itself");
+    run("cp @x/*.json @y/a.json out").exits(2).says("by itself");
+    run("cp A B out").exits(1).says("a folder in only one");
+    assert_eq!(files(&sandbox.path("out")), set("A notes"));
+
+    run("cp @runs/*/m.json out").ok();
+    run("cp @x/*.json @x/*.log out").ok();
+    assert_eq!(
+        files(&sandbox.path("out")),
+        set("A notes 1/m.json a.json b.log")
+    );
+    run("cp @x/*/ out").exits(1).says("nothing matches");
+}
+
+#[test]
+fn worktree_goes_by_its_repositorys_own_list() {
+    let sandbox = Sandbox::new();
+    let script = "git init -q repo && cd repo && git -c user.name=a -c user.email=a@b commit -q --allow-empty -m a && \
+                  echo secret >>.git/info/exclude && git worktree add -q ../tree && touch ../tree/secret ../tree/code";
+    sandbox.program("sh").args(["-c", script]).run().ok();
+    sandbox.run(&["sync", "--gitignore", "tree", "copy"]).ok();
+    assert_eq!(files(&sandbox.path("copy")), set("code"));
 }

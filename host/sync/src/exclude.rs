@@ -73,23 +73,20 @@ impl Excludes {
         })
     }
 
-    /// Also leaves out all that none of `patterns` matches. Each is a glob for every name of a path, from the top. As in a
-    /// shell, only a glob that starts with a dot matches a hidden name.
+    /// Also leaves out all that none of `patterns` matches. Each is a glob for every name of a path, from the top, and all
+    /// have one length. As in a shell, only a glob that starts with a dot matches a hidden name.
     pub fn selecting(&self, patterns: &[Vec<String>]) -> Result<Self> {
-        let mut outside = vec!["/*".to_owned()];
+        let depth = patterns.first().map_or(1, Vec::len);
+        let mut outside = Vec::from_iter((1..=depth).map(|level| "/*".repeat(level)));
         for names in patterns {
             let mut folder = String::new();
             for (index, name) in names.iter().enumerate() {
-                let is_last = index + 1 == names.len();
-                outside.push(format!(
-                    "!{folder}/{name}{}",
-                    if is_last { "" } else { "/" }
-                ));
+                let only_folders = if index + 1 < depth { "/" } else { "" };
+                outside.push(format!("!{folder}/{name}{only_folders}"));
                 if name.starts_with(['*', '?', '[']) {
                     outside.push(format!("{folder}/.*"));
                 }
                 folder = format!("{folder}/{name}");
-                outside.extend((!is_last).then(|| format!("{folder}/*")));
             }
         }
         Self::of(Rules {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nodeferry_base::{Error, ErrorKind, Result};
-use nodeferry_sync::{Excludes, Options};
+use nodeferry_sync::{Excludes, Options, escape_glob};
 use tokio::task::spawn_blocking;
 
 use super::end::{Access, End, IfLink};
@@ -33,15 +33,36 @@ pub(super) async fn expand(
         )));
     };
 
+    if settings.options.delete {
+        return Err(Error::usage(format!(
+            "{source}: --delete takes no wildcard. Sync the folder, and choose with --include"
+        )));
+    }
+
     let depth = pattern.len();
     let below_matches = format!("/{}/*", pattern.join("/"));
-    let patterns = [pattern];
-    let matches_alone = Excludes::new([below_matches])?.selecting(&patterns)?;
+    let matches_alone = Excludes::new([below_matches])?.selecting(&[pattern])?;
     let found = spawn_blocking(move || location.scan(None, &matches_alone)).await??;
-    let mut entries = found.entries().iter();
-    if !entries.any(|entry| entry.path.ancestors().count() + 1 == depth)
-        && found.survey.failures.is_empty()
-    {
+    if let Some(failure) = found.survey.failures.first() {
+        return Err(failure.clone().into());
+    }
+    // Selected by their own names, so that no folder is made for want of a match in it.
+    let only_folders = source.ends_with_slash();
+    let candidates = found
+        .entries()
+        .iter()
+        .filter(|entry| entry.is_folder() || !only_folders);
+    let mut patterns = Vec::new();
+    for entry in candidates.filter(|entry| entry.path.ancestors().count() + 1 == depth) {
+        let path = entry.path.as_path().to_str().ok_or_else(|| {
+            Error::failure(format!(
+                "{source} matches \"{}\", which is not UTF-8. Copy its folder",
+                entry.path
+            ))
+        })?;
+        patterns.push(path.split('/').map(escape_glob).collect());
+    }
+    if patterns.is_empty() {
         let message = format!("nothing matches the wildcard in {source}; check the path");
         return Err(Error::new(ErrorKind::NotFound, message));
     }

@@ -60,7 +60,7 @@ impl Gitignores {
         };
 
         let lists = ignore::gitignore::gitconfig_excludes_path().into_iter();
-        let lists = lists.chain([top.join(".git/info/exclude")]);
+        let lists = lists.chain([repository_of(top).join("info/exclude")]);
         let mut files: Vec<_> = lists.map(|file| (Path::new(""), file)).collect();
         let folders = Vec::from_iter(gitignores.base.ancestors().skip(1));
         files.extend(
@@ -129,6 +129,21 @@ impl Gitignores {
             lines: self.read.into_inner().lines,
         }
     }
+}
+
+/// In a worktree or a submodule, `.git` is a file that leads to the repository.
+fn repository_of(top: &Path) -> PathBuf {
+    let follow = |folder: &Path, file: &str| {
+        let opened = rustix::fs::open(
+            folder.join(file),
+            OFlags::NONBLOCK | OFlags::CLOEXEC,
+            Mode::empty(),
+        );
+        let text = text_of(opened).ok().filter(|text| !text.is_empty())?;
+        Some(folder.join(text.trim_start_matches("gitdir:").trim()))
+    };
+    let own = follow(top, ".git").unwrap_or_else(|| top.join(".git"));
+    follow(&own, "commondir").unwrap_or(own)
 }
 
 /// Empty if there is no such file.

@@ -86,6 +86,9 @@ impl Trees {
             }
             _ => destination.name_single_as(&source),
         }
+        if pass.options.excludes.selects() {
+            refuse_clashes(pass, &source, &destination)?;
+        }
         for (side, end) in [(Side::Source, from), (Side::Destination, to)] {
             if end.is_store() {
                 ends.complete_listing(pass, side, &mut source, &mut destination)?;
@@ -199,6 +202,21 @@ impl Trees {
             return Err(Error::nested(pass.source, pass.destination, path));
         }
         Ok(false)
+    }
+}
+
+/// As for `cp`, a folder that the user named takes the place of no file, nor a file of a folder.
+fn refuse_clashes(pass: &Pass<'_>, source: &Listing, destination: &Listing) -> Result<()> {
+    let clashes = |entry: &&Entry| {
+        let existing = destination.get(&entry.path);
+        existing.is_some_and(|existing| existing.is_folder() != entry.is_folder())
+    };
+    match source.entries().iter().find(clashes) {
+        Some(Entry { path, .. }) => Err(Error::invalid(format!(
+            "\"{path}\" is a folder in only one of {} and {}; remove it, or choose another destination",
+            pass.source, pass.destination
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -43,7 +43,7 @@ impl Choice {
             let text = read_text(&environment.path(file), LARGEST_FILE)
                 .map_err(|why| Error::usage(format!("--exclude-from {}: {why}", file.display())))?;
             let is_glob = |line: &&str| !line.trim().is_empty() && !line.starts_with('#');
-            globs.extend(text.lines().filter(is_glob).map(String::from));
+            globs.extend(text.split(['\r', '\n']).filter(is_glob).map(String::from));
         }
         Ok([globs, self.exclude.clone()].concat())
     }

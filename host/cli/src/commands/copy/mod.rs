@@ -142,6 +142,7 @@ pub(crate) async fn cp(args: Args, session: &Session) -> Result<ExitCode> {
 pub(crate) async fn sync(args: SyncArgs, session: &Session) -> Result<ExitCode> {
     let session = &args.copy.access.apply(session);
     if args.copy.sources.len() > 1 {
+        refuse(args.delete.then_some("--delete"), "it takes one source")?;
         refuse(args.watch.then_some("--watch"), "it takes one source")?;
         refuse(
             args.upload.as_ref().map(|_| "--upload"),

@@ -12,6 +12,7 @@ use nodeferry_sync::escape_glob;
 /// `template` has all but the source. The sources in one local folder share a copy, since a shell's `*` can give thousands.
 pub(super) fn transfers(sources: &[Place], template: &Transfer) -> Result<Vec<Transfer>> {
     refuse_namesakes(sources)?;
+    refuse_unknown_names(sources)?;
     let mut transfers = Vec::new();
     let mut by_folder = BTreeMap::<&Path, Vec<Vec<String>>>::new();
     for source in sources {
@@ -63,4 +64,34 @@ fn refuse_namesakes(sources: &[Place]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// What a wildcard or `folder/.` brings is not known yet. It is safe only if all the sources are in one folder.
+fn refuse_unknown_names(sources: &[Place]) -> Result<()> {
+    let is_unknown = |source: &&Place| match source {
+        Place::Node { path, .. } => {
+            last_name(path).is_none() || path.to_string_lossy().contains(['*', '?', '['])
+        }
+        Place::Driver(path) => last_name(path).is_none(),
+        Place::Bucket(_) => false,
+    };
+    let folder = |source: &Place| match source {
+        Place::Node { nodes, path } => last_name(path)
+            .and(path.parent())
+            .map(|folder| (nodes.clone(), folder.to_owned())),
+        Place::Driver(_) | Place::Bucket(_) => None,
+    };
+    let is_beside = |unknown: &Place| {
+        folder(unknown).is_some() && sources.iter().all(|other| folder(other) == folder(unknown))
+    };
+    match sources
+        .iter()
+        .filter(is_unknown)
+        .find(|unknown| !is_beside(unknown))
+    {
+        Some(unknown) => Err(Error::usage(format!(
+            "what {unknown} stands for could overwrite another source's copy. Copy it by itself"
+        ))),
+        None => Ok(()),
+    }
 }
