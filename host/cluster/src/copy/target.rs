@@ -1,6 +1,5 @@
 //! Where a source lands. It is decided once for a leg, so that a second attempt goes to the same path.
 
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -106,13 +105,9 @@ async fn missing(source: &End) -> Error {
     )
 }
 
-/// Returns the whole path, fit to print, if `path` exists in the agent's working folder.
+/// Returns the whole path, fit to print, if `path` exists in the node's working folder.
 async fn in_working_folder(link: &NodeLink, path: &Path) -> Option<String> {
-    let own = End::Node(link.clone(), "/proc/self/cwd".into());
-    let Kind::Link(folder) = own.kind(IfLink::Keep).await.ok()?? else {
-        return None;
-    };
-    let whole = Path::new(OsStr::from_bytes(folder.as_bytes())).join(path);
+    let whole = link.working_folder().await?.join(path);
     let shown = printable(whole.as_os_str().as_bytes());
     End::Node(link.clone(), whole)
         .kind(IfLink::Keep)

@@ -6,7 +6,7 @@ mod script;
 mod start;
 pub mod tar;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,6 +28,9 @@ pub const SIDE_BY_SIDE: usize = 32;
 /// How long a node is taken to be unfit for the agent. Finding that out may cost an upload to every
 /// folder, but a full disk may be cleared.
 const UNFIT_FOR: Duration = Duration::from_secs(120);
+
+/// How long a question that only improves a message may take.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// One kept connection to a node's agent, made on first use and made again once it has died.
 ///
@@ -135,6 +138,13 @@ impl NodeLink {
     /// A file or folder on the node, for one pass. Ask again for the next, in case the connection died.
     pub async fn location(&self, path: &Path) -> Result<Location> {
         Ok(Location::node(self.agent().await?, self.identity(), path))
+    }
+
+    /// Where its commands start. None if the node does not say.
+    pub(crate) async fn working_folder(&self) -> Option<PathBuf> {
+        let script = script::Script::run(self.transport(), r#"echo; echo "$1 $PWD""#, &[]).await;
+        let said = tokio::time::timeout(ANSWER_PATIENCE, script.ok()?.next_word()).await;
+        said.ok()?.map(PathBuf::from)
     }
 
     fn transport(&self) -> &dyn Transport {
