@@ -164,11 +164,16 @@ fn name_in(value: &Value) -> Option<String> {
 }
 
 /// Leaves out the keys that are null or empty, which kubectl cannot tell from absent ones. Lists stay as they are, since
-/// a plugin's argument or variable may be empty.
+/// a plugin's argument or variable may be empty. So does an OIDC login's empty token, which is replaced where it stands.
 fn without_blanks(fields: &Map<String, Value>) -> Map<String, Value> {
     let keep = |(key, value): (&String, &Value)| match value {
         Value::Null => None,
         Value::String(text) if text.is_empty() => None,
+        Value::Object(login) if key == "config" => {
+            let mut login = login.clone();
+            login.retain(|_, value| !value.is_null());
+            Some((key.clone(), login.into()))
+        }
         Value::Object(inner) => Some((key.clone(), without_blanks(inner).into())),
         _ => Some((key.clone(), value.clone())),
     };
