@@ -58,6 +58,8 @@ pub(crate) struct LaneState {
     /// What the watcher has reported, and what passes have left in doubt, since the last look.
     pub(super) touched: Paths,
     pub(super) to_recheck: Paths,
+    /// The tick of the watcher's latest report.
+    pub(super) last_touched: u64,
     /// The ticks at which its latest passes ended, and what each was about.
     pub(super) recent_passes: VecDeque<(u64, Paths)>,
     pub(super) look_failed: bool,
@@ -96,6 +98,7 @@ impl LaneState {
             is_surveyed: false,
             touched: Paths::default(),
             to_recheck: Paths::default(),
+            last_touched: 0,
             recent_passes: VecDeque::new(),
             look_failed: false,
             gathering_failed: false,

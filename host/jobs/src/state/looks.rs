@@ -44,6 +44,8 @@ impl JobState {
         mut files: Vec<Change>,
         now: Now,
     ) {
+        let moment = self.moment(now);
+        self.lane_mut(key).last_touched = moment.tick;
         let is_trusted = self.lane(key).is_surveyed && !self.lane(key).look_failed;
         let hop = self.lane(key).id.hop;
         let trusts_any = hop.is_to_nodes() || hop.is_from_nodes() && !self.gathers();
@@ -56,7 +58,6 @@ impl JobState {
         });
         if let Paths::Only(paths) = &mut paths {
             files.retain(|file| paths.remove(&file.path));
-            let moment = self.moment(now);
             self.announce(key, |outstanding| outstanding.note_written(files, moment));
             self.effects.push(Effect::Save);
         }

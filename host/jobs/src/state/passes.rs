@@ -251,12 +251,18 @@ impl JobState {
         let ended = self.moment(now);
         let mut passed = request.paths.clone();
         passed.add(result.summary.groups.iter().cloned().collect());
+        let deletes = self.plan.options.delete;
         let lane = self.lane_mut(key);
-        let doubtful = if result.is_clean_sweep() {
+        let mut doubtful = if result.is_clean_sweep() {
             lane.outstanding.clear(&passed, began)
         } else {
             lane.outstanding.affected_by(&passed)
         };
+        // A file may have gone from the source after it was sent. A look at that time took its copy for a stranger's,
+        // since the ledger had yet to hear of it.
+        if deletes && lane.last_touched > began.tick {
+            doubtful.add(passed.clone());
+        }
         lane.recent_passes.push_back((ended.tick, passed));
         if lane.recent_passes.len() > MOST_PASSES_REMEMBERED {
             lane.recent_passes.pop_front();
