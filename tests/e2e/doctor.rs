@@ -282,14 +282,7 @@ fn a_bucket_is_tried_for_what_its_job_does_and_gains_no_object() {
 
     let statement = json!({"Effect": "Allow", "Principal": "*", "Action": "s3:ListBucket", "Resource": format!("arn:aws:s3:::{BUCKET}")});
     let policy = json!({"Version": "2012-10-17", "Statement": [statement]}).to_string();
-    minio.aws(&[
-        "s3api",
-        "put-bucket-policy",
-        "--bucket",
-        BUCKET,
-        "--policy",
-        &policy,
-    ]);
+    minio.set_policy(&policy);
     // A gs:// account without OAuth is how a client of MinIO goes unsigned.
     let account = json!({
         "gcs_base_url": minio.endpoint(), "disable_oauth": true, "client_email": "", "private_key": "", "private_key_id": "",

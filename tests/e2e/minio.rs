@@ -253,6 +253,18 @@ impl Minio {
             .any(|path| path.ends_with("part.1"))
     }
 
+    /// Replaces the bucket's policy.
+    pub(crate) fn set_policy(&self, policy: &str) {
+        self.aws(&[
+            "s3api",
+            "put-bucket-policy",
+            "--bucket",
+            BUCKET,
+            "--policy",
+            policy,
+        ]);
+    }
+
     pub(crate) fn aws(&self, arguments: &[&str]) -> String {
         output(self.tool("aws").args(arguments))
     }

@@ -207,14 +207,7 @@ fn google_client_is_denied_a_private_bucket_and_syncs_with_a_public_one() {
     let statement =
         json!({"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": resources});
     let policy = json!({"Version": "2012-10-17", "Statement": [statement]}).to_string();
-    minio.aws(&[
-        "s3api",
-        "put-bucket-policy",
-        "--bucket",
-        BUCKET,
-        "--policy",
-        &policy,
-    ]);
+    minio.set_policy(&policy);
     minio.put("run/extra", "x");
     assert_eq!(sync(&sandbox, &["in", &url, "--delete"]), 2);
     assert_eq!(sync(&sandbox, &["in", &url]), 0);
@@ -243,14 +236,7 @@ fn public_bucket_is_read_with_no_keys_and_one_closed_object_stops_no_other() {
         {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": [arn(""), arn("/*")]},
         {"Effect": "Deny", "Principal": "*", "Action": "s3:GetObject", "Resource": arn("/data/closed")},
     ]});
-    minio.aws(&[
-        "s3api",
-        "put-bucket-policy",
-        "--bucket",
-        BUCKET,
-        "--policy",
-        &policy.to_string(),
-    ]);
+    minio.set_policy(&policy.to_string());
     let url = minio.url("data");
     sandbox
         .run(&["sync", &url, "out"])
